@@ -1,0 +1,112 @@
+"""Flags that several commands share. Every flag has a DRAFTWIRE_* twin in the environment."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import click
+
+from draftwire.client import DEFAULT_ADDRESS
+from draftwire.sampling import MAX_TEMPERATURE
+from draftwire.tree import MAX_DRAFT_NODES
+from draftwire_engine.options import DTYPES, KERNELS
+from draftwire_gateway.options import GatewayOptions
+
+ENV_PREFIX = "DRAFTWIRE_"
+NO_DRAFT = "none"
+PORT = click.IntRange(0, 65535)
+POSITIVE = click.IntRange(1, 2**32 - 1)
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Options = TypeVar("Options")
+
+
+class Number(click.FloatRange):
+    """NaN compares false with both ends of a range, and so would pass it."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if math.isnan(number):
+            self.fail("nan is not a number.", param, ctx)
+        return number
+
+
+def flag(name: str, help: str, **settings: Any) -> Callable[[Command], Command]:
+    twin = ENV_PREFIX + name.partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    settings.setdefault("show_default", True)
+    return click.option(name, help=help, envvar=twin, show_envvar=True, **settings)
+
+
+def together(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for each in reversed(flags):
+            command = each(command)
+        return command
+
+    return apply
+
+
+def options_from(options: type[Options], values: dict[str, Any]) -> Options:
+    """Builds a dataclass from the flags that are named after its fields."""
+    names = {field.name for field in fields(options)}  # type: ignore[arg-type]
+    return options(**{name: value for name, value in values.items() if name in names})
+
+
+host_flag = flag("--host", "Address to listen on.", default="127.0.0.1")
+grpc_port_flag = flag("--grpc-port", "Port for clients; 0 takes any.", type=PORT, default=50051)
+address_flag = flag("--address", "The service's HOST:PORT.", default=DEFAULT_ADDRESS)
+draft_flag = flag("--draft", f"A draft checkpoint, ngram or {NO_DRAFT}.", default="ngram")
+
+engine_flags = together(
+    flag("--dtype", "How to hold the weights.", type=click.Choice(DTYPES), default="auto"),
+    flag("--kernels", "Which kernels to run.", type=click.Choice(KERNELS), default="auto"),
+    flag("--max-model-len", "Most tokens in a prompt and its answer.", type=POSITIVE),
+    flag("--kv-cache-memory-bytes", "Size of a worker's KV cache.", type=click.IntRange(1)),
+)
+
+target_flags = together(
+    flag("--served-model-name", "The model's name for clients."),
+    flag("--max-num-batched-tokens", "Most rows in one pass of the target.", type=POSITIVE),
+)
+
+gateway_flags = together(
+    flag(
+        "--num-speculative-tokens",
+        "Draft nodes for each request and round. Default: as many as are nearly free.",
+        type=click.IntRange(0, MAX_DRAFT_NODES),
+    ),
+    flag(
+        "--max-num-seqs",
+        "Most requests in a round.",
+        type=POSITIVE,
+        default=GatewayOptions.max_num_seqs,
+    ),
+    flag(
+        "--max-waiting-requests",
+        "Most requests in the queue.",
+        type=POSITIVE,
+        default=GatewayOptions.max_waiting_requests,
+    ),
+    flag(
+        "--draft-timeout",
+        "Seconds to wait for the drafter, beyond what the target would take.",
+        type=Number(0, 3600),
+        default=GatewayOptions.draft_timeout,
+    ),
+    flag(
+        "--target-timeout",
+        "Seconds that requests wait for a lost target.",
+        type=Number(0, 3600),
+        default=GatewayOptions.target_timeout,
+    ),
+)
+
+cluster_flags = together(draft_flag, engine_flags, target_flags, gateway_flags)
+
+sampling_flags = together(
+    flag("--temperature", "0 is greedy. Default: the model's.", type=Number(0, MAX_TEMPERATURE)),
+    flag("--top-k", "Keep the k likeliest tokens; 0 keeps all.", type=click.IntRange(0, 2**32 - 1)),
+    flag("--top-p", "Keep this share of the probability.", type=Number(0, 1, min_open=True)),
+    flag("--seed", "Fixes the sample. Default: random.", type=click.IntRange(0, 2**64 - 1)),
+)

@@ -1,0 +1,66 @@
+"""`draftwire target`, `draft` and `gateway`: one service each."""
+
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any
+
+import click
+
+from draftwire.tracing import Tracing
+from draftwire_cli import flags
+from draftwire_cli.lifecycle import run_service
+from draftwire_engine.options import EngineOptions
+from draftwire_gateway.options import GatewayOptions
+
+
+@click.command()
+@click.argument("model")
+@flags.host_flag
+@flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50052)
+@flags.engine_flags
+@flags.target_flags
+def target(host: str, port: int, **values: Any) -> None:
+    """Run a target service for MODEL, a hub id or a folder."""
+
+    def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
+        from draftwire_target import service
+
+        values["engine"] = flags.options_from(EngineOptions, values)
+        options = flags.options_from(service.TargetOptions, values)
+        return service.serving(options, host, port, tracing)
+
+    run_service("target", serving)
+
+
+@click.command()
+@click.argument("drafter", default="ngram")
+@flags.host_flag
+@flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50053)
+@flags.engine_flags
+def draft(drafter: str, host: str, port: int, **values: Any) -> None:
+    """Run a draft service for DRAFTER: a hub id, a folder, or ngram."""
+
+    def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
+        from draftwire_draft import drafters, service
+
+        load = partial(drafters.load_drafter, drafter, flags.options_from(EngineOptions, values))
+        return service.serving(load, host, port, tracing)
+
+    run_service("draft", serving)
+
+
+@click.command()
+@flags.flag("--target-address", "The target service's HOST:PORT.", required=True)
+@flags.flag("--draft-address", "The draft service's HOST:PORT. Without one, decoding is plain.")
+@flags.host_flag
+@flags.grpc_port_flag
+@flags.gateway_flags
+def gateway(host: str, grpc_port: int, **values: Any) -> None:
+    """Run a gateway in front of a target and a drafter."""
+
+    def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
+        from draftwire_gateway import service
+
+        return service.serving(flags.options_from(GatewayOptions, values), host, grpc_port, tracing)
+
+    run_service("gateway", serving)

@@ -1,0 +1,21 @@
+"""Times one streamed answer, the same way for every server."""
+
+import time
+
+
+class Stopwatch:
+    """Starts when it is made. Decoding is what comes after the first tokens arrive."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self.first_token_seconds = 0.0
+        self.decode_seconds = 0.0
+        self.decode_tokens = 0
+
+    def count(self, tokens: int) -> None:
+        elapsed = time.perf_counter() - self._started
+        if self.first_token_seconds:
+            self.decode_seconds = elapsed - self.first_token_seconds
+            self.decode_tokens += tokens
+        else:
+            self.first_token_seconds = elapsed

@@ -1,0 +1,1 @@
+"""The draft service: guesses token trees."""

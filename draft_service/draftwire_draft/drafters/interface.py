@@ -1,0 +1,32 @@
+"""What a drafter provides. A drafter can be wrong in any way; only speed depends on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from draftwire.ledger import SequenceKey, Update
+from draftwire.tree import TokenTree
+from draftwire.v1 import common_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class DraftJob:
+    update: Update
+    node_budget: int  # Zero only advances the sequence.
+
+
+class Drafter(Protocol):
+    name: str
+    tokenizer_fingerprint: str  # Empty when any tokenizer will do.
+    max_model_len: int | None
+
+    def reserve(self, job: DraftJob) -> bool:
+        """Makes room for the job, or changes nothing and says no."""
+
+    def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
+        """Applies each job's update and returns its tree. Called at most once for a batch."""
+
+    def release(self, key: SequenceKey) -> None: ...
+
+    def load(self) -> common_pb2.WorkerLoad:
+        """The state of its KV, if it has any."""

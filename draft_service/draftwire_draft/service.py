@@ -1,0 +1,40 @@
+"""The draft's gRPC service."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+
+from draftwire.rpc import Context, Server
+from draftwire.tracing import Tracing
+from draftwire.v1 import draft_pb2, draft_pb2_grpc
+from draftwire.worker import WorkerHost
+from draftwire_draft.drafters.interface import Drafter
+from draftwire_draft.worker import DraftWorker
+
+
+class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
+    def __init__(self, load: Callable[[], Drafter], tracing: Tracing) -> None:
+        self.host = WorkerHost(lambda: DraftWorker(load()), tracing, "draft.propose")
+
+    async def Info(self, request: object, context: object) -> draft_pb2.DraftServiceInfoResponse:
+        worker = await self.host.worker()
+        info = draft_pb2.DraftServiceInfoResponse(
+            drafter=worker.drafter.name,
+            tokenizer_fingerprint=worker.drafter.tokenizer_fingerprint,
+            max_model_len=worker.drafter.max_model_len,
+            load=worker.drafter.load(),
+        )
+        info.load.sequences = len(worker.ledger)
+        return info
+
+    async def Propose(self, requests: AsyncIterator[object], context: Context) -> None:
+        await self.host.answer(requests, context.write)
+
+
+def serving(
+    load: Callable[[], Drafter], host: str, port: int, tracing: Tracing
+) -> AbstractAsyncContextManager[str]:
+    """Serves during the block, which gets the address once `load` is done."""
+    servicer = DraftServicer(load, tracing)
+    service = draft_pb2.DESCRIPTOR.services_by_name["DraftService"]
+    server = Server(service, servicer, draft_pb2_grpc.add_DraftServiceServicer_to_server)
+    return servicer.host.serving(server, host, port)

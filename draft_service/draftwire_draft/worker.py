@@ -1,0 +1,56 @@
+"""Checks the items that a gateway sends and hands them to the drafter, all at once."""
+
+import logging
+
+from draftwire.ledger import Ledger, Refusal, SequenceKey
+from draftwire.tree import MAX_DRAFT_NODES
+from draftwire.v1 import common_pb2, draft_pb2
+from draftwire_draft.drafters.interface import Drafter, DraftJob
+
+logger = logging.getLogger(__name__)
+
+
+class DraftWorker:
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter = drafter
+        self.ledger = Ledger(drafter.max_model_len, drafter.release)
+
+    def run(self, stream: int, request: draft_pb2.ProposeRequest) -> draft_pb2.ProposeResponse:
+        response = draft_pb2.ProposeResponse()
+        admitted: list[tuple[DraftJob, common_pb2.ItemOutcome]] = []
+        seen: set[SequenceKey] = set()
+        for item in request.items:
+            key, outcome = SequenceKey(stream, item.update.sequence_id), response.outcomes.add()
+            try:
+                admitted.append((self._admit(key, item, seen), outcome))
+            except Refusal as refusal:
+                outcome.CopyFrom(self.ledger.refuse(key, refusal))
+        if not admitted:
+            return response
+
+        try:
+            trees = self.drafter.propose([job for job, _ in admitted])
+        except Exception as error:
+            logger.exception("a draft step failed")
+            for job, outcome in admitted:
+                outcome.CopyFrom(self.ledger.refuse(job.update.key, Refusal.failed(error)))
+            return response
+
+        for (job, outcome), tree in zip(admitted, trees, strict=True):
+            key, length = job.update.key, job.update.end
+            outcome.CopyFrom(self.ledger.advance(key, length))
+            if tree:
+                response.proposals.add(
+                    sequence_id=key.sequence_id, length=length, tree=tree.to_proto()
+                )
+        return response
+
+    def _admit(
+        self, key: SequenceKey, item: draft_pb2.ProposeItem, seen: set[SequenceKey]
+    ) -> DraftJob:
+        job = DraftJob(self.ledger.check(key, item.update, seen), item.node_budget)
+        if job.node_budget > MAX_DRAFT_NODES:
+            raise Refusal.invalid(f"node_budget is at most {MAX_DRAFT_NODES}")
+        if not self.drafter.reserve(job):
+            raise Refusal.no_room()
+        return job

@@ -1,0 +1,18 @@
+"""The errors that cross package boundaries."""
+
+import grpc
+
+
+class DraftwireError(Exception):
+    """A call to a gateway failed. `code` is its gRPC status, and the text names the cause."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class StartupError(Exception):
+    """A service cannot start, for a reason that its operator can fix. Shown as one line."""

@@ -1,0 +1,117 @@
+"""OpenTelemetry set-up from the standard OTEL_* variables, and spans built from recorded times."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Self
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from draftwire.errors import StartupError
+
+Attributes = Mapping[str, str | bool | int | float]
+
+# The default of 10 seconds would hold up every exit while the collector is down.
+_EXPORT_TIMEOUT_SECONDS = 2
+
+
+class _PresetIds(RandomIdGenerator):
+    """Lets a span that is built after the fact have the id that its children already refer to."""
+
+    preset: int | None = None
+
+    def generate_span_id(self) -> int:
+        span_id, self.preset = self.preset, None
+        return span_id or super().generate_span_id()
+
+
+class Tracing:
+    """One service's tracer, for use from its event loop. With no exporter it does nothing."""
+
+    def __init__(self, service: str, exporter: SpanExporter | None = None) -> None:
+        self._ids = _PresetIds()
+        self._provider: TracerProvider | None = None
+        self.tracer: trace.Tracer = trace.NoOpTracer()
+        if exporter:
+            named = Resource.create({SERVICE_NAME: f"draftwire-{service}"})
+            resource = named.merge(OTELResourceDetector().detect())
+            self._provider = TracerProvider(resource=resource, id_generator=self._ids)
+            self._provider.add_span_processor(BatchSpanProcessor(exporter))
+            self.tracer = self._provider.get_tracer("draftwire")
+
+    @classmethod
+    def from_environment(cls, service: str) -> Self:
+        return cls(service, _exporter_from_environment())
+
+    def new_span_id(self) -> int:
+        return self._ids.generate_span_id()
+
+    def record(
+        self,
+        name: str,
+        parent: Context,
+        start_ns: int,
+        end_ns: int,
+        attributes: Attributes,
+        *,
+        span_id: int | None = None,
+    ) -> Context:
+        """Exports a span that is already over. Returns the context for its children."""
+        self._ids.preset = span_id
+        span = self.tracer.start_span(name, parent, attributes=attributes, start_time=start_ns)
+        self._ids.preset = None  # A span that is not sampled may leave it unused.
+        span.end(end_ns)
+        return trace.set_span_in_context(span)
+
+    def shutdown(self) -> None:
+        """Sends what is queued. It blocks, so call it off the event loop."""
+        if self._provider:
+            self._provider.shutdown()
+
+
+def parse_traceparent(traceparent: str) -> Context:
+    return TraceContextTextMapPropagator().extract({"traceparent": traceparent})
+
+
+def format_traceparent(trace_id: int, span_id: int) -> str:
+    return f"00-{trace_id:032x}-{span_id:016x}-01"
+
+
+def _otlp_setting(name: str) -> str | None:
+    return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def _exporter_from_environment() -> SpanExporter | None:
+    # Unlike the SDK's default, nothing is sent anywhere until a variable asks for it.
+    kind = os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp_setting("ENDPOINT") else "none")
+    match kind.strip().lower():
+        case "none":
+            return None
+        case "console":
+            return ConsoleSpanExporter(out=sys.stderr)
+        case "otlp":
+            return _otlp_exporter()
+    raise StartupError(f"OTEL_TRACES_EXPORTER must be otlp, console or none, not {kind!r}")
+
+
+def _otlp_exporter() -> SpanExporter:
+    timeout = None if _otlp_setting("TIMEOUT") else _EXPORT_TIMEOUT_SECONDS
+    protocol = _otlp_setting("PROTOCOL") or "grpc"
+    match protocol.strip().lower():
+        case "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+            return over_grpc.OTLPSpanExporter(timeout=timeout)
+        case "http/protobuf":
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+            return over_http.OTLPSpanExporter(timeout=timeout)
+    raise StartupError(
+        f"OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not {protocol!r}"
+    )

@@ -1,0 +1,88 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ItemStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ITEM_STATUS_UNSPECIFIED: _ClassVar[ItemStatus]
+    ITEM_STATUS_OK: _ClassVar[ItemStatus]
+    ITEM_STATUS_RESEND: _ClassVar[ItemStatus]
+    ITEM_STATUS_NO_ROOM: _ClassVar[ItemStatus]
+    ITEM_STATUS_INVALID: _ClassVar[ItemStatus]
+    ITEM_STATUS_FAILED: _ClassVar[ItemStatus]
+ITEM_STATUS_UNSPECIFIED: ItemStatus
+ITEM_STATUS_OK: ItemStatus
+ITEM_STATUS_RESEND: ItemStatus
+ITEM_STATUS_NO_ROOM: ItemStatus
+ITEM_STATUS_INVALID: ItemStatus
+ITEM_STATUS_FAILED: ItemStatus
+
+class SamplingOptions(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "seed")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class TokenTree(_message.Message):
+    __slots__ = ("token_ids", "parents", "chances")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PARENTS_FIELD_NUMBER: _ClassVar[int]
+    CHANCES_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    parents: _containers.RepeatedScalarFieldContainer[int]
+    chances: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ..., chances: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class SequenceUpdate(_message.Message):
+    __slots__ = ("sequence_id", "held", "token_ids", "sampling", "traceparent")
+    SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    sequence_id: int
+    held: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    sampling: SamplingOptions
+    traceparent: str
+    def __init__(self, sequence_id: _Optional[int] = ..., held: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+
+class ItemOutcome(_message.Message):
+    __slots__ = ("sequence_id", "status", "held", "detail")
+    SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    sequence_id: int
+    status: ItemStatus
+    held: int
+    detail: str
+    def __init__(self, sequence_id: _Optional[int] = ..., status: _Optional[_Union[ItemStatus, str]] = ..., held: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class StepTimings(_message.Message):
+    __slots__ = ("queue_seconds", "compute_seconds")
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    queue_seconds: float
+    compute_seconds: float
+    def __init__(self, queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
+
+class WorkerLoad(_message.Message):
+    __slots__ = ("sequences", "free_kv_tokens", "total_kv_tokens")
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    FREE_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    sequences: int
+    free_kv_tokens: int
+    total_kv_tokens: int
+    def __init__(self, sequences: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., total_kv_tokens: _Optional[int] = ...) -> None: ...

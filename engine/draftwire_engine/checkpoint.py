@@ -1,0 +1,98 @@
+"""Finds a checkpoint's files, in a folder or on the hub, and reads its tensors."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import huggingface_hub
+import torch
+import xxhash
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from safetensors import safe_open
+
+from draftwire.errors import StartupError
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Turns whatever a library raises over a missing or damaged file into one line."""
+    try:
+        yield
+    except (StartupError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"cannot read {what}: {cause}") from error
+
+
+class Checkpoint:
+    """Weights are downloaded on first use, so that a model we cannot run is refused before."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._on_hub = not Path(name).expanduser().is_dir()
+        self.folder = _download_small_files(name) if self._on_hub else Path(name).expanduser()
+        self._digest = xxhash.xxh3_128()
+
+    @property
+    def digest(self) -> str:
+        """A hash of the tensors read so far."""
+        return self._digest.hexdigest()
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if name not in self._files:
+            raise StartupError(f"{self.name} has no tensor {name}")
+        # Opened anew each time: a mapping kept open would hold every page that was read.
+        with reading(f"{name} of {self.name}"), safe_open(self._files[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name).to(dtype)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{name} of {self.name} has shape {tuple(tensor.shape)}; its config says {shape}"
+            )
+        self._digest.update(tensor.view(torch.uint8).numpy().data)
+        return tensor
+
+    @cached_property
+    def _files(self) -> dict[str, Path]:
+        """The file that holds each tensor."""
+        with reading(f"the safetensors weights of {self.name}"):
+            index = self.folder / _INDEX_FILE
+            if index.exists():
+                shards = json.loads(index.read_bytes())["weight_map"]
+                paths = {shard: self._fetch(shard) for shard in sorted(set(shards.values()))}
+                return {name: paths[shard] for name, shard in shards.items()}
+            path = self._fetch(_SINGLE_FILE)
+            with safe_open(path, "pt") as file:
+                return dict.fromkeys(file.keys(), path)
+
+    def _fetch(self, filename: str) -> Path:
+        if not self._on_hub:
+            return self.folder / filename
+        # A snapshot's folder is named after its commit, so all files come from one revision.
+        return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.folder.name))
+
+
+def _download_small_files(name: str) -> Path:
+    with reading(f"{name} from the hub"), disable_progress_bars():
+        try:
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
+        except GatedRepoError as error:
+            raise StartupError(f"{name} is gated: ask for access, and set HF_TOKEN") from error
+        except (HFValidationError, RepositoryNotFoundError) as error:
+            raise StartupError(f"{name} is neither a folder nor a model on the hub") from error
+        except LocalEntryNotFoundError as error:
+            raise StartupError(
+                f"{name} is not a folder, is not cached, and could not be fetched from the hub"
+            ) from error

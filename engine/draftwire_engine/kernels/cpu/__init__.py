@@ -1,0 +1,1 @@
+"""The C kernels. Their source is in csrc/."""

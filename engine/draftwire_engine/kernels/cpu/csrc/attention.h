@@ -1,0 +1,183 @@
+/* Paged tree attention.
+ *
+ * A tile of queries reads each page once. A score is a chain over the head's dimensions, so it is
+ * the same in any lane. Each query then moves its ancestors' scores into position order, and sums
+ * its softmax and its values in that order: exactly as if its path had been decoded step by step.
+ */
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "tile.h"
+
+struct attention_job {
+    float *out;
+    const float *queries; /* [rows][query_heads][head_dim], as is `out` */
+    int64_t query_heads, tiles_per_head;
+    const struct batch *batch;
+    const struct layer_cache *cache;
+    atomic_bool out_of_memory;
+};
+
+/* One KV head of one sequence. */
+struct head_pages {
+    const struct layer_cache *cache;
+    const int64_t *pages;
+    int64_t head;
+};
+
+/* A query sees cache entries [0, start), and start + i for each bit i of `ancestors`. */
+struct view {
+    int64_t start;
+    uint64_t ancestors;
+};
+
+INLINE int64_t view_end(struct view view) { return view.start + 64 - __builtin_clzll(view.ancestors); }
+
+/* How many leading positions are stored at their own index. */
+INLINE int64_t in_place_count(struct view view) {
+    return view.start + __builtin_ctzll(~view.ancestors);
+}
+
+INLINE int64_t page_block(struct head_pages at, int64_t entry) {
+    return (at.pages[entry / PAGE_TOKENS] * at.cache->heads + at.head) * PAGE_TOKENS;
+}
+
+INLINE const char *page_keys(struct head_pages at, int64_t entry) {
+    return (const char *)(at.cache->keys + page_block(at, entry) * at.cache->head_dim);
+}
+
+INLINE const char *entry_value(struct head_pages at, int64_t entry) {
+    int64_t token = page_block(at, entry) + entry % PAGE_TOKENS;
+    return (const char *)(at.cache->values + token * at.cache->value_stride);
+}
+
+/* scores[query][entry] for every entry below `end`, rounded up to a panel. */
+TARGET static void score(float *scores, int64_t stride, const float *queries, int count,
+                         struct head_pages at, int64_t end) {
+    struct tile tile = {
+        .out_stride = stride,
+        .x = queries,
+        .x_stride = MAX_HEAD_DIM,
+        .panel_stride = PAGE_TOKENS * 2,
+        .depth = at.cache->head_dim,
+        .prefetch_stride = PANEL * 2,
+    };
+    for (int64_t entry = 0; entry < end; entry += PANEL) {
+        int64_t token = entry % PAGE_TOKENS, next_page = entry - token + PAGE_TOKENS;
+        tile.out = scores + entry;
+        tile.panel = page_keys(at, entry) + token * 2;
+        tile.prefetch = next_page < end ? page_keys(at, next_page) : entry_value(at, 0);
+        tile.prefetch += token * tile.depth * 2;
+        multiply(count, F16, &tile);
+    }
+}
+
+/* Turns one query's scores into unnormalized weights in position order. Returns their sum. */
+TARGET static float weigh(float *scores, struct view view) {
+    int64_t length = view.start;
+    for (uint64_t rest = view.ancestors; rest; rest &= rest - 1)
+        scores[length++] = scores[view.start + __builtin_ctzll(rest)];
+    while (length % LANES) scores[length++] = -INFINITY;
+
+    floats peaks = load(scores), sums = {0};
+    for (int64_t i = LANES; i < length; i += LANES) peaks = larger(peaks, load(scores + i));
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    for (int64_t i = 0; i < length; i += LANES) {
+        floats weights = exp_nonpositive(load(scores + i) - peak);
+        store(scores + i, weights);
+        sums += weights;
+    }
+    return sum_lanes(sums);
+}
+
+/* Adds weights[query][i] times the value of entry `first + i`, for each entry below `end`. */
+TARGET static void add_values(float *sums, const float *weights, int64_t stride, int count,
+                              struct head_pages at, int64_t first, int64_t end) {
+    struct tile tile = {
+        .out_stride = MAX_HEAD_DIM,
+        .resume = true,
+        .x = weights,
+        .x_stride = stride,
+        .panel_stride = at.cache->value_stride * 2,
+        .prefetch_stride = PANEL * 2,
+    };
+    for (int64_t entry = first; entry < end; entry += tile.depth, tile.x += tile.depth) {
+        tile.depth = min64(PAGE_TOKENS - entry % PAGE_TOKENS, end - entry);
+        const char *values = entry_value(at, entry);
+        const char *next_page = entry_value(at, min64(entry + tile.depth, end - 1));
+        for (int64_t dim = 0; dim < at.cache->head_dim; dim += PANEL) {
+            tile.out = sums + dim;
+            tile.panel = values + dim * 2;
+            tile.prefetch = next_page + dim * PAGE_TOKENS * 2;
+            multiply(count, F16, &tile);
+        }
+    }
+}
+
+/* Adds one query's values from position `from` on, where the tile's queries part ways. */
+TARGET static void add_own_values(float *sums, const float *weights, struct head_pages at,
+                                  struct view view, int64_t from) {
+    int64_t position = in_place_count(view);
+    add_values(sums, weights + from, 0, 1, at, from, position);
+    for (uint64_t rest = view.ancestors & (view.ancestors + 1); rest; rest &= rest - 1) {
+        int64_t entry = view.start + __builtin_ctzll(rest);
+        add_values(sums, weights + position++, 0, 1, at, entry, entry + 1);
+    }
+}
+
+INLINE int64_t segment_tiles(const struct attention_job *job, int64_t segment) {
+    int64_t group = job->query_heads / job->cache->heads;
+    return ceil_div(job->batch->row_counts[segment] * group, TILE_ROWS);
+}
+
+/* One task: up to TILE_ROWS of the (row, query head) pairs that share a segment and a KV head. */
+TARGET static void attend_tile(void *context, int64_t task) {
+    struct attention_job *job = context;
+    const struct batch *batch = job->batch;
+    int64_t dim = job->cache->head_dim, group = job->query_heads / job->cache->heads;
+    int64_t segment = 0, tile = task % job->tiles_per_head;
+    while (tile >= segment_tiles(job, segment)) tile -= segment_tiles(job, segment++);
+    struct head_pages at = {job->cache, batch->pages + batch->page_starts[segment],
+                            task / job->tiles_per_head};
+    int count = (int)min64(TILE_ROWS, batch->row_counts[segment] * group - tile * TILE_ROWS);
+
+    float queries[TILE_ROWS][MAX_HEAD_DIM], sums[TILE_ROWS][MAX_HEAD_DIM], totals[TILE_ROWS];
+    struct view views[TILE_ROWS];
+    int64_t offsets[TILE_ROWS], end = 0, shared = INT64_MAX;
+    float scale = 1 / sqrtf((float)dim);
+    for (int q = 0; q < count; q++) {
+        int64_t pair = tile * TILE_ROWS + q, row = batch->row_starts[segment] + pair / group;
+        offsets[q] = (row * job->query_heads + at.head * group + pair % group) * dim;
+        views[q] = (struct view){batch->tree_starts[row], (uint64_t)batch->ancestors[row]};
+        end = max64(end, view_end(views[q]));
+        shared = min64(shared, in_place_count(views[q]));
+        for (int64_t i = 0; i < dim; i++) queries[q][i] = job->queries[offsets[q] + i] * scale;
+        memset(sums[q], 0, job->cache->value_stride * sizeof(float));
+    }
+
+    int64_t stride = ceil_div(end, PANEL) * PANEL;
+    float *scores = malloc(count * stride * sizeof(float));
+    if (!scores) {
+        job->out_of_memory = true;
+        return;
+    }
+    score(scores, stride, (float *)queries, count, at, end);
+    for (int q = 0; q < count; q++) totals[q] = weigh(scores + q * stride, views[q]);
+    add_values((float *)sums, scores, stride, count, at, 0, shared);
+    for (int q = 0; q < count; q++) {
+        add_own_values(sums[q], scores + q * stride, at, views[q], shared);
+        for (int64_t i = 0; i < dim; i++) job->out[offsets[q] + i] = sums[q][i] / totals[q];
+    }
+    free(scores);
+}
+
+TARGET static bool attend(float *out, const float *queries, int64_t query_heads,
+                          const struct batch *batch, const struct layer_cache *cache) {
+    struct attention_job job = {out, queries, query_heads, 0, batch, cache, false};
+    for (int64_t segment = 0; segment < batch->segments; segment++)
+        job.tiles_per_head += segment_tiles(&job, segment);
+    run_tasks(attend_tile, &job, job.tiles_per_head * cache->heads, 1);
+    return !job.out_of_memory;
+}

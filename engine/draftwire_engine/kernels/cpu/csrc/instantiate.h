@@ -1,0 +1,17 @@
+/* Builds every kernel from the primitives that the including isa_*.c file has defined. */
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+const struct kernels KERNELS = {
+    .name = KERNELS_NAME,
+    .panel_columns = PANEL,
+    .tile_rows = TILE_ROWS,
+    .pack = pack,
+    .embed = embed,
+    .linear = linear,
+    .add_norm = add_norm,
+    .gated_silu = gated_silu,
+    .rotate_and_store = rotate_and_store,
+    .attend = attend,
+};

@@ -1,0 +1,15 @@
+/* The kernels for AVX2. 6 rows of sums, 2 weights, 1 activation and 1 mask fill 16 registers. */
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx2,fma,f16c")))
+#define LANES 8
+#define TILE_ROWS 6
+#define SPLAT(x) _mm256_set1_ps(x)
+#define MULTIPLY_ADD(a, b, c) _mm256_fmadd_ps(a, b, c)
+#define WIDEN_F16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
+#define NARROW_F16(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
+#define KERNELS avx2_kernels
+#define KERNELS_NAME "avx2"
+#include "instantiate.h"
+#endif

@@ -1,0 +1,15 @@
+/* The kernels for AVX-512. 12 rows keep 24 of the 32 registers for sums. */
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx512f,avx2,fma,f16c")))
+#define LANES 16
+#define TILE_ROWS 12
+#define SPLAT(x) _mm512_set1_ps(x)
+#define MULTIPLY_ADD(a, b, c) _mm512_fmadd_ps(a, b, c)
+#define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
+#define NARROW_F16(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
+#define KERNELS avx512_kernels
+#define KERNELS_NAME "avx512"
+#include "instantiate.h"
+#endif

@@ -1,0 +1,38 @@
+/* The kernels for any CPU, on 128-bit vectors that the compiler maps to what it has. */
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define TARGET
+#ifndef LANES /* The tests also build this file in AVX-512's shape. */
+#define LANES 4
+#define TILE_ROWS 4
+#endif
+#define SPLAT(x) ((x) - (floats){0})
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#define WIDEN_F16(p) widen_f16(p)
+#define NARROW_F16(x) narrow_f16(x)
+#define KERNELS portable_kernels
+#define KERNELS_NAME "portable"
+#include "vector.h"
+
+/* For finite values, which is all that weights and the cache hold. */
+INLINE floats widen_f16(const void *source) {
+    uint16_t __attribute__((vector_size(LANES * 2))) halves;
+    memcpy(&halves, source, sizeof halves);
+    words bits = __builtin_convertvector(halves, words);
+    floats magnitude = (floats)((bits & 0x7fff) << 13) * 0x1p112f;
+    return (floats)((words)magnitude | (bits & 0x8000) << 16);
+}
+
+/* Rounds to nearest, ties to even, for values within f16's range. */
+INLINE uint16_t narrow_f16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    uint16_t sign = bits >> 16 & 0x8000;
+    if (fabsf(value) < 0x1p-14f) return sign | (uint16_t)lrintf(fabsf(value) * 0x1p24f);
+    bits = (bits & 0x7fffffff) - (112u << 23);
+    return sign | (uint16_t)((bits + 0xfff + (bits >> 13 & 1)) >> 13);
+}
+
+#include "instantiate.h"

@@ -1,0 +1,84 @@
+/* What the bindings and the per-instruction-set builds of the kernels share.
+ *
+ * Every kernel keeps one rule: a row's result is a fixed sequence of operations on that row's
+ * inputs. It never depends on the other rows, on tiling or on the number of threads.
+ */
+#ifndef DRAFTWIRE_KERNELS_H
+#define DRAFTWIRE_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define PAGE_TOKENS 32
+#define MAX_HEAD_DIM 512
+
+enum dtype { BF16, F16, F32 };
+
+/* A matrix cut into panels of [depth][panel_columns]; the last is padded with zeros. */
+struct matrix {
+    char *panels;
+    int64_t columns, depth;
+    enum dtype dtype;
+};
+
+/* One layer's KV, in f16. Keys are [page][head][head_dim][token], so that a page is a run of
+ * panels; values are [page][head][token][value_stride], padded to whole panels. */
+struct layer_cache {
+    uint16_t *keys, *values;
+    int64_t heads, head_dim, value_stride;
+};
+
+/* The tensors of batch.py. */
+struct batch {
+    int64_t rows, segments;
+    const int64_t *positions, *slots, *tree_starts, *ancestors;
+    const int64_t *row_starts, *row_counts, *page_starts, *pages;
+};
+
+struct kernels {
+    const char *name;
+    int panel_columns, tile_rows;
+    void (*pack)(const struct matrix *, const char *source);
+    void (*embed)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
+    void (*linear)(float *out, const float *x, int64_t rows, const struct matrix *);
+    void (*add_norm)(float *out, float *residual, const float *delta, const float *weight,
+                     int64_t rows, int64_t width, float epsilon);
+    void (*gated_silu)(float *out, const float *x, int64_t rows, int64_t width);
+    void (*rotate_and_store)(float *queries, const float *qkv, int64_t query_heads,
+                             const float *rotary, const struct batch *, const struct layer_cache *);
+    /* False when scratch memory ran out. */
+    bool (*attend)(float *out, const float *queries, int64_t query_heads, const struct batch *,
+                   const struct layer_cache *);
+};
+
+extern const struct kernels portable_kernels;
+#ifdef __x86_64__
+extern const struct kernels avx2_kernels, avx512_kernels;
+#endif
+
+struct sampling {
+    const double *temperatures, *top_ps;
+    const int64_t *top_ks, *seeds, *positions;
+};
+
+void top_tokens(int64_t *token_ids, float *scores, int64_t count, const float *logits, int64_t rows,
+                int64_t vocab, const struct sampling *);
+
+/* torch_parallel_for and torch_get_num_threads, from torch's stable C API. */
+typedef int32_t (*torch_parallel_for_fn)(int64_t, int64_t, int64_t,
+                                         void (*)(int64_t, int64_t, void *), void *);
+typedef int32_t (*torch_get_num_threads_fn)(uint32_t *);
+
+void use_torch_threads(torch_parallel_for_fn, torch_get_num_threads_fn);
+int64_t thread_count(void);
+
+/* Calls task(job, i) for each i below `count`. Threads take `grain` tasks at a time. */
+void run_tasks(void (*task)(void *job, int64_t index), void *job, int64_t count, int64_t grain);
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t element_bytes(enum dtype dtype) { return dtype == F32 ? 4 : 2; }
+
+#endif

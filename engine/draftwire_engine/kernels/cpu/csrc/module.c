@@ -1,0 +1,179 @@
+/* Python bindings. Tensors arrive as addresses, so nothing here depends on torch's headers;
+ * ops.py is the only caller and vouches for shapes. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernels.h"
+
+static const struct kernels *runnable[3]; /* Best first. */
+static int runnable_count;
+
+static int address(PyObject *object, void **out) {
+    *out = PyLong_AsVoidPtr(object);
+    return !PyErr_Occurred();
+}
+
+static int instruction_set(PyObject *object, const struct kernels **out) {
+    long index = PyLong_AsLong(object);
+    if (index < 0 || index >= runnable_count) {
+        PyErr_SetString(PyExc_ValueError, "no such instruction set");
+        return 0;
+    }
+    *out = runnable[index];
+    return 1;
+}
+
+static int matrix(PyObject *tuple, struct matrix *m) {
+    return PyArg_ParseTuple(tuple, "O&LLi", address, &m->panels, &m->columns, &m->depth, &m->dtype);
+}
+
+static int layer_cache(PyObject *tuple, struct layer_cache *c) {
+    return PyArg_ParseTuple(tuple, "O&O&LLL", address, &c->keys, address, &c->values, &c->heads,
+                            &c->head_dim, &c->value_stride);
+}
+
+static int batch(PyObject *tuple, struct batch *b) {
+    return PyArg_ParseTuple(tuple, "LLO&O&O&O&O&O&O&O&", &b->rows, &b->segments, address,
+                            &b->positions, address, &b->slots, address, &b->tree_starts, address,
+                            &b->ancestors, address, &b->row_starts, address, &b->row_counts,
+                            address, &b->page_starts, address, &b->pages);
+}
+
+static int sampling(PyObject *tuple, struct sampling *s) {
+    return PyArg_ParseTuple(tuple, "O&O&O&O&O&", address, &s->temperatures, address, &s->top_ks,
+                            address, &s->top_ps, address, &s->seeds, address, &s->positions);
+}
+
+#define BINDING(name) static PyObject *bind_##name(PyObject *Py_UNUSED(module), PyObject *args)
+#define PARSE(...) \
+    if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
+#define WITHOUT_GIL(call) Py_BEGIN_ALLOW_THREADS call; Py_END_ALLOW_THREADS
+
+BINDING(instruction_sets) {
+    PARSE("");
+    PyObject *list = PyList_New(runnable_count);
+    for (int i = 0; list && i < runnable_count; i++) {
+        const struct kernels *isa = runnable[i];
+        PyObject *entry = Py_BuildValue("sii", isa->name, isa->panel_columns, isa->tile_rows);
+        if (!entry || PyList_SetItem(list, i, entry) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+BINDING(use_torch_threads) {
+    void *run, *count;
+    PARSE("O&O&", address, &run, address, &count);
+    use_torch_threads((torch_parallel_for_fn)run, (torch_get_num_threads_fn)count);
+    Py_RETURN_NONE;
+}
+
+BINDING(pack) {
+    const struct kernels *isa;
+    struct matrix packed;
+    void *source;
+    PARSE("O&O&O&", instruction_set, &isa, matrix, &packed, address, &source);
+    WITHOUT_GIL(isa->pack(&packed, source));
+    Py_RETURN_NONE;
+}
+
+BINDING(embed) {
+    const struct kernels *isa;
+    struct matrix table;
+    void *out, *token_ids;
+    long long rows;
+    PARSE("O&O&O&O&L", instruction_set, &isa, address, &out, matrix, &table, address, &token_ids,
+          &rows);
+    WITHOUT_GIL(isa->embed(out, &table, token_ids, rows));
+    Py_RETURN_NONE;
+}
+
+BINDING(linear) {
+    const struct kernels *isa;
+    struct matrix weight;
+    void *out, *x;
+    long long rows;
+    PARSE("O&O&O&LO&", instruction_set, &isa, address, &out, address, &x, &rows, matrix, &weight);
+    WITHOUT_GIL(isa->linear(out, x, rows, &weight));
+    Py_RETURN_NONE;
+}
+
+BINDING(add_norm) {
+    const struct kernels *isa;
+    void *out, *residual, *delta, *weight;
+    long long rows, width;
+    float epsilon;
+    PARSE("O&O&O&O&O&LLf", instruction_set, &isa, address, &out, address, &residual, address, &delta,
+          address, &weight, &rows, &width, &epsilon);
+    WITHOUT_GIL(isa->add_norm(out, residual, delta, weight, rows, width, epsilon));
+    Py_RETURN_NONE;
+}
+
+BINDING(gated_silu) {
+    const struct kernels *isa;
+    void *out, *x;
+    long long rows, width;
+    PARSE("O&O&O&LL", instruction_set, &isa, address, &out, address, &x, &rows, &width);
+    WITHOUT_GIL(isa->gated_silu(out, x, rows, width));
+    Py_RETURN_NONE;
+}
+
+BINDING(rotate_and_store) {
+    const struct kernels *isa;
+    struct batch rows;
+    struct layer_cache cache;
+    void *queries, *qkv, *rotary;
+    long long query_heads;
+    PARSE("O&O&O&LO&O&O&", instruction_set, &isa, address, &queries, address, &qkv, &query_heads,
+          address, &rotary, batch, &rows, layer_cache, &cache);
+    WITHOUT_GIL(isa->rotate_and_store(queries, qkv, query_heads, rotary, &rows, &cache));
+    Py_RETURN_NONE;
+}
+
+BINDING(attend) {
+    const struct kernels *isa;
+    struct batch rows;
+    struct layer_cache cache;
+    void *out, *queries;
+    long long query_heads;
+    bool done;
+    PARSE("O&O&O&LO&O&", instruction_set, &isa, address, &out, address, &queries, &query_heads, batch,
+          &rows, layer_cache, &cache);
+    WITHOUT_GIL(done = isa->attend(out, queries, query_heads, &rows, &cache));
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+BINDING(top_tokens) {
+    struct sampling options;
+    void *token_ids, *scores, *logits;
+    long long count, rows, vocab;
+    PARSE("O&O&LO&LLO&", address, &token_ids, address, &scores, &count, address, &logits, &rows,
+          &vocab, sampling, &options);
+    WITHOUT_GIL(top_tokens(token_ids, scores, count, logits, rows, vocab, &options));
+    Py_RETURN_NONE;
+}
+
+#define METHOD(name) {#name, bind_##name, METH_VARARGS, NULL}
+
+static PyMethodDef methods[] = {
+    METHOD(instruction_sets), METHOD(use_torch_threads), METHOD(pack),       METHOD(embed),
+    METHOD(linear),           METHOD(add_norm),          METHOD(gated_silu), METHOD(rotate_and_store),
+    METHOD(attend),           METHOD(top_tokens),        {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    runnable_count = 0;
+#ifdef __x86_64__
+    /* Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about. */
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        if (__builtin_cpu_supports("avx512f")) runnable[runnable_count++] = &avx512_kernels;
+        runnable[runnable_count++] = &avx2_kernels;
+    }
+#endif
+    runnable[runnable_count++] = &portable_kernels;
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,93 @@
+/* The inner loop of the matmul and of attention: a few rows of activations times one panel.
+ *
+ * Each output is one multiply-add chain over the depth, in order. That is why its bits do not
+ * depend on how many rows share the tile.
+ */
+#ifndef DRAFTWIRE_TILE_H
+#define DRAFTWIRE_TILE_H
+
+#include "vector.h"
+
+#define PANEL (2 * LANES)
+
+/* Strides of `out` and `x` are in floats; the others are in bytes. */
+struct tile {
+    float *out;
+    int64_t out_stride;
+    bool resume; /* Continue the chains that `out` holds, instead of starting at zero. */
+    const float *x;
+    int64_t x_stride;
+    const char *panel;
+    int64_t panel_stride, depth;
+    const char *prefetch;
+    int64_t prefetch_stride;
+};
+
+/* A bf16 panel pairs column i with column LANES + i in one word, so that a shift and a mask widen
+ * one load into both vectors. */
+INLINE int lane_of_column(enum dtype dtype, int column) {
+    return dtype == BF16 ? column % LANES * 2 + column / LANES : column;
+}
+
+INLINE void load_panel_row(enum dtype dtype, const char *row, floats *left, floats *right) {
+    if (dtype == BF16) {
+        words pairs = (words)load(row);
+        *left = (floats)(pairs << 16);
+        *right = (floats)(pairs & 0xffff0000u);
+    } else if (dtype == F16) {
+        *left = WIDEN_F16(row);
+        *right = WIDEN_F16(row + LANES * 2);
+    } else {
+        *left = load(row);
+        *right = load(row + LANES * 4);
+    }
+}
+
+#define EACH_ROW _Pragma("GCC unroll 12") for (int row = 0; row < rows; row++)
+
+/* `rows` and `dtype` are constants wherever this is inlined, so the sums stay in registers. */
+INLINE void multiply_fixed(const int rows, const enum dtype dtype, const struct tile tile) {
+    floats left_sums[TILE_ROWS], right_sums[TILE_ROWS];
+    EACH_ROW {
+        const float *out = tile.out + row * tile.out_stride;
+        left_sums[row] = tile.resume ? load(out) : (floats){0};
+        right_sums[row] = tile.resume ? load(out + LANES) : (floats){0};
+    }
+    for (int64_t k = 0; k < tile.depth; k++) {
+        floats left, right;
+        __builtin_prefetch(tile.prefetch + k * tile.prefetch_stride, 0, 2);
+        load_panel_row(dtype, tile.panel + k * tile.panel_stride, &left, &right);
+        EACH_ROW {
+            floats x = SPLAT(tile.x[row * tile.x_stride + k]);
+            left_sums[row] = MULTIPLY_ADD(x, left, left_sums[row]);
+            right_sums[row] = MULTIPLY_ADD(x, right, right_sums[row]);
+        }
+    }
+    EACH_ROW {
+        store(tile.out + row * tile.out_stride, left_sums[row]);
+        store(tile.out + row * tile.out_stride + LANES, right_sums[row]);
+    }
+}
+
+#define ROWS_CASE(n) \
+    case n: \
+        if (n <= TILE_ROWS) multiply_fixed(n, dtype, *tile); \
+        break;
+
+INLINE void multiply_typed(int rows, const enum dtype dtype, const struct tile *tile) {
+    switch (rows) {
+        ROWS_CASE(1) ROWS_CASE(2) ROWS_CASE(3) ROWS_CASE(4) ROWS_CASE(5) ROWS_CASE(6)
+        ROWS_CASE(7) ROWS_CASE(8) ROWS_CASE(9) ROWS_CASE(10) ROWS_CASE(11) ROWS_CASE(12)
+    }
+}
+
+TARGET static void multiply(int rows, enum dtype dtype, const struct tile *tile) {
+    if (dtype == BF16)
+        multiply_typed(rows, BF16, tile);
+    else if (dtype == F16)
+        multiply_typed(rows, F16, tile);
+    else
+        multiply_typed(rows, F32, tile);
+}
+
+#endif

@@ -1,0 +1,202 @@
+"""The ops on the C kernels: weights as stored, f32 activations, f16 KV."""
+
+import ctypes
+import math
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from draftwire.errors import StartupError
+from draftwire_engine.batch import Batch, Sampling
+from draftwire_engine.config import ModelConfig
+from draftwire_engine.kernels.cpu import _native
+from draftwire_engine.kernels.cpu.arena import Arena
+from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache
+
+# Raise this with any change to csrc/ that can move a result by a bit.
+_KERNEL_VERSION = 1
+_MAX_HEAD_DIM = 512
+_DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+# AVX-512's tile has 12 rows, but many CPUs run it at half width, and more rows find few tokens.
+_MAX_CHEAP_ROWS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class PackedMatrix:
+    storage: Tensor
+    outputs: int
+    padded_outputs: int
+    inputs: int
+    struct: tuple[int, ...]
+
+
+class CpuOps(ReferenceOps):
+    """The accept walk and the move of its KV touch little data, and stay the reference's."""
+
+    exact = True
+
+    def __init__(self, instruction_set: str = "auto") -> None:
+        runnable = _native.instruction_sets()
+        names = [name for name, _, _ in runnable]
+        if instruction_set not in ("auto", *names):
+            raise StartupError(f"this CPU runs {', '.join(names)}, not {instruction_set}")
+        self._isa = 0 if instruction_set == "auto" else names.index(instruction_set)
+        name, self._panel_columns, tile_rows = runnable[self._isa]
+        self.name = f"cpu-{name}"
+        self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION}"
+        self.cheap_rows = min(tile_rows, _MAX_CHEAP_ROWS)
+        self._arena = Arena()
+        _share_torch_threads()
+
+    def kv_bytes_per_token(self, config: ModelConfig) -> int:
+        return config.layers * config.kv_heads * (config.head_dim + self._pad(config.head_dim)) * 2
+
+    def new_cache(self, config: ModelConfig, pages: int) -> KvCache:
+        dim = config.head_dim
+        if dim > _MAX_HEAD_DIM:
+            raise StartupError(f"the C kernels take heads of up to {_MAX_HEAD_DIM}, not {dim}")
+
+        def halves(*page_shape: int) -> Tensor:
+            shape = (config.layers, pages, config.kv_heads, *page_shape)
+            return self._arena.take(math.prod(shape) * 2).view(torch.float16).view(shape)
+
+        keys = halves(dim, PAGE_TOKENS).transpose(3, 4)
+        return KvCache(keys, halves(PAGE_TOKENS, self._pad(dim))[..., :dim])
+
+    def pack(self, weights: Sequence[Tensor]) -> PackedMatrix:
+        if any(len(weight) % self._panel_columns for weight in weights[:-1]):
+            weights = [torch.cat(list(weights))]  # A panel would straddle two of them.
+        outputs, inputs, dtype = sum(map(len, weights)), weights[0].shape[1], weights[0].dtype
+        storage = self._arena.take(self._pad(outputs) * inputs * dtype.itemsize)
+        address = storage.data_ptr()
+        for weight in weights:
+            source = weight.contiguous()
+            struct = (address, len(source), inputs, _DTYPE_CODES[dtype])
+            _native.pack(self._isa, struct, source.data_ptr())
+            address += source.nbytes
+        struct = (storage.data_ptr(), outputs, inputs, _DTYPE_CODES[dtype])
+        return PackedMatrix(storage, outputs, self._pad(outputs), inputs, struct)
+
+    def embed(self, table: PackedMatrix, token_ids: Tensor) -> Tensor:
+        rows = token_ids.shape[0]
+        out = torch.empty(rows, table.inputs)
+        _native.embed(self._isa, out.data_ptr(), table.struct, _indices(token_ids), rows)
+        return out
+
+    def linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:
+        rows = x.shape[0]
+        out = torch.empty(rows, weight.padded_outputs)
+        _native.linear(self._isa, out.data_ptr(), _floats(x), rows, weight.struct)
+        if weight.outputs == weight.padded_outputs:
+            return out
+        return out[:, : weight.outputs].contiguous()
+
+    def add_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
+    ) -> Tensor:
+        out = torch.empty_like(residual)
+        rows, width = residual.shape
+        added = 0 if delta is None else _floats(delta)
+        _native.add_norm(
+            self._isa,
+            out.data_ptr(),
+            _floats(residual),
+            added,
+            _floats(weight),
+            rows,
+            width,
+            epsilon,
+        )
+        return out
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        out = torch.empty(rows, both // 2)
+        _native.gated_silu(self._isa, out.data_ptr(), _floats(gate_up), rows, both // 2)
+        return out
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache
+    ) -> Tensor:
+        rows, width = qkv.shape
+        _, kv_heads, _, head_dim = cache.keys.shape
+        heads = width // head_dim - 2 * kv_heads
+        out = torch.empty(rows, heads, head_dim)
+        structs = _batch_struct(batch), _cache_struct(cache)
+        _native.rotate_and_store(
+            self._isa, out.data_ptr(), _floats(qkv), heads, _floats(rotary), *structs
+        )
+        return out
+
+    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        rows, heads, head_dim = queries.shape
+        out = torch.empty(rows, heads * head_dim)
+        structs = _batch_struct(batch), _cache_struct(cache)
+        _native.attend(self._isa, out.data_ptr(), _floats(queries), heads, *structs)
+        return out
+
+    def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
+        rows, vocab = logits.shape
+        token_ids, scores = torch.empty(rows, count, dtype=torch.int64), torch.empty(rows, count)
+        options = (
+            _address(sampling.temperatures, torch.float64),
+            _indices(sampling.top_ks),
+            _address(sampling.top_ps, torch.float64),
+            _indices(sampling.seeds),
+            _indices(sampling.positions),
+        )
+        _native.top_tokens(
+            token_ids.data_ptr(), scores.data_ptr(), count, _floats(logits), rows, vocab, options
+        )
+        return token_ids, scores
+
+    def _pad(self, columns: int) -> int:
+        return -(-columns // self._panel_columns) * self._panel_columns
+
+
+def _share_torch_threads() -> None:
+    # Looking a symbol up in torch's extension also searches the libraries that it links.
+    library = ctypes.CDLL(torch._C.__file__)
+    run, count = (
+        ctypes.cast(function, ctypes.c_void_p).value or 0
+        for function in (library.torch_parallel_for, library.torch_get_num_threads)
+    )
+    _native.use_torch_threads(run, count)
+
+
+def _address(tensor: Tensor, dtype: torch.dtype) -> int:
+    if tensor.dtype is not dtype or not tensor.is_contiguous():
+        raise TypeError(f"the C kernels need a contiguous {dtype} tensor here")
+    return tensor.data_ptr()
+
+
+def _floats(tensor: Tensor) -> int:
+    return _address(tensor, torch.float32)
+
+
+def _indices(tensor: Tensor) -> int:
+    return _address(tensor, torch.int64)
+
+
+@lru_cache(maxsize=1)  # Every layer of a pass asks for the same batch.
+def _batch_struct(batch: Batch) -> tuple[int, ...]:
+    by_row = batch.positions, batch.slots, batch.tree_starts, batch.ancestors
+    by_segment = batch.row_starts, batch.row_counts, batch.page_starts
+    addresses = map(_indices, (*by_row, *by_segment, batch.pages))
+    return len(batch.positions), len(batch.row_starts), *addresses
+
+
+def _cache_struct(cache: LayerCache) -> tuple[int, ...]:
+    _, kv_heads, _, head_dim = cache.keys.shape
+    return (
+        cache.keys.data_ptr(),
+        cache.values.data_ptr(),
+        kv_heads,
+        head_dim,
+        cache.values.stride(2),
+    )

@@ -1,0 +1,133 @@
+"""Every op in plain torch: the definition that the kernels are tested against.
+
+It also runs models where no kernel was built. torch picks its order of summation by shape, so a
+row's last bits depend on its batch, and text made here is not exact.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftwire.tree import nodes_in
+from draftwire_engine.batch import Batch, Sampling
+from draftwire_engine.config import ModelConfig
+from draftwire_engine.kernels.interface import Matrix
+from draftwire_engine.kernels.reference_sampling import noisy_scores
+from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache, pages_for
+
+
+class ReferenceOps:
+    name = "reference"
+    numerics = f"reference torch-{torch.__version__}"
+    exact = False
+    cheap_rows = 6
+
+    def kv_bytes_per_token(self, config: ModelConfig) -> int:
+        return 2 * config.layers * config.kv_heads * config.head_dim * torch.float32.itemsize
+
+    def new_cache(self, config: ModelConfig, pages: int) -> KvCache:
+        shape = (config.layers, pages, config.kv_heads, PAGE_TOKENS, config.head_dim)
+        return KvCache(torch.empty(shape), torch.empty(shape))
+
+    def pack(self, weights: Sequence[Tensor]) -> Matrix:
+        return torch.cat(list(weights))
+
+    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+        return functional.embedding(token_ids, table).float()
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        # Widened in pieces that stay in the CPU's cache.
+        return torch.cat([x @ piece.float().T for piece in weight.split(512)], dim=1)
+
+    def add_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
+    ) -> Tensor:
+        if delta is not None:
+            residual += delta
+        return residual * (residual.square().mean(1, keepdim=True) + epsilon).rsqrt() * weight
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache
+    ) -> Tensor:
+        _, kv_heads, _, head_dim = cache.keys.shape
+        heads = qkv.reshape(len(qkv), -1, head_dim)
+        first, second = heads[:, :-kv_heads].chunk(2, dim=2)
+        cos, sin = rotary[batch.positions, None].chunk(2, dim=2)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+        page, offset = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
+        cache.keys[page, :, offset] = rotated[:, -kv_heads:].to(cache.keys.dtype)
+        cache.values[page, :, offset] = heads[:, -kv_heads:].to(cache.values.dtype)
+        return rotated[:, :-kv_heads]
+
+    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        out = torch.zeros_like(queries)
+        for first, count, page_start in _each(
+            batch.row_starts, batch.row_counts, batch.page_starts
+        ):
+            rows = slice(first, first + count)
+            visible = _visible_entries(batch.tree_starts[rows], batch.ancestors[rows])
+            end = visible.shape[1]
+            pages = batch.pages[page_start : page_start + pages_for(end)]
+            keys, values = (  # [kv_heads, end, head_dim]
+                stored[pages].transpose(0, 1).flatten(1, 2)[:, :end].float()
+                for stored in (cache.keys, cache.values)
+            )
+            out[rows] = functional.scaled_dot_product_attention(
+                queries[rows].transpose(0, 1), keys, values, visible, enable_gqa=True
+            ).transpose(0, 1)
+        return out.flatten(1)
+
+    def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
+        scores, token_ids = noisy_scores(logits, sampling).sort(descending=True, stable=True)
+        return token_ids[:, :count], scores[:, :count]
+
+    def accept(self, batch: Batch, picks: Tensor) -> Tensor:
+        tokens, masks = batch.token_ids[batch.output_rows], batch.ancestors[batch.output_rows]
+        nodes = list(_each(tokens, masks, picks))
+        paths = [
+            _accepted_path(nodes[first : first + count])
+            for first, count in _each(batch.output_starts, batch.output_counts)
+        ]
+        return torch.tensor(paths, dtype=torch.int64)
+
+    def keep_paths(self, batch: Batch, paths: Tensor, cache: KvCache) -> None:
+        for path, first in _each(paths, batch.output_starts):
+            for depth, node in enumerate(nodes_in(path)):
+                if node != depth:
+                    rows = batch.output_rows[[first + node, first + depth]]
+                    source, goal = (
+                        divmod(slot, PAGE_TOKENS) for slot in batch.slots[rows].tolist()
+                    )
+                    for stored in (cache.keys, cache.values):
+                        stored[:, goal[0], :, goal[1]] = stored[:, source[0], :, source[1]]
+
+
+def _each(*columns: Tensor) -> "zip[tuple[int, ...]]":
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _visible_entries(tree_starts: Tensor, ancestors: Tensor) -> Tensor:
+    """[rows, entries], up to the last entry that any of the rows sees."""
+    end = max(start + mask.bit_length() for start, mask in _each(tree_starts, ancestors))
+    nodes = torch.arange(end) - tree_starts[:, None]
+    return (nodes < 0) | (ancestors[:, None] >> nodes.clamp(0, 63) & 1).bool()
+
+
+def _accepted_path(nodes: Sequence[tuple[int, ...]]) -> int:
+    """The shared-noise rule: a node is accepted when its parent is, and picked its token.
+
+    Each node is (token, ancestor mask, pick). Of equally deep paths the first wins.
+    """
+    if not nodes:
+        return 0
+    pick_after = {1: nodes[0][2]}
+    for node, (token, mask, pick) in enumerate(nodes[1:], start=1):
+        if pick_after.get(mask ^ 1 << node) == token:
+            pick_after[mask] = pick
+    return max(pick_after, key=int.bit_count)

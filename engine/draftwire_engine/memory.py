@@ -1,0 +1,72 @@
+"""Decides whether a model fits, and how much KV it gets."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from draftwire.errors import StartupError
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.pages import PAGE_TOKENS, pages_for
+
+logger = logging.getLogger(__name__)
+
+# Leaves room for the other worker, which often shares the machine.
+_KV_SHARE_OF_FREE_MEMORY = 0.4
+_MAX_USEFUL_CONTEXTS = 64
+_CGROUP_LIMITS = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
+
+
+@dataclass(frozen=True)
+class KvPlan:
+    pages: int
+    max_model_len: int
+
+
+def free_host_memory() -> int:
+    """In a container the machine's free memory can be far above what this process may use."""
+    free = int(psutil.virtual_memory().available)
+    for path in _CGROUP_LIMITS:
+        if path.exists() and (limit := path.read_text().strip()) != "max":
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free
+
+
+def plan_kv(
+    options: EngineOptions, *, free: int, weight_bytes: int, token_bytes: int, max_positions: int
+) -> KvPlan:
+    length = options.max_model_len or max_positions
+    if length > max_positions:
+        raise StartupError(f"--max-model-len {length} is above the model's own {max_positions}")
+
+    page_bytes = token_bytes * PAGE_TOKENS
+    context_bytes = pages_for(length) * page_bytes
+    kv_bytes = options.kv_cache_memory_bytes
+    if kv_bytes is None:
+        share = int((free - weight_bytes) * _KV_SHARE_OF_FREE_MEMORY)
+        least = context_bytes if options.max_model_len else page_bytes
+        kv_bytes = max(least, min(share, _MAX_USEFUL_CONTEXTS * context_bytes))
+    if weight_bytes + kv_bytes > free:
+        raise StartupError(
+            f"not enough memory: the weights need {_size(weight_bytes)} and the KV cache "
+            f"{_size(kv_bytes)}, but {_size(free)} is free"
+        )
+
+    pages = kv_bytes // page_bytes
+    if pages < pages_for(length):
+        if options.max_model_len or not pages:
+            raise StartupError(
+                f"{length} tokens need {_size(context_bytes)} of KV cache, not {_size(kv_bytes)}: "
+                "raise --kv-cache-memory-bytes or lower --max-model-len"
+            )
+        length = pages * PAGE_TOKENS
+        logger.warning("the KV cache limits the context to %d of %d tokens", length, max_positions)
+    return KvPlan(pages, length)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"

@@ -1,0 +1,1 @@
+"""The gateway: takes requests, runs the rounds and streams the text."""

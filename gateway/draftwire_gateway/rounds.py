@@ -1,0 +1,139 @@
+"""The round loop. It alone changes what the workers hold, so nothing can race a round."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from draftwire.tracing import Tracing
+from draftwire.v1 import common_pb2, target_pb2
+from draftwire_gateway.draft_link import DraftLink
+from draftwire_gateway.errors import TargetFailure, Unavailable
+from draftwire_gateway.generation import Generation
+from draftwire_gateway.options import GatewayOptions
+from draftwire_gateway.policy import Fallback, Policy
+from draftwire_gateway.scheduler import Scheduler, Turn
+from draftwire_gateway.spans import RoundTrace
+from draftwire_gateway.stream import BatchStream
+from draftwire_gateway.target_link import TargetLink
+
+# Between tries while other gateways' requests fill the target.
+_NO_ROOM_PAUSE_SECONDS = 0.05
+# Long enough for the next request to be on its way to a worker.
+_SPAN_DELAY_SECONDS = 0.001
+
+
+class Rounds:
+    def __init__(
+        self,
+        options: GatewayOptions,
+        limits: target_pb2.TargetServiceInfoResponse,
+        target: TargetLink,
+        draft: DraftLink | None,
+        tracing: Tracing,
+    ) -> None:
+        self.scheduler = Scheduler(options.max_num_seqs, limits.max_pass_rows)
+        self._policy = Policy(
+            options.num_speculative_tokens, limits.cheap_rows, limits.max_pass_rows
+        )
+        self._target = target
+        self._draft = None if options.num_speculative_tokens == 0 else draft
+        self._target_timeout = options.target_timeout
+        self._tracing = tracing
+        self._has_work = asyncio.Event()
+
+    def add(self, generation: Generation) -> None:
+        self.scheduler.waiting.append(generation)
+        self._has_work.set()
+
+    def cancel(self, generation: Generation) -> None:
+        """A running request leaves after the round in flight."""
+        if not generation.done and generation in self.scheduler.waiting:
+            self.scheduler.waiting.remove(generation)
+        generation.done = True
+
+    async def run(self) -> None:
+        while True:
+            await self._has_work.wait()
+            if stream := await self._wait_for_target():
+                await self._run_on(stream)
+            else:
+                await self._fail_all()
+
+    async def _run_on(self, stream: BatchStream[target_pb2.VerifyResponse]) -> None:
+        """Runs rounds until there is no work or the target is lost."""
+        while stream.is_open:
+            await self._release(self.scheduler.retire())
+            turns = self.scheduler.plan(self._target.free_kv_tokens)
+            if not turns:
+                self._has_work.clear()
+                return
+            await self._round(stream, turns)
+        for generation in self.scheduler.running:
+            generation.target_held = 0
+
+    async def _round(
+        self, stream: BatchStream[target_pb2.VerifyResponse], turns: list[Turn]
+    ) -> None:
+        trace = RoundTrace(self._tracing)
+        if self._draft:
+            drafting = self._give_budgets(turns)
+            await self._draft.propose(drafting, self._target.seconds_per_row, trace)
+        hop = await self._target.verify(stream, turns, trace)
+        asyncio.get_running_loop().call_later(_SPAN_DELAY_SECONDS, trace.record, turns, hop)
+        if hop.response:
+            results = hop.response.results
+            for turn, result in zip(turns, results, strict=True):
+                _commit(turn, result)
+            if any(each.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM for each in results):
+                await self._make_room()
+
+    def _give_budgets(self, turns: list[Turn]) -> list[Turn]:
+        """Returns the turns that the drafter should hear of."""
+        decoding = [turn for turn in turns if turn.is_decoding]
+        rows = sum(turn.end - turn.start for turn in turns)
+        budget = self._policy.node_budget(len(decoding), rows)
+        for turn in decoding:
+            # The bonus token comes free, so the last token is never drafted.
+            turn.node_budget = min(budget, turn.generation.tokens_left - 1)
+            turn.fallback = None if budget else Fallback.BATCH_FULL
+        # Prompts go to the drafter too, unless the batch will be too full to draft for them.
+        will_draft = self._policy.node_budget(len(turns), len(turns)) > 0
+        return [turn for turn in turns if turn.node_budget or (will_draft and not turn.is_decoding)]
+
+    async def _make_room(self) -> None:
+        if any(generation.done for generation in self.scheduler.running):
+            return  # Its KV is about to be freed.
+        await self._release([self.scheduler.preempt_youngest()])
+        if not self.scheduler.running:
+            await asyncio.sleep(_NO_ROOM_PAUSE_SECONDS)
+
+    async def _release(self, generations: Sequence[Generation]) -> None:
+        if generations:
+            if self._draft:
+                self._draft.release(generations)
+            await self._target.release(generations)
+
+    async def _wait_for_target(self) -> BatchStream[target_pb2.VerifyResponse] | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._target_timeout), self._target.changed:
+                await self._target.changed.wait_for(lambda: self._target.stream)
+        return self._target.stream
+
+    async def _fail_all(self) -> None:
+        cause = self._target.refusal or f"the target has been down for {self._target_timeout:g} s"
+        for generation in self.scheduler:
+            generation.fail(Unavailable(cause))
+        self.scheduler.waiting.clear()
+        self._has_work.clear()
+        await self._release(self.scheduler.retire())
+
+
+def _commit(turn: Turn, result: target_pb2.VerifyResult) -> None:
+    generation, outcome = turn.generation, result.outcome
+    generation.target_held = outcome.held
+    if generation.done:
+        return
+    if outcome.status in (common_pb2.ITEM_STATUS_INVALID, common_pb2.ITEM_STATUS_FAILED):
+        generation.fail(TargetFailure(f"the target could not run the request: {outcome.detail}"))
+    elif result.token_ids:
+        generation.commit(result, len(turn.tree), turn.fallback)

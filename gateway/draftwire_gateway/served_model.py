@@ -1,0 +1,15 @@
+"""What the gateway knows of the model, all of it learnt from the target."""
+
+from draftwire.sampling import SamplingOptions
+from draftwire.v1 import target_pb2
+from draftwire_gateway.text import TextCodec
+
+
+class ServedModel:
+    def __init__(
+        self, info: target_pb2.TargetServiceInfoResponse, text: target_pb2.TextConfig
+    ) -> None:
+        self.info = info
+        self.codec = TextCodec(text, info.max_model_len)
+        self.eos_token_ids = frozenset(text.eos_token_ids)
+        self.default_sampling = SamplingOptions.from_proto(text.default_sampling)

@@ -1,0 +1,83 @@
+"""The gateway's end of one long-lived stream of batches to a worker."""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from draftwire.v1 import draft_pb2, target_pb2
+
+ResponseT = TypeVar("ResponseT", draft_pb2.ProposeResponse, target_pb2.VerifyResponse)
+
+
+@dataclass(frozen=True, slots=True)
+class Hop(Generic[ResponseT]):
+    """One round trip. `response` is None if the stream ended, or the sender gave up waiting."""
+
+    response: ResponseT | None
+    sent_ns: int
+    ended_ns: int
+
+
+class BatchStream(Generic[ResponseT]):
+    """gRPC's own task is the only writer, and one task of ours the only reader.
+
+    Callers wait on futures, because cancelling a read or a write would cancel the whole call.
+    """
+
+    def __init__(self, method: Callable[[AsyncIterator[Any]], Any]) -> None:
+        self._outbox: asyncio.Queue[Any] = asyncio.Queue()
+        self._in_flight: deque[tuple[int, int, asyncio.Future[Hop[ResponseT]]]] = deque()
+        self._batch_ids = itertools.count(1)
+        self._call = method(self._requests())
+        self._reader = asyncio.create_task(self._read())
+
+    @property
+    def is_open(self) -> bool:
+        return not self._reader.done()
+
+    def send(
+        self, request: draft_pb2.ProposeRequest | target_pb2.VerifyRequest
+    ) -> asyncio.Future[Hop[ResponseT]]:
+        reply: asyncio.Future[Hop[ResponseT]] = asyncio.get_running_loop().create_future()
+        now = time.time_ns()
+        if self.is_open:
+            request.batch_id = next(self._batch_ids)
+            self._in_flight.append((request.batch_id, now, reply))
+            self._outbox.put_nowait(request)
+        else:
+            reply.set_result(Hop(None, now, now))
+        return reply
+
+    async def ended(self) -> str:
+        """Waits for the stream to end, and says why it did. Cancelling this ends it too."""
+        return await self._reader
+
+    async def _requests(self) -> AsyncIterator[Any]:
+        while (request := await self._outbox.get()) is not None:
+            yield request
+
+    async def _read(self) -> str:
+        try:
+            async for response in self._call:
+                if not self._in_flight or self._in_flight[0][0] != getattr(response, "batch_id", 0):
+                    return "it answered a batch out of turn"
+                self._resolve_oldest(response)
+        except grpc.aio.AioRpcError as error:
+            return error.details() or error.code().name
+        finally:
+            self._call.cancel()
+            self._outbox.put_nowait(None)
+            while self._in_flight:
+                self._resolve_oldest(None)
+        return "it closed the stream"
+
+    def _resolve_oldest(self, response: ResponseT | None) -> None:
+        _, sent_ns, reply = self._in_flight.popleft()
+        if not reply.cancelled():
+            reply.set_result(Hop(response, sent_ns, time.time_ns()))

@@ -1,0 +1,69 @@
+"""The gateway's side of the target service."""
+
+import asyncio
+from collections.abc import Sequence
+
+from draftwire.v1 import target_pb2, target_pb2_grpc
+from draftwire_gateway.generation import Generation
+from draftwire_gateway.link import Mismatch, WorkerLink
+from draftwire_gateway.scheduler import Turn
+from draftwire_gateway.served_model import ServedModel
+from draftwire_gateway.spans import RoundTrace
+from draftwire_gateway.stream import BatchStream, Hop
+
+# A target that comes back must agree on these, or running requests would change their text.
+_IDENTITY = ("numerics_id", "tokenizer_fingerprint", "max_model_len", "max_pass_rows")
+
+
+class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
+    role = "target"
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._stub = target_pb2_grpc.TargetServiceStub(self._channel)
+        self.model: ServedModel | None = None
+        self.free_kv_tokens = 0
+        self.seconds_per_row = 0.0  # In the latest pass.
+
+    async def _connect(self) -> BatchStream[target_pb2.VerifyResponse]:
+        info = await self._stub.Info(target_pb2.TargetServiceInfoRequest(), wait_for_ready=True)
+        if self.model is None:
+            call = self._stub.GetTextConfig(target_pb2.GetTextConfigRequest())
+            text = target_pb2.TextConfig.FromString(b"".join([each.piece async for each in call]))
+            self.model = await asyncio.to_thread(ServedModel, info, text)
+        for name in _IDENTITY:
+            if (now := getattr(info, name)) != (before := getattr(self.model.info, name)):
+                raise Mismatch(f"its {name} changed from {before} to {now}; restart the gateway")
+        self.free_kv_tokens, self.seconds_per_row = info.load.free_kv_tokens, info.step_seconds
+        return BatchStream(self._stub.Verify)
+
+    async def verify(
+        self,
+        stream: BatchStream[target_pb2.VerifyResponse],
+        turns: Sequence[Turn],
+        trace: RoundTrace,
+    ) -> Hop[target_pb2.VerifyResponse]:
+        items = [
+            target_pb2.VerifyItem(
+                update=turn.generation.update(turn.start, turn.end, trace.verify_parent(turn)),
+                tree=turn.tree.to_proto() if turn.yields_tokens else None,
+            )
+            for turn in turns
+        ]
+        return await self._exchange(stream, target_pb2.VerifyRequest(items=items))
+
+    async def release(self, generations: Sequence[Generation]) -> None:
+        if self.stream:
+            sequence_ids = [generation.sequence_id for generation in generations]
+            request = target_pb2.VerifyRequest(released_sequence_ids=sequence_ids)
+            await self._exchange(self.stream, request)
+
+    async def _exchange(
+        self, stream: BatchStream[target_pb2.VerifyResponse], request: target_pb2.VerifyRequest
+    ) -> Hop[target_pb2.VerifyResponse]:
+        hop = await stream.send(request)
+        if response := hop.response:
+            self.free_kv_tokens = response.load.free_kv_tokens
+            if response.rows:
+                self.seconds_per_row = response.timings.compute_seconds / response.rows
+        return hop

@@ -1,0 +1,1 @@
+"""The target service: verifies token trees with the served model."""
