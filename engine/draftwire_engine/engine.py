@@ -24,7 +24,7 @@ class Engine:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         family = model_class(checkpoint)
         self.config = ModelConfig.read(checkpoint, options.dtype)
-        self.ops = select_ops(options.kernels)
+        self.ops = select_ops(options)
         plan = plan_kv(
             options,
             free=free_host_memory(),

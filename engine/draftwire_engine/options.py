@@ -12,3 +12,5 @@ class EngineOptions:
     kernels: str = "auto"
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
+    # A draft cannot change the text, so its "auto" dtype may give up precision for speed.
+    is_draft: bool = False

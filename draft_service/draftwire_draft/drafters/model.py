@@ -1,6 +1,7 @@
 """Drafts with a small model of the target's family."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from draftwire.ledger import SequenceKey
 from draftwire.tree import TokenTree
@@ -19,7 +20,7 @@ class ModelDrafter:
 
     def __init__(self, name: str, options: EngineOptions) -> None:
         checkpoint = Checkpoint(name)
-        self._engine = Engine(checkpoint, options)
+        self._engine = Engine(checkpoint, replace(options, is_draft=True))
         self._engine.warm_up()
         self.name = name
         self.tokenizer_fingerprint = fingerprint(load_tokenizer(checkpoint))

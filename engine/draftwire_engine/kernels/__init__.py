@@ -6,17 +6,19 @@ import logging
 from draftwire.errors import StartupError
 from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
 
-def select_ops(kernels: str) -> Ops:
+def select_ops(options: EngineOptions) -> Ops:
+    kernels = options.kernels
     if kernels == "reference":
         return ReferenceOps()
     if importlib.util.find_spec("draftwire_engine.kernels.cpu._native"):
         from draftwire_engine.kernels.cpu.ops import CpuOps
 
-        return CpuOps(kernels)
+        return CpuOps(kernels, int8_weights=options.is_draft and options.dtype == "auto")
 
     cause = "the C kernels were not built; reinstall draftwire with a C compiler and Python headers"
     if kernels != "auto":

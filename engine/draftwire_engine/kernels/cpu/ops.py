@@ -21,7 +21,7 @@ from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache
 # Raise this with any change to csrc/ that can move a result by a bit.
 _KERNEL_VERSION = 1
 _MAX_HEAD_DIM = 512
-_DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
 # AVX-512's tile has 12 rows, but many CPUs run it at half width, and more rows find few tokens.
 _MAX_CHEAP_ROWS = 8
 
@@ -29,6 +29,7 @@ _MAX_CHEAP_ROWS = 8
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     storage: Tensor
+    scales: Tensor | None
     outputs: int
     padded_outputs: int
     inputs: int
@@ -40,7 +41,7 @@ class CpuOps(ReferenceOps):
 
     exact = True
 
-    def __init__(self, instruction_set: str = "auto") -> None:
+    def __init__(self, instruction_set: str = "auto", *, int8_weights: bool = False) -> None:
         runnable = _native.instruction_sets()
         names = [name for name, _, _ in runnable]
         if instruction_set not in ("auto", *names):
@@ -48,7 +49,8 @@ class CpuOps(ReferenceOps):
         self._isa = 0 if instruction_set == "auto" else names.index(instruction_set)
         name, self._panel_columns, tile_rows = runnable[self._isa]
         self.name = f"cpu-{name}"
-        self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION}"
+        self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION} int8={int8_weights}"
+        self._int8_weights = int8_weights
         self.cheap_rows = min(tile_rows, _MAX_CHEAP_ROWS)
         self._arena = Arena()
         _share_torch_threads()
@@ -71,16 +73,21 @@ class CpuOps(ReferenceOps):
     def pack(self, weights: Sequence[Tensor]) -> PackedMatrix:
         if any(len(weight) % self._panel_columns for weight in weights[:-1]):
             weights = [torch.cat(list(weights))]  # A panel would straddle two of them.
+        scales = None
+        if self._int8_weights:
+            weights, parts = zip(*map(_to_int8, weights), strict=True)
+            scales = torch.cat([*parts, torch.zeros(self._panel_columns)])
         outputs, inputs, dtype = sum(map(len, weights)), weights[0].shape[1], weights[0].dtype
         storage = self._arena.take(self._pad(outputs) * inputs * dtype.itemsize)
         address = storage.data_ptr()
         for weight in weights:
             source = weight.contiguous()
-            struct = (address, len(source), inputs, _DTYPE_CODES[dtype])
+            struct = (address, len(source), inputs, _DTYPE_CODES[dtype], 0)
             _native.pack(self._isa, struct, source.data_ptr())
             address += source.nbytes
-        struct = (storage.data_ptr(), outputs, inputs, _DTYPE_CODES[dtype])
-        return PackedMatrix(storage, outputs, self._pad(outputs), inputs, struct)
+        scales_address = 0 if scales is None else _floats(scales)
+        struct = (storage.data_ptr(), outputs, inputs, _DTYPE_CODES[dtype], scales_address)
+        return PackedMatrix(storage, scales, outputs, self._pad(outputs), inputs, struct)
 
     def embed(self, table: PackedMatrix, token_ids: Tensor) -> Tensor:
         rows = token_ids.shape[0]
@@ -157,6 +164,12 @@ class CpuOps(ReferenceOps):
 
     def _pad(self, columns: int) -> int:
         return -(-columns // self._panel_columns) * self._panel_columns
+
+
+def _to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[outputs, inputs] as int8, and the scale of each output."""
+    scales = weight.abs().amax(1).float().clamp(min=1e-30) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
 def _share_torch_threads() -> None:

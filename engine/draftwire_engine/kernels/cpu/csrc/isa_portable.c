@@ -11,6 +11,7 @@
 #define SPLAT(x) ((x) - (floats){0})
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
 #define WIDEN_F16(p) widen_f16(p)
+#define WIDEN_INT8(p) widen_int8(p)
 #define NARROW_F16(x) narrow_f16(x)
 #define KERNELS portable_kernels
 #define KERNELS_NAME "portable"
@@ -23,6 +24,12 @@ INLINE floats widen_f16(const void *source) {
     words bits = __builtin_convertvector(halves, words);
     floats magnitude = (floats)((bits & 0x7fff) << 13) * 0x1p112f;
     return (floats)((words)magnitude | (bits & 0x8000) << 16);
+}
+
+INLINE floats widen_int8(const void *source) {
+    int8_t __attribute__((vector_size(LANES))) bytes;
+    memcpy(&bytes, source, sizeof bytes);
+    return __builtin_convertvector(bytes, floats);
 }
 
 /* Rounds to nearest, ties to even, for values within f16's range. */

@@ -13,13 +13,14 @@
 #define PAGE_TOKENS 32
 #define MAX_HEAD_DIM 512
 
-enum dtype { BF16, F16, F32 };
+enum dtype { BF16, F16, F32, INT8 };
 
 /* A matrix cut into panels of [depth][panel_columns]; the last is padded with zeros. */
 struct matrix {
     char *panels;
     int64_t columns, depth;
     enum dtype dtype;
+    const float *scales; /* For INT8, one for each column, padding included. */
 };
 
 /* One layer's KV, in f16. Keys are [page][head][head_dim][token], so that a page is a run of
@@ -79,6 +80,6 @@ void run_tasks(void (*task)(void *job, int64_t index), void *job, int64_t count,
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t element_bytes(enum dtype dtype) { return dtype == F32 ? 4 : 2; }
+static inline int64_t element_bytes(enum dtype dtype) { return dtype == F32 ? 4 : dtype == INT8 ? 1 : 2; }
 
 #endif

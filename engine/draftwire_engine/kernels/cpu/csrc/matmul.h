@@ -1,7 +1,7 @@
 /* Matrices in panel layout: packing them, reading rows back, and multiplying by them. */
 #include "tile.h"
 
-#define PREFETCH_BYTES 4096
+#define PREFETCH_BYTES 2048
 #define MIN_TASK_BYTES (96 << 10)
 #define TASKS_PER_THREAD 16
 
@@ -18,6 +18,9 @@ struct pack_job {
     const char *source; /* [columns][depth] */
 };
 
+#define PACK_COLUMN(type) \
+    for (int64_t k = 0; k < matrix.depth; k++) ((type *)out)[k * PANEL + lane] = ((const type *)in)[k]
+
 TARGET static void pack_panel(void *context, int64_t panel) {
     const struct pack_job *job = context;
     const struct matrix matrix = *job->matrix;
@@ -28,11 +31,11 @@ TARGET static void pack_panel(void *context, int64_t panel) {
         const void *in =
             job->source + (panel * PANEL + column) * matrix.depth * element_bytes(matrix.dtype);
         if (matrix.dtype == F32)
-            for (int64_t k = 0; k < matrix.depth; k++)
-                ((uint32_t *)out)[k * PANEL + lane] = ((const uint32_t *)in)[k];
+            PACK_COLUMN(uint32_t);
+        else if (matrix.dtype == INT8)
+            PACK_COLUMN(int8_t);
         else
-            for (int64_t k = 0; k < matrix.depth; k++)
-                ((uint16_t *)out)[k * PANEL + lane] = ((const uint16_t *)in)[k];
+            PACK_COLUMN(uint16_t);
     }
 }
 
@@ -47,10 +50,11 @@ TARGET static void embed(float *out, const struct matrix *matrix, const int64_t 
     for (int64_t row = 0; row < rows; row++) {
         const char *panel = panel_at(matrix, token_ids[row] / PANEL);
         int column = token_ids[row] % PANEL;
+        float scale = matrix->scales ? matrix->scales[token_ids[row]] : 1;
         for (int64_t k = 0; k < matrix->depth; k++) {
             floats halves[2];
             load_panel_row(matrix->dtype, panel + k * panel_row_bytes(matrix), halves, halves + 1);
-            *out++ = halves[column / LANES][column % LANES];
+            *out++ = halves[column / LANES][column % LANES] * scale;
         }
     }
 }
@@ -85,6 +89,11 @@ TARGET static void multiply_panel(void *context, int64_t panel) {
         multiply(rows, matrix->dtype, &tile);
         tile.prefetch += tile.depth * tile.prefetch_stride;
         row += rows;
+    }
+    for (int64_t row = 0; matrix->scales && row < job->rows; row++) {
+        float *out = job->out + row * tile.out_stride;
+        for (int64_t i = panel * PANEL; i < (panel + 1) * PANEL; i += LANES)
+            store(out + i, load(out + i) * load(matrix->scales + i));
     }
 }
 

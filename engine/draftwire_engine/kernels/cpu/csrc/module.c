@@ -24,7 +24,8 @@ static int instruction_set(PyObject *object, const struct kernels **out) {
 }
 
 static int matrix(PyObject *tuple, struct matrix *m) {
-    return PyArg_ParseTuple(tuple, "O&LLi", address, &m->panels, &m->columns, &m->depth, &m->dtype);
+    return PyArg_ParseTuple(tuple, "O&LLiO&", address, &m->panels, &m->columns, &m->depth, &m->dtype,
+                            address, &m->scales);
 }
 
 static int layer_cache(PyObject *tuple, struct layer_cache *c) {
