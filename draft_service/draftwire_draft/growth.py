@@ -24,7 +24,7 @@ _CHANCE_TEMPERATURE = 0.7
 # No guess is sure, however sure the draft model is.
 _BEST_CHANCE = 0.95
 # Another pass must promise this many more accepted tokens for each sequence.
-_MIN_GAIN = 0.25
+_MIN_GAIN = 0.4
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,17 @@ def grow_trees(engine: Engine, roots: Batch, growth: Growth) -> list[TokenTree]:
     return _best_trees(found, growth.nodes)
 
 
+def chances_from(scores: Tensor) -> Tensor:
+    """The chance that the target picks each of a node's best-scoring children."""
+    return (scores / _CHANCE_TEMPERATURE).softmax(1).nan_to_num(0) * _BEST_CHANCE
+
+
 def _children(
     engine: Engine, batch: Batch, chances: Tensor, parents: Tensor, depths: Tensor
 ) -> _Candidates:
     """Runs the batch. The other arguments describe its outputs, as [sequences, width]."""
     token_ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, _CHILDREN)
-    shares = (scores / _CHANCE_TEMPERATURE).softmax(1).nan_to_num(0) * _BEST_CHANCE
+    shares = chances_from(scores)
 
     def per_child(per_output: Tensor) -> Tensor:
         return per_output.view_as(parents).repeat_interleave(_CHILDREN, dim=1)

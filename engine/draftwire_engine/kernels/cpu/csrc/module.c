@@ -168,7 +168,7 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     runnable_count = 0;
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(PORTABLE_ONLY)
     /* Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         if (__builtin_cpu_supports("avx512f")) runnable[runnable_count++] = &avx512_kernels;

@@ -1,0 +1,28 @@
+# One image for all three services; the command chooses which runs.
+FROM python:3.12 AS build
+
+# Picks torch's build: the CPU one is several gigabytes smaller.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ENV PATH=/opt/draftwire/bin:$PATH PIP_NO_CACHE_DIR=1
+WORKDIR /src
+
+COPY constraints.txt ./
+RUN python -m venv /opt/draftwire && pip install -c constraints.txt --index-url "$TORCH_INDEX" --no-deps torch
+
+COPY pyproject.toml setup.py README.md LICENSE ./
+COPY draftwire draftwire
+COPY engine engine
+COPY draft_service draft_service
+COPY target_service target_service
+COPY gateway gateway
+COPY cli cli
+# The extension is optional to pip, but an image without it would be slow and not exact.
+RUN pip install -c constraints.txt . && python -P -c "import draftwire_engine.kernels.cpu._native"
+
+FROM python:3.12-slim
+
+COPY --from=build /opt/draftwire /opt/draftwire
+RUN useradd --create-home --uid 10001 draftwire && install -d -o draftwire /models
+USER 10001
+ENV PATH=/opt/draftwire/bin:$PATH HF_HOME=/models
+ENTRYPOINT ["draftwire"]

@@ -1,0 +1,72 @@
+# The three services and Jaeger, on a CPU. MODEL and DRAFT choose the checkpoints.
+name: draftwire
+
+x-service: &service
+  init: true
+  restart: on-failure
+  environment:
+    OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4317
+    # Passed through when set.
+    OTEL_TRACES_SAMPLER:
+    OTEL_TRACES_SAMPLER_ARG:
+    HF_TOKEN:
+
+x-worker: &worker
+  <<: *service
+  build: .
+  volumes:
+    - models:/models
+
+x-healthcheck: &healthcheck
+  interval: 10s
+  timeout: 10s
+  retries: 3
+  # The first start downloads the weights.
+  start_period: 60m
+
+services:
+  target:
+    <<: *worker
+    command: [target, "${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}", --host, 0.0.0.0, --port, "50052"]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, draftwire, health, --address, "127.0.0.1:50052"]
+
+  draft:
+    <<: *worker
+    command: [draft, "${DRAFT:-HuggingFaceTB/SmolLM2-135M-Instruct}", --host, 0.0.0.0, --port, "50053"]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, draftwire, health, --address, "127.0.0.1:50053"]
+
+  gateway:
+    <<: *service
+    build: .
+    command:
+      - gateway
+      - --target-address
+      - target:50052
+      - --draft-address
+      - draft:50053
+      - --host
+      - 0.0.0.0
+      - --grpc-port
+      - "50051"
+    ports:
+      - 127.0.0.1:50051:50051
+    depends_on:
+      target:
+        condition: service_healthy
+      draft:
+        condition: service_started
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, draftwire, health, --address, "127.0.0.1:50051"]
+
+  jaeger:
+    image: jaegertracing/jaeger:2.21.0
+    ports:
+      - 127.0.0.1:16686:16686
+
+volumes:
+  models:

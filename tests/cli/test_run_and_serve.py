@@ -1,0 +1,113 @@
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from draftwire import Client
+from tests.support.checkpoints import random_llama, save
+from tests.support.processes import DRAFTWIRE, draftwire, is_gone
+from tests.support.services import eventually
+
+
+def chat(*turns):
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]
+
+
+def test_run_prints_the_answer_alone_on_stdout(plain, tiny, tiny_draft):
+    flags = ["--draft", tiny_draft, "--max-tokens=30", "--temperature=0.8"]
+    result = draftwire(
+        "run", tiny, *flags, input=b"\xef\xbb\xbffox\r\n", env={"DRAFTWIRE_SEED": "4"}
+    )
+    expected = plain.generate(chat("fox"), max_tokens=30, temperature=0.8, seed=4).wait()
+    assert result.stdout.decode() == expected.text + "\n"
+    assert re.search(rb"30 tokens, [\d.]+ tokens/s, [\d.]+ tokens a round", result.stderr)
+
+
+def test_on_a_terminal_run_chats_and_colours_drafted_tokens(plain, tiny):
+    ours, theirs = pty.openpty()
+    command = [DRAFTWIRE, "run", tiny, "--draft", tiny, "--max-tokens=20", "--show-drafted"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL) as run:
+        os.write(ours, b"fox\n\ndog\n\x04")
+        assert run.wait(120) == 0
+    screen = os.read(ours, 1 << 16).decode()
+    first = plain.generate(chat("fox"), max_tokens=20).wait().text
+    second = plain.generate(chat("fox", first, "dog"), max_tokens=20).wait().text
+    assert "\x1b[32m" in screen
+    shown = re.sub(r"\x1b\[(32|0)m|\r", "", screen)
+    assert shown.endswith(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", f"{first}\n{second}\n"))
+
+
+@pytest.mark.parametrize(
+    "end", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "target", "gateway"]
+)
+def test_serve_leaves_no_process_behind(start, tiny, end):
+    serve = start("serve", tiny, "--grpc-port=0")
+    with Client(serve.address) as client:
+        assert client.info().drafter == "ngram"
+    children = serve.children()
+    assert children.keys() == {"target", "draft", "gateway"}
+    if end in children:
+        children[end].kill()
+        assert serve.wait(30) == 1
+        assert f"the {end} process was killed" in serve.log
+    else:
+        serve.send_signal(end)
+        assert serve.wait(30) == (-end if end == signal.SIGKILL else 0)
+    eventually(lambda: all(map(is_gone, children.values())))
+    assert "Traceback" not in serve.log
+
+
+def test_serve_restarts_a_lost_drafter(start, tiny):
+    serve = start("serve", tiny, "--grpc-port=0")
+    with Client(serve.address) as client:
+        serve.children()["draft"].kill()
+        eventually(lambda: "lost the drafter" in serve.log)
+        eventually(lambda: client.info().drafter)
+
+
+def one_line(result):
+    assert (result.returncode, result.stdout) == (1, b"")
+    [line] = result.stderr.decode().splitlines()
+    return line
+
+
+def test_a_wrong_model_name_gives_one_line(tiny):
+    line = one_line(draftwire("run", "./no/such/folder", "hi", "--draft", "./no/such/folder"))
+    assert line == "Error: ./no/such/folder is neither a folder nor a model on the hub"
+    offline = draftwire("run", tiny, "hi", "--draft", "nobody/nothing", env={"HF_HUB_OFFLINE": "1"})
+    assert "nobody/nothing is not a folder, is not cached" in one_line(offline)
+
+
+@pytest.mark.parametrize("command", ["serve", "target"])
+def test_a_busy_port_gives_one_line(tiny, command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        line = one_line(
+            draftwire(command, tiny, "--port" if command == "target" else "--grpc-port", port)
+        )
+    assert line == f"Error: cannot listen on 127.0.0.1:{port}: Address already in use"
+
+
+def test_too_little_memory_gives_one_line(tiny):
+    line = one_line(draftwire("serve", tiny, "--grpc-port=0", f"--kv-cache-memory-bytes={10**15}"))
+    assert "not enough memory" in line
+
+
+def test_the_target_holds_its_weights_once(start, tiny, tmp_path):
+    """The libraries' own memory, small beside a real checkpoint, is measured and left out."""
+    big = random_llama(
+        hidden_size=1024, num_attention_heads=8, intermediate_size=4096, num_hidden_layers=24
+    )
+    folder = save(big, tmp_path / "big")
+    peaks = []
+    for model in (tiny, folder):
+        process = start("target", model, "--port=0")
+        assert process.address
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        peaks.append(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024)
+    assert peaks[1] - peaks[0] < 1.25 * Path(folder, "model.safetensors").stat().st_size

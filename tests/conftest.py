@@ -1,0 +1,72 @@
+import os
+
+# As the services do. Several models take turns in this process, each with its own threads.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+import pytest
+
+from tests.support import checkpoints
+from tests.support.processes import Process
+from tests.support.services import Services, background_loop
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return checkpoints.save(checkpoints.random_llama(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory):
+    model = checkpoints.blurred(checkpoints.random_llama())
+    return checkpoints.save(model, tmp_path_factory.mktemp("tiny-draft"))
+
+
+@pytest.fixture(scope="session")
+def loop():
+    return background_loop()
+
+
+@pytest.fixture
+def services(loop):
+    services = Services(loop)
+    yield services
+    services.close()
+
+
+@pytest.fixture(scope="session")
+def lasting_services(loop):
+    services = Services(loop)
+    yield services
+    services.close()
+
+
+@pytest.fixture(scope="session")
+def target(lasting_services, tiny):
+    return lasting_services.target(tiny)
+
+
+@pytest.fixture(scope="session")
+def self_draft(lasting_services, tiny):
+    """The target as its own draft, which forces long accepted runs."""
+    return lasting_services.draft(tiny, dtype="bfloat16")
+
+
+@pytest.fixture(scope="session")
+def plain(lasting_services, target):
+    """A client of plain decoding: the oracle for every way of speculating."""
+    return lasting_services.gateway(target)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `draftwire ...` in the background."""
+    started = []
+
+    def start(*arguments, env=None):
+        started.append(Process(tmp_path / f"{len(started)}.log", arguments, env or {}))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()

@@ -1,0 +1,88 @@
+import random
+
+import pytest
+
+from draftwire.ledger import SequenceKey, Update
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import nodes_in
+from draftwire_draft import growth
+from draftwire_draft.drafters import load_drafter
+from draftwire_draft.drafters.interface import DraftJob
+from draftwire_engine.batch import build_batch
+from draftwire_engine.options import EngineOptions
+from tests.support.engines import GREEDY, load, segment
+
+
+def job(token_ids, budget, *, start=0, sequence=1, sampling=GREEDY):
+    return DraftJob(Update(SequenceKey(0, sequence), start, token_ids, sampling), budget)
+
+
+def propose(drafter, *jobs):
+    assert all(drafter.reserve(each) for each in jobs)
+    return drafter.propose(jobs)
+
+
+@pytest.fixture
+def ngram():
+    return load_drafter("ngram", EngineOptions())
+
+
+@pytest.fixture
+def model(tiny):
+    return load_drafter(tiny, EngineOptions(dtype="bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3], ()),
+        ([1, 2, 3, 4, 9, 2, 5, 1, 2], (3, 4, 9)),  # The longest match, though not the latest.
+        ([1, 7, 1, 8, 6, 5, 1], (8, 6, 5)),  # The latest of equally long ones.
+        ([1, 2, 1], (2, 1, 2)),  # Past the end, the repetition goes on.
+    ],
+)
+def test_lookup_copies_what_followed(ngram, tokens, expected):
+    assert propose(ngram, job(tokens, 3))[0].token_ids == expected
+
+
+def test_lookup_forgets_what_is_rewound_and_never_crosses_sequences(ngram):
+    propose(ngram, job([1, 2, 3, 4], 0))
+    assert propose(ngram, job([3], 1, sequence=2))[0].token_ids == ()
+    assert propose(ngram, job([3], 1, start=2))[0].token_ids == ()
+    assert propose(ngram, job([1], 1, start=3))[0].token_ids == (2,)
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SamplingOptions(0.9, 20, 0.95, seed=3)])
+@pytest.mark.parametrize("budget", [1, 5, 16, 62])
+def test_each_node_has_the_chance_that_a_fresh_pass_gives_it(model, tiny, sampling, budget):
+    """A wrong mask, position or noise in the growth passes would only slow us; this notices."""
+    rng, engine = random.Random(budget), load(tiny)
+    prompts = [[rng.randrange(300) for _ in range(length)] for length in (30, 61)]
+    propose(model, *(job(each[:9], 5, sequence=i) for i, each in enumerate(prompts)))
+    jobs = [
+        job(p[9:], budget, start=9, sequence=i, sampling=sampling) for i, p in enumerate(prompts)
+    ]
+
+    for prompt, tree in zip(prompts, propose(model, *jobs), strict=True):
+        assert 0 < len(tree) <= budget
+        assert list(tree.chances) == sorted(tree.chances, reverse=True)
+        masks, chances = tree.ancestor_masks(), (1, *tree.chances)
+        for token, parent, chance in zip(tree.token_ids, tree.parents, tree.chances, strict=True):
+            path = [tree.token_ids[node - 1] for node in nodes_in(masks[parent])[1:]]
+            batch = build_batch([segment(engine, 0, 0, prompt + path, sampling=sampling)])
+            ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, 8)
+            share = growth.chances_from(scores)[0, ids[0].tolist().index(token)]
+            assert chance == pytest.approx(chances[parent] * float(share), rel=1e-4)
+
+
+def test_a_sure_model_grows_a_chain_and_wastes_no_node_on_truncated_tokens(model):
+    [tree] = propose(model, job([4, 5], 6, sampling=SamplingOptions(1, top_k=1)))
+    assert tree.parents == (0, 1, 2, 3, 4, 5)
+
+
+def test_release_returns_every_page(model):
+    propose(model, job([1] * 40, 8), job([2] * 70, 0, sequence=2))
+    assert model.load().free_kv_tokens < model.load().total_kv_tokens
+    for sequence in (1, 2):
+        model.release(SequenceKey(0, sequence))
+    assert model.load().free_kv_tokens == model.load().total_kv_tokens

@@ -1,0 +1,35 @@
+import importlib.util
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from draftwire_engine.kernels.cpu import _native, ops
+
+RUNNABLE = [name for name, _, _ in _native.instruction_sets()]
+
+
+@pytest.fixture(scope="session")
+def wide_build(tmp_path_factory):
+    """The portable kernels with AVX-512's vector width and tile, which any CPU can run."""
+    library = tmp_path_factory.mktemp("wide") / "_native.so"
+    sources = (Path(__file__).parents[2] / "engine/draftwire_engine/kernels/cpu/csrc").glob("*.c")
+    flags = ["-O1", "-w", "-Wno-psabi", "-ffp-contract=off", "-shared", "-fPIC"]
+    portable = [path for path in sources if "avx" not in path.name]
+    shape = ["-DLANES=16", "-DTILE_ROWS=12", "-DPORTABLE_ONLY"]
+    include = f"-I{sysconfig.get_path('include')}"
+    subprocess.run(["cc", *flags, *shape, include, *portable, "-lm", "-o", library], check=True)
+    spec = importlib.util.spec_from_file_location("_native", library)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(params=[*RUNNABLE, "avx512-shape"])
+def kernels(request, monkeypatch):
+    """The name of each path that this CPU can run."""
+    if request.param in RUNNABLE:
+        return request.param
+    monkeypatch.setattr(ops, "_native", request.getfixturevalue("wide_build"))
+    return "portable"

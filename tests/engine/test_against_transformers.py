@@ -1,0 +1,84 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from draftwire.tree import TokenTree
+from tests.support.checkpoints import SMOL, random_llama, save
+from tests.support.engines import load, run, segment
+
+# The C kernels keep KV in f16; the reference ops keep everything in f32.
+SMOL_TOLERANCE = {"auto": 0.05, "reference": 1e-3}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "untied": ({}, {}),
+    "tied": ({"tie_word_embeddings": True}, {}),
+    "sharded": ({}, {"max_shard_size": "40KB"}),
+    "ungrouped": ({"num_key_value_heads": 6}, {}),
+    "f16": ({}, {"dtype": torch.float16}),
+    "f32": ({}, {"dtype": torch.float32}),
+    "llama3-rope": ({"rope_parameters": LLAMA3_ROPE}, {}),
+    "linear-rope": (
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 9, "factor": 4.0}},
+        {},
+    ),
+}
+
+
+def logits_at_every_position(engine, token_ids):
+    rows = []
+    for start in range(0, len(token_ids), 50):
+        root, *rest = token_ids[start : start + 50]
+        chain = TokenTree.chain(rest, [1] * len(rest))
+        rows.append(run(engine, segment(engine, 0, start, [root], chain)))
+    return torch.cat(rows)
+
+
+def oracle_logits(model, token_ids):
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_small_checkpoints(tmp_path, variant):
+    config, saving = VARIANTS[variant]
+    folder = save(random_llama(**config), tmp_path, corpus=None, **saving)
+    token_ids = list(range(1, 150))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for kernels, tolerance in (("reference", 1e-3), ("auto", 0.05)):
+        logits = logits_at_every_position(load(folder, kernels=kernels), token_ids)
+        assert (logits - oracle_logits(model, token_ids)).abs().max() < tolerance
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("kernels", SMOL_TOLERANCE)
+def test_real_logits(smol, kernels):
+    text = "Tides rise and fall twice a day because the Moon pulls the near ocean hardest. " * 8
+    token_ids = AutoTokenizer.from_pretrained(SMOL).encode(text)
+    logits = logits_at_every_position(load(SMOL, kernels=kernels, max_model_len=256), token_ids)
+    assert (logits - oracle_logits(smol, token_ids)).abs().max() < SMOL_TOLERANCE[kernels]
+
+
+def test_real_greedy_text_through_the_services_differs_only_at_near_ties(smol, services):
+    client = services.gateway(services.target(SMOL, max_model_len=256), services.draft("ngram"))
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    for question in ("Explain how a hash table works.", "Écris un poème sur 🌊.", "What is 7 * 8?"):
+        messages = [{"role": "user", "content": question}]
+        answer = client.generate(messages, max_tokens=48).wait()
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert list(answer.start.prompt_token_ids) == prompt
+        assert answer.text == tokenizer.decode(answer.token_ids, skip_special_tokens=True)
+
+        logits = oracle_logits(smol, prompt + answer.token_ids)[len(prompt) - 1 : -1]
+        ours = logits[range(len(logits)), answer.token_ids]
+        assert (logits.amax(1) - ours).max() < 2 * SMOL_TOLERANCE["auto"]

@@ -1,0 +1,139 @@
+"""Each C kernel against its torch reference."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from draftwire.sampling import SamplingOptions
+from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.kernels.cpu.ops import CpuOps
+from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.pages import LayerCache
+from draftwire_engine.rotary import rotary_frequencies, rotary_table
+from tests.support.engines import GREEDY, PLAIN, random_tree
+
+reference = ReferenceOps()
+
+
+@pytest.fixture
+def ops(kernels):
+    torch.manual_seed(0)
+    return CpuOps(kernels)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("outputs", "inputs"), [((1,), 1), ((37, 5), 50), ((64, 1500), 576)])
+def test_linear_and_embed(ops, dtype, outputs, inputs):
+    weights = [torch.randn(count, inputs).to(dtype) for count in outputs]
+    packed, whole = ops.pack(weights), reference.pack(weights)
+    x = torch.randn(29, inputs)
+    together = ops.linear(x, packed)
+    assert_close(together, reference.linear(x, whole), atol=2e-4, rtol=1e-5)
+    for rows in range(14):
+        assert torch.equal(ops.linear(x[3 : 3 + rows], packed), together[3 : 3 + rows])
+    token_ids = torch.arange(sum(outputs))
+    assert torch.equal(ops.embed(packed, token_ids), reference.embed(whole, token_ids))
+
+
+def test_int8_weights_are_within_half_a_step(kernels):
+    ops, weight = CpuOps(kernels, int8_weights=True), torch.randn(75, 300).bfloat16()
+    weight[3] = 0
+    packed = ops.pack([weight[:32], weight[32:]])
+    held = ops.embed(packed, torch.arange(75))
+    assert ((held - weight).abs() <= weight.float().abs().amax(1, keepdim=True) / 253).all()
+    x = torch.randn(13, 300)
+    assert_close(ops.linear(x, packed), x @ held.T, atol=2e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("width", [3, 72, 4099])
+@pytest.mark.parametrize("with_delta", [False, True])
+def test_add_norm(ops, width, with_delta):
+    ours, weight = torch.randn(7, width), torch.randn(width)
+    theirs, delta = ours.clone(), torch.randn(7, width) if with_delta else None
+    expected = reference.add_norm(theirs, delta, weight, 1e-2)
+    assert_close(ops.add_norm(ours, delta, weight, 1e-2), expected)
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("scale", [1, 30, 1e4])
+def test_gated_silu(ops, scale):
+    x = torch.randn(9, 2 * 2051) * scale
+    assert_close(ops.gated_silu(x), reference.gated_silu(x), atol=1e-20, rtol=2e-6)
+
+
+def ragged_batch(rng):
+    pages = list(range(40))
+    rng.shuffle(pages)
+    shapes = [(0, 1, 0), (31, 1, 5), (27, 6, 62), (0, 70, None), (95, 2, 9), (64, 1, 0)]
+    segments = []
+    for index, (start, committed, nodes) in enumerate(shapes):
+        tree = None if nodes is None else random_tree(rng, nodes, 10)
+        segments.append(Segment(pages[index * 6 :][:6], start, [1] * committed, tree, GREEDY))
+    return build_batch(segments)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(2, 2, 64), (9, 3, 64), (8, 1, 128), (2, 1, 10), (4, 2, 80)]
+)
+def test_rotary_store_and_tree_attention(ops, heads, kv_heads, head_dim):
+    batch = ragged_batch(random.Random(head_dim))
+    config = SimpleNamespace(layers=1, kv_heads=kv_heads, head_dim=head_dim)
+    [ours] = ops.new_cache(config, 40).layers
+    ours.keys.copy_(torch.randn(ours.keys.shape))
+    ours.values.copy_(torch.randn(ours.keys.shape))
+    theirs = LayerCache(ours.keys.clone(), ours.values.clone())
+    rope = {"rope_type": "default", "rope_theta": 100}
+    rotary = rotary_table(rotary_frequencies(rope, head_dim), 200)
+    qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * head_dim) * 2
+    qkv[::5] *= 1e-6  # Subnormal in f16.
+
+    queries = ops.rotate_and_store(qkv, rotary, batch, ours)
+    assert torch.equal(queries, reference.rotate_and_store(qkv, rotary, batch, theirs))
+    assert torch.equal(ours.keys, theirs.keys)
+    assert torch.equal(ours.values, theirs.values)
+    expected = reference.attend(queries, batch, theirs)
+    assert_close(ops.attend(queries, batch, ours), expected, atol=2e-5, rtol=1e-5)
+
+
+def test_kv_beyond_f16_saturates(ops):
+    [cache] = ops.new_cache(SimpleNamespace(layers=1, kv_heads=1, head_dim=2), 1).layers
+    batch = build_batch([Segment([0], 0, [1], PLAIN, GREEDY)])
+    qkv = torch.tensor([[0, 0, 0, 0, 1e9, -1e9]])
+    ops.rotate_and_store(qkv, torch.tensor([[1.0, 0.0]]), batch, cache)
+    assert cache.values[0, 0, 0].tolist() == [65504, -65504]
+
+
+def sampling_of(options):
+    segments = [Segment([0] * 9, i, [1], PLAIN, each) for i, each in enumerate(options)]
+    return build_batch(segments).sampling
+
+
+@pytest.mark.parametrize("rounded", [False, True], ids=["distinct", "ties"])
+def test_top_tokens(rounded):
+    rng = random.Random(0)
+    options = [
+        SamplingOptions(
+            rng.choice([0, 1e-3, 0.7, 1, 5]),
+            rng.choice([0, 0, 1, 3, 50, 1003, 2**32 - 1]),
+            rng.choice([1, 1, 1e-9, 0.5, 0.95]),
+            rng.getrandbits(64),
+        )
+        for _ in range(250)
+    ]
+    torch.manual_seed(0)
+    logits = torch.randn(250, 1003) * 3 - 5
+    logits = logits.round() if rounded else logits
+    token_ids, scores = CpuOps().top_tokens(logits, sampling_of(options), 4)
+    expected_ids, expected_scores = reference.top_tokens(logits, sampling_of(options), 4)
+    assert_close(scores, expected_scores)
+    assert torch.equal(token_ids[scores.isfinite()], expected_ids[scores.isfinite()])
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_tokens_in_the_vocabulary(poison):
+    options = [GREEDY, SamplingOptions(1, 5, 0.5), SamplingOptions(1e-44, 0, 0.5)]
+    token_ids, _ = CpuOps().top_tokens(torch.full((3, 9), poison), sampling_of(options), 2)
+    assert ((token_ids >= 0) & (token_ids < 9)).all()

@@ -1,0 +1,101 @@
+"""What the gateway accepts and refuses, over real gRPC."""
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+from transformers import AutoTokenizer
+
+from draftwire import AsyncClient, DraftwireError
+from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH
+from tests.support.checkpoints import random_llama, save
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ("", {}, "empty"),
+        ([], {}, "empty"),
+        ([330], {}, "prompt token 330"),
+        ([-1], {}, "token_ids"),
+        ([1] * 513, {}, "513 tokens"),
+        ("x" * 3_000_000, {}, "3000000 characters"),
+        ([{"content": "hi"}], {}, "role"),
+        ([{"role": "robot", "content": "x" * 99_999}], {}, "no robots"),
+        ([{"role": "user", "content": ""}] * 4097, {}, "4096 chat messages"),
+        ("hi", {"max_tokens": 0}, "max_tokens"),
+        ("hi", {"max_tokens": -1}, "max_tokens"),
+        ("hi", {"temperature": -1}, "temperature"),
+        ("hi", {"temperature": float("nan")}, "temperature"),
+        ("hi", {"temperature": float("inf")}, "temperature"),
+        ("hi", {"top_p": 0}, "top_p"),
+        ("hi", {"top_p": 1.1}, "top_p"),
+        ("hi", {"stop": [""]}, "stop string"),
+        ("hi", {"stop": ["x" * 1025]}, "stop string"),
+        ("hi", {"stop": ["x"] * 65}, "64 stop strings"),
+        ("hi", {"stop_token_ids": [330]}, "stop token 330"),
+        ("hi", {"beams": 2}, "beams"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_request_is_refused_with_its_cause(plain, prompt, options, cause):
+    with pytest.raises(DraftwireError, match=cause) as error:
+        plain.generate(prompt, **options).wait()
+    assert error.value.code == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_the_three_kinds_of_prompt_agree_with_transformers(plain, tiny):
+    tokenizer, chat = AutoTokenizer.from_pretrained(tiny), [{"role": "user", "content": "{{ é }}"}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    answers = [plain.generate(p, max_tokens=9).wait() for p in (chat, text, tokenizer.encode(text))]
+    assert {tuple(each.start.prompt_token_ids) for each in answers} == {
+        tuple(tokenizer.encode(text))
+    }
+    assert {each.text for each in answers} == {tokenizer.decode(answers[0].token_ids)}
+
+
+def test_a_drawn_seed_is_reported_and_repeats_the_answer(plain):
+    first, second = (plain.generate("hi", temperature=1, max_tokens=20).wait() for _ in range(2))
+    assert first.token_ids != second.token_ids
+    again = plain.generate("hi", temperature=1, max_tokens=20, seed=first.start.seed).wait()
+    assert again.token_ids == first.token_ids
+    assert (again.start.exact, again.start.numerics_id) == (True, plain.info().numerics_id)
+
+
+def test_a_prompt_that_fills_the_context_ends_at_once(plain):
+    answer = plain.generate([1] * 512).wait()
+    assert (answer.token_ids, answer.finish.reason) == ([], FINISH_REASON_LENGTH)
+
+
+def test_without_a_tokenizer_only_token_ids_are_served(services, plain, tmp_path):
+    client = services.gateway(services.target(save(random_llama(), tmp_path, corpus=None)))
+    answer = client.generate([4, 5], max_tokens=5).wait()
+    assert (answer.text, answer.token_ids) == ("", plain.generate([4, 5]).wait().token_ids[:5])
+    with pytest.raises(DraftwireError, match="no tokenizer"):
+        client.generate("hi").wait()
+
+
+def test_the_async_client_gives_the_same(services, plain):
+    async def ask():
+        async with AsyncClient(plain.address) as client:
+            with pytest.raises(DraftwireError, match="empty"):
+                await client.generate("").wait()
+            async with client.generate("hi", max_tokens=9) as stream:
+                text = "".join([chunk.text async for chunk in stream])
+            return await client.info(), text, stream.finish
+
+    info, text, finish = services.call(ask())
+    expected = plain.generate("hi", max_tokens=9).wait()
+    assert (info.model, text, finish) == (plain.info().model, expected.text, expected.finish)
+
+
+def test_every_service_has_health_and_reflection(plain, target, self_draft):
+    for name, service in {"Gateway": plain, "Target": target, "Draft": self_draft}.items():
+        full_name = f"draftwire.v1.{name}Service"
+        with grpc.insecure_channel(service.address) as channel:
+            assert full_name in ProtoReflectionDescriptorDatabase(channel).get_services()
+            request = health_pb2.HealthCheckRequest(service=full_name)
+            status = health_pb2_grpc.HealthStub(channel).Check(request).status
+            assert status == health_pb2.HealthCheckResponse.SERVING

@@ -1,0 +1,58 @@
+from types import SimpleNamespace
+
+import pytest
+
+from draftwire_gateway.policy import Policy
+from draftwire_gateway.scheduler import Scheduler
+
+
+def scheduler_with(*lengths, max_running=8, max_rows=10):
+    scheduler = Scheduler(max_running, max_rows)
+    scheduler.waiting += [
+        SimpleNamespace(tokens=[0] * n, target_held=0, done=False) for n in lengths
+    ]
+    return scheduler
+
+
+def spans(turns):
+    return [(turn.start, turn.end, turn.yields_tokens) for turn in turns]
+
+
+def test_a_long_prompt_is_chunked_and_leaves_every_other_request_its_row():
+    scheduler = scheduler_with(12, 3, 1)
+    assert spans(scheduler.plan(999)) == [(0, 8, False), (0, 1, False), (0, 1, True)]
+    scheduler.running[0].target_held, scheduler.running[1].target_held = 8, 1
+    assert spans(scheduler.plan(999)) == [(8, 12, True), (1, 3, True), (0, 1, True)]
+
+
+def test_requests_wait_in_order_for_a_place_and_for_kv():
+    assert len(scheduler_with(1, 1, 1, max_running=2).plan(999)) == 2
+    assert len(scheduler_with(1, 1, 1, max_rows=2).plan(999)) == 2
+    assert len(scheduler_with(50, 500, 1).plan(200)) == 1
+    assert len(scheduler_with(500).plan(0)) == 1
+
+
+def test_the_youngest_is_preempted_and_is_the_first_to_return():
+    scheduler = scheduler_with(2, 3, 4, max_running=2)
+    scheduler.plan(999)
+    scheduler.running[1].target_held = 2
+    preempted = scheduler.preempt_youngest()
+    assert (len(preempted.tokens), preempted.target_held) == (3, 0)
+    assert scheduler.waiting[0] is preempted
+
+
+@pytest.mark.parametrize(
+    ("fixed", "requests", "rows", "budget"),
+    [
+        (None, 1, 1, 5),
+        (None, 2, 2, 2),
+        (None, 4, 4, 0),
+        (None, 1, 40, 0),
+        (8, 4, 4, 8),
+        (8, 20, 20, 2),
+    ],
+)
+def test_the_policy_shares_out_the_cheap_rows_or_keeps_a_fixed_budget(
+    fixed, requests, rows, budget
+):
+    assert Policy(fixed, cheap_rows=6, max_rows=64).node_budget(requests, rows) == budget

@@ -1,0 +1,50 @@
+"""Drafters that watch or misbehave, for the real draft service to run."""
+
+import random
+import threading
+from types import SimpleNamespace
+
+from draftwire.v1 import common_pb2
+from draftwire_draft.drafters.ngram import NgramDrafter
+
+
+class Watched:
+    """Records each call, and holds it up while `gate` is closed."""
+
+    def __init__(self, drafter=None):
+        self._drafter = drafter or NgramDrafter()
+        self.calls = []
+        self.gate = threading.Event()
+        self.gate.set()
+
+    def __getattr__(self, name):
+        return getattr(self._drafter, name)
+
+    def propose(self, jobs):
+        self.calls.append(jobs)
+        assert self.gate.wait(60)
+        return self._drafter.propose(jobs)
+
+
+class Hostile(NgramDrafter):
+    """Sends random, oversized and malformed trees, and sometimes raises."""
+
+    def __init__(self):
+        super().__init__()
+        self._rng = random.Random(0)
+
+    def propose(self, jobs):
+        if self._rng.random() < 0.05:
+            raise RuntimeError("no")
+        return [SimpleNamespace(to_proto=self._garbage) for _ in jobs]
+
+    def _garbage(self):
+        rng = self._rng
+        nodes = rng.choice([1, 5, 40, 62, 63, 500])
+        return common_pb2.TokenTree(
+            token_ids=rng.choices(range(rng.choice([330, 330, 340, 2**32])), k=nodes),
+            parents=[rng.randint(0, i + (rng.random() < 0.02)) // 9 * 9 for i in range(nodes)]
+            if rng.random() < 0.8
+            else rng.choices(range(2**32), k=nodes),
+            chances=[float("nan")] * (nodes - (rng.random() < 0.1)),
+        )

@@ -1,0 +1,37 @@
+"""Drives an engine directly, without any service."""
+
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import TokenTree
+from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.engine import Engine
+from draftwire_engine.options import EngineOptions
+
+GREEDY = SamplingOptions()
+PLAIN = TokenTree()
+
+
+def load(name, **options):
+    return Engine(Checkpoint(name), EngineOptions(**options))
+
+
+def segment(engine, owner, start, token_ids, tree=PLAIN, sampling=GREEDY):
+    assert engine.pool.reserve(owner, start + len(token_ids) + len(tree or ()))
+    return Segment(list(engine.pool.pages_of(owner)), start, token_ids, tree, sampling)
+
+
+def run(engine, *segments):
+    return engine.logits(build_batch(segments))
+
+
+def step_by_step(engine, token_ids):
+    """The logits after each token, from passes of one row each."""
+    rows = [run(engine, segment(engine, "steps", i, [t]))[0] for i, t in enumerate(token_ids)]
+    engine.pool.release("steps")
+    return rows
+
+
+def random_tree(rng, nodes, vocab_size):
+    # Biased towards recent parents, or trees would never be deep.
+    parents = tuple(rng.choice([index, rng.randint(0, index)]) for index in range(nodes))
+    return TokenTree(tuple(rng.randrange(vocab_size) for _ in parents), parents, (0.5,) * nodes)

@@ -1,0 +1,62 @@
+"""Runs the `draftwire` command as a user would."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.services import eventually
+
+ROOT = Path(__file__).parents[2]
+DRAFTWIRE = str(Path(sys.executable).with_name("draftwire"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def draftwire(*arguments, env=None, **options):
+    return subprocess.run(
+        [DRAFTWIRE, *map(str, arguments)],
+        capture_output=True,
+        env=os.environ | (env or {}),
+        timeout=200,
+        **options,
+    )
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process(subprocess.Popen):
+    def __init__(self, log, arguments, env):
+        self._log = log
+        with log.open("w") as stderr:
+            super().__init__([DRAFTWIRE, *map(str, arguments)], stderr=stderr, env=os.environ | env)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def address(self):
+        """Waits until the service is ready."""
+
+        def ready():
+            assert self.poll() is None, self.log
+            return re.search(r"ready on (\S+)", self.log)
+
+        return eventually(ready, 120)[1]
+
+    def children(self):
+        """By service name."""
+        return {each.cmdline()[4]: each for each in psutil.Process(self.pid).children()}

@@ -1,0 +1,122 @@
+"""Runs the real services on loopback, inside the test process."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import Future
+
+import grpc
+
+from draftwire import Client
+from draftwire.tracing import Tracing
+from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
+from draftwire_draft import service as draft_service
+from draftwire_draft.drafters import load_drafter
+from draftwire_engine.options import EngineOptions
+from draftwire_gateway import service as gateway_service
+from draftwire_gateway.options import GatewayOptions
+from draftwire_target import service as target_service
+
+HOST = "127.0.0.1"
+
+
+def background_loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def target_info(address):
+    with grpc.insecure_channel(address) as channel:
+        stub = target_pb2_grpc.TargetServiceStub(channel)
+        return stub.Info(target_pb2.TargetServiceInfoRequest())
+
+
+def draft_info(address):
+    with grpc.insecure_channel(address) as channel:
+        return draft_pb2_grpc.DraftServiceStub(channel).Info(draft_pb2.DraftServiceInfoRequest())
+
+
+def is_idle(info):
+    return info.load.sequences == 0 and info.load.free_kv_tokens == info.load.total_kv_tokens
+
+
+class Running:
+    def __init__(self, loop, serving):
+        self._loop, self._stop, ready = loop, asyncio.Event(), Future()
+
+        async def serve():
+            try:
+                async with serving() as address:
+                    ready.set_result(address)
+                    await self._stop.wait()
+            except Exception as error:
+                if ready.done():
+                    raise
+                ready.set_exception(error)
+
+        self._ended = asyncio.run_coroutine_threadsafe(serve(), loop)
+        self.address = ready.result(120)
+        self.port = int(self.address.rpartition(":")[2])
+
+    def stop(self):
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._ended.result(30)
+
+
+class Services:
+    def __init__(self, loop):
+        self.loop = loop
+        self._running = []
+        self._clients = []
+
+    def target(self, model, *, port=0, max_num_batched_tokens=None, **engine):
+        options = target_service.TargetOptions(
+            model=model,
+            engine=EngineOptions(**engine),
+            max_num_batched_tokens=max_num_batched_tokens,
+        )
+        return self._start(lambda: target_service.serving(options, HOST, port, Tracing("target")))
+
+    def draft(self, drafter, *, port=0, **engine):
+        """`drafter` is a name, or a drafter of the test's own."""
+
+        def load():
+            is_name = isinstance(drafter, str)
+            return load_drafter(drafter, EngineOptions(**engine)) if is_name else drafter
+
+        return self._start(lambda: draft_service.serving(load, HOST, port, Tracing("draft")))
+
+    def gateway(self, target, draft=None, *, tracing=None, **options):
+        """Returns a client of a new gateway, with the gateway's `address`."""
+        options.setdefault("draft_timeout", 30)  # A busy machine must not look like a late drafter.
+        settings = GatewayOptions(
+            target_address=target.address, draft_address=draft and draft.address, **options
+        )
+        tracing = tracing or Tracing("gateway")
+        running = self._start(lambda: gateway_service.serving(settings, HOST, 0, tracing))
+        client = Client(running.address)
+        client.address, client.stop_gateway = running.address, running.stop
+        self._clients.append(client)
+        return client
+
+    def call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(120)
+
+    def close(self):
+        for client in self._clients:
+            client.close()
+        for running in reversed(self._running):
+            running.stop()
+
+    def _start(self, serving):
+        self._running.append(Running(self.loop, serving))
+        return self._running[-1]

@@ -1,0 +1,54 @@
+"""docker-compose.yml's commands and health checks, run as local processes."""
+
+import shlex
+
+import yaml
+
+from draftwire import Client
+from tests.support.processes import ROOT, draftwire, free_port
+from tests.support.services import eventually
+
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+OURS = ("target", "draft", "gateway")
+
+
+def test_each_service_starts_turns_healthy_and_serves(start, plain, tiny, tiny_draft):
+    ports = {port: str(free_port()) for port in ("50051", "50052", "50053")}
+    models = {"MODEL": tiny, "DRAFT": tiny_draft}
+
+    def local(word):
+        """Stands in for compose's variables, its DNS and each container's own network."""
+        if word.startswith("${"):
+            return models[word[2:].partition(":")[0]]
+        host, _, port = word.rpartition(":")
+        if port not in ports:
+            return word.replace("0.0.0.0", "127.0.0.1")
+        if host in OURS:
+            assert port in SERVICES[host]["command"]
+        return f"127.0.0.1:{ports[port]}" if host else ports[port]
+
+    def is_healthy(name):
+        kind, program, *arguments = SERVICES[name]["healthcheck"]["test"]
+        assert (kind, program) == ("CMD", "draftwire")
+        return draftwire(*map(local, arguments)).returncode == 0
+
+    for name in OURS:
+        assert not is_healthy(name)
+        start(*map(local, SERVICES[name]["command"]))
+    for name in OURS:
+        eventually(lambda name=name: is_healthy(name), 120)
+
+    [published] = SERVICES["gateway"]["ports"]
+    with Client(f"127.0.0.1:{ports[published.rpartition(':')[2]]}") as client:
+        eventually(lambda: client.info().drafter)
+        answer = client.generate("fox", max_tokens=30).wait()
+    assert answer.token_ids == plain.generate("fox", max_tokens=30).wait().token_ids
+
+
+def test_the_image_copies_files_that_exist_and_everything_that_is_packaged():
+    lines = (ROOT / "Dockerfile").read_text().splitlines()
+    copies = [shlex.split(line)[1:-1] for line in lines if line.startswith("COPY")]
+    sources = {source for each in copies if not each[0].startswith("--from") for source in each}
+    assert all((ROOT / source).exists() for source in sources)
+    packaged = {"draftwire"} | {path.parent.name for path in ROOT.glob("*/draftwire_*")}
+    assert packaged <= sources

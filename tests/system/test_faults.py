@@ -1,0 +1,196 @@
+"""Workers that are absent, slow, full or killed, and clients that leave."""
+
+import random
+import signal
+from itertools import islice
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from draftwire import DraftwireError
+from draftwire_engine.engine import Engine
+from draftwire_gateway.scheduler import Scheduler
+from tests.support.drafters import Watched
+from tests.support.processes import draftwire, free_port
+from tests.support.services import draft_info, eventually, is_idle, target_info
+from tests.support.workloads import assert_same_as_plain, mixed_requests
+
+LONG = {"max_tokens": 400, "temperature": 0.8, "seed": 5}
+KV_BYTES_PER_TOKEN = 448  # At most, for the tiny model.
+
+
+def read(stream, chunks):
+    return list(islice(stream, chunks))
+
+
+def test_a_draft_process_killed_mid_stream_changes_nothing_and_can_return(
+    services, start, brake, target, plain, tiny_draft
+):
+    expected = plain.generate("fox", **LONG).wait().token_ids
+    port = free_port()
+    draft = start("draft", tiny_draft, "--port", port)
+    client = services.gateway(target, draft)
+    brake.engage()
+    stream = client.generate("fox", **LONG)
+    brake.allow(10)
+    assert any(chunk.drafted_tokens for chunk in read(stream, 10))
+
+    draft.kill()
+    eventually(lambda: not client.info().drafter)
+    brake.allow(10)
+    assert not any(chunk.drafted_tokens for chunk in read(stream, 10)[1:])
+
+    assert start("draft", tiny_draft, "--port", port).address == draft_address(port)
+    eventually(lambda: client.info().drafter)
+    brake.release()
+    assert sum(chunk.drafted_tokens for chunk in stream) > 50
+    assert stream.token_ids == expected
+    assert stream.finish.speculation.fallback_rounds["draft_down"] >= 9
+
+
+def draft_address(port):
+    return f"127.0.0.1:{port}"
+
+
+def test_a_gateway_starts_without_its_drafter_and_uses_it_when_it_comes(services, target, tiny):
+    port = free_port()
+    client = services.gateway(target, SimpleNamespace(address=draft_address(port)))
+    before = client.generate("fox", max_tokens=9).wait()
+    assert before.finish.speculation.fallback_rounds == {"draft_down": 7}
+    services.draft(tiny, port=port)
+    eventually(lambda: client.info().drafter)
+    after = client.generate("fox", max_tokens=9).wait()
+    assert after.token_ids == before.token_ids
+    assert after.finish.speculation.accepted_draft_tokens > 0
+
+
+def test_a_frozen_draft_process_is_left_behind_and_taken_back(services, start, target, plain, tiny):
+    draft = start("draft", tiny, "--port", 0)
+    client = services.gateway(target, draft, draft_timeout=0.2)
+    draft.send_signal(signal.SIGSTOP)
+    [answer] = assert_same_as_plain(client, plain, [("fox", LONG)])
+    assert answer.finish.speculation.fallback_rounds == {"draft_late": 398}
+    draft.send_signal(signal.SIGCONT)
+    eventually(lambda: client.generate("fox", max_tokens=9).wait().finish.speculation.rounds < 9)
+    eventually(lambda: is_idle(draft_info(draft.address)))
+
+
+def test_a_late_drafter_is_waited_for_once_not_once_a_round(services, target):
+    drafter = Watched()
+    client = services.gateway(target, services.draft(drafter), draft_timeout=0.05)
+    drafter.gate.clear()
+    client.generate("fox", **LONG).wait()
+    drafter.gate.set()
+    eventually(lambda: client.generate("fox", max_tokens=3).wait() and len(drafter.calls) > 1)
+    assert drafter.calls[1][0].update.key != drafter.calls[0][0].update.key
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason"),
+    [
+        ({"max_model_len": 64}, "draft_context"),
+        (
+            {"max_model_len": 256, "kv_cache_memory_bytes": 256 * KV_BYTES_PER_TOKEN},
+            "draft_no_room",
+        ),
+    ],
+)
+def test_a_drafter_past_its_limits_falls_back(services, target, plain, tiny, limits, reason):
+    client = services.gateway(target, services.draft(tiny, **limits), num_speculative_tokens=3)
+    requests = [([token] * 40, {"max_tokens": 200}) for token in range(1, 7)]
+    answers = assert_same_as_plain(client, plain, requests)
+    assert any(answer.finish.speculation.fallback_rounds[reason] for answer in answers)
+
+
+def test_requests_that_outgrow_the_kv_are_preempted_and_all_finish(
+    services, plain, tiny, self_draft, monkeypatch
+):
+    preemptions, preempt = [], Scheduler.preempt_youngest
+    monkeypatch.setattr(
+        Scheduler, "preempt_youngest", lambda s: preemptions.append(1) or preempt(s)
+    )
+    target = services.target(tiny, kv_cache_memory_bytes=320 * KV_BYTES_PER_TOKEN)
+    client = services.gateway(target, self_draft, num_speculative_tokens=4)
+    requests = mixed_requests(random.Random(0), 12, longest_prompt=30, most_tokens=250)
+    assert_same_as_plain(client, plain, requests)
+    assert preemptions
+    eventually(lambda: is_idle(target_info(target.address)))
+
+
+@pytest.mark.parametrize("how", ["cancel", "deadline", "gateway stops"])
+def test_a_request_that_is_abandoned_is_freed_on_both_workers(services, brake, tiny, how):
+    target, draft = services.target(tiny), services.draft(tiny)
+    client = services.gateway(target, draft)
+    brake.engage()
+    stream = client.generate("fox", timeout=3 if how == "deadline" else None, **LONG)
+    brake.allow(3)
+    read(stream, 3)
+    assert (
+        target_info(target.address).load.sequences == draft_info(draft.address).load.sequences == 1
+    )
+
+    {"cancel": stream.cancel, "deadline": lambda: None, "gateway stops": client.stop_gateway}[how]()
+    with pytest.raises(DraftwireError) as error:
+        stream.wait()
+    assert (error.value.code == grpc.StatusCode.DEADLINE_EXCEEDED) == (how == "deadline")
+    # Far fewer passes than the answer would need.
+    brake.allow(30)
+    eventually(lambda: is_idle(target_info(target.address)) and is_idle(draft_info(draft.address)))
+
+
+def test_a_full_queue_refuses_at_once_and_a_cancelled_request_leaves_it(services, brake, target):
+    client = services.gateway(target, max_num_seqs=1, max_waiting_requests=1)
+    brake.engage()
+    running = client.generate("a", max_tokens=2)
+    eventually(lambda: client.info().running_requests)
+    waiting = client.generate("b")
+    eventually(lambda: client.info().waiting_requests)
+    with pytest.raises(DraftwireError, match="waiting already") as error:
+        client.generate("c").wait()
+    assert error.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+    waiting.cancel()
+    eventually(lambda: not client.info().waiting_requests)
+    brake.release()
+    assert len(running.wait().token_ids) == 2
+
+
+def test_a_restarted_target_resumes_the_stream(services, brake, plain, tiny, self_draft):
+    expected = plain.generate("fox", **LONG).wait().token_ids
+    target = services.target(tiny)
+    client = services.gateway(target, self_draft)
+    brake.engage()
+    stream = client.generate("fox", **LONG)
+    brake.allow(5)
+    read(stream, 5)
+    target.stop()
+    brake.release()
+    assert b"not serving" in draftwire("health", "--address", client.address).stderr
+    services.target(tiny, port=target.port)
+    assert stream.wait().token_ids == expected
+    assert draftwire("health", "--address", client.address).returncode == 0
+
+
+def test_a_target_that_stays_away_or_returns_changed_fails_requests(services, tiny, tiny_draft):
+    target = services.target(tiny)
+    client = services.gateway(target, target_timeout=0.2)
+
+    def failure():
+        with pytest.raises(DraftwireError) as error:
+            client.generate("fox").wait()
+        assert error.value.code == grpc.StatusCode.UNAVAILABLE
+        return str(error.value)
+
+    target.stop()
+    assert "target has been down" in failure()
+    services.target(tiny_draft, port=target.port)
+    eventually(lambda: "numerics_id changed" in failure())
+
+
+def test_a_failed_step_fails_its_request_and_not_the_gateway(plain, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "logits", lambda *_: 1 / 0)
+        with pytest.raises(DraftwireError, match="ZeroDivisionError") as error:
+            plain.generate("fox").wait()
+    assert error.value.code == grpc.StatusCode.INTERNAL
+    assert len(plain.generate("fox", max_tokens=3).wait().token_ids) == 3

@@ -1,0 +1,130 @@
+"""The Verify contract, over real gRPC."""
+
+import queue
+
+import grpc
+import pytest
+import torch
+
+from draftwire.v1 import common_pb2 as common
+from draftwire.v1 import target_pb2, target_pb2_grpc
+from draftwire_engine.engine import Engine
+from tests.support.engines import load, step_by_step
+from tests.support.services import eventually, is_idle, target_info
+
+PROMPT = [5, 6, 7]
+
+
+class Verifier:
+    def __init__(self, address):
+        self._channel, self._outbox = grpc.insecure_channel(address), queue.Queue()
+        stub = target_pb2_grpc.TargetServiceStub(self._channel)
+        self._replies = stub.Verify(iter(self._outbox.get, None))
+
+    def __call__(self, *items, **fields):
+        self._outbox.put(target_pb2.VerifyRequest(items=items, **fields))
+        return next(self._replies)
+
+    def close(self):
+        self._channel.close()
+        self._outbox.put(None)
+
+
+@pytest.fixture
+def connect():
+    opened = []
+    yield lambda target: opened.append(Verifier(target.address)) or opened[-1]
+    for verifier in opened:
+        verifier.close()
+
+
+def item(tokens=PROMPT, *, sequence=1, held=0, nodes=(), sampling=None, **fields):
+    """`nodes` are (token, parent) pairs, or None for a prompt chunk."""
+    update = {"sequence_id": sequence, "held": held, "token_ids": tokens}
+    if nodes is not None and "tree" not in fields:
+        token_ids, parents = zip(*nodes, strict=True) if nodes else ((), ())
+        fields["tree"] = {"token_ids": token_ids, "parents": parents, "chances": [1] * len(nodes)}
+    return target_pb2.VerifyItem(update=update | {"sampling": sampling or {"top_p": 1}}, **fields)
+
+
+def test_the_matching_path_is_accepted_and_followed_by_a_bonus_token(connect, target, plain):
+    a, b, c, d = plain.generate(PROMPT, max_tokens=4).wait().token_ids
+    verify = connect(target)
+    # The right token also stands under a wrong parent, and twice under the right one.
+    nodes = [(a + 1, 0), (b, 1), (a, 0), (a, 0), (b + 1, 3), (b, 4), (c + 1, 6)]
+    response = verify(item(nodes=nodes), batch_id=9)
+    [result] = response.results
+    assert (result.token_ids, result.path, result.verified_nodes) == ([a, b, c], [4, 6], 7)
+    assert (response.batch_id, response.rows, result.outcome.held) == (9, 10, 5)
+    assert response.timings.compute_seconds > 0
+    assert verify(item([c], held=5)).results[0].token_ids == [d]
+
+
+def test_top_logits_come_for_each_verified_node(connect, target, tiny):
+    [result] = connect(target)(item(nodes=[(9, 0)], top_logits=3)).results
+    expected = torch.stack(step_by_step(load(tiny), [*PROMPT, 9])[2:]).topk(3)
+    assert [list(node.token_ids) for node in result.top_logits] == expected.indices.tolist()
+    assert [list(node.logits) for node in result.top_logits] == expected.values.tolist()
+
+
+def test_a_worker_that_holds_less_asks_for_the_rest_and_one_that_holds_more_rewinds(
+    connect, target
+):
+    verify = connect(target)
+    assert verify(item([5], nodes=None)).results[0].token_ids == []
+    outcome = verify(item([7], held=2)).results[0].outcome
+    assert (outcome.status, outcome.held) == (common.ITEM_STATUS_RESEND, 1)
+    first = verify(item([6, 7], held=1)).results[0]
+    assert verify(item([7], held=2)).results[0] == first == verify(item()).results[0]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (item([]), "at least one token"),
+        (item([330]), "below 330"),
+        (item([1] * 513), "limit of 512"),
+        (item(nodes=[(2**32 - 1, 0)]), "below 330"),
+        (item(nodes=[(1, 1)]), "parent before"),
+        (item(nodes=[(1, 0)] * 63), "at most 62"),
+        (item(tree={"token_ids": [1]}), "one parent"),
+        (item(top_logits=65), "top_logits"),
+        (item(sampling={"temperature": float("nan"), "top_p": 1}), "temperature"),
+        (item(sampling={"top_p": 0}), "top_p"),
+        (item(sequence=2), "one item for each"),
+    ],
+)
+def test_a_malformed_item_is_refused_alone(connect, target, plain, bad, cause):
+    good, refused = connect(target)(item(sequence=2), bad).results
+    assert refused.outcome.status == common.ITEM_STATUS_INVALID
+    assert cause in refused.outcome.detail
+    assert good.token_ids == plain.generate(PROMPT, max_tokens=1).wait().token_ids
+
+
+def test_a_tree_is_cut_before_its_item_is_refused_for_room(connect, services, tiny):
+    small = services.target(tiny, max_model_len=32, max_num_batched_tokens=30)
+    verify, chain = connect(small), [(1, parent) for parent in range(9)]
+    cut, refused = verify(item([1] * 25, nodes=chain), item(sequence=2)).results
+    assert (cut.verified_nodes, refused.outcome.status) == (5, common.ITEM_STATUS_NO_ROOM)
+    assert verify(item([1] * 5, held=25, nodes=chain)).results[0].verified_nodes == 2
+
+
+def test_sequences_belong_to_their_stream_and_end_with_it(connect, services, tiny):
+    target = services.target(tiny)
+    first, second = connect(target), connect(target)
+    first(item(), item(sequence=2))
+    assert second(item([1], held=3)).results[0].outcome.status == common.ITEM_STATUS_RESEND
+    assert second(released_sequence_ids=[1]).load.sequences == 2
+    assert first(released_sequence_ids=[1]).load.sequences == 1
+    first.close()
+    eventually(lambda: is_idle(target_info(target.address)))
+
+
+def test_a_step_that_raises_drops_its_sequences_and_the_stream_lives(connect, target, monkeypatch):
+    verify = connect(target)
+    verify(item())
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "logits", lambda *_: 1 / 0)
+        outcome = verify(item([1], held=3)).results[0].outcome
+    assert (outcome.status, outcome.held) == (common.ITEM_STATUS_FAILED, 0)
+    assert verify(item()).results[0].outcome.status == common.ITEM_STATUS_OK
