@@ -10,7 +10,18 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 KERNEL_SOURCES := $(wildcard engine/draftwire_engine/kernels/cpu/csrc/*)
 
-.PHONY: run serve test lint protos install
+# With .wheels/ from `make gpu-wheels`, the GPU targets need no network: they run the checkout on
+# the machine's own torch, triton and transformers.
+ifeq ($(wildcard .wheels),)
+GPU_SETUP := install
+GPU_PYTHON := $(BIN)/python
+else
+GPU_SETUP := .wheels-installed/done
+GPU_PATH := .wheels-installed . engine draft_service target_service gateway cli
+GPU_PYTHON := PYTHONPATH="$$(printf '%s:' $(GPU_PATH:%="$$PWD/%"))" $(PYTHON)
+endif
+
+.PHONY: run serve test lint protos install test-gpu bench-gpu gpu-wheels
 
 run: install
 	@$(BIN)/draftwire run "$$MODEL" --draft "$$DRAFT" -- "$$PROMPT"
@@ -20,6 +31,22 @@ serve: install
 
 test: install
 	$(BIN)/pytest
+
+test-gpu: $(GPU_SETUP)
+	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu
+
+bench-gpu: $(GPU_SETUP)
+	$(GPU_PYTHON) -m benchmarks.gpu
+
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --dest .wheels -c constraints.txt -r scripts/gpu-wheels.txt \
+		--only-binary :all: --python-version 3.12 \
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
+
+.wheels-installed/done: $(wildcard .wheels/*.whl)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(@D) .wheels/*.whl
+	@touch $@
 
 lint: install
 	$(INSTALL) -e '.[lint]'

@@ -16,3 +16,7 @@ class DraftwireError(Exception):
 
 class StartupError(Exception):
     """A service cannot start, for a reason that its operator can fix. Shown as one line."""
+
+
+class DeviceLost(Exception):
+    """A worker's device can run nothing more, so the worker must end."""

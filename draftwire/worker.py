@@ -2,15 +2,20 @@
 
 import asyncio
 import itertools
+import logging
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, Generic, Protocol, TypeVar
 
+from draftwire.errors import DeviceLost
 from draftwire.ledger import Ledger
 from draftwire.rpc import Server
 from draftwire.tracing import Tracing, parse_traceparent
+
+logger = logging.getLogger(__name__)
 
 
 class Worker(Protocol):
@@ -86,7 +91,12 @@ class WorkerHost(Generic[WorkerT]):
 def _run_timed(worker: Worker, stream: int, request: Any, arrived: float) -> Any:
     started = time.perf_counter()
     worker.ledger.release(stream, request.released_sequence_ids)
-    response = worker.run(stream, request)
+    try:
+        response = worker.run(stream, request)
+    except DeviceLost as error:
+        # An orderly exit could hang on the device. Gateways send everything again to our successor.
+        logger.critical("the device is lost, so this worker ends: %s", error)
+        os._exit(1)
     response.batch_id = request.batch_id
     response.timings.queue_seconds = started - arrived
     response.timings.compute_seconds = time.perf_counter() - started

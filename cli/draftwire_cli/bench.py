@@ -111,11 +111,18 @@ def bench(address: str, prompts: Path, per_group: int | None, **values: Any) -> 
 
     groups, overall = summarize_groups(measurements), summarize(measurements)
     if as_json:
-        served = {"model": info.model, "drafter": info.drafter, "kernels": info.kernels}
+        served = {
+            "model": info.model,
+            "drafter": info.drafter,
+            "kernels": info.kernels,
+            "simulated_acceptance": info.simulated_acceptance,
+        }
         by_group = {group: asdict(summary) for group, summary in groups.items()}
         click.echo(json.dumps({**served, "overall": asdict(overall), "groups": by_group}, indent=2))
     else:
         click.echo(f"{info.model} on {info.kernels}, drafter: {info.drafter or 'none'}")
+        if info.simulated_acceptance:
+            click.echo(f"acceptance simulated at {info.simulated_acceptance:g} tokens a round")
         Console().print(_table([*groups.items(), ("overall", overall)]))
 
 

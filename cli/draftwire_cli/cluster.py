@@ -1,80 +1,24 @@
 """Runs the three services as child processes, none of which outlives this one."""
 
-import json
 import logging
-import os
-import selectors
 import signal
-import subprocess
-import sys
 import time
-from contextlib import suppress
-from typing import IO, Any, NoReturn, Self, cast
+from typing import Any, NoReturn, Self
 
 import click
 
 from draftwire.errors import StartupError
 from draftwire.rpc import require_free_port
 from draftwire_cli import services
-from draftwire_cli.flags import ENV_PREFIX, NO_DRAFT
-from draftwire_cli.lifecycle import SUPERVISED
+from draftwire_cli.child import Child, wait_until_ready
+from draftwire_cli.flags import NO_DRAFT
 
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
-_STOP_SECONDS = 5
+# Of --gpu-memory-utilization, when a draft model shares the target's GPU.
+_DRAFT_SHARE = 0.2
 _POLL_SECONDS = 0.2
-
-
-class _Child:
-    def __init__(
-        self, command: click.Command, argument: str | None, values: dict[str, Any]
-    ) -> None:
-        """Passes on those of `values` that `command` has a flag for."""
-        self.name = str(command.name)
-        self.address = ""
-        flags = [
-            word
-            for option in command.params
-            if isinstance(option, click.Option)
-            for word in _words(option, values.get(str(option.name)))
-        ]
-        # Our own flags have already taken in the twins that apply.
-        env = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
-        # -P keeps files in the working folder from shadowing modules.
-        program = [sys.executable, "-P", "-m", "draftwire_cli", self.name]
-        self.process = subprocess.Popen(
-            [*program, *flags, *(["--", argument] if argument is not None else [])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**env, SUPERVISED: "1"},
-            start_new_session=True,  # Ctrl-C reaches only us, and we stop them in order.
-        )
-        self.reports = cast(IO[bytes], self.process.stdout)
-
-    def read_report(self) -> None:
-        line = self.reports.readline()
-        report = json.loads(line) if line else {"error": self.describe_exit()}
-        if "error" in report:
-            raise StartupError(report["error"])
-        self.address = report["address"]
-
-    def describe_exit(self) -> str:
-        status = self.process.wait()
-        if status == -signal.SIGKILL:
-            return f"the {self.name} process was killed, perhaps for lack of memory"
-        return f"the {self.name} process ended with status {status}"
-
-    def stop(self) -> None:
-        self.process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_STOP_SECONDS)
-        self.process.kill()
-        self.process.communicate()
-
-
-def _words(option: click.Option, value: object) -> list[str]:
-    return [] if value is None else [f"{option.opts[0]}={value}"]
 
 
 class Cluster:
@@ -82,8 +26,8 @@ class Cluster:
         self._model = model
         self._host = host
         self._grpc_port = grpc_port
-        self._values = values
-        self._children: dict[str, _Child] = {}
+        self._values, self._draft_values = divide_flags(values)
+        self._children: dict[str, Child] = {}
 
     @property
     def address(self) -> str:
@@ -121,22 +65,21 @@ class Cluster:
         self._spawn(services.target, self._model, host=_LOOPBACK, port=0)
         if self._values["draft"] != NO_DRAFT:
             self._spawn_draft(port=0)
-        self._wait_until_ready()
+        wait_until_ready(self._children.values())
         addresses = {f"{name}_address": child.address for name, child in self._children.items()}
         self._spawn(services.gateway, None, host=self._host, grpc_port=self._grpc_port, **addresses)
-        self._wait_until_ready()
+        wait_until_ready(self._children.values())
 
-    def _spawn(self, command: click.Command, argument: str | None, **overrides: Any) -> _Child:
-        child = _Child(command, argument, self._values | overrides)
+    def _spawn(self, command: click.Command, argument: str | None, **overrides: Any) -> Child:
+        child = Child(command, argument, self._values | overrides)
         self._children[child.name] = child
         return child
 
-    def _spawn_draft(self, port: int) -> _Child:
-        # The limit is the target's. A draft model with a shorter context drafts as far as it can.
+    def _spawn_draft(self, port: int) -> Child:
         drafter = self._values["draft"]
-        return self._spawn(services.draft, drafter, host=_LOOPBACK, port=port, max_model_len=None)
+        return self._spawn(services.draft, drafter, host=_LOOPBACK, port=port, **self._draft_values)
 
-    def _restart_draft(self, lost: _Child) -> None:
+    def _restart_draft(self, lost: Child) -> None:
         lost.stop()
         try:
             self._spawn_draft(port=int(lost.address.rpartition(":")[2])).read_report()
@@ -144,13 +87,23 @@ class Cluster:
             logger.error("going on without a drafter: %s", error)
             self._children.pop("draft").stop()
 
-    def _wait_until_ready(self) -> None:
-        """Fails as soon as any child does, however long the others would take to load."""
-        with selectors.DefaultSelector() as selector:
-            for child in self._children.values():
-                if not child.address:
-                    selector.register(child.reports, selectors.EVENT_READ, child)
-            while selector.get_map():
-                for key, _ in selector.select():
-                    selector.unregister(key.fileobj)
-                    key.data.read_report()
+
+def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags for the target and the gateway, and those that differ for the drafter."""
+    device, whole = values["device"], values["gpu_memory_utilization"]
+    draft_device = values["draft_device"] or device
+    draft_part, target_part = values["draft_gpu_memory_utilization"] or whole, whole
+    gpus = {"cuda:0" if name in ("auto", "cuda") else name for name in (device, draft_device)}
+    if len(gpus) == 1 and values["draft"] not in (NO_DRAFT, "ngram"):
+        draft_part = values["draft_gpu_memory_utilization"] or whole * _DRAFT_SHARE
+        target_part = whole - draft_part
+        if target_part <= 0:
+            raise click.UsageError(
+                "on one GPU, --draft-gpu-memory-utilization must be below --gpu-memory-utilization"
+            )
+    return values | {"gpu_memory_utilization": target_part}, {
+        "device": draft_device,
+        "gpu_memory_utilization": draft_part,
+        # The limit is the target's. A draft model with a shorter context drafts as far as it can.
+        "max_model_len": None,
+    }

@@ -1,6 +1,7 @@
 """Flags that several commands share. Every flag has a DRAFTWIRE_* twin in the environment."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ import click
 from draftwire.client import DEFAULT_ADDRESS
 from draftwire.sampling import MAX_TEMPERATURE
 from draftwire.tree import MAX_DRAFT_NODES
-from draftwire_engine.options import DTYPES, KERNELS
+from draftwire_engine.options import DTYPES, KERNELS, LOAD_FORMATS, EngineOptions
 from draftwire_gateway.options import GatewayOptions
 
 ENV_PREFIX = "DRAFTWIRE_"
@@ -30,6 +31,16 @@ class Number(click.FloatRange):
         if math.isnan(number):
             self.fail("nan is not a number.", param, ctx)
         return number
+
+
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", text.lower()):
+        raise ValueError(f"{text!r} is not auto, cpu, cuda or cuda:N.")
+    return text.lower()
+
+
+DEVICE: dict[str, Any] = {"type": device_name, "metavar": "[auto|cpu|cuda:N]"}
+SHARE = Number(0, 1, min_open=True)
 
 
 def flag(name: str, help: str, **settings: Any) -> Callable[[Command], Command]:
@@ -56,18 +67,53 @@ def options_from(options: type[Options], values: dict[str, Any]) -> Options:
 host_flag = flag("--host", "Address to listen on.", default="127.0.0.1")
 grpc_port_flag = flag("--grpc-port", "Port for clients; 0 takes any.", type=PORT, default=50051)
 address_flag = flag("--address", "The service's HOST:PORT.", default=DEFAULT_ADDRESS)
-draft_flag = flag("--draft", f"A draft checkpoint, ngram or {NO_DRAFT}.", default="ngram")
+
+draft_flags = together(
+    flag("--draft", f"A draft checkpoint, ngram or {NO_DRAFT}.", default="ngram"),
+    flag("--draft-device", "Where a draft model runs. Default: --device.", **DEVICE),
+    flag(
+        "--draft-gpu-memory-utilization",
+        "The draft model's share of its GPU. Default: a fifth, if the target is on it too.",
+        type=SHARE,
+    ),
+)
 
 engine_flags = together(
+    flag("--device", "Where the model runs. auto prefers a GPU.", default="auto", **DEVICE),
     flag("--dtype", "How to hold the weights.", type=click.Choice(DTYPES), default="auto"),
     flag("--kernels", "Which kernels to run.", type=click.Choice(KERNELS), default="auto"),
     flag("--max-model-len", "Most tokens in a prompt and its answer.", type=POSITIVE),
     flag("--kv-cache-memory-bytes", "Size of a worker's KV cache.", type=click.IntRange(1)),
+    flag(
+        "--gpu-memory-utilization",
+        "Share of the GPU's memory for weights, KV and passes.",
+        type=SHARE,
+        default=EngineOptions.gpu_memory_utilization,
+    ),
+    flag("--exact/--no-exact", "--no-exact lets a GPU use cuBLAS, and text vary.", default=True),
+    flag("--enforce-eager", "Use no CUDA graphs.", is_flag=True),
+    flag(
+        "--max-cudagraph-capture-size",
+        "Rows in the largest CUDA graph.",
+        type=click.IntRange(2, 2048),
+        default=EngineOptions.max_cudagraph_capture_size,
+    ),
+    flag(
+        "--load-format",
+        "dummy makes random weights from the config alone.",
+        type=click.Choice(LOAD_FORMATS),
+        default="auto",
+    ),
 )
 
 target_flags = together(
     flag("--served-model-name", "The model's name for clients."),
     flag("--max-num-batched-tokens", "Most rows in one pass of the target.", type=POSITIVE),
+    flag(
+        "--simulate-acceptance",
+        "Accept drafts unchecked, at this many tokens a round. The text is then not the model's.",
+        type=Number(1, MAX_DRAFT_NODES + 1),
+    ),
 )
 
 gateway_flags = together(
@@ -102,11 +148,11 @@ gateway_flags = together(
     ),
 )
 
-cluster_flags = together(draft_flag, engine_flags, target_flags, gateway_flags)
+cluster_flags = together(draft_flags, engine_flags, target_flags, gateway_flags)
 
 sampling_flags = together(
     flag("--temperature", "0 is greedy. Default: the model's.", type=Number(0, MAX_TEMPERATURE)),
     flag("--top-k", "Keep the k likeliest tokens; 0 keeps all.", type=click.IntRange(0, 2**32 - 1)),
-    flag("--top-p", "Keep this share of the probability.", type=Number(0, 1, min_open=True)),
+    flag("--top-p", "Keep this share of the probability.", type=SHARE),
     flag("--seed", "Fixes the sample. Default: random.", type=click.IntRange(0, 2**64 - 1)),
 )

@@ -94,6 +94,8 @@ def _answer(client: Client, prompt: Prompt, options: Options, show_drafted: bool
     parts.append(f"seed {stream.start.seed}")
     if finish.reason == gateway_pb2.FINISH_REASON_LENGTH:
         parts.append("stopped at the length limit")
+    if stream.start.simulated_acceptance:
+        parts.append("acceptance simulated: this is not the model's text")
     _note(", ".join(parts))
     return stream.text
 

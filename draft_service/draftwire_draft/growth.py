@@ -11,13 +11,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from draftwire.tree import TokenTree
-from draftwire_engine.batch import Batch, Sampling
+from draftwire.tree import MAX_DRAFT_NODES, TokenTree
+from draftwire_engine.batch import NO_SLOT, Batch, Sampling
 from draftwire_engine.engine import Engine
 from draftwire_engine.pages import PAGE_TOKENS
 
-_CHILDREN = 8
-_MAX_PASSES = 8
+CHILDREN = 8
+MAX_PASSES = 8
 _MAX_WIDTH = 8
 # Scores become chances by a softmax at this temperature.
 _CHANCE_TEMPERATURE = 0.7
@@ -29,13 +29,29 @@ _MIN_GAIN = 0.4
 
 @dataclass(frozen=True)
 class Growth:
-    nodes: int
+    """Fixed before the first pass, so that a graph can hold all of them."""
+
+    nodes: int  # At most. A smaller budget takes a prefix of the tree.
     passes: int  # At most. The first runs the root.
     width: int  # Candidates that each later pass runs.
+    children: int = CHILDREN  # Candidates that each of those adds.
 
     @classmethod
-    def for_budget(cls, nodes: int) -> Self:
-        return cls(nodes, min(nodes, _MAX_PASSES), min(1 + nodes // 4, _MAX_WIDTH))
+    def chain(cls, nodes: int) -> Self:
+        return cls(nodes, passes=nodes, width=1, children=1)
+
+    @classmethod
+    def adaptive(cls, nodes: int) -> Self:
+        """For eager passes, which stop when the next would not pay."""
+        return cls(nodes, min(nodes, MAX_PASSES), min(1 + nodes // 4, _MAX_WIDTH))
+
+    @classmethod
+    def fixed(cls, nodes: int) -> Self:
+        """For graphs, which always run every pass, and of which there can be only a few."""
+        if nodes < 4:
+            return cls.chain(nodes)
+        bits = nodes.bit_length()
+        return cls(min(2**bits - 1, MAX_DRAFT_NODES), passes=max(4, bits), width=2 * bits - 4)
 
     @property
     def cache_entries(self) -> int:
@@ -59,19 +75,22 @@ class _Candidates:
         return _Candidates(*(torch.cat(pair, dim=1) for pair in pairs))
 
 
-def grow_trees(engine: Engine, roots: Batch, growth: Growth) -> list[TokenTree]:
-    """`roots` has one output for each segment, whose pages have room for `growth.cache_entries`."""
+def grow_trees(engine: Engine, growth: Growth, roots: Batch, *, stop_early: bool = False) -> Tensor:
+    """`roots` has one output for each segment, whose pages have room for `growth.cache_entries`.
+
+    Unless it may stop early it never reads a tensor on the host, and so can be captured.
+    """
     one = torch.ones_like(roots.output_rows)[:, None]
-    found = _children(engine, roots, chances=one.float(), parents=-one, depths=one)
+    found = _children(engine, growth, roots, chances=one.float(), parents=-one, depths=one)
     for step in range(growth.passes - 1):
-        if not _worth_another_pass(found, growth):
+        if stop_early and not _worth_another_pass(found, growth):
             break
         chosen = found.unexplored.topk(growth.width).indices
         found.unexplored.scatter_(1, chosen, -1.0)
         batch = _candidate_batch(roots, found, chosen, first_node=1 + step * growth.width)
         chances, depths = found.chances.gather(1, chosen), found.depths.gather(1, chosen)
-        found = found.joined(_children(engine, batch, chances, chosen, depths + 1))
-    return _best_trees(found, growth.nodes)
+        found = found.joined(_children(engine, growth, batch, chances, chosen, depths + 1))
+    return _best_candidates(found, growth.nodes)
 
 
 def chances_from(scores: Tensor) -> Tensor:
@@ -80,16 +99,16 @@ def chances_from(scores: Tensor) -> Tensor:
 
 
 def _children(
-    engine: Engine, batch: Batch, chances: Tensor, parents: Tensor, depths: Tensor
+    engine: Engine, growth: Growth, batch: Batch, chances: Tensor, parents: Tensor, depths: Tensor
 ) -> _Candidates:
     """Runs the batch. The other arguments describe its outputs, as [sequences, width]."""
-    token_ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, _CHILDREN)
-    shares = chances_from(scores)
+    token_ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, CHILDREN)
+    token_ids, shares = token_ids[:, : growth.children], chances_from(scores)[:, : growth.children]
 
     def per_child(per_output: Tensor) -> Tensor:
-        return per_output.view_as(parents).repeat_interleave(_CHILDREN, dim=1)
+        return per_output.view_as(parents).repeat_interleave(growth.children, dim=1)
 
-    chances = per_child(chances) * shares.view(len(parents), -1)
+    chances = per_child(chances) * shares.reshape(len(parents), -1)
     return _Candidates(
         token_ids=token_ids.reshape(len(parents), -1),
         chances=chances,
@@ -113,23 +132,27 @@ def _candidate_batch(roots: Batch, found: _Candidates, chosen: Tensor, first_nod
     width = chosen.shape[1]
     rows = torch.arange(chosen.numel(), device=chosen.device)
     nodes = first_node + rows[:width]
-    root_positions = roots.positions[roots.output_rows, None]
+    live = roots.row_counts > 0  # A padded segment must stay padding.
+    root_positions = (roots.positions[roots.output_rows] * live)[:, None]
+    page_starts = roots.page_starts[roots.output_rows]
     entries = root_positions + nodes
-    pages = roots.pages[roots.page_starts[:, None] + entries // PAGE_TOKENS]
+    pages = roots.pages[page_starts[:, None] + entries // PAGE_TOKENS]
+    slots = (pages * PAGE_TOKENS + entries % PAGE_TOKENS).masked_fill(~live[:, None], NO_SLOT)
     positions = (root_positions + found.depths.gather(1, chosen)).flatten()
-    starts, counts = rows[::width].contiguous(), torch.full_like(roots.row_counts, width)
+    starts, counts = rows[::width].contiguous(), live * width
     options = roots.sampling
     return Batch(
         token_ids=found.token_ids.gather(1, chosen).flatten(),
         positions=positions,
-        slots=(pages * PAGE_TOKENS + entries % PAGE_TOKENS).flatten(),
+        slots=slots.flatten(),
         tree_starts=root_positions.repeat_interleave(width),
-        ancestors=(found.ancestors.gather(1, chosen) | 1 << nodes).flatten(),
+        ancestors=(found.ancestors.gather(1, chosen) | torch.ones_like(nodes) << nodes).flatten(),
+        page_starts=page_starts.repeat_interleave(width),
         row_starts=starts,
         row_counts=counts,
         output_starts=starts,
         output_counts=counts,
-        page_starts=roots.page_starts,
+        forced_depths=roots.forced_depths,
         pages=roots.pages,
         output_rows=rows,
         sampling=Sampling(
@@ -142,15 +165,20 @@ def _candidate_batch(roots: Batch, found: _Candidates, chosen: Tensor, first_nod
     )
 
 
-def _best_trees(found: _Candidates, nodes: int) -> list[TokenTree]:
+def _best_candidates(found: _Candidates, nodes: int) -> Tensor:
     # Stable, so that a parent stays ahead of a child as likely as itself.
     best = found.chances.argsort(dim=1, descending=True, stable=True)[:, :nodes]
-    columns = (each.gather(1, best) for each in (found.token_ids, found.parents, found.chances))
+    columns = [each.gather(1, best) for each in (found.token_ids, found.parents, found.chances)]
+    return torch.stack([each.double() for each in (best, *columns)], dim=1)
+
+
+def read_trees(grown: Tensor) -> list[TokenTree]:
+    """Copies what `grow_trees` returned to the host, in one go."""
     trees = []
-    for order, token_ids, parents, chances in zip(
-        best.tolist(), *(column.tolist() for column in columns), strict=True
-    ):
+    for order, token_ids, parents, chances in grown.tolist():
         node_of = {-1: 0} | {candidate: node for node, candidate in enumerate(order, start=1)}
-        tree = TokenTree(tuple(token_ids), tuple(map(node_of.__getitem__, parents)), tuple(chances))
+        tree = TokenTree(
+            tuple(map(int, token_ids)), tuple(node_of[each] for each in parents), tuple(chances)
+        )
         trees.append(tree.prefix(sum(chance > 0 for chance in chances)))
     return trees

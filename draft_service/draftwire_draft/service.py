@@ -21,8 +21,8 @@ class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
             drafter=worker.drafter.name,
             tokenizer_fingerprint=worker.drafter.tokenizer_fingerprint,
             max_model_len=worker.drafter.max_model_len,
-            load=worker.drafter.load(),
         )
+        info.MergeFrom(worker.drafter.resources())
         info.load.sequences = len(worker.ledger)
         return info
 

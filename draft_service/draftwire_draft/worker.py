@@ -2,6 +2,7 @@
 
 import logging
 
+from draftwire.errors import DeviceLost
 from draftwire.ledger import Ledger, Refusal, SequenceKey
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2, draft_pb2
@@ -30,6 +31,8 @@ class DraftWorker:
 
         try:
             trees = self.drafter.propose([job for job, _ in admitted])
+        except DeviceLost:
+            raise
         except Exception as error:
             logger.exception("a draft step failed")
             for job, outcome in admitted:
@@ -48,7 +51,7 @@ class DraftWorker:
     def _admit(
         self, key: SequenceKey, item: draft_pb2.ProposeItem, seen: set[SequenceKey]
     ) -> DraftJob:
-        job = DraftJob(self.ledger.check(key, item.update, seen), item.node_budget)
+        job = DraftJob(self.ledger.check(key, item.update, seen), item.node_budget, item.chain)
         if job.node_budget > MAX_DRAFT_NODES:
             raise Refusal.invalid(f"node_budget is at most {MAX_DRAFT_NODES}")
         if not self.drafter.reserve(job):

@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/common.proto\x12\x0c\x64raftwire.v1\"R\n\x0fSamplingOptions\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\x0c\n\x04seed\x18\x04 \x01(\x04\"@\n\tTokenTree\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0f\n\x07parents\x18\x02 \x03(\r\x12\x0f\n\x07\x63hances\x18\x03 \x03(\x02\"\x8c\x01\n\x0eSequenceUpdate\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x0c\n\x04held\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"j\n\x0bItemOutcome\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12(\n\x06status\x18\x02 \x01(\x0e\x32\x18.draftwire.v1.ItemStatus\x12\x0c\n\x04held\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"=\n\x0bStepTimings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x02 \x01(\x01\"P\n\nWorkerLoad\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x16\n\x0e\x66ree_kv_tokens\x18\x02 \x01(\x04\x12\x17\n\x0ftotal_kv_tokens\x18\x03 \x01(\x04*\x9f\x01\n\nItemStatus\x12\x1b\n\x17ITEM_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eITEM_STATUS_OK\x10\x01\x12\x16\n\x12ITEM_STATUS_RESEND\x10\x02\x12\x17\n\x13ITEM_STATUS_NO_ROOM\x10\x03\x12\x17\n\x13ITEM_STATUS_INVALID\x10\x04\x12\x16\n\x12ITEM_STATUS_FAILED\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/common.proto\x12\x0c\x64raftwire.v1\"R\n\x0fSamplingOptions\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\x0c\n\x04seed\x18\x04 \x01(\x04\"@\n\tTokenTree\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0f\n\x07parents\x18\x02 \x03(\r\x12\x0f\n\x07\x63hances\x18\x03 \x03(\x02\"\x8c\x01\n\x0eSequenceUpdate\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x0c\n\x04held\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"j\n\x0bItemOutcome\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12(\n\x06status\x18\x02 \x01(\x0e\x32\x18.draftwire.v1.ItemStatus\x12\x0c\n\x04held\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"=\n\x0bStepTimings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x02 \x01(\x01\"P\n\nWorkerLoad\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x16\n\x0e\x66ree_kv_tokens\x18\x02 \x01(\x04\x12\x17\n\x0ftotal_kv_tokens\x18\x03 \x01(\x04\"?\n\nGraphShape\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x11\n\tsequences\x18\x02 \x01(\r\x12\x10\n\x08\x63\x61ptured\x18\x03 \x01(\x08*\x9f\x01\n\nItemStatus\x12\x1b\n\x17ITEM_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eITEM_STATUS_OK\x10\x01\x12\x16\n\x12ITEM_STATUS_RESEND\x10\x02\x12\x17\n\x13ITEM_STATUS_NO_ROOM\x10\x03\x12\x17\n\x13ITEM_STATUS_INVALID\x10\x04\x12\x16\n\x12ITEM_STATUS_FAILED\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ITEMSTATUS']._serialized_start=590
-  _globals['_ITEMSTATUS']._serialized_end=749
+  _globals['_ITEMSTATUS']._serialized_start=655
+  _globals['_ITEMSTATUS']._serialized_end=814
   _globals['_SAMPLINGOPTIONS']._serialized_start=43
   _globals['_SAMPLINGOPTIONS']._serialized_end=125
   _globals['_TOKENTREE']._serialized_start=127
@@ -45,4 +45,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPTIMINGS']._serialized_end=505
   _globals['_WORKERLOAD']._serialized_start=507
   _globals['_WORKERLOAD']._serialized_end=587
+  _globals['_GRAPHSHAPE']._serialized_start=589
+  _globals['_GRAPHSHAPE']._serialized_end=652
 # @@protoc_insertion_point(module_scope)

@@ -86,3 +86,13 @@ class WorkerLoad(_message.Message):
     free_kv_tokens: int
     total_kv_tokens: int
     def __init__(self, sequences: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., total_kv_tokens: _Optional[int] = ...) -> None: ...
+
+class GraphShape(_message.Message):
+    __slots__ = ("rows", "sequences", "captured")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    CAPTURED_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    sequences: int
+    captured: bool
+    def __init__(self, rows: _Optional[int] = ..., sequences: _Optional[int] = ..., captured: bool = ...) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftwire/v1/gateway.proto\x12\x0c\x64raftwire.v1\"\x1b\n\x19GatewayServiceInfoRequest\"\xd7\x01\n\x1aGatewayServiceInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x19\n\x11has_chat_template\x18\x05 \x01(\x08\x12\x0f\n\x07\x64rafter\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x18\n\x10running_requests\x18\x08 \x01(\r\x12\x18\n\x10waiting_requests\x18\t \x01(\r\"\xcc\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12+\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x16.draftwire.v1.TokenIdsH\x00\x12\"\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\rH\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x02H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x04H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x16\n\x0estop_token_ids\x18\n \x03(\rB\x08\n\x06promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seed\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"3\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x8f\x01\n\x10GenerateResponse\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.draftwire.v1.StartH\x00\x12$\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x13.draftwire.v1.ChunkH\x00\x12&\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.FinishH\x00\x42\x07\n\x05\x65vent\"S\n\x05Start\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\r\x12\x13\n\x0bnumerics_id\x18\x03 \x01(\t\x12\r\n\x05\x65xact\x18\x04 \x01(\x08\"\x82\x01\n\x05\x43hunk\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0btext_offset\x18\x04 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x05 \x01(\r\x12\x1b\n\x13\x64rafted_text_length\x18\x06 \x01(\r\"\x9e\x01\n\x06\x46inish\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12*\n\x06reason\x18\x02 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12\x34\n\x0bspeculation\x18\x04 \x01(\x0b\x32\x1f.draftwire.v1.SpeculationCounts\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\"\x84\x02\n\x11SpeculationCounts\x12\x0e\n\x06rounds\x18\x01 \x01(\r\x12\x1d\n\x15proposed_draft_tokens\x18\x02 \x01(\r\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x03 \x01(\r\x12\x1c\n\x14\x65mitted_draft_tokens\x18\x04 \x01(\r\x12L\n\x0f\x66\x61llback_rounds\x18\x05 \x03(\x0b\x32\x33.draftwire.v1.SpeculationCounts.FallbackRoundsEntry\x1a\x35\n\x13\x46\x61llbackRoundsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xb8\x01\n\x0eGatewayService\x12Y\n\x04Info\x12\'.draftwire.v1.GatewayServiceInfoRequest\x1a(.draftwire.v1.GatewayServiceInfoResponse\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftwire/v1/gateway.proto\x12\x0c\x64raftwire.v1\"\x1b\n\x19GatewayServiceInfoRequest\"\xf5\x01\n\x1aGatewayServiceInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x19\n\x11has_chat_template\x18\x05 \x01(\x08\x12\x0f\n\x07\x64rafter\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x18\n\x10running_requests\x18\x08 \x01(\r\x12\x18\n\x10waiting_requests\x18\t \x01(\r\x12\x1c\n\x14simulated_acceptance\x18\n \x01(\x01\"\xcc\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12+\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x16.draftwire.v1.TokenIdsH\x00\x12\"\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x02H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x06 \x01(\rH\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x02H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x04H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x16\n\x0estop_token_ids\x18\n \x03(\rB\x08\n\x06promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seed\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"3\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x8f\x01\n\x10GenerateResponse\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.draftwire.v1.StartH\x00\x12$\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x13.draftwire.v1.ChunkH\x00\x12&\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.FinishH\x00\x42\x07\n\x05\x65vent\"q\n\x05Start\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\r\x12\x13\n\x0bnumerics_id\x18\x03 \x01(\t\x12\r\n\x05\x65xact\x18\x04 \x01(\x08\x12\x1c\n\x14simulated_acceptance\x18\x05 \x01(\x01\"\x82\x01\n\x05\x43hunk\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0btext_offset\x18\x04 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x05 \x01(\r\x12\x1b\n\x13\x64rafted_text_length\x18\x06 \x01(\r\"\x9e\x01\n\x06\x46inish\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12*\n\x06reason\x18\x02 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.draftwire.v1.Usage\x12\x34\n\x0bspeculation\x18\x04 \x01(\x0b\x32\x1f.draftwire.v1.SpeculationCounts\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\"\xc9\x02\n\x11SpeculationCounts\x12\x0e\n\x06rounds\x18\x01 \x01(\r\x12\x1d\n\x15proposed_draft_tokens\x18\x02 \x01(\r\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x03 \x01(\r\x12\x1c\n\x14\x65mitted_draft_tokens\x18\x04 \x01(\r\x12L\n\x0f\x66\x61llback_rounds\x18\x05 \x03(\x0b\x32\x33.draftwire.v1.SpeculationCounts.FallbackRoundsEntry\x12\x14\n\x0cgraph_rounds\x18\x06 \x01(\r\x12\x15\n\rdraft_seconds\x18\x07 \x01(\x01\x12\x16\n\x0everify_seconds\x18\x08 \x01(\x01\x1a\x35\n\x13\x46\x61llbackRoundsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xb8\x01\n\x0eGatewayService\x12Y\n\x04Info\x12\'.draftwire.v1.GatewayServiceInfoRequest\x1a(.draftwire.v1.GatewayServiceInfoResponse\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,34 +33,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SPECULATIONCOUNTS_FALLBACKROUNDSENTRY']._loaded_options = None
   _globals['_SPECULATIONCOUNTS_FALLBACKROUNDSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1597
-  _globals['_FINISHREASON']._serialized_end=1692
+  _globals['_FINISHREASON']._serialized_start=1726
+  _globals['_FINISHREASON']._serialized_end=1821
   _globals['_GATEWAYSERVICEINFOREQUEST']._serialized_start=44
   _globals['_GATEWAYSERVICEINFOREQUEST']._serialized_end=71
   _globals['_GATEWAYSERVICEINFORESPONSE']._serialized_start=74
-  _globals['_GATEWAYSERVICEINFORESPONSE']._serialized_end=289
-  _globals['_GENERATEREQUEST']._serialized_start=292
-  _globals['_GENERATEREQUEST']._serialized_end=624
-  _globals['_TOKENIDS']._serialized_start=626
-  _globals['_TOKENIDS']._serialized_end=649
-  _globals['_CHAT']._serialized_start=651
-  _globals['_CHAT']._serialized_end=702
-  _globals['_CHATMESSAGE']._serialized_start=704
-  _globals['_CHATMESSAGE']._serialized_end=748
-  _globals['_GENERATERESPONSE']._serialized_start=751
-  _globals['_GENERATERESPONSE']._serialized_end=894
-  _globals['_START']._serialized_start=896
-  _globals['_START']._serialized_end=979
-  _globals['_CHUNK']._serialized_start=982
-  _globals['_CHUNK']._serialized_end=1112
-  _globals['_FINISH']._serialized_start=1115
-  _globals['_FINISH']._serialized_end=1273
-  _globals['_USAGE']._serialized_start=1275
-  _globals['_USAGE']._serialized_end=1332
-  _globals['_SPECULATIONCOUNTS']._serialized_start=1335
-  _globals['_SPECULATIONCOUNTS']._serialized_end=1595
-  _globals['_SPECULATIONCOUNTS_FALLBACKROUNDSENTRY']._serialized_start=1542
-  _globals['_SPECULATIONCOUNTS_FALLBACKROUNDSENTRY']._serialized_end=1595
-  _globals['_GATEWAYSERVICE']._serialized_start=1695
-  _globals['_GATEWAYSERVICE']._serialized_end=1879
+  _globals['_GATEWAYSERVICEINFORESPONSE']._serialized_end=319
+  _globals['_GENERATEREQUEST']._serialized_start=322
+  _globals['_GENERATEREQUEST']._serialized_end=654
+  _globals['_TOKENIDS']._serialized_start=656
+  _globals['_TOKENIDS']._serialized_end=679
+  _globals['_CHAT']._serialized_start=681
+  _globals['_CHAT']._serialized_end=732
+  _globals['_CHATMESSAGE']._serialized_start=734
+  _globals['_CHATMESSAGE']._serialized_end=778
+  _globals['_GENERATERESPONSE']._serialized_start=781
+  _globals['_GENERATERESPONSE']._serialized_end=924
+  _globals['_START']._serialized_start=926
+  _globals['_START']._serialized_end=1039
+  _globals['_CHUNK']._serialized_start=1042
+  _globals['_CHUNK']._serialized_end=1172
+  _globals['_FINISH']._serialized_start=1175
+  _globals['_FINISH']._serialized_end=1333
+  _globals['_USAGE']._serialized_start=1335
+  _globals['_USAGE']._serialized_end=1392
+  _globals['_SPECULATIONCOUNTS']._serialized_start=1395
+  _globals['_SPECULATIONCOUNTS']._serialized_end=1724
+  _globals['_SPECULATIONCOUNTS_FALLBACKROUNDSENTRY']._serialized_start=1671
+  _globals['_SPECULATIONCOUNTS_FALLBACKROUNDSENTRY']._serialized_end=1724
+  _globals['_GATEWAYSERVICE']._serialized_start=1824
+  _globals['_GATEWAYSERVICE']._serialized_end=2008
 # @@protoc_insertion_point(module_scope)

@@ -20,7 +20,7 @@ class GatewayServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GatewayServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "numerics_id", "exact", "max_model_len", "has_chat_template", "drafter", "kernels", "running_requests", "waiting_requests")
+    __slots__ = ("model", "numerics_id", "exact", "max_model_len", "has_chat_template", "drafter", "kernels", "running_requests", "waiting_requests", "simulated_acceptance")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class GatewayServiceInfoResponse(_message.Message):
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     WAITING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SIMULATED_ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
     model: str
     numerics_id: str
     exact: bool
@@ -39,7 +40,8 @@ class GatewayServiceInfoResponse(_message.Message):
     kernels: str
     running_requests: int
     waiting_requests: int
-    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., max_model_len: _Optional[int] = ..., has_chat_template: bool = ..., drafter: _Optional[str] = ..., kernels: _Optional[str] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ...) -> None: ...
+    simulated_acceptance: float
+    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., max_model_len: _Optional[int] = ..., has_chat_template: bool = ..., drafter: _Optional[str] = ..., kernels: _Optional[str] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., simulated_acceptance: _Optional[float] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("text", "token_ids", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "stop_token_ids")
@@ -96,16 +98,18 @@ class GenerateResponse(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("seed", "prompt_token_ids", "numerics_id", "exact")
+    __slots__ = ("seed", "prompt_token_ids", "numerics_id", "exact", "simulated_acceptance")
     SEED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
+    SIMULATED_ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
     seed: int
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     numerics_id: str
     exact: bool
-    def __init__(self, seed: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., numerics_id: _Optional[str] = ..., exact: bool = ...) -> None: ...
+    simulated_acceptance: float
+    def __init__(self, seed: _Optional[int] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., simulated_acceptance: _Optional[float] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("choice", "token_ids", "text", "text_offset", "drafted_tokens", "drafted_text_length")
@@ -144,7 +148,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
 
 class SpeculationCounts(_message.Message):
-    __slots__ = ("rounds", "proposed_draft_tokens", "accepted_draft_tokens", "emitted_draft_tokens", "fallback_rounds")
+    __slots__ = ("rounds", "proposed_draft_tokens", "accepted_draft_tokens", "emitted_draft_tokens", "fallback_rounds", "graph_rounds", "draft_seconds", "verify_seconds")
     class FallbackRoundsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -157,9 +161,15 @@ class SpeculationCounts(_message.Message):
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     EMITTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     rounds: int
     proposed_draft_tokens: int
     accepted_draft_tokens: int
     emitted_draft_tokens: int
     fallback_rounds: _containers.ScalarMap[str, int]
-    def __init__(self, rounds: _Optional[int] = ..., proposed_draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., emitted_draft_tokens: _Optional[int] = ..., fallback_rounds: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    graph_rounds: int
+    draft_seconds: float
+    verify_seconds: float
+    def __init__(self, rounds: _Optional[int] = ..., proposed_draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., emitted_draft_tokens: _Optional[int] = ..., fallback_rounds: _Optional[_Mapping[str, int]] = ..., graph_rounds: _Optional[int] = ..., draft_seconds: _Optional[float] = ..., verify_seconds: _Optional[float] = ...) -> None: ...

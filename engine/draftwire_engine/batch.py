@@ -1,7 +1,8 @@
 """The inputs of one forward pass, as flat tensors. The shape of a tree is data in them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ import torch
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.pages import PAGE_TOKENS
+
+NO_SLOT = -1
+NOT_FORCED = -1
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,16 @@ class Segment:
     token_ids: Sequence[int]
     tree: TokenTree | None
     sampling: SamplingOptions
+    # Simulated acceptance: accept a path this deep, whatever the target picks.
+    forced_depth: int = NOT_FORCED
 
     @property
     def rows(self) -> int:
         return len(self.token_ids) + len(self.tree or ())
+
+    @property
+    def outputs(self) -> int:
+        return 0 if self.tree is None else 1 + len(self.tree)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,63 +64,139 @@ class Batch:
     slots: torch.Tensor  # page * PAGE_TOKENS + offset, where the row's KV goes.
     tree_starts: torch.Tensor
     ancestors: torch.Tensor
+    page_starts: torch.Tensor  # Where in `pages` the row's sequence starts.
     # [segments]
     row_starts: torch.Tensor
     row_counts: torch.Tensor
     output_starts: torch.Tensor  # The root's place among the outputs. Its nodes follow it.
     output_counts: torch.Tensor
-    page_starts: torch.Tensor  # The segment's place in `pages`.
+    forced_depths: torch.Tensor
     # The segments' page lists, end to end.
     pages: torch.Tensor
     # [outputs]
     output_rows: torch.Tensor
     sampling: Sampling
+    # Rows of the longest segment if the batch is known to have no draft nodes, and otherwise zero.
+    longest_chunk: int = 0
 
 
-def build_batch(segments: Sequence[Segment]) -> Batch:
-    columns: dict[str, list[int]] = {
-        field.name: [] for field in fields(Batch) if field.name != "sampling"
-    }
-    options: list[SamplingOptions] = []
-    for segment in segments:
-        _append(columns, segment)
-        options += [segment.sampling] * columns["output_counts"][-1]
+class BatchShape(NamedTuple):
+    rows: int
+    segments: int
+    outputs: int
+    pages: int
 
-    tensors = {name: _tensor(column, np.int64) for name, column in columns.items()}
-    sampling = Sampling(
-        temperatures=_tensor([each.temperature for each in options], np.float64),
-        top_ks=_tensor([each.top_k for each in options], np.int64),
-        top_ps=_tensor([each.top_p for each in options], np.float64),
-        seeds=_tensor([each.seed for each in options], np.uint64).view(torch.int64),
-        positions=tensors["positions"][tensors["output_rows"]] + 1,
-    )
-    return Batch(**tensors, sampling=sampling)
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> "BatchShape":
+        return cls(
+            sum(each.rows for each in segments),
+            len(segments),
+            sum(each.outputs for each in segments),
+            sum(len(each.pages) for each in segments),
+        )
 
 
-def _append(columns: dict[str, list[int]], segment: Segment) -> None:
-    tree = segment.tree or TokenTree()
+# Each column's dimension, type and padding. A padded row has no slot, so it writes no KV, and a
+# padded segment has no rows. The pages come last, as only their used part is copied.
+_COLUMNS: dict[str, tuple[str, type[np.generic], int]] = {
+    "token_ids": ("rows", np.int64, 0),
+    "positions": ("rows", np.int64, 0),
+    "slots": ("rows", np.int64, NO_SLOT),
+    "tree_starts": ("rows", np.int64, 0),
+    "ancestors": ("rows", np.int64, 1),
+    "page_starts": ("rows", np.int64, 0),
+    "row_starts": ("segments", np.int64, 0),
+    "row_counts": ("segments", np.int64, 0),
+    "output_starts": ("segments", np.int64, 0),
+    "output_counts": ("segments", np.int64, 0),
+    "forced_depths": ("segments", np.int64, NOT_FORCED),
+    "output_rows": ("outputs", np.int64, 0),
+    "temperatures": ("outputs", np.float64, 0),
+    "top_ks": ("outputs", np.int64, 0),
+    "top_ps": ("outputs", np.float64, 1),
+    "seeds": ("outputs", np.uint64, 0),
+    "pick_positions": ("outputs", np.int64, 0),
+    "pages": ("pages", np.int64, 0),
+}
+
+
+class BatchBuffer:
+    """A batch whose tensors are views of one buffer, so that filling it is one copy."""
+
+    def __init__(self, shape: BatchShape, device: torch.device, longest_chunk: int = 0) -> None:
+        spans, size = {}, 0
+        for name, (dimension, _, _) in _COLUMNS.items():
+            length = getattr(shape, dimension)
+            spans[name] = slice(size, size + length)
+            size += length + length % 2  # Triton compiles anew for each alignment below 16 bytes.
+        self._pages_start = spans["pages"].start
+        self._host = torch.zeros(size, dtype=torch.int64)
+        self._device = self._host.to(device)
+        words = self._host.numpy()
+        self._columns = {name: words[spans[name]].view(_COLUMNS[name][1]) for name in spans}
+
+        views = {name: self._device[span] for name, span in spans.items()}
+        sampling = Sampling(
+            temperatures=views.pop("temperatures").view(torch.float64),
+            top_ks=views.pop("top_ks"),
+            top_ps=views.pop("top_ps").view(torch.float64),
+            seeds=views.pop("seeds"),
+            positions=views.pop("pick_positions"),
+        )
+        self.batch = Batch(**views, sampling=sampling, longest_chunk=longest_chunk)
+
+    def fill(self, segments: Sequence[Segment]) -> None:
+        values: dict[str, list[float]] = {name: [] for name in _COLUMNS}
+        for segment in segments:
+            _append(values, segment)
+        for name, (_, _, padding) in _COLUMNS.items():
+            column, used = self._columns[name], len(values[name])
+            column[:used] = values[name]
+            if name != "pages" and used < len(column):
+                column[used:] = padding
+        if self._device is not self._host:
+            end = self._pages_start + len(values["pages"])
+            self._device[:end].copy_(self._host[:end])
+
+
+def build_batch(segments: Sequence[Segment], device: torch.device) -> Batch:
+    """A batch of just the size needed, for an eager pass."""
+    has_nodes = any(each.tree for each in segments)
+    longest_chunk = 0 if has_nodes else max(each.rows for each in segments)
+    buffer = BatchBuffer(BatchShape.of(segments), device, longest_chunk)
+    buffer.fill(segments)
+    return buffer.batch
+
+
+def _append(columns: dict[str, list[float]], segment: Segment) -> None:
+    tree, options = segment.tree or TokenTree(), segment.sampling
+    rows, outputs = segment.rows, segment.outputs
     masks = tree.ancestor_masks()
     root = segment.start + len(segment.token_ids) - 1
     before_root = range(segment.start, root)
+    node_positions = [root + mask.bit_count() - 1 for mask in masks]
     first_row = len(columns["token_ids"])
-    outputs = 0 if segment.tree is None else len(masks)
 
-    columns["row_starts"].append(first_row)
-    columns["row_counts"].append(segment.rows)
-    columns["output_starts"].append(len(columns["output_rows"]))
-    columns["output_counts"].append(outputs)
-    columns["page_starts"].append(len(columns["pages"]))
-    columns["pages"] += segment.pages
-    columns["output_rows"] += range(first_row + segment.rows - outputs, first_row + segment.rows)
     columns["token_ids"] += [*segment.token_ids, *tree.token_ids]
-    columns["positions"] += [*before_root, *(root + mask.bit_count() - 1 for mask in masks)]
-    columns["tree_starts"] += [*before_root, *[root] * len(masks)]
-    columns["ancestors"] += [1] * len(before_root) + masks
+    columns["positions"] += [*before_root, *node_positions]
     columns["slots"] += [
         segment.pages[entry // PAGE_TOKENS] * PAGE_TOKENS + entry % PAGE_TOKENS
-        for entry in range(segment.start, segment.start + segment.rows)
+        for entry in range(segment.start, segment.start + rows)
     ]
+    columns["tree_starts"] += [*before_root, *[root] * len(masks)]
+    columns["ancestors"] += [1] * len(before_root) + masks
+    columns["page_starts"] += [len(columns["pages"])] * rows
+    columns["pages"] += segment.pages
 
+    columns["row_starts"].append(first_row)
+    columns["row_counts"].append(rows)
+    columns["output_starts"].append(len(columns["output_rows"]))
+    columns["output_counts"].append(outputs)
+    columns["forced_depths"].append(segment.forced_depth)
 
-def _tensor(values: Sequence[float], dtype: type[np.generic]) -> torch.Tensor:
-    return torch.from_numpy(np.array(values, dtype))
+    columns["output_rows"] += range(first_row + rows - outputs, first_row + rows)
+    columns["temperatures"] += [options.temperature] * outputs
+    columns["top_ks"] += [options.top_k] * outputs
+    columns["top_ps"] += [options.top_p] * outputs
+    columns["seeds"] += [options.seed] * outputs
+    columns["pick_positions"] += [position + 1 for position in node_positions[:outputs]]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import huggingface_hub
 import torch
@@ -35,6 +36,10 @@ def reading(what: str) -> Iterator[None]:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"cannot read {what}: {cause}") from error
+
+
+class Weights(Protocol):
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
 
 class Checkpoint:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from draftwire.errors import StartupError
 from draftwire_engine.options import EngineOptions
@@ -15,6 +16,9 @@ logger = logging.getLogger(__name__)
 # Leaves room for the other worker, which often shares the machine.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
 _MAX_USEFUL_CONTEXTS = 64
+# Kept out of a GPU's share: the CUDA context, a pass's activations, and the graphs' logits.
+_GPU_RESERVE_BYTES = 1 << 30
+_GPU_RESERVE_LOGIT_ROWS = 2048
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
@@ -27,7 +31,26 @@ class KvPlan:
     max_model_len: int
 
 
-def free_host_memory() -> int:
+@dataclass(frozen=True)
+class Memory:
+    free: int  # Bytes for the weights and the KV cache.
+    kv_share: float  # Of what the weights leave.
+    where: str = "is free"
+
+
+def usable_memory(options: EngineOptions, device: torch.device, vocab_size: int) -> Memory:
+    if device.type != "cuda":
+        return Memory(_free_host_memory(), _KV_SHARE_OF_FREE_MEMORY)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = min(free, int(total * options.gpu_memory_utilization))
+    reserve = _GPU_RESERVE_BYTES + _GPU_RESERVE_LOGIT_ROWS * vocab_size * torch.float32.itemsize
+    where = (
+        f"is free on {device} within --gpu-memory-utilization {options.gpu_memory_utilization:g}"
+    )
+    return Memory(max(allowed - reserve, 0), 1.0, where)
+
+
+def _free_host_memory() -> int:
     """In a container the machine's free memory can be far above what this process may use."""
     free = int(psutil.virtual_memory().available)
     for path in _CGROUP_LIMITS:
@@ -37,7 +60,12 @@ def free_host_memory() -> int:
 
 
 def plan_kv(
-    options: EngineOptions, *, free: int, weight_bytes: int, token_bytes: int, max_positions: int
+    options: EngineOptions,
+    memory: Memory,
+    *,
+    weight_bytes: int,
+    token_bytes: int,
+    max_positions: int,
 ) -> KvPlan:
     length = options.max_model_len or max_positions
     if length > max_positions:
@@ -47,13 +75,13 @@ def plan_kv(
     context_bytes = pages_for(length) * page_bytes
     kv_bytes = options.kv_cache_memory_bytes
     if kv_bytes is None:
-        share = int((free - weight_bytes) * _KV_SHARE_OF_FREE_MEMORY)
+        share = int((memory.free - weight_bytes) * memory.kv_share)
         least = context_bytes if options.max_model_len else page_bytes
         kv_bytes = max(least, min(share, _MAX_USEFUL_CONTEXTS * context_bytes))
-    if weight_bytes + kv_bytes > free:
+    if weight_bytes + kv_bytes > memory.free:
         raise StartupError(
             f"not enough memory: the weights need {_size(weight_bytes)} and the KV cache "
-            f"{_size(kv_bytes)}, but {_size(free)} is free"
+            f"{_size(kv_bytes)}, but only {_size(memory.free)} {memory.where}"
         )
 
     pages = kv_bytes // page_bytes

@@ -3,14 +3,21 @@
 from dataclasses import dataclass
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-KERNELS = ("auto", "avx512", "avx2", "portable", "reference")
+KERNELS = ("auto", "triton", "avx512", "avx2", "portable", "reference")
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    device: str = "auto"
     dtype: str = "auto"
     kernels: str = "auto"
+    exact: bool = True
+    load_format: str = "auto"
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+    max_cudagraph_capture_size: int = 256  # In rows.
     # A draft cannot change the text, so its "auto" dtype may give up precision for speed.
     is_draft: bool = False

@@ -1,6 +1,7 @@
 """Paged KV: the tensors, and who holds which pages."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -54,6 +55,15 @@ class PagePool:
 
     def pages_of(self, owner: Hashable) -> list[int]:
         return self._owned[owner]
+
+    @contextmanager
+    def borrowed(self, tokens: int) -> Iterator[list[int]]:
+        """Pages for a pass at start, when all are free."""
+        self.reserve(self, tokens)
+        try:
+            yield self.pages_of(self)
+        finally:
+            self.release(self)
 
     def release(self, owner: Hashable) -> None:
         self._free.extend(reversed(self._owned.pop(owner, [])))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2
+from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.generation import Generation
 from draftwire_gateway.link import Mismatch, WorkerLink
-from draftwire_gateway.policy import Fallback
 from draftwire_gateway.scheduler import Turn
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
@@ -108,11 +108,17 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
             if held < end:
                 self._held[generation.sequence_id] = end
                 update = generation.update(held, end, trace.propose_parent(turn))
-                budget = 0 if turn.fallback else turn.node_budget
-                asked.append((turn, draft_pb2.ProposeItem(update=update, node_budget=budget)))
+                item = draft_pb2.ProposeItem(
+                    update=update,
+                    node_budget=turn.node_budget,
+                    chain=self._target.simulated_acceptance > 0,
+                )
+                asked.append((turn, item))
         return asked
 
     def _take(self, turns: dict[int, Turn], response: draft_pb2.ProposeResponse) -> None:
+        for each in turns.values():
+            each.draft_seconds = response.timings.compute_seconds
         for outcome in response.outcomes:
             turn = turns.get(outcome.sequence_id)
             if turn and outcome.status != common_pb2.ITEM_STATUS_OK:
@@ -120,7 +126,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
                 _fall_back([turn], _FALLBACK_BY_STATUS.get(outcome.status, Fallback.DRAFT_ERROR))
         for proposal in response.proposals:
             turn = turns.get(proposal.sequence_id)
-            if turn and not turn.fallback and proposal.length == turn.end:
+            if turn and proposal.length == turn.end:
                 try:
                     tree = TokenTree.from_proto(proposal.tree)
                 except ValueError:
@@ -134,4 +140,4 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
 def _fall_back(turns: Sequence[Turn], reason: Fallback) -> None:
     for turn in turns:
         if turn.node_budget:
-            turn.tree, turn.fallback = TokenTree(), turn.fallback or reason
+            turn.node_budget, turn.tree, turn.fallback = 0, TokenTree(), reason

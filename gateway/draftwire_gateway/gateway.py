@@ -58,6 +58,11 @@ class Gateway:
         if target.model is None:
             raise StartupError(target.refusal)
 
+        if simulated := target.model.info.simulated_acceptance:
+            logger.warning(
+                "the target simulates %g tokens a round; its text is not real", simulated
+            )
+
         draft = None
         if options.draft_address:
             draft = DraftLink(options.draft_address, target.model.info, options.draft_timeout)
@@ -81,6 +86,7 @@ class Gateway:
             has_chat_template=self._model.codec.has_chat_template,
             drafter=self.draft.info.drafter if self.draft and self.draft.stream else "",
             kernels=target.kernels,
+            simulated_acceptance=target.simulated_acceptance,
             running_requests=len(self.rounds.scheduler.running),
             waiting_requests=len(self.rounds.scheduler.waiting),
         )
@@ -101,6 +107,7 @@ class Gateway:
                 prompt_token_ids=request.prompt,
                 numerics_id=self._model.info.numerics_id,
                 exact=self._model.info.exact,
+                simulated_acceptance=self._model.info.simulated_acceptance,
             )
             event: gateway_pb2.GenerateResponse | RequestError
             event = gateway_pb2.GenerateResponse(start=start)

@@ -7,7 +7,7 @@ from opentelemetry.trace import Span
 from draftwire.v1 import common_pb2, gateway_pb2, target_pb2
 from draftwire_gateway.answer import Answer
 from draftwire_gateway.errors import RequestError
-from draftwire_gateway.policy import Fallback
+from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.requests import Request
 
 
@@ -50,6 +50,10 @@ class Generation:
             traceparent=traceparent,
         )
 
+    def count_time(self, draft_seconds: float, verify_seconds: float) -> None:
+        self._counts.draft_seconds += draft_seconds
+        self._counts.verify_seconds += verify_seconds
+
     def commit(
         self, result: target_pb2.VerifyResult, proposed: int, fallback: Fallback | None
     ) -> None:
@@ -60,6 +64,7 @@ class Generation:
         counts.proposed_draft_tokens += proposed
         counts.accepted_draft_tokens += len(result.path)
         counts.emitted_draft_tokens += chunk.drafted_tokens
+        counts.graph_rounds += result.can_run_cuda_graph
         if fallback:
             counts.fallback_rounds[fallback.value] += 1
         self.events.put_nowait(gateway_pb2.GenerateResponse(chunk=chunk))

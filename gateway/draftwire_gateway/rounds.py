@@ -8,9 +8,10 @@ from draftwire.tracing import Tracing
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_gateway.draft_link import DraftLink
 from draftwire_gateway.errors import TargetFailure, Unavailable
+from draftwire_gateway.fallback import FallbackLog
 from draftwire_gateway.generation import Generation
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.policy import Fallback, Policy
+from draftwire_gateway.policy import Policy
 from draftwire_gateway.scheduler import Scheduler, Turn
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream
@@ -32,9 +33,8 @@ class Rounds:
         tracing: Tracing,
     ) -> None:
         self.scheduler = Scheduler(options.max_num_seqs, limits.max_pass_rows)
-        self._policy = Policy(
-            options.num_speculative_tokens, limits.cheap_rows, limits.max_pass_rows
-        )
+        self._policy = Policy.for_target(limits, options.num_speculative_tokens)
+        self._fallback_log = FallbackLog()
         self._target = target
         self._draft = None if options.num_speculative_tokens == 0 else draft
         self._target_timeout = options.target_timeout
@@ -78,26 +78,29 @@ class Rounds:
         if self._draft:
             drafting = self._give_budgets(turns)
             await self._draft.propose(drafting, self._target.seconds_per_row, trace)
+            self._fallback_log.note(turn.fallback for turn in turns)
         hop = await self._target.verify(stream, turns, trace)
         asyncio.get_running_loop().call_later(_SPAN_DELAY_SECONDS, trace.record, turns, hop)
         if hop.response:
             results = hop.response.results
             for turn, result in zip(turns, results, strict=True):
-                _commit(turn, result)
+                _commit(turn, result, hop.response.timings.compute_seconds)
             if any(each.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM for each in results):
                 await self._make_room()
 
     def _give_budgets(self, turns: list[Turn]) -> list[Turn]:
         """Returns the turns that the drafter should hear of."""
+        graphs = self._target.graphs.verify
         decoding = [turn for turn in turns if turn.is_decoding]
-        rows = sum(turn.end - turn.start for turn in turns)
-        budget = self._policy.node_budget(len(decoding), rows)
+        prompt_rows = sum(turn.end - turn.start for turn in turns) - len(decoding)
+        budget = self._policy.budget(len(decoding), prompt_rows, graphs)
         for turn in decoding:
             # The bonus token comes free, so the last token is never drafted.
-            turn.node_budget = min(budget, turn.generation.tokens_left - 1)
-            turn.fallback = None if budget else Fallback.BATCH_FULL
+            useful_nodes = turn.generation.tokens_left - 1
+            turn.node_budget = min(budget.nodes, useful_nodes)
+            turn.fallback = budget.fallback if budget.nodes < useful_nodes else None
         # Prompts go to the drafter too, unless the batch will be too full to draft for them.
-        will_draft = self._policy.node_budget(len(turns), len(turns)) > 0
+        will_draft = self._policy.budget(len(turns), 0, graphs).nodes > 0
         return [turn for turn in turns if turn.node_budget or (will_draft and not turn.is_decoding)]
 
     async def _make_room(self) -> None:
@@ -128,7 +131,7 @@ class Rounds:
         await self._release(self.scheduler.retire())
 
 
-def _commit(turn: Turn, result: target_pb2.VerifyResult) -> None:
+def _commit(turn: Turn, result: target_pb2.VerifyResult, verify_seconds: float) -> None:
     generation, outcome = turn.generation, result.outcome
     generation.target_held = outcome.held
     if generation.done:
@@ -136,4 +139,6 @@ def _commit(turn: Turn, result: target_pb2.VerifyResult) -> None:
     if outcome.status in (common_pb2.ITEM_STATUS_INVALID, common_pb2.ITEM_STATUS_FAILED):
         generation.fail(TargetFailure(f"the target could not run the request: {outcome.detail}"))
     elif result.token_ids:
+        if generation.emitted:
+            generation.count_time(turn.draft_seconds, verify_seconds)
         generation.commit(result, len(turn.tree), turn.fallback)

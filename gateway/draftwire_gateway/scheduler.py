@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from draftwire.tree import TokenTree
+from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.generation import Generation
-from draftwire_gateway.policy import Fallback
 
 # Kept free for each running request, so that admitting one does not soon preempt another.
 _KV_HEADROOM_TOKENS = 32
@@ -24,11 +24,12 @@ class Turn:
     node_budget: int = 0
     tree: TokenTree = field(default_factory=TokenTree)
     fallback: Fallback | None = None
+    draft_seconds: float = 0.0
 
     @property
     def is_decoding(self) -> bool:
         """The prompt's own pass carries no tree, which would only delay the first token."""
-        return self.yields_tokens and self.generation.emitted > 0
+        return self.yields_tokens and self.end - self.start == 1 and self.generation.emitted > 0
 
 
 class Scheduler:

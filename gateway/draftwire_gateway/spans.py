@@ -62,9 +62,13 @@ class RoundTrace:
         parent = self._tracing.record(
             "round", request, self._started_ns, verify_hop.ended_ns, attributes
         )
+        verified = {
+            "draftwire.verified_nodes": result.verified_nodes,
+            "draftwire.can_run_cuda_graph": result.can_run_cuda_graph,
+        }
         for name, hop, counts in (
             ("propose", self.propose_hop, {**proposed, "draftwire.node_budget": turn.node_budget}),
-            ("verify", verify_hop, {**accepted, "draftwire.verified_nodes": result.verified_nodes}),
+            ("verify", verify_hop, accepted | verified),
         ):
             span_id = self._span_ids.get((name, turn.generation.sequence_id))
             if hop and span_id:

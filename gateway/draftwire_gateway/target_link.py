@@ -12,7 +12,13 @@ from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
 
 # A target that comes back must agree on these, or running requests would change their text.
-_IDENTITY = ("numerics_id", "tokenizer_fingerprint", "max_model_len", "max_pass_rows")
+_IDENTITY = (
+    "numerics_id",
+    "tokenizer_fingerprint",
+    "max_model_len",
+    "max_pass_rows",
+    "simulated_acceptance",
+)
 
 
 class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
@@ -23,6 +29,7 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         self._stub = target_pb2_grpc.TargetServiceStub(self._channel)
         self.model: ServedModel | None = None
         self.free_kv_tokens = 0
+        self.graphs = target_pb2.Graphs()
         self.seconds_per_row = 0.0  # In the latest pass.
 
     async def _connect(self) -> BatchStream[target_pb2.VerifyResponse]:
@@ -35,6 +42,7 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
             if (now := getattr(info, name)) != (before := getattr(self.model.info, name)):
                 raise Mismatch(f"its {name} changed from {before} to {now}; restart the gateway")
         self.free_kv_tokens, self.seconds_per_row = info.load.free_kv_tokens, info.step_seconds
+        self.graphs = info.graphs
         return BatchStream(self._stub.Verify)
 
     async def verify(
@@ -64,6 +72,8 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         hop = await stream.send(request)
         if response := hop.response:
             self.free_kv_tokens = response.load.free_kv_tokens
+            if response.HasField("graphs"):
+                self.graphs = response.graphs
             if response.rows:
                 self.seconds_per_row = response.timings.compute_seconds / response.rows
         return hop

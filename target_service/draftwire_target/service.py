@@ -12,11 +12,10 @@ from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
+from draftwire_target.simulation import SimulatedAcceptance
 from draftwire_target.worker import TargetWorker
 
 _PIECE_BYTES = 1 << 20
-# On a CPU larger passes prefill no faster, and hold other requests up for longer.
-_DEFAULT_PASS_ROWS = 144
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +24,7 @@ class TargetOptions:
     engine: EngineOptions
     served_model_name: str | None = None
     max_num_batched_tokens: int | None = None
+    simulate_acceptance: float | None = None
 
 
 class TargetServicer(target_pb2_grpc.TargetServiceServicer):
@@ -37,26 +37,34 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
     def _load(self) -> TargetWorker:
         checkpoint = Checkpoint(self._options.model)
         engine = Engine(checkpoint, self._options.engine)
-        worker = TargetWorker(engine, self._options.max_num_batched_tokens or _DEFAULT_PASS_ROWS)
+        simulated = self._options.simulate_acceptance
+        worker = TargetWorker(
+            engine,
+            self._options.max_num_batched_tokens or engine.ops.default_pass_rows,
+            SimulatedAcceptance(simulated) if simulated else None,
+        )
         tokenizer = load_tokenizer(checkpoint)
         self._text_config = read_text_config(checkpoint, tokenizer).SerializeToString()
         self._info = target_pb2.TargetServiceInfoResponse(
             model=self._options.served_model_name or self._options.model,
             numerics_id=engine.numerics_id,
-            exact=engine.ops.exact,
+            exact=engine.ops.exact and not simulated,
+            simulated_acceptance=simulated,
             tokenizer_fingerprint=fingerprint(tokenizer),
             vocab_size=engine.config.vocab_size,
             max_model_len=engine.max_model_len,
             max_pass_rows=worker.max_pass_rows,
             cheap_rows=engine.ops.cheap_rows,
-            step_seconds=engine.warm_up(),
+            step_seconds=worker.verifier.time_plain_step(),
             kernels=engine.ops.name,
         )
         return worker
 
     async def Info(self, request: object, context: object) -> target_pb2.TargetServiceInfoResponse:
         worker = await self.host.worker()
-        info = target_pb2.TargetServiceInfoResponse(load=worker.load())
+        info = target_pb2.TargetServiceInfoResponse(
+            load=worker.load(), graphs=worker.verifier.graph_status()
+        )
         info.MergeFrom(self._info)
         return info
 

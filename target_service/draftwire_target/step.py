@@ -1,36 +1,124 @@
 """The verify step: one pass over every tree and prompt chunk, then sampling and acceptance."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
+from functools import partial
 
-from torch import Tensor, split
+import torch
+from torch import Tensor
 
-from draftwire.tree import nodes_in
-from draftwire_engine.batch import Segment, build_batch
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import TokenTree, nodes_in
+from draftwire.v1 import target_pb2
+from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.engine import Engine
+from draftwire_engine.graphs import Bucket, Graphs
+from draftwire_engine.warm_up import warm_up
+
+_SMALL_BUCKETS = (1, 2, 4, 8, 16, 32, 48)
+_LARGE_BUCKET_STEP = 32
+# Empty segments still launch programs, so a verify graph does not allow one for every row.
+_MAX_VERIFY_SEGMENTS = 64
+
+
+class Step(Enum):
+    PLAIN = "plain"  # No segment has draft nodes.
+    VERIFY = "verify"
 
 
 @dataclass(frozen=True)
 class Verdict:
     path: list[int]  # The accepted draft nodes.
     token_ids: list[int]  # Their tokens, then the bonus token. Empty for a prompt chunk.
-    logits: Tensor  # [1 + draft nodes, vocab], or no rows for a prompt chunk.
+    logits: Tensor  # [1 + draft nodes, vocab], or no rows. Valid until the next pass.
+    on_graph: bool
 
 
-def verify(engine: Engine, segments: Sequence[Segment]) -> list[Verdict]:
-    batch = build_batch(segments)
+def run_step(engine: Engine, step: Step, batch: Batch) -> tuple[Tensor, Tensor]:
+    """What a graph holds: it never reads a tensor on the host.
+
+    Returns the logits, and each segment's path followed by each output's pick.
+    """
     logits = engine.logits(batch)
     picks = engine.ops.top_tokens(logits, batch.sampling, 1)[0].flatten()
-    paths = engine.ops.accept(batch, picks)
-    engine.ops.keep_paths(batch, paths, engine.cache)
+    if step is Step.PLAIN:
+        paths = batch.output_counts  # 1 is also the mask of the root alone.
+    else:
+        paths = engine.ops.accept(batch, picks)
+        engine.ops.keep_paths(batch, paths, engine.cache)
+    return logits, torch.cat([paths, picks])
 
-    counts = batch.output_counts.tolist()
-    return [
-        _verdict(*each)
-        for each in zip(paths.tolist(), split(picks, counts), split(logits, counts), strict=True)
+
+class Verifier:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        warm_up(engine, top_tokens=1)
+        buckets = _buckets(engine.options.max_cudagraph_capture_size)
+        self.graphs = Graphs(engine, buckets, partial(run_step, engine))
+
+    def verify(self, segments: Sequence[Segment]) -> list[Verdict]:
+        if self._bucket(segments):
+            return self._run(segments)
+        decoding = [each for each in segments if _is_decoding(each)]
+        if not self._bucket(decoding):
+            return self._run(segments)
+        # The prompt chunks are what did not fit, so they take an eager pass of their own.
+        decoded = iter(self._run(decoding))
+        prefilled = iter(self._run([each for each in segments if not _is_decoding(each)]))
+        return [next(decoded if _is_decoding(each) else prefilled) for each in segments]
+
+    def graph_status(self) -> target_pb2.Graphs:
+        status = target_pb2.Graphs()
+        for step, shape in self.graphs.shapes():
+            (status.plain if step is Step.PLAIN else status.verify).append(shape)
+        return status
+
+    def time_plain_step(self) -> float:
+        with self._engine.pool.borrowed(1) as pages:
+            started = time.perf_counter()
+            self.verify([Segment(pages, 0, [0], TokenTree(), SamplingOptions())])
+            return time.perf_counter() - started
+
+    def _bucket(self, segments: Sequence[Segment]) -> Bucket[Step] | None:
+        step = _step_for(segments)
+        return self.graphs.fitting(step, segments) or self.graphs.fitting(Step.VERIFY, segments)
+
+    def _run(self, segments: Sequence[Segment]) -> list[Verdict]:
+        if bucket := self._bucket(segments):
+            logits, decisions = self.graphs.replay(bucket, segments)
+        else:
+            batch = build_batch(segments, self._engine.device)
+            logits, decisions = run_step(self._engine, _step_for(segments), batch)
+
+        values = decisions.tolist()  # The round's one copy to the host.
+        picks = values[bucket.segments if bucket else len(segments) :]
+        verdicts, first = [], 0
+        for segment, path in zip(segments, values, strict=False):
+            nodes, tree = nodes_in(path), segment.tree or TokenTree()
+            token_ids = [tree.token_ids[node - 1] for node in nodes[1:]]
+            token_ids += [picks[first + leaf] for leaf in nodes[-1:]]
+            rows = logits[first : first + segment.outputs]
+            verdicts.append(Verdict(nodes[1:], token_ids, rows, on_graph=bucket is not None))
+            first += segment.outputs
+        return verdicts
+
+
+def _is_decoding(segment: Segment) -> bool:
+    return segment.tree is not None and len(segment.token_ids) == 1
+
+
+def _step_for(segments: Sequence[Segment]) -> Step:
+    return Step.VERIFY if any(each.tree for each in segments) else Step.PLAIN
+
+
+def _buckets(most_rows: int) -> list[Bucket[Step]]:
+    large = range(2 * _LARGE_BUCKET_STEP, most_rows, _LARGE_BUCKET_STEP)
+    sizes = [rows for rows in (*_SMALL_BUCKETS, *large) if rows < most_rows] + [most_rows]
+    plain = [Bucket(Step.PLAIN, rows, rows, rows) for rows in sizes]
+    return plain + [
+        Bucket(Step.VERIFY, rows, min(rows, _MAX_VERIFY_SEGMENTS), rows)
+        for rows in sizes
+        if rows > 1
     ]
-
-
-def _verdict(path: int, picks: Tensor, logits: Tensor) -> Verdict:
-    nodes, tokens = nodes_in(path), picks.tolist()
-    return Verdict(nodes[1:], [tokens[node] for node in nodes], logits)

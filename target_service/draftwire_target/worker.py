@@ -1,14 +1,16 @@
 """Forms each pass from the items that a gateway sends, and owns their KV."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from draftwire.ledger import Ledger, Refusal, SequenceKey, Update
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
+from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
-from draftwire_target.step import Verdict, verify
+from draftwire_target.simulation import SimulatedAcceptance
+from draftwire_target.step import Verdict, Verifier
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +26,12 @@ class _Admitted:
 
 
 class TargetWorker:
-    def __init__(self, engine: Engine, max_pass_rows: int) -> None:
+    def __init__(
+        self, engine: Engine, max_pass_rows: int, simulation: SimulatedAcceptance | None
+    ) -> None:
         self.engine = engine
+        self.verifier = Verifier(engine)
+        self._simulation = simulation
         self.max_pass_rows = max_pass_rows
         self.ledger = Ledger(engine.max_model_len, engine.pool.release)
 
@@ -52,6 +58,10 @@ class TargetWorker:
                 response.rows += segment.rows
         if admitted:
             self._run_pass(admitted)
+        elif not request.items:
+            if not len(self.ledger):
+                self.verifier.graphs.retry_captures()
+            response.graphs.CopyFrom(self.verifier.graph_status())
         response.load.CopyFrom(self.load())
         return response
 
@@ -88,10 +98,15 @@ class TargetWorker:
         return tree
 
     def _run_pass(self, admitted: list[_Admitted]) -> None:
+        segments = [each.segment for each in admitted]
+        if self._simulation and any(each.tree for each in segments):
+            depth = self._simulation.draw_depth()
+            segments = [replace(each, forced_depth=depth) for each in segments]
         try:
-            verdicts = verify(self.engine, [each.segment for each in admitted])
+            verdicts = self.verifier.verify(segments)
         except Exception as error:
             logger.exception("a verify step failed")
+            synchronize(self.engine.device)
             for each in admitted:
                 outcome = self.ledger.refuse(each.update.key, Refusal.failed(error))
                 each.result.outcome.CopyFrom(outcome)
@@ -107,6 +122,7 @@ class TargetWorker:
         result.token_ids.extend(verdict.token_ids)
         result.path.extend(verdict.path)
         result.verified_nodes = len(item.segment.tree or ())
+        result.can_run_cuda_graph = verdict.on_graph
         if item.top_logits:
             logits, token_ids = verdict.logits.topk(item.top_logits)
             for node_ids, node_logits in zip(token_ids.tolist(), logits.tolist(), strict=True):

@@ -30,7 +30,7 @@ def test_run_prints_the_answer_alone_on_stdout(plain, tiny, tiny_draft):
 
 def test_on_a_terminal_run_chats_and_colours_drafted_tokens(plain, tiny):
     ours, theirs = pty.openpty()
-    command = [DRAFTWIRE, "run", tiny, "--draft", tiny, "--max-tokens=20", "--show-drafted"]
+    command = [*DRAFTWIRE, "run", tiny, "--draft", tiny, "--max-tokens=20", "--show-drafted"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL) as run:
         os.write(ours, b"fox\n\ndog\n\x04")
         assert run.wait(120) == 0

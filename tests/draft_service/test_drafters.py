@@ -10,7 +10,7 @@ from draftwire_draft.drafters import load_drafter
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_engine.batch import build_batch
 from draftwire_engine.options import EngineOptions
-from tests.support.engines import GREEDY, load, segment
+from tests.support.engines import CPU, GREEDY, load, segment
 
 
 def job(token_ids, budget, *, start=0, sequence=1, sampling=GREEDY):
@@ -69,7 +69,7 @@ def test_each_node_has_the_chance_that_a_fresh_pass_gives_it(model, tiny, sampli
         masks, chances = tree.ancestor_masks(), (1, *tree.chances)
         for token, parent, chance in zip(tree.token_ids, tree.parents, tree.chances, strict=True):
             path = [tree.token_ids[node - 1] for node in nodes_in(masks[parent])[1:]]
-            batch = build_batch([segment(engine, 0, 0, prompt + path, sampling=sampling)])
+            batch = build_batch([segment(engine, 0, 0, prompt + path, sampling=sampling)], CPU)
             ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, 8)
             share = growth.chances_from(scores)[0, ids[0].tolist().index(token)]
             assert chance == pytest.approx(chances[parent] * float(share), rel=1e-4)
@@ -82,7 +82,7 @@ def test_a_sure_model_grows_a_chain_and_wastes_no_node_on_truncated_tokens(model
 
 def test_release_returns_every_page(model):
     propose(model, job([1] * 40, 8), job([2] * 70, 0, sequence=2))
-    assert model.load().free_kv_tokens < model.load().total_kv_tokens
+    assert model.resources().load.free_kv_tokens < model.resources().load.total_kv_tokens
     for sequence in (1, 2):
         model.release(SequenceKey(0, sequence))
-    assert model.load().free_kv_tokens == model.load().total_kv_tokens
+    assert model.resources().load.free_kv_tokens == model.resources().load.total_kv_tokens

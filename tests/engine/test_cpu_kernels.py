@@ -13,7 +13,8 @@ from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import LayerCache
 from draftwire_engine.rotary import rotary_frequencies, rotary_table
-from tests.support.engines import GREEDY, PLAIN, random_tree
+from tests.support.engines import CPU, GREEDY, PLAIN
+from tests.support.kernel_cases import ragged_segments, sampling_cases, sampling_of
 
 reference = ReferenceOps()
 
@@ -64,22 +65,11 @@ def test_gated_silu(ops, scale):
     assert_close(ops.gated_silu(x), reference.gated_silu(x), atol=1e-20, rtol=2e-6)
 
 
-def ragged_batch(rng):
-    pages = list(range(40))
-    rng.shuffle(pages)
-    shapes = [(0, 1, 0), (31, 1, 5), (27, 6, 62), (0, 70, None), (95, 2, 9), (64, 1, 0)]
-    segments = []
-    for index, (start, committed, nodes) in enumerate(shapes):
-        tree = None if nodes is None else random_tree(rng, nodes, 10)
-        segments.append(Segment(pages[index * 6 :][:6], start, [1] * committed, tree, GREEDY))
-    return build_batch(segments)
-
-
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"), [(2, 2, 64), (9, 3, 64), (8, 1, 128), (2, 1, 10), (4, 2, 80)]
 )
 def test_rotary_store_and_tree_attention(ops, heads, kv_heads, head_dim):
-    batch = ragged_batch(random.Random(head_dim))
+    batch = build_batch(ragged_segments(random.Random(head_dim)), CPU)
     config = SimpleNamespace(layers=1, kv_heads=kv_heads, head_dim=head_dim)
     [ours] = ops.new_cache(config, 40).layers
     ours.keys.copy_(torch.randn(ours.keys.shape))
@@ -100,32 +90,15 @@ def test_rotary_store_and_tree_attention(ops, heads, kv_heads, head_dim):
 
 def test_kv_beyond_f16_saturates(ops):
     [cache] = ops.new_cache(SimpleNamespace(layers=1, kv_heads=1, head_dim=2), 1).layers
-    batch = build_batch([Segment([0], 0, [1], PLAIN, GREEDY)])
+    batch = build_batch([Segment([0], 0, [1], PLAIN, GREEDY)], CPU)
     qkv = torch.tensor([[0, 0, 0, 0, 1e9, -1e9]])
     ops.rotate_and_store(qkv, torch.tensor([[1.0, 0.0]]), batch, cache)
     assert cache.values[0, 0, 0].tolist() == [65504, -65504]
 
 
-def sampling_of(options):
-    segments = [Segment([0] * 9, i, [1], PLAIN, each) for i, each in enumerate(options)]
-    return build_batch(segments).sampling
-
-
 @pytest.mark.parametrize("rounded", [False, True], ids=["distinct", "ties"])
 def test_top_tokens(rounded):
-    rng = random.Random(0)
-    options = [
-        SamplingOptions(
-            rng.choice([0, 1e-3, 0.7, 1, 5]),
-            rng.choice([0, 0, 1, 3, 50, 1003, 2**32 - 1]),
-            rng.choice([1, 1, 1e-9, 0.5, 0.95]),
-            rng.getrandbits(64),
-        )
-        for _ in range(250)
-    ]
-    torch.manual_seed(0)
-    logits = torch.randn(250, 1003) * 3 - 5
-    logits = logits.round() if rounded else logits
+    logits, options = sampling_cases(250, 1003, rounded=rounded)
     token_ids, scores = CpuOps().top_tokens(logits, sampling_of(options), 4)
     expected_ids, expected_scores = reference.top_tokens(logits, sampling_of(options), 4)
     assert_close(scores, expected_scores)

@@ -69,7 +69,7 @@ def test_any_kept_path_continues_as_plain_steps_would(engine):
     rng = random.Random(0)
     prompt, tree = tokens(rng, 28), random_tree(rng, 20, 300)
     for mask in tree.ancestor_masks():
-        batch = build_batch([segment(engine, 0, 0, prompt, tree)])
+        batch = build_batch([segment(engine, 0, 0, prompt, tree)], engine.device)
         engine.logits(batch)
         engine.ops.keep_paths(batch, torch.tensor([mask]), engine.cache)
         kept = prompt + [tree.token_ids[node - 1] for node in nodes_in(mask)[1:]]

@@ -7,7 +7,7 @@ import pytest
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.memory import KvPlan, plan_kv
+from draftwire_engine.memory import KvPlan, Memory, plan_kv
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import read_text_config
 from tests.support.engines import load
@@ -78,7 +78,7 @@ def test_sampling_defaults_and_end_tokens_come_from_the_generation_config(copy):
 
 def plan(free, **options):
     sizes = {"weight_bytes": 1000, "token_bytes": 1, "max_positions": 320}
-    return plan_kv(EngineOptions(**options), free=free, **sizes)
+    return plan_kv(EngineOptions(**options), Memory(free, 0.4), **sizes)
 
 
 def test_kv_takes_a_share_of_free_memory_and_limits_the_context_only_if_it_may():

@@ -7,7 +7,7 @@ from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference_sampling import philox
 from tests.support.distributions import assert_fits, transformers_distribution
-from tests.support.engines import PLAIN
+from tests.support.engines import CPU, PLAIN
 
 
 def test_philox_gives_the_published_known_answer():
@@ -23,7 +23,7 @@ def draw(logits, options, seeds, positions):
         for seed, position in zip(seeds, positions, strict=True)
     ]
     rows = logits.expand(len(segments), -1).contiguous()
-    return CpuOps().top_tokens(rows, build_batch(segments).sampling, 1)[0].flatten()
+    return CpuOps().top_tokens(rows, build_batch(segments, CPU).sampling, 1)[0].flatten()
 
 
 @pytest.mark.parametrize(

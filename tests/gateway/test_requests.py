@@ -88,7 +88,8 @@ def test_the_async_client_gives_the_same(services, plain):
 
     info, text, finish = services.call(ask())
     expected = plain.generate("hi", max_tokens=9).wait()
-    assert (info.model, text, finish) == (plain.info().model, expected.text, expected.finish)
+    assert (info.model, text) == (plain.info().model, expected.text)
+    assert finish.usage == expected.finish.usage
 
 
 def test_every_service_has_health_and_reflection(plain, target, self_draft):

@@ -1,8 +1,5 @@
 from types import SimpleNamespace
 
-import pytest
-
-from draftwire_gateway.policy import Policy
 from draftwire_gateway.scheduler import Scheduler
 
 
@@ -39,20 +36,3 @@ def test_the_youngest_is_preempted_and_is_the_first_to_return():
     preempted = scheduler.preempt_youngest()
     assert (len(preempted.tokens), preempted.target_held) == (3, 0)
     assert scheduler.waiting[0] is preempted
-
-
-@pytest.mark.parametrize(
-    ("fixed", "requests", "rows", "budget"),
-    [
-        (None, 1, 1, 5),
-        (None, 2, 2, 2),
-        (None, 4, 4, 0),
-        (None, 1, 40, 0),
-        (8, 4, 4, 8),
-        (8, 20, 20, 2),
-    ],
-)
-def test_the_policy_shares_out_the_cheap_rows_or_keeps_a_fixed_budget(
-    fixed, requests, rows, budget
-):
-    assert Policy(fixed, cheap_rows=6, max_rows=64).node_budget(requests, rows) == budget

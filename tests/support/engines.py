@@ -1,5 +1,7 @@
 """Drives an engine directly, without any service."""
 
+import torch
+
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment, build_batch
@@ -7,6 +9,7 @@ from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 
+CPU = torch.device("cpu")
 GREEDY = SamplingOptions()
 PLAIN = TokenTree()
 
@@ -21,7 +24,7 @@ def segment(engine, owner, start, token_ids, tree=PLAIN, sampling=GREEDY):
 
 
 def run(engine, *segments):
-    return engine.logits(build_batch(segments))
+    return engine.logits(build_batch(segments, engine.device))
 
 
 def step_by_step(engine, token_ids):

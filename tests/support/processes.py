@@ -12,7 +12,7 @@ import psutil
 from tests.support.services import eventually
 
 ROOT = Path(__file__).parents[2]
-DRAFTWIRE = str(Path(sys.executable).with_name("draftwire"))
+DRAFTWIRE = [sys.executable, "-m", "draftwire_cli"]
 
 
 def free_port():
@@ -22,7 +22,7 @@ def free_port():
 
 def draftwire(*arguments, env=None, **options):
     return subprocess.run(
-        [DRAFTWIRE, *map(str, arguments)],
+        [*DRAFTWIRE, *map(str, arguments)],
         capture_output=True,
         env=os.environ | (env or {}),
         timeout=200,
@@ -41,7 +41,9 @@ class Process(subprocess.Popen):
     def __init__(self, log, arguments, env):
         self._log = log
         with log.open("w") as stderr:
-            super().__init__([DRAFTWIRE, *map(str, arguments)], stderr=stderr, env=os.environ | env)
+            super().__init__(
+                [*DRAFTWIRE, *map(str, arguments)], stderr=stderr, env=os.environ | env
+            )
 
     @property
     def log(self):

@@ -78,11 +78,14 @@ class Services:
         self._running = []
         self._clients = []
 
-    def target(self, model, *, port=0, max_num_batched_tokens=None, **engine):
+    def target(
+        self, model, *, port=0, max_num_batched_tokens=None, simulate_acceptance=None, **engine
+    ):
         options = target_service.TargetOptions(
             model=model,
             engine=EngineOptions(**engine),
             max_num_batched_tokens=max_num_batched_tokens,
+            simulate_acceptance=simulate_acceptance,
         )
         return self._start(lambda: target_service.serving(options, HOST, port, Tracing("target")))
 

@@ -5,6 +5,7 @@ import shlex
 import yaml
 
 from draftwire import Client
+from draftwire_cli.main import main
 from tests.support.processes import ROOT, draftwire, free_port
 from tests.support.services import eventually
 
@@ -52,3 +53,15 @@ def test_the_image_copies_files_that_exist_and_everything_that_is_packaged():
     assert all((ROOT / source).exists() for source in sources)
     packaged = {"draftwire"} | {path.parent.name for path in ROOT.glob("*/draftwire_*")}
     assert packaged <= sources
+
+
+def test_the_gpu_file_gives_each_worker_a_device_of_its_own():
+    overrides = yaml.safe_load((ROOT / "docker-compose.gpu.yml").read_text())["services"]
+    assert overrides.keys() == {"target", "draft"}
+    devices = [
+        each["deploy"]["resources"]["reservations"]["devices"][0] for each in overrides.values()
+    ]
+    assert devices[0]["device_ids"] != devices[1]["device_ids"]
+    for name, service in overrides.items():
+        twins = {option.envvar for option in main.commands[name].params}
+        assert service["environment"].keys() <= twins

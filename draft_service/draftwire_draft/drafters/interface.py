@@ -6,13 +6,14 @@ from typing import Protocol
 
 from draftwire.ledger import SequenceKey, Update
 from draftwire.tree import TokenTree
-from draftwire.v1 import common_pb2
+from draftwire.v1 import draft_pb2
 
 
 @dataclass(frozen=True, slots=True)
 class DraftJob:
     update: Update
     node_budget: int  # Zero only advances the sequence.
+    chain: bool = False
 
 
 class Drafter(Protocol):
@@ -28,5 +29,5 @@ class Drafter(Protocol):
 
     def release(self, key: SequenceKey) -> None: ...
 
-    def load(self) -> common_pb2.WorkerLoad:
-        """The state of its KV, if it has any."""
+    def resources(self) -> draft_pb2.DraftServiceInfoResponse:
+        """The `load` of its KV and its `graphs`, if it has any."""

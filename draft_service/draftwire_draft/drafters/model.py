@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from draftwire.ledger import SequenceKey
-from draftwire.tree import TokenTree
-from draftwire.v1 import common_pb2
+from draftwire.tree import MAX_DRAFT_NODES, TokenTree
+from draftwire.v1 import draft_pb2
 from draftwire_draft.drafters.interface import DraftJob
-from draftwire_draft.growth import Growth, grow_trees
+from draftwire_draft.growth import CHILDREN, MAX_PASSES, Growth, grow_trees, read_trees
 from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
+from draftwire_engine.graphs import Bucket, Graphs
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer
+from draftwire_engine.warm_up import warm_up
+
+_GRAPH_SEQUENCES = (1, 2, 4, 8, 16, 32, 64)
 
 
 class ModelDrafter:
@@ -21,35 +27,62 @@ class ModelDrafter:
     def __init__(self, name: str, options: EngineOptions) -> None:
         checkpoint = Checkpoint(name)
         self._engine = Engine(checkpoint, replace(options, is_draft=True))
-        self._engine.warm_up()
         self.name = name
         self.tokenizer_fingerprint = fingerprint(load_tokenizer(checkpoint))
         self.max_model_len: int | None = self._engine.max_model_len
+        # Asking whether to go on would make a GPU wait at every level.
+        self._is_adaptive = self._engine.device.type == "cpu" and not self._engine.capture
+        warm_up(self._engine, top_tokens=CHILDREN)
+        buckets = _buckets(options.max_cudagraph_capture_size)
+        self._graphs = Graphs(self._engine, buckets, partial(grow_trees, self._engine))
 
     def reserve(self, job: DraftJob) -> bool:
-        scratch = Growth.for_budget(job.node_budget).cache_entries
+        scratch = self._growth(job).cache_entries
         return self._engine.pool.reserve(job.update.key, job.update.end + scratch)
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
-        if advancing := [self._segment(job) for job in jobs if not job.node_budget]:
-            self._engine.logits(build_batch(advancing))
-        trees: dict[SequenceKey, TokenTree] = {}
-        # Nearly always one group: budgets differ only where a request is about to end.
-        for budget in {job.node_budget for job in jobs} - {0}:
-            group = [job for job in jobs if job.node_budget == budget]
-            batch = build_batch([self._segment(job) for job in group])
-            grown = grow_trees(self._engine, batch, Growth.for_budget(budget))
-            trees.update(zip((job.update.key for job in group), grown, strict=True))
-        return [trees.get(job.update.key, TokenTree()) for job in jobs]
+        try:
+            trees = self._propose(jobs)
+        finally:
+            # Finds a lost device, and keeps a pass that returns nothing within its own round.
+            synchronize(self._engine.device)
+        return [trees.get(job.update.key, TokenTree()).prefix(job.node_budget) for job in jobs]
 
     def release(self, key: SequenceKey) -> None:
         self._engine.pool.release(key)
 
-    def load(self) -> common_pb2.WorkerLoad:
+    def resources(self) -> draft_pb2.DraftServiceInfoResponse:
         pool = self._engine.pool
-        return common_pb2.WorkerLoad(
-            free_kv_tokens=pool.free_tokens, total_kv_tokens=pool.total_tokens
+        return draft_pb2.DraftServiceInfoResponse(
+            load={"free_kv_tokens": pool.free_tokens, "total_kv_tokens": pool.total_tokens},
+            graphs=[shape for _, shape in self._graphs.shapes()],
         )
+
+    def _propose(self, jobs: Sequence[DraftJob]) -> dict[SequenceKey, TokenTree]:
+        if advancing := [self._segment(job) for job in jobs if not job.node_budget]:
+            self._engine.logits(build_batch(advancing, self._engine.device))
+        # Nearly always one group: budgets differ only where a request is about to end.
+        groups: dict[Growth, dict[SequenceKey, Segment]] = {}
+        for job in jobs:
+            if job.node_budget:
+                groups.setdefault(self._growth(job), {})[job.update.key] = self._segment(job)
+        return {
+            key: tree
+            for growth, group in groups.items()
+            for key, tree in zip(group, self._grow(growth, list(group.values())), strict=True)
+        }
+
+    def _grow(self, growth: Growth, segments: list[Segment]) -> list[TokenTree]:
+        if bucket := self._graphs.fitting(growth, segments):
+            return read_trees(self._graphs.replay(bucket, segments)[: len(segments)])
+        roots = build_batch(segments, self._engine.device)
+        stop_early = self._is_adaptive and growth.children > 1
+        return read_trees(grow_trees(self._engine, growth, roots, stop_early=stop_early))
+
+    def _growth(self, job: DraftJob) -> Growth:
+        if job.chain:
+            return Growth.chain(job.node_budget)
+        return (Growth.adaptive if self._is_adaptive else Growth.fixed)(job.node_budget)
 
     def _segment(self, job: DraftJob) -> Segment:
         update, vocab_size = job.update, self._engine.config.vocab_size
@@ -62,3 +95,16 @@ class ModelDrafter:
             TokenTree() if job.node_budget else None,
             update.sampling,
         )
+
+
+def _buckets(most_rows: int) -> list[Bucket[Growth]]:
+    """The first pass has room for a whole accepted path and its bonus token."""
+    chains = [Growth.chain(nodes) for nodes in range(1, MAX_PASSES + 1)]
+    growths = dict.fromkeys(chains + [Growth.fixed(n) for n in range(1, MAX_DRAFT_NODES + 1)])
+    return [
+        Bucket(growth, sequences * (growth.passes + 1), sequences, sequences)
+        for growth in growths
+        for sequences in _GRAPH_SEQUENCES
+        # Left out if its smallest batch of its smallest trees is more rows than that already.
+        if (sequences // 2 + 1) * (growth.nodes // 2 + 2) <= most_rows
+    ]

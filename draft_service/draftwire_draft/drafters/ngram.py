@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from draftwire.ledger import SequenceKey
 from draftwire.tree import TokenTree
-from draftwire.v1 import common_pb2
+from draftwire.v1 import draft_pb2
 from draftwire_draft.drafters.interface import DraftJob
 
 _LONGEST_MATCH = 4
@@ -69,5 +69,5 @@ class NgramDrafter:
     def release(self, key: SequenceKey) -> None:
         self._histories.pop(key, None)
 
-    def load(self) -> common_pb2.WorkerLoad:
-        return common_pb2.WorkerLoad()
+    def resources(self) -> draft_pb2.DraftServiceInfoResponse:
+        return draft_pb2.DraftServiceInfoResponse()

@@ -3,6 +3,8 @@
 import importlib.util
 import logging
 
+import torch
+
 from draftwire.errors import StartupError
 from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.kernels.reference import ReferenceOps
@@ -11,17 +13,32 @@ from draftwire_engine.options import EngineOptions
 logger = logging.getLogger(__name__)
 
 
-def select_ops(options: EngineOptions) -> Ops:
-    kernels = options.kernels
-    if kernels == "reference":
+def select_ops(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Ops:
+    if device.type == "cuda" or options.kernels == "triton":
+        return _triton_ops(options, device, dtype)
+    if options.kernels == "reference":
         return ReferenceOps()
     if importlib.util.find_spec("draftwire_engine.kernels.cpu._native"):
         from draftwire_engine.kernels.cpu.ops import CpuOps
 
-        return CpuOps(kernels, int8_weights=options.is_draft and options.dtype == "auto")
+        if not options.exact:
+            logger.warning("--no-exact gains nothing on a CPU; the text stays exact")
+        return CpuOps(options.kernels, int8_weights=options.is_draft and options.dtype == "auto")
 
     cause = "the C kernels were not built; reinstall draftwire with a C compiler and Python headers"
-    if kernels != "auto":
+    if options.kernels != "auto":
         raise StartupError(cause)
     logger.warning("%s. Running on the reference ops, which are slow and not exact.", cause)
     return ReferenceOps()
+
+
+def _triton_ops(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Ops:
+    if options.kernels not in ("auto", "triton"):
+        raise StartupError(f"the {options.kernels} kernels run on a CPU, not on {device}")
+    if not importlib.util.find_spec("triton"):
+        raise StartupError("the GPU kernels need the triton package, which runs on Linux")
+    from draftwire_engine.kernels.triton.ops import TritonOps, require_interpreter
+
+    if device.type == "cpu":
+        require_interpreter(dtype)
+    return TritonOps(device, dtype, exact=options.exact)

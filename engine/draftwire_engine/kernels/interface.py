@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from draftwire_engine.batch import Batch, Sampling
@@ -15,12 +16,15 @@ Matrix: TypeAlias = Any
 
 class Ops(Protocol):
     name: str
+    device: torch.device
     # Changes whenever results may change by a bit.
     numerics: str
     # Whether a row's results are the same bits in any batch, tree or prompt chunk.
     exact: bool
     # Rows up to which a pass costs about as much as one row.
     cheap_rows: int
+    # Rows past which a pass prefills no faster, and only holds other requests up for longer.
+    default_pass_rows: int
 
     def kv_bytes_per_token(self, config: ModelConfig) -> int: ...
 
@@ -60,7 +64,7 @@ class Ops(Protocol):
     def accept(self, batch: Batch, picks: Tensor) -> Tensor:
         """For each segment, the ancestor mask of the deepest node that `picks` [outputs] lead to.
 
-        Zero for a segment without outputs.
+        With a forced depth, it is the deepest node within it. Zero for a segment without outputs.
         """
 
     def keep_paths(self, batch: Batch, paths: Tensor, cache: KvCache) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwire.tree import nodes_in
-from draftwire_engine.batch import Batch, Sampling
+from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Sampling
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.interface import Matrix
 from draftwire_engine.kernels.reference_sampling import noisy_scores
@@ -23,6 +23,8 @@ class ReferenceOps:
     numerics = f"reference torch-{torch.__version__}"
     exact = False
     cheap_rows = 6
+    default_pass_rows = 144
+    device = torch.device("cpu")
 
     def kv_bytes_per_token(self, config: ModelConfig) -> int:
         return 2 * config.layers * config.kv_heads * config.head_dim * torch.float32.itemsize
@@ -60,17 +62,18 @@ class ReferenceOps:
         first, second = heads[:, :-kv_heads].chunk(2, dim=2)
         cos, sin = rotary[batch.positions, None].chunk(2, dim=2)
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
-        page, offset = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
-        cache.keys[page, :, offset] = rotated[:, -kv_heads:].to(cache.keys.dtype)
-        cache.values[page, :, offset] = heads[:, -kv_heads:].to(cache.values.dtype)
+        live = batch.slots != NO_SLOT
+        page, offset = batch.slots[live] // PAGE_TOKENS, batch.slots[live] % PAGE_TOKENS
+        cache.keys[page, :, offset] = rotated[live, -kv_heads:].to(cache.keys.dtype)
+        cache.values[page, :, offset] = heads[live, -kv_heads:].to(cache.values.dtype)
         return rotated[:, :-kv_heads]
 
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         out = torch.zeros_like(queries)
-        for first, count, page_start in _each(
-            batch.row_starts, batch.row_counts, batch.page_starts
-        ):
-            rows = slice(first, first + count)
+        for first, count in _each(batch.row_starts, batch.row_counts):
+            if not count:
+                continue
+            rows, page_start = slice(first, first + count), int(batch.page_starts[first])
             visible = _visible_entries(batch.tree_starts[rows], batch.ancestors[rows])
             end = visible.shape[1]
             pages = batch.pages[page_start : page_start + pages_for(end)]
@@ -91,8 +94,10 @@ class ReferenceOps:
         tokens, masks = batch.token_ids[batch.output_rows], batch.ancestors[batch.output_rows]
         nodes = list(_each(tokens, masks, picks))
         paths = [
-            _accepted_path(nodes[first : first + count])
-            for first, count in _each(batch.output_starts, batch.output_counts)
+            _accepted_path(nodes[first : first + count], forced)
+            for first, count, forced in _each(
+                batch.output_starts, batch.output_counts, batch.forced_depths
+            )
         ]
         return torch.tensor(paths, dtype=torch.int64)
 
@@ -119,13 +124,16 @@ def _visible_entries(tree_starts: Tensor, ancestors: Tensor) -> Tensor:
     return (nodes < 0) | (ancestors[:, None] >> nodes.clamp(0, 63) & 1).bool()
 
 
-def _accepted_path(nodes: Sequence[tuple[int, ...]]) -> int:
+def _accepted_path(nodes: Sequence[tuple[int, ...]], forced_depth: int) -> int:
     """The shared-noise rule: a node is accepted when its parent is, and picked its token.
 
     Each node is (token, ancestor mask, pick). Of equally deep paths the first wins.
     """
     if not nodes:
         return 0
+    if forced_depth != NOT_FORCED:
+        within = (mask for _, mask, _ in nodes if mask.bit_count() <= forced_depth + 1)
+        return max(within, key=int.bit_count)
     pick_after = {1: nodes[0][2]}
     for node, (token, mask, pick) in enumerate(nodes[1:], start=1):
         if pick_after.get(mask ^ 1 << node) == token:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint import Weights
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.interface import Matrix, Ops
 from draftwire_engine.pages import KvCache
@@ -24,23 +24,22 @@ class Layer:
 
 
 class Llama:
-    def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, positions: int
-    ) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, positions: int) -> None:
         shapes = _weight_shapes(config)
 
         def read(name: str) -> torch.Tensor:
-            return checkpoint.tensor(f"{name}.weight", shapes[name], config.dtype)
+            return weights.tensor(f"{name}.weight", shapes[name], config.dtype)
 
         def norm(name: str) -> torch.Tensor:
-            return read(name).to(torch.float32, copy=True)
+            return read(name).to(ops.device, torch.float32, copy=True)
 
         def matrix(*names: str) -> Matrix:
             return ops.pack([read(name) for name in names])
 
         self._ops = ops
         self._epsilon = config.norm_epsilon
-        self._rotary = rotary_table(rotary_frequencies(config.rope, config.head_dim), positions)
+        frequencies = rotary_frequencies(config.rope, config.head_dim)
+        self._rotary = rotary_table(frequencies, positions).to(ops.device)
         self._embedding = matrix("model.embed_tokens")
         self._head = self._embedding if config.tied_embeddings else matrix("lm_head")
         self._final_norm = norm("model.norm")

@@ -198,8 +198,8 @@ def _indices(tensor: Tensor) -> int:
 
 @lru_cache(maxsize=1)  # Every layer of a pass asks for the same batch.
 def _batch_struct(batch: Batch) -> tuple[int, ...]:
-    by_row = batch.positions, batch.slots, batch.tree_starts, batch.ancestors
-    by_segment = batch.row_starts, batch.row_counts, batch.page_starts
+    by_row = batch.positions, batch.slots, batch.tree_starts, batch.ancestors, batch.page_starts
+    by_segment = batch.row_starts, batch.row_counts
     addresses = map(_indices, (*by_row, *by_segment, batch.pages))
     return len(batch.positions), len(batch.row_starts), *addresses
 

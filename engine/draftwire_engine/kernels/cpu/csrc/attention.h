@@ -139,7 +139,7 @@ TARGET static void attend_tile(void *context, int64_t task) {
     int64_t dim = job->cache->head_dim, group = job->query_heads / job->cache->heads;
     int64_t segment = 0, tile = task % job->tiles_per_head;
     while (tile >= segment_tiles(job, segment)) tile -= segment_tiles(job, segment++);
-    struct head_pages at = {job->cache, batch->pages + batch->page_starts[segment],
+    struct head_pages at = {job->cache, batch->pages + batch->page_starts[batch->row_starts[segment]],
                             task / job->tiles_per_head};
     int count = (int)min64(TILE_ROWS, batch->row_counts[segment] * group - tile * TILE_ROWS);
 

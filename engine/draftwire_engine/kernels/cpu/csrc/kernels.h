@@ -33,8 +33,8 @@ struct layer_cache {
 /* The tensors of batch.py. */
 struct batch {
     int64_t rows, segments;
-    const int64_t *positions, *slots, *tree_starts, *ancestors;
-    const int64_t *row_starts, *row_counts, *page_starts, *pages;
+    const int64_t *positions, *slots, *tree_starts, *ancestors, *page_starts;
+    const int64_t *row_starts, *row_counts, *pages;
 };
 
 struct kernels {

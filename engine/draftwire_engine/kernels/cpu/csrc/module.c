@@ -36,8 +36,8 @@ static int layer_cache(PyObject *tuple, struct layer_cache *c) {
 static int batch(PyObject *tuple, struct batch *b) {
     return PyArg_ParseTuple(tuple, "LLO&O&O&O&O&O&O&O&", &b->rows, &b->segments, address,
                             &b->positions, address, &b->slots, address, &b->tree_starts, address,
-                            &b->ancestors, address, &b->row_starts, address, &b->row_counts,
-                            address, &b->page_starts, address, &b->pages);
+                            &b->ancestors, address, &b->page_starts, address, &b->row_starts,
+                            address, &b->row_counts, address, &b->pages);
 }
 
 static int sampling(PyObject *tuple, struct sampling *s) {

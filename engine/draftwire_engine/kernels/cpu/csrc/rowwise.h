@@ -94,9 +94,10 @@ TARGET static void rotate_and_store_head(void *context, int64_t head) {
         for (int64_t h = head * group; h < (head + 1) * group; h++)
             rotate(job->queries + (row * job->query_heads + h) * dim, q + h * dim, cos_sin, dim / 2);
 
+        int64_t slot = job->batch->slots[row], token = slot % PAGE_TOKENS;
+        if (slot < 0) continue; /* Padding. */
         float key[MAX_HEAD_DIM];
         rotate(key, k, cos_sin, dim / 2);
-        int64_t slot = job->batch->slots[row], token = slot % PAGE_TOKENS;
         int64_t block = (slot / PAGE_TOKENS * cache->heads + head) * PAGE_TOKENS;
         store_f16(cache->keys + block * dim + token, PAGE_TOKENS, key, dim);
         store_f16(cache->values + (block + token) * cache->value_stride, 1, v, dim);

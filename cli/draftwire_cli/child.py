@@ -1,0 +1,88 @@
+"""One service as a child process, which ends when this one does."""
+
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import IO, Any, cast
+
+import click
+
+from draftwire.errors import StartupError
+from draftwire_cli.flags import ENV_PREFIX
+from draftwire_cli.lifecycle import SUPERVISED
+
+_STOP_SECONDS = 5
+
+
+class Child:
+    def __init__(
+        self,
+        command: click.Command,
+        argument: str | None,
+        values: dict[str, Any],
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        """Passes on those of `values` that `command` has a flag for."""
+        self.name = str(command.name)
+        self.address = ""
+        flags = [
+            word
+            for option in command.params
+            if isinstance(option, click.Option)
+            for word in _words(option, values.get(str(option.name)))
+        ]
+        # Our own flags have already taken in the twins that apply.
+        env = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
+        # -P keeps files in the working folder from shadowing modules.
+        program = [sys.executable, "-P", "-m", "draftwire_cli", self.name]
+        self.process = subprocess.Popen(
+            [*program, *flags, *(["--", argument] if argument is not None else [])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**env, **(environment or {}), SUPERVISED: "1"},
+            start_new_session=True,  # Ctrl-C reaches only us, and we stop them in order.
+        )
+        self.reports = cast(IO[bytes], self.process.stdout)
+
+    def read_report(self) -> None:
+        line = self.reports.readline()
+        report = json.loads(line) if line else {"error": self.describe_exit()}
+        if "error" in report:
+            raise StartupError(report["error"])
+        self.address = report["address"]
+
+    def describe_exit(self) -> str:
+        status = self.process.wait()
+        if status == -signal.SIGKILL:
+            return f"the {self.name} process was killed, perhaps for lack of memory"
+        return f"the {self.name} process ended with status {status}"
+
+    def stop(self) -> None:
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_STOP_SECONDS)
+        self.process.kill()
+        self.process.communicate()
+
+
+def _words(option: click.Option, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return option.opts[:1] if value else option.secondary_opts[:1]
+    return [] if value is None else [f"{option.opts[0]}={value}"]
+
+
+def wait_until_ready(children: Iterable[Child]) -> None:
+    """Fails as soon as any child does, however long the others would take to load."""
+    with selectors.DefaultSelector() as selector:
+        for child in children:
+            if not child.address:
+                selector.register(child.reports, selectors.EVENT_READ, child)
+        while selector.get_map():
+            for key, _ in selector.select():
+                selector.unregister(key.fileobj)
+                key.data.read_report()

@@ -1,0 +1,80 @@
+"""Chooses a worker's device, and does what only CUDA devices need."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from draftwire.errors import DeviceLost, StartupError
+from draftwire_engine.options import EngineOptions
+
+Outputs = TypeVar("Outputs")
+
+
+def claim_device(options: EngineOptions) -> torch.device:
+    """Makes a GPU the calling thread's current one, which is where Triton launches."""
+    name = options.device
+    if name == "auto":
+        wants_gpu = options.kernels in ("auto", "triton") and torch.cuda.is_available()
+        name = "cuda" if wants_gpu else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        built = "" if torch.version.cuda else "; this torch is built without CUDA"
+        raise StartupError(f"there is no {name}: torch sees {count} GPUs{built}")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise StartupError(
+            f"{torch.cuda.get_device_name(index)} is older than sm_80; pass --device cpu"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for the device. After a fault in a kernel, this fails for the rest of the process."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            raise DeviceLost(str(error)) from error
+
+
+class CudaCapture:
+    """Turns a function of static tensors into one that replays its kernels.
+
+    The graphs share memory, so one's outputs last only until another is replayed.
+    """
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            step()  # Compiles and loads the kernels, which a capture must not do.
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # During a capture the allocator cannot give memory back.
+            try:
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    outputs = step()
+                finally:
+                    graph.capture_end()
+            except Exception:
+                # The allocator may still count the pool as being recorded to, or as released.
+                self._pool = torch.cuda.graph_pool_handle()
+                raise
+
+        def replay() -> Outputs:
+            graph.replay()
+            return outputs
+
+        return replay
+
+
+def graph_capture(device: torch.device) -> CudaCapture | None:
+    return CudaCapture() if device.type == "cuda" else None

@@ -1,0 +1,22 @@
+"""Random weights, for measuring a model of which only the config is at hand."""
+
+import zlib
+
+import torch
+
+_SCALE = 0.02
+
+
+class DummyWeights:
+    """The same in every process on the same kind of device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.digest = f"dummy {device.type} torch-{torch.__version__}"
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        weight = torch.empty(shape, dtype=dtype, device=self._device)
+        if len(shape) == 1:  # A norm's scale.
+            return weight.fill_(1)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return weight.uniform_(-_SCALE, _SCALE, generator=generator)

@@ -1,0 +1,112 @@
+"""Steps captured as graphs, each over static buffers of one shape."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+import torch
+
+from draftwire.tree import MAX_DRAFT_NODES
+from draftwire.v1 import common_pb2
+from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment
+from draftwire_engine.device import Outputs, synchronize
+from draftwire_engine.engine import Engine
+from draftwire_engine.pages import pages_for
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 30.0
+
+Kind = TypeVar("Kind")
+
+
+@dataclass(frozen=True)
+class Bucket(Generic[Kind]):
+    """Takes any batch of its kind that is no larger. The rest of it is padding."""
+
+    kind: Kind
+    rows: int
+    segments: int
+    outputs: int
+
+
+class Graphs(Generic[Kind, Outputs]):
+    """A graph for each bucket that could be captured. On a device without graphs it is empty."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        buckets: Sequence[Bucket[Kind]],
+        step: Callable[[Kind, Batch], Outputs],
+    ) -> None:
+        self._engine = engine
+        self._step = step
+        self._buckets = sorted(buckets, key=lambda bucket: bucket.rows) if engine.capture else []
+        self._graphs: dict[Bucket[Kind], tuple[BatchBuffer, Callable[[], Outputs]]] = {}
+        self._short_of_memory: list[Bucket[Kind]] = []
+        self._retry_at = 0.0
+        self._capture(self._buckets)
+
+    def fitting(self, kind: Kind, segments: Sequence[Segment]) -> Bucket[Kind] | None:
+        """The smallest captured bucket that takes the segments."""
+        if not self._graphs or not segments:
+            return None
+        needed = BatchShape.of(segments)
+        fits = (
+            bucket
+            for bucket in self._buckets
+            if bucket.kind == kind
+            and bucket.rows >= needed.rows
+            and bucket.segments >= needed.segments
+            and bucket.outputs >= needed.outputs
+            and bucket in self._graphs
+        )
+        return next(fits, None)
+
+    def replay(self, bucket: Bucket[Kind], segments: Sequence[Segment]) -> Outputs:
+        """The outputs have the bucket's size, and last until the next replay."""
+        buffer, replay = self._graphs[bucket]
+        buffer.fill(segments)
+        return replay()
+
+    def shapes(self) -> Iterator[tuple[Kind, common_pb2.GraphShape]]:
+        for bucket in self._buckets:
+            size = {"rows": bucket.rows, "sequences": bucket.segments}
+            yield bucket.kind, common_pb2.GraphShape(**size, captured=bucket in self._graphs)
+
+    def retry_captures(self) -> None:
+        """Memory that another process held may be free now. Call it when nothing is waiting."""
+        if self._short_of_memory and time.monotonic() >= self._retry_at:
+            self._capture(self._short_of_memory)
+
+    def _capture(self, buckets: Sequence[Bucket[Kind]]) -> None:
+        # The smallest first, so that it is the large ones that memory runs out for.
+        failures: dict[Bucket[Kind], str] = {}
+        self._short_of_memory = []
+        for bucket in buckets:
+            try:
+                self._graphs[bucket] = self._capture_one(bucket)
+            except Exception as error:
+                synchronize(self._engine.device)
+                failures[bucket] = f"{type(error).__name__}: {error}".partition("\n")[0]
+                if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                    self._short_of_memory.append(bucket)
+        self._retry_at = time.monotonic() + RETRY_SECONDS
+        if failures:
+            first, cause = next(iter(failures.items()))
+            logger.warning(
+                "could not capture %d of %d graphs, the first of %d rows: %s",
+                *(len(failures), len(self._buckets), first.rows, cause),
+            )
+
+    def _capture_one(self, bucket: Bucket[Kind]) -> tuple[BatchBuffer, Callable[[], Outputs]]:
+        engine = self._engine
+        assert engine.capture
+        most_pages = bucket.segments * pages_for(engine.max_model_len + MAX_DRAFT_NODES)
+        shape = BatchShape(bucket.rows, bucket.segments, bucket.outputs, most_pages)
+        buffer = BatchBuffer(shape, engine.device)
+        buffer.fill([])  # All padding, so capturing touches no KV.
+        return buffer, engine.capture(partial(self._step, bucket.kind, buffer.batch))

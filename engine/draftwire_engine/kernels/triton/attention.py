@@ -1,0 +1,272 @@
+"""Paged tree attention with grouped queries, with the same bits in every form.
+
+Keys come in blocks of BLOCK positions. Block b belongs to split b % SPLITS; a split folds its
+blocks in order, and the splits are merged in order. Both depend on absolute positions alone, so
+launch grids do not depend on the context's length.
+
+Trees and plain steps take two kernels. `_attend_prefix` reads the blocks below a tree once for all
+its rows, one split to a program. `_attend_tail` gathers the rest of each row's keys, its ancestors
+among them, into position order, folds those and merges. Prompt chunks take `_attend_chunk`, which
+does the same folds and merges in one program, and so saves no states.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwire_engine.batch import Batch
+from draftwire_engine.kernels.triton import launch
+from draftwire_engine.kernels.triton.softmax_state import (
+    empty_state,
+    fold,
+    load_state,
+    merge,
+    save_state,
+)
+from draftwire_engine.pages import PAGE_TOKENS, LayerCache
+
+# (Row, query head) pairs in a tile. The same everywhere, so that every dot is one instruction mix.
+QUERIES = tl.constexpr(64)
+BLOCK = tl.constexpr(64)
+SPLITS = tl.constexpr(8)
+PAGE = tl.constexpr(PAGE_TOKENS)
+# Shorter chunks give `_attend_chunk` too few programs.
+_MIN_CHUNK_ROWS = 64
+
+
+@triton.jit
+def _load_heads(pointer, heads, mask, HEAD_DIM: tl.constexpr, DIM: tl.constexpr):
+    """[len(heads), DIM] from a tensor seen as [heads, HEAD_DIM]."""
+    dim = tl.arange(0, DIM)[None, :]
+    return tl.load(pointer + heads[:, None] * HEAD_DIM + dim, mask[:, None] & (dim < HEAD_DIM), 0.0)
+
+
+@triton.jit
+def _store_result(out_ptr, heads, mask, total, sums, HEAD_DIM: tl.constexpr):
+    dim = tl.arange(0, sums.shape[1])[None, :]
+    result = tl.div_rn(sums, tl.where(mask, total, 1.0)[:, None]).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + heads[:, None] * HEAD_DIM + dim, result, mask[:, None] & (dim < HEAD_DIM))
+
+
+@triton.jit
+def _cache_heads(pages_ptr, entry, mask, kv_head, KV_HEADS: tl.constexpr):
+    page = tl.load(pages_ptr + entry // PAGE, mask, other=0)
+    return (page * KV_HEADS + kv_head) * PAGE + entry % PAGE
+
+
+@triton.jit
+def _fold_split(
+    queries,
+    ends,
+    split,
+    keys_ptr,
+    values_ptr,
+    pages_ptr,
+    kv_head,
+    scale,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+):
+    """One split's state over the entries below each query's end, which lie at their positions."""
+    peak, total, sums = empty_state(QUERIES, queries.shape[1])
+    end = tl.max(ends)
+    for start in range(split * BLOCK, end, SPLITS * BLOCK):
+        entry = start + tl.arange(0, BLOCK)
+        heads = _cache_heads(pages_ptr, entry, entry < end, kv_head, KV_HEADS)
+        keys = _load_heads(keys_ptr, heads, entry < end, HEAD_DIM, queries.shape[1])
+        values = _load_heads(values_ptr, heads, entry < end, HEAD_DIM, queries.shape[1])
+        visible = entry[None, :] < ends[:, None]
+        peak, total, sums = fold(peak, total, sums, queries, keys, values, visible, scale)
+    return peak, total, sums
+
+
+@triton.jit
+def _tile(first_pair, first_row, rows, kv_head, KV_HEADS: tl.constexpr, GROUP: tl.constexpr):
+    """The row and query head of each of a tile's pairs, and which of them exist."""
+    pair = first_pair + tl.arange(0, QUERIES)
+    row = first_row + pair // GROUP
+    return row, (row * KV_HEADS + kv_head) * GROUP + pair % GROUP, pair < rows * GROUP
+
+
+@triton.jit
+def _attend_chunk(
+    out_ptr,
+    queries_ptr,
+    keys_ptr,
+    values_ptr,
+    pages_ptr,
+    page_starts_ptr,
+    row_starts_ptr,
+    row_counts_ptr,
+    positions_ptr,
+    scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    first_pair, segment, kv_head = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2)
+    first_row, rows = tl.load(row_starts_ptr + segment), tl.load(row_counts_ptr + segment)
+    if first_pair < rows * GROUP:
+        row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP)
+        queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM)
+        ends = tl.load(positions_ptr + row, exists, other=-1).to(tl.int32) + 1
+        pages = pages_ptr + tl.load(page_starts_ptr + first_row)
+        peak, total, sums = empty_state(QUERIES, DIM)
+        for split in range(SPLITS):
+            split_peak, split_total, split_sums = _fold_split(
+                queries,
+                ends,
+                split,
+                keys_ptr,
+                values_ptr,
+                pages,
+                kv_head,
+                scale,
+                KV_HEADS,
+                HEAD_DIM,
+            )
+            peak, total, sums = merge(peak, total, sums, split_peak, split_total, split_sums)
+        _store_result(out_ptr, heads, exists, total, sums, HEAD_DIM)
+
+
+@triton.jit
+def _attend_prefix(
+    stats_ptr,
+    sums_ptr,
+    queries_ptr,
+    keys_ptr,
+    values_ptr,
+    pages_ptr,
+    page_starts_ptr,
+    row_starts_ptr,
+    row_counts_ptr,
+    tree_starts_ptr,
+    scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    split, kv_head, segment = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_row, rows = tl.load(row_starts_ptr + segment), tl.load(row_counts_ptr + segment)
+    for first_pair in range(0, rows.to(tl.int32) * GROUP, QUERIES):
+        row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP)
+        ends = tl.load(tree_starts_ptr + row, exists, other=0).to(tl.int32) // BLOCK * BLOCK
+        takes_part = ends > split * BLOCK
+        queries = _load_heads(queries_ptr, heads, takes_part, HEAD_DIM, DIM)
+        pages = pages_ptr + tl.load(page_starts_ptr + first_row)
+        peak, total, sums = _fold_split(
+            queries, ends, split, keys_ptr, values_ptr, pages, kv_head, scale, KV_HEADS, HEAD_DIM
+        )
+        save_state(stats_ptr, sums_ptr, heads * SPLITS + split, takes_part, peak, total, sums, DIM)
+
+
+@triton.jit
+def _entries_at(position, tree_start, ancestors):
+    """Where a row's keys lie: below its tree, in place; at depth d, at its d-th ancestor."""
+    ancestors_up_to = tl.cumsum(((ancestors >> tl.arange(0, 64)) & 1).to(tl.int32), 0)
+    depth = position - tree_start
+    node = tl.sum((ancestors_up_to[None, :] <= depth[:, None]).to(tl.int32), 1)
+    return tl.where(depth < 0, position, tree_start + node)
+
+
+@triton.jit
+def _attend_tail(
+    out_ptr,
+    stats_ptr,
+    sums_ptr,
+    queries_ptr,
+    keys_ptr,
+    values_ptr,
+    pages_ptr,
+    page_starts_ptr,
+    positions_ptr,
+    tree_starts_ptr,
+    ancestors_ptr,
+    scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+):
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    own_position = tl.load(positions_ptr + row).to(tl.int32)
+    tree_start = tl.load(tree_starts_ptr + row).to(tl.int32)
+    ancestors = tl.load(ancestors_ptr + row)
+    pages = pages_ptr + tl.load(page_starts_ptr + row)
+    _, heads, exists = _tile(0, row, 1, kv_head, KV_HEADS, GROUP)
+    queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM)
+
+    # At most two blocks, each the last of its split. Not pipelined: the loop writes what it reads.
+    for block in tl.range(tree_start // BLOCK, own_position // BLOCK + 1, num_stages=1):
+        position = block * BLOCK + tl.arange(0, BLOCK)
+        visible = position <= own_position
+        entry = _entries_at(position, tree_start, ancestors)
+        cached = _cache_heads(pages, entry, visible, kv_head, KV_HEADS)
+        keys = _load_heads(keys_ptr, cached, visible, HEAD_DIM, DIM)
+        values = _load_heads(values_ptr, cached, visible, HEAD_DIM, DIM)
+        state = heads * SPLITS + block % SPLITS.value
+        begun = tl.where(block >= SPLITS, exists, False)
+        peak, total, sums = load_state(stats_ptr, sums_ptr, state, begun, DIM)
+        peak, total, sums = fold(peak, total, sums, queries, keys, values, visible[None, :], scale)
+        tl.debug_barrier()  # Several threads may hold one value, and all must have read it.
+        save_state(stats_ptr, sums_ptr, state, exists, peak, total, sums, DIM)
+    tl.debug_barrier()
+
+    member = tl.arange(0, GROUP_BLOCK)
+    group = (row * KV_HEADS + kv_head) * GROUP + member
+    all_peak, all_total, all_sums = empty_state(GROUP_BLOCK, DIM)
+    for split in tl.static_range(SPLITS):
+        present = tl.where(own_position >= split * BLOCK, member < GROUP, False)
+        its_peak, its_total, its_sums = load_state(
+            stats_ptr, sums_ptr, group * SPLITS + split, present, DIM
+        )
+        all_peak, all_total, all_sums = merge(
+            all_peak, all_total, all_sums, its_peak, its_total, its_sums
+        )
+    _store_result(out_ptr, group, member < GROUP, all_total, all_sums, HEAD_DIM)
+
+
+def attend(queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    rows, heads, head_dim = queries.shape
+    kv_heads, segments = cache.keys.shape[1], batch.row_starts.shape[0]
+    group, dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
+    out = queries.new_empty((rows, heads * head_dim))
+    inputs = queries, cache.keys, cache.values, batch.pages, batch.page_starts
+    spans = batch.row_starts, batch.row_counts
+    scale = math.log2(math.e) / math.sqrt(head_dim)  # The kernels use powers of two.
+    shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": head_dim, "DIM": dim}
+    settings = {**shape, "num_warps": 4, "num_stages": 2}
+
+    if batch.longest_chunk >= _MIN_CHUNK_ROWS:
+        grid = (triton.cdiv(batch.longest_chunk * group, QUERIES.value), segments, kv_heads)
+        launch.launch(_attend_chunk, grid, out, *inputs, *spans, batch.positions, scale, **settings)
+        return out
+
+    states = [
+        queries.new_empty((rows, heads, SPLITS.value, width), dtype=torch.float32)
+        for width in (2, dim)
+    ]
+    grid = (SPLITS.value, kv_heads, segments)
+    launch.launch(
+        _attend_prefix, grid, *states, *inputs, *spans, batch.tree_starts, scale, **settings
+    )
+    launch.launch(
+        _attend_tail,
+        (rows, kv_heads),
+        out,
+        *states,
+        *inputs,
+        batch.positions,
+        batch.tree_starts,
+        batch.ancestors,
+        scale,
+        GROUP_BLOCK=triton.next_power_of_2(group),
+        **settings,
+    )
+    return out

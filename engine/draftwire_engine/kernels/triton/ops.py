@@ -1,0 +1,80 @@
+"""The ops on Triton: weights, KV and matmul inputs in 16 bits; residuals and sums in f32."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from draftwire.errors import StartupError
+from draftwire_engine.config import ModelConfig
+from draftwire_engine.kernels.triton import acceptance, attention, matmul, rowwise, sampling
+from draftwire_engine.pages import PAGE_TOKENS, KvCache
+
+logger = logging.getLogger(__name__)
+
+# Raise this with any change to the kernels that can move a result by a bit.
+_KERNEL_VERSION = 1
+
+
+class TritonOps:
+    cheap_rows = 128
+    default_pass_rows = 2048
+
+    rotate_and_store = staticmethod(rowwise.rotate_and_store)
+    attend = staticmethod(attention.attend)
+    top_tokens = staticmethod(sampling.top_tokens)
+    accept = staticmethod(acceptance.accept)
+    keep_paths = staticmethod(acceptance.keep_paths)
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
+        self.device = device
+        self._dtype = dtype
+        if dtype not in (torch.bfloat16, torch.float16):
+            raise StartupError("the Triton kernels take 16-bit weights: pass --dtype bfloat16")
+        self._tiles = matmul.agreeing_tiles(device, dtype) if exact else ()
+        self.exact = bool(self._tiles)
+        if exact and not self.exact:
+            logger.warning("this device's matmul depends on a row's place, so text is not exact")
+        if device.type == "cuda":
+            chip = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        else:
+            chip = "interpreter"
+        self.name = f"triton-{chip}"
+        self.numerics = f"{self.name} {triton.__version__} v{_KERNEL_VERSION} exact={self.exact}"
+
+    def kv_bytes_per_token(self, config: ModelConfig) -> int:
+        return 2 * config.layers * config.kv_heads * config.head_dim * self._dtype.itemsize
+
+    def new_cache(self, config: ModelConfig, pages: int) -> KvCache:
+        shape = (2, config.layers, pages, config.kv_heads, PAGE_TOKENS, config.head_dim)
+        return KvCache(*torch.zeros(shape, dtype=self._dtype, device=self.device))
+
+    def pack(self, weights: Sequence[Tensor]) -> Tensor:
+        return torch.cat([weight.to(self.device) for weight in weights])
+
+    def embed(self, table: Tensor, token_ids: Tensor) -> Tensor:
+        return table.index_select(0, token_ids).float()
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        if not self.exact:
+            return functional.linear(x, weight)
+        fitting = (tile for tile in self._tiles if tile.rows >= x.shape[0])
+        return matmul.matmul(x, weight, next(fitting, self._tiles[-1]))
+
+    def add_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
+    ) -> Tensor:
+        return rowwise.add_norm(residual, delta, weight, epsilon, self._dtype)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return rowwise.gated_silu(gate_up, self._dtype)
+
+
+def require_interpreter(dtype: torch.dtype) -> None:
+    if not triton.knobs.runtime.interpret:
+        raise StartupError("without a GPU the Triton kernels need TRITON_INTERPRET=1")
+    if dtype != torch.float16:
+        raise StartupError("Triton's interpreter cannot multiply bfloat16: pass --dtype float16")

@@ -1,0 +1,144 @@
+"""The small ops. A program sees one row, and is the same program in any batch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwire_engine.batch import Batch
+from draftwire_engine.kernels.triton import launch
+from draftwire_engine.pages import PAGE_TOKENS, LayerCache
+
+_SILU_BLOCK = 1024
+_ROTARY_HEADS = 8
+
+
+@triton.jit
+def _narrow(value, pointer):
+    """Saturates, since an infinity in the cache would reach rows that only mask it out."""
+    if pointer.dtype.element_ty == tl.float16:
+        value = tl.minimum(tl.maximum(value, -65504.0), 65504.0)
+    return value.to(pointer.dtype.element_ty)
+
+
+@triton.jit
+def _add_norm(
+    out_ptr,
+    residual_ptr,
+    delta_ptr,
+    weight_ptr,
+    epsilon,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(residual_ptr + at, inside, other=0.0)
+    if delta_ptr is not None:
+        x += tl.load(delta_ptr + at, inside, other=0.0).to(tl.float32)
+        tl.store(residual_ptr + at, x, inside)
+    scale = tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
+    weight = tl.load(weight_ptr + column, inside, other=0.0)
+    tl.store(out_ptr + at, _narrow(x * scale * weight, out_ptr), inside)
+
+
+def add_norm(
+    residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype
+) -> Tensor:
+    rows, width = residual.shape
+    out = torch.empty_like(residual, dtype=dtype)
+    arguments = out, residual, delta, weight, epsilon
+    block = triton.next_power_of_2(width)
+    launch.launch(_add_norm, (rows,), *arguments, WIDTH=width, BLOCK=block, num_warps=8)
+    return out
+
+
+@triton.jit
+def _gated_silu(out_ptr, gate_up_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate_at = gate_up_ptr + row * 2 * WIDTH + column
+    gate = tl.load(gate_at, inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_at + WIDTH, inside, other=0.0).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + column, _narrow(gate * tl.sigmoid(gate) * up, out_ptr), inside)
+
+
+def gated_silu(gate_up: Tensor, dtype: torch.dtype) -> Tensor:
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty((rows, width), dtype=dtype)
+    grid = (rows, triton.cdiv(width, _SILU_BLOCK))
+    launch.launch(_gated_silu, grid, out, gate_up, WIDTH=width, BLOCK=_SILU_BLOCK)
+    return out
+
+
+@triton.jit
+def _store_halves(at, first, second, mask, HALF: tl.constexpr):
+    tl.store(at, _narrow(first, at), mask)
+    tl.store(at + HALF, _narrow(second, at), mask)
+
+
+@triton.jit
+def _rotate_and_store(
+    queries_ptr,
+    keys_ptr,
+    values_ptr,
+    qkv_ptr,
+    rotary_ptr,
+    positions_ptr,
+    slots_ptr,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]  # Of q, k and v.
+    pair = tl.arange(0, HALF_BLOCK)[None, :]
+    heads = QUERY_HEADS + 2 * KV_HEADS
+    inside = (head < heads) & (pair < HALF)
+    source = qkv_ptr + (row * heads + head) * 2 * HALF + pair
+    first = tl.load(source, inside, other=0.0).to(tl.float32)
+    second = tl.load(source + HALF, inside, other=0.0).to(tl.float32)
+    angles = rotary_ptr + tl.load(positions_ptr + row) * 2 * HALF + pair
+    cos = tl.load(angles, pair < HALF, other=0.0)
+    sin = tl.load(angles + HALF, pair < HALF, other=0.0)
+    turned_first, turned_second = first * cos - second * sin, second * cos + first * sin
+
+    query_at = queries_ptr + (row * QUERY_HEADS + head) * 2 * HALF + pair
+    _store_halves(query_at, turned_first, turned_second, inside & (head < QUERY_HEADS), HALF)
+
+    slot = tl.load(slots_ptr + row)
+    stored = tl.where(slot >= 0, inside & (head >= QUERY_HEADS), False)  # Padding has no slot.
+    is_key = head < QUERY_HEADS + KV_HEADS
+    kv_head = tl.where(is_key, head - QUERY_HEADS, head - QUERY_HEADS - KV_HEADS)
+    at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + pair
+    _store_halves(keys_ptr + at, turned_first, turned_second, stored & is_key, HALF)
+    _store_halves(values_ptr + at, first, second, stored & ~is_key, HALF)
+
+
+def rotate_and_store(qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    _, kv_heads, _, head_dim = cache.keys.shape
+    rows, heads = qkv.shape[0], qkv.shape[1] // head_dim
+    queries = qkv.new_empty((rows, heads - 2 * kv_heads, head_dim), dtype=cache.keys.dtype)
+    launch.launch(
+        _rotate_and_store,
+        (rows, triton.cdiv(heads, _ROTARY_HEADS)),
+        queries,
+        cache.keys,
+        cache.values,
+        qkv,
+        rotary,
+        batch.positions,
+        batch.slots,
+        QUERY_HEADS=heads - 2 * kv_heads,
+        KV_HEADS=kv_heads,
+        HALF=head_dim // 2,
+        PAGE=PAGE_TOKENS,
+        HEAD_BLOCK=_ROTARY_HEADS,
+        HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
+    )
+    return queries

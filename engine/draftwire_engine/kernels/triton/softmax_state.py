@@ -1,0 +1,54 @@
+"""The arithmetic of attention, which every form of the kernel shares.
+
+A query's state is (peak, total, sums): its highest score so far, and the sum of its weights and
+of its weighted values, both relative to that peak. Every sum here is a tl.dot and all else is
+elementwise or a maximum, so no choice of layout by the compiler can change a bit.
+"""
+
+import triton
+import triton.language as tl
+
+# Finite, so that a state which has seen no key needs no special case.
+NO_PEAK = tl.constexpr(-1e30)
+
+
+@triton.jit
+def empty_state(QUERIES: tl.constexpr, DIM: tl.constexpr):
+    peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
+    return peak, tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, DIM), tl.float32)
+
+
+@triton.jit
+def fold(peak, total, sums, queries, keys, values, visible, scale):
+    """Takes in one block of keys. A query that sees none of them keeps its state exactly."""
+    scores = tl.where(visible, tl.dot(queries, tl.trans(keys)) * scale, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    decay = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak[:, None]).to(values.dtype)
+    ones = tl.full((keys.shape[0], 16), 1, tl.float32).to(values.dtype)
+    total = total * decay + tl.max(tl.dot(weights, ones), 1)
+    return new_peak, total, tl.dot(weights, values, sums * decay[:, None])
+
+
+@triton.jit
+def merge(peak, total, sums, other_peak, other_total, other_sums):
+    new_peak = tl.maximum(peak, other_peak)
+    ours, theirs = tl.exp2(peak - new_peak), tl.exp2(other_peak - new_peak)
+    total = total * ours + other_total * theirs
+    return new_peak, total, sums * ours[:, None] + other_sums * theirs[:, None]
+
+
+@triton.jit
+def load_state(stats_ptr, sums_ptr, index, present, DIM: tl.constexpr):
+    """The saved states at `index`, and an empty one where not `present`."""
+    peak = tl.load(stats_ptr + index * 2, present, other=NO_PEAK)
+    total = tl.load(stats_ptr + index * 2 + 1, present, other=0.0)
+    sums_at = sums_ptr + index[:, None] * DIM + tl.arange(0, DIM)[None, :]
+    return peak, total, tl.load(sums_at, present[:, None], other=0.0)
+
+
+@triton.jit
+def save_state(stats_ptr, sums_ptr, index, mask, peak, total, sums, DIM: tl.constexpr):
+    tl.store(stats_ptr + index * 2, peak, mask)
+    tl.store(stats_ptr + index * 2 + 1, total, mask)
+    tl.store(sums_ptr + index[:, None] * DIM + tl.arange(0, DIM)[None, :], sums, mask[:, None])

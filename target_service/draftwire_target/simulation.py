@@ -1,0 +1,24 @@
+"""Simulated acceptance: measures a deployment as if its drafter reached a given length."""
+
+import logging
+import random
+
+logger = logging.getLogger(__name__)
+
+
+class SimulatedAcceptance:
+    """`length` is the mean tokens a round, the bonus token included."""
+
+    def __init__(self, length: float) -> None:
+        logger.warning(
+            "simulating %g tokens a round: draft tokens are accepted unchecked, so the text is not "
+            "the model's",
+            length,
+        )
+        self._length = length
+        self._random = random.Random(0)
+
+    def draw_depth(self) -> int:
+        """Draft tokens to accept in one pass, for the whole batch."""
+        whole, fraction = divmod(self._length, 1)
+        return int(whole) - 1 + (self._random.random() < fraction)

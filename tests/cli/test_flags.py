@@ -1,0 +1,49 @@
+import click
+import pytest
+from click.testing import CliRunner
+
+from draftwire_cli.cluster import divide_flags
+from draftwire_cli.main import main
+
+
+def test_every_flag_has_its_twin_in_the_environment():
+    for command in main.commands.values():
+        for option in (each for each in command.params if isinstance(each, click.Option)):
+            assert option.envvar == f"DRAFTWIRE_{option.name.upper()}"
+
+
+def test_serve_has_every_flag_of_the_services_that_it_starts():
+    def names(*commands):
+        options = (each for name in commands for each in main.commands[name].params)
+        return {each.name for each in options if isinstance(each, click.Option)}
+
+    chosen_by_serve = {"port", "target_address", "draft_address"}
+    assert names("target", "draft", "gateway") - names("serve") == chosen_by_serve
+
+
+@pytest.mark.parametrize(
+    "flag", ["--device=gpu", "--device=cuda:-1", "--simulate-acceptance=0.5", "--draft-timeout=nan"]
+)
+def test_a_bad_value_is_refused_by_name(flag):
+    result = CliRunner().invoke(main, ["serve", "model", flag])
+    assert result.exit_code == 2
+    assert flag.partition("=")[0] in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "target", "draft"),
+    [
+        ([], 0.9, 0.9),
+        (["--draft=small"], 0.72, 0.18),
+        (
+            ["--draft=small", "--draft-device=cuda:0", "--draft-gpu-memory-utilization=0.1"],
+            0.8,
+            0.1,
+        ),
+        (["--draft=small", "--draft-device=cuda:1"], 0.9, 0.9),
+    ],
+)
+def test_workers_on_one_gpu_divide_its_memory(flags, target, draft):
+    values = main.commands["serve"].make_context("serve", ["model", *flags]).params
+    shares = [each["gpu_memory_utilization"] for each in divide_flags(values)]
+    assert shares == pytest.approx([target, draft])

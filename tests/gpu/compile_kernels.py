@@ -1,0 +1,105 @@
+"""Compiles every launch of a real step ahead of time, and prints what each needs, as JSON.
+
+    python compile_kernels.py CONFIG_FOLDER CAPABILITY
+
+The model runs on meta tensors, so the arguments are the real ones and nothing is computed. It is a
+script because a process that has imported Triton's interpreter cannot compile.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import TokenTree
+from draftwire_draft.growth import Growth, grow_trees
+from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.config import ModelConfig
+from draftwire_engine.kernels.triton import launch, matmul
+from draftwire_engine.kernels.triton.ops import TritonOps
+from draftwire_engine.models.llama import Llama
+from draftwire_target.step import Step, run_step
+
+META = torch.device("meta")
+POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.int64: "*i64",
+}
+
+
+def describe(kernel, arguments, settings):
+    """What Triton's launcher would specialize on."""
+    signature, constants, aligned = {}, {}, {}
+    for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
+        if isinstance(value, torch.Tensor):
+            signature[name], aligned[index,] = POINTERS[value.dtype], [["tt.divisibility", 16]]
+        elif value is None:
+            signature[name], constants[name] = "constexpr", None
+        else:
+            signature[name] = "fp32" if isinstance(value, float) else "i32"
+    for name in kernel.arg_names[len(arguments) :]:
+        signature[name], constants[name] = "constexpr", settings.pop(name)
+    return signature, constants, aligned
+
+
+def spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def main(folder, capability):
+    compiled = {}
+
+    def compile_launch(kernel, grid, *arguments, **settings):
+        signature, constants, aligned = describe(kernel, arguments, settings)
+        if (key := f"{kernel.__name__} {constants}") not in compiled:
+            result = triton.compile(
+                ASTSource(kernel, signature, constants, aligned),
+                target=GPUTarget("cuda", int(capability), 32),
+                options=settings | {"enable_fp_fusion": False},
+            )
+            compiled[key] = {
+                "shared": result.metadata.shared,
+                "spilled": spilled_bytes(result.asm["cubin"]),
+                "dots": sorted(
+                    set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", result.asm["ptx"]))
+                ),
+            }
+
+    launch.launch = compile_launch
+    matmul.agreeing_tiles = lambda *_: matmul.TILES
+    config = ModelConfig.read(Checkpoint(folder), "auto")
+    ops = TritonOps(META, config.dtype, exact=True)
+    weights = SimpleNamespace(
+        tensor=lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=META)
+    )
+    model, cache = Llama(config, weights, ops, 1024), ops.new_cache(config, 32)
+    engine = SimpleNamespace(ops=ops, cache=cache, logits=lambda batch: model.forward(batch, cache))
+
+    def batch(rows):
+        return build_batch(
+            [Segment(range(32), 0, [0] * rows, TokenTree(), SamplingOptions())], META
+        )
+
+    for tile in matmul.TILES:
+        run_step(engine, Step.VERIFY, batch(tile.rows))
+    grow_trees(engine, Growth.fixed(15), batch(1))
+    print(json.dumps(compiled, indent=1))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

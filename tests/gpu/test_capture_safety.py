@@ -1,0 +1,174 @@
+"""The steps that get captured, traced once on the CPU and replayed on other batches.
+
+Like a CUDA graph, the trace keeps only the ops and the kernel launches, with their grids and
+scalar arguments as they were. Anything that the step decided in Python stays decided.
+"""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from draftwire.sampling import SamplingOptions
+from draftwire_draft.growth import Growth, grow_trees, read_trees
+from draftwire_engine.batch import BatchBuffer, BatchShape, build_batch
+from draftwire_engine.kernels.triton import launch
+from draftwire_target.step import Step, run_step
+from tests.support.checkpoints import random_llama, save
+from tests.support.engines import CPU, GREEDY, load
+from tests.support.gpu import ON_GPU, TRITON
+from tests.support.kernel_cases import ragged_segments
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU the capture itself is tested")
+
+real_launch, launches = launch.launch, []
+
+
+@torch.library.custom_op("draftwire_test::launch", mutates_args=["tensors"])
+def traced_launch(number: int, tensors: list[Tensor]) -> None:
+    kernel, grid, arguments, settings = launches[number]
+    supply = iter(tensors)
+    filled = [next(supply) if each is Tensor else each for each in arguments]
+    with torch._C.DisableTorchFunction():  # The interpreter is the device, and may read.
+        real_launch(kernel, grid, *filled, **settings)
+
+
+def record_launch(kernel, grid, *arguments, **settings):
+    blanked = [Tensor if isinstance(each, Tensor) else each for each in arguments]
+    launches.append((kernel, grid, blanked, settings))
+    traced_launch(len(launches) - 1, [each for each in arguments if isinstance(each, Tensor)])
+
+
+class HostRead(AssertionError):
+    pass
+
+
+class NoCopies(TorchFunctionMode):
+    """These move data between host and device without an op that a trace would show."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in {"tolist", "numpy", "cpu", "tensor", "as_tensor", "__array__"}:
+            raise HostRead(func.__name__)
+        return func(*args, **kwargs or {})
+
+
+class NoWaits(TorchDispatchMode):
+    """Ops whose result, or its shape, makes the host wait for the device."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+        if waits:
+            raise HostRead(func)
+        return func(*args, **kwargs or {})
+
+
+def capture(step):
+    step()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "launch", record_launch)
+        with NoCopies(), NoWaits():
+            step()
+        return make_fx(lambda: step())()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
+    heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return save(random_llama(**sizes, **heads), tmp_path_factory.mktemp("micro"), corpus=None)
+
+
+@pytest.fixture
+def engine(model):
+    engine = load(model, **TRITON)
+    torch.manual_seed(0)
+    engine.cache.keys.normal_()
+    engine.cache.values.normal_()
+    return engine
+
+
+def captured(engine, shape, step):
+    """Captures on padding alone, as a service does."""
+    buffer, before = BatchBuffer(shape, CPU), engine.cache.keys.clone()
+    buffer.fill([])
+    replay = capture(lambda: step(buffer.batch))
+    assert torch.equal(engine.cache.keys, before)
+    return buffer, replay
+
+
+def eager_and_replayed(engine, step, buffer, replay, segments):
+    """Also checks that both leave the same cache, so padding has touched none of it."""
+    cache = engine.cache
+    before = cache.keys.clone(), cache.values.clone()
+    eager = step(build_batch(segments, CPU))
+    after = cache.keys.clone(), cache.values.clone()
+    cache.keys.copy_(before[0])
+    cache.values.copy_(before[1])
+    buffer.fill(segments)
+    replayed = replay()
+    assert torch.equal(cache.keys, after[0])
+    assert torch.equal(cache.values, after[1])
+    return eager, replayed
+
+
+@pytest.mark.parametrize(
+    ("kind", "batches"),
+    [
+        (Step.VERIFY, [[(130, 1, 6), (0, 2, None), (62, 1, 2)], [(3, 1, 11)], [(31, 3, 0)]]),
+        (Step.PLAIN, [[(0, 1, 0), (64, 1, 0), (200, 1, 0)], [(33, 1, 0)]]),
+    ],
+)
+def test_the_targets_step(engine, kind, batches):
+    def step(batch):
+        return run_step(engine, kind, batch)
+
+    rng, options = random.Random(0), [GREEDY, SamplingOptions(0.8, 9, 0.9, seed=2**63 + 1)]
+    buffer, replay = captured(engine, BatchShape(12, 3, 12, 16), step)
+    for shapes, forced_depth in zip(batches, [-1, 2, -1], strict=False):
+        segments = [
+            replace(each, sampling=options[index % 2 - 1], forced_depth=forced_depth)
+            for index, each in enumerate(ragged_segments(rng, shapes, vocab_size=32))
+        ]
+        eager, replayed = eager_and_replayed(engine, step, buffer, replay, segments)
+        count, outputs = len(segments), len(eager[0])
+        assert torch.equal(replayed[0][:outputs], eager[0])
+        assert torch.equal(replayed[1][:count], eager[1][:count])
+        assert torch.equal(replayed[1][3 : 3 + outputs], eager[1][count:])
+
+
+def test_the_drafts_growth(engine):
+    def step(batch):
+        return grow_trees(engine, Growth(nodes=6, passes=3, width=2), batch)
+
+    buffer, replay = captured(engine, BatchShape(6, 2, 2, 16), step)
+    for seed, shapes in enumerate([[(58, 3, 0), (5, 1, 0)], [(70, 2, 0)]]):
+        segments = [
+            replace(each, pages=[*each.pages, 50 + index], sampling=SamplingOptions(1, seed=seed))
+            for index, each in enumerate(ragged_segments(random.Random(seed), shapes))
+        ]
+        eager, replayed = eager_and_replayed(engine, step, buffer, replay, segments)
+        assert read_trees(replayed[: len(segments)]) == read_trees(eager)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.tolist(),
+        lambda x: bool(x[0]),
+        lambda x: x[0].item(),
+        Tensor.nonzero,
+        lambda x: x[x > 0],
+    ],
+)
+def test_a_host_read_would_fail_these_tests(read):
+    x = torch.ones(3)
+    with pytest.raises(HostRead):
+        capture(lambda: read(x))

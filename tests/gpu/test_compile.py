@@ -1,0 +1,42 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.shapes import LLAMA_3_1_8B, write_config
+from tests.support.gpu import ON_GPU
+
+# Most shared memory for one block. sm_86 and sm_89 run sm_80's code with less than its 163 KB.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+KERNELS = {
+    "_matmul",
+    "_add_norm",
+    "_gated_silu",
+    "_rotate_and_store",
+    "_attend_chunk",
+    "_attend_prefix",
+    "_attend_tail",
+    "_find_floors",
+    "_best_of_block",
+    "_best_of_row",
+    "_accept",
+    "_keep_paths",
+}
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs no GPU, so it is left to `make test`")
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles_at_the_shapes_of_llama_8b(tmp_path, capability):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_kernels.py")
+    command = [sys.executable, script, write_config(LLAMA_3_1_8B, tmp_path), str(capability)]
+    compiled = json.loads(subprocess.check_output(command, env=env))
+
+    assert {key.split()[0] for key in compiled} == KERNELS
+    assert max(each["shared"] for each in compiled.values()) <= SHARED_BYTES[capability]
+    # The forms of attention can only agree to the bit if they run on the same instructions.
+    dots = {tuple(each["dots"]) for key, each in compiled.items() if key.startswith("_attend")}
+    assert len(dots) == 1

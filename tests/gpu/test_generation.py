@@ -1,0 +1,65 @@
+"""A tiny model on the Triton kernels, through the three services. On a GPU, with real graphs."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from draftwire.errors import StartupError
+from draftwire_engine.kernels.triton import attention
+from tests.support.engines import load, run, segment, step_by_step
+from tests.support.gpu import ON_GPU, TRITON
+from tests.support.workloads import assert_same_as_plain, mixed_requests
+
+SMALL_GRAPHS = TRITON | {"max_cudagraph_capture_size": 64}
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_logits_agree_with_transformers(tiny, exact):
+    prompt, engine = list(range(1, 9)), load(tiny, **TRITON | {"dtype": "float16"}, exact=exact)
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+        expected = model(torch.tensor([prompt])).logits[0, -1]
+    assert (run(engine, segment(engine, 0, 0, prompt))[0].cpu() - expected).abs().max() < 0.1
+    assert engine.ops.exact == exact
+
+
+def test_prefill_has_the_bits_of_plain_steps(tiny, monkeypatch):
+    monkeypatch.setattr(attention, "_MIN_CHUNK_ROWS", 4)
+    prompt, engine = list(range(200 if ON_GPU else 6)), load(tiny, **TRITON)
+    [logits] = run(engine, segment(engine, 0, 0, prompt))
+    assert torch.equal(logits, step_by_step(engine, prompt)[-1])
+
+
+def test_speculation_gives_the_tokens_of_plain_eager_decoding(services, tiny, tiny_draft):
+    plain = services.gateway(services.target(tiny, **TRITON, enforce_eager=True))
+    target, draft = (
+        services.target(tiny, **SMALL_GRAPHS),
+        services.draft(tiny_draft, **SMALL_GRAPHS),
+    )
+    client = services.gateway(target, draft, num_speculative_tokens=7 if ON_GPU else 3)
+    assert client.info().kernels.startswith("triton-")
+    sizes = (
+        {"longest_prompt": 200, "most_tokens": 100}
+        if ON_GPU
+        else {"longest_prompt": 5, "most_tokens": 9}
+    )
+    requests = mixed_requests(random.Random(5), 40 if ON_GPU else 2, **sizes)
+
+    answers = assert_same_as_plain(client, plain, requests[:2])
+    counts = [answer.finish.speculation for answer in answers]
+    assert sum(each.accepted_draft_tokens for each in counts) > 0
+    assert all(
+        each.graph_rounds >= each.rounds - 1 if ON_GPU else not each.graph_rounds for each in counts
+    )
+    assert_same_as_plain(client, plain, requests[2:])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"device": "cuda:99"}, "there is no cuda:99"), ({"dtype": "float32"}, "--dtype")],
+)
+def test_what_cannot_run_is_refused(tiny, options, cause):
+    with pytest.raises(StartupError, match=cause):
+        load(tiny, **TRITON | options)

@@ -1,0 +1,221 @@
+"""Each Triton kernel against its torch reference, and against itself in other batches."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import nodes_in
+from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
+from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.kernels.triton import matmul, sampling
+from draftwire_engine.kernels.triton.ops import TritonOps
+from draftwire_engine.pages import LayerCache
+from draftwire_engine.rotary import rotary_frequencies, rotary_table
+from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
+from tests.support.gpu import DEVICE, DTYPES
+from tests.support.kernel_cases import ragged_segments, sampling_cases, sampling_of
+
+reference = ReferenceOps()
+SHAPES = [(8, 2, 128), (3, 1, 64), (1, 1, 24)]  # Query heads, KV heads, head size.
+PAGES = 64
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def ops(dtype):
+    return TritonOps(DEVICE, dtype, exact=True)
+
+
+def assert_near(ours, expected, dtype):
+    """Within a few roundings to 16 bits."""
+    step = torch.finfo(dtype).eps
+    assert_close(ours.cpu().float(), expected.float(), atol=2 * step, rtol=2 * step)
+
+
+def random_cache(ops, kv_heads, head_dim, layers=1):
+    config = SimpleNamespace(layers=layers, kv_heads=kv_heads, head_dim=head_dim)
+    cache = ops.new_cache(config, PAGES)
+    cache.keys.normal_()
+    cache.values.normal_()
+    return cache
+
+
+def on_host(cache):
+    return type(cache)(cache.keys.cpu().clone(), cache.values.cpu().clone())
+
+
+def padded_batch(segments):
+    buffer = BatchBuffer(BatchShape(*(size + 3 for size in BatchShape.of(segments))), DEVICE)
+    buffer.fill(segments)
+    return buffer.batch
+
+
+@pytest.mark.parametrize("tile", matmul.TILES)
+def test_matmul(dtype, tile):
+    x, weight = torch.randn(133, 300).to(dtype), torch.randn(70, 300).to(dtype)
+    ours = matmul.matmul(x.to(DEVICE), weight.to(DEVICE), tile)
+    assert_close(ours.cpu(), reference.linear(x.float(), weight), atol=1e-3, rtol=1e-4)
+
+
+def test_a_row_of_a_matmul_is_the_same_among_any_rows(ops, dtype):
+    x, weight = (torch.randn(shape).to(DEVICE, dtype) for shape in ((150, 640), (96, 640)))
+    together = ops.linear(x, weight)
+    for rows in (1, 5, 16, 17, 33, 64, 65):
+        assert torch.equal(ops.linear(x[7 : 7 + rows], weight), together[7 : 7 + rows])
+
+
+def test_a_tile_that_rounds_differently_is_not_used(dtype, monkeypatch):
+    exact = matmul.matmul
+    monkeypatch.setattr(matmul, "matmul", lambda x, w, tile: exact(x, w, tile) + (tile.rows == 32))
+    rows = [tile.rows for tile in matmul.agreeing_tiles(DEVICE, dtype)]
+    assert (rows[0], 32 in rows) == (16, False)
+
+
+def test_a_device_whose_matmul_depends_on_the_row_is_not_called_exact(dtype, monkeypatch, caplog):
+    monkeypatch.setattr(matmul, "matmul", lambda x, w, tile: torch.arange(len(x)))
+    assert not TritonOps(DEVICE, dtype, exact=True).exact
+    assert "not exact" in caplog.text
+
+
+@pytest.mark.parametrize("with_delta", [False, True])
+def test_add_norm(ops, dtype, with_delta):
+    theirs, delta, weight = torch.randn(5, 576), torch.randn(5, 576), torch.randn(576)
+    ours = theirs.to(DEVICE, copy=True)
+    normed = ops.add_norm(ours, delta.to(DEVICE) if with_delta else None, weight.to(DEVICE), 1e-2)
+    assert_near(
+        normed, reference.add_norm(theirs, delta if with_delta else None, weight, 1e-2), dtype
+    )
+    assert torch.equal(ours.cpu(), theirs)
+
+
+def test_gated_silu(ops, dtype):
+    x = torch.randn(3, 2 * 1100) * 10
+    assert_near(ops.gated_silu(x.to(DEVICE)), reference.gated_silu(x), dtype)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), SHAPES)
+def test_rotate_and_store_which_padding_never_does(ops, dtype, heads, kv_heads, head_dim):
+    segments = ragged_segments(random.Random(0), [(0, 1, 0), (29, 2, 5), (60, 7, None)])
+    [ours] = random_cache(ops, kv_heads, head_dim).layers
+    theirs = on_host(ours)
+    rotary = rotary_table(
+        rotary_frequencies({"rope_type": "default", "rope_theta": 99}, head_dim), 99
+    )
+    qkv = torch.randn(15 + 3, (heads + 2 * kv_heads) * head_dim)
+
+    queries = ops.rotate_and_store(qkv.to(DEVICE), rotary.to(DEVICE), padded_batch(segments), ours)
+    expected = reference.rotate_and_store(qkv[:15], rotary, build_batch(segments, CPU), theirs)
+    assert torch.equal(queries[:15].cpu(), expected.to(dtype))
+    assert torch.equal(ours.keys.cpu(), theirs.keys)
+    assert torch.equal(ours.values.cpu(), theirs.values)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), SHAPES)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(0, 1, 0), (31, 1, 3), (57, 3, 20), (0, 5, None), (64, 1, 0), (570, 2, 8)],
+        [(0, 70, None), (500, 90, 0), (63, 1, 0)],
+    ],
+    ids=["trees", "chunks"],
+)
+def test_attention(ops, dtype, shapes, heads, kv_heads, head_dim):
+    segments = ragged_segments(random.Random(0), shapes, pages=PAGES)
+    [cache] = random_cache(ops, kv_heads, head_dim).layers
+    queries = torch.randn(BatchShape.of(segments).rows, heads, head_dim).to(dtype)
+    ours = ops.attend(queries.to(DEVICE), build_batch(segments, DEVICE), cache)
+    assert_near(
+        ours, reference.attend(queries.float(), build_batch(segments, CPU), on_host(cache)), dtype
+    )
+
+
+def attend_as_plain_step(ops, query, cache, pages, entries):
+    """Attends over a copy of the cache that has `entries` in position order."""
+    copy = LayerCache(torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
+    source, goal = torch.tensor(entries), torch.arange(len(entries))
+    for old, new in ((cache.keys, copy.keys), (cache.values, copy.values)):
+        new[goal // 32, :, goal % 32] = old[torch.tensor(pages)[source // 32], :, source % 32]
+    step = Segment(range(PAGES), len(entries) - 1, [0], PLAIN, GREEDY)
+    return ops.attend(query[None], build_batch([step], DEVICE), copy)[0]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), SHAPES[:2])
+@pytest.mark.parametrize("start", [0, 61, 573])
+def test_a_node_or_a_prompt_row_has_the_bits_of_a_plain_step(
+    ops, dtype, start, heads, kv_heads, head_dim
+):
+    rng = random.Random(start)
+    [cache] = random_cache(ops, kv_heads, head_dim).layers
+    pages, tree = rng.sample(range(PAGES), 24), random_tree(rng, 24, 9)
+    queries = torch.randn(70, heads, head_dim).to(DEVICE, dtype)
+
+    both = [Segment([0], 3, [0] * 4, None, GREEDY), Segment(pages, start, [0], tree, GREEDY)]
+    nodes = ops.attend(queries[:32], padded_batch(both), cache)[4:]
+    for node, mask in list(enumerate(tree.ancestor_masks()))[::4]:
+        entries = [*range(start), *(start + each for each in nodes_in(mask))]
+        assert torch.equal(
+            nodes[node], attend_as_plain_step(ops, queries[4 + node], cache, pages, entries)
+        )
+
+    chunk = ops.attend(
+        queries, build_batch([Segment(pages, start, [0] * 70, None, GREEDY)], DEVICE), cache
+    )
+    for row in (0, 2, 3, 69):
+        entries = list(range(start + row + 1))
+        assert torch.equal(
+            chunk[row], attend_as_plain_step(ops, queries[row], cache, pages, entries)
+        )
+
+
+@pytest.mark.parametrize("rounded", [False, True], ids=["distinct", "ties"])
+def test_top_tokens_has_the_noise_of_the_cpu(monkeypatch, rounded):
+    monkeypatch.setattr(sampling, "_MAX_BLOCK", 512)
+    logits, options = sampling_cases(50, 1003, rounded=rounded)
+    ours = sampling.top_tokens(logits.to(DEVICE), sampling_of(options, DEVICE), 3)
+    token_ids, scores = (each.cpu() for each in ours)
+    expected_ids, expected_scores = reference.top_tokens(logits, sampling_of(options), 3)
+    assert_close(scores, expected_scores, atol=1e-4, rtol=1e-5)
+    assert torch.equal(token_ids[scores.isfinite()], expected_ids[scores.isfinite()])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_tokens_in_the_vocabulary(poison):
+    options = sampling_of(
+        [GREEDY, SamplingOptions(1, 5, 0.5), SamplingOptions(1e-44, 0, 0.5)], DEVICE
+    )
+    logits = torch.randn(3, 9, device=DEVICE)
+    logits[:, ::2] = poison
+    token_ids, _ = sampling.top_tokens(logits, options, 2)
+    assert ((token_ids >= 0) & (token_ids < 9)).all()
+
+
+@pytest.mark.parametrize("forced_depth", [-1, 0, 3, 62])
+def test_the_accept_walk_and_the_move_of_its_kv(ops, forced_depth):
+    # With two tokens, half of all guesses are right, and siblings often share one.
+    rng = random.Random(forced_depth)
+    segments = [
+        replace(each, forced_depth=forced_depth) for each in ragged_segments(rng, vocab_size=2)
+    ]
+    batch, host_batch = padded_batch(segments), build_batch(segments, CPU)
+    ours = random_cache(ops, 3, 24, layers=2)
+    theirs = on_host(ours)
+    for _ in range(5):
+        picks = torch.randint(2, batch.output_rows.shape)
+        paths = ops.accept(batch, picks.to(DEVICE))
+        expected = reference.accept(host_batch, picks[:-3])
+        assert paths.tolist() == [*expected.tolist(), 0, 0, 0]
+        ops.keep_paths(batch, paths, ours)
+        reference.keep_paths(host_batch, expected, theirs)
+        assert torch.equal(ours.keys.cpu(), theirs.keys)
+        assert torch.equal(ours.values.cpu(), theirs.values)
