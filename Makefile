@@ -8,7 +8,7 @@ export PYTHON MODEL DRAFT PROMPT
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
-KERNEL_SOURCES := $(wildcard engine/draftwire_engine/kernels/cpu/csrc/*)
+KERNELS := engine/draftwire_engine/kernels/cpu
 
 # With .wheels/ from `make gpu-wheels`, the GPU targets need no network: they run the checkout on
 # the machine's own torch, triton and transformers.
@@ -61,9 +61,13 @@ protos:
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml setup.py constraints.txt $(KERNEL_SOURCES)
+$(VENV)/installed: pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
 	@echo "Installing into $(VENV); the first time takes a few minutes." >&2
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch
+	@# pip succeeds even if the kernels do not compile, so old ones must not be left to hide it.
+	rm -f $(KERNELS)/_native*.so
 	$(INSTALL) -e '.[test]'
+	@test -e $(KERNELS)/_native.abi3.so || { \
+		echo "The C kernels did not build. To see why: $(BIN)/pip install -v -e ." >&2; exit 1; }
 	@touch $@

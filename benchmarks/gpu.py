@@ -77,6 +77,8 @@ def run_services(setup: Setup, tracing: dict[str, str]) -> Results:
     length = setup.workload.prompt_tokens + setup.workload.answer_tokens
     common = {"port": 0, "device": setup.device, "load_format": "dummy", "max_model_len": length}
 
+    common["max_cudagraph_capture_size"] = _TREE_NODES * max(LOADS)
+
     def target_with(**values: Any) -> Child:
         values |= {**common, "gpu_memory_utilization": 0.7}
         return Child(services.target, setup.target, values, tracing)
@@ -84,7 +86,6 @@ def run_services(setup: Setup, tracing: dict[str, str]) -> Results:
     def run(
         name: str, target: Child, loads: tuple[int, ...], nodes: int | None, **env: str
     ) -> None:
-        click.echo(f"measuring {name}", err=True)
         addresses = {"target_address": target.address, "draft_address": draft.address}
         values = {**addresses, "grpc_port": 0, "num_speculative_tokens": nodes}
         with started(Child(services.gateway, None, values, env)) as (gateway,):
@@ -92,6 +93,9 @@ def run_services(setup: Setup, tracing: dict[str, str]) -> Results:
                 requests: asyncio.run(load.measure(gateway.address, setup.workload, requests))
                 for requests in loads
             }
+        # At once, so that a run which is cut short has still said what it found.
+        for requests, rounds in results[name].items():
+            click.echo(f"{name} at {requests}: {rounds}", err=True)
 
     draft = Child(services.draft, setup.draft, {**common, "gpu_memory_utilization": 0.2}, tracing)
     try:
@@ -104,6 +108,7 @@ def run_services(setup: Setup, tracing: dict[str, str]) -> Results:
             run("tree, no-exact", target, LOADS, _TREE_NODES - 1)
         with started(target_with(simulate_acceptance=SIMULATED_LENGTH)) as (target,):
             run("simulated", target, LOADS, None)
+            run("simulated, 3 nodes", target, (1,), 3)
             run("simulated, traced", target, (1,), None, **tracing)
     finally:
         draft.stop()
@@ -114,18 +119,20 @@ def headlines(results: Results, read_ms: float, theirs: dict[int, float]) -> dic
     plain, tree, simulated = (results[name][1] for name in ("plain", "tree", "simulated"))
     figures = {
         "reading the weights once, ms": read_ms,
-        "plain step / reading the weights (goal: 1.35)": plain.verify_ms / read_ms,
-        f"{_TREE_NODES}-node verify / plain step (goal: 1.15)": tree.verify_ms / plain.verify_ms,
+        "plain step / reading the weights (goal: 1.35)": plain.median_round_ms / read_ms,
+        f"{_TREE_NODES}-node verify / plain step (goal: 1.15)": tree.median_round_ms
+        / plain.median_round_ms,
         "gateway and wire, ms a round (goal: 1)": simulated.gateway_and_wire_ms,
-        "tracing adds, ms a round": results["simulated, traced"][1].round_ms - simulated.round_ms,
+        "tracing adds, ms a round": results["simulated, traced"][1].median_round_ms
+        - simulated.median_round_ms,
         f"tokens/s at a simulated {SIMULATED_LENGTH} (goal: 300)": simulated.tokens_per_second,
     }
     for requests in LOADS:
         for name in ("plain", "tree"):
             exact, fast = (
-                results[each][requests].verify_ms for each in (name, f"{name}, no-exact")
+                results[each][requests].median_round_ms for each in (name, f"{name}, no-exact")
             )
-            figures[f"exactness costs, % of a {name} pass at {requests} (goal: 10)"] = (
+            figures[f"exactness costs, % of a {name} round at {requests} (goal: 10)"] = (
                 exact / fast - 1
             ) * 100
         figures[f"transformers, tokens/s at {requests}"] = theirs[requests]
@@ -138,7 +145,7 @@ def show(results: Results, figures: dict[str, float]) -> None:
     for name, by_load in results.items():
         for requests, rounds in by_load.items():
             table.add_row(name, str(requests), *(f"{value:.2f}" for value in astuple(rounds)))
-    Console(width=140).print(table)
+    Console(width=150).print(table)
     for label, value in figures.items():
         click.echo(f"{value:10.2f}  {label}")
 

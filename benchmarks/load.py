@@ -28,6 +28,7 @@ class Rounds:
     tokens_per_second: float  # Summed over the requests.
     tokens_per_round: float
     nodes_per_round: float  # The root counts.
+    median_round_ms: float  # Unlike the means, it leaves out the rounds that hold other prompts.
     round_ms: float
     draft_ms: float
     verify_ms: float
@@ -37,16 +38,21 @@ class Rounds:
 
 
 async def measure(address: str, workload: Workload, requests: int) -> Rounds:
+    gaps: list[float] = []
     async with AsyncClient(address) as client:
 
         async def ask(prompt: list[int], tokens: int) -> tuple[Stopwatch, gateway_pb2.Finish]:
             stopwatch, stream = Stopwatch(), client.generate(prompt, max_tokens=tokens)
             async for chunk in stream:
+                before = stopwatch.decode_seconds
                 stopwatch.count(len(chunk.token_ids))
+                if stopwatch.decode_tokens:
+                    gaps.append(stopwatch.decode_seconds - before)
             return stopwatch, stream.finish
 
         prompts = workload.prompts(requests)
         await asyncio.gather(*(ask(prompt, 8) for prompt in prompts))  # Warms up.
+        gaps.clear()
         answers = await asyncio.gather(*(ask(prompt, workload.answer_tokens) for prompt in prompts))
 
     watches = [watch for watch, _ in answers]
@@ -59,6 +65,7 @@ async def measure(address: str, workload: Workload, requests: int) -> Rounds:
         tokens_per_second=sum(w.decode_tokens for w in watches) / (whole / requests),
         tokens_per_round=sum(watch.decode_tokens for watch in watches) / rounds,
         nodes_per_round=1 + sum(each.proposed_draft_tokens for each in counts) / rounds,
+        median_round_ms=statistics.median(gaps) * 1e3,
         round_ms=whole / rounds * 1e3,
         draft_ms=draft / rounds * 1e3,
         verify_ms=verify / rounds * 1e3,

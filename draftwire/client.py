@@ -1,5 +1,6 @@
 """Typed clients for a gateway, blocking and asyncio."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack, cast
@@ -33,6 +34,7 @@ class _Answer:
 
     def __init__(self, call: Any) -> None:
         self._call = call
+        self._cancelled = False
         self._pieces: list[str] = []
         self._events: dict[str, Any] = {}
         self.token_ids: list[int] = []
@@ -52,8 +54,22 @@ class _Answer:
         return cast(gateway_pb2.Finish, self._event("finish"))
 
     def cancel(self) -> None:
-        """Stops generation and frees the request's place on the server."""
+        """Stops generation and frees the request's place on the server. Iteration then ends."""
+        self._cancelled = True
         self._call.cancel()
+
+    @contextmanager
+    def _ending_on_cancel(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError:
+            if not self._cancelled:
+                raise
+        except asyncio.CancelledError:
+            # grpc.aio raises this for a cancelled call too, in a task that nobody cancelled.
+            task = asyncio.current_task()
+            if not self._cancelled or (task and task.cancelling()):
+                raise
 
     def _event(self, kind: str) -> object:
         if kind not in self._events:
@@ -75,7 +91,7 @@ class Stream(_Answer):
     """One answer. Iterate over its chunks, or `wait()` for all of it."""
 
     def __iter__(self) -> Iterator[gateway_pb2.Chunk]:
-        with _translated_errors():
+        with _translated_errors(), self._ending_on_cancel():
             for response in self._call:
                 if self._take(response):
                     yield response.chunk
@@ -96,7 +112,7 @@ class AsyncStream(_Answer):
     """One answer. Iterate over its chunks with `async for`, or `await wait()` for all of it."""
 
     async def __aiter__(self) -> AsyncIterator[gateway_pb2.Chunk]:
-        with _translated_errors():
+        with _translated_errors(), self._ending_on_cancel():
             while (response := await self._call.read()) is not grpc.aio.EOF:
                 if self._take(response):
                     yield response.chunk
@@ -183,8 +199,14 @@ def _request(prompt: Prompt, options: Options) -> gateway_pb2.GenerateRequest:
         fields["stop"] = [fields["stop"]]
     if isinstance(prompt, str):
         fields["text"] = prompt
+    elif isinstance(prompt, bytes | bytearray | Mapping):
+        raise DraftwireError(
+            grpc.StatusCode.INVALID_ARGUMENT,
+            f"a prompt is text, or a list of token ids or messages, not {type(prompt).__name__}",
+        )
     elif len(prompt) and isinstance(prompt[0], Mapping):
-        fields["chat"] = {"messages": [dict(cast(Mapping[str, str], turn)) for turn in prompt]}
+        turns = [dict(turn) if isinstance(turn, Mapping) else turn for turn in prompt]
+        fields["chat"] = {"messages": turns}
     else:
         fields["token_ids"] = {"ids": prompt}
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 from opentelemetry import trace
@@ -34,20 +34,21 @@ class _PresetIds(RandomIdGenerator):
 class Tracing:
     """One service's tracer, for use from its event loop. With no exporter it does nothing."""
 
-    def __init__(self, service: str, exporter: SpanExporter | None = None) -> None:
+    def __init__(self, service: str, *exporters: SpanExporter) -> None:
         self._ids = _PresetIds()
         self._provider: TracerProvider | None = None
         self.tracer: trace.Tracer = trace.NoOpTracer()
-        if exporter:
+        if exporters:
             named = Resource.create({SERVICE_NAME: f"draftwire-{service}"})
             resource = named.merge(OTELResourceDetector().detect())
             self._provider = TracerProvider(resource=resource, id_generator=self._ids)
-            self._provider.add_span_processor(BatchSpanProcessor(exporter))
+            for exporter in exporters:
+                self._provider.add_span_processor(BatchSpanProcessor(exporter))
             self.tracer = self._provider.get_tracer("draftwire")
 
     @classmethod
     def from_environment(cls, service: str) -> Self:
-        return cls(service, _exporter_from_environment())
+        return cls(service, *_exporters_from_environment())
 
     def new_span_id(self) -> int:
         return self._ids.generate_span_id()
@@ -87,17 +88,16 @@ def _otlp_setting(name: str) -> str | None:
     return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
 
 
-def _exporter_from_environment() -> SpanExporter | None:
+def _exporters_from_environment() -> Iterator[SpanExporter]:
     # Unlike the SDK's default, nothing is sent anywhere until a variable asks for it.
-    kind = os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp_setting("ENDPOINT") else "none")
-    match kind.strip().lower():
-        case "none":
-            return None
-        case "console":
-            return ConsoleSpanExporter(out=sys.stderr)
-        case "otlp":
-            return _otlp_exporter()
-    raise StartupError(f"OTEL_TRACES_EXPORTER must be otlp, console or none, not {kind!r}")
+    kinds = os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp_setting("ENDPOINT") else "none")
+    for kind in map(str.strip, kinds.lower().split(",")):
+        if kind == "otlp":
+            yield _otlp_exporter()
+        elif kind == "console":
+            yield ConsoleSpanExporter(out=sys.stderr)
+        elif kind != "none":
+            raise StartupError(f"OTEL_TRACES_EXPORTER takes otlp, console and none, not {kind!r}")
 
 
 def _otlp_exporter() -> SpanExporter:

@@ -64,8 +64,8 @@ def start(tmp_path):
     """Starts `draftwire ...` in the background."""
     started = []
 
-    def start(*arguments, env=None):
-        started.append(Process(tmp_path / f"{len(started)}.log", arguments, env or {}))
+    def start(*arguments, env=None, stdin=None):
+        started.append(Process(tmp_path / f"{len(started)}.log", arguments, env or {}, stdin))
         return started[-1]
 
     yield start

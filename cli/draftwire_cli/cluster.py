@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 import click
 
-from draftwire.errors import StartupError
+from draftwire.errors import DraftwireError
 from draftwire.rpc import require_free_port
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
@@ -19,6 +19,15 @@ _LOOPBACK = "127.0.0.1"
 # Of --gpu-memory-utilization, when a draft model shares the target's GPU.
 _DRAFT_SHARE = 0.2
 _POLL_SECONDS = 0.2
+_MAX_RESTART_PAUSE_SECONDS = 60
+
+
+class Terminated(SystemExit):
+    """SIGTERM. Unlike Ctrl-C, it ends a chat and not just the answer."""
+
+
+def _raise_terminated(number: int, _: object) -> NoReturn:
+    raise Terminated(128 + number)
 
 
 class Cluster:
@@ -35,30 +44,41 @@ class Cluster:
 
     def __enter__(self) -> Self:
         """Returns once the gateway serves."""
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, _raise_terminated)
         try:
             self._start()
         except BaseException:
-            self.__exit__()
+            self._stop()
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        # The gateway first, so that it does not report its workers lost.
-        while self._children:
-            self._children.popitem()[1].stop()
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            if isinstance(error, DraftwireError):
+                self.require_alive()  # A dead child explains the error better than a client can.
+        finally:
+            self._stop()
+
+    def require_alive(self) -> None:
+        """The loss of the target or the gateway is the end of all."""
+        for name in ("target", "gateway"):
+            if self._children[name].process.poll() is not None:
+                raise click.ClickException(self._children[name].describe_exit())
 
     def supervise(self) -> NoReturn:
-        """Restarts a lost drafter. The loss of any other service is the end of all."""
+        """Restarts a lost drafter on its old port, ever less often if it keeps failing."""
+        draft = self._children.get("draft")
+        port = int(draft.address.rpartition(":")[2]) if draft else 0
+        restart_at, pause = 0.0, 1.0
         while True:
             time.sleep(_POLL_SECONDS)
-            for child in list(self._children.values()):
-                if child.process.poll() is None:
-                    continue
-                if child.name != "draft":
-                    raise click.ClickException(child.describe_exit())
-                logger.warning("%s; starting it again", child.describe_exit())
-                self._restart_draft(child)
+            self.require_alive()
+            if draft and draft.process.poll() is not None and time.monotonic() >= restart_at:
+                logger.warning("%s; starting it again", draft.describe_exit())
+                draft.stop()
+                draft = self._spawn_draft(port)
+                pause = min(2 * pause, _MAX_RESTART_PAUSE_SECONDS)
+                restart_at = time.monotonic() + pause
 
     def _start(self) -> None:
         require_free_port(self._host, self._grpc_port)
@@ -67,8 +87,21 @@ class Cluster:
             self._spawn_draft(port=0)
         wait_until_ready(self._children.values())
         addresses = {f"{name}_address": child.address for name, child in self._children.items()}
-        self._spawn(services.gateway, None, host=self._host, grpc_port=self._grpc_port, **addresses)
+        # Nothing will restart the target, so there is no use in waiting for it.
+        self._spawn(
+            services.gateway,
+            None,
+            target_timeout=0,
+            host=self._host,
+            grpc_port=self._grpc_port,
+            **addresses,
+        )
         wait_until_ready(self._children.values())
+
+    def _stop(self) -> None:
+        # The gateway first, so that it does not report its workers lost.
+        while self._children:
+            self._children.popitem()[1].stop()
 
     def _spawn(self, command: click.Command, argument: str | None, **overrides: Any) -> Child:
         child = Child(command, argument, self._values | overrides)
@@ -78,14 +111,6 @@ class Cluster:
     def _spawn_draft(self, port: int) -> Child:
         drafter = self._values["draft"]
         return self._spawn(services.draft, drafter, host=_LOOPBACK, port=port, **self._draft_values)
-
-    def _restart_draft(self, lost: Child) -> None:
-        lost.stop()
-        try:
-            self._spawn_draft(port=int(lost.address.rpartition(":")[2])).read_report()
-        except StartupError as error:
-            logger.error("going on without a drafter: %s", error)
-            self._children.pop("draft").stop()
 
 
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

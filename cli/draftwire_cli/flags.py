@@ -140,12 +140,6 @@ gateway_flags = together(
         type=Number(0, 3600),
         default=GatewayOptions.draft_timeout,
     ),
-    flag(
-        "--target-timeout",
-        "Seconds that requests wait for a lost target.",
-        type=Number(0, 3600),
-        default=GatewayOptions.target_timeout,
-    ),
 )
 
 cluster_flags = together(draft_flags, engine_flags, target_flags, gateway_flags)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 import click
+import grpc
 
 from draftwire.client import Client, Options, Prompt
 from draftwire.errors import DraftwireError
@@ -70,6 +71,8 @@ def _chat(client: Client, options: Options, show_drafted: bool) -> None:
             except KeyboardInterrupt:
                 click.echo()
             except DraftwireError as error:
+                if error.code != grpc.StatusCode.INVALID_ARGUMENT:
+                    raise
                 click.echo(f"Error: {error}", err=True)
             else:
                 messages = [*asked, {"role": "assistant", "content": reply}]

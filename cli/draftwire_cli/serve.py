@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from draftwire_cli import flags
-from draftwire_cli.cluster import Cluster
+from draftwire_cli.cluster import Cluster, Terminated
 from draftwire_cli.lifecycle import configure_logging
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,9 @@ logger = logging.getLogger(__name__)
 def serve(model: str, host: str, grpc_port: int, **values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""
     configure_logging("serve")
-    with suppress(KeyboardInterrupt), Cluster(model, host, grpc_port, values) as cluster:
+    with (
+        suppress(KeyboardInterrupt, Terminated),
+        Cluster(model, host, grpc_port, values) as cluster,
+    ):
         logger.info("ready on %s", cluster.address)
         cluster.supervise()

@@ -39,6 +39,8 @@ def target(host: str, port: int, **values: Any) -> None:
 @flags.engine_flags
 def draft(drafter: str, host: str, port: int, **values: Any) -> None:
     """Run a draft service for DRAFTER: a hub id, a folder, or ngram."""
+    if drafter == flags.NO_DRAFT:
+        raise click.UsageError("to decode plainly, start the gateway without --draft-address")
 
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
         from draftwire_draft import drafters, service
@@ -55,6 +57,12 @@ def draft(drafter: str, host: str, port: int, **values: Any) -> None:
 @flags.host_flag
 @flags.grpc_port_flag
 @flags.gateway_flags
+@flags.flag(
+    "--target-timeout",
+    "Seconds that requests wait for a lost target.",
+    type=flags.Number(0, 3600),
+    default=GatewayOptions.target_timeout,
+)
 def gateway(host: str, grpc_port: int, **values: Any) -> None:
     """Run a gateway in front of a target and a drafter."""
 

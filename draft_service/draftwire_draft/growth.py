@@ -16,7 +16,7 @@ from draftwire_engine.batch import NO_SLOT, Batch, Sampling
 from draftwire_engine.engine import Engine
 from draftwire_engine.pages import PAGE_TOKENS
 
-CHILDREN = 8
+_CHILDREN = 8
 MAX_PASSES = 8
 _MAX_WIDTH = 8
 # Scores become chances by a softmax at this temperature.
@@ -34,7 +34,7 @@ class Growth:
     nodes: int  # At most. A smaller budget takes a prefix of the tree.
     passes: int  # At most. The first runs the root.
     width: int  # Candidates that each later pass runs.
-    children: int = CHILDREN  # Candidates that each of those adds.
+    children: int = _CHILDREN  # Candidates that each of those adds.
 
     @classmethod
     def chain(cls, nodes: int) -> Self:
@@ -102,7 +102,7 @@ def _children(
     engine: Engine, growth: Growth, batch: Batch, chances: Tensor, parents: Tensor, depths: Tensor
 ) -> _Candidates:
     """Runs the batch. The other arguments describe its outputs, as [sequences, width]."""
-    token_ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, CHILDREN)
+    token_ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, _CHILDREN)
     token_ids, shares = token_ids[:, : growth.children], chances_from(scores)[:, : growth.children]
 
     def per_child(per_output: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Chooses a worker's device, and does what only CUDA devices need."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,9 @@ from draftwire.errors import DeviceLost, StartupError
 from draftwire_engine.options import EngineOptions
 
 Outputs = TypeVar("Outputs")
+
+# The activations of 2048 rows of an 8B model, with some to spare.
+EAGER_PASS_BYTES = 1 << 30
 
 
 def claim_device(options: EngineOptions) -> torch.device:
@@ -53,6 +57,8 @@ class CudaCapture:
 
     def __call__(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         graph = torch.cuda.CUDAGraph()
+        # Held meanwhile, so that graphs never take the memory that a long prompt's pass needs.
+        _headroom = torch.empty(EAGER_PASS_BYTES, dtype=torch.uint8, device="cuda")
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             step()  # Compiles and loads the kernels, which a capture must not do.
@@ -65,7 +71,9 @@ class CudaCapture:
                 finally:
                     graph.capture_end()
             except Exception:
-                # The allocator may still count the pool as being recorded to, or as released.
+                # When ending a capture fails, torch 2.11 leaves its allocator recording.
+                with suppress(RuntimeError):
+                    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
                 self._pool = torch.cuda.graph_pool_handle()
                 raise
 

@@ -83,10 +83,10 @@ class Graphs(Generic[Kind, Outputs]):
             self._capture(self._short_of_memory)
 
     def _capture(self, buckets: Sequence[Bucket[Kind]]) -> None:
-        # The smallest first, so that it is the large ones that memory runs out for.
+        # The largest first, so that the rest fit in the memory that it leaves in their pool.
         failures: dict[Bucket[Kind], str] = {}
         self._short_of_memory = []
-        for bucket in buckets:
+        for bucket in sorted(buckets, key=lambda bucket: -bucket.rows):
             try:
                 self._graphs[bucket] = self._capture_one(bucket)
             except Exception as error:
@@ -96,10 +96,10 @@ class Graphs(Generic[Kind, Outputs]):
                     self._short_of_memory.append(bucket)
         self._retry_at = time.monotonic() + RETRY_SECONDS
         if failures:
-            first, cause = next(iter(failures.items()))
+            smallest, cause = next(reversed(failures.items()))
             logger.warning(
-                "could not capture %d of %d graphs, the first of %d rows: %s",
-                *(len(failures), len(self._buckets), first.rows, cause),
+                "could not capture %d of %d graphs, the smallest of %d rows: %s",
+                *(len(failures), len(self._buckets), smallest.rows, cause),
             )
 
     def _capture_one(self, bucket: Bucket[Kind]) -> tuple[BatchBuffer, Callable[[], Outputs]]:

@@ -1,6 +1,7 @@
 """Decides whether a model fits, and how much KV it gets."""
 
 import logging
+import resource
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import psutil
 import torch
 
 from draftwire.errors import StartupError
+from draftwire_engine.device import EAGER_PASS_BYTES
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.pages import PAGE_TOKENS, pages_for
 
@@ -16,9 +18,9 @@ logger = logging.getLogger(__name__)
 # Leaves room for the other worker, which often shares the machine.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
 _MAX_USEFUL_CONTEXTS = 64
-# Kept out of a GPU's share: the CUDA context, a pass's activations, and the graphs' logits.
-_GPU_RESERVE_BYTES = 1 << 30
-_GPU_RESERVE_LOGIT_ROWS = 2048
+# Logits are held by the graphs' shared buffer, their pool and eager passes. This also leaves some
+# room for the CUDA context.
+_LOGIT_COPIES = 8
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
@@ -43,7 +45,8 @@ def usable_memory(options: EngineOptions, device: torch.device, vocab_size: int)
         return Memory(_free_host_memory(), _KV_SHARE_OF_FREE_MEMORY)
     free, total = torch.cuda.mem_get_info(device)
     allowed = min(free, int(total * options.gpu_memory_utilization))
-    reserve = _GPU_RESERVE_BYTES + _GPU_RESERVE_LOGIT_ROWS * vocab_size * torch.float32.itemsize
+    logit_bytes = options.max_cudagraph_capture_size * vocab_size * torch.float32.itemsize
+    reserve = EAGER_PASS_BYTES + _LOGIT_COPIES * logit_bytes
     where = (
         f"is free on {device} within --gpu-memory-utilization {options.gpu_memory_utilization:g}"
     )
@@ -51,11 +54,14 @@ def usable_memory(options: EngineOptions, device: torch.device, vocab_size: int)
 
 
 def _free_host_memory() -> int:
-    """In a container the machine's free memory can be far above what this process may use."""
+    """Under a container's limit or a ulimit, the machine's free memory is not all ours."""
     free = int(psutil.virtual_memory().available)
     for path in _CGROUP_LIMITS:
         if path.exists() and (limit := path.read_text().strip()) != "max":
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        free = min(free, address_space - psutil.Process().memory_info().vms)
     return free
 
 
@@ -92,6 +98,8 @@ def plan_kv(
                 "raise --kv-cache-memory-bytes or lower --max-model-len"
             )
         length = pages * PAGE_TOKENS
+        if options.kv_cache_memory_bytes is None:
+            length = 1 << length.bit_length() - 1  # Free memory varies; the context should not.
         logger.warning("the KV cache limits the context to %d of %d tokens", length, max_positions)
     return KvPlan(pages, length)
 

@@ -1,6 +1,7 @@
 """The round loop. It alone changes what the workers hold, so nothing can race a round."""
 
 import asyncio
+import random
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,8 +18,8 @@ from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream
 from draftwire_gateway.target_link import TargetLink
 
-# Between tries while other gateways' requests fill the target.
-_NO_ROOM_PAUSE_SECONDS = 0.05
+# At most, between looks at a target that other gateways' requests fill.
+_NO_ROOM_PAUSE_SECONDS = 0.2
 # Long enough for the next request to be on its way to a worker.
 _SPAN_DELAY_SECONDS = 0.001
 
@@ -63,11 +64,14 @@ class Rounds:
         """Runs rounds until there is no work or the target is lost."""
         while stream.is_open:
             await self._release(self.scheduler.retire())
-            turns = self.scheduler.plan(self._target.free_kv_tokens)
-            if not turns:
+            turns = self.scheduler.plan(self._target.load)
+            if turns:
+                await self._round(stream, turns)
+            elif self.scheduler.waiting:
+                await self._wait_for_other_gateways()
+            else:
                 self._has_work.clear()
                 return
-            await self._round(stream, turns)
         for generation in self.scheduler.running:
             generation.target_held = 0
 
@@ -92,8 +96,10 @@ class Rounds:
         """Returns the turns that the drafter should hear of."""
         graphs = self._target.graphs.verify
         decoding = [turn for turn in turns if turn.is_decoding]
-        prompt_rows = sum(turn.end - turn.start for turn in turns) - len(decoding)
-        budget = self._policy.budget(len(decoding), prompt_rows, graphs)
+        # A prompt's last single row has no tree, but does take a place in the graph.
+        steps = sum(turn.is_single_step for turn in turns)
+        prompt_rows = sum(turn.end - turn.start for turn in turns) - steps
+        budget = self._policy.budget(steps, prompt_rows, graphs)
         for turn in decoding:
             # The bonus token comes free, so the last token is never drafted.
             useful_nodes = turn.generation.tokens_left - 1
@@ -106,9 +112,17 @@ class Rounds:
     async def _make_room(self) -> None:
         if any(generation.done for generation in self.scheduler.running):
             return  # Its KV is about to be freed.
+        if len(self.scheduler.running) == 1:
+            # Another gateway holds the rest, and may be stuck too. Only one of us should give way.
+            free_before = self._target.load.free_kv_tokens
+            await self._wait_for_other_gateways()
+            if self._target.load.free_kv_tokens > free_before:
+                return
         await self._release([self.scheduler.preempt_youngest()])
-        if not self.scheduler.running:
-            await asyncio.sleep(_NO_ROOM_PAUSE_SECONDS)
+
+    async def _wait_for_other_gateways(self) -> None:
+        await asyncio.sleep(random.uniform(0, _NO_ROOM_PAUSE_SECONDS))
+        await self._target.refresh_load()
 
     async def _release(self, generations: Sequence[Generation]) -> None:
         if generations:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from draftwire.tree import TokenTree
+from draftwire.v1 import common_pb2
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.generation import Generation
 
@@ -27,9 +28,13 @@ class Turn:
     draft_seconds: float = 0.0
 
     @property
+    def is_single_step(self) -> bool:
+        return self.yields_tokens and self.end - self.start == 1
+
+    @property
     def is_decoding(self) -> bool:
         """The prompt's own pass carries no tree, which would only delay the first token."""
-        return self.yields_tokens and self.end - self.start == 1 and self.generation.emitted > 0
+        return self.is_single_step and self.generation.emitted > 0
 
 
 class Scheduler:
@@ -50,8 +55,8 @@ class Scheduler:
         self.running = [each for each in self.running if not each.done]
         return retired
 
-    def plan(self, free_kv_tokens: int) -> list[Turn]:
-        self._admit(free_kv_tokens)
+    def plan(self, kv: common_pb2.WorkerLoad) -> list[Turn]:
+        self._admit(kv)
         # Every running request gets one row, and the oldest prompts share the rest.
         spare_rows = self._max_rows - len(self.running)
         turns = []
@@ -69,12 +74,13 @@ class Scheduler:
             self.waiting.appendleft(generation)
         return generation
 
-    def _admit(self, free_kv_tokens: int) -> None:
-        free_kv_tokens -= sum(map(_kv_still_needed, self.running))
+    def _admit(self, kv: common_pb2.WorkerLoad) -> None:
+        free = kv.free_kv_tokens - sum(map(_kv_still_needed, self.running))
         while self.waiting and len(self.running) < self._max_running:
-            free_kv_tokens -= _kv_still_needed(self.waiting[0])
-            # A lone request is always tried: the count of free KV may be out of date.
-            if free_kv_tokens < 0 and self.running:
+            free -= _kv_still_needed(self.waiting[0])
+            # A lone request does without headroom, and an empty target can get no emptier.
+            fits_alone = free + _KV_HEADROOM_TOKENS >= 0 or kv.free_kv_tokens == kv.total_kv_tokens
+            if free < 0 and (self.running or not fits_alone):
                 break
             self.running.append(self.waiting.popleft())
 

@@ -19,9 +19,11 @@ class RoundTrace:
         self._tracing = tracing
         self._started_ns = time.time_ns()
         self._span_ids: dict[tuple[str, int], int] = {}
+        self._budgets: dict[int, int] = {}
         self.propose_hop: Hop[draft_pb2.ProposeResponse] | None = None
 
     def propose_parent(self, turn: Turn) -> str:
+        self._budgets[turn.generation.sequence_id] = turn.node_budget  # A fallback zeroes it.
         return self._traceparent("propose", turn)
 
     def verify_parent(self, turn: Turn) -> str:
@@ -62,12 +64,13 @@ class RoundTrace:
         parent = self._tracing.record(
             "round", request, self._started_ns, verify_hop.ended_ns, attributes
         )
+        budget = self._budgets.get(turn.generation.sequence_id, 0)
         verified = {
             "draftwire.verified_nodes": result.verified_nodes,
             "draftwire.can_run_cuda_graph": result.can_run_cuda_graph,
         }
         for name, hop, counts in (
-            ("propose", self.propose_hop, {**proposed, "draftwire.node_budget": turn.node_budget}),
+            ("propose", self.propose_hop, {**proposed, "draftwire.node_budget": budget}),
             ("verify", verify_hop, accepted | verified),
         ):
             span_id = self._span_ids.get((name, turn.generation.sequence_id))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from draftwire.v1 import target_pb2, target_pb2_grpc
+from draftwire.v1 import common_pb2, target_pb2, target_pb2_grpc
 from draftwire_gateway.generation import Generation
 from draftwire_gateway.link import Mismatch, WorkerLink
 from draftwire_gateway.scheduler import Turn
@@ -12,13 +12,7 @@ from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
 
 # A target that comes back must agree on these, or running requests would change their text.
-_IDENTITY = (
-    "numerics_id",
-    "tokenizer_fingerprint",
-    "max_model_len",
-    "max_pass_rows",
-    "simulated_acceptance",
-)
+_IDENTITY = ("numerics_id", "tokenizer_fingerprint", "max_pass_rows", "simulated_acceptance")
 
 
 class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
@@ -28,7 +22,7 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         super().__init__(address)
         self._stub = target_pb2_grpc.TargetServiceStub(self._channel)
         self.model: ServedModel | None = None
-        self.free_kv_tokens = 0
+        self.load = common_pb2.WorkerLoad()
         self.graphs = target_pb2.Graphs()
         self.seconds_per_row = 0.0  # In the latest pass.
 
@@ -41,7 +35,9 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         for name in _IDENTITY:
             if (now := getattr(info, name)) != (before := getattr(self.model.info, name)):
                 raise Mismatch(f"its {name} changed from {before} to {now}; restart the gateway")
-        self.free_kv_tokens, self.seconds_per_row = info.load.free_kv_tokens, info.step_seconds
+        # The context can depend on free memory. The target refuses what no longer fits.
+        self.model.info.max_model_len = info.max_model_len
+        self.load, self.seconds_per_row = info.load, info.step_seconds
         self.graphs = info.graphs
         return BatchStream(self._stub.Verify)
 
@@ -66,12 +62,15 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
             request = target_pb2.VerifyRequest(released_sequence_ids=sequence_ids)
             await self._exchange(self.stream, request)
 
+    async def refresh_load(self) -> None:
+        await self.release([])
+
     async def _exchange(
         self, stream: BatchStream[target_pb2.VerifyResponse], request: target_pb2.VerifyRequest
     ) -> Hop[target_pb2.VerifyResponse]:
         hop = await stream.send(request)
         if response := hop.response:
-            self.free_kv_tokens = response.load.free_kv_tokens
+            self.load = response.load
             if response.HasField("graphs"):
                 self.graphs = response.graphs
             if response.rows:

@@ -54,19 +54,23 @@ def run_step(engine: Engine, step: Step, batch: Batch) -> tuple[Tensor, Tensor]:
 class Verifier:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        warm_up(engine, top_tokens=1)
-        buckets = _buckets(engine.options.max_cudagraph_capture_size)
-        self.graphs = Graphs(engine, buckets, partial(run_step, engine))
+        warm_up(engine, partial(run_step, engine, Step.VERIFY))
+        most_rows = engine.options.max_cudagraph_capture_size
+        # One home for all graphs' logits. Each keeping its own would take gigabytes.
+        shape = (most_rows if engine.capture else 0, engine.config.vocab_size)
+        self._graph_logits = torch.empty(shape, device=engine.device)
+        self.graphs = Graphs(engine, _buckets(most_rows), self._graph_step)
 
     def verify(self, segments: Sequence[Segment]) -> list[Verdict]:
-        if self._bucket(segments):
-            return self._run(segments)
+        if bucket := self._bucket(segments):
+            return self._run(segments, bucket)
         decoding = [each for each in segments if _is_decoding(each)]
-        if not self._bucket(decoding):
-            return self._run(segments)
-        # The prompt chunks are what did not fit, so they take an eager pass of their own.
-        decoded = iter(self._run(decoding))
-        prefilled = iter(self._run([each for each in segments if not _is_decoding(each)]))
+        if not (bucket := self._bucket(decoding)):
+            return self._run(segments, None)
+        # The prompt chunks are what did not fit. Their pass is eager even if they would fit alone,
+        # since a second replay would overwrite the first one's logits.
+        decoded = iter(self._run(decoding, bucket))
+        prefilled = iter(self._run([each for each in segments if not _is_decoding(each)], None))
         return [next(decoded if _is_decoding(each) else prefilled) for each in segments]
 
     def graph_status(self) -> target_pb2.Graphs:
@@ -85,8 +89,12 @@ class Verifier:
         step = _step_for(segments)
         return self.graphs.fitting(step, segments) or self.graphs.fitting(Step.VERIFY, segments)
 
-    def _run(self, segments: Sequence[Segment]) -> list[Verdict]:
-        if bucket := self._bucket(segments):
+    def _graph_step(self, step: Step, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits, decisions = run_step(self._engine, step, batch)
+        return self._graph_logits[: logits.shape[0]].copy_(logits), decisions
+
+    def _run(self, segments: Sequence[Segment], bucket: Bucket[Step] | None) -> list[Verdict]:
+        if bucket:
             logits, decisions = self.graphs.replay(bucket, segments)
         else:
             batch = build_batch(segments, self._engine.device)

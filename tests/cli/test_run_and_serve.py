@@ -67,7 +67,29 @@ def test_serve_restarts_a_lost_drafter(start, tiny):
     with Client(serve.address) as client:
         serve.children()["draft"].kill()
         eventually(lambda: "lost the drafter" in serve.log)
+        eventually(lambda: "starting it again" in serve.log)
+        eventually(lambda: serve.children().get("draft")).kill()  # While it loads.
+        eventually(lambda: serve.log.count("starting it again") == 2)
         eventually(lambda: client.info().drafter)
+
+
+@pytest.mark.parametrize("end", ["target", "SIGTERM"])
+def test_a_chat_ends_with_its_target_or_on_sigterm(start, tiny, end):
+    ours, theirs = pty.openpty()
+    run = start("run", tiny, "--draft=none", stdin=theirs)
+    eventually(lambda: ">>>" in run.log, 120)
+    children = run.children()
+    children["target"].suspend()
+    os.write(ours, b"fox\n")
+    if end == "target":
+        children["target"].kill()
+        assert run.wait(20) == 1
+        assert "the target process was killed" in run.log
+    else:
+        run.terminate()
+        children["target"].resume()
+        assert run.wait(20) == 143
+    eventually(lambda: all(map(is_gone, children.values())))
 
 
 def one_line(result):

@@ -83,7 +83,8 @@ def plan(free, **options):
 
 def test_kv_takes_a_share_of_free_memory_and_limits_the_context_only_if_it_may():
     assert plan(2600) == KvPlan(pages=20, max_model_len=320)
-    assert plan(1400) == KvPlan(pages=5, max_model_len=160)
+    assert plan(1400) == KvPlan(pages=5, max_model_len=128)
+    assert plan(1400, kv_cache_memory_bytes=160) == KvPlan(pages=5, max_model_len=160)
     assert plan(1400, max_model_len=320) == KvPlan(pages=10, max_model_len=320)
     with pytest.raises(StartupError, match="not enough memory"):
         plan(1300, max_model_len=320)

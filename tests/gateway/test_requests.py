@@ -18,6 +18,9 @@ from tests.support.checkpoints import random_llama, save
     [
         ("", {}, "empty"),
         ([], {}, "empty"),
+        (b"hi", {}, "not bytes"),
+        ({"role": "user", "content": "hi"}, {}, "not dict"),
+        ([{"role": "user"}, "hi"], {}, "chat"),
         ([330], {}, "prompt token 330"),
         ([-1], {}, "token_ids"),
         ([1] * 513, {}, "513 tokens"),
@@ -82,6 +85,9 @@ def test_the_async_client_gives_the_same(services, plain):
         async with AsyncClient(plain.address) as client:
             with pytest.raises(DraftwireError, match="empty"):
                 await client.generate("").wait()
+            async for _ in (cancelled := client.generate("hi")):
+                cancelled.cancel()
+            assert len(cancelled.token_ids) == 1
             async with client.generate("hi", max_tokens=9) as stream:
                 text = "".join([chunk.text async for chunk in stream])
             return await client.info(), text, stream.finish

@@ -38,11 +38,11 @@ def is_gone(process):
 
 
 class Process(subprocess.Popen):
-    def __init__(self, log, arguments, env):
+    def __init__(self, log, arguments, env, stdin):
         self._log = log
         with log.open("w") as stderr:
             super().__init__(
-                [*DRAFTWIRE, *map(str, arguments)], stderr=stderr, env=os.environ | env
+                [*DRAFTWIRE, *map(str, arguments)], stdin=stdin, stderr=stderr, env=os.environ | env
             )
 
     @property
@@ -61,4 +61,5 @@ class Process(subprocess.Popen):
 
     def children(self):
         """By service name."""
-        return {each.cmdline()[4]: each for each in psutil.Process(self.pid).children()}
+        commands = ((each.cmdline(), each) for each in psutil.Process(self.pid).children())
+        return {words[4]: each for words, each in commands if "-P" in words}

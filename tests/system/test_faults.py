@@ -118,6 +118,19 @@ def test_requests_that_outgrow_the_kv_are_preempted_and_all_finish(
     eventually(lambda: is_idle(target_info(target.address)))
 
 
+def test_gateways_that_fill_a_target_together_take_turns(services, brake, plain, tiny):
+    expected = plain.generate([7] * 400, max_tokens=20).wait().token_ids
+    limits = {"kv_cache_memory_bytes": 512 * KV_BYTES_PER_TOKEN, "max_num_batched_tokens": 32}
+    target = services.target(tiny, **limits)
+    clients = [services.gateway(target) for _ in range(2)]
+    brake.engage()
+    streams = [client.generate([7] * 400, max_tokens=20, timeout=60) for client in clients]
+    eventually(lambda: all(client.info().running_requests for client in clients))
+    # Enough for both prompts and a few false starts, but not for giving way in lockstep.
+    brake.allow(200)
+    assert [stream.wait().token_ids for stream in streams] == [expected] * 2
+
+
 @pytest.mark.parametrize("how", ["cancel", "deadline", "gateway stops"])
 def test_a_request_that_is_abandoned_is_freed_on_both_workers(services, brake, tiny, how):
     target, draft = services.target(tiny), services.draft(tiny)
@@ -131,9 +144,12 @@ def test_a_request_that_is_abandoned_is_freed_on_both_workers(services, brake, t
     )
 
     {"cancel": stream.cancel, "deadline": lambda: None, "gateway stops": client.stop_gateway}[how]()
-    with pytest.raises(DraftwireError) as error:
-        stream.wait()
-    assert (error.value.code == grpc.StatusCode.DEADLINE_EXCEEDED) == (how == "deadline")
+    if how == "cancel":
+        assert list(stream) == []
+    else:
+        with pytest.raises(DraftwireError) as error:
+            stream.wait()
+        assert (error.value.code == grpc.StatusCode.DEADLINE_EXCEEDED) == (how == "deadline")
     # Far fewer passes than the answer would need.
     brake.allow(30)
     eventually(lambda: is_idle(target_info(target.address)) and is_idle(draft_info(draft.address)))
@@ -166,8 +182,9 @@ def test_a_restarted_target_resumes_the_stream(services, brake, plain, tiny, sel
     target.stop()
     brake.release()
     assert b"not serving" in draftwire("health", "--address", client.address).stderr
-    services.target(tiny, port=target.port)
+    services.target(tiny, port=target.port, max_model_len=500)
     assert stream.wait().token_ids == expected
+    assert client.info().max_model_len == 500
     assert draftwire("health", "--address", client.address).returncode == 0
 
 

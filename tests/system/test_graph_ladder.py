@@ -1,7 +1,7 @@
 """Every rung of the fallback ladder, through the real services, with captures made to fail.
 
-A "graph" here runs its step again over the same static, padded buffers. That such a step can be
-captured is the business of tests/gpu/test_capture_safety.py.
+A "graph" here runs its step again over the same static, padded buffers, into the same outputs.
+That such a step can be captured is the business of tests/gpu/test_capture_safety.py.
 """
 
 import os
@@ -10,12 +10,14 @@ import random
 import pytest
 import torch
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from torch.utils._pytree import tree_leaves
 
 from draftwire.tracing import Tracing
 from draftwire_engine import device, graphs
 from draftwire_engine.engine import Engine
 from draftwire_target import worker as target_worker
-from draftwire_target.step import Step
+from draftwire_target.step import Step, Verifier
+from tests.support.engines import load, run, segment
 from tests.support.services import draft_info, eventually, target_info
 from tests.support.workloads import assert_same_as_plain, mixed_requests
 
@@ -31,11 +33,13 @@ class Capture:
         kind, batch = step.args[-2:]
         if error := self.failure(kind, len(batch.token_ids)):
             raise error
-        step()
+        outputs = step()
 
         def replay():
             self.replayed.append((kind, len(batch.token_ids)))
-            return step()
+            for static, fresh in zip(tree_leaves(outputs), tree_leaves(step()), strict=True):
+                static.copy_(fresh)
+            return outputs
 
         return replay
 
@@ -105,6 +109,15 @@ def test_a_prompt_that_does_not_fit_takes_its_own_pass_and_is_no_fallback(serve,
     assert not any(reason.startswith("graph") for reason in counts.fallback_rounds)
 
 
+def test_a_split_batch_keeps_the_logits_of_both_its_passes(capture, tiny):
+    engine = load(tiny, max_cudagraph_capture_size=16)
+    verifier = Verifier(engine)
+    segments = [segment(engine, n, 0, [n] * (10 if n == 4 else 1)) for n in range(10)]
+    verdicts = verifier.verify(segments)
+    assert [verdict.on_graph for verdict in verdicts] == [n != 4 for n in range(10)]
+    assert torch.equal(torch.cat([verdict.logits for verdict in verdicts]), run(engine, *segments))
+
+
 def test_trees_shrink_to_the_graphs_that_memory_allowed_and_grow_when_it_is_back(
     serve, capture, plain, monkeypatch, caplog
 ):
@@ -117,7 +130,9 @@ def test_trees_shrink_to_the_graphs_that_memory_allowed_and_grow_when_it_is_back
     assert counts.graph_rounds == counts.rounds
     assert 0 < counts.accepted_draft_tokens <= counts.proposed_draft_tokens <= 3 * counts.rounds
 
-    assert "could not capture 4 of 9 graphs, the first of 8 rows: OutOfMemoryError" in caplog.text
+    assert (
+        "could not capture 4 of 9 graphs, the smallest of 8 rows: OutOfMemoryError" in caplog.text
+    )
     assert caplog.text.count("falling back: graph_smaller_trees") == 1
     eventually(lambda: any(span.name == "generate" for span in exporter.get_finished_spans()))
     attributes = [span.attributes for span in exporter.get_finished_spans()]

@@ -52,7 +52,7 @@ def caller(trace_id, *, sampled):
 
 
 def test_one_trace_continues_the_callers_through_all_three(start, receiver, tiny, tiny_draft):
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.endpoint}
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.endpoint, "OTEL_TRACES_EXPORTER": "none, otlp"}
     serve = start(
         "serve", tiny, "--draft", tiny_draft, "--grpc-port=0", "--draft-timeout=30", env=env
     )

@@ -8,7 +8,7 @@ from draftwire.ledger import SequenceKey
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import draft_pb2
 from draftwire_draft.drafters.interface import DraftJob
-from draftwire_draft.growth import CHILDREN, MAX_PASSES, Growth, grow_trees, read_trees
+from draftwire_draft.growth import MAX_PASSES, Growth, grow_trees, read_trees
 from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.device import synchronize
@@ -32,7 +32,7 @@ class ModelDrafter:
         self.max_model_len: int | None = self._engine.max_model_len
         # Asking whether to go on would make a GPU wait at every level.
         self._is_adaptive = self._engine.device.type == "cpu" and not self._engine.capture
-        warm_up(self._engine, top_tokens=CHILDREN)
+        warm_up(self._engine, partial(grow_trees, self._engine, Growth.chain(1)))
         buckets = _buckets(options.max_cudagraph_capture_size)
         self._graphs = Graphs(self._engine, buckets, partial(grow_trees, self._engine))
 
