@@ -35,6 +35,7 @@ class Growth:
     passes: int  # At most. The first runs the root.
     width: int  # Candidates that each later pass runs.
     children: int = _CHILDREN  # Candidates that each of those adds.
+    stops_early: bool = False  # Deciding to stop reads tensors on the host, so no graph can.
 
     @classmethod
     def chain(cls, nodes: int) -> Self:
@@ -43,7 +44,7 @@ class Growth:
     @classmethod
     def adaptive(cls, nodes: int) -> Self:
         """For eager passes, which stop when the next would not pay."""
-        return cls(nodes, min(nodes, MAX_PASSES), min(1 + nodes // 4, _MAX_WIDTH))
+        return cls(nodes, min(nodes, MAX_PASSES), min(1 + nodes // 4, _MAX_WIDTH), stops_early=True)
 
     @classmethod
     def fixed(cls, nodes: int) -> Self:
@@ -75,15 +76,12 @@ class _Candidates:
         return _Candidates(*(torch.cat(pair, dim=1) for pair in pairs))
 
 
-def grow_trees(engine: Engine, growth: Growth, roots: Batch, *, stop_early: bool = False) -> Tensor:
-    """`roots` has one output for each segment, whose pages have room for `growth.cache_entries`.
-
-    Unless it may stop early it never reads a tensor on the host, and so can be captured.
-    """
+def grow_trees(engine: Engine, growth: Growth, roots: Batch) -> Tensor:
+    """`roots` has one output for each segment, whose pages have room for `growth.cache_entries`."""
     one = torch.ones_like(roots.output_rows)[:, None]
     found = _children(engine, growth, roots, chances=one.float(), parents=-one, depths=one)
     for step in range(growth.passes - 1):
-        if stop_early and not _worth_another_pass(found, growth):
+        if growth.stops_early and not _worth_another_pass(found, growth):
             break
         chosen = found.unexplored.topk(growth.width).indices
         found.unexplored.scatter_(1, chosen, -1.0)

@@ -99,7 +99,10 @@ class Graphs(Generic[Kind, Outputs]):
             smallest, cause = next(reversed(failures.items()))
             logger.warning(
                 "could not capture %d of %d graphs, the smallest of %d rows: %s",
-                *(len(failures), len(self._buckets), smallest.rows, cause),
+                len(failures),
+                len(self._buckets),
+                smallest.rows,
+                cause,
             )
 
     def _capture_one(self, bucket: Bucket[Kind]) -> tuple[BatchBuffer, Callable[[], Outputs]]:

@@ -8,18 +8,16 @@ from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
 
-# One batch for each of the matmul's tiles. The last is also long enough for attention's chunk form.
-_GPU_ROWS = (1, 17, 33, 65)
+# (Sequences, tokens in each): a batch for each of the matmul's tiles, and one for attention's
+# chunk form. A CPU compiles nothing, so one pass does.
+_GPU_BATCHES = ((1, 1), (17, 1), (33, 1), (65, 1), (1, 65))
+_CPU_BATCHES = ((1, 1),)
 
 
 def warm_up(engine: Engine, step: Callable[[Batch], object]) -> None:
-    sizes = _GPU_ROWS if engine.device.type == "cuda" else (1,)
-    longest = min(sizes[-1], engine.max_model_len)
-    with engine.pool.borrowed(longest) as pages:
-
-        def prompt(tokens: int) -> Segment:
-            return Segment(pages, 0, [0] * tokens, TokenTree(), SamplingOptions())
-
-        for segments in [*([prompt(1)] * rows for rows in sizes), [prompt(longest)]]:
-            step(build_batch(segments, engine.device))
+    for sequences, tokens in _GPU_BATCHES if engine.device.type == "cuda" else _CPU_BATCHES:
+        token_ids = [0] * min(tokens, engine.max_model_len)
+        with engine.pool.borrowed(len(token_ids)) as pages:
+            prompt = Segment(pages, 0, token_ids, TokenTree(), SamplingOptions())
+            step(build_batch([prompt] * sequences, engine.device))
     synchronize(engine.device)

@@ -86,8 +86,9 @@ class Verifier:
             return time.perf_counter() - started
 
     def _bucket(self, segments: Sequence[Segment]) -> Bucket[Step] | None:
-        step = _step_for(segments)
-        return self.graphs.fitting(step, segments) or self.graphs.fitting(Step.VERIFY, segments)
+        """A verify graph can also run a plain step."""
+        plain = _step_for(segments) is Step.PLAIN and self.graphs.fitting(Step.PLAIN, segments)
+        return plain or self.graphs.fitting(Step.VERIFY, segments)
 
     def _graph_step(self, step: Step, batch: Batch) -> tuple[Tensor, Tensor]:
         logits, decisions = run_step(self._engine, step, batch)

@@ -8,9 +8,7 @@ script because a process that has imported Triton's interpreter cannot compile.
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -53,14 +51,6 @@ def describe(kernel, arguments, settings):
     return signature, constants, aligned
 
 
-def spilled_bytes(cubin):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
-
-
 def main(folder, capability):
     compiled = {}
 
@@ -74,7 +64,6 @@ def main(folder, capability):
             )
             compiled[key] = {
                 "shared": result.metadata.shared,
-                "spilled": spilled_bytes(result.asm["cubin"]),
                 "dots": sorted(
                     set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", result.asm["ptx"]))
                 ),

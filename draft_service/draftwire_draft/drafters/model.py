@@ -31,7 +31,8 @@ class ModelDrafter:
         self.tokenizer_fingerprint = fingerprint(load_tokenizer(checkpoint))
         self.max_model_len: int | None = self._engine.max_model_len
         # Asking whether to go on would make a GPU wait at every level.
-        self._is_adaptive = self._engine.device.type == "cpu" and not self._engine.capture
+        is_adaptive = self._engine.device.type == "cpu" and not self._engine.capture
+        self._tree_growth = Growth.adaptive if is_adaptive else Growth.fixed
         warm_up(self._engine, partial(grow_trees, self._engine, Growth.chain(1)))
         buckets = _buckets(options.max_cudagraph_capture_size)
         self._graphs = Graphs(self._engine, buckets, partial(grow_trees, self._engine))
@@ -76,13 +77,10 @@ class ModelDrafter:
         if bucket := self._graphs.fitting(growth, segments):
             return read_trees(self._graphs.replay(bucket, segments)[: len(segments)])
         roots = build_batch(segments, self._engine.device)
-        stop_early = self._is_adaptive and growth.children > 1
-        return read_trees(grow_trees(self._engine, growth, roots, stop_early=stop_early))
+        return read_trees(grow_trees(self._engine, growth, roots))
 
     def _growth(self, job: DraftJob) -> Growth:
-        if job.chain:
-            return Growth.chain(job.node_budget)
-        return (Growth.adaptive if self._is_adaptive else Growth.fixed)(job.node_budget)
+        return Growth.chain(job.node_budget) if job.chain else self._tree_growth(job.node_budget)
 
     def _segment(self, job: DraftJob) -> Segment:
         update, vocab_size = job.update, self._engine.config.vocab_size
