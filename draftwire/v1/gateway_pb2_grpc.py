@@ -45,6 +45,11 @@ class GatewayServiceStub(object):
                 request_serializer=draftwire_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Converse = channel.stream_stream(
+                '/draftwire.v1.GatewayService/Converse',
+                request_serializer=draftwire_dot_v1_dot_gateway__pb2.ConverseRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_gateway__pb2.ConverseResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServiceServicer(object):
@@ -59,7 +64,15 @@ class GatewayServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
-        """Streams one Start, then Chunks, then one Finish. Cancel the call to stop early.
+        """Streams one Start, then each choice's Chunks and its Finish. Cancel the call to stop early.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Converse(self, request_iterator, context):
+        """Answers turns one after another. Each continues the turns and answers before it, whose KV is
+        held in between, up to the gateway's timeout. A turn that fails ends the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,6 +90,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=draftwire_dot_v1_dot_gateway__pb2.GenerateRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_gateway__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Converse': grpc.stream_stream_rpc_method_handler(
+                    servicer.Converse,
+                    request_deserializer=draftwire_dot_v1_dot_gateway__pb2.ConverseRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_gateway__pb2.ConverseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +152,33 @@ class GatewayService(object):
             '/draftwire.v1.GatewayService/Generate',
             draftwire_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
             draftwire_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Converse(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/draftwire.v1.GatewayService/Converse',
+            draftwire_dot_v1_dot_gateway__pb2.ConverseRequest.SerializeToString,
+            draftwire_dot_v1_dot_gateway__pb2.ConverseResponse.FromString,
             options,
             channel_credentials,
             insecure,
