@@ -1,6 +1,17 @@
 """The draftwire client. These names and `draftwire.v1` are public; other modules are internal."""
 
-from draftwire.client import AsyncClient, AsyncStream, Client, Stream
+from draftwire.client import AsyncClient, Client
+from draftwire.conversation import AsyncConversation, Conversation
 from draftwire.errors import DraftwireError
+from draftwire.streams import AsyncStream, Choice, Stream
 
-__all__ = ["AsyncClient", "AsyncStream", "Client", "DraftwireError", "Stream"]
+__all__ = [
+    "AsyncClient",
+    "AsyncConversation",
+    "AsyncStream",
+    "Choice",
+    "Client",
+    "Conversation",
+    "DraftwireError",
+    "Stream",
+]

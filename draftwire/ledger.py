@@ -32,9 +32,16 @@ class Update:
 class Refusal(Exception):
     """An item that will not run. The rest of its batch does."""
 
-    def __init__(self, status: common_pb2.ItemStatus, detail: str = "") -> None:
+    def __init__(
+        self, status: common_pb2.ItemStatus, detail: str = "", held: int | None = None
+    ) -> None:
         super().__init__(detail)
         self.status = status
+        self.held = held  # Set when the worker has less than its ledger says.
+
+    @classmethod
+    def resend(cls, held: int) -> "Refusal":
+        return cls(common_pb2.ITEM_STATUS_RESEND, held=held)
 
     @classmethod
     def invalid(cls, detail: object) -> "Refusal":
@@ -77,6 +84,19 @@ class Ledger:
             raise Refusal.invalid(error) from error
         return Update(key, message.held, list(message.token_ids), sampling)
 
+    def look_up(
+        self,
+        stream: int,
+        lookups: Iterable[common_pb2.PrefixLookup],
+        restore: Callable[[SequenceKey, list[int]], int],
+    ) -> list[common_pb2.ItemOutcome]:
+        """`restore` starts a sequence from what is cached, and says how many tokens that is."""
+        outcomes = []
+        for lookup in lookups:
+            key = SequenceKey(stream, lookup.sequence_id)
+            outcomes.append(self.advance(key, restore(key, lookup.token_ids[: self._max_length])))
+        return outcomes
+
     def advance(self, key: SequenceKey, held: int) -> common_pb2.ItemOutcome:
         self._held[key] = held
         return common_pb2.ItemOutcome(
@@ -86,6 +106,8 @@ class Ledger:
     def refuse(self, key: SequenceKey, refusal: Refusal) -> common_pb2.ItemOutcome:
         if refusal.status == common_pb2.ITEM_STATUS_FAILED:
             self.release(key.stream, [key.sequence_id])  # The step may have half-written it.
+        elif refusal.held is not None:
+            self._held[key] = refusal.held
         return common_pb2.ItemOutcome(
             sequence_id=key.sequence_id,
             status=refusal.status,

@@ -1,13 +1,23 @@
 """Token trees: what a drafter proposes and a target verifies."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from draftwire.v1 import common_pb2
 
 # With the root, a node's ancestors fit the bits of a non-negative int64.
 MAX_DRAFT_NODES = 62
+MAX_DRAW_TOKENS = 32
+
+
+class Draw(NamedTuple):
+    """The distribution that a node's children were drawn from. They are its first tokens."""
+
+    node: int
+    token_ids: tuple[int, ...]
+    logits: tuple[float, ...]  # Already divided by the temperature.
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +30,7 @@ class TokenTree:
     token_ids: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
     chances: tuple[float, ...] = ()
+    draws: tuple[Draw, ...] = ()  # For rejection sampling, in the order of their nodes.
 
     def __post_init__(self) -> None:
         if not len(self.token_ids) == len(self.parents) == len(self.chances):
@@ -28,6 +39,21 @@ class TokenTree:
             raise ValueError(f"a tree has at most {MAX_DRAFT_NODES} draft nodes, not {len(self)}")
         if not all(0 <= parent <= index for index, parent in enumerate(self.parents)):
             raise ValueError("a tree lists each parent before its children")
+        if self.draws:
+            self._check_draws()
+
+    def _check_draws(self) -> None:
+        nodes = [draw.node for draw in self.draws]
+        if nodes != sorted(set(nodes) & set(self.parents)):
+            raise ValueError("a tree's draws belong to its parents, in order")
+        for node, token_ids, logits in self.draws:
+            if not len(token_ids) == len(set(token_ids)) == len(logits) <= MAX_DRAW_TOKENS:
+                raise ValueError(f"a draw has up to {MAX_DRAW_TOKENS} tokens, each with a logit")
+            if not all(map(math.isfinite, logits)):
+                raise ValueError("a draw's logits must be finite")
+            children = self.child_tokens(node)
+            if children != token_ids[: len(children)]:
+                raise ValueError("a node's children are the first tokens of its draw")
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -38,22 +64,48 @@ class TokenTree:
 
     @classmethod
     def from_proto(cls, message: common_pb2.TokenTree) -> Self:
-        return cls(tuple(message.token_ids), tuple(message.parents), tuple(message.chances))
+        draws = tuple(Draw(d.node, tuple(d.token_ids), tuple(d.logits)) for d in message.draws)
+        return cls(tuple(message.token_ids), tuple(message.parents), tuple(message.chances), draws)
 
     def to_proto(self) -> common_pb2.TokenTree:
         return common_pb2.TokenTree(
-            token_ids=self.token_ids, parents=self.parents, chances=self.chances
+            token_ids=self.token_ids,
+            parents=self.parents,
+            chances=self.chances,
+            draws=[draw._asdict() for draw in self.draws],
         )
 
+    @property
+    def highest_token(self) -> int:
+        drawn = (token for draw in self.draws for token in draw.token_ids)
+        return max((*self.token_ids, *drawn), default=0)
+
+    def child_tokens(self, node: int) -> tuple[int, ...]:
+        pairs = zip(self.token_ids, self.parents, strict=True)
+        return tuple(token for token, parent in pairs if parent == node)
+
     def prefix(self, nodes: int) -> "TokenTree":
-        if nodes >= len(self):
-            return self
-        return TokenTree(self.token_ids[:nodes], self.parents[:nodes], self.chances[:nodes])
+        return self if nodes >= len(self) else self.keeping(range(1, nodes + 1))
+
+    def keeping(self, nodes: Iterable[int]) -> "TokenTree":
+        """The tree of just these draft nodes, which rise and include their parents."""
+        entries = [node - 1 for node in nodes]
+        renumbered = {0: 0} | {entry + 1: node for node, entry in enumerate(entries, start=1)}
+        parents = [self.parents[entry] for entry in entries]
+        return TokenTree(
+            tuple(self.token_ids[entry] for entry in entries),
+            tuple(renumbered[parent] for parent in parents),
+            tuple(self.chances[entry] for entry in entries),
+            tuple(d._replace(node=renumbered[d.node]) for d in self.draws if d.node in parents),
+        )
 
     def within_vocabulary(self, vocab_size: int) -> "TokenTree":
         """The longest prefix whose tokens all exist. A drafter's padding can be wider."""
-        unknown = (index for index, token in enumerate(self.token_ids) if token >= vocab_size)
-        return self.prefix(next(unknown, len(self)))
+        if self.highest_token < vocab_size:
+            return self
+        if self.draws:  # A cut that depended on a drawn token would bias the sample.
+            raise ValueError("a draw has tokens outside the vocabulary")
+        return self.prefix(next(i for i, token in enumerate(self.token_ids) if token >= vocab_size))
 
     def ancestor_masks(self) -> list[int]:
         """For each node, root first: a bit for the node itself and for each of its ancestors."""

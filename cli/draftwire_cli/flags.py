@@ -12,7 +12,7 @@ from draftwire.client import DEFAULT_ADDRESS
 from draftwire.sampling import MAX_TEMPERATURE
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine.options import DTYPES, KERNELS, LOAD_FORMATS, EngineOptions
-from draftwire_gateway.options import GatewayOptions
+from draftwire_gateway.options import ACCEPT_RULES, GatewayOptions
 
 ENV_PREFIX = "DRAFTWIRE_"
 NO_DRAFT = "none"
@@ -85,6 +85,11 @@ engine_flags = together(
     flag("--max-model-len", "Most tokens in a prompt and its answer.", type=POSITIVE),
     flag("--kv-cache-memory-bytes", "Size of a worker's KV cache.", type=click.IntRange(1)),
     flag(
+        "--enable-prefix-caching/--no-enable-prefix-caching",
+        "Keep finished requests' KV for prompts that start the same way.",
+        default=True,
+    ),
+    flag(
         "--gpu-memory-utilization",
         "Share of the GPU's memory for weights, KV and passes.",
         type=SHARE,
@@ -123,6 +128,12 @@ gateway_flags = together(
         type=click.IntRange(0, MAX_DRAFT_NODES),
     ),
     flag(
+        "--accept",
+        "How draft tokens are accepted. rejection keeps the distribution, but not a seed's text.",
+        type=click.Choice(ACCEPT_RULES),
+        default=GatewayOptions.accept,
+    ),
+    flag(
         "--max-num-seqs",
         "Most requests in a round.",
         type=POSITIVE,
@@ -139,6 +150,12 @@ gateway_flags = together(
         "Seconds to wait for the drafter, beyond what the target would take.",
         type=Number(0, 3600),
         default=GatewayOptions.draft_timeout,
+    ),
+    flag(
+        "--conversation-timeout",
+        "Seconds that an idle conversation's KV is held.",
+        type=Number(0, 86400),
+        default=GatewayOptions.conversation_timeout,
     ),
 )
 

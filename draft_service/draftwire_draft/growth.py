@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
-from draftwire_engine.batch import NO_SLOT, Batch, Sampling
+from draftwire_draft.passes import Passes
+from draftwire_engine.adjuster import Adjuster
+from draftwire_engine.batch import Batch
 from draftwire_engine.engine import Engine
-from draftwire_engine.pages import PAGE_TOKENS
 
 _CHILDREN = 8
 MAX_PASSES = 8
@@ -76,18 +77,21 @@ class _Candidates:
         return _Candidates(*(torch.cat(pair, dim=1) for pair in pairs))
 
 
-def grow_trees(engine: Engine, growth: Growth, roots: Batch) -> Tensor:
+def grow_trees(
+    engine: Engine, growth: Growth, roots: Batch, adjuster: Adjuster | None = None
+) -> Tensor:
     """`roots` has one output for each segment, whose pages have room for `growth.cache_entries`."""
     one = torch.ones_like(roots.output_rows)[:, None]
-    found = _children(engine, growth, roots, chances=one.float(), parents=-one, depths=one)
-    for step in range(growth.passes - 1):
+    passes = Passes(engine, roots, adjuster)
+    found = _children(passes, growth, chances=one.float(), parents=-one, depths=one)
+    for _ in range(growth.passes - 1):
         if growth.stops_early and not _worth_another_pass(found, growth):
             break
         chosen = found.unexplored.topk(growth.width).indices
         found.unexplored.scatter_(1, chosen, -1.0)
-        batch = _candidate_batch(roots, found, chosen, first_node=1 + step * growth.width)
         chances, depths = found.chances.gather(1, chosen), found.depths.gather(1, chosen)
-        found = found.joined(_children(engine, growth, batch, chances, chosen, depths + 1))
+        passes.advance(found.token_ids.gather(1, chosen), depths, found.ancestors.gather(1, chosen))
+        found = found.joined(_children(passes, growth, chances, chosen, depths + 1))
     return _best_candidates(found, growth.nodes)
 
 
@@ -97,10 +101,11 @@ def chances_from(scores: Tensor) -> Tensor:
 
 
 def _children(
-    engine: Engine, growth: Growth, batch: Batch, chances: Tensor, parents: Tensor, depths: Tensor
+    passes: Passes, growth: Growth, chances: Tensor, parents: Tensor, depths: Tensor
 ) -> _Candidates:
-    """Runs the batch. The other arguments describe its outputs, as [sequences, width]."""
-    token_ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, _CHILDREN)
+    """Runs the next pass. The other arguments describe its outputs, as [sequences, width]."""
+    batch = passes.batch
+    token_ids, scores = passes.ops.top_tokens(passes.logits(), batch.sampling, _CHILDREN)
     token_ids, shares = token_ids[:, : growth.children], chances_from(scores)[:, : growth.children]
 
     def per_child(per_output: Tensor) -> Tensor:
@@ -123,44 +128,6 @@ def _worth_another_pass(found: _Candidates, growth: Growth) -> bool:
     weakest = ranked[:, -1:] if ranked.shape[1] == growth.nodes else 0
     gains = (found.unexplored.topk(growth.width).values - weakest).clamp(min=0)
     return bool(gains.sum(1).mean() >= _MIN_GAIN)
-
-
-def _candidate_batch(roots: Batch, found: _Candidates, chosen: Tensor, first_node: int) -> Batch:
-    """A pass over the `chosen` [sequences, width], which take the next free cache entries."""
-    width = chosen.shape[1]
-    rows = torch.arange(chosen.numel(), device=chosen.device)
-    nodes = first_node + rows[:width]
-    live = roots.row_counts > 0  # A padded segment must stay padding.
-    root_positions = (roots.positions[roots.output_rows] * live)[:, None]
-    page_starts = roots.page_starts[roots.output_rows]
-    entries = root_positions + nodes
-    pages = roots.pages[page_starts[:, None] + entries // PAGE_TOKENS]
-    slots = (pages * PAGE_TOKENS + entries % PAGE_TOKENS).masked_fill(~live[:, None], NO_SLOT)
-    positions = (root_positions + found.depths.gather(1, chosen)).flatten()
-    starts, counts = rows[::width].contiguous(), live * width
-    options = roots.sampling
-    return Batch(
-        token_ids=found.token_ids.gather(1, chosen).flatten(),
-        positions=positions,
-        slots=slots.flatten(),
-        tree_starts=root_positions.repeat_interleave(width),
-        ancestors=(found.ancestors.gather(1, chosen) | torch.ones_like(nodes) << nodes).flatten(),
-        page_starts=page_starts.repeat_interleave(width),
-        row_starts=starts,
-        row_counts=counts,
-        output_starts=starts,
-        output_counts=counts,
-        forced_depths=roots.forced_depths,
-        pages=roots.pages,
-        output_rows=rows,
-        sampling=Sampling(
-            temperatures=options.temperatures.repeat_interleave(width),
-            top_ks=options.top_ks.repeat_interleave(width),
-            top_ps=options.top_ps.repeat_interleave(width),
-            seeds=options.seeds.repeat_interleave(width),
-            positions=positions + 1,
-        ),
-    )
 
 
 def _best_candidates(found: _Candidates, nodes: int) -> Tensor:

@@ -17,14 +17,13 @@ class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
 
     async def Info(self, request: object, context: object) -> draft_pb2.DraftServiceInfoResponse:
         worker = await self.host.worker()
-        info = draft_pb2.DraftServiceInfoResponse(
+        return draft_pb2.DraftServiceInfoResponse(
             drafter=worker.drafter.name,
             tokenizer_fingerprint=worker.drafter.tokenizer_fingerprint,
             max_model_len=worker.drafter.max_model_len,
+            load=worker.load(),
+            graphs=worker.drafter.graphs(),
         )
-        info.MergeFrom(worker.drafter.resources())
-        info.load.sequences = len(worker.ledger)
-        return info
 
     async def Propose(self, requests: AsyncIterator[object], context: Context) -> None:
         await self.host.answer(requests, context.write)

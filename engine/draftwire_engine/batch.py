@@ -1,7 +1,8 @@
 """The inputs of one forward pass, as flat tensors. The shape of a tree is data in them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ NOT_FORCED = -1
 class Segment:
     """One sequence's rows: committed tokens from position `start`, then a tree's draft nodes.
 
-    The last committed token is the tree's root. Without a tree the segment yields no logits.
+    The last committed token is the tree's root. Without a tree it yields no logits.
     """
 
     pages: Sequence[int]
@@ -29,14 +30,20 @@ class Segment:
     sampling: SamplingOptions
     # Simulated acceptance: accept a path this deep, whatever the target picks.
     forced_depth: int = NOT_FORCED
+    # This many rows from the first, all before the root, yield logits too.
+    scored_rows: int = 0
 
     @property
     def rows(self) -> int:
         return len(self.token_ids) + len(self.tree or ())
 
     @property
-    def outputs(self) -> int:
+    def tree_outputs(self) -> int:
         return 0 if self.tree is None else 1 + len(self.tree)
+
+    @property
+    def outputs(self) -> int:
+        return self.scored_rows + self.tree_outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +53,38 @@ class Sampling:
     temperatures: torch.Tensor  # f64
     top_ks: torch.Tensor
     top_ps: torch.Tensor  # f64
+    gaps: torch.Tensor  # f64. Min-p keeps the logits that are at most this far below the highest.
     seeds: torch.Tensor
     positions: torch.Tensor  # Of the token to be picked.
+
+    @staticmethod
+    def greedy(rows: int, device: torch.device) -> "Sampling":
+        zeros = torch.zeros(rows, dtype=torch.int64, device=device)
+        return Sampling(*[zeros] * len(fields(Sampling))).untruncated(temperature=0)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Sampling":
+        return Sampling(*(change(getattr(self, each.name)) for each in fields(self)))
+
+    def untruncated(self, temperature: float) -> "Sampling":
+        """With the same noise."""
+        ones = torch.ones_like(self.seeds, dtype=torch.float64)
+        return replace(
+            self,
+            temperatures=ones * temperature,
+            top_ks=torch.zeros_like(self.seeds),
+            top_ps=ones,
+            gaps=ones * math.inf,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """For rejection sampling: what each row's children were drawn from, in the order drawn."""
+
+    token_ids: torch.Tensor  # [rows, MAX_DRAW_TOKENS]
+    logits: torch.Tensor  # The same, f32. Padding is -inf.
+    children: torch.Tensor  # [rows]: how many of the tokens, from the first, are in the tree.
+    thresholds: torch.Tensor  # Like `logits`: a uniform number in [0, 1) for each child.
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +151,7 @@ _COLUMNS: dict[str, tuple[str, type[np.generic], int]] = {
     "temperatures": ("outputs", np.float64, 0),
     "top_ks": ("outputs", np.int64, 0),
     "top_ps": ("outputs", np.float64, 1),
+    "gaps": ("outputs", np.float64, 0),
     "seeds": ("outputs", np.uint64, 0),
     "pick_positions": ("outputs", np.int64, 0),
     "pages": ("pages", np.int64, 0),
@@ -140,6 +178,7 @@ class BatchBuffer:
             temperatures=views.pop("temperatures").view(torch.float64),
             top_ks=views.pop("top_ks"),
             top_ps=views.pop("top_ps").view(torch.float64),
+            gaps=views.pop("gaps").view(torch.float64),
             seeds=views.pop("seeds"),
             positions=views.pop("pick_positions"),
         )
@@ -170,7 +209,8 @@ def build_batch(segments: Sequence[Segment], device: torch.device) -> Batch:
 
 def _append(columns: dict[str, list[float]], segment: Segment) -> None:
     tree, options = segment.tree or TokenTree(), segment.sampling
-    rows, outputs = segment.rows, segment.outputs
+    rows, scored, outputs = segment.rows, segment.scored_rows, segment.outputs
+    tree_outputs = outputs - scored
     masks = tree.ancestor_masks()
     root = segment.start + len(segment.token_ids) - 1
     before_root = range(segment.start, root)
@@ -190,13 +230,16 @@ def _append(columns: dict[str, list[float]], segment: Segment) -> None:
 
     columns["row_starts"].append(first_row)
     columns["row_counts"].append(rows)
-    columns["output_starts"].append(len(columns["output_rows"]))
-    columns["output_counts"].append(outputs)
+    columns["output_starts"].append(len(columns["output_rows"]) + scored)
+    columns["output_counts"].append(tree_outputs)
     columns["forced_depths"].append(segment.forced_depth)
 
-    columns["output_rows"] += range(first_row + rows - outputs, first_row + rows)
-    columns["temperatures"] += [options.temperature] * outputs
+    columns["output_rows"] += range(first_row, first_row + scored)
+    columns["output_rows"] += range(first_row + rows - tree_outputs, first_row + rows)
+    columns["temperatures"] += [0] * scored + [options.temperature] * tree_outputs
     columns["top_ks"] += [options.top_k] * outputs
     columns["top_ps"] += [options.top_p] * outputs
+    gap = -options.temperature * math.log(options.min_p) if options.min_p else math.inf
+    columns["gaps"] += [gap] * outputs
     columns["seeds"] += [options.seed] * outputs
-    columns["pick_positions"] += [position + 1 for position in node_positions[:outputs]]
+    columns["pick_positions"] += [0] * scored + [at + 1 for at in node_positions[:tree_outputs]]

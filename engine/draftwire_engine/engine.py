@@ -16,7 +16,7 @@ from draftwire_engine.kernels import select_ops
 from draftwire_engine.memory import plan_kv, usable_memory
 from draftwire_engine.models import model_class
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.pages import PagePool
+from draftwire_engine.page_pool import PagePool
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,6 @@ class Engine:
             max_positions=self.config.max_positions,
         )
         self.max_model_len = plan.max_model_len
-        self.pool = PagePool(plan.pages)
 
         weights = DummyWeights(self.device) if options.load_format == "dummy" else checkpoint
         if weights is not checkpoint:
@@ -51,6 +50,9 @@ class Engine:
             self.cache = self.ops.new_cache(self.config, plan.pages)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
+        self.pool = PagePool(
+            plan.pages, self.cache.copy_page, caching=options.enable_prefix_caching
+        )
 
         identity = f"{weights.digest} {self.config} {self.ops.numerics}"
         self.numerics_id = hashlib.sha256(identity.encode()).hexdigest()[:16]

@@ -16,6 +16,7 @@ class EngineOptions:
     load_format: str = "auto"
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
     max_cudagraph_capture_size: int = 256  # In rows.

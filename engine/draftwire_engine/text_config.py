@@ -5,7 +5,7 @@ import json
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, TokenizersBackend
 
-from draftwire.sampling import SamplingOptions
+from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
 
@@ -39,6 +39,7 @@ def read_text_config(
         text = target_pb2.TextConfig(
             eos_token_ids=[eos] if isinstance(eos, int) else eos,
             default_sampling=_default_sampling(generation).to_proto(),
+            max_new_tokens=generation.max_new_tokens,
         )
     if tokenizer is not None:
         text.tokenizer_json = tokenizer.backend_tokenizer.to_str()
@@ -58,7 +59,14 @@ def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:
 
 
 def _default_sampling(generation: GenerationConfig) -> SamplingOptions:
+    adjustment = Adjustment(repetition_penalty=generation.repetition_penalty or 1.0)
     if not generation.do_sample:
-        return SamplingOptions()
+        return SamplingOptions(adjustment=adjustment)
     temperature = 1.0 if generation.temperature is None else generation.temperature
-    return SamplingOptions(temperature, max(generation.top_k or 0, 0), generation.top_p or 1.0)
+    return SamplingOptions(
+        temperature,
+        top_k=max(generation.top_k or 0, 0),
+        top_p=generation.top_p or 1.0,
+        min_p=generation.min_p or 0.0,
+        adjustment=adjustment,
+    )

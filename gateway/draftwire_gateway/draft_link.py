@@ -9,6 +9,7 @@ from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.generation import Generation
 from draftwire_gateway.link import Mismatch, WorkerLink
+from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.scheduler import Turn
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
@@ -24,12 +25,14 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
     role = "drafter"
 
     def __init__(
-        self, address: str, target: target_pb2.TargetServiceInfoResponse, timeout: float
+        self, address: str, target: target_pb2.TargetServiceInfoResponse, options: GatewayOptions
     ) -> None:
         super().__init__(address)
         self._stub = draft_pb2_grpc.DraftServiceStub(self._channel)
         self._target = target
-        self._timeout = timeout
+        self._timeout = options.draft_timeout
+        self._by_rejection = options.accept == "rejection"
+        self.load = common_pb2.WorkerLoad()
         self.info = draft_pb2.DraftServiceInfoResponse()
         # What the drafter will hold once it has read all that was sent. It says so if it doesn't.
         self._held: dict[int, int] = {}
@@ -42,7 +45,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         ours, theirs = self._target.tokenizer_fingerprint, info.tokenizer_fingerprint
         if ours and theirs and ours != theirs:
             raise Mismatch(f"{info.drafter} has a different tokenizer from {self._target.model}")
-        self.info = info
+        self.info, self.load = info, info.load
         self._held.clear()
         self._rest_seconds = self._rest_until = 0.0
         return BatchStream(self._stub.Propose)
@@ -50,7 +53,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
     async def propose(
         self, turns: Sequence[Turn], seconds_per_row: float, trace: RoundTrace
     ) -> None:
-        """Gives each turn that has a budget a tree or a fallback, in at most one round trip.
+        """Gives each turn that has a budget a tree or a fallback.
 
         The drafter gets as long as the target would take for the same rows, plus the timeout.
         """
@@ -60,46 +63,83 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         if (self._overdue and not self._overdue.done()) or time.monotonic() < self._rest_until:
             _fall_back(turns, Fallback.DRAFT_LATE)
             return
-        asked = self._form_items(turns, trace)
-        if not asked:
+        turns = self._within_context(turns)
+        if not await self._place(turns):
             return
-
-        request = draft_pb2.ProposeRequest(items=[item for _, item in asked])
-        rows = sum(len(item.update.token_ids) + item.node_budget for item in request.items)
-        patience = self._timeout + rows * seconds_per_row
-        sent_ns, reply = time.time_ns(), self.stream.send(request)
-        await asyncio.wait([reply], timeout=patience)
-        trace.propose_hop = reply.result() if reply.done() else Hop(None, sent_ns, time.time_ns())
-        if response := trace.propose_hop.response:
-            self._rest_seconds = 0.0
-            self._take({turn.generation.sequence_id: turn for turn, _ in asked}, response)
-        elif reply.done():
-            _fall_back(turns, Fallback.DRAFT_DOWN)
-        else:
-            # A frozen drafter costs one wait, and a slow one ever rarer ones.
-            self._overdue = reply
-            self._rest_seconds = min(2 * (self._rest_seconds or patience), _MAX_REST_SECONDS)
-            self._rest_until = time.monotonic() + self._rest_seconds
-            _fall_back(turns, Fallback.DRAFT_LATE)
+        request = draft_pb2.ProposeRequest()
+        if asked := self._write_items(request, turns, trace):
+            rows = sum(len(item.update.token_ids) + item.node_budget for item in request.items)
+            trace.propose_hop = await self._ask(request, turns, rows * seconds_per_row)
+            if response := trace.propose_hop.response:
+                self._rest_seconds = 0.0
+                self._take(asked, response)
 
     def release(self, generations: Sequence[Generation]) -> None:
         known = [each.sequence_id for each in generations if each.sequence_id in self._held]
         for sequence_id in known:
             del self._held[sequence_id]
         if known and self.stream:
-            self.stream.send(draft_pb2.ProposeRequest(released_sequence_ids=known))
+            self._send(self.stream, draft_pb2.ProposeRequest(released_sequence_ids=known))
 
-    def _form_items(
-        self, turns: Sequence[Turn], trace: RoundTrace
-    ) -> list[tuple[Turn, draft_pb2.ProposeItem]]:
-        asked = []
+    def _within_context(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        limit = self.info.max_model_len
+        if past := [turn for turn in turns if 0 < limit < len(turn.generation.tokens)]:
+            _fall_back(past, Fallback.DRAFT_CONTEXT)
+            self.release([turn.generation for turn in past])
+            return [turn for turn in turns if len(turn.generation.tokens) <= limit]
+        return turns
+
+    async def _place(self, turns: Sequence[Turn]) -> bool:
+        """Starts the sequences that are new to the drafter from its prefix cache."""
+        new = [turn.generation for turn in turns if turn.generation.sequence_id not in self._held]
+        if not new:
+            return True
+        prefixes = {each.sequence_id: each.tokens[:-1] for each in new}
+        self._held |= dict.fromkeys(prefixes, 0)
+        lookups = [{"sequence_id": key, "token_ids": ids} for key, ids in prefixes.items()]
+        response = (await self._ask(draft_pb2.ProposeRequest(lookups=lookups), turns, 0)).response
+        for outcome in response.lookups if response else ():
+            if (prefix := prefixes.get(outcome.sequence_id)) is not None:
+                self._held[outcome.sequence_id] = min(outcome.held, len(prefix))
+        return response is not None
+
+    async def _ask(
+        self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn], work_seconds: float
+    ) -> Hop[draft_pb2.ProposeResponse]:
+        """Without an answer in time, the turns fall back."""
+        sent_ns, patience = time.time_ns(), self._timeout + work_seconds
+        assert self._stream
+        reply = self._send(self._stream, request)
+        await asyncio.wait([reply], timeout=patience)
+        if not reply.done():
+            # A frozen drafter costs one wait, and a slow one ever rarer ones.
+            self._overdue = reply
+            self._rest_seconds = min(2 * (self._rest_seconds or patience), _MAX_REST_SECONDS)
+            self._rest_until = time.monotonic() + self._rest_seconds
+            _fall_back(turns, Fallback.DRAFT_LATE)
+            return Hop(None, sent_ns, time.time_ns())
+        if not reply.result().response:
+            _fall_back(turns, Fallback.DRAFT_DOWN)
+        return reply.result()
+
+    def _send(
+        self, stream: BatchStream[draft_pb2.ProposeResponse], request: draft_pb2.ProposeRequest
+    ) -> asyncio.Future[Hop[draft_pb2.ProposeResponse]]:
+        reply = stream.send(request)
+        reply.add_done_callback(self._note_load)
+        return reply
+
+    def _note_load(self, reply: asyncio.Future[Hop[draft_pb2.ProposeResponse]]) -> None:
+        response = reply.result().response
+        self.load = response.load if response else common_pb2.WorkerLoad()
+
+    def _write_items(
+        self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn], trace: RoundTrace
+    ) -> dict[int, Turn]:
+        asked = {}
         spare_rows = self._target.max_pass_rows  # A drafter catches up in chunks, too.
         for turn in turns:
             generation = turn.generation
-            if 0 < self.info.max_model_len < len(generation.tokens):
-                _fall_back([turn], Fallback.DRAFT_CONTEXT)
-                self.release([generation])
-                continue
             held = self._held.get(generation.sequence_id, 0)
             end = min(turn.end, held + 1 + turn.node_budget + spare_rows)
             spare_rows -= max(0, end - held - 1 - turn.node_budget)
@@ -107,14 +147,19 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
                 _fall_back([turn], Fallback.DRAFT_BEHIND)
             if held < end:
                 self._held[generation.sequence_id] = end
-                update = generation.update(held, end, trace.propose_parent(turn))
-                item = draft_pb2.ProposeItem(
-                    update=update,
-                    node_budget=turn.node_budget,
-                    chain=self._target.simulated_acceptance > 0,
-                )
-                asked.append((turn, item))
+                item = request.items.add(node_budget=turn.node_budget)
+                generation.write_update(item.update, held, end)
+                item.update.traceparent = trace.propose_parent(turn)
+                if self._target.simulated_acceptance:
+                    item.chain = True
+                elif self._draws_for(turn):
+                    item.draw, item.vocab_size = True, self._target.vocab_size
+                asked[generation.sequence_id] = turn
         return asked
+
+    def _draws_for(self, turn: Turn) -> bool:
+        """At temperature zero the two rules are one."""
+        return self._by_rejection and turn.generation.request.sampling.temperature > 0
 
     def _take(self, turns: dict[int, Turn], response: draft_pb2.ProposeResponse) -> None:
         for each in turns.values():
@@ -128,13 +173,12 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
             turn = turns.get(proposal.sequence_id)
             if turn and proposal.length == turn.end:
                 try:
-                    tree = TokenTree.from_proto(proposal.tree)
+                    if not self._draws_for(turn):
+                        proposal.tree.ClearField("draws")  # They would change the text.
+                    tree = TokenTree.from_proto(proposal.tree).prefix(turn.node_budget)
+                    turn.tree = tree.within_vocabulary(self._target.vocab_size)
                 except ValueError:
                     _fall_back([turn], Fallback.DRAFT_ERROR)
-                else:
-                    turn.tree = tree.prefix(turn.node_budget).within_vocabulary(
-                        self._target.vocab_size
-                    )
 
 
 def _fall_back(turns: Sequence[Turn], reason: Fallback) -> None:

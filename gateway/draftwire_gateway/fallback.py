@@ -19,6 +19,7 @@ class Fallback(StrEnum):
     GRAPH_CAPTURE_FAILED = "graph_capture_failed"
     GRAPH_BATCH_TOO_LARGE = "graph_batch_too_large"
     BATCH_FULL = "batch_full"
+    REQUEST_OFF = "request_off"
     DRAFT_DOWN = "draft_down"
     DRAFT_LATE = "draft_late"
     DRAFT_BEHIND = "draft_behind"
@@ -34,7 +35,7 @@ class FallbackLog:
         self._quiet_until: dict[Fallback, float] = {}
 
     def note(self, reasons: Iterable[Fallback | None]) -> None:
-        for reason in set(filter(None, reasons)):
+        for reason in set(filter(None, reasons)) - {Fallback.REQUEST_OFF}:
             if (now := time.monotonic()) >= self._quiet_until.get(reason, 0):
                 self._quiet_until[reason] = now + _LOG_INTERVAL_SECONDS
                 level = logging.INFO if reason is Fallback.BATCH_FULL else logging.WARNING

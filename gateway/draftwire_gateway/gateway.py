@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -13,14 +14,19 @@ from draftwire.errors import StartupError
 from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.answer import Answer
+from draftwire_gateway.constraint import Constraint
 from draftwire_gateway.draft_link import DraftLink
-from draftwire_gateway.errors import Overloaded, RequestError
-from draftwire_gateway.generation import Generation
+from draftwire_gateway.errors import RequestError
+from draftwire_gateway.generation import Events, Generation
+from draftwire_gateway.intake import Intake
+from draftwire_gateway.logprobs import echo_prompt
+from draftwire_gateway.metrics import Metrics
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.requests import Request, validate
+from draftwire_gateway.requests import Request
 from draftwire_gateway.rounds import Rounds
 from draftwire_gateway.served_model import ServedModel
 from draftwire_gateway.spans import describe_finish, describe_request
+from draftwire_gateway.tally import Tally
 from draftwire_gateway.target_link import TargetLink
 
 logger = logging.getLogger(__name__)
@@ -37,13 +43,16 @@ class Gateway:
         draft: DraftLink | None,
         tracing: Tracing,
     ) -> None:
-        self._options = options
-        self._model = model
+        self.options = options
+        self.model = model
         self.target = target
         self.draft = draft
-        self.rounds = Rounds(options, model.info, target, draft, tracing)
+        self.metrics = Metrics(model.info.model)
+        self.rounds = Rounds(options, model.info, target, draft, tracing, self.metrics)
+        self._intake = Intake(model, self.rounds.scheduler, options, self.metrics)
+        self._exact = model.info.exact and options.accept != "rejection"
         self._sequence_ids = itertools.count(1)
-        self._validating = 0
+        self._watch()
 
     @classmethod
     async def connect(
@@ -65,7 +74,7 @@ class Gateway:
 
         draft = None
         if options.draft_address:
-            draft = DraftLink(options.draft_address, target.model.info, options.draft_timeout)
+            draft = DraftLink(options.draft_address, target.model.info, options)
             tasks.create_task(draft.maintain())
             if not await _settles_soon(draft):
                 logger.warning("decoding plainly until the drafter at %s answers", draft.address)
@@ -77,13 +86,13 @@ class Gateway:
         return gateway
 
     def info(self) -> gateway_pb2.GatewayServiceInfoResponse:
-        target = self._model.info
+        target = self.model.info
         return gateway_pb2.GatewayServiceInfoResponse(
             model=target.model,
             numerics_id=target.numerics_id,
-            exact=target.exact,
+            exact=self._exact,
             max_model_len=target.max_model_len,
-            has_chat_template=self._model.codec.has_chat_template,
+            has_chat_template=self.model.codec.has_chat_template,
             drafter=self.draft.info.drafter if self.draft and self.draft.stream else "",
             kernels=target.kernels,
             simulated_acceptance=target.simulated_acceptance,
@@ -92,44 +101,92 @@ class Gateway:
         )
 
     async def generate(
-        self, message: gateway_pb2.GenerateRequest, span: Span
+        self,
+        message: gateway_pb2.GenerateRequest,
+        span: Span,
+        *,
+        earlier: Sequence[int] = (),
+        on_start: Callable[[Generation], None] = lambda _: None,
     ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
-        """Raises RequestError. Closing the generator cancels the request."""
-        request = await self._validate(message)
-        answer = Answer(request, self._model.codec.detokenizer(request.prompt))
-        generation = Generation(next(self._sequence_ids), request, answer, span)
-        describe_request(span, self._model.info.model, request, is_chat=message.HasField("chat"))
+        """Raises RequestError. Closing the generator cancels the request.
+
+        The keywords are for conversations: the tokens before the prompt, and a look at the answer.
+        """
+        arrived, events = time.monotonic(), Events()
+        request = await self._intake.validate(message, earlier)
+        describe_request(span, self.model.info.model, request, is_chat=message.HasField("chat"))
+        first = self._start_choice(request, 0, arrived, events, span)
+        generations, finishes = [first], list[gateway_pb2.Finish]()
+        try:
+            on_start(first)
+            # The other choices wait until the prompt is in the prefix cache.
+            with self._intake.expecting(request.choices - 1):
+                yield gateway_pb2.GenerateResponse(start=self._describe_start(request))
+                event = await events.get()
+            for choice in range(1, request.choices):
+                generations.append(self._start_choice(request, choice, arrived, events, span))
+            if request.echo and not isinstance(event, RequestError):
+                yield await self._echo(first, "" if earlier else message.text)
+            while not isinstance(event, RequestError):
+                if event.HasField("finish"):
+                    finishes.append(event.finish)
+                    if len(finishes) == request.choices:
+                        describe_finish(span, finishes)
+                        yield event
+                        return
+                yield event
+                event = await events.get()
+            raise event
+        finally:
+            for generation in generations:
+                self.rounds.cancel(generation)
+
+    def _start_choice(
+        self, request: Request, choice: int, arrived: float, events: Events, span: Span
+    ) -> Generation:
+        model, grammar = self.model, request.grammar
+        generation = Generation(
+            next(self._sequence_ids),
+            request,
+            Answer(request, model.codec, choice),
+            Constraint(grammar, model.info.vocab_size, model.eos_token_ids) if grammar else None,
+            Tally(self.metrics, len(request.prompt), arrived),
+            events,
+            span,
+        )
         if not generation.done:
             self.rounds.add(generation)
-        try:
-            start = gateway_pb2.Start(
-                seed=request.sampling.seed,
-                prompt_token_ids=request.prompt,
-                numerics_id=self._model.info.numerics_id,
-                exact=self._model.info.exact,
-                simulated_acceptance=self._model.info.simulated_acceptance,
-            )
-            event: gateway_pb2.GenerateResponse | RequestError
-            event = gateway_pb2.GenerateResponse(start=start)
-            while not event.HasField("finish"):
-                yield event
-                event = await generation.events.get()
-                if isinstance(event, RequestError):
-                    raise event
-            describe_finish(span, event.finish)
-            yield event
-        finally:
-            self.rounds.cancel(generation)
+        return generation
 
-    async def _validate(self, message: gateway_pb2.GenerateRequest) -> Request:
-        limit = self._options.max_waiting_requests
-        if len(self.rounds.scheduler.waiting) + self._validating >= limit:
-            raise Overloaded(f"{limit} requests are waiting already; try again later")
-        self._validating += 1
-        try:
-            return await asyncio.to_thread(validate, message, self._model)
-        finally:
-            self._validating -= 1
+    def _describe_start(self, request: Request) -> gateway_pb2.Start:
+        return gateway_pb2.Start(
+            seed=request.sampling.seed,
+            prompt_token_ids=request.prompt,
+            numerics_id=self.model.info.numerics_id,
+            exact=self._exact,
+            simulated_acceptance=self.model.info.simulated_acceptance,
+        )
+
+    async def _echo(self, generation: Generation, text: str) -> gateway_pb2.GenerateResponse:
+        request = generation.request
+        scores = None if request.logprobs is None else generation.prompt_logprobs
+        echo = await asyncio.to_thread(echo_prompt, self.model.codec, request.prompt, text, scores)
+        return gateway_pb2.GenerateResponse(echo=echo)
+
+    def _watch(self) -> None:
+        metrics, scheduler, target = self.metrics, self.rounds.scheduler, self.target
+        metrics.watch("vllm:num_requests_running", "In rounds.", lambda: len(scheduler.running))
+        metrics.watch("vllm:num_requests_waiting", "In the queue.", self._intake.waiting)
+        metrics.watch("draftwire_held_conversations", "With KV.", lambda: len(scheduler.parked))
+        metrics.watch(
+            "vllm:kv_cache_usage_perc",
+            "Share of the target's KV that sequences hold, from 0 to 1.",
+            lambda: 1 - target.load.free_kv_tokens / target.load.total_kv_tokens,
+        )
+        metrics.describe_cache(target.load)
+        metrics.watch_worker("target", lambda: bool(target.stream), lambda: target.load)
+        if draft := self.draft:
+            metrics.watch_worker("draft", lambda: bool(draft.stream), lambda: draft.load)
 
 
 async def _settles_soon(link: TargetLink | DraftLink) -> bool:

@@ -1,37 +1,60 @@
-"""One request's state while it is served."""
+"""One answer's state while it is served."""
 
 import asyncio
+from dataclasses import replace
 
+import xxhash
 from opentelemetry.trace import Span
 
 from draftwire.v1 import common_pb2, gateway_pb2, target_pb2
 from draftwire_gateway.answer import Answer
+from draftwire_gateway.constraint import Constraint, MaskedTree
 from draftwire_gateway.errors import RequestError
-from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.requests import Request
+from draftwire_gateway.tally import Tally
+
+# Unbounded, so that a slow reader holds up nobody. The context limits its length.
+Events = asyncio.Queue[gateway_pb2.GenerateResponse | RequestError]
 
 
 class Generation:
     """`tokens` is the truth: the prompt, then what was emitted.
 
     The target has KV for `tokens[:target_held]`, and `target_held < len(tokens)` until the end,
-    since the last token is the next tree's root. Setting it to zero is all that preemption or a
-    lost target takes.
+    since the last token is the next tree's root. `evict` is all that preemption or a lost target
+    takes.
     """
 
-    def __init__(self, sequence_id: int, request: Request, answer: Answer, span: Span) -> None:
+    def __init__(
+        self,
+        sequence_id: int,
+        request: Request,
+        answer: Answer,
+        constraint: Constraint | None,
+        tally: Tally,
+        events: Events,
+        span: Span,
+    ) -> None:
         self.sequence_id = sequence_id
         self.request = request
+        self.constraint = constraint
+        self.masking: asyncio.Future[MaskedTree] | None = None
+        self.tally = tally
         self.span = span
         self.tokens = list(request.prompt)
         self.target_held = 0
+        self.is_placed = False  # Whether the target has looked for it in its prefix cache.
+        self.keeps_kv = False  # Once finished, for a conversation's next turn.
         self.done = False
-        # Unbounded, so that a slow reader holds up nobody. The context limits its length.
-        self.events: asyncio.Queue[gateway_pb2.GenerateResponse | RequestError] = asyncio.Queue()
+        self.prompt_logprobs: list[target_pb2.RawLogprobs] = []
+        is_scored = request.echo and request.logprobs is not None and answer.choice == 0
+        self._prompt_scores_wanted = len(request.prompt) - 1 if is_scored else 0
         self._answer = answer
-        self._counts = gateway_pb2.SpeculationCounts()
-        self._sampling = request.sampling.to_proto()
-        self._finish_if_over()
+        self._events = events
+        sampling = replace(request.sampling, seed=_seed_of(request.sampling.seed, answer.choice))
+        self._adjusted_sampling = sampling.to_proto()
+        self._plain_sampling = replace(sampling, adjustment=None).to_proto()
+        self.finish_if_over()
 
     @property
     def emitted(self) -> int:
@@ -39,48 +62,72 @@ class Generation:
 
     @property
     def tokens_left(self) -> int:
-        return self.request.max_tokens - self.emitted
+        return self.request.max_tokens - self._answer.length
 
-    def update(self, held: int, end: int, traceparent: str) -> common_pb2.SequenceUpdate:
-        return common_pb2.SequenceUpdate(
-            sequence_id=self.sequence_id,
-            held=held,
-            token_ids=self.tokens[held:end],
-            sampling=self._sampling,
-            traceparent=traceparent,
-        )
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return len(self.prompt_logprobs) < self._prompt_scores_wanted
 
-    def count_time(self, draft_seconds: float, verify_seconds: float) -> None:
-        self._counts.draft_seconds += draft_seconds
-        self._counts.verify_seconds += verify_seconds
+    @property
+    def awaits_masks(self) -> bool:
+        return self.masking is not None and not self.masking.done()
 
-    def commit(
-        self, result: target_pb2.VerifyResult, proposed: int, fallback: Fallback | None
-    ) -> None:
-        chunk = self._answer.commit(result.token_ids)
-        self.tokens += chunk.token_ids
-        counts = self._counts
-        counts.rounds += 1
-        counts.proposed_draft_tokens += proposed
-        counts.accepted_draft_tokens += len(result.path)
-        counts.emitted_draft_tokens += chunk.drafted_tokens
-        counts.graph_rounds += result.can_run_cuda_graph
-        if fallback:
-            counts.fallback_rounds[fallback.value] += 1
-        self.events.put_nowait(gateway_pb2.GenerateResponse(chunk=chunk))
-        self._finish_if_over()
+    def lookup(self) -> common_pb2.PrefixLookup:
+        """Leaves out the tokens whose rows have to run for their logits."""
+        end = len(self.prompt_logprobs) if self.is_scoring_prompt else -1
+        return common_pb2.PrefixLookup(sequence_id=self.sequence_id, token_ids=self.tokens[:end])
+
+    def place(self, held: int) -> None:
+        self.target_held, self.is_placed = held, True
+        self.tally.admit(held)
+
+    def evict(self) -> None:
+        self.target_held, self.is_placed = 0, False
+
+    def write_update(self, update: common_pb2.SequenceUpdate, held: int, end: int) -> None:
+        adjustment = self.request.sampling.adjustment
+        is_adjusted = adjustment and end == len(self.tokens) and adjustment.acts_at(end)
+        update.sequence_id, update.held = self.sequence_id, held
+        update.token_ids.extend(self.tokens[held:end])
+        update.sampling.CopyFrom(self._adjusted_sampling if is_adjusted else self._plain_sampling)
+
+    def commit(self, start: int, result: target_pb2.VerifyResult) -> gateway_pb2.Chunk | None:
+        """Takes the result of the rows from `start`. Returns what was emitted, if anything."""
+        token_ids, logprobs, chunk = result.token_ids[:], result.logprobs[:], None
+        if scored := len(logprobs) and len(logprobs) - len(token_ids):
+            self.prompt_logprobs[start : start + scored] = logprobs[:scored]
+        if token_ids:
+            response = self._answer.commit(token_ids, logprobs[scored:])
+            chunk = response.chunk
+            self.tokens += chunk.token_ids
+            self._events.put_nowait(response)
+        return chunk
 
     def fail(self, error: RequestError) -> None:
-        self.done = True
-        self.events.put_nowait(error)
-
-    def _finish_if_over(self) -> None:
-        if self._answer.finish_reason:
+        if not self.done:
             self.done = True
-            usage = gateway_pb2.Usage(
-                prompt_tokens=len(self.request.prompt), completion_tokens=self.emitted
-            )
+            self.tally.end("error")
+            self._events.put_nowait(error)
+
+    def cancel(self) -> None:
+        if not self.done:
+            self.done = True
+            self.tally.end("abort")
+
+    def finish_if_over(self) -> None:
+        if (reason := self._answer.finish_reason) and not self.is_scoring_prompt:
+            self.done = True
+            self.tally.end("length" if reason == gateway_pb2.FINISH_REASON_LENGTH else "stop")
             finish = gateway_pb2.Finish(
-                reason=self._answer.finish_reason, usage=usage, speculation=self._counts
+                choice=self._answer.choice,
+                reason=reason,
+                usage=self.tally.usage(),
+                speculation=self.tally.counts,
+                cached_tokens=self.tally.cached_tokens,
             )
-            self.events.put_nowait(gateway_pb2.GenerateResponse(finish=finish))
+            self._events.put_nowait(gateway_pb2.GenerateResponse(finish=finish))
+
+
+def _seed_of(seed: int, choice: int) -> int:
+    """Hashed, since with `seed + choice` neighbouring seeds would share most of their answers."""
+    return xxhash.xxh64_intdigest(str(choice).encode(), seed) if choice else seed

@@ -1,16 +1,22 @@
 """Validates a request once, at the edge, into a frozen type."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from draftwire.sampling import SamplingOptions
+from llguidance import LLMatcher
+
+from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, SamplingOptions
+from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.chat import may_call_tools
 from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.grammar import compile_grammar, needs_grammar
 from draftwire_gateway.served_model import ServedModel
 
 MAX_REQUEST_BYTES = 4 << 20
-MAX_CHAT_MESSAGES = 4096
+MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
@@ -23,32 +29,92 @@ class Request:
     max_tokens: int  # Already cut to what the context has room for, so it may be zero.
     stop_strings: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    choices: int = 1
+    logprobs: int | None = None
+    echo: bool = False
+    grammar: LLMatcher | None = None  # At its start. Each choice works on a copy.
+    reads_tool_calls: bool = False
+    single_tool_call: bool = False
+    max_draft_nodes: int = MAX_DRAFT_NODES
 
 
-def validate(message: gateway_pb2.GenerateRequest, model: ServedModel) -> Request:
-    """Tokenizes last, since that is the only costly part. Call it off the event loop."""
-    sampling = _sampling(message, model.default_sampling)
+def validate(
+    message: gateway_pb2.GenerateRequest, model: ServedModel, earlier: Sequence[int] = ()
+) -> Request:
+    """Leaves the costly parts, tokenizing and the grammar, for last.
+
+    `earlier` has the tokens of a conversation that the prompt continues.
+    """
+    _check_counts(message)
     _check_stops(message, model)
-    if message.HasField("max_tokens") and not message.max_tokens:
-        raise InvalidRequest("max_tokens must be at least 1")
-    prompt = _prompt(message, model)
+    stop_token_ids = frozenset(message.stop_token_ids)
+    if not message.ignore_eos:
+        stop_token_ids |= model.eos_token_ids
+    sampling, adjustment = _sampling(message, model)
+    is_constrained = needs_grammar(message)
+    if is_constrained and (message.ignore_eos or message.min_tokens):
+        raise InvalidRequest("ignore_eos and min_tokens cannot go with structured output")
+
+    prompt = _prompt(message, model, earlier)
     room = model.info.max_model_len - len(prompt)
+    adjustment = replace(
+        adjustment,
+        prompt_length=len(prompt),
+        banned_token_ids=tuple(stop_token_ids) if message.min_tokens else (),
+        banned_until=len(prompt) + min(message.min_tokens, room),
+    )
     return Request(
         prompt=prompt,
-        sampling=sampling,
-        max_tokens=min(message.max_tokens or room, room),
+        sampling=replace(sampling, adjustment=adjustment),
+        max_tokens=min(_given(message, "max_tokens", room), room),
         stop_strings=tuple(message.stop),
-        stop_token_ids=model.eos_token_ids.union(message.stop_token_ids),
+        stop_token_ids=stop_token_ids,
+        min_tokens=message.min_tokens,
+        choices=_given(message, "n", 1),
+        logprobs=_given(message, "logprobs", None),
+        echo=message.echo,
+        grammar=compile_grammar(message, model.codec) if is_constrained else None,
+        reads_tool_calls=may_call_tools(message.chat),
+        single_tool_call=message.chat.single_tool_call,
+        max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),
     )
 
 
-def _sampling(message: gateway_pb2.GenerateRequest, defaults: SamplingOptions) -> SamplingOptions:
-    names = ("temperature", "top_k", "top_p", "seed")
-    given = {name: getattr(message, name) for name in names if message.HasField(name)}
+def _given(message: gateway_pb2.GenerateRequest, name: Any, default: Any) -> Any:
+    return getattr(message, name) if message.HasField(name) else default
+
+
+def _check_counts(message: gateway_pb2.GenerateRequest) -> None:
+    if _given(message, "max_tokens", 1) == 0 and not message.echo:
+        raise InvalidRequest("max_tokens must be at least 1")
+    if message.min_tokens > _given(message, "max_tokens", message.min_tokens):
+        raise InvalidRequest(f"min_tokens is {message.min_tokens}, which is above max_tokens")
+    if not 1 <= _given(message, "n", 1) <= MAX_CHOICES:
+        raise InvalidRequest(f"n must be from 1 to {MAX_CHOICES}, not {message.n}")
+    if message.logprobs > MAX_TOP_LOGPROBS:
+        raise InvalidRequest(
+            f"logprobs can list {MAX_TOP_LOGPROBS} top tokens, not {message.logprobs}"
+        )
+
+
+def _sampling(
+    message: gateway_pb2.GenerateRequest, model: ServedModel
+) -> tuple[SamplingOptions, Adjustment]:
+    _check_vocabulary("logit_bias token", message.logit_bias, model)
+    defaults = model.default_sampling
+    names = ("temperature", "top_k", "top_p", "min_p")
+    given = {name: _given(message, name, getattr(defaults, name)) for name in names}
     # 53 bits, so that a drawn seed survives a trip through JSON.
-    given.setdefault("seed", secrets.randbits(53))
+    seed = _given(message, "seed", secrets.randbits(53))
+    repetition = (defaults.adjustment or Adjustment()).repetition_penalty
     try:
-        return replace(defaults, **given)
+        return SamplingOptions(**given, seed=seed), Adjustment(
+            logit_bias=dict(message.logit_bias),
+            repetition_penalty=_given(message, "repetition_penalty", repetition),
+            frequency_penalty=message.frequency_penalty,
+            presence_penalty=message.presence_penalty,
+        )
     except ValueError as error:
         raise InvalidRequest(str(error)) from error
 
@@ -63,32 +129,27 @@ def _check_stops(message: gateway_pb2.GenerateRequest, model: ServedModel) -> No
     _check_vocabulary("stop token", message.stop_token_ids, model)
 
 
-def _prompt(message: gateway_pb2.GenerateRequest, model: ServedModel) -> tuple[int, ...]:
+def _prompt(
+    message: gateway_pb2.GenerateRequest, model: ServedModel, earlier: Sequence[int]
+) -> tuple[int, ...]:
     token_ids: Collection[int]
     match message.WhichOneof("prompt"):
         case "text":
-            token_ids = model.codec.encode(message.text)
+            token_ids = model.codec.encode(message.text, add_special_tokens=not earlier)
         case "token_ids":
             token_ids = message.token_ids.ids
         case "chat":
-            _check_chat(message.chat)
             token_ids = model.codec.encode_chat(message.chat)
         case _:
             raise InvalidRequest("a request needs a prompt: text, token_ids or chat")
-    if not token_ids:
+    if not (length := len(earlier) + len(token_ids)):
         raise InvalidRequest("the prompt is empty")
-    if len(token_ids) > model.info.max_model_len:
+    if length > model.info.max_model_len:
         raise InvalidRequest(
-            f"the prompt has {len(token_ids)} tokens; the context holds {model.info.max_model_len}"
+            f"the prompt has {length} tokens; the context holds {model.info.max_model_len}"
         )
     _check_vocabulary("prompt token", token_ids, model)
-    return tuple(token_ids)
-
-
-def _check_chat(chat: gateway_pb2.Chat) -> None:
-    _check_count("chat messages", chat.messages, MAX_CHAT_MESSAGES)
-    if not chat.messages or not all(turn.role for turn in chat.messages):
-        raise InvalidRequest("a chat needs at least one message, and each message a role")
+    return (*earlier, *token_ids)
 
 
 def _check_count(what: str, items: Collection[object], limit: int) -> None:

@@ -9,19 +9,23 @@ from draftwire.tracing import Tracing
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_gateway.draft_link import DraftLink
 from draftwire_gateway.errors import TargetFailure, Unavailable
-from draftwire_gateway.fallback import FallbackLog
+from draftwire_gateway.fallback import Fallback, FallbackLog
 from draftwire_gateway.generation import Generation
+from draftwire_gateway.masking import Masker
+from draftwire_gateway.metrics import Metrics
 from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.policy import Policy
 from draftwire_gateway.scheduler import Scheduler, Turn
 from draftwire_gateway.spans import RoundTrace
-from draftwire_gateway.stream import BatchStream
+from draftwire_gateway.stream import BatchStream, Hop
 from draftwire_gateway.target_link import TargetLink
 
 # At most, between looks at a target that other gateways' requests fill.
 _NO_ROOM_PAUSE_SECONDS = 0.2
 # Long enough for the next request to be on its way to a worker.
 _SPAN_DELAY_SECONDS = 0.001
+# A round waits for masks this long, or for this share of a pass, and then goes on without.
+_MASK_SECONDS, _MASK_SHARE = 0.002, 0.1
 
 
 class Rounds:
@@ -32,6 +36,7 @@ class Rounds:
         target: TargetLink,
         draft: DraftLink | None,
         tracing: Tracing,
+        metrics: Metrics,
     ) -> None:
         self.scheduler = Scheduler(options.max_num_seqs, limits.max_pass_rows)
         self._policy = Policy.for_target(limits, options.num_speculative_tokens)
@@ -40,7 +45,9 @@ class Rounds:
         self._draft = None if options.num_speculative_tokens == 0 else draft
         self._target_timeout = options.target_timeout
         self._tracing = tracing
+        self._metrics = metrics
         self._has_work = asyncio.Event()
+        self._masker = Masker(options.max_num_seqs, self._has_work.set)
 
     def add(self, generation: Generation) -> None:
         self.scheduler.waiting.append(generation)
@@ -50,30 +57,47 @@ class Rounds:
         """A running request leaves after the round in flight."""
         if not generation.done and generation in self.scheduler.waiting:
             self.scheduler.waiting.remove(generation)
-        generation.done = True
+        generation.cancel()
+
+    def unpark(self, generation: Generation) -> None:
+        if generation.keeps_kv:
+            generation.keeps_kv = False
+            self._has_work.set()
 
     async def run(self) -> None:
         while True:
             await self._has_work.wait()
-            if stream := await self._wait_for_target():
+            if any(self.scheduler):
+                await self._wait_for_target()
+            if stream := self._target.stream:
                 await self._run_on(stream)
             else:
                 await self._fail_all()
 
     async def _run_on(self, stream: BatchStream[target_pb2.VerifyResponse]) -> None:
-        """Runs rounds until there is no work or the target is lost."""
+        """Runs rounds until the target is lost."""
         while stream.is_open:
-            await self._release(self.scheduler.retire())
-            turns = self.scheduler.plan(self._target.load)
-            if turns:
+            self._has_work.clear()
+            await self._admit(stream)
+            if turns := self.scheduler.plan():
                 await self._round(stream, turns)
-            elif self.scheduler.waiting:
+            elif self.scheduler.waiting and not self.scheduler.running:
                 await self._wait_for_other_gateways()
-            else:
-                self._has_work.clear()
-                return
+            elif not any(each.done for each in self.scheduler.running):
+                await self._has_work.wait()
         for generation in self.scheduler.running:
-            generation.target_held = 0
+            generation.evict()
+        self._has_work.set()
+
+    async def _admit(self, stream: BatchStream[target_pb2.VerifyResponse]) -> None:
+        scheduler = self.scheduler
+        await self._release(scheduler.retire())
+        scheduler.admit(self._target.load)
+        while scheduler.is_short_of_kv and scheduler.parked:
+            await self._release([scheduler.parked.pop(0)])
+            scheduler.admit(self._target.load)
+        if new := [each for each in scheduler.running if not each.is_placed]:
+            await self._target.place(stream, new)
 
     async def _round(
         self, stream: BatchStream[target_pb2.VerifyResponse], turns: list[Turn]
@@ -83,14 +107,26 @@ class Rounds:
             drafting = self._give_budgets(turns)
             await self._draft.propose(drafting, self._target.seconds_per_row, trace)
             self._fallback_log.note(turn.fallback for turn in turns)
+        patience = max(_MASK_SECONDS, _MASK_SHARE * self._target.pass_seconds)
+        if not (turns := await self._masker.mask(turns, patience)):
+            return
         hop = await self._target.verify(stream, turns, trace)
-        asyncio.get_running_loop().call_later(_SPAN_DELAY_SECONDS, trace.record, turns, hop)
+        self._record(trace, turns, hop)
         if hop.response:
-            results = hop.response.results
-            for turn, result in zip(turns, results, strict=True):
-                _commit(turn, result, hop.response.timings.compute_seconds)
-            if any(each.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM for each in results):
+            seconds = hop.response.timings.compute_seconds
+            results = zip(turns, hop.response.results, strict=True)
+            statuses = [_commit(turn, result, seconds) for turn, result in results]
+            if common_pb2.ITEM_STATUS_NO_ROOM in statuses:
                 await self._make_room()
+
+    def _record(
+        self, trace: RoundTrace, turns: list[Turn], hop: Hop[target_pb2.VerifyResponse]
+    ) -> None:
+        self._metrics.count_hop("propose", trace.propose_hop)
+        self._metrics.count_hop("verify", hop)
+        self._metrics.count_pass(hop.response.results if hop.response else ())
+        if trace.is_sampled:
+            asyncio.get_running_loop().call_later(_SPAN_DELAY_SECONDS, trace.record, turns, hop)
 
     def _give_budgets(self, turns: list[Turn]) -> list[Turn]:
         """Returns the turns that the drafter should hear of."""
@@ -102,22 +138,34 @@ class Rounds:
         budget = self._policy.budget(steps, prompt_rows, graphs)
         for turn in decoding:
             # The bonus token comes free, so the last token is never drafted.
-            useful_nodes = turn.generation.tokens_left - 1
+            cap = turn.generation.request.max_draft_nodes
+            useful_nodes = min(turn.generation.tokens_left - 1, cap)
             turn.node_budget = min(budget.nodes, useful_nodes)
             turn.fallback = budget.fallback if budget.nodes < useful_nodes else None
+            if not cap:
+                turn.fallback = Fallback.REQUEST_OFF
         # Prompts go to the drafter too, unless the batch will be too full to draft for them.
         will_draft = self._policy.budget(len(turns), 0, graphs).nodes > 0
-        return [turn for turn in turns if turn.node_budget or (will_draft and not turn.is_decoding)]
+        return [
+            turn
+            for turn in turns
+            if turn.node_budget or (will_draft and turn.precedes_drafting)
+            if not turn.generation.masking  # Its masks were late, so it has its tree already.
+        ]
 
     async def _make_room(self) -> None:
         if any(generation.done for generation in self.scheduler.running):
             return  # Its KV is about to be freed.
+        if self.scheduler.parked:
+            await self._release([self.scheduler.parked.pop(0)])
+            return
         if len(self.scheduler.running) == 1:
             # Another gateway holds the rest, and may be stuck too. Only one of us should give way.
             free_before = self._target.load.free_kv_tokens
             await self._wait_for_other_gateways()
             if self._target.load.free_kv_tokens > free_before:
                 return
+        self._metrics.preemptions.inc()
         await self._release([self.scheduler.preempt_youngest()])
 
     async def _wait_for_other_gateways(self) -> None:
@@ -130,11 +178,10 @@ class Rounds:
                 self._draft.release(generations)
             await self._target.release(generations)
 
-    async def _wait_for_target(self) -> BatchStream[target_pb2.VerifyResponse] | None:
+    async def _wait_for_target(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._target_timeout), self._target.changed:
                 await self._target.changed.wait_for(lambda: self._target.stream)
-        return self._target.stream
 
     async def _fail_all(self) -> None:
         cause = self._target.refusal or f"the target has been down for {self._target_timeout:g} s"
@@ -145,14 +192,15 @@ class Rounds:
         await self._release(self.scheduler.retire())
 
 
-def _commit(turn: Turn, result: target_pb2.VerifyResult, verify_seconds: float) -> None:
+def _commit(turn: Turn, result: target_pb2.VerifyResult, verify_seconds: float) -> int:
+    """Returns the item's status."""
     generation, outcome = turn.generation, result.outcome
-    generation.target_held = outcome.held
-    if generation.done:
-        return
-    if outcome.status in (common_pb2.ITEM_STATUS_INVALID, common_pb2.ITEM_STATUS_FAILED):
+    generation.target_held, status = outcome.held, outcome.status
+    if status in (common_pb2.ITEM_STATUS_INVALID, common_pb2.ITEM_STATUS_FAILED):
         generation.fail(TargetFailure(f"the target could not run the request: {outcome.detail}"))
-    elif result.token_ids:
-        if generation.emitted:
-            generation.count_time(turn.draft_seconds, verify_seconds)
-        generation.commit(result, len(turn.tree), turn.fallback)
+    elif not generation.done:
+        if chunk := generation.commit(turn.start, result):
+            seconds = turn.draft_seconds, verify_seconds
+            generation.tally.count_round(result, chunk, len(turn.tree), turn.fallback, seconds)
+        generation.finish_if_over()
+    return status

@@ -1,8 +1,8 @@
 """Picks each round's requests and prompt chunks. No tensors and no I/O."""
 
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 
 from draftwire.tree import TokenTree
@@ -12,6 +12,9 @@ from draftwire_gateway.generation import Generation
 
 # Kept free for each running request, so that admitting one does not soon preempt another.
 _KV_HEADROOM_TOKENS = 32
+# Each takes a row of logits on the target.
+_MAX_SCORED_ROWS = 256
+_NO_TREE = TokenTree()
 
 
 @dataclass(slots=True)
@@ -23,7 +26,8 @@ class Turn:
     end: int
     yields_tokens: bool  # False for a prompt chunk that has more after it.
     node_budget: int = 0
-    tree: TokenTree = field(default_factory=TokenTree)
+    tree: TokenTree = _NO_TREE
+    masks: Sequence[bytes] = ()
     fallback: Fallback | None = None
     draft_seconds: float = 0.0
 
@@ -36,45 +40,41 @@ class Turn:
         """The prompt's own pass carries no tree, which would only delay the first token."""
         return self.is_single_step and self.generation.emitted > 0
 
+    @property
+    def precedes_drafting(self) -> bool:
+        """Whether it is part of a prompt whose answer has a token to draft."""
+        wants_drafts = self.generation.request.max_draft_nodes and self.generation.tokens_left > 2
+        return bool(wants_drafts) and not self.is_decoding
+
 
 class Scheduler:
-    """First come, first served. `running` is ordered by age."""
+    """First come, first served. `running` and `parked` are ordered by age."""
 
     def __init__(self, max_running: int, max_rows: int) -> None:
         self._max_running = min(max_running, max_rows)
         self._max_rows = max_rows
         self.running: list[Generation] = []
         self.waiting: deque[Generation] = deque()
+        self.parked: list[Generation] = []  # Finished, and keeping their KV for a next turn.
 
     def __iter__(self) -> Iterator[Generation]:
         return chain(self.running, self.waiting)
 
+    @property
+    def is_short_of_kv(self) -> bool:
+        """Meaningful right after `admit`."""
+        return bool(self.waiting) and len(self.running) < self._max_running
+
     def retire(self) -> list[Generation]:
-        """Removes and returns the running requests that have finished or were cancelled."""
-        retired = [each for each in self.running if each.done]
+        """Removes and returns the requests whose KV is no longer wanted."""
+        ended = self.parked + [each for each in self.running if each.done]
         self.running = [each for each in self.running if not each.done]
-        return retired
+        self.parked = [each for each in ended if each.keeps_kv]
+        return [each for each in ended if not each.keeps_kv]
 
-    def plan(self, kv: common_pb2.WorkerLoad) -> list[Turn]:
-        self._admit(kv)
-        # Every running request gets one row, and the oldest prompts share the rest.
-        spare_rows = self._max_rows - len(self.running)
-        turns = []
-        for generation in self.running:
-            start, length = generation.target_held, len(generation.tokens)
-            end = min(length, start + 1 + spare_rows)
-            spare_rows -= end - start - 1
-            turns.append(Turn(generation, start, end, yields_tokens=end == length))
-        return turns
-
-    def preempt_youngest(self) -> Generation:
-        generation = self.running.pop()
-        generation.target_held = 0
-        if not generation.done:
-            self.waiting.appendleft(generation)
-        return generation
-
-    def _admit(self, kv: common_pb2.WorkerLoad) -> None:
+    def admit(self, kv: common_pb2.WorkerLoad) -> None:
+        if not self.waiting:
+            return
         free = kv.free_kv_tokens - sum(map(_kv_still_needed, self.running))
         while self.waiting and len(self.running) < self._max_running:
             free -= _kv_still_needed(self.waiting[0])
@@ -83,6 +83,29 @@ class Scheduler:
             if free < 0 and (self.running or not fits_alone):
                 break
             self.running.append(self.waiting.popleft())
+
+    def plan(self) -> list[Turn]:
+        # Every running request gets one row, and the oldest prompts share the rest.
+        spare_rows = self._max_rows - len(self.running)
+        turns = []
+        for generation in self.running:
+            if generation.done or generation.awaits_masks:
+                continue
+            start, length = generation.target_held, len(generation.tokens)
+            end = min(length, start + 1 + spare_rows)
+            if generation.is_scoring_prompt:
+                # The last token's row is only for generating.
+                end = min(end, start + _MAX_SCORED_ROWS, length - (not generation.tokens_left))
+            spare_rows -= end - start - 1
+            turns.append(Turn(generation, start, end, yields_tokens=end == length))
+        return turns
+
+    def preempt_youngest(self) -> Generation:
+        generation = self.running.pop()
+        generation.evict()
+        if not generation.done:
+            self.waiting.appendleft(generation)
+        return generation
 
 
 def _kv_still_needed(generation: Generation) -> int:

@@ -10,6 +10,7 @@ class ServedModel:
         self, info: target_pb2.TargetServiceInfoResponse, text: target_pb2.TextConfig
     ) -> None:
         self.info = info
-        self.codec = TextCodec(text, info.max_model_len)
+        self.codec = TextCodec(text, info.max_model_len, info.vocab_size)
         self.eos_token_ids = frozenset(text.eos_token_ids)
         self.default_sampling = SamplingOptions.from_proto(text.default_sampling)
+        self.max_new_tokens = text.max_new_tokens

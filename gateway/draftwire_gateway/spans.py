@@ -22,6 +22,10 @@ class RoundTrace:
         self._budgets: dict[int, int] = {}
         self.propose_hop: Hop[draft_pb2.ProposeResponse] | None = None
 
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self._span_ids)
+
     def propose_parent(self, turn: Turn) -> str:
         self._budgets[turn.generation.sequence_id] = turn.node_budget  # A fallback zeroes it.
         return self._traceparent("propose", turn)
@@ -30,8 +34,8 @@ class RoundTrace:
         return self._traceparent("verify", turn)
 
     def _traceparent(self, hop: str, turn: Turn) -> str:
-        context = turn.generation.span.get_span_context()
-        if not (turn.generation.span.is_recording() and context.trace_flags.sampled):
+        span = turn.generation.span
+        if not (span.is_recording() and (context := span.get_span_context()).trace_flags.sampled):
             return ""
         span_id = self._span_ids[hop, turn.generation.sequence_id] = self._tracing.new_span_id()
         return format_traceparent(context.trace_id, span_id)
@@ -84,11 +88,11 @@ class RoundTrace:
 def _times(hop: Hop[draft_pb2.ProposeResponse] | Hop[target_pb2.VerifyResponse]) -> Attributes:
     if hop.response is None:
         return {"error.type": "no_response"}
-    queue, compute = hop.response.timings.queue_seconds, hop.response.timings.compute_seconds
+    queue, compute, wire = hop.seconds_by_part()
     return {
         "draftwire.queue_ms": queue * 1e3,
         "draftwire.compute_ms": compute * 1e3,
-        "draftwire.wire_ms": (hop.ended_ns - hop.sent_ns) / 1e6 - (queue + compute) * 1e3,
+        "draftwire.wire_ms": wire * 1e3,
     }
 
 
@@ -106,14 +110,18 @@ def describe_request(span: Span, model: str, request: Request, *, is_chat: bool)
     )
 
 
-def describe_finish(span: Span, finish: gateway_pb2.Finish) -> None:
-    reason = gateway_pb2.FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_").lower()
+def describe_finish(span: Span, finishes: Sequence[gateway_pb2.Finish]) -> None:
+    names = (gateway_pb2.FinishReason.Name(finish.reason) for finish in finishes)
+    counts = [finish.speculation for finish in finishes]
     span.set_attributes(
         {
-            "gen_ai.response.finish_reasons": [reason],
-            "gen_ai.usage.output_tokens": finish.usage.completion_tokens,
-            "draftwire.rounds": finish.speculation.rounds,
-            "draftwire.proposed_tokens": finish.speculation.proposed_draft_tokens,
-            "draftwire.accepted_tokens": finish.speculation.accepted_draft_tokens,
+            "gen_ai.response.finish_reasons": [
+                name.removeprefix("FINISH_REASON_").lower() for name in names
+            ],
+            "gen_ai.usage.output_tokens": sum(each.usage.completion_tokens for each in finishes),
+            "gen_ai.usage.cache_read.input_tokens": finishes[0].cached_tokens,
+            "draftwire.rounds": sum(each.rounds for each in counts),
+            "draftwire.proposed_tokens": sum(each.proposed_draft_tokens for each in counts),
+            "draftwire.accepted_tokens": sum(each.accepted_draft_tokens for each in counts),
         }
     )

@@ -25,6 +25,7 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         self.load = common_pb2.WorkerLoad()
         self.graphs = target_pb2.Graphs()
         self.seconds_per_row = 0.0  # In the latest pass.
+        self.pass_seconds = 0.0
 
     async def _connect(self) -> BatchStream[target_pb2.VerifyResponse]:
         info = await self._stub.Info(target_pb2.TargetServiceInfoRequest(), wait_for_ready=True)
@@ -47,14 +48,20 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         turns: Sequence[Turn],
         trace: RoundTrace,
     ) -> Hop[target_pb2.VerifyResponse]:
-        items = [
-            target_pb2.VerifyItem(
-                update=turn.generation.update(turn.start, turn.end, trace.verify_parent(turn)),
-                tree=turn.tree.to_proto() if turn.yields_tokens else None,
-            )
-            for turn in turns
-        ]
-        return await self._exchange(stream, target_pb2.VerifyRequest(items=items))
+        request = target_pb2.VerifyRequest()
+        for turn in turns:
+            _write_item(request.items.add(), turn, trace.verify_parent(turn))
+        return await self._exchange(stream, request)
+
+    async def place(
+        self, stream: BatchStream[target_pb2.VerifyResponse], generations: Sequence[Generation]
+    ) -> None:
+        """Starts the sequences from the target's prefix cache."""
+        request = target_pb2.VerifyRequest(lookups=[each.lookup() for each in generations])
+        if response := (await self._exchange(stream, request)).response:
+            held = {outcome.sequence_id: outcome.held for outcome in response.lookups}
+            for generation in generations:
+                generation.place(held.get(generation.sequence_id, 0))
 
     async def release(self, generations: Sequence[Generation]) -> None:
         if self.stream:
@@ -74,5 +81,23 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
             if response.HasField("graphs"):
                 self.graphs = response.graphs
             if response.rows:
-                self.seconds_per_row = response.timings.compute_seconds / response.rows
+                self.pass_seconds = response.timings.compute_seconds
+                self.seconds_per_row = self.pass_seconds / response.rows
         return hop
+
+
+def _write_item(item: target_pb2.VerifyItem, turn: Turn, traceparent: str) -> None:
+    """In place, since protobuf would copy a message that was built apart."""
+    generation, request = turn.generation, turn.generation.request
+    generation.write_update(item.update, turn.start, turn.end)
+    item.update.traceparent = traceparent
+    if turn.tree:
+        item.tree.CopyFrom(turn.tree.to_proto())
+    elif turn.yields_tokens:
+        item.tree.SetInParent()
+    if turn.masks:
+        item.masks.extend(turn.masks)
+    if request.logprobs is not None:
+        item.logprobs = request.logprobs
+        if generation.is_scoring_prompt:
+            item.scored_token_ids.extend(request.prompt[turn.start + 1 : turn.end + 1])

@@ -32,8 +32,15 @@ class Step(Enum):
 class Verdict:
     path: list[int]  # The accepted draft nodes.
     token_ids: list[int]  # Their tokens, then the bonus token. Empty for a prompt chunk.
-    logits: Tensor  # [1 + draft nodes, vocab], or no rows. Valid until the next pass.
+    logits: Tensor  # [segment.outputs, vocab]. Valid until the next pass.
     on_graph: bool
+
+
+def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[int], list[int]]:
+    """A Verdict's `path` and `token_ids`, from a mask of nodes and the picks from the root's on."""
+    nodes, tree = nodes_in(path), segment.tree or TokenTree()
+    accepted = [tree.token_ids[node - 1] for node in nodes[1:]]
+    return nodes[1:], accepted + [picks[leaf] for leaf in nodes[-1:]]
 
 
 def run_step(engine: Engine, step: Step, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -105,12 +112,10 @@ class Verifier:
         picks = values[bucket.segments if bucket else len(segments) :]
         verdicts, first = [], 0
         for segment, path in zip(segments, values, strict=False):
-            nodes, tree = nodes_in(path), segment.tree or TokenTree()
-            token_ids = [tree.token_ids[node - 1] for node in nodes[1:]]
-            token_ids += [picks[first + leaf] for leaf in nodes[-1:]]
-            rows = logits[first : first + segment.outputs]
-            verdicts.append(Verdict(nodes[1:], token_ids, rows, on_graph=bucket is not None))
-            first += segment.outputs
+            end = first + segment.outputs
+            nodes, token_ids = read_path(segment, path, picks[first + segment.scored_rows : end])
+            verdicts.append(Verdict(nodes, token_ids, logits[first:end], bucket is not None))
+            first = end
         return verdicts
 
 

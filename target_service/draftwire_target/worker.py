@@ -3,25 +3,26 @@
 import logging
 from dataclasses import dataclass, replace
 
-from draftwire.ledger import Ledger, Refusal, SequenceKey, Update
-from draftwire.tree import TokenTree
+from draftwire.ledger import Ledger, Refusal, SequenceKey
+from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.tree import Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
+from draftwire_target import rules
+from draftwire_target.items import Item, check_item
+from draftwire_target.logprobs import read_logprobs
 from draftwire_target.simulation import SimulatedAcceptance
 from draftwire_target.step import Verdict, Verifier
 
 logger = logging.getLogger(__name__)
 
-MAX_TOP_LOGITS = 64
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Admitted:
-    update: Update
+    item: Item
     segment: Segment
-    top_logits: int
     result: target_pb2.VerifyResult  # To be filled in.
 
 
@@ -34,27 +35,29 @@ class TargetWorker:
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
         self.ledger = Ledger(engine.max_model_len, engine.pool.release)
+        if engine.device.type == "cuda":
+            self._compile_options()
 
     def load(self) -> common_pb2.WorkerLoad:
-        return common_pb2.WorkerLoad(
-            sequences=len(self.ledger),
-            free_kv_tokens=self.engine.pool.free_tokens,
-            total_kv_tokens=self.engine.pool.total_tokens,
-        )
+        load = self.engine.pool.load()
+        load.sequences = len(self.ledger)
+        return load
 
     def run(self, stream: int, request: target_pb2.VerifyRequest) -> target_pb2.VerifyResponse:
-        response = target_pb2.VerifyResponse()
+        lookups = self.ledger.look_up(stream, request.lookups, self.engine.pool.restore)
+        response = target_pb2.VerifyResponse(lookups=lookups)
         admitted: list[_Admitted] = []
         seen: set[SequenceKey] = set()
-        for item in request.items:
-            key, result = SequenceKey(stream, item.update.sequence_id), response.results.add()
+        for message in request.items:
+            key, result = SequenceKey(stream, message.update.sequence_id), response.results.add()
             try:
-                update = self.ledger.check(key, item.update, seen)
-                segment = self._admit(update, item, self.max_pass_rows - response.rows)
+                update = self.ledger.check(key, message.update, seen)
+                item = check_item(update, message, self.engine.config.vocab_size)
+                segment = self._admit(item, self.max_pass_rows - response.rows)
             except Refusal as refusal:
                 result.outcome.CopyFrom(self.ledger.refuse(key, refusal))
             else:
-                admitted.append(_Admitted(update, segment, item.top_logits, result))
+                admitted.append(_Admitted(item, segment, result))
                 response.rows += segment.rows
         if admitted:
             self._run_pass(admitted)
@@ -65,14 +68,15 @@ class TargetWorker:
         response.load.CopyFrom(self.load())
         return response
 
-    def _admit(self, update: Update, item: target_pb2.VerifyItem, free_rows: int) -> Segment:
-        """Checks the item and reserves its KV, cutting its tree if that makes it fit."""
-        tree = self._checked_tree(update, item)
+    def _admit(self, item: Item, free_rows: int) -> Segment:
+        """Reserves the item's KV, cutting its tree if that makes it fit."""
+        update, pool = item.update, self.engine.pool
         spare_rows = free_rows - len(update.token_ids)
         if spare_rows < 0:
             raise Refusal.no_room()
-        tree = tree.prefix(min(spare_rows, self.engine.max_model_len - update.end))
-        pool = self.engine.pool
+        pool.rewind(update.key, update.start)
+        most_nodes = min(spare_rows, self.engine.max_model_len - update.end)
+        tree = (item.tree or TokenTree()).prefix(most_nodes)
         if not pool.reserve(update.key, update.end + len(tree)):
             tree = TokenTree()
             if not pool.reserve(update.key, update.end):
@@ -81,49 +85,69 @@ class TargetWorker:
             pool.pages_of(update.key),
             update.start,
             update.token_ids,
-            tree if item.HasField("tree") else None,
+            None if item.tree is None else tree,
             update.sampling,
+            scored_rows=len(item.scored_token_ids),
         )
 
-    def _checked_tree(self, update: Update, item: target_pb2.VerifyItem) -> TokenTree:
-        try:
-            tree = TokenTree.from_proto(item.tree)
-        except ValueError as error:
-            raise Refusal.invalid(error) from error
-        vocab_size = self.engine.config.vocab_size
-        if max((*update.token_ids, *tree.token_ids)) >= vocab_size:
-            raise Refusal.invalid(f"token ids must be below {vocab_size}")
-        if item.top_logits > min(MAX_TOP_LOGITS, vocab_size):
-            raise Refusal.invalid(f"top_logits is at most {min(MAX_TOP_LOGITS, vocab_size)}")
-        return tree
-
     def _run_pass(self, admitted: list[_Admitted]) -> None:
-        segments = [each.segment for each in admitted]
-        if self._simulation and any(each.tree for each in segments):
-            depth = self._simulation.draw_depth()
-            segments = [replace(each, forced_depth=depth) for each in segments]
         try:
-            verdicts = self.verifier.verify(segments)
+            verdicts = self._verify(admitted)
+            for each, verdict in zip(admitted, verdicts, strict=True):
+                self._describe(each, verdict)
         except Exception as error:
             logger.exception("a verify step failed")
             synchronize(self.engine.device)
             for each in admitted:
-                outcome = self.ledger.refuse(each.update.key, Refusal.failed(error))
-                each.result.outcome.CopyFrom(outcome)
-        else:
-            for each, verdict in zip(admitted, verdicts, strict=True):
-                self._report(each, verdict)
+                outcome = self.ledger.refuse(each.item.update.key, Refusal.failed(error))
+                each.result.CopyFrom(target_pb2.VerifyResult(outcome=outcome))
+            return
+        for each, verdict in zip(admitted, verdicts, strict=True):
+            update, pool = each.item.update, self.engine.pool
+            held = update.end + len(verdict.path)
+            pool.reserve(update.key, held)  # Returns the rejected nodes' pages.
+            pool.commit(update.key, update.token_ids + verdict.token_ids[:-1])
+            each.result.outcome.CopyFrom(self.ledger.advance(update.key, held))
 
-    def _report(self, item: _Admitted, verdict: Verdict) -> None:
-        key, result = item.update.key, item.result
-        held = item.update.end + len(verdict.path)
-        self.engine.pool.reserve(key, held)  # Returns the rejected nodes' pages.
-        result.outcome.CopyFrom(self.ledger.advance(key, held))
+    def _verify(self, admitted: list[_Admitted]) -> list[Verdict]:
+        segments = [each.segment for each in admitted]
+        if self._simulation and any(each.tree for each in segments):
+            depth = self._simulation.draw_depth()
+            segments = [replace(each, forced_depth=depth) for each in segments]
+        ruled = {}
+        for index, each in enumerate(admitted):
+            if rules.needs_rules(each.segment, each.item.masks):
+                history = self.engine.pool.history(each.item.update.key, each.segment.token_ids)
+                ruled[index] = rules.Ruled(segments[index], history, each.item.masks)
+                segments[index] = rules.undecided(each.segment)
+        verdicts = self.verifier.verify(segments)
+        if ruled:
+            decided = rules.decide(self.engine, [*ruled.values()], [verdicts[i] for i in ruled])
+            for index, verdict in zip(ruled, decided, strict=True):
+                verdicts[index] = verdict
+        return verdicts
+
+    def _describe(self, admitted: _Admitted, verdict: Verdict) -> None:
+        item, result, root = admitted.item, admitted.result, admitted.segment.scored_rows
         result.token_ids.extend(verdict.token_ids)
         result.path.extend(verdict.path)
-        result.verified_nodes = len(item.segment.tree or ())
+        result.verified_nodes = len(admitted.segment.tree or ())
         result.can_run_cuda_graph = verdict.on_graph
         if item.top_logits:
-            logits, token_ids = verdict.logits.topk(item.top_logits)
+            logits, token_ids = verdict.logits[root:].topk(item.top_logits)
             for node_ids, node_logits in zip(token_ids.tolist(), logits.tolist(), strict=True):
                 result.top_logits.add(token_ids=node_ids, logits=node_logits)
+        if item.logprobs is not None and (tokens := item.scored_token_ids + verdict.token_ids):
+            rows = [*range(root + 1), *(root + node for node in verdict.path)][: len(tokens)]
+            logits = verdict.logits[rows].float()
+            result.logprobs.extend(read_logprobs(self.engine.ops, logits, tokens, item.logprobs))
+
+    def _compile_options(self) -> None:
+        """Runs one item with every option, so that no request waits for a kernel to compile."""
+        sampling = SamplingOptions(1, adjustment=Adjustment())
+        tree = TokenTree((0,), (0,), (1,), (Draw(0, (0,), (0,)),))
+        update = {"token_ids": [0], "sampling": sampling.to_proto()}
+        item = target_pb2.VerifyItem(update=update, tree=tree.to_proto(), logprobs=1)
+        self.run(-1, target_pb2.VerifyRequest(items=[item]))
+        self.engine.pool.rewind(SequenceKey(-1, 0), 0)  # Or it would be cached.
+        self.ledger.release_stream(-1)

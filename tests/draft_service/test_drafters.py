@@ -82,7 +82,7 @@ def test_a_sure_model_grows_a_chain_and_wastes_no_node_on_truncated_tokens(model
 
 def test_release_returns_every_page(model):
     propose(model, job([1] * 40, 8), job([2] * 70, 0, sequence=2))
-    assert model.resources().load.free_kv_tokens < model.resources().load.total_kv_tokens
+    assert model.load().free_kv_tokens < model.load().total_kv_tokens
     for sequence in (1, 2):
         model.release(SequenceKey(0, sequence))
-    assert model.resources().load.free_kv_tokens == model.resources().load.total_kv_tokens
+    assert model.load().free_kv_tokens == model.load().total_kv_tokens

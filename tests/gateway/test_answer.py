@@ -6,14 +6,16 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from draftwire.v1.target_pb2 import TextConfig
 from draftwire_gateway.answer import Answer
 from draftwire_gateway.requests import Request
 from draftwire_gateway.stops import StopScanner
-from draftwire_gateway.text import Detokenizer
+from draftwire_gateway.text import Detokenizer, TextCodec
 from tests.support.checkpoints import train_tokenizer
 from tests.support.engines import GREEDY
 
 BYTES = train_tokenizer()
+CODEC = TextCodec(TextConfig(tokenizer_json=BYTES.to_str(), eos_token_ids=[0]), 512, 330)
 
 
 def sentencepiece_style():
@@ -72,19 +74,25 @@ FOX = BYTES.encode("the quick brown fox jumps").ids
         ({"max_tokens": 2}, "the quick", 2, FINISH_REASON_LENGTH),
         ({"max_tokens": 2, "stop_strings": ("quick!",)}, "the quick", 2, FINISH_REASON_LENGTH),
         ({"max_tokens": 3, "stop_strings": ("ck br",)}, "the qui", 3, FINISH_REASON_STOP),
+        (
+            {"max_tokens": 5, "stop_strings": (" ",), "min_tokens": 2},
+            "the quick",
+            3,
+            FINISH_REASON_STOP,
+        ),
         ({"max_tokens": 4, "stop_token_ids": {FOX[2]}}, "the quick", 3, FINISH_REASON_STOP),
     ],
 )
 def test_a_run_is_cut_at_its_first_stop(options, text, emitted, reason):
-    answer = Answer(Request((1,), GREEDY, **options), Detokenizer(BYTES, []))
-    chunk = answer.commit(FOX)
+    answer = Answer(Request((1,), GREEDY, **options), CODEC)
+    chunk = answer.commit(FOX).chunk
     assert (chunk.text, chunk.token_ids, answer.finish_reason) == (text, FOX[:emitted], reason)
     assert chunk.drafted_tokens == emitted
 
 
 def test_a_chunk_says_where_its_text_goes_and_how_much_was_drafted():
-    answer = Answer(Request((1,), GREEDY, 99), Detokenizer(BYTES, []))
+    answer = Answer(Request((1,), GREEDY, 99), CODEC)
     answer.commit(FOX[:1])
-    chunk = answer.commit(FOX[1:4])
+    chunk = answer.commit(FOX[1:4]).chunk
     assert (chunk.text, chunk.text_offset, chunk.drafted_tokens) == (" quick brown fox", 3, 2)
     assert chunk.text[: chunk.drafted_text_length] == " quick brown"

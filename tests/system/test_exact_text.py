@@ -133,4 +133,5 @@ def test_a_drafter_runs_once_a_round_and_sees_each_token_once(services, target, 
         {rounds} if len(last_chunk.token_ids) > 1 else {rounds, rounds - 1}
     )
     sent = [token for [job] in drafter.calls for token in job.update.token_ids]
-    assert sent == ([1, 2, 3] * 9 + answer.token_ids)[: len(sent)]
+    looked_up = drafter.calls[0][0].update.start
+    assert sent == ([1, 2, 3] * 9 + answer.token_ids)[looked_up:][: len(sent)]

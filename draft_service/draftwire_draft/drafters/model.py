@@ -6,9 +6,11 @@ from functools import partial
 
 from draftwire.ledger import SequenceKey
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
-from draftwire.v1 import draft_pb2
+from draftwire.v1 import common_pb2
 from draftwire_draft.drafters.interface import DraftJob
+from draftwire_draft.drawing import Spine, draw_trees
 from draftwire_draft.growth import MAX_PASSES, Growth, grow_trees, read_trees
+from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.device import synchronize
@@ -37,7 +39,11 @@ class ModelDrafter:
         buckets = _buckets(options.max_cudagraph_capture_size)
         self._graphs = Graphs(self._engine, buckets, partial(grow_trees, self._engine))
 
+    def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
+        return self._engine.pool.restore(key, token_ids)
+
     def reserve(self, job: DraftJob) -> bool:
+        self._engine.pool.rewind(job.update.key, job.update.start)
         scratch = self._growth(job).cache_entries
         return self._engine.pool.reserve(job.update.key, job.update.end + scratch)
 
@@ -47,39 +53,54 @@ class ModelDrafter:
         finally:
             # Finds a lost device, and keeps a pass that returns nothing within its own round.
             synchronize(self._engine.device)
+        for job in jobs:
+            self._engine.pool.commit(job.update.key, job.update.token_ids)
         return [trees.get(job.update.key, TokenTree()).prefix(job.node_budget) for job in jobs]
 
     def release(self, key: SequenceKey) -> None:
         self._engine.pool.release(key)
 
-    def resources(self) -> draft_pb2.DraftServiceInfoResponse:
-        pool = self._engine.pool
-        return draft_pb2.DraftServiceInfoResponse(
-            load={"free_kv_tokens": pool.free_tokens, "total_kv_tokens": pool.total_tokens},
-            graphs=[shape for _, shape in self._graphs.shapes()],
-        )
+    def load(self) -> common_pb2.WorkerLoad:
+        return self._engine.pool.load()
+
+    def graphs(self) -> list[common_pb2.GraphShape]:
+        return [shape for _, shape in self._graphs.shapes()]
 
     def _propose(self, jobs: Sequence[DraftJob]) -> dict[SequenceKey, TokenTree]:
         if advancing := [self._segment(job) for job in jobs if not job.node_budget]:
             self._engine.logits(build_batch(advancing, self._engine.device))
         # Nearly always one group: budgets differ only where a request is about to end.
-        groups: dict[Growth, dict[SequenceKey, Segment]] = {}
+        groups: dict[Growth | Spine, list[DraftJob]] = {}
         for job in jobs:
             if job.node_budget:
-                groups.setdefault(self._growth(job), {})[job.update.key] = self._segment(job)
+                groups.setdefault(self._growth(job), []).append(job)
         return {
-            key: tree
+            job.update.key: tree
             for growth, group in groups.items()
-            for key, tree in zip(group, self._grow(growth, list(group.values())), strict=True)
+            for job, tree in zip(group, self._grow(growth, group), strict=True)
         }
 
-    def _grow(self, growth: Growth, segments: list[Segment]) -> list[TokenTree]:
-        if bucket := self._graphs.fitting(growth, segments):
+    def _grow(self, growth: Growth | Spine, jobs: list[DraftJob]) -> list[TokenTree]:
+        segments = [self._segment(job) for job in jobs]
+        # A graph guesses without penalties, which costs less than giving up the graph would.
+        if isinstance(growth, Growth) and (bucket := self._graphs.fitting(growth, segments)):
             return read_trees(self._graphs.replay(bucket, segments)[: len(segments)])
         roots = build_batch(segments, self._engine.device)
-        return read_trees(grow_trees(self._engine, growth, roots))
+        if isinstance(growth, Spine):
+            return draw_trees(self._engine, growth, roots, self._adjuster(jobs))
+        return read_trees(grow_trees(self._engine, growth, roots, self._adjuster(jobs)))
 
-    def _growth(self, job: DraftJob) -> Growth:
+    def _adjuster(self, jobs: list[DraftJob]) -> Adjuster | None:
+        engine, updates = self._engine, [job.update for job in jobs]
+        adjustments = [update.sampling.adjustment for update in updates]
+        if not any(adjustments):
+            return None
+        histories = [engine.pool.history(each.key, each.token_ids) for each in updates]
+        return Adjuster(adjustments, histories, engine.config.vocab_size, engine.device)
+
+    def _growth(self, job: DraftJob) -> Growth | Spine:
+        if job.draw_from:
+            return Spine.of(job.node_budget, job.draw_from)
         return Growth.chain(job.node_budget) if job.chain else self._tree_growth(job.node_budget)
 
     def _segment(self, job: DraftJob) -> Segment:

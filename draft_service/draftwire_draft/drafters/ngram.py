@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from draftwire.ledger import SequenceKey
 from draftwire.tree import TokenTree
-from draftwire.v1 import draft_pb2
+from draftwire.v1 import common_pb2
 from draftwire_draft.drafters.interface import DraftJob
 
 _LONGEST_MATCH = 4
@@ -55,6 +55,10 @@ class NgramDrafter:
         self.max_model_len = max_model_len
         self._histories: defaultdict[SequenceKey, _History] = defaultdict(_History)
 
+    def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
+        self._histories[key].update(0, token_ids)
+        return len(token_ids)
+
     def reserve(self, job: DraftJob) -> bool:
         return True
 
@@ -69,5 +73,8 @@ class NgramDrafter:
     def release(self, key: SequenceKey) -> None:
         self._histories.pop(key, None)
 
-    def resources(self) -> draft_pb2.DraftServiceInfoResponse:
-        return draft_pb2.DraftServiceInfoResponse()
+    def load(self) -> common_pb2.WorkerLoad:
+        return common_pb2.WorkerLoad()
+
+    def graphs(self) -> list[common_pb2.GraphShape]:
+        return []

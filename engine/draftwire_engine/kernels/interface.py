@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from draftwire_engine.batch import Batch, Sampling
+from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.pages import KvCache, LayerCache
 
@@ -59,6 +59,15 @@ class Ops(Protocol):
         """The best tokens after truncation and noise, and their scores: both [outputs, count].
 
         The first is the sample. Where fewer than `count` survive, the rest score -inf.
+        """
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        """[rows], f32: the log of the sum of each row's exponentials."""
+
+    def residual_logits(self, logits: Tensor, sampling: Sampling, draws: Draws) -> Tensor:
+        """Tries each row's children by rejection sampling. Every temperature is above zero.
+
+        Returns f32 logits whose plain sample, at temperature 1, is the row's pick.
         """
 
     def accept(self, batch: Batch, picks: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwire.tree import nodes_in
-from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Sampling
+from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Draws, Sampling
 from draftwire_engine.config import ModelConfig
+from draftwire_engine.kernels import reference_rejection
 from draftwire_engine.kernels.interface import Matrix
 from draftwire_engine.kernels.reference_sampling import noisy_scores
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache, pages_for
@@ -89,6 +90,12 @@ class ReferenceOps:
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
         scores, token_ids = noisy_scores(logits, sampling).sort(descending=True, stable=True)
         return token_ids[:, :count], scores[:, :count]
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(1)
+
+    def residual_logits(self, logits: Tensor, sampling: Sampling, draws: Draws) -> Tensor:
+        return reference_rejection.residual_logits(logits, sampling, draws)
 
     def accept(self, batch: Batch, picks: Tensor) -> Tensor:
         tokens, masks = batch.token_ids[batch.output_rows], batch.ancestors[batch.output_rows]

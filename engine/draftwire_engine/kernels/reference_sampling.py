@@ -1,8 +1,8 @@
 """The sampling rule, in plain torch.
 
 A token's score is `logit + temperature * gumbel(seed, position, token_id)`, and the best score
-among the tokens that top-k and top-p leave is an exact sample (the Gumbel-max trick). The noise
-depends on nothing else, so a drafter can add the same and guess the sample itself.
+among the tokens that min-p, top-k and top-p leave is an exact sample (the Gumbel-max trick). The
+noise depends on nothing else, so a drafter can add the same and guess the sample itself.
 """
 
 import torch
@@ -17,23 +17,23 @@ def noisy_scores(logits: Tensor, sampling: Sampling) -> Tensor:
     """[outputs, vocab]. Truncated tokens score -inf."""
     scores = logits.clone()
     for row in sampling.temperatures.nonzero().flatten().tolist():
-        temperature = float(sampling.temperatures[row])
-        top_k, top_p = int(sampling.top_ks[row]), float(sampling.top_ps[row])
-        kept = logits[row] >= _lowest_kept_logit(logits[row], temperature, top_k, top_p)
         noise = gumbel(int(sampling.seeds[row]), int(sampling.positions[row]), logits.shape[1])
-        scores[row] = torch.where(kept, logits[row] + temperature * noise, -torch.inf)
+        scores[row] = truncated(logits, sampling, row) + float(sampling.temperatures[row]) * noise
     return scores
 
 
-def _lowest_kept_logit(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """Cutting by value keeps tied tokens together, so no sort order can matter."""
-    ranked = logits.sort(descending=True).values
+def truncated(logits: Tensor, sampling: Sampling, row: int) -> Tensor:
+    """One row, with -inf for cut tokens. Cutting by value keeps ties together in any sort order."""
+    temperature = float(sampling.temperatures[row])
+    top_k, top_p = int(sampling.top_ks[row]), float(sampling.top_ps[row])
+    ranked = logits[row].sort(descending=True).values
+    ranked = ranked[ranked >= ranked[0] - sampling.gaps[row].float()]
     if 0 < top_k < len(ranked):
         ranked = ranked[ranked >= ranked[top_k - 1]]
     if top_p < 1:
         shares = ((ranked.double() - ranked[0]) / temperature).softmax(0)
         ranked = ranked[shares.cumsum(0) - shares < top_p]
-    return ranked[-1]
+    return torch.where(logits[row] >= ranked[-1], logits[row], -torch.inf)
 
 
 def gumbel(seed: int, position: int, vocab_size: int) -> Tensor:

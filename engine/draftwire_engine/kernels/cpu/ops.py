@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import StartupError
-from draftwire_engine.batch import Batch, Sampling
+from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
@@ -150,17 +150,29 @@ class CpuOps(ReferenceOps):
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
         rows, vocab = logits.shape
         token_ids, scores = torch.empty(rows, count, dtype=torch.int64), torch.empty(rows, count)
-        options = (
-            _address(sampling.temperatures, torch.float64),
-            _indices(sampling.top_ks),
-            _address(sampling.top_ps, torch.float64),
-            _indices(sampling.seeds),
-            _indices(sampling.positions),
-        )
+        options = _sampling_struct(sampling)
         _native.top_tokens(
             token_ids.data_ptr(), scores.data_ptr(), count, _floats(logits), rows, vocab, options
         )
         return token_ids, scores
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        out = torch.empty(logits.shape[0])
+        _native.log_normalizers(out.data_ptr(), _floats(logits), *logits.shape)
+        return out
+
+    def residual_logits(self, logits: Tensor, sampling: Sampling, draws: Draws) -> Tensor:
+        rows, vocab = logits.shape
+        out = torch.empty_like(logits)
+        drawn = (
+            _indices(draws.token_ids),
+            _floats(draws.logits),
+            _indices(draws.children),
+            _floats(draws.thresholds),
+        )
+        options = _sampling_struct(sampling)
+        _native.residual_logits(out.data_ptr(), _floats(logits), rows, vocab, options, drawn)
+        return out
 
     def _pad(self, columns: int) -> int:
         return -(-columns // self._panel_columns) * self._panel_columns
@@ -202,6 +214,17 @@ def _batch_struct(batch: Batch) -> tuple[int, ...]:
     by_segment = batch.row_starts, batch.row_counts
     addresses = map(_indices, (*by_row, *by_segment, batch.pages))
     return len(batch.positions), len(batch.row_starts), *addresses
+
+
+def _sampling_struct(sampling: Sampling) -> tuple[int, ...]:
+    return (
+        _address(sampling.temperatures, torch.float64),
+        _indices(sampling.top_ks),
+        _address(sampling.top_ps, torch.float64),
+        _address(sampling.gaps, torch.float64),
+        _indices(sampling.seeds),
+        _indices(sampling.positions),
+    )
 
 
 def _cache_struct(cache: LayerCache) -> tuple[int, ...]:

@@ -10,7 +10,14 @@ from torch.nn import functional
 
 from draftwire.errors import StartupError
 from draftwire_engine.config import ModelConfig
-from draftwire_engine.kernels.triton import acceptance, attention, matmul, rowwise, sampling
+from draftwire_engine.kernels.triton import (
+    acceptance,
+    attention,
+    matmul,
+    rejection,
+    rowwise,
+    sampling,
+)
 from draftwire_engine.pages import PAGE_TOKENS, KvCache
 
 logger = logging.getLogger(__name__)
@@ -26,6 +33,8 @@ class TritonOps:
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
     attend = staticmethod(attention.attend)
     top_tokens = staticmethod(sampling.top_tokens)
+    log_normalizers = staticmethod(sampling.log_normalizers)
+    residual_logits = staticmethod(rejection.residual_logits)
     accept = staticmethod(acceptance.accept)
     keep_paths = staticmethod(acceptance.keep_paths)
 

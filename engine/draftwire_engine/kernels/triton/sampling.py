@@ -16,7 +16,7 @@ NO_TOKEN = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _load_logits(row_ptr, token, VOCAB: tl.constexpr):
+def load_logits(row_ptr, token, VOCAB: tl.constexpr):
     """Finite even if the model's are not, so that the search below ends. -inf past the end."""
     logits = tl.load(row_ptr + token, token < VOCAB, other=0.0).to(tl.float32)
     logits = tl.minimum(tl.where(logits > -LIMIT, logits, -LIMIT), LIMIT)
@@ -24,7 +24,17 @@ def _load_logits(row_ptr, token, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _survey(
+def scaled(logits, peak, temperature):
+    return tl.where(logits == peak, 0.0, (logits - peak) / temperature)
+
+
+@triton.jit
+def mass_of(logits, peak, temperature):
+    return (tl.exp(scaled(logits, peak, temperature)) * MASS_UNIT).to(tl.int64)
+
+
+@triton.jit
+def survey(
     row_ptr, cut, peak, temperature, BY_MASS: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     """The count or mass of the logits from `cut` up, the lowest of them, and the next below."""
@@ -32,16 +42,20 @@ def _survey(
     above = tl.full((BLOCK,), float("inf"), tl.float32)
     below = tl.full((BLOCK,), float("-inf"), tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        logits = _load_logits(row_ptr, start + tl.arange(0, BLOCK), VOCAB)
+        logits = load_logits(row_ptr, start + tl.arange(0, BLOCK), VOCAB)
         kept = logits >= cut
         if BY_MASS:
-            exponent = tl.where(logits == peak, 0.0, (logits - peak) / temperature)
-            weights += tl.where(kept, tl.exp(exponent) * MASS_UNIT, 0.0).to(tl.int64)
+            weights += tl.where(kept, mass_of(logits, peak, temperature), 0)
         else:
             weights += kept.to(tl.int64)
         above = tl.where(kept, tl.minimum(above, logits), above)
         below = tl.where(kept, below, tl.maximum(below, logits))
     return tl.sum(weights), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def peak_of(row_ptr, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    return survey(row_ptr, 2 * LIMIT, 0.0, 1.0, False, VOCAB, BLOCK)[2]
 
 
 @triton.jit
@@ -63,7 +77,7 @@ def _highest_cut(
     while low < high:
         middle = (low + high) * 0.5
         middle = tl.where(middle > low, middle, high)
-        weight, above, below = _survey(row_ptr, middle, peak, temperature, BY_MASS, VOCAB, BLOCK)
+        weight, above, below = survey(row_ptr, middle, peak, temperature, BY_MASS, VOCAB, BLOCK)
         low = tl.where(weight >= goal, above, low)
         high = tl.where(weight >= goal, high, below)
     return low
@@ -76,6 +90,7 @@ def _find_floors(
     temperatures_ptr,
     top_ks_ptr,
     top_ps_ptr,
+    gaps_ptr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -83,14 +98,16 @@ def _find_floors(
     row_ptr = logits_ptr + row * VOCAB
     temperature = tl.load(temperatures_ptr + row).to(tl.float32)
     top_k, top_p = tl.load(top_ks_ptr + row), tl.load(top_ps_ptr + row)
+    gap = tl.load(gaps_ptr + row).to(tl.float32)
     by_count = (top_k > 0) & (top_k < VOCAB)
     floor = tl.full((), -LIMIT, tl.float32)
-    if (temperature > 0) & (by_count | (top_p < 1)):
-        peak = _survey(row_ptr, 2 * LIMIT, floor, temperature, False, VOCAB, BLOCK)[2]
+    if (temperature > 0) & (by_count | (top_p < 1) | (gap < LIMIT)):
+        peak = peak_of(row_ptr, VOCAB, BLOCK)
+        floor = tl.maximum(floor, peak - gap)
         if by_count:
             floor = _highest_cut(row_ptr, floor, peak, top_k, temperature, False, VOCAB, BLOCK)
         if top_p < 1:
-            total = _survey(row_ptr, floor, peak, temperature, True, VOCAB, BLOCK)[0]
+            total = survey(row_ptr, floor, peak, temperature, True, VOCAB, BLOCK)[0]
             goal = tl.ceil(top_p * total.to(tl.float64)).to(tl.int64)
             floor = _highest_cut(row_ptr, floor, peak, goal, temperature, True, VOCAB, BLOCK)
     tl.store(floors_ptr + row, floor)
@@ -136,7 +153,7 @@ def _best_of_block(
 ):
     row, first_token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     tokens = first_token + tl.arange(0, BLOCK)
-    scores = _load_logits(logits_ptr + row * VOCAB, tokens, VOCAB)
+    scores = load_logits(logits_ptr + row * VOCAB, tokens, VOCAB)
     temperature = tl.load(temperatures_ptr + row).to(tl.float32)
     if temperature > 0:
         noise = _gumbel(tl.load(seeds_ptr + row), tl.load(positions_ptr + row), first_token, BLOCK)
@@ -162,10 +179,36 @@ def _best_of_row(
     _store_best(tokens_ptr + row * COUNT, scores_ptr + row * COUNT, tokens, scores, COUNT)
 
 
+@triton.jit
+def _log_normalizers(out_ptr, logits_ptr, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    peak = peak_of(logits_ptr + row * VOCAB, VOCAB, BLOCK)
+    total = survey(logits_ptr + row * VOCAB, -LIMIT, peak, 1.0, True, VOCAB, BLOCK)[0]
+    tl.store(out_ptr + row, peak + tl.log(total.to(tl.float32) / MASS_UNIT))
+
+
+def block_shape(logits: Tensor) -> dict[str, int]:
+    vocab = logits.shape[1]
+    return {"VOCAB": vocab, "BLOCK": min(_MAX_BLOCK, max(16, triton.next_power_of_2(vocab)))}
+
+
+def log_normalizers(logits: Tensor) -> Tensor:
+    out = logits.new_empty(logits.shape[0], dtype=torch.float32)
+    launch.launch(_log_normalizers, out.shape, out, logits, **block_shape(logits), num_warps=16)
+    return out
+
+
+def find_floors(logits: Tensor, sampling: Sampling) -> Tensor:
+    """[rows]: the lowest logit that truncation keeps."""
+    floors, shape = logits.new_empty(logits.shape[0], dtype=torch.float32), block_shape(logits)
+    truncation = sampling.temperatures, sampling.top_ks, sampling.top_ps, sampling.gaps
+    launch.launch(_find_floors, floors.shape, floors, logits, *truncation, **shape, num_warps=16)
+    return floors
+
+
 def top_tokens(logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
-    rows, vocab = logits.shape
-    block = min(_MAX_BLOCK, max(16, triton.next_power_of_2(vocab)))
-    blocks = triton.cdiv(vocab, block)
+    rows, shape = logits.shape[0], block_shape(logits)
+    blocks = triton.cdiv(shape["VOCAB"], shape["BLOCK"])
 
     def tokens_and_scores(width: int) -> tuple[Tensor, Tensor]:
         shape = (rows, width)
@@ -173,12 +216,9 @@ def top_tokens(logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, 
             shape, dtype=torch.float
         )
 
-    floors = logits.new_empty(rows, dtype=torch.float32)
+    floors = find_floors(logits, sampling)
     found, best = tokens_and_scores(blocks * count), tokens_and_scores(count)
-    truncation = sampling.temperatures, sampling.top_ks, sampling.top_ps
     noise = sampling.temperatures, sampling.seeds, sampling.positions
-    shape = {"VOCAB": vocab, "BLOCK": block}
-    launch.launch(_find_floors, (rows,), floors, logits, *truncation, **shape, num_warps=16)
     launch.launch(
         _best_of_block,
         (rows, blocks),

@@ -59,12 +59,23 @@ extern const struct kernels avx2_kernels, avx512_kernels;
 #endif
 
 struct sampling {
-    const double *temperatures, *top_ps;
+    const double *temperatures, *top_ps, *gaps;
     const int64_t *top_ks, *seeds, *positions;
 };
 
 void top_tokens(int64_t *token_ids, float *scores, int64_t count, const float *logits, int64_t rows,
                 int64_t vocab, const struct sampling *);
+void log_normalizers(float *out, const float *logits, int64_t rows, int64_t vocab);
+
+#define MAX_DRAW_TOKENS 32
+
+struct draws {
+    const int64_t *token_ids, *children;
+    const float *logits, *thresholds;
+};
+
+void residual_logits(float *out, const float *logits, int64_t rows, int64_t vocab,
+                     const struct sampling *, const struct draws *);
 
 /* torch_parallel_for and torch_get_num_threads, from torch's stable C API. */
 typedef int32_t (*torch_parallel_for_fn)(int64_t, int64_t, int64_t,

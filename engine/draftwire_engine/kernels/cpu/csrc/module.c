@@ -41,8 +41,14 @@ static int batch(PyObject *tuple, struct batch *b) {
 }
 
 static int sampling(PyObject *tuple, struct sampling *s) {
-    return PyArg_ParseTuple(tuple, "O&O&O&O&O&", address, &s->temperatures, address, &s->top_ks,
-                            address, &s->top_ps, address, &s->seeds, address, &s->positions);
+    return PyArg_ParseTuple(tuple, "O&O&O&O&O&O&", address, &s->temperatures, address, &s->top_ks,
+                            address, &s->top_ps, address, &s->gaps, address, &s->seeds, address,
+                            &s->positions);
+}
+
+static int draws(PyObject *tuple, struct draws *d) {
+    return PyArg_ParseTuple(tuple, "O&O&O&O&", address, &d->token_ids, address, &d->logits, address,
+                            &d->children, address, &d->thresholds);
 }
 
 #define BINDING(name) static PyObject *bind_##name(PyObject *Py_UNUSED(module), PyObject *args)
@@ -154,12 +160,32 @@ BINDING(top_tokens) {
     Py_RETURN_NONE;
 }
 
+BINDING(log_normalizers) {
+    void *out, *logits;
+    long long rows, vocab;
+    PARSE("O&O&LL", address, &out, address, &logits, &rows, &vocab);
+    WITHOUT_GIL(log_normalizers(out, logits, rows, vocab));
+    Py_RETURN_NONE;
+}
+
+BINDING(residual_logits) {
+    struct sampling options;
+    struct draws drawn;
+    void *out, *logits;
+    long long rows, vocab;
+    PARSE("O&O&LLO&O&", address, &out, address, &logits, &rows, &vocab, sampling, &options, draws,
+          &drawn);
+    WITHOUT_GIL(residual_logits(out, logits, rows, vocab, &options, &drawn));
+    Py_RETURN_NONE;
+}
+
 #define METHOD(name) {#name, bind_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
     METHOD(instruction_sets), METHOD(use_torch_threads), METHOD(pack),       METHOD(embed),
     METHOD(linear),           METHOD(add_norm),          METHOD(gated_silu), METHOD(rotate_and_store),
-    METHOD(attend),           METHOD(top_tokens),        {NULL, NULL, 0, NULL},
+    METHOD(attend),           METHOD(top_tokens),        METHOD(log_normalizers),
+    METHOD(residual_logits),  {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {

@@ -1,13 +1,10 @@
-/* Picks tokens: truncates by top-k and top-p, adds the shared noise and keeps the best scores.
+/* Picks tokens: truncates, adds the shared noise and keeps the best scores.
  * reference_sampling.py states the rule. */
 #include <math.h>
-#include <string.h>
 
-#include "kernels.h"
+#include "truncation.h"
 
 #define LN_2 0.6931472f
-/* Probability is summed as integers, so that no order of addition can change a cut. */
-#define MASS_UNIT 0x1p40f
 
 /* Philox4x32-10 (Salmon et al., 2011). One block serves four neighbouring tokens. */
 static void random_block(uint32_t out[4], uint64_t seed, uint32_t block, uint32_t position) {
@@ -31,49 +28,6 @@ static float gumbel(uint32_t bits) {
 
 /* At least gumbel(bits), without a logarithm: most tokens lose even with this. */
 static float gumbel_bound(uint32_t bits) { return (__builtin_clz(bits | 1) + 2) * LN_2 + 0.01f; }
-
-/* Maps floats to integers in the same order. */
-static uint32_t sort_key(float value) {
-    uint32_t bits;
-    value += 0.f; /* -0 becomes 0. */
-    memcpy(&bits, &value, sizeof bits);
-    return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
-struct row {
-    const float *logits;
-    int64_t vocab;
-    float peak, temperature;
-    uint32_t floor; /* Tokens whose key is below this are cut. */
-};
-
-static uint64_t mass(const struct row *row, float logit) {
-    float exponent = (logit - row->peak) / row->temperature;
-    return exponent > -28.f ? (uint64_t)(int64_t)(expf(exponent) * MASS_UNIT) : 0;
-}
-
-/* The highest key at which the uncut tokens, taken from the top, number `top_k`; or, when `top_k`
- * is zero, hold `top_p` of their mass. Found a byte at a time from histograms. */
-static uint32_t find_floor(const struct row *row, uint64_t top_k, double top_p) {
-    uint64_t goal = top_k;
-    uint32_t prefix = 0, prefix_mask = 0;
-    for (int shift = 24; shift >= 0; shift -= 8) {
-        uint64_t histogram[256] = {0}, total = 0;
-        for (int64_t token = 0; token < row->vocab; token++) {
-            uint32_t key = sort_key(row->logits[token]);
-            if ((key & prefix_mask) != prefix || key < row->floor) continue;
-            uint64_t weight = top_k ? 1 : mass(row, row->logits[token]);
-            histogram[key >> shift & 255] += weight;
-            total += weight;
-        }
-        if (!top_k && shift == 24) goal = (uint64_t)ceil(top_p * (double)total);
-        uint32_t digit = 255;
-        for (; digit > 0 && histogram[digit] < goal; digit--) goal -= histogram[digit];
-        prefix |= digit << shift;
-        prefix_mask |= 255u << shift;
-    }
-    return prefix > row->floor ? prefix : row->floor;
-}
 
 struct top_job {
     int64_t *token_ids;
@@ -100,20 +54,14 @@ static void top_tokens_row(void *context, int64_t index) {
     float *scores = job->scores + index * count;
     for (int64_t i = 0; i < count; i++) token_ids[i] = 0, scores[i] = -INFINITY;
 
-    struct row row = {job->logits + index * job->vocab, job->vocab, -INFINITY,
-                      (float)sampling->temperatures[index], 0};
-    if (row.temperature == 0) {
-        for (int64_t token = 0; token < row.vocab; token++)
-            offer(token_ids, scores, count, token, row.logits[token]);
+    const float *logits = job->logits + index * job->vocab;
+    if ((float)sampling->temperatures[index] == 0) {
+        for (int64_t token = 0; token < job->vocab; token++)
+            offer(token_ids, scores, count, token, logits[token]);
         return;
     }
 
-    for (int64_t token = 0; token < row.vocab; token++)
-        if (row.logits[token] > row.peak) row.peak = row.logits[token];
-    int64_t top_k = sampling->top_ks[index];
-    if (top_k > 0 && top_k < row.vocab) row.floor = find_floor(&row, top_k, 0);
-    if (sampling->top_ps[index] < 1) row.floor = find_floor(&row, 0, sampling->top_ps[index]);
-
+    struct row row = truncated_row(logits, job->vocab, sampling, index);
     uint32_t bits[4];
     for (int64_t token = 0, block = -1; token < row.vocab; token++) {
         float logit = row.logits[token];
@@ -129,4 +77,21 @@ void top_tokens(int64_t *token_ids, float *scores, int64_t count, const float *l
                 int64_t vocab, const struct sampling *sampling) {
     struct top_job job = {token_ids, scores, count, vocab, logits, sampling};
     run_tasks(top_tokens_row, &job, rows, 1);
+}
+
+struct normalizer_job {
+    float *out;
+    const float *logits;
+    int64_t vocab;
+};
+
+static void normalizer_row(void *context, int64_t index) {
+    const struct normalizer_job *job = context;
+    struct row row = whole_row(job->logits + index * job->vocab, job->vocab, 1);
+    job->out[index] = (float)(row.peak + log((double)kept_mass(&row) / MASS_UNIT));
+}
+
+void log_normalizers(float *out, const float *logits, int64_t rows, int64_t vocab) {
+    struct normalizer_job job = {out, logits, vocab};
+    run_tasks(normalizer_row, &job, rows, 1);
 }

@@ -1,0 +1,88 @@
+"""Draws trees for rejection sampling.
+
+That rule is unbiased only if whether a node is verified does not depend on its own token. So the
+shape is fixed by the budget alone: a spine of first draws, with later draws as leaves beside it.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from draftwire.tree import MAX_DRAW_TOKENS, Draw, TokenTree
+from draftwire_draft.growth import MAX_PASSES
+from draftwire_draft.passes import Passes
+from draftwire_engine.adjuster import Adjuster
+from draftwire_engine.batch import Batch, Sampling
+from draftwire_engine.engine import Engine
+
+# A rough chance that a node's first, second, ... draw is the one accepted. It sets only the shape.
+_CHANCE_BY_RANK = (0.65, 0.12, 0.05, 0.03, 0.02, 0.015, 0.01, 0.005)
+# Odd, so that each multiple gives another key for the noise.
+_KEY_STEP = 0x2545F4914F6CDD1D
+# The Triton kernels turn a banned token's -inf into -1e30.
+_LOWEST_SCORE = -1e29
+
+
+@dataclass(frozen=True)
+class Spine:
+    places: tuple[tuple[int, int], ...]  # Each node's (level, rank), likeliest first.
+    vocab_size: int
+
+    @staticmethod
+    @cache
+    def of(nodes: int, vocab_size: int) -> "Spine":
+        places = [(level, rank) for level in range(MAX_PASSES) for rank in range(8)]
+        return Spine(tuple(sorted(places, key=_chance, reverse=True)[:nodes]), vocab_size)
+
+    @property
+    def cache_entries(self) -> int:
+        return max((level for level, _ in self.places), default=0)
+
+
+def _chance(place: tuple[int, int]) -> float:
+    level, rank = place
+    return _CHANCE_BY_RANK[0] ** level * _CHANCE_BY_RANK[rank]
+
+
+def draw_trees(
+    engine: Engine, spine: Spine, roots: Batch, adjuster: Adjuster | None
+) -> list[TokenTree]:
+    passes, ops = Passes(engine, roots, adjuster), engine.ops
+    greedy = Sampling.greedy(len(roots.output_rows), engine.device)
+    # Independent of the target's noise, and new in each round.
+    seeds = roots.sampling.seeds + roots.sampling.positions * _KEY_STEP
+    levels = []
+    for level in range(spine.cache_entries + 1):
+        logits = passes.logits()[:, : spine.vocab_size].contiguous()
+        count = min(MAX_DRAW_TOKENS, logits.shape[1])
+        likeliest, logits = (each.contiguous() for each in ops.top_tokens(logits, greedy, count))
+        # Ranking by noisy score is drawing without replacement.
+        order, scores = ops.top_tokens(logits, replace(passes.batch.sampling, seeds=seeds), count)
+        token_ids = likeliest.gather(1, order)
+        scaled = (logits.gather(1, order) - logits[:, :1]) / roots.sampling.temperatures[:, None]
+        scaled = scaled.masked_fill(scores < _LOWEST_SCORE, -torch.inf)
+        levels.append(torch.stack([token_ids.double(), scaled], dim=1))
+        if level < spine.cache_entries:
+            depths = torch.full_like(token_ids[:, :1], level + 1)
+            passes.advance(token_ids[:, :1], depths, torch.full_like(depths, 2 ** (level + 1) - 1))
+    return [_tree(spine, drawn) for drawn in torch.stack(levels, dim=1).tolist()]
+
+
+def _tree(spine: Spine, levels: list[list[list[float]]]) -> TokenTree:
+    drawn = [
+        [(int(token), logit) for token, logit in zip(*level, strict=True) if logit > _LOWEST_SCORE]
+        for level in levels
+    ]
+    places = [(level, rank) for level, rank in spine.places if rank < len(drawn[level])]
+    parents = [places.index((level - 1, 0)) + 1 if level else 0 for level, _ in places]
+    return TokenTree(
+        tuple(drawn[level][rank][0] for level, rank in places),
+        tuple(parents),
+        tuple(map(_chance, places)),
+        tuple(
+            Draw(parent, *zip(*drawn[level], strict=True))
+            for parent, (level, rank) in zip(parents, places, strict=True)
+            if not rank
+        ),
+    )

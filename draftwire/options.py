@@ -1,0 +1,98 @@
+"""What the Python client takes, and the GenerateRequest that it makes of it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import grpc
+
+from draftwire.errors import DraftwireError
+from draftwire.v1 import gateway_pb2
+
+# Raw text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Json = Mapping[str, Any] | str
+
+_CHAT_OPTIONS = ("tools", "tool_choice", "required_tool", "single_tool_call", "template_variables")
+_STRUCTURES = ("json_object", "json_schema", "regex")
+
+
+class Options(TypedDict, total=False):
+    """The fields of GenerateRequest and of its Chat. None means the same as leaving one out."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    n: int | None
+    temperature: float | None
+    min_p: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    echo: bool | None
+    json_object: bool | None
+    json_schema: Json | None
+    regex: str | None
+    num_speculative_tokens: int | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | None
+    required_tool: str | None
+    single_tool_call: bool | None
+    template_variables: Json | None
+
+
+def build_request(prompt: Prompt, options: Options) -> gateway_pb2.GenerateRequest:
+    fields = {name: value for name, value in options.items() if value is not None}
+    if fields.get("json_object") is False:
+        del fields["json_object"]
+    if len(structures := [name for name in _STRUCTURES if name in fields]) > 1:
+        raise _invalid(f"{' and '.join(structures)} cannot go together")
+    request = gateway_pb2.GenerateRequest()
+    for name, value in [_prompt_field(prompt), *fields.items()]:
+        if name in _CHAT_OPTIONS and not request.HasField("chat"):
+            raise _invalid(f"{name} needs a prompt of chat messages")
+        message = request.chat if name in _CHAT_OPTIONS else request
+        try:
+            message.MergeFrom(type(message)(**{name: _field_value(name, value)}))  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:  # Protobuf's message does not name the field.
+            raise _invalid(f"{name}: {error}") from error
+    return request
+
+
+def _prompt_field(prompt: Prompt) -> tuple[str, object]:
+    if isinstance(prompt, str):
+        return "text", prompt
+    if isinstance(prompt, bytes | bytearray | Mapping):
+        kind = type(prompt).__name__
+        raise _invalid(f"a prompt is text, or a list of token ids or messages, not {kind}")
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return "chat", {"messages": [dict(t) if isinstance(t, Mapping) else t for t in prompt]}
+    return "token_ids", {"ids": prompt}
+
+
+def _field_value(name: str, value: Any) -> Any:
+    match name:
+        case "stop" if isinstance(value, str):
+            return [value]
+        case "json_schema" | "template_variables":
+            return _json_text(value)
+        case "tools":
+            return [{**t, "parameters": _json_text(dict(t).get("parameters", ""))} for t in value]
+        case "tool_choice":
+            return None if value == "auto" else f"TOOL_CHOICE_{str(value).upper()}"
+    return value
+
+
+def _json_text(value: Json) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _invalid(message: str) -> DraftwireError:
+    return DraftwireError(grpc.StatusCode.INVALID_ARGUMENT, message)

@@ -1,0 +1,76 @@
+/* A row of logits, and the cut that min-p, top-k and top-p make in it. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels.h"
+
+/* Probability is summed as integers, so that no order of addition can change a cut. */
+#define MASS_UNIT 0x1p40f
+
+/* Maps floats to integers in the same order. */
+static uint32_t sort_key(float value) {
+    uint32_t bits;
+    value += 0.f; /* -0 becomes 0. */
+    memcpy(&bits, &value, sizeof bits);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+struct row {
+    const float *logits;
+    int64_t vocab;
+    float peak, temperature;
+    uint32_t floor; /* Tokens whose key is below this are cut. */
+};
+
+static uint64_t mass(const struct row *row, float logit) {
+    float exponent = (logit - row->peak) / row->temperature;
+    return exponent > -28.f ? (uint64_t)(int64_t)(expf(exponent) * MASS_UNIT) : 0;
+}
+
+/* The highest key at which the uncut tokens, taken from the top, number `top_k`; or, when `top_k`
+ * is zero, hold `top_p` of their mass. Found a byte at a time from histograms. */
+static uint32_t find_floor(const struct row *row, uint64_t top_k, double top_p) {
+    uint64_t goal = top_k;
+    uint32_t prefix = 0, prefix_mask = 0;
+    for (int shift = 24; shift >= 0; shift -= 8) {
+        uint64_t histogram[256] = {0}, total = 0;
+        for (int64_t token = 0; token < row->vocab; token++) {
+            uint32_t key = sort_key(row->logits[token]);
+            if ((key & prefix_mask) != prefix || key < row->floor) continue;
+            uint64_t weight = top_k ? 1 : mass(row, row->logits[token]);
+            histogram[key >> shift & 255] += weight;
+            total += weight;
+        }
+        if (!top_k && shift == 24) goal = (uint64_t)ceil(top_p * (double)total);
+        uint32_t digit = 255;
+        for (; digit > 0 && histogram[digit] < goal; digit--) goal -= histogram[digit];
+        prefix |= digit << shift;
+        prefix_mask |= 255u << shift;
+    }
+    return prefix > row->floor ? prefix : row->floor;
+}
+
+static uint64_t kept_mass(const struct row *row) {
+    uint64_t total = 0;
+    for (int64_t token = 0; token < row->vocab; token++)
+        if (sort_key(row->logits[token]) >= row->floor) total += mass(row, row->logits[token]);
+    return total;
+}
+
+static struct row whole_row(const float *logits, int64_t vocab, float temperature) {
+    struct row row = {logits, vocab, -INFINITY, temperature, 0};
+    for (int64_t token = 0; token < vocab; token++)
+        if (logits[token] > row.peak) row.peak = logits[token];
+    return row;
+}
+
+static struct row truncated_row(const float *logits, int64_t vocab, const struct sampling *sampling,
+                                int64_t index) {
+    struct row row = whole_row(logits, vocab, (float)sampling->temperatures[index]);
+    if (isfinite(sampling->gaps[index]))
+        row.floor = sort_key(row.peak - (float)sampling->gaps[index]);
+    int64_t top_k = sampling->top_ks[index];
+    if (top_k > 0 && top_k < vocab) row.floor = find_floor(&row, top_k, 0);
+    if (sampling->top_ps[index] < 1) row.floor = find_floor(&row, 0, sampling->top_ps[index]);
+    return row;
+}

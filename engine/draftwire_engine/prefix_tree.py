@@ -1,0 +1,43 @@
+"""The pages of the prefix cache, arranged by the tokens that they hold."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+_BY_TOKENS = attrgetter("token_ids")
+
+
+@dataclass(eq=False, slots=True)
+class CachedPage:
+    """Holds the KV of `token_ids` as they follow those of its ancestors. The root holds nothing."""
+
+    page: int
+    token_ids: tuple[int, ...]
+    parent: "CachedPage | None" = None
+    children: list["CachedPage"] = field(default_factory=list)  # Sorted by their tokens.
+    users: int = 0
+
+    def closest_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
+        """The child that starts with the most of `token_ids`, and how many that is."""
+        place = bisect_left(self.children, token_ids, key=_BY_TOKENS)
+        neighbours = self.children[max(place - 1, 0) : place + 1]
+        matches = ((child, _common_length(child.token_ids, token_ids)) for child in neighbours)
+        return max(matches, key=lambda match: match[1], default=(self, 0))
+
+    def add_child(self, page: int, token_ids: tuple[int, ...]) -> "CachedPage":
+        child = CachedPage(page, token_ids, self)
+        insort(self.children, child, key=_BY_TOKENS)
+        return child
+
+    def detach(self) -> None:
+        assert self.parent
+        assert not self.children
+        siblings = self.parent.children
+        del siblings[bisect_left(siblings, self.token_ids, key=_BY_TOKENS)]
+
+
+def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    if first == second:
+        return len(first)
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -1,0 +1,78 @@
+"""Turns that each continue the one before, whose KV is held in between."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from opentelemetry.trace import Span
+
+from draftwire.v1 import gateway_pb2
+from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.gateway import Gateway
+from draftwire_gateway.generation import Generation
+
+
+class Conversation:
+    """Holding KV only keeps the prefix cache from evicting it, so a turn's text is always what
+    the whole prompt would give in a request of its own."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._messages: list[gateway_pb2.ChatMessage] = []
+        self._latest: Generation | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def answer(
+        self, turn: gateway_pb2.GenerateRequest, span: Span
+    ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
+        is_chat, previous = turn.HasField("chat"), self._latest
+        if turn.n > 1:
+            raise InvalidRequest("a conversation has one answer to each turn, so n must be 1")
+        if previous and is_chat != bool(self._messages):
+            raise InvalidRequest("a conversation cannot mix chat turns with text or token ids")
+        if is_chat:
+            self._messages += turn.chat.messages
+            turn.chat.ClearField("messages")
+            turn.chat.messages.extend(self._messages)
+
+        earlier = previous.tokens if previous and not is_chat else ()
+        reply, pieces = gateway_pb2.ChatMessage(role="assistant"), []
+        events = self._gateway.generate(turn, span, earlier=earlier, on_start=self._hold)
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    pieces.append(event.chunk.text)
+                    _gather_calls(reply, event.chunk)
+                    yield event
+        finally:
+            self._release(previous)
+        if is_chat:
+            reply.content = "".join(pieces)
+            self._messages.append(reply)
+        timeout = self._gateway.options.conversation_timeout
+        self._timer = asyncio.get_running_loop().call_later(timeout, self.close)
+
+    def close(self) -> None:
+        """Lets go of the KV. A later turn still works, from the cache or from its tokens."""
+        self._cancel_timer()
+        self._release(self._latest)
+
+    def _hold(self, generation: Generation) -> None:
+        self._cancel_timer()
+        self._latest, generation.keeps_kv = generation, True
+
+    def _release(self, generation: Generation | None) -> None:
+        if generation:
+            self._gateway.rounds.unpark(generation)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+
+def _gather_calls(reply: gateway_pb2.ChatMessage, chunk: gateway_pb2.Chunk) -> None:
+    for piece in chunk.tool_calls:
+        if piece.name:
+            reply.tool_calls.append(piece)
+        else:
+            reply.tool_calls[piece.index].arguments += piece.arguments

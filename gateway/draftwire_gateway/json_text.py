@@ -1,0 +1,38 @@
+"""Reads the JSON that a request carries as text: schemas, arguments and template variables."""
+
+import json
+from typing import Any, NoReturn
+
+from draftwire_gateway.errors import InvalidRequest
+
+MAX_JSON_BYTES = 256 << 10
+MAX_JSON_DEPTH = 64
+
+
+def read_json_object(what: str, text: str) -> dict[str, Any]:
+    if (size := len(text.encode())) > MAX_JSON_BYTES:
+        raise InvalidRequest(f"{what} may have {MAX_JSON_BYTES} bytes, not {size}")
+    too_deep = InvalidRequest(f"{what} may nest {MAX_JSON_DEPTH} levels deep")
+    try:
+        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant)
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
+        raise InvalidRequest(f"{what} is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"{what} must be a JSON object")
+    if _depth(value) > MAX_JSON_DEPTH:
+        raise too_deep
+    return value
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it has {name}")
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        level = [item for each in level for item in (each.values() if type(each) is dict else each)]
+        depth += 1
+    return depth

@@ -1,0 +1,121 @@
+"""Decides the trees whose picks take more than plain sampling: masks, penalties or rejection.
+
+Their rows run in the same pass, or graph, as everyone's. That pass leaves their trees alone, and
+they are decided here from its logits, so other requests pay nothing for these options.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
+from draftwire_engine.adjuster import Adjuster
+from draftwire_engine.batch import Batch, Draws, Segment, build_batch
+from draftwire_engine.engine import Engine
+from draftwire_target.step import Verdict, read_path
+
+
+@dataclass(frozen=True)
+class Ruled:
+    segment: Segment
+    history: Sequence[int]  # The committed tokens, where penalties need them.
+    masks: Sequence[bytes]
+
+    @property
+    def tree(self) -> TokenTree:
+        return self.segment.tree or TokenTree()
+
+
+def needs_rules(segment: Segment, masks: Sequence[bytes]) -> bool:
+    tree = segment.tree
+    return tree is not None and bool(masks or tree.draws or segment.sampling.adjustment)
+
+
+def undecided(segment: Segment) -> Segment:
+    """The same rows, for a pass that accepts no node and so moves no KV."""
+    return replace(segment, sampling=SamplingOptions(), forced_depth=0)
+
+
+def decide(engine: Engine, ruled: Sequence[Ruled], verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """`verdicts` are those of the undecided segments."""
+    pairs, ops = list(zip(ruled, verdicts, strict=True)), engine.ops
+    batch = build_batch([replace(each.segment, scored_rows=0) for each in ruled], engine.device)
+    logits = torch.cat([v.logits[each.segment.scored_rows :] for each, v in pairs]).float()
+    if any(each.segment.sampling.adjustment for each in ruled):
+        logits = _adjusted(logits, batch, ruled)
+    if any(each.masks for each in ruled):
+        logits.masked_fill_(_forbidden(ruled, logits), -torch.inf)
+
+    picks = ops.top_tokens(logits, batch.sampling, 1)[0].flatten().contiguous()
+    if any(each.tree.draws for each in ruled):
+        rows, draws = _draws(ruled, engine.device)
+        sampling = batch.sampling.map(lambda column: column[rows])
+        residuals = ops.residual_logits(logits[rows], sampling, draws)
+        picks[rows] = ops.top_tokens(residuals, sampling.untruncated(1), 1)[0].flatten()
+    paths = ops.accept(batch, picks)
+    ops.keep_paths(batch, paths, engine.cache)
+
+    values = torch.cat([paths, picks]).tolist()
+    decided, first = [], len(ruled)
+    for (each, verdict), path in zip(pairs, values, strict=False):
+        end = first + each.segment.tree_outputs
+        nodes, token_ids = read_path(each.segment, path, values[first:end])
+        decided.append(replace(verdict, path=nodes, token_ids=token_ids))
+        first = end
+    return decided
+
+
+def _adjusted(logits: Tensor, batch: Batch, ruled: Sequence[Ruled]) -> Tensor:
+    adjustments = [each.segment.sampling.adjustment for each in ruled]
+    histories, device = [each.history for each in ruled], logits.device
+    most = max(len(each.tree) for each in ruled)
+    node_tokens = [[*each.tree.token_ids, *[0] * (most - len(each.tree))] for each in ruled]
+    return Adjuster(adjustments, histories, logits.shape[1], device).apply(
+        logits,
+        owners=torch.repeat_interleave(batch.output_counts, output_size=len(logits)),
+        positions=batch.sampling.positions,
+        ancestors=batch.ancestors[batch.output_rows],
+        node_tokens=torch.tensor(node_tokens, dtype=torch.int64, device=device),
+    )
+
+
+def _forbidden(ruled: Sequence[Ruled], logits: Tensor) -> Tensor:
+    rows, vocab_size = logits.shape
+    anything = b"\xff" * -(-vocab_size // 8)
+    masks = bytearray().join(
+        (each.masks[node] if each.masks else b"") or anything
+        for each in ruled
+        for node in range(each.segment.tree_outputs)
+    )
+    packed = torch.frombuffer(masks, dtype=torch.uint8).to(logits.device)
+    bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+    return bits.view(rows, -1)[:, :vocab_size] == 0
+
+
+def _draws(ruled: Sequence[Ruled], device: torch.device) -> tuple[Tensor, Draws]:
+    """The rows that have a draw. The children of the others are point masses, and accepting one
+    when it equals the target's own sample is already the rejection rule."""
+    shape = (sum(len(each.tree.draws) for each in ruled), MAX_DRAW_TOKENS)
+    token_ids, logits = np.zeros(shape, np.int64), np.full(shape, -np.inf, np.float32)
+    rows: list[int] = []
+    children, thresholds, first = [], [], 0
+    for each in ruled:
+        segment = each.segment
+        # Independent of the draft's noise and of the residual's, and new in each round.
+        uniform = np.random.default_rng(
+            [segment.start + len(segment.token_ids), segment.sampling.seed]
+        )
+        for draw in each.tree.draws:
+            token_ids[len(rows), : len(draw.token_ids)] = draw.token_ids
+            logits[len(rows), : len(draw.logits)] = draw.logits
+            children.append(len(each.tree.child_tokens(draw.node)))
+            thresholds.append(uniform.random(MAX_DRAW_TOKENS, np.float32))
+            rows.append(first + draw.node)
+        first += segment.tree_outputs
+    columns = (token_ids, logits, children, np.stack(thresholds))
+    draws = Draws(*(torch.as_tensor(column, device=device) for column in columns))
+    return torch.tensor(rows, device=device), draws
