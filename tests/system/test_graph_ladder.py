@@ -86,7 +86,7 @@ def test_trees_that_fit_run_on_graphs(serve, capture, plain):
 def test_prompts_of_every_length_around_the_buckets(serve, plain):
     client, _ = serve()
     for length in range(1, 20):
-        [answer] = assert_same_as_plain(client, plain, [([9] * length, {"max_tokens": 9})])
+        [answer] = assert_same_as_plain(client, plain, [([length] * length, {"max_tokens": 9})])
         counts = answer.finish.speculation
         assert counts.rounds - counts.graph_rounds == (length > 16)
 

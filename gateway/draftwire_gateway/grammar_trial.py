@@ -1,0 +1,35 @@
+"""Tries a large grammar in a process of its own.
+
+llguidance's limits do not cover all of its compiler: a long chain of references overflows the
+stack, and some patterns take minutes. Neither could be stopped within the gateway.
+"""
+
+import re
+import resource
+import subprocess
+import sys
+import threading
+
+from llguidance import LLMatcher, LLTokenizer
+
+CPU_SECONDS = 2
+# Well below the stack of the gateway's own threads.
+_STACK_BYTES = 2 << 20
+
+
+def survives(grammar: str) -> bool:
+    # The trial's tokenizer has only bytes, and a token that it lacks would end the work early.
+    source = re.sub(r"<\[\d+\]>", "<[0]>", grammar).encode()
+    trial = subprocess.run([sys.executable, "-P", __file__], input=source, capture_output=True)
+    return trial.returncode == 0
+
+
+def _compile(grammar: str) -> None:
+    LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_compile, args=[sys.stdin.buffer.read().decode()]).start()
