@@ -54,9 +54,14 @@ def self_draft(lasting_services, tiny):
 
 
 @pytest.fixture(scope="session")
-def plain(lasting_services, target):
-    """A client of plain decoding: the oracle for every way of speculating."""
-    return lasting_services.gateway(target)
+def plain(lasting_services, tiny):
+    """A client of plain decoding without a cache: the oracle for every other way."""
+    return lasting_services.gateway(lasting_services.target(tiny, enable_prefix_caching=False))
+
+
+@pytest.fixture(scope="session")
+def speculative(lasting_services, target, self_draft):
+    return lasting_services.gateway(target, self_draft, num_speculative_tokens=8)
 
 
 @pytest.fixture

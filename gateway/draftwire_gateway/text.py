@@ -97,7 +97,8 @@ class TextCodec:
     def token_bytes(self, token: int) -> bytes:
         if self.vocabulary is None:
             return self.decode([token]).encode()
-        return self.vocabulary.decode_bytes([token])
+        # llguidance marks special tokens with this byte, and strips it from the real one too.
+        return self.vocabulary.decode_bytes([token]) or b"\xff"
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if self._tokenizer is None:

@@ -14,7 +14,7 @@ from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import LayerCache
 from draftwire_engine.rotary import rotary_frequencies, rotary_table
 from tests.support.engines import CPU, GREEDY, PLAIN
-from tests.support.kernel_cases import ragged_segments, sampling_cases, sampling_of
+from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
 reference = ReferenceOps()
 
@@ -103,6 +103,17 @@ def test_top_tokens(rounded):
     expected_ids, expected_scores = reference.top_tokens(logits, sampling_of(options), 4)
     assert_close(scores, expected_scores)
     assert torch.equal(token_ids[scores.isfinite()], expected_ids[scores.isfinite()])
+
+
+def test_log_normalizers():
+    logits, _ = sampling_cases(9, 1003, rounded=False)
+    assert_close(CpuOps().log_normalizers(logits), reference.log_normalizers(logits))
+
+
+def test_residual_logits():
+    case = rejection_cases(250, 1003)
+    ours, expected = (ops.residual_logits(*case).softmax(1) for ops in (CpuOps(), reference))
+    assert_close(ours, expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])

@@ -19,7 +19,13 @@ def test_philox_gives_the_published_known_answer():
 
 def draw(logits, options, seeds, positions):
     segments = [
-        Segment([0] * (position // 32 + 1), position, [0], PLAIN, SamplingOptions(*options, seed))
+        Segment(
+            [0] * (position // 32 + 1),
+            position,
+            [0],
+            PLAIN,
+            SamplingOptions(*options[:3], seed, *options[3:]),
+        )
         for seed, position in zip(seeds, positions, strict=True)
     ]
     rows = logits.expand(len(segments), -1).contiguous()
@@ -27,7 +33,7 @@ def draw(logits, options, seeds, positions):
 
 
 @pytest.mark.parametrize(
-    "options", [(1, 0, 1), (0.6, 0, 1), (1.5, 12, 1), (1, 0, 0.8), (2, 30, 0.6)]
+    "options", [(1, 0, 1), (0.6, 0, 1), (1.5, 12, 1), (1, 0, 0.8), (2, 30, 0.6), (1.5, 0, 0.9, 0.1)]
 )
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_samples_follow_transformers_distribution(options, varying):

@@ -12,6 +12,14 @@ from draftwire import AsyncClient, DraftwireError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH
 from tests.support.checkpoints import random_llama, save
 
+NAN = float("nan")
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def chain_of_references(length):
+    links = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
 
 @pytest.mark.parametrize(
     ("prompt", "options", "cause"),
@@ -40,6 +48,36 @@ from tests.support.checkpoints import random_llama, save
         ("hi", {"stop": ["x"] * 65}, "64 stop strings"),
         ("hi", {"stop_token_ids": [330]}, "stop token 330"),
         ("hi", {"beams": 2}, "beams"),
+        ("hi", {"min_p": 1.1}, "min_p"),
+        ("hi", {"min_p": NAN}, "min_p"),
+        ("hi", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("hi", {"frequency_penalty": NAN}, "frequency_penalty"),
+        ("hi", {"presence_penalty": -2.5}, "presence_penalty"),
+        ("hi", {"logit_bias": {1: NAN}}, "logit_bias"),
+        ("hi", {"logit_bias": {330: 1}}, "logit_bias token 330"),
+        ("hi", {"n": 0}, "n must"),
+        ("hi", {"n": 129}, "1 to 128"),
+        ("hi", {"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ("hi", {"logprobs": 21}, "20 top tokens"),
+        ("hi", {"regex": "(a"}, "unclosed group"),
+        ("hi", {"regex": "a" * 20_000}, "16384 characters"),
+        ("hi", {"regex": "a", "json_object": True}, "together"),
+        ("hi", {"regex": "a", "ignore_eos": True}, "ignore_eos"),
+        ("hi", {"json_schema": "{"}, "not JSON"),
+        ("hi", {"json_schema": "[]"}, "JSON object"),
+        ("hi", {"json_schema": '{"const": NaN}'}, "NaN"),
+        ("hi", {"json_schema": {"title": "x" * 300_000}}, "262144 bytes"),
+        ("hi", {"json_schema": '{"items":' * 65 + "{}" + "}" * 65}, "64 levels"),
+        ("hi", {"json_schema": "[" * 100_000}, "64 levels"),
+        ("hi", {"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ("hi", {"json_schema": {"enum": []}}, "Unsatisfiable"),
+        ("hi", {"json_schema": chain_of_references(3000)}, "nest too deep"),
+        ("hi", {"tools": [{"name": "f"}]}, "chat messages"),
+        (CHAT, {"tools": [{"name": "f"}]}, "chat template that writes"),
+        (CHAT, {"tools": [{"name": 'f"'}]}, "name of its own"),
+        (CHAT, {"tool_choice": "required"}, "no tool"),
+        (CHAT, {"required_tool": "g"}, "not among"),
+        (CHAT, {"template_variables": {"chat_template": "{{ 1 }}"}}, "cannot be named"),
     ],
     ids=lambda value: str(value)[:24],
 )

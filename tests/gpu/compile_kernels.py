@@ -17,9 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from draftwire.sampling import SamplingOptions
-from draftwire.tree import TokenTree
+from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
 from draftwire_draft.growth import Growth, grow_trees
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Draws, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.triton import launch, matmul
@@ -87,6 +87,11 @@ def main(folder, capability):
     for tile in matmul.TILES:
         run_step(engine, Step.VERIFY, batch(tile.rows))
     grow_trees(engine, Growth.fixed(15), batch(1))
+    logits, drawn = engine.logits(batch(1)), torch.empty(1, MAX_DRAW_TOKENS, device=META)
+    ops.log_normalizers(logits)
+    ops.top_tokens(drawn, batch(1).sampling, MAX_DRAW_TOKENS)
+    draws = Draws(drawn.long(), drawn, drawn[:, 0].long(), drawn)
+    ops.residual_logits(logits, batch(1).sampling, draws)
     print(json.dumps(compiled, indent=1))
 
 

@@ -22,6 +22,8 @@ KERNELS = {
     "_find_floors",
     "_best_of_block",
     "_best_of_row",
+    "_log_normalizers",
+    "_residual",
     "_accept",
     "_keep_paths",
 }

@@ -12,13 +12,13 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
 from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.kernels.triton import matmul, sampling
+from draftwire_engine.kernels.triton import matmul, rejection, sampling
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.pages import LayerCache
 from draftwire_engine.rotary import rotary_frequencies, rotary_table
 from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
 from tests.support.gpu import DEVICE, DTYPES
-from tests.support.kernel_cases import ragged_segments, sampling_cases, sampling_of
+from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
 reference = ReferenceOps()
 SHAPES = [(8, 2, 128), (3, 1, 64), (1, 1, 24)]  # Query heads, KV heads, head size.
@@ -186,6 +186,19 @@ def test_top_tokens_has_the_noise_of_the_cpu(monkeypatch, rounded):
     expected_ids, expected_scores = reference.top_tokens(logits, sampling_of(options), 3)
     assert_close(scores, expected_scores, atol=1e-4, rtol=1e-5)
     assert torch.equal(token_ids[scores.isfinite()], expected_ids[scores.isfinite()])
+
+
+def test_log_normalizers(monkeypatch):
+    monkeypatch.setattr(sampling, "_MAX_BLOCK", 512)
+    logits, _ = sampling_cases(9, 1003, rounded=False)
+    assert_close(sampling.log_normalizers(logits.to(DEVICE)).cpu(), logits.logsumexp(1))
+
+
+def test_residual_logits(monkeypatch):
+    monkeypatch.setattr(sampling, "_MAX_BLOCK", 512)
+    ours = rejection.residual_logits(*rejection_cases(40, 1003, DEVICE)).cpu()
+    expected = reference.residual_logits(*rejection_cases(40, 1003))
+    assert_close(ours.softmax(1), expected.softmax(1), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -16,6 +16,14 @@ CHAT_TEMPLATE = (
 )
 
 
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{{ eos_token }}{% endfor %}"
+    "[assistant]{{ opening }}"
+)
+
+
 def train_tokenizer(corpus=CORPUS):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -70,3 +78,14 @@ def save(model, folder, *, corpus=CORPUS, dtype=torch.bfloat16, **save_options):
             tokenizer_object=train_tokenizer(corpus), eos_token="<eos>", chat_template=CHAT_TEMPLATE
         ).save_pretrained(folder)
     return str(folder)
+
+
+def with_tools(folder, markers=None):
+    """A Hermes-style checkpoint, whose tags are plain text, "added" tokens or "special" ones."""
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=train_tokenizer(), eos_token="<eos>", chat_template=TOOL_TEMPLATE
+    )
+    if markers:
+        tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=markers == "special")
+    tokenizer.save_pretrained(folder)
+    return save(random_llama(max_position_embeddings=2048), folder, corpus=None)

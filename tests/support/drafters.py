@@ -2,8 +2,10 @@
 
 import random
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
+from draftwire.tree import Draw, TokenTree
 from draftwire.v1 import common_pb2
 from draftwire_draft.drafters.ngram import NgramDrafter
 
@@ -48,3 +50,20 @@ class Hostile(NgramDrafter):
             else rng.choices(range(2**32), k=nodes),
             chances=[float("nan")] * (nodes - (rng.random() < 0.1)),
         )
+
+
+class Scripted(NgramDrafter):
+    """Draws chains whose first `right` tokens follow `truth`, each from a fair coin."""
+
+    def __init__(self, truth, right):
+        super().__init__()
+        self._truth, self._right = truth, right
+
+    def propose(self, jobs):
+        return [self._chain(job.update.end, job.node_budget) for job in jobs]
+
+    def _chain(self, length, nodes):
+        ahead = self._truth[length : length + nodes]
+        tokens = [token ^ (depth >= self._right) for depth, token in enumerate(ahead)]
+        draws = tuple(Draw(node, (t, t ^ 1), (0, 0)) for node, t in enumerate(tokens))
+        return replace(TokenTree.chain(tokens, [0.5] * nodes), draws=draws)

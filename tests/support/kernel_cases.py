@@ -1,11 +1,12 @@
 """Inputs that every kernel backend is tested on."""
 
 import random
+from dataclasses import replace
 
 import torch
 
 from draftwire.sampling import SamplingOptions
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Draws, Segment, build_batch
 from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
 
 # Held tokens, new tokens and draft nodes: trees across page and block boundaries, and a chunk.
@@ -37,9 +38,20 @@ def sampling_cases(rows, vocab_size, *, rounded):
             rng.choice([0, 0, 1, 3, 50, vocab_size, 2**32 - 1]),
             rng.choice([1, 1, 1e-9, 0.5, 0.95]),
             rng.getrandbits(64),
+            rng.choice([0, 0, 0.05, 1]),
         )
         for _ in range(rows)
     ]
     torch.manual_seed(0)
     logits = torch.randn(rows, vocab_size) * 3 - 5
     return logits.round() if rounded else logits, options
+
+
+def rejection_cases(rows, vocab_size, device=CPU):
+    """Drafts that are near the target but not it, with one to four children each."""
+    logits, options = sampling_cases(rows, vocab_size, rounded=False)
+    options = [replace(each, temperature=max(each.temperature, 0.3)) for each in options]
+    draft, token_ids = (logits + torch.randn_like(logits)).topk(32)
+    draft[::2, 5:] = -torch.inf
+    draws = token_ids, draft, torch.randint(1, 5, (rows,)), torch.rand(rows, 32)
+    return logits.to(device), sampling_of(options, device), Draws(*(d.to(device) for d in draws))

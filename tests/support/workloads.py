@@ -17,14 +17,48 @@ def mixed_requests(rng, count, *, longest_prompt=200, most_tokens=60):
     return requests
 
 
+def any_request(rng, prefixes):
+    """Uses each option now and then. Its prompt often starts like an earlier one."""
+    [(prompt, options)] = mixed_requests(rng, 1, longest_prompt=60, most_tokens=40)
+    prefix = rng.choice(prefixes)
+    prefixes.append(prompt := (prefix[: rng.randint(0, len(prefix))] + prompt)[:150])
+    rare = {
+        "min_p": rng.choice([0.05, 0.5]),
+        "repetition_penalty": rng.choice([0.7, 1.3]),
+        "frequency_penalty": rng.uniform(-2, 2),
+        "presence_penalty": rng.uniform(-2, 2),
+        "logit_bias": {rng.randrange(330): rng.uniform(-9, 6) for _ in range(40)},
+        "n": rng.randint(2, 3),
+        "logprobs": rng.choice([0, 3, 20]),
+        "echo": True,
+        "stop": rng.sample("aeiou", 2),
+        "stop_token_ids": rng.sample(range(330), 20),
+        "num_speculative_tokens": rng.randint(0, 3),
+    }
+    if rng.random() < 0.3:
+        options |= rng.choice([{"json_object": True}, {"regex": "[a-z ]{3,60}[0-9]"}])
+    else:
+        rare |= {"ignore_eos": True, "min_tokens": rng.randint(1, options["max_tokens"])}
+    return prompt, options | {name: value for name, value in rare.items() if rng.random() < 0.25}
+
+
 def assert_same_as_plain(client, plain, requests):
     """Sends the requests all at once, and compares each with plain decoding of it alone."""
     answers = [client.generate(prompt, **options) for prompt, options in requests]
     for answer in answers:
         answer.wait()
     for answer, (prompt, options) in zip(answers, requests, strict=True):
-        expected = plain.generate(prompt, **options).wait()
-        assert (answer.token_ids, answer.text) == (expected.token_ids, expected.text)
-        assert answer.finish.reason == expected.finish.reason
-        assert answer.finish.usage == expected.finish.usage
+        assert outcome(answer) == outcome(plain.generate(prompt, **options).wait())
     return answers
+
+
+def outcome(stream):
+    """All that must not depend on how the answer was computed."""
+    return [
+        (c.token_ids, c.text, c.logprobs, calls_of(c), c.finish.reason, c.finish.usage)
+        for c in stream.choices
+    ]
+
+
+def calls_of(choice):
+    return [(call.name, call.arguments) for call in choice.tool_calls]

@@ -3,15 +3,13 @@
 import random
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from draftwire.errors import StartupError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from draftwire_draft.drafters import load_drafter
 from draftwire_engine.options import EngineOptions
 from tests.support.checkpoints import random_llama, save
-from tests.support.distributions import assert_fits, transformers_distribution
+from tests.support.distributions import assert_fits_joint, joint_distribution, sample_many
 from tests.support.drafters import Hostile, Watched
 from tests.support.services import draft_info, eventually, is_idle, target_info
 from tests.support.workloads import assert_same_as_plain, mixed_requests
@@ -51,25 +49,9 @@ def test_the_drafter_shares_the_noise_and_so_guesses_every_sample(services, targ
 def test_speculated_samples_follow_the_joint_distribution(services, target, tiny, tiny_draft):
     client = services.gateway(target, services.draft(tiny_draft), num_speculative_tokens=3)
     prompt, options = [9, 8, 7], {"temperature": 1.5, "top_k": 4, "top_p": 0.9}
-    model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32).requires_grad_(False)
-    joint = {(): 1.0}
-    for _ in range(3):
-        joint = {
-            (*prefix, token): chance * share
-            for prefix, chance in joint.items()
-            for logits in [model(torch.tensor([[*prompt, *prefix]])).logits[0, -1]]
-            for token, share in enumerate(transformers_distribution(logits, **options).tolist())
-            if share
-        }
-    answers = []
-    for first in range(0, 2000, 25):
-        streams = [
-            client.generate(prompt, seed=first + i, max_tokens=3, **options) for i in range(25)
-        ]
-        answers += [stream.wait() for stream in streams]
+    answers = sample_many(client, prompt, 2000, max_tokens=3, **options)
     assert sum(each.finish.speculation.accepted_draft_tokens for each in answers) > 500
-    outcomes = torch.tensor([list(joint).index(tuple(each.token_ids)) for each in answers])
-    assert_fits(outcomes, torch.tensor(list(joint.values()), dtype=torch.float64))
+    assert_fits_joint(answers, joint_distribution(tiny, prompt, 3, **options))
 
 
 def test_stops_and_limits_at_every_offset_of_an_accepted_run(services, target, self_draft, plain):

@@ -47,6 +47,16 @@ def item(tokens=PROMPT, *, sequence=1, held=0, nodes=(), sampling=None, **fields
     return target_pb2.VerifyItem(update=update | {"sampling": sampling or {"top_p": 1}}, **fields)
 
 
+def adjusted(**fields):
+    return {"top_p": 1, "adjustment": {"repetition_penalty": 1, **fields}}
+
+
+def drawn(token_ids, logits, node=0, temperature=1):
+    draw = {"node": node, "token_ids": token_ids, "logits": logits}
+    tree = {"token_ids": [1], "parents": [0], "chances": [1], "draws": [draw]}
+    return item(tree=tree, sampling={"top_p": 1, "temperature": temperature})
+
+
 def test_the_matching_path_is_accepted_and_followed_by_a_bonus_token(connect, target, plain):
     a, b, c, d = plain.generate(PROMPT, max_tokens=4).wait().token_ids
     verify = connect(target)
@@ -78,6 +88,16 @@ def test_a_worker_that_holds_less_asks_for_the_rest_and_one_that_holds_more_rewi
     assert verify(item([7], held=2)).results[0] == first == verify(item()).results[0]
 
 
+def test_a_rewind_into_a_shared_page_leaves_its_other_user_alone(connect, target, plain):
+    verify, prompt = connect(target), list(range(100, 170))
+    verify(item(prompt, nodes=None))
+    lookup = {"sequence_id": 2, "token_ids": prompt}
+    assert verify(lookups=[lookup]).lookups[0].held == 64
+    changed, kept = verify(item([9] * 20, held=40, sequence=2), item([9], held=70)).results
+    for result, tokens in ((changed, prompt[:40] + [9] * 20), (kept, [*prompt, 9])):
+        assert result.token_ids == plain.generate(tokens, max_tokens=1).wait().token_ids
+
+
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
@@ -91,6 +111,21 @@ def test_a_worker_that_holds_less_asks_for_the_rest_and_one_that_holds_more_rewi
         (item(top_logits=65), "top_logits"),
         (item(sampling={"temperature": float("nan"), "top_p": 1}), "temperature"),
         (item(sampling={"top_p": 0}), "top_p"),
+        (item(sampling={"top_p": 1, "min_p": 2}), "min_p"),
+        (item(sampling={"top_p": 1, "adjustment": {}}), "repetition_penalty"),
+        (item(sampling=adjusted(logit_bias={330: 1})), "below 330"),
+        (item(sampling=adjusted(banned_token_ids=[330])), "below 330"),
+        (item(masks=[b"", b""]), "one for the root"),
+        (item(masks=[b"x"]), "42 bytes"),
+        (item(logprobs=21), "logprobs"),
+        (item(logprobs=0, scored_token_ids=[1, 2, 3]), "before the root"),
+        (item(logprobs=0, scored_token_ids=[330]), "below 330"),
+        (drawn([1, 330], [0, 0]), "below 330"),
+        (drawn([2, 1], [0, 0]), "first tokens"),
+        (drawn([1, 1], [0, 0]), "each with a logit"),
+        (drawn([1], [float("nan")]), "finite"),
+        (drawn([1], [0], node=1), "its parents"),
+        (drawn([1], [0], temperature=0), "above zero"),
         (item(sequence=2), "one item for each"),
     ],
 )
