@@ -87,7 +87,7 @@ def run_services(setup: Setup, tracing: dict[str, str]) -> Results:
         name: str, target: Child, loads: tuple[int, ...], nodes: int | None, **env: str
     ) -> None:
         addresses = {"target_address": target.address, "draft_address": draft.address}
-        values = {**addresses, "grpc_port": 0, "num_speculative_tokens": nodes}
+        values = {**addresses, "port": 0, "grpc_port": 0, "num_speculative_tokens": nodes}
         with started(Child(services.gateway, None, values, env)) as (gateway,):
             results[name] = {
                 requests: asyncio.run(load.measure(gateway.address, setup.workload, requests))

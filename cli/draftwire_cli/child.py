@@ -29,7 +29,7 @@ class Child:
     ) -> None:
         """Passes on those of `values` that `command` has a flag for."""
         self.name = str(command.name)
-        self.address = ""
+        self.address = self.url = ""
         flags = [
             word
             for option in command.params
@@ -54,7 +54,14 @@ class Child:
         report = json.loads(line) if line else {"error": self.describe_exit()}
         if "error" in report:
             raise StartupError(report["error"])
-        self.address = report["address"]
+        self.address, self.url = report["address"], report["url"]
+
+    def describe_failure(self) -> str:
+        """Why it ended, with the cause from a report that nobody waited for."""
+        ended = self.describe_exit()
+        line = b"" if self.address else self.reports.readline()
+        cause = json.loads(line).get("error") if line else None
+        return f"{ended}: {cause}" if cause else ended
 
     def describe_exit(self) -> str:
         status = self.process.wait()

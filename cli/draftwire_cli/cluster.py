@@ -31,16 +31,29 @@ def _raise_terminated(number: int, _: object) -> NoReturn:
 
 
 class Cluster:
-    def __init__(self, model: str, host: str, grpc_port: int, values: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: str,
+        host: str,
+        grpc_port: int,
+        values: dict[str, Any],
+        http_port: int | None = 0,
+    ) -> None:
+        """With an `http_port` of None, the gateway chooses."""
         self._model = model
         self._host = host
         self._grpc_port = grpc_port
+        self._http_port = http_port
         self._values, self._draft_values = divide_flags(values)
         self._children: dict[str, Child] = {}
 
     @property
     def address(self) -> str:
         return self._children["gateway"].address
+
+    @property
+    def url(self) -> str:
+        return self._children["gateway"].url
 
     def __enter__(self) -> Self:
         """Returns once the gateway serves."""
@@ -74,7 +87,7 @@ class Cluster:
             time.sleep(_POLL_SECONDS)
             self.require_alive()
             if draft and draft.process.poll() is not None and time.monotonic() >= restart_at:
-                logger.warning("%s; starting it again", draft.describe_exit())
+                logger.warning("%s; starting it again", draft.describe_failure())
                 draft.stop()
                 draft = self._spawn_draft(port)
                 pause = min(2 * pause, _MAX_RESTART_PAUSE_SECONDS)
@@ -82,6 +95,8 @@ class Cluster:
 
     def _start(self) -> None:
         require_free_port(self._host, self._grpc_port)
+        if self._http_port:
+            require_free_port(self._host, self._http_port)
         self._spawn(services.target, self._model, host=_LOOPBACK, port=0)
         if self._values["draft"] != NO_DRAFT:
             self._spawn_draft(port=0)
@@ -94,6 +109,7 @@ class Cluster:
             target_timeout=0,
             host=self._host,
             grpc_port=self._grpc_port,
+            port=self._http_port,
             **addresses,
         )
         wait_until_ready(self._children.values())

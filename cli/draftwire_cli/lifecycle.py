@@ -17,6 +17,9 @@ from draftwire.tracing import Tracing
 SUPERVISED = "_DRAFTWIRE_SUPERVISED"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+# It yields the gRPC address or, for a gateway, that and the HTTP URL.
+Serving = Callable[[Tracing], AbstractAsyncContextManager[str | tuple[str, str]]]
+
 logger = logging.getLogger(__name__)
 
 
@@ -26,7 +29,13 @@ def configure_logging(name: str, level: int = logging.INFO) -> None:
         logging.getLogger(f"draftwire{package}").setLevel(level)
 
 
-def run_service(name: str, serving: Callable[[Tracing], AbstractAsyncContextManager[str]]) -> None:
+def log_ready(address: str, url: str) -> None:
+    if url:
+        logger.info("HTTP on %s", url)
+    logger.info("ready on %s", address)
+
+
+def run_service(name: str, serving: Serving) -> None:
     """Serves until SIGINT or SIGTERM. Call it before anything imports torch."""
     # Draft and target take turns on the same cores. Idle threads should spin through the gaps
     # within a pass, but not, as they do by default, into the other process's turn.
@@ -49,17 +58,16 @@ def run_service(name: str, serving: Callable[[Tracing], AbstractAsyncContextMana
         sys.exit(1)
 
 
-async def _serve(
-    name: str, serving: Callable[[Tracing], AbstractAsyncContextManager[str]], supervised: bool
-) -> None:
+async def _serve(name: str, serving: Serving, supervised: bool) -> None:
     tracing = Tracing.from_environment(name)
     stop = asyncio.Event()
-    async with serving(tracing) as address:
+    async with serving(tracing) as where:
+        address, url = (where, "") if isinstance(where, str) else where
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        logger.info("ready on %s", address)
+        log_ready(address, url)
         if supervised:
-            print(json.dumps({"address": address}), flush=True)
+            print(json.dumps({"address": address, "url": url}), flush=True)
         await stop.wait()
     await asyncio.to_thread(tracing.shutdown)
 

@@ -1,6 +1,5 @@
 """`draftwire serve`: all three services."""
 
-import logging
 from contextlib import suppress
 from typing import Any
 
@@ -8,22 +7,22 @@ import click
 
 from draftwire_cli import flags
 from draftwire_cli.cluster import Cluster, Terminated
-from draftwire_cli.lifecycle import configure_logging
-
-logger = logging.getLogger(__name__)
+from draftwire_cli.lifecycle import configure_logging, log_ready
+from draftwire_cli.services import http_port_flag
 
 
 @click.command()
 @click.argument("model")
 @flags.host_flag
+@http_port_flag
 @flags.grpc_port_flag
 @flags.cluster_flags
-def serve(model: str, host: str, grpc_port: int, **values: Any) -> None:
+def serve(model: str, host: str, port: int | None, grpc_port: int, **values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""
     configure_logging("serve")
     with (
         suppress(KeyboardInterrupt, Terminated),
-        Cluster(model, host, grpc_port, values) as cluster,
+        Cluster(model, host, grpc_port, values, port) as cluster,
     ):
-        logger.info("ready on %s", cluster.address)
+        log_ready(cluster.address, cluster.url)
         cluster.supervise()

@@ -12,6 +12,11 @@ from draftwire_cli.lifecycle import run_service
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.options import GatewayOptions
 
+# With no default, gateways that differ only in --grpc-port can share a machine.
+http_port_flag = flags.flag(
+    "--port", "Port for HTTP; 0 takes any. Default: 8000, or any if that is busy.", type=flags.PORT
+)
+
 
 @click.command()
 @click.argument("model")
@@ -55,6 +60,7 @@ def draft(drafter: str, host: str, port: int, **values: Any) -> None:
 @flags.flag("--target-address", "The target service's HOST:PORT.", required=True)
 @flags.flag("--draft-address", "The draft service's HOST:PORT. Without one, decoding is plain.")
 @flags.host_flag
+@http_port_flag
 @flags.grpc_port_flag
 @flags.gateway_flags
 @flags.flag(
@@ -63,12 +69,13 @@ def draft(drafter: str, host: str, port: int, **values: Any) -> None:
     type=flags.Number(0, 3600),
     default=GatewayOptions.target_timeout,
 )
-def gateway(host: str, grpc_port: int, **values: Any) -> None:
+def gateway(host: str, port: int | None, grpc_port: int, **values: Any) -> None:
     """Run a gateway in front of a target and a drafter."""
 
-    def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
+    def serving(tracing: Tracing) -> AbstractAsyncContextManager[tuple[str, str]]:
         from draftwire_gateway import service
 
-        return service.serving(flags.options_from(GatewayOptions, values), host, grpc_port, tracing)
+        options = flags.options_from(GatewayOptions, values)
+        return service.serving(options, host, grpc_port, port, tracing)
 
     run_service("gateway", serving)

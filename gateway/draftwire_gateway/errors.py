@@ -1,20 +1,54 @@
-"""Why a request can fail. A front maps these to its own statuses."""
+"""Why a request can fail, and the status that each front gives it."""
+
+from grpc import StatusCode
+
+# gRPC's details travel in a header, and a template's error can quote a whole message.
+_MAX_DETAIL_LENGTH = 500
 
 
 class RequestError(Exception):
-    """The message is for the client."""
+    """The message is for the client. `param` is the field at fault, where that is known."""
+
+    grpc_status = StatusCode.INTERNAL
+    http_status = 500
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+    @property
+    def detail(self) -> str:
+        return str(self)[:_MAX_DETAIL_LENGTH]
 
 
 class InvalidRequest(RequestError):
-    pass
+    grpc_status = StatusCode.INVALID_ARGUMENT
+    http_status = 400
+
+
+class UnknownModel(RequestError):
+    grpc_status = StatusCode.NOT_FOUND
+    http_status = 404
+
+
+class TooSlow(RequestError):
+    grpc_status = StatusCode.DEADLINE_EXCEEDED
+    http_status = 408
+
+
+class TooLarge(RequestError):
+    grpc_status = StatusCode.RESOURCE_EXHAUSTED
+    http_status = 413
 
 
 class Overloaded(RequestError):
-    pass
+    grpc_status = StatusCode.RESOURCE_EXHAUSTED
+    http_status = 429
 
 
 class Unavailable(RequestError):
-    pass
+    grpc_status = StatusCode.UNAVAILABLE
+    http_status = 503
 
 
 class TargetFailure(RequestError):

@@ -1,11 +1,13 @@
 import os
 import pty
 import re
+import shutil
 import signal
 import socket
 import subprocess
 from pathlib import Path
 
+import httpx
 import pytest
 
 from draftwire import Client
@@ -46,9 +48,10 @@ def test_on_a_terminal_run_chats_and_colours_drafted_tokens(plain, tiny):
     "end", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "target", "gateway"]
 )
 def test_serve_leaves_no_process_behind(start, tiny, end):
-    serve = start("serve", tiny, "--grpc-port=0")
+    serve = start("serve", tiny, "--port=0", "--grpc-port=0")
     with Client(serve.address) as client:
         assert client.info().drafter == "ngram"
+    assert httpx.get(f"{serve.url}/health").status_code == 200
     children = serve.children()
     assert children.keys() == {"target", "draft", "gateway"}
     if end in children:
@@ -63,7 +66,7 @@ def test_serve_leaves_no_process_behind(start, tiny, end):
 
 
 def test_serve_restarts_a_lost_drafter(start, tiny):
-    serve = start("serve", tiny, "--grpc-port=0")
+    serve = start("serve", tiny, "--port=0", "--grpc-port=0")
     with Client(serve.address) as client:
         serve.children()["draft"].kill()
         eventually(lambda: "lost the drafter" in serve.log)
@@ -71,6 +74,15 @@ def test_serve_restarts_a_lost_drafter(start, tiny):
         eventually(lambda: serve.children().get("draft")).kill()  # While it loads.
         eventually(lambda: serve.log.count("starting it again") == 2)
         eventually(lambda: client.info().drafter)
+
+
+def test_serve_says_why_a_restarted_drafter_cannot_load(start, tiny, tiny_draft, tmp_path):
+    folder = shutil.copytree(tiny_draft, tmp_path / "draft")
+    serve = start("serve", tiny, "--draft", folder, "--port=0", "--grpc-port=0")
+    assert serve.address
+    shutil.rmtree(folder)
+    serve.children()["draft"].kill()
+    eventually(lambda: f"status 1: {folder} is neither a folder" in serve.log, 120)
 
 
 @pytest.mark.parametrize("end", ["target", "SIGTERM"])
@@ -105,18 +117,27 @@ def test_a_wrong_model_name_gives_one_line(tiny):
     assert "nobody/nothing is not a folder, is not cached" in one_line(offline)
 
 
-@pytest.mark.parametrize("command", ["serve", "target"])
-def test_a_busy_port_gives_one_line(tiny, command):
+@pytest.mark.parametrize(
+    "words",
+    [
+        "serve MODEL --port=0 --grpc-port",
+        "serve MODEL --grpc-port=0 --port",
+        "gateway --target-address=TARGET --grpc-port=0 --port",
+        "target MODEL --port",
+    ],
+)
+def test_a_busy_port_gives_one_line(tiny, target, words):
+    words = words.replace("MODEL", tiny).replace("TARGET", target.address).split()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        line = one_line(
-            draftwire(command, tiny, "--port" if command == "target" else "--grpc-port", port)
-        )
+        line = one_line(draftwire(*words, port))
     assert line == f"Error: cannot listen on 127.0.0.1:{port}: Address already in use"
 
 
 def test_too_little_memory_gives_one_line(tiny):
-    line = one_line(draftwire("serve", tiny, "--grpc-port=0", f"--kv-cache-memory-bytes={10**15}"))
+    line = one_line(
+        draftwire("serve", tiny, "--port=0", "--grpc-port=0", f"--kv-cache-memory-bytes={10**15}")
+    )
     assert "not enough memory" in line
 
 

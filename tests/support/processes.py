@@ -59,6 +59,11 @@ class Process(subprocess.Popen):
 
         return eventually(ready, 120)[1]
 
+    @property
+    def url(self):
+        assert self.address
+        return re.search(r"HTTP on (\S+)", self.log)[1]
+
     def children(self):
         """By service name."""
         commands = ((each.cmdline(), each) for each in psutil.Process(self.pid).children())

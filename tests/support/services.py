@@ -64,7 +64,8 @@ class Running:
                 ready.set_exception(error)
 
         self._ended = asyncio.run_coroutine_threadsafe(serve(), loop)
-        self.address = ready.result(120)
+        where = ready.result(120)
+        self.address, self.url = (where, None) if isinstance(where, str) else where
         self.port = int(self.address.rpartition(":")[2])
 
     def stop(self):
@@ -99,15 +100,15 @@ class Services:
         return self._start(lambda: draft_service.serving(load, HOST, port, Tracing("draft")))
 
     def gateway(self, target, draft=None, *, tracing=None, **options):
-        """Returns a client of a new gateway, with the gateway's `address`."""
+        """Returns a client of a new gateway, with the gateway's `address` and HTTP `url`."""
         options.setdefault("draft_timeout", 30)  # A busy machine must not look like a late drafter.
         settings = GatewayOptions(
             target_address=target.address, draft_address=draft and draft.address, **options
         )
         tracing = tracing or Tracing("gateway")
-        running = self._start(lambda: gateway_service.serving(settings, HOST, 0, tracing))
+        running = self._start(lambda: gateway_service.serving(settings, HOST, 0, 0, tracing))
         client = Client(running.address)
-        client.address, client.stop_gateway = running.address, running.stop
+        client.address, client.url, client.stop_gateway = running.address, running.url, running.stop
         self._clients.append(client)
         return client
 

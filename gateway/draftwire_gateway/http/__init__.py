@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front: JSON into GenerateRequests, and their events into JSON."""
