@@ -47,6 +47,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"prompt": ["a", 1]}, "prompt[1]"),
         (TEXT, {"prompt": [[1], [2, -1]]}, "prompt[1][1]"),
         (TEXT, {"prompt": ["a"] * MAX_CHOICES, "n": 2}, "prompt"),
+        (TEXT, {"prompt": [[1]] * (MAX_CHOICES + 1)}, "prompt"),
         (TEXT, {"guided_choice": []}, "guided_choice"),
         (TEXT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         (CHAT, {"messages": []}, "messages"),
@@ -111,7 +112,7 @@ def test_a_body_past_a_limit_is_413(web):
     for content in (spaces, iter([spaces])):
         error = error_of(web.post(TEXT, content=content), 413)
         assert str(MAX_REQUEST_BYTES) in error["message"]
-    lists = {"prompt": [[]] * body_module.MAX_BRACKETS}
+    lists = {"prompt": [[]] * body_module.MAX_MARKS}
     assert "brackets" in error_of(web.post(TEXT, json=lists), 413)["message"]
     copies = {"prompt": ["a"] * MAX_CHOICES, "guided_regex": "a" * (MAX_REQUEST_BYTES // 2)}
     assert "each prompt" in error_of(web.post(TEXT, json=copies), 413)["message"]
@@ -132,7 +133,7 @@ def test_a_header_that_never_ends_is_refused(gateway):
 
 def test_unknown_models_paths_and_methods_get_openais_errors(web, sdk):
     with pytest.raises(openai.NotFoundError) as caught:
-        sdk.completions.create(model="other", prompt="fox", stream=True)
+        sdk.chat.completions.create(model="other", stream=True, **GOOD[CHAT])
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
     assert "other/one" in error_of(web.get("/v1/models/other/one"), 404)["message"]
     assert "/v1/embeddings" in error_of(web.post("/v1/embeddings"), 404)["message"]

@@ -14,8 +14,9 @@ from draftwire_gateway.requests import MAX_REQUEST_BYTES
 Body = TypeVar("Body", bound=BaseModel)
 
 MAX_BODY_SECONDS = 60
-# The parser holds the GIL, and arrays and objects are what it is slow to make.
-MAX_BRACKETS = 200_000
+# The parser holds the GIL, and arrays, objects and keys are what it is slow to make. Counting their
+# marks is quick, though it counts those in strings too.
+MAX_MARKS = 200_000
 _MAX_NAME_LENGTH = 100
 
 
@@ -38,8 +39,8 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse(body: bytes, schema: type[Body]) -> Body:
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise TooLarge(f"a request's body may have {MAX_BRACKETS} opening brackets and braces")
+    if sum(map(body.count, b"[{:")) > MAX_MARKS:
+        raise TooLarge(f"a request's body may have {MAX_MARKS} opening brackets and colons")
     try:
         # Unlike the standard parser, this one refuses lone surrogates and deep nesting.
         value = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)

@@ -21,6 +21,8 @@ _ID_LISTS = TypeAdapter(Items[TokenIds])
 def _prompts(value: object) -> list[str] | list[list[int]]:
     """The first item decides the form, so that a fault is named once and not for every form."""
     match value:
+        case [str() | list(), *_] if len(value) > MAX_CHOICES:
+            raise ValueError(f"A request may have {MAX_CHOICES} prompts, not {len(value)}")
         case str():
             return [value]
         case [str(), *_]:

@@ -1,6 +1,7 @@
 """What the schemas are made of: strict objects, and values that fit the protos' fields."""
 
 import json
+from functools import cache
 from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import (
@@ -35,7 +36,7 @@ class Object(BaseModel):
     def _refuse_what_we_lack(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _field_names(cls)
         kept = {}
         for name, value in given.items():
             if name in known:
@@ -48,6 +49,11 @@ class Object(BaseModel):
                 context = {"field": name, "problem": problem}
                 raise PydanticCustomError("unsupported", "{problem}", context)
         return kept
+
+
+@cache
+def _field_names(schema: type[Object]) -> set[str]:
+    return {field.alias or name for name, field in schema.model_fields.items()}
 
 
 def _whole(value: object) -> object:

@@ -42,8 +42,10 @@ def error_response(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         text = _error_json(error.status_code, message)
         return json_response(request, text, error.status_code, error.headers)
+    # uvicorn drops the connection after any other exception, so the client must not reuse it.
+    headers = None if isinstance(error, RequestError) else {"connection": "close"}
     error = as_request_error(error)
-    return json_response(request, error_json(error), error.http_status)
+    return json_response(request, error_json(error), error.http_status, headers)
 
 
 def as_request_error(error: BaseException) -> RequestError:
