@@ -22,7 +22,11 @@ class ChatRequest(Options, Conversation):
         "functions": ([],),
         "function_call": ("none",),
     }
-    renamed: ClassVar = {"max_tokens": "max_completion_tokens", "logprobs": "top_logprobs"}
+    renamed: ClassVar = {
+        "template_variables": "chat_template_kwargs",
+        "max_tokens": "max_completion_tokens",
+        "logprobs": "top_logprobs",
+    }
 
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None  # The older name, which the newer overrides.

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.chat import MAX_CHAT_MESSAGES, MAX_TOOLS
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.http.fields import Items, JsonText, Object, SchemaText
-from draftwire_gateway.requests import MAX_CHAT_MESSAGES
 
 _TOOL_CHOICES = {
     "auto": gateway_pb2.TOOL_CHOICE_UNSPECIFIED,
@@ -104,7 +104,7 @@ class Conversation(Object):
     }
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Annotated[str | NamedTool, PlainValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonText = ""

@@ -22,7 +22,7 @@ class Tally:
     def finish(self, finish: gateway_pb2.Finish) -> None:
         self.finishes.append(finish)
         if finish.choice == 0:  # A prompt counts once, however many choices it has.
-            self._cached_tokens += finish.usage.cached_tokens
+            self._cached_tokens += finish.cached_tokens
 
     def running_usage(self) -> Json:
         return {

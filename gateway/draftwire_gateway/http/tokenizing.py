@@ -4,12 +4,12 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from draftwire_gateway.chat import MAX_CHAT_MESSAGES
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.http.conversation import Conversation, Message
 from draftwire_gateway.http.fields import Items, TokenIds
 from draftwire_gateway.http.options import Addressed
 from draftwire_gateway.http.responses import Json
-from draftwire_gateway.requests import MAX_CHAT_MESSAGES
 from draftwire_gateway.served_model import ServedModel
 
 
@@ -41,6 +41,8 @@ class DetokenizeRequest(Addressed):
     tokens: TokenIds
 
     def answer(self, model: ServedModel) -> Json:
+        if not model.codec.has_tokenizer:
+            raise InvalidRequest("this model has no tokenizer")
         if (highest := max(self.tokens, default=0)) >= model.info.vocab_size:
             raise InvalidRequest(
                 f"token {highest} is outside the vocabulary of {model.info.vocab_size}",

@@ -1,0 +1,87 @@
+import json
+import shutil
+from pathlib import Path
+
+import jsonschema
+import openai
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.http import over_grpc
+
+TEMPLATE = (
+    "{% for tool in tools %}{{ tool.function.name }} {% endfor %}"
+    "{% for m in messages %}{% for call in m.tool_calls %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}{% endfor %}" + CHAT_TEMPLATE
+)
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+NAMES = ("weather", "time")
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": PARAMETERS, "strict": True}}
+    for name in NAMES
+]
+FOX = [{"role": "user", "content": "fox"}]
+
+
+@pytest.fixture(scope="module")
+def hermes(lasting_services, tiny, self_draft, tmp_path_factory):
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("hermes"), dirs_exist_ok=True)
+    Path(folder, "chat_template.jinja").write_text(TEMPLATE)
+    target = lasting_services.target(str(folder))
+    return lasting_services.gateway(target, self_draft, num_speculative_tokens=4)
+
+
+@pytest.fixture(scope="module")
+def chats(hermes):
+    with openai.OpenAI(base_url=f"{hermes.url}/v1", api_key="none", max_retries=0) as client:
+        yield client.chat.completions
+
+
+def functions(message):
+    return [(call.function.name, call.function.arguments) for call in message.tool_calls]
+
+
+def test_several_calls_stream_as_they_read_whole_and_as_grpc_gives_them(hermes, chats):
+    # The bias against the end of the sequence makes it go on calling.
+    options = {"max_tokens": 250, "logit_bias": {0: -100}}
+    body = {"model": "", "messages": FOX, "tools": TOOLS, "tool_choice": "required", **options}
+    whole = chats.create(**body).choices[0].message
+    assert whole.content is None
+    assert len({call.id for call in whole.tool_calls}) == len(whole.tool_calls) >= 2
+
+    state = ChatCompletionStreamState()
+    for chunk in chats.create(**body, stream=True):
+        state.handle_chunk(chunk)
+    assert functions(state.current_completion_snapshot.choices[0].message) == functions(whole)
+
+    tools = [{"name": name, "parameters": json.dumps(PARAMETERS)} for name in NAMES]
+    chat = {"messages": FOX, "tools": tools, "tool_choice": "TOOL_CHOICE_REQUIRED"}
+    [expected] = over_grpc(hermes, chat=chat, **options)
+    assert "".join(arguments for _, arguments in functions(whole)) == "".join(
+        piece.arguments for piece in expected.tool_calls
+    )
+
+
+def test_a_named_call_goes_back_as_the_openai_package_gives_it(chats):
+    named = {"type": "function", "function": {"name": "time"}}
+    with chats.stream(model="", messages=FOX, tools=TOOLS, tool_choice=named) as stream:
+        first = stream.get_final_completion().choices[0]
+    [call] = first.message.tool_calls
+    assert (first.finish_reason, call.function.name) == ("tool_calls", "time")
+    jsonschema.validate(json.loads(call.function.arguments), PARAMETERS)
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "noon"}
+    lengths = [
+        chats.create(
+            model="", messages=[*FOX, turn, result], tools=TOOLS, tool_choice="none", max_tokens=1
+        ).usage.prompt_tokens
+        for turn in (first.message, first.message.model_dump(), {"role": "assistant"})
+    ]
+    assert lengths[0] == lengths[1] > lengths[2]
