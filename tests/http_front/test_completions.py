@@ -4,6 +4,9 @@ from tests.support.http import events, over_grpc
 
 PATH = "/v1/completions"
 
+# The openai package warns of every use of this path.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 @pytest.mark.parametrize(
     "options",

@@ -31,11 +31,13 @@ FOX = [{"role": "user", "content": "fox"}]
 
 
 @pytest.fixture(scope="module")
-def hermes(lasting_services, tiny, self_draft, tmp_path_factory):
+def hermes(lasting_services, tiny, tmp_path_factory):
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("hermes"), dirs_exist_ok=True)
     Path(folder, "chat_template.jinja").write_text(TEMPLATE)
     target = lasting_services.target(str(folder))
-    return lasting_services.gateway(target, self_draft, num_speculative_tokens=4)
+    return lasting_services.gateway(
+        target, lasting_services.draft("ngram"), num_speculative_tokens=4
+    )
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +52,7 @@ def functions(message):
 
 def test_several_calls_stream_as_they_read_whole_and_as_grpc_gives_them(hermes, chats):
     # The bias against the end of the sequence makes it go on calling.
-    options = {"max_tokens": 250, "logit_bias": {0: -100}}
+    options = {"max_tokens": 180, "logit_bias": {0: -100}}
     body = {"model": "", "messages": FOX, "tools": TOOLS, "tool_choice": "required", **options}
     whole = chats.create(**body).choices[0].message
     assert whole.content is None
