@@ -4,10 +4,11 @@ import time
 
 
 class Stopwatch:
-    """Starts when it is made. Decoding is what comes after the first tokens arrive."""
+    """Decoding is what comes after the first tokens arrive."""
 
-    def __init__(self) -> None:
-        self._started = time.perf_counter()
+    def __init__(self, started: float | None = None) -> None:
+        """`started` is a reading of time.perf_counter(), by default now."""
+        self._started = time.perf_counter() if started is None else started
         self.first_token_seconds = 0.0
         self.decode_seconds = 0.0
         self.decode_tokens = 0

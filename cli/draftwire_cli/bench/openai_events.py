@@ -1,0 +1,70 @@
+"""The parts of an OpenAI server's replies that a benchmark reads."""
+
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
+
+
+class Model(BaseModel):
+    id: str
+
+
+class Models(BaseModel):
+    data: list[Model] = Field(min_length=1)
+
+
+class Delta(BaseModel):
+    content: str | None = None
+    # Servers differ in what they call a model's thinking. It is tokens all the same.
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class Choice(BaseModel):
+    delta: Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+    @property
+    def piece(self) -> str:
+        if self.delta:
+            return self.delta.content or self.delta.reasoning or self.delta.reasoning_content or ""
+        return self.text or ""
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: NonNegativeInt | None = None
+
+
+class Usage(BaseModel):
+    completion_tokens: NonNegativeInt
+    prompt_tokens: NonNegativeInt = 0
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class Acceptance(BaseModel):
+    acceptance_histogram: tuple[NonNegativeInt, ...] = ()
+
+
+class Rounds(BaseModel):
+    rounds: NonNegativeInt
+    draft_seconds: FiniteFloat
+    verify_seconds: FiniteFloat
+
+
+class Metrics(BaseModel):
+    speculative_decoding: Acceptance | None = None
+    draftwire: Rounds | None = None
+
+
+class Error(BaseModel):
+    message: str
+
+
+class Event(BaseModel):
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    metrics: Metrics | None = None
+    error: Error | str | None = None
+
+    @property
+    def complaint(self) -> str | None:
+        return self.error.message if isinstance(self.error, Error) else self.error
