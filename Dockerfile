@@ -28,7 +28,7 @@ RUN if [ -n "$PACKAGES" ]; then \
       apt-get update && apt-get install -y --no-install-recommends $PACKAGES && rm -r /var/lib/apt/lists; \
     fi
 COPY --from=build /opt/draftwire /opt/draftwire
-RUN useradd --create-home --uid 10001 draftwire && install -d -o draftwire /models
+RUN useradd --create-home --uid 10001 draftwire && install -d -o draftwire /models /reports
 USER 10001
 ENV PATH=/opt/draftwire/bin:$PATH HF_HOME=/models TRITON_CACHE_DIR=/models/triton
 ENTRYPOINT ["draftwire"]

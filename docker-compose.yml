@@ -52,8 +52,11 @@ services:
       - 0.0.0.0
       - --grpc-port
       - "50051"
+      - --port
+      - "8000"
     ports:
       - 127.0.0.1:50051:50051
+      - 127.0.0.1:8000:8000
     depends_on:
       target:
         condition: service_healthy
@@ -63,6 +66,28 @@ services:
       <<: *healthcheck
       test: [CMD, draftwire, health, --address, "127.0.0.1:50051"]
 
+  # docker compose --profile loadtest up --build loadtest
+  # docker compose --profile loadtest cp loadtest:/reports/loadtest.html .
+  loadtest:
+    profiles: [loadtest]
+    build: .
+    init: true
+    command: [bench, --address, "gateway:50051", --ignore-eos, --report, /reports/loadtest.html]
+    environment:
+      DRAFTWIRE_CONCURRENCY: ${DRAFTWIRE_CONCURRENCY:-1,2,4}
+      DRAFTWIRE_MAX_TOKENS: ${DRAFTWIRE_MAX_TOKENS:-64}
+      # Passed through when set.
+      DRAFTWIRE_NUM_PROMPTS:
+      DRAFTWIRE_TEMPERATURE:
+    volumes:
+      # Not a folder of the host's, which the image's user could not write to.
+      - reports:/reports
+    depends_on:
+      gateway:
+        condition: service_healthy
+      draft:
+        condition: service_healthy
+
   jaeger:
     image: jaegertracing/jaeger:2.21.0
     ports:
@@ -70,3 +95,4 @@ services:
 
 volumes:
   models:
+  reports:

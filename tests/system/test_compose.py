@@ -1,7 +1,9 @@
 """docker-compose.yml's commands and health checks, run as local processes."""
 
 import shlex
+from pathlib import PurePosixPath
 
+import httpx
 import yaml
 
 from draftwire import Client
@@ -13,12 +15,14 @@ SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 OURS = ("target", "draft", "gateway")
 
 
-def test_each_service_starts_turns_healthy_and_serves(start, plain, tiny, tiny_draft):
-    ports = {port: str(free_port()) for port in ("50051", "50052", "50053")}
+def test_each_service_starts_turns_healthy_and_serves(start, plain, tiny, tiny_draft, tmp_path):
+    ports = {port: str(free_port()) for port in ("8000", "50051", "50052", "50053")}
     models = {"MODEL": tiny, "DRAFT": tiny_draft}
 
     def local(word):
-        """Stands in for compose's variables, its DNS and each container's own network."""
+        """Stands in for compose's variables, DNS and volumes, and each container's own network."""
+        if word.startswith("/reports/"):
+            return str(tmp_path / PurePosixPath(word).name)
         if word.startswith("${"):
             return models[word[2:].partition(":")[0]]
         host, _, port = word.rpartition(":")
@@ -39,11 +43,35 @@ def test_each_service_starts_turns_healthy_and_serves(start, plain, tiny, tiny_d
     for name in OURS:
         eventually(lambda name=name: is_healthy(name), 120)
 
-    [published] = SERVICES["gateway"]["ports"]
-    with Client(f"127.0.0.1:{ports[published.rpartition(':')[2]]}") as client:
+    over_grpc, over_http = (local(each.partition(":")[2]) for each in SERVICES["gateway"]["ports"])
+    assert httpx.get(f"http://{over_http}/health", trust_env=False).status_code == 200
+    with Client(over_grpc) as client:
         eventually(lambda: client.info().drafter)
         answer = client.generate("fox", max_tokens=30).wait()
     assert answer.token_ids == plain.generate("fox", max_tokens=30).wait().token_ids
+
+    settings = SERVICES["loadtest"]["environment"]
+    defaults = {name: value.partition(":-")[2][:-1] for name, value in settings.items() if value}
+    shorter = {"DRAFTWIRE_NUM_PROMPTS": "4", "DRAFTWIRE_MAX_TOKENS": "8"}
+    assert shorter.keys() <= settings.keys() <= {x.envvar for x in main.commands["bench"].params}
+    result = draftwire(*map(local, SERVICES["loadtest"]["command"]), env=defaults | shorter)
+    assert result.returncode == 0, result.stderr
+    assert "4 at once, off" in (tmp_path / "loadtest.html").read_text()
+
+
+def test_the_load_test_runs_only_when_asked_and_may_write_its_report():
+    loadtest = SERVICES["loadtest"]
+    assert (loadtest["profiles"], loadtest.get("restart")) == (["loadtest"], None)
+    folder = str(PurePosixPath(loadtest["command"][-1]).parent)
+    assert loadtest["volumes"] == [f"reports:{folder}"]
+    # A new volume takes its owner from the image's folder.
+    made = (ROOT / "Dockerfile").read_text().partition("install -d -o draftwire")[2]
+    assert folder in made.splitlines()[0].split()
+
+
+def test_ports_are_published_on_loopback_only():
+    published = [port for service in SERVICES.values() for port in service.get("ports", ())]
+    assert {port.partition(":")[0] for port in published} == {"127.0.0.1"}
 
 
 def test_the_image_copies_files_that_exist_and_everything_that_is_packaged():
