@@ -48,7 +48,7 @@ class _Settings:
     @property
     def is_load_test(self) -> bool:
         load = self.concurrency or self.max_concurrency or self.request_rate or self.num_prompts
-        return bool(load or self.compare or self.prefix_cache or self.report)
+        return bool(load or self.prefix_cache or self.report) or self.compare is not None
 
 
 @click.command()

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 _MOST_LABELS = 8  # What fits side by side on a phone.
 
@@ -31,7 +32,7 @@ class Plot:
     x_title: str
     labels: Sequence[str]
     series: Sequence[Series]
-    at_least: float = 0  # The y axis reaches this high.
+    reference: float = 0  # A value to rule a line at.
 
     @property
     def drawn(self) -> list[Series]:
@@ -44,13 +45,14 @@ class Plot:
 
     @property
     def y_ticks(self) -> list[tuple[float, str]]:
-        ticks = self._ticks()
-        return [(100 - tick / ticks[-1] * 100, _short(tick)) for tick in ticks]
+        return [(self.y(tick), _short(tick)) for tick in self._ticks]
+
+    def y(self, value: float) -> float:
+        return 100 - value / self._ticks[-1] * 100
 
     def points(self, series: Series) -> list[Point | None]:
-        top = self._ticks()[-1]
         return [
-            None if value is None else Point(self._x(index), 100 - value / top * 100, value)
+            None if value is None else Point(self._x(index), self.y(value), value)
             for index, value in enumerate(series.values)
         ]
 
@@ -61,9 +63,10 @@ class Plot:
     def _x(self, index: int) -> float:
         return (index + 0.5) / len(self.labels) * 100
 
+    @cached_property
     def _ticks(self) -> list[float]:
         values = [value or 0 for each in self.series for value in each.values]
-        return round_ticks(max([self.at_least, *values]) or 1)
+        return round_ticks(max([self.reference, *values]) or 1)
 
 
 def round_ticks(highest: float) -> list[float]:

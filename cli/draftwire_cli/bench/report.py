@@ -36,11 +36,10 @@ def render(results: Results) -> str:
         ],
         acceptance=_acceptance(results),
         rounds=rounds,
-        longest_round=max((sum(parts) for _, parts in rounds), default=0),
     )
 
 
-def _against_load(results: Results, title: str, series: list[Series], at_least: float = 0) -> Plot:
+def _against_load(results: Results, title: str, series: list[Series], reference: float = 0) -> Plot:
     levels = results.plan.levels
     if len({level.concurrency for level in levels}) == 1 and levels[0].request_rate:
         x_title = "arrivals a second"
@@ -48,7 +47,7 @@ def _against_load(results: Results, title: str, series: list[Series], at_least: 
     else:
         x_title = "most requests in flight"
         labels = [str(level.concurrency or "all") for level in levels]
-    return Plot(title, x_title, labels, series, at_least)
+    return Plot(title, x_title, labels, series, reference)
 
 
 def _both_ways(results: Results) -> list[tuple[str, str, list[Figures | None]]]:
@@ -75,7 +74,9 @@ def _throughput(results: Results) -> list[Plot]:
     tokens = plot("Output tokens a second", lambda figures: figures.output_tokens_per_second)
     if not results.plan.compare:
         return [tokens, plot("Requests a second", lambda figures: figures.requests_per_second)]
-    gains = Series("", _COLOURS[True], [results.speedup(level) for level in results.plan.levels])
+    gains = Series(
+        "on / off", _COLOURS[True], [results.speedup(level) for level in results.plan.levels]
+    )
     return [tokens, _against_load(results, "Tokens a second, on divided by off", [gains], 1)]
 
 
