@@ -157,6 +157,14 @@ def test_without_a_drafter_there_is_nothing_to_compare(plain, short, tmp_path):
     assert len(runs_of(plain.address, *short, f"--report={tmp_path}/report.html")) == 1
 
 
+@pytest.mark.parametrize("front", ["address", "url"])
+def test_simulated_acceptance_is_never_passed_off_as_real(services, tiny, short, front, tmp_path):
+    gateway = services.gateway(services.target(tiny, simulate_acceptance=2))
+    result = bench(getattr(gateway, front), *short, f"--report={tmp_path}/report.html")
+    assert "acceptance simulated at 2" in result.stderr
+    assert "acceptance simulated at 2" in (tmp_path / "report.html").read_text()
+
+
 def test_hundreds_of_streams_are_open_at_once(peer):
     everyone = asyncio.Barrier(256)
 

@@ -48,6 +48,7 @@ class Rounds(BaseModel):
     rounds: NonNegativeInt
     draft_seconds: FiniteFloat
     verify_seconds: FiniteFloat
+    simulated_acceptance: FiniteFloat = 0
 
 
 class Metrics(BaseModel):

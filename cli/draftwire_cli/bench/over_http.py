@@ -76,6 +76,9 @@ class HttpServer:
             raise RequestFailed("bad reply", "the stream ended without an answer and its usage")
         # A chunk may hold several tokens. Crediting all but one to decoding favours the server.
         stopwatch.decode_tokens = max(usage.completion_tokens - 1, 0)
+        if metrics and metrics.draftwire:  # Over HTTP, only an answer says so.
+            simulated = metrics.draftwire.simulated_acceptance
+            self.served = Served(self.served.model, simulated_acceptance=simulated)
         details = usage.prompt_tokens_details
         return Measurement(
             prompt.group,
