@@ -54,6 +54,9 @@ def test_each_service_starts_turns_healthy_and_serves(start, plain, tiny, tiny_d
     defaults = {name: value.partition(":-")[2][:-1] for name, value in settings.items() if value}
     shorter = {"DRAFTWIRE_NUM_PROMPTS": "4", "DRAFTWIRE_MAX_TOKENS": "8"}
     assert shorter.keys() <= settings.keys() <= {x.envvar for x in main.commands["bench"].params}
+    # The built-in prompts do not all fit the tiny model's context.
+    (tmp_path / "prompts.txt").write_text("fox")
+    shorter["DRAFTWIRE_PROMPTS"] = str(tmp_path / "prompts.txt")
     result = draftwire(*map(local, SERVICES["loadtest"]["command"]), env=defaults | shorter)
     assert result.returncode == 0, result.stderr
     assert "4 at once, off" in (tmp_path / "loadtest.html").read_text()

@@ -46,7 +46,7 @@ class GrpcServer:
             stream.text,
             len(stream.token_ids),
             usage.prompt_tokens,
-            usage.cached_tokens,
+            stream.finish.cached_tokens,
             Speculation(
                 counts.rounds,
                 tuple(counts.acceptance_histogram),
