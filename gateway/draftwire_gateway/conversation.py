@@ -59,6 +59,7 @@ class Conversation:
 
     def _hold(self, generation: Generation) -> None:
         self._cancel_timer()
+        generation.continues = self._latest.sequence_id if self._latest else None
         self._latest, generation.keeps_kv = generation, True
 
     def _release(self, generation: Generation | None) -> None:

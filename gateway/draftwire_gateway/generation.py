@@ -45,6 +45,7 @@ class Generation:
         self.target_held = 0
         self.is_placed = False  # Whether the target has looked for it in its prefix cache.
         self.keeps_kv = False  # Once finished, for a conversation's next turn.
+        self.continues: int | None = None  # The sequence of a conversation's last turn.
         self.done = False
         self.prompt_logprobs: list[target_pb2.RawLogprobs] = []
         is_scored = request.echo and request.logprobs is not None and answer.choice == 0

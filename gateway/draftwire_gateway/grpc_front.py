@@ -1,10 +1,11 @@
 """The gateway's gRPC service."""
 
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 
 from draftwire.rpc import Context
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
+from draftwire_gateway.conversation import Conversation
 from draftwire_gateway.entrance import Entrance
 from draftwire_gateway.errors import RequestError
 
@@ -26,6 +27,18 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
                 async with aclosing(gateway.generate(request, span)) as events:
                     async for event in events:
                         await context.write(event)
+
+    async def Converse(
+        self, requests: AsyncIterator[gateway_pb2.ConverseRequest], context: Context
+    ) -> None:
+        async with _errors_as_statuses(context):
+            headers = dict(context.invocation_metadata() or ())
+            with closing(Conversation(self._entrance.gateway)) as conversation:
+                async for request in requests:
+                    with self._entrance.span(headers) as span:
+                        async with aclosing(conversation.answer(request.turn, span)) as events:
+                            async for event in events:
+                                await context.write(gateway_pb2.ConverseResponse(response=event))
 
 
 @asynccontextmanager

@@ -97,6 +97,7 @@ class Rounds:
             await self._release([scheduler.parked.pop(0)])
             scheduler.admit(self._target.load)
         if new := [each for each in scheduler.running if not each.is_placed]:
+            await self._release(scheduler.unpark_continued())
             await self._target.place(stream, new)
 
     async def _round(

@@ -84,6 +84,15 @@ class Scheduler:
                 break
             self.running.append(self.waiting.popleft())
 
+    def unpark_continued(self) -> list[Generation]:
+        """Removes and returns the turns whose successors are about to look for their KV."""
+        if not self.parked:
+            return []
+        continued = {each.continues for each in self.running}
+        unparked = [each for each in self.parked if each.sequence_id in continued]
+        self.parked = [each for each in self.parked if each.sequence_id not in continued]
+        return unparked
+
     def plan(self) -> list[Turn]:
         # Every running request gets one row, and the oldest prompts share the rest.
         spare_rows = self._max_rows - len(self.running)

@@ -6,6 +6,8 @@ import time
 from concurrent.futures import Future
 
 import grpc
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
 from draftwire.tracing import Tracing
@@ -47,6 +49,20 @@ def draft_info(address):
 
 def is_idle(info):
     return info.load.sequences == 0 and info.load.free_kv_tokens == info.load.total_kv_tokens
+
+
+def scrape(url):
+    """{(name, *label values): value}, less the labels that every series has."""
+    common = ("model_name", "engine")
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
+    return {
+        (
+            each.name,
+            *(v for k, v in each.labels.items() if k not in common),
+        ): each.value
+        for family in families
+        for each in family.samples
+    }
 
 
 class Running:
