@@ -15,9 +15,10 @@ from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.answer import Answer
 from draftwire_gateway.constraint import Constraint
+from draftwire_gateway.courier import Courier, Events
 from draftwire_gateway.draft_link import DraftLink
 from draftwire_gateway.errors import RequestError
-from draftwire_gateway.generation import Events, Generation
+from draftwire_gateway.generation import Generation
 from draftwire_gateway.intake import Intake
 from draftwire_gateway.logprobs import echo_prompt
 from draftwire_gateway.metrics import Metrics
@@ -51,6 +52,7 @@ class Gateway:
         self.rounds = Rounds(options, model.info, target, draft, tracing, self.metrics)
         self._intake = Intake(model, self.rounds.scheduler, options, self.metrics)
         self._exact = model.info.exact and options.accept != "rejection"
+        self._courier = Courier()
         self._sequence_ids = itertools.count(1)
         self._watch()
 
@@ -151,6 +153,7 @@ class Gateway:
             Answer(request, model.codec, choice),
             Constraint(grammar, model.info.vocab_size, model.eos_token_ids) if grammar else None,
             Tally(self.metrics, len(request.prompt), arrived),
+            self._courier,
             events,
             span,
         )

@@ -9,12 +9,10 @@ from opentelemetry.trace import Span
 from draftwire.v1 import common_pb2, gateway_pb2, target_pb2
 from draftwire_gateway.answer import Answer
 from draftwire_gateway.constraint import Constraint, MaskedTree
+from draftwire_gateway.courier import Courier, Events, Outlet
 from draftwire_gateway.errors import RequestError
 from draftwire_gateway.requests import Request
 from draftwire_gateway.tally import Tally
-
-# Unbounded, so that a slow reader holds up nobody. The context limits its length.
-Events = asyncio.Queue[gateway_pb2.GenerateResponse | RequestError]
 
 
 class Generation:
@@ -32,6 +30,7 @@ class Generation:
         answer: Answer,
         constraint: Constraint | None,
         tally: Tally,
+        courier: Courier,
         events: Events,
         span: Span,
     ) -> None:
@@ -51,7 +50,7 @@ class Generation:
         is_scored = request.echo and request.logprobs is not None and answer.choice == 0
         self._prompt_scores_wanted = len(request.prompt) - 1 if is_scored else 0
         self._answer = answer
-        self._events = events
+        self._courier, self._outlet = courier, Outlet(events, answer.choice)
         sampling = replace(request.sampling, seed=_seed_of(request.sampling.seed, answer.choice))
         self._adjusted_sampling = sampling.to_proto()
         self._plain_sampling = replace(sampling, adjustment=None).to_proto()
@@ -101,14 +100,16 @@ class Generation:
             response = self._answer.commit(token_ids, logprobs[scored:])
             chunk = response.chunk
             self.tokens += chunk.token_ids
-            self._events.put_nowait(response)
+            is_first = self.emitted == len(token_ids)
+            send = self._courier.send if is_first or result.path else self._courier.send_soon
+            send(self._outlet, response)
         return chunk
 
     def fail(self, error: RequestError) -> None:
         if not self.done:
             self.done = True
             self.tally.end("error")
-            self._events.put_nowait(error)
+            self._courier.send(self._outlet, error)
 
     def cancel(self) -> None:
         if not self.done:
@@ -126,7 +127,7 @@ class Generation:
                 speculation=self.tally.counts,
                 cached_tokens=self.tally.cached_tokens,
             )
-            self._events.put_nowait(gateway_pb2.GenerateResponse(finish=finish))
+            self._courier.send(self._outlet, gateway_pb2.GenerateResponse(finish=finish))
 
 
 def _seed_of(seed: int, choice: int) -> int:
