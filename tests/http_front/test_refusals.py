@@ -48,6 +48,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"prompt": [[1], [2, -1]]}, "prompt[1][1]"),
         (TEXT, {"prompt": ["a"] * MAX_CHOICES, "n": 2}, "prompt"),
         (TEXT, {"prompt": [[1]] * (MAX_CHOICES + 1)}, "prompt"),
+        (TEXT, {"guided_json": {"enum": [1.5] * 100_000}}, "guided_json"),
         (TEXT, {"guided_choice": []}, "guided_choice"),
         (TEXT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         (CHAT, {"messages": []}, "messages"),

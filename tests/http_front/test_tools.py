@@ -55,7 +55,6 @@ def test_several_calls_stream_as_they_read_whole_and_as_grpc_gives_them(hermes, 
     options = {"max_tokens": 180, "logit_bias": {0: -100}}
     body = {"model": "", "messages": FOX, "tools": TOOLS, "tool_choice": "required", **options}
     whole = chats.create(**body).choices[0].message
-    assert whole.content is None
     assert len({call.id for call in whole.tool_calls}) == len(whole.tool_calls) >= 2
 
     state = ChatCompletionStreamState()
@@ -66,6 +65,7 @@ def test_several_calls_stream_as_they_read_whole_and_as_grpc_gives_them(hermes, 
     tools = [{"name": name, "parameters": json.dumps(PARAMETERS)} for name in NAMES]
     chat = {"messages": FOX, "tools": tools, "tool_choice": "TOOL_CHOICE_REQUIRED"}
     [expected] = over_grpc(hermes, chat=chat, **options)
+    assert (whole.content or "") == expected.text
     assert "".join(arguments for _, arguments in functions(whole)) == "".join(
         piece.arguments for piece in expected.tool_calls
     )
@@ -76,6 +76,8 @@ def test_a_named_call_goes_back_as_the_openai_package_gives_it(chats):
     with chats.stream(model="", messages=FOX, tools=TOOLS, tool_choice=named) as stream:
         first = stream.get_final_completion().choices[0]
     [call] = first.message.tool_calls
+    whole = chats.create(model="", messages=FOX, tools=TOOLS, tool_choice=named).choices[0].message
+    assert (whole.content, functions(whole)) == (None, functions(first.message))
     assert (first.finish_reason, call.function.name) == ("tool_calls", "time")
     jsonschema.validate(json.loads(call.function.arguments), PARAMETERS)
 

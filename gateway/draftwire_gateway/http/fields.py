@@ -1,5 +1,6 @@
 """What the schemas are made of: strict objects, and values that fit the protos' fields."""
 
+import io
 import json
 from functools import cache
 from typing import Annotated, ClassVar, TypeVar
@@ -13,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import PydanticCustomError
+
+from draftwire_gateway.json_text import MAX_JSON_BYTES
 
 Item = TypeVar("Item")
 
@@ -64,8 +67,14 @@ def _whole(value: object) -> object:
 def _json_text(value: object) -> str:
     if not isinstance(value, dict):
         raise ValueError("Input should be an object")
-    # A number such as 1e999 is parsed as infinity, and is a ValueError here.
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    # Piece by piece, which unlike `dumps` lets go of the GIL and can stop early. A number such as
+    # 1e999 was parsed as infinity, and is a ValueError here.
+    text = io.StringIO()
+    for piece in json.JSONEncoder(ensure_ascii=False, allow_nan=False).iterencode(value):
+        text.write(piece)
+        if text.tell() > MAX_JSON_BYTES:
+            raise ValueError(f"Input may have {MAX_JSON_BYTES} bytes")
+    return text.getvalue()
 
 
 def _schema_text(value: object) -> str:
