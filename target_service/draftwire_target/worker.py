@@ -35,7 +35,7 @@ class TargetWorker:
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
         self.ledger = Ledger(engine.max_model_len, engine.pool.release)
-        if engine.device.type == "cuda":
+        if engine.capture or engine.device.type == "cuda":
             self._compile_options()
 
     def load(self) -> common_pb2.WorkerLoad:

@@ -56,6 +56,18 @@ def test_speculation_gives_the_tokens_of_plain_eager_decoding(services, tiny, ti
     assert_same_as_plain(client, plain, requests[2:])
 
 
+def test_options_and_rejection_sampling(services, tiny):
+    target, draft = services.target(tiny, **SMALL_GRAPHS), services.draft(tiny, dtype="bfloat16")
+    options = {"max_tokens": 50 if ON_GPU else 5, "temperature": 1, "seed": 1, "logprobs": 2}
+    options |= {"echo": True, "min_p": 0.05, "presence_penalty": 1, "regex": "(?s).*"}
+    client = services.gateway(target, draft, num_speculative_tokens=3)
+    assert_same_as_plain(client, services.gateway(target), [([3, 4], options)])
+
+    client = services.gateway(target, draft, num_speculative_tokens=3, accept="rejection")
+    answer = client.generate([3, 4], max_tokens=5, temperature=1, seed=1).wait()
+    assert answer.finish.speculation.accepted_draft_tokens > 0
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [({"device": "cuda:99"}, "there is no cuda:99"), ({"dtype": "float32"}, "--dtype")],

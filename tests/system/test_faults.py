@@ -2,6 +2,7 @@
 
 import random
 import signal
+import threading
 from itertools import islice
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 from draftwire import DraftwireError
 from draftwire_engine.engine import Engine
 from draftwire_gateway.scheduler import Scheduler
+from draftwire_gateway.text import TextCodec
 from tests.support.drafters import Watched
 from tests.support.processes import draftwire, free_port
 from tests.support.services import draft_info, eventually, is_idle, target_info
@@ -211,3 +213,25 @@ def test_a_failed_step_fails_its_request_and_not_the_gateway(plain, monkeypatch)
             plain.generate("fox").wait()
     assert error.value.code == grpc.StatusCode.INTERNAL
     assert len(plain.generate("fox", max_tokens=3).wait().token_ids) == 3
+
+
+def test_a_reader_that_never_reads_holds_up_nobody(speculative, plain):
+    # Megabytes of logprobs, far past what gRPC buffers.
+    unread = speculative.generate("fox", n=8, logprobs=20, **LONG)
+    eventually(lambda: speculative.info().running_requests)
+    assert_same_as_plain(speculative, plain, [("dog", LONG)])
+    eventually(lambda: not speculative.info().running_requests, 60)
+    assert [len(choice.logprobs) for choice in unread.wait().choices] == [400] * 8
+
+
+def test_long_prompts_being_tokenized_hold_up_nobody(plain, monkeypatch):
+    gate, encode = threading.Event(), TextCodec.encode
+    monkeypatch.setattr(
+        TextCodec,
+        "encode",
+        lambda c, text, **o: (len(text) < 99 or gate.wait(60)) and encode(c, text, **o),
+    )
+    slow = [plain.generate("the fox " * 200, max_tokens=1) for _ in range(20)]
+    assert len(plain.generate("fox", max_tokens=9, timeout=30).wait().token_ids) == 9
+    gate.set()
+    assert all(stream.wait().token_ids for stream in slow)

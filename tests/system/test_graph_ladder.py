@@ -19,7 +19,7 @@ from draftwire_target import worker as target_worker
 from draftwire_target.step import Step, Verifier
 from tests.support.engines import load, run, segment
 from tests.support.services import draft_info, eventually, target_info
-from tests.support.workloads import assert_same_as_plain, mixed_requests
+from tests.support.workloads import any_request, assert_same_as_plain, mixed_requests
 
 ONE = [("fox", {"max_tokens": 60, "temperature": 0.8, "seed": 1})]
 
@@ -81,6 +81,21 @@ def test_trees_that_fit_run_on_graphs(serve, capture, plain):
     counts = counts_of(client, plain)
     assert (counts.graph_rounds, counts.fallback_rounds) == (counts.rounds, {})
     assert (Step.VERIFY, 8) in capture.replayed
+
+
+def test_requests_with_any_options_stay_on_graphs(serve, plain):
+    client, rng, prefixes = serve()[0], random.Random(0), [[]]
+    for _ in range(12):
+        answers = assert_same_as_plain(client, plain, [any_request(rng, prefixes) for _ in "ab"])
+        counts = [answer.finish.speculation for answer in answers]
+        assert all(each.graph_rounds >= each.rounds - 1 for each in counts)
+
+
+def test_prompt_logprobs_on_both_sides_of_the_largest_graph(serve, plain):
+    client, options = serve()[0], {"max_tokens": 3, "echo": True, "logprobs": 2}
+    for prompt in ([5] * length for length in range(14, 20)):
+        ours, expected = (each.generate(prompt, **options).wait() for each in (client, plain))
+        assert ours.echo == expected.echo
 
 
 def test_prompts_of_every_length_around_the_buckets(serve, plain):
