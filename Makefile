@@ -30,7 +30,7 @@ serve: install
 	@$(BIN)/draftwire serve "$$MODEL" --draft "$$DRAFT"
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-gpu: $(GPU_SETUP)
 	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu

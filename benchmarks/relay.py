@@ -9,6 +9,7 @@ other cores, and talk to it over loopback.
 import asyncio
 import json
 import os
+import statistics
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from draftwire.v1 import gateway_pb2
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
 
+_RUNS = 3
 _TEXT = "The quick brown fox jumps over the lazy dog, and then walks home through the café's yard. "
 
 
@@ -97,20 +99,22 @@ async def _run(tokenizer: Tokenizer, cases: list[Case], tokens: int) -> Table:
         os.sched_setaffinity(0, other_cores or [own_core])
         try:
             await asyncio.to_thread(wait_until_ready, [gateway])
-            for case in cases:
-                rate, cost = await _measure(gateway, case, tokens)
-                counts = case.streams, case.draft_tokens + 1, case.answer_tokens
-                table.add_row(case.front, *map(str, counts), f"{rate:.0f}", f"{cost:.1f}")
+            # In turns, so that a drift in the machine's speed reaches every case.
+            runs = [[await _measure(gateway, case, tokens) for case in cases] for _ in range(_RUNS)]
         finally:
             await asyncio.to_thread(gateway.stop)
+    for case, results in zip(cases, zip(*runs, strict=True), strict=True):
+        rate, cost = map(statistics.median, zip(*results, strict=True))
+        counts = case.streams, case.draft_tokens + 1, case.answer_tokens
+        table.add_row(case.front, *map(str, counts), f"{rate:.0f}", f"{cost:.1f}")
     return table
 
 
 @click.command(help=__doc__)
 @click.option("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
-@click.option("--tokens", default=65536, help="Tokens to relay in each case, at least.")
+@click.option("--tokens", default=32768, help="Tokens to relay in each case, at least.")
 @click.option("--streams", default=64, help="Requests at once.")
-@click.option("--length", "lengths", default=[256, 4096], multiple=True, help="Of an answer.")
+@click.option("--length", "lengths", default=[128, 2048], multiple=True, help="Of an answer.")
 def main(tokenizer: str, tokens: int, streams: int, lengths: list[int]) -> None:
     cases = [
         Case(front, streams, draft_tokens, length)

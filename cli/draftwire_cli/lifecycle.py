@@ -1,6 +1,7 @@
 """The life of one service's process: logging, signals, and reporting to its parent."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -65,6 +66,7 @@ async def _serve(name: str, serving: Serving, supervised: bool) -> None:
         address, url = (where, "") if isinstance(where, str) else where
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        gc.freeze()  # Or each full collection would walk all that the libraries imported.
         log_ready(address, url)
         if supervised:
             print(json.dumps({"address": address, "url": url}), flush=True)

@@ -217,7 +217,7 @@ def test_a_failed_step_fails_its_request_and_not_the_gateway(plain, monkeypatch)
 
 def test_a_reader_that_never_reads_holds_up_nobody(speculative, plain):
     # Megabytes of logprobs, far past what gRPC buffers.
-    unread = speculative.generate("fox", n=8, logprobs=20, **LONG)
+    unread = speculative.generate("fox", n=8, logprobs=20, ignore_eos=True, **LONG)
     eventually(lambda: speculative.info().running_requests)
     assert_same_as_plain(speculative, plain, [("dog", LONG)])
     eventually(lambda: not speculative.info().running_requests, 60)
