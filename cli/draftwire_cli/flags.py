@@ -11,7 +11,7 @@ import click
 from draftwire.client import DEFAULT_ADDRESS
 from draftwire.sampling import MAX_TEMPERATURE
 from draftwire.tree import MAX_DRAFT_NODES
-from draftwire_engine.options import DTYPES, KERNELS, LOAD_FORMATS, EngineOptions
+from draftwire_engine.options import DTYPES, KERNELS, LOAD_FORMATS, QUANTIZATIONS, EngineOptions
 from draftwire_gateway.options import ACCEPT_RULES, GatewayOptions
 
 ENV_PREFIX = "DRAFTWIRE_"
@@ -81,6 +81,11 @@ draft_flags = together(
 engine_flags = together(
     flag("--device", "Where the model runs. auto prefers a GPU.", default="auto", **DEVICE),
     flag("--dtype", "How to hold the weights.", type=click.Choice(DTYPES), default="auto"),
+    flag(
+        "--quantization",
+        "Quantize the weights at load. CPU only.",
+        type=click.Choice(QUANTIZATIONS),
+    ),
     flag("--kernels", "Which kernels to run.", type=click.Choice(KERNELS), default="auto"),
     flag("--max-model-len", "Most tokens in a prompt and its answer.", type=POSITIVE),
     flag("--kv-cache-memory-bytes", "Size of a worker's KV cache.", type=click.IntRange(1)),

@@ -31,10 +31,11 @@ class Engine:
         self.device = devices.claim_device(options)
         self.ops = select_ops(options, self.device, self.config.dtype)
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
+        bytes_per_weight = self.ops.bytes_per_weight(self.config.dtype)
         plan = plan_kv(
             options,
             usable_memory(options, self.device, self.config.vocab_size),
-            weight_bytes=family.weight_bytes(self.config),
+            weight_bytes=int(family.weight_count(self.config) * bytes_per_weight),
             token_bytes=self.ops.kv_bytes_per_token(self.config),
             max_positions=self.config.max_positions,
         )

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-KERNELS = ("auto", "triton", "avx512", "avx2", "portable", "reference")
+KERNELS = ("auto", "triton", "avx512", "avx2", "neon", "portable", "reference")
+QUANTIZATIONS = ("int8",)
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 
@@ -11,6 +12,7 @@ LOAD_FORMATS = ("auto", "safetensors", "dummy")
 class EngineOptions:
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
     kernels: str = "auto"
     exact: bool = True
     load_format: str = "auto"
@@ -22,3 +24,7 @@ class EngineOptions:
     max_cudagraph_capture_size: int = 256  # In rows.
     # A draft cannot change the text, so its "auto" dtype may give up precision for speed.
     is_draft: bool = False
+
+    @property
+    def prefers_int8(self) -> bool:
+        return self.quantization == "int8" or (self.is_draft and self.dtype == "auto")

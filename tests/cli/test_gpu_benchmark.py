@@ -16,7 +16,7 @@ from tests.support.processes import ROOT
 )
 def test_the_shapes_have_the_published_parameter_counts(tmp_path, shape, parameters):
     config = ModelConfig.read(Checkpoint(write_config(shape, tmp_path)), "auto")
-    assert Llama.weight_bytes(config) == 2 * parameters
+    assert Llama.weight_count(config) == parameters
 
 
 def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):

@@ -45,8 +45,12 @@ def test_int8_weights_are_within_half_a_step(kernels):
     packed = ops.pack([weight[:32], weight[32:]])
     held = ops.embed(packed, torch.arange(75))
     assert ((held - weight).abs() <= weight.float().abs().amax(1, keepdim=True) / 253).all()
-    x = torch.randn(13, 300)
-    assert_close(ops.linear(x, packed), x @ held.T, atol=2e-4, rtol=1e-5)
+    x = torch.randn(29, 300)
+    x[0, :64], x[1, 7] = 0, 30
+    together = ops.linear(x, packed)
+    assert_close(together, x @ held.T, atol=1e-2, rtol=1e-4)  # Activations take 16 bits.
+    for rows in range(14):
+        assert torch.equal(ops.linear(x[3 : 3 + rows], packed), together[3 : 3 + rows])
 
 
 @pytest.mark.parametrize("width", [3, 72, 4099])

@@ -27,6 +27,9 @@ class ReferenceOps:
     default_pass_rows = 144
     device = torch.device("cpu")
 
+    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+        return dtype.itemsize
+
     def kv_bytes_per_token(self, config: ModelConfig) -> int:
         return 2 * config.layers * config.kv_heads * config.head_dim * torch.float32.itemsize
 

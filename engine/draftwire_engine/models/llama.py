@@ -56,8 +56,8 @@ class Llama:
         ]
 
     @staticmethod
-    def weight_bytes(config: ModelConfig) -> int:
-        return sum(map(math.prod, _weight_shapes(config).values())) * config.dtype.itemsize
+    def weight_count(config: ModelConfig) -> int:
+        return sum(map(math.prod, _weight_shapes(config).values()))
 
     def forward(self, batch: Batch, cache: KvCache) -> torch.Tensor:
         ops = self._ops

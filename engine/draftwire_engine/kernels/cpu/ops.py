@@ -1,4 +1,4 @@
-"""The ops on the C kernels: weights as stored, f32 activations, f16 KV."""
+"""The ops on the C kernels: weights as stored or in int8, f32 activations, f16 KV."""
 
 import ctypes
 import math
@@ -15,12 +15,15 @@ from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
+from draftwire_engine.kernels.cpu.quantize import BLOCK, quantize, quantized_bytes
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache
 
 # Raise this with any change to csrc/ that can move a result by a bit.
 _KERNEL_VERSION = 1
 _MAX_HEAD_DIM = 512
+# At a time, so that their floats stay in the CPU's cache. A multiple of every panel.
+_QUANTIZED_ROWS = 256
 _DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
 # AVX-512's tile has 12 rows, but many CPUs run it at half width, and more rows find few tokens.
 _MAX_CHEAP_ROWS = 8
@@ -29,7 +32,6 @@ _MAX_CHEAP_ROWS = 8
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     storage: Tensor
-    scales: Tensor | None
     outputs: int
     padded_outputs: int
     inputs: int
@@ -55,6 +57,9 @@ class CpuOps(ReferenceOps):
         self._arena = Arena()
         _share_torch_threads()
 
+    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+        return quantized_bytes(1, BLOCK) / BLOCK if self._int8_weights else dtype.itemsize
+
     def kv_bytes_per_token(self, config: ModelConfig) -> int:
         return config.layers * config.kv_heads * (config.head_dim + self._pad(config.head_dim)) * 2
 
@@ -73,21 +78,35 @@ class CpuOps(ReferenceOps):
     def pack(self, weights: Sequence[Tensor]) -> PackedMatrix:
         if any(len(weight) % self._panel_columns for weight in weights[:-1]):
             weights = [torch.cat(list(weights))]  # A panel would straddle two of them.
-        scales = None
+        outputs, inputs = sum(map(len, weights)), weights[0].shape[1]
         if self._int8_weights:
-            weights, parts = zip(*map(_to_int8, weights), strict=True)
-            scales = torch.cat([*parts, torch.zeros(self._panel_columns)])
-        outputs, inputs, dtype = sum(map(len, weights)), weights[0].shape[1], weights[0].dtype
-        storage = self._arena.take(self._pad(outputs) * inputs * dtype.itemsize)
+            dtype, storage = torch.int8, self._pack_int8(weights, self._pad(outputs), inputs)
+        else:
+            dtype, storage = (
+                weights[0].dtype,
+                self._pack_floats(weights, self._pad(outputs), inputs),
+            )
+        struct = (storage.data_ptr(), outputs, inputs, _DTYPE_CODES[dtype])
+        return PackedMatrix(storage, outputs, self._pad(outputs), inputs, struct)
+
+    def _pack_floats(self, weights: Sequence[Tensor], outputs: int, inputs: int) -> Tensor:
+        storage = self._arena.take(outputs * inputs * weights[0].dtype.itemsize)
         address = storage.data_ptr()
         for weight in weights:
             source = weight.contiguous()
-            struct = (address, len(source), inputs, _DTYPE_CODES[dtype], 0)
+            struct = (address, len(source), inputs, _DTYPE_CODES[source.dtype])
             _native.pack(self._isa, struct, source.data_ptr())
             address += source.nbytes
-        scales_address = 0 if scales is None else _floats(scales)
-        struct = (storage.data_ptr(), outputs, inputs, _DTYPE_CODES[dtype], scales_address)
-        return PackedMatrix(storage, scales, outputs, self._pad(outputs), inputs, struct)
+        return storage
+
+    def _pack_int8(self, weights: Sequence[Tensor], outputs: int, inputs: int) -> Tensor:
+        storage, used = self._arena.take(quantized_bytes(outputs, inputs)), 0
+        for weight in weights:
+            for first in range(0, len(weight), _QUANTIZED_ROWS):
+                piece = quantize(weight[first : first + _QUANTIZED_ROWS], self._panel_columns)
+                storage[used : used + len(piece)] = piece
+                used += len(piece)
+        return storage
 
     def embed(self, table: PackedMatrix, token_ids: Tensor) -> Tensor:
         rows = token_ids.shape[0]
@@ -176,12 +195,6 @@ class CpuOps(ReferenceOps):
 
     def _pad(self, columns: int) -> int:
         return -(-columns // self._panel_columns) * self._panel_columns
-
-
-def _to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] as int8, and the scale of each output."""
-    scales = weight.abs().amax(1).float().clamp(min=1e-30) / 127
-    return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
 def _share_torch_threads() -> None:

@@ -54,6 +54,9 @@ class TritonOps:
         self.name = f"triton-{chip}"
         self.numerics = f"{self.name} {triton.__version__} v{_KERNEL_VERSION} exact={self.exact}"
 
+    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+        return dtype.itemsize
+
     def kv_bytes_per_token(self, config: ModelConfig) -> int:
         return 2 * config.layers * config.kv_heads * config.head_dim * self._dtype.itemsize
 

@@ -1,6 +1,6 @@
 /* Builds every kernel from the primitives that the including isa_*.c file has defined. */
 #include "attention.h"
-#include "matmul.h"
+#include "quantized.h"
 #include "rowwise.h"
 
 const struct kernels KERNELS = {
@@ -10,6 +10,8 @@ const struct kernels KERNELS = {
     .pack = pack,
     .embed = embed,
     .linear = linear,
+    .embed_quantized = embed_quantized,
+    .linear_quantized = linear_quantized,
     .add_norm = add_norm,
     .gated_silu = gated_silu,
     .rotate_and_store = rotate_and_store,

@@ -8,7 +8,8 @@
 #define SPLAT(x) _mm256_set1_ps(x)
 #define MULTIPLY_ADD(a, b, c) _mm256_fmadd_ps(a, b, c)
 #define WIDEN_F16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
-#define WIDEN_INT8(p) _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p))))
+#define WIDEN_INT8(p) (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(p)))
+#define MULTIPLY_PAIRS(a, b) (ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b))
 #define NARROW_F16(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
 #define KERNELS avx2_kernels
 #define KERNELS_NAME "avx2"

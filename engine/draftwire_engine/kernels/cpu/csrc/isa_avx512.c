@@ -2,13 +2,14 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define TARGET __attribute__((target("avx512f,avx2,fma,f16c")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx2,fma,f16c")))
 #define LANES 16
 #define TILE_ROWS 12
 #define SPLAT(x) _mm512_set1_ps(x)
 #define MULTIPLY_ADD(a, b, c) _mm512_fmadd_ps(a, b, c)
 #define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))
-#define WIDEN_INT8(p) _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p))))
+#define WIDEN_INT8(p) (shorts)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(p)))
+#define MULTIPLY_PAIRS(a, b) (ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b))
 #define NARROW_F16(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
 #define KERNELS avx512_kernels
 #define KERNELS_NAME "avx512"

@@ -12,6 +12,7 @@
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
 #define WIDEN_F16(p) widen_f16(p)
 #define WIDEN_INT8(p) widen_int8(p)
+#define MULTIPLY_PAIRS(a, b) multiply_pairs(a, b)
 #define NARROW_F16(x) narrow_f16(x)
 #define KERNELS portable_kernels
 #define KERNELS_NAME "portable"
@@ -26,10 +27,16 @@ INLINE floats widen_f16(const void *source) {
     return (floats)((words)magnitude | (bits & 0x8000) << 16);
 }
 
-INLINE floats widen_int8(const void *source) {
-    int8_t __attribute__((vector_size(LANES))) bytes;
+INLINE shorts widen_int8(const void *source) {
+    int8_t __attribute__((vector_size(LANES * 2))) bytes;
     memcpy(&bytes, source, sizeof bytes);
-    return __builtin_convertvector(bytes, floats);
+    return __builtin_convertvector(bytes, shorts);
+}
+
+/* Each lane gets the sum of its two products. */
+INLINE ints multiply_pairs(shorts a, shorts b) {
+    ints low_a = (ints)((words)a << 16) >> 16, low_b = (ints)((words)b << 16) >> 16;
+    return low_a * low_b + ((ints)a >> 16) * ((ints)b >> 16);
 }
 
 /* Rounds to nearest, ties to even, for values within f16's range. */

@@ -15,12 +15,12 @@
 
 enum dtype { BF16, F16, F32, INT8 };
 
-/* A matrix cut into panels of [depth][panel_columns]; the last is padded with zeros. */
+/* A matrix cut into panels of [depth][panel_columns]; the last is padded with zeros.
+ * quantized.h has the layout of an INT8 panel. */
 struct matrix {
     char *panels;
     int64_t columns, depth;
     enum dtype dtype;
-    const float *scales; /* For INT8, one for each column, padding included. */
 };
 
 /* One layer's KV, in f16. Keys are [page][head][head_dim][token], so that a page is a run of
@@ -43,6 +43,9 @@ struct kernels {
     void (*pack)(const struct matrix *, const char *source);
     void (*embed)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
     void (*linear)(float *out, const float *x, int64_t rows, const struct matrix *);
+    void (*embed_quantized)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
+    /* False when scratch memory ran out. */
+    bool (*linear_quantized)(float *out, const float *x, int64_t rows, const struct matrix *);
     void (*add_norm)(float *out, float *residual, const float *delta, const float *weight,
                      int64_t rows, int64_t width, float epsilon);
     void (*gated_silu)(float *out, const float *x, int64_t rows, int64_t width);
@@ -56,6 +59,8 @@ struct kernels {
 extern const struct kernels portable_kernels;
 #ifdef __x86_64__
 extern const struct kernels avx2_kernels, avx512_kernels;
+#elif defined(__aarch64__)
+extern const struct kernels neon_kernels;
 #endif
 
 struct sampling {
@@ -91,6 +96,6 @@ void run_tasks(void (*task)(void *job, int64_t index), void *job, int64_t count,
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t element_bytes(enum dtype dtype) { return dtype == F32 ? 4 : dtype == INT8 ? 1 : 2; }
+static inline int64_t element_bytes(enum dtype dtype) { return dtype == F32 ? 4 : 2; }
 
 #endif

@@ -32,8 +32,6 @@ TARGET static void pack_panel(void *context, int64_t panel) {
             job->source + (panel * PANEL + column) * matrix.depth * element_bytes(matrix.dtype);
         if (matrix.dtype == F32)
             PACK_COLUMN(uint32_t);
-        else if (matrix.dtype == INT8)
-            PACK_COLUMN(int8_t);
         else
             PACK_COLUMN(uint16_t);
     }
@@ -50,11 +48,10 @@ TARGET static void embed(float *out, const struct matrix *matrix, const int64_t 
     for (int64_t row = 0; row < rows; row++) {
         const char *panel = panel_at(matrix, token_ids[row] / PANEL);
         int column = token_ids[row] % PANEL;
-        float scale = matrix->scales ? matrix->scales[token_ids[row]] : 1;
         for (int64_t k = 0; k < matrix->depth; k++) {
             floats halves[2];
             load_panel_row(matrix->dtype, panel + k * panel_row_bytes(matrix), halves, halves + 1);
-            *out++ = halves[column / LANES][column % LANES] * scale;
+            *out++ = halves[column / LANES][column % LANES];
         }
     }
 }
@@ -90,18 +87,16 @@ TARGET static void multiply_panel(void *context, int64_t panel) {
         tile.prefetch += tile.depth * tile.prefetch_stride;
         row += rows;
     }
-    for (int64_t row = 0; matrix->scales && row < job->rows; row++) {
-        float *out = job->out + row * tile.out_stride;
-        for (int64_t i = panel * PANEL; i < (panel + 1) * PANEL; i += LANES)
-            store(out + i, load(out + i) * load(matrix->scales + i));
-    }
+}
+
+INLINE int64_t panels_per_task(int64_t panels, int64_t panel_bytes) {
+    return max64(panels / (thread_count() * TASKS_PER_THREAD), MIN_TASK_BYTES / panel_bytes);
 }
 
 TARGET static void linear(float *out, const float *x, int64_t rows, const struct matrix *matrix) {
     if (rows == 0) return;
     struct linear_job job = {out, x, rows, matrix};
     int64_t panels = ceil_div(matrix->columns, PANEL);
-    int64_t grain = max64(panels / (thread_count() * TASKS_PER_THREAD),
-                          MIN_TASK_BYTES / (matrix->depth * panel_row_bytes(matrix)));
+    int64_t grain = panels_per_task(panels, matrix->depth * panel_row_bytes(matrix));
     run_tasks(multiply_panel, &job, panels, grain);
 }

@@ -24,8 +24,7 @@ static int instruction_set(PyObject *object, const struct kernels **out) {
 }
 
 static int matrix(PyObject *tuple, struct matrix *m) {
-    return PyArg_ParseTuple(tuple, "O&LLiO&", address, &m->panels, &m->columns, &m->depth, &m->dtype,
-                            address, &m->scales);
+    return PyArg_ParseTuple(tuple, "O&LLi", address, &m->panels, &m->columns, &m->depth, &m->dtype);
 }
 
 static int layer_cache(PyObject *tuple, struct layer_cache *c) {
@@ -90,7 +89,7 @@ BINDING(embed) {
     long long rows;
     PARSE("O&O&O&O&L", instruction_set, &isa, address, &out, matrix, &table, address, &token_ids,
           &rows);
-    WITHOUT_GIL(isa->embed(out, &table, token_ids, rows));
+    WITHOUT_GIL((table.dtype == INT8 ? isa->embed_quantized : isa->embed)(out, &table, token_ids, rows));
     Py_RETURN_NONE;
 }
 
@@ -100,7 +99,13 @@ BINDING(linear) {
     void *out, *x;
     long long rows;
     PARSE("O&O&O&LO&", instruction_set, &isa, address, &out, address, &x, &rows, matrix, &weight);
-    WITHOUT_GIL(isa->linear(out, x, rows, &weight));
+    bool done = true;
+    if (weight.dtype == INT8) {
+        WITHOUT_GIL(done = isa->linear_quantized(out, x, rows, &weight));
+    } else {
+        WITHOUT_GIL(isa->linear(out, x, rows, &weight));
+    }
+    if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
 
@@ -197,9 +202,11 @@ PyMODINIT_FUNC PyInit__native(void) {
 #if defined(__x86_64__) && !defined(PORTABLE_ONLY)
     /* Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f")) runnable[runnable_count++] = &avx512_kernels;
+        if (__builtin_cpu_supports("avx512bw")) runnable[runnable_count++] = &avx512_kernels;
         runnable[runnable_count++] = &avx2_kernels;
     }
+#elif defined(__aarch64__) && !defined(PORTABLE_ONLY)
+    runnable[runnable_count++] = &neon_kernels;
 #endif
     runnable[runnable_count++] = &portable_kernels;
     return PyModule_Create(&definition);

@@ -37,9 +37,6 @@ INLINE void load_panel_row(enum dtype dtype, const char *row, floats *left, floa
     } else if (dtype == F16) {
         *left = WIDEN_F16(row);
         *right = WIDEN_F16(row + LANES * 2);
-    } else if (dtype == INT8) {
-        *left = WIDEN_INT8(row);
-        *right = WIDEN_INT8(row + LANES);
     } else {
         *left = load(row);
         *right = load(row + LANES * 4);
@@ -89,8 +86,6 @@ TARGET static void multiply(int rows, enum dtype dtype, const struct tile *tile)
         multiply_typed(rows, BF16, tile);
     else if (dtype == F16)
         multiply_typed(rows, F16, tile);
-    else if (dtype == INT8)
-        multiply_typed(rows, INT8, tile);
     else
         multiply_typed(rows, F32, tile);
 }

@@ -1,0 +1,112 @@
+/* Runs a layer's kernels on NEON and on the portable code, which the other tests hold to torch.
+ * Exits with 1, naming the kernel, if they disagree or if a row's bits depend on its batch. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+enum { ROWS = 29, DEPTH = 100, HEADS = 2, KV_HEADS = 1, HEAD_DIM = 24, COLUMNS = 96, START = 20 };
+enum { BLOCK_BYTES = 8 * (64 + 4) }; /* Both have panels of 8 columns. */
+
+static int32_t in_order(int64_t begin, int64_t end, int64_t grain,
+                        void (*run)(int64_t, int64_t, void *), void *context) {
+    (void)grain;
+    run(begin, end, context);
+    return 0;
+}
+
+static int32_t one_thread(uint32_t *count) { return !(*count = 1); }
+
+static float *random_floats(int count) {
+    float *values = malloc(count * sizeof *values);
+    for (int i = 0; i < count; i++) values[i] = (float)(drand48() * 2 - 1);
+    return values;
+}
+
+static void require(bool holds, const char *what) {
+    if (!holds) printf("%s\n", what), exit(1);
+}
+
+static void require_near(float results[2][ROWS * DEPTH], int count, float slack, const char *what) {
+    float peak = 0;
+    for (int i = 0; i < count; i++) {
+        require(fabsf(results[0][i] - results[1][i]) <= slack, what);
+        peak = fmaxf(peak, fabsf(results[0][i]));
+    }
+    require(peak > 0.1f, what);
+}
+
+static struct matrix random_matrix(enum dtype dtype) {
+    float *values = random_floats(COLUMNS * DEPTH);
+    struct matrix matrix = {calloc(COLUMNS * 128, 4), COLUMNS, DEPTH, dtype};
+    if (dtype == INT8) {
+        for (int i = 0; i < COLUMNS / 8 * 2 * BLOCK_BYTES; i += 4) {
+            float scale = (float)drand48() / 127;
+            int32_t weights = (int32_t)mrand48();
+            memcpy(matrix.panels + i, i % BLOCK_BYTES < 8 * 64 ? (void *)&weights : &scale, 4);
+        }
+        return matrix;
+    }
+    static uint16_t halves[COLUMNS * DEPTH];
+    for (int i = 0; i < COLUMNS * DEPTH; i++) {
+        _Float16 half = (_Float16)values[i];
+        memcpy(halves + i, dtype == F16 ? (char *)&half : (char *)(values + i) + 2, 2);
+    }
+    neon_kernels.pack(&matrix, dtype == F32 ? (char *)values : (char *)halves);
+    return matrix;
+}
+
+static void multiply(const struct kernels *isa, float *out, const float *x, int rows,
+                     const struct matrix *matrix) {
+    if (matrix->dtype == INT8)
+        require(isa->linear_quantized(out, x, rows, matrix), "memory");
+    else
+        isa->linear(out, x, rows, matrix);
+}
+
+/* Rows `first` to `first + count` of one prompt, whose earlier rows are in the cache. */
+static void attend(const struct kernels *isa, float *out, const float *qkv, const float *rotary,
+                   const struct layer_cache *cache, int64_t first, int64_t count) {
+    int64_t positions[ROWS], ones[ROWS], zeros[ROWS] = {0}, pages[] = {0, 1};
+    for (int row = 0; row < count; row++) positions[row] = START + first + row, ones[row] = 1;
+    struct batch batch = {count, 1, positions, positions, positions, ones, zeros, zeros, &count, pages};
+    float queries[ROWS * HEADS * HEAD_DIM];
+    isa->rotate_and_store(queries, qkv + first * COLUMNS, HEADS, rotary, &batch, cache);
+    require(isa->attend(out, queries, HEADS, &batch, cache), "memory");
+}
+
+int main(void) {
+    use_torch_threads(in_order, one_thread);
+    const struct kernels *both[] = {&neon_kernels, &portable_kernels};
+    static float results[2][ROWS * DEPTH], alone[ROWS * DEPTH];
+    float *x = random_floats(ROWS * DEPTH);
+
+    for (enum dtype dtype = BF16; dtype <= INT8; dtype++) {
+        struct matrix matrix = random_matrix(dtype);
+        for (int i = 0; i < 2; i++) multiply(both[i], results[i], x, ROWS, &matrix);
+        require_near(results, ROWS * COLUMNS, 1e-4f, "linear");
+        for (int rows = 1; rows < 14; rows++) {
+            multiply(&neon_kernels, alone, x + 3 * DEPTH, rows, &matrix);
+            require(!memcmp(alone, results[0] + 3 * COLUMNS, rows * COLUMNS * 4), "a row of linear");
+        }
+    }
+
+    for (int i = 0; i < 2; i++) both[i]->gated_silu(results[i], x, ROWS, DEPTH / 2);
+    require_near(results, ROWS * DEPTH / 2, 1e-6f, "gated_silu");
+    for (int i = 0; i < 2; i++) both[i]->add_norm(results[i], x, NULL, x, ROWS, DEPTH, 1e-5f);
+    require_near(results, ROWS * DEPTH, 1e-5f, "add_norm");
+
+    float *rotary = random_floats(64 * HEAD_DIM);
+    for (int i = 0; i < 2; i++) {
+        struct layer_cache cache = {calloc(64, 64), calloc(64, 64), KV_HEADS, HEAD_DIM, HEAD_DIM};
+        attend(both[i], results[i], x, rotary, &cache, 0, ROWS);
+        for (int row = 0, width = HEADS * HEAD_DIM; row < ROWS; row++) {
+            attend(both[i], alone, x, rotary, &cache, row, 1);
+            require(!memcmp(alone, results[i] + row * width, width * 4), "a row of attention");
+        }
+    }
+    require_near(results, ROWS * HEADS * HEAD_DIM, 1e-3f, "attention");
+    return 0;
+}
