@@ -1,4 +1,4 @@
-"""Grows token trees best first, for a whole batch at once.
+"""Grows token trees best first, for a whole batch at once, without the host, so that a graph can.
 
 Each pass runs the likeliest candidates that have not run yet, wherever they are in the tree, and
 their best continuations become candidates. The tree is the likeliest candidates at the end. A
@@ -17,15 +17,12 @@ from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Batch
 from draftwire_engine.engine import Engine
 
-_CHILDREN = 8
+CHILDREN = 8
 MAX_PASSES = 8
-_MAX_WIDTH = 8
 # Scores become chances by a softmax at this temperature.
 _CHANCE_TEMPERATURE = 0.7
 # No guess is sure, however sure the draft model is.
 _BEST_CHANCE = 0.95
-# Another pass must promise this many more accepted tokens for each sequence.
-_MIN_GAIN = 0.4
 
 
 @dataclass(frozen=True)
@@ -33,19 +30,13 @@ class Growth:
     """Fixed before the first pass, so that a graph can hold all of them."""
 
     nodes: int  # At most. A smaller budget takes a prefix of the tree.
-    passes: int  # At most. The first runs the root.
+    passes: int  # The first runs the root.
     width: int  # Candidates that each later pass runs.
-    children: int = _CHILDREN  # Candidates that each of those adds.
-    stops_early: bool = False  # Deciding to stop reads tensors on the host, so no graph can.
+    children: int = CHILDREN  # Candidates that each of those adds.
 
     @classmethod
     def chain(cls, nodes: int) -> Self:
         return cls(nodes, passes=nodes, width=1, children=1)
-
-    @classmethod
-    def adaptive(cls, nodes: int) -> Self:
-        """For eager passes, which stop when the next would not pay."""
-        return cls(nodes, min(nodes, MAX_PASSES), min(1 + nodes // 4, _MAX_WIDTH), stops_early=True)
 
     @classmethod
     def fixed(cls, nodes: int) -> Self:
@@ -85,8 +76,6 @@ def grow_trees(
     passes = Passes(engine, roots, adjuster)
     found = _children(passes, growth, chances=one.float(), parents=-one, depths=one)
     for _ in range(growth.passes - 1):
-        if growth.stops_early and not _worth_another_pass(found, growth):
-            break
         chosen = found.unexplored.topk(growth.width).indices
         found.unexplored.scatter_(1, chosen, -1.0)
         chances, depths = found.chances.gather(1, chosen), found.depths.gather(1, chosen)
@@ -105,7 +94,7 @@ def _children(
 ) -> _Candidates:
     """Runs the next pass. The other arguments describe its outputs, as [sequences, width]."""
     batch = passes.batch
-    token_ids, scores = passes.ops.top_tokens(passes.logits(), batch.sampling, _CHILDREN)
+    token_ids, scores = passes.ops.top_tokens(passes.logits(), batch.sampling, CHILDREN)
     token_ids, shares = token_ids[:, : growth.children], chances_from(scores)[:, : growth.children]
 
     def per_child(per_output: Tensor) -> Tensor:
@@ -120,14 +109,6 @@ def _children(
         depths=per_child(depths),
         ancestors=per_child(batch.ancestors[batch.output_rows]),
     )
-
-
-def _worth_another_pass(found: _Candidates, growth: Growth) -> bool:
-    """A child gains its chance less that of the node that it pushes out of the tree."""
-    ranked = found.chances.topk(min(growth.nodes, found.chances.shape[1])).values
-    weakest = ranked[:, -1:] if ranked.shape[1] == growth.nodes else 0
-    gains = (found.unexplored.topk(growth.width).values - weakest).clamp(min=0)
-    return bool(gains.sum(1).mean() >= _MIN_GAIN)
 
 
 def _best_candidates(found: _Candidates, nodes: int) -> Tensor:

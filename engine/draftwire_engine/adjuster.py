@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from draftwire.sampling import Adjustment
+from draftwire_engine.batch import Batch, Segment
 
 
 class Adjuster:
@@ -58,6 +59,22 @@ class Adjuster:
         logits = logits - frequency * counts - presence * generated
         is_early = positions[:, None] < self._banned_until[owners]
         return logits.masked_fill_(self._banned[owners] & is_early, -torch.inf)
+
+    def apply_to_segments(
+        self, logits: Tensor, batch: Batch, segments: Sequence[Segment]
+    ) -> Tensor:
+        """For a batch of these segments, one for each sequence, less any that have no rows."""
+        owners = [index for index, each in enumerate(segments) for _ in range(each.outputs)]
+        nodes = [each.tree.token_ids if each.tree else () for each in segments]
+        most = max(map(len, nodes))
+        padded = [[*token_ids, *[0] * (most - len(token_ids))] for token_ids in nodes]
+        return self.apply(
+            logits,
+            torch.tensor(owners, device=self._device),
+            batch.sampling.positions,
+            batch.ancestors[batch.output_rows],
+            torch.tensor(padded, dtype=torch.int64, device=self._device),
+        )
 
     def _table(self, token_lists: Sequence[ArrayLike], values: ArrayLike | None = None) -> Tensor:
         """[sequences, vocab]: the sum of each token's values, or its count."""

@@ -32,14 +32,16 @@ class Segment:
     forced_depth: int = NOT_FORCED
     # This many rows from the first, all before the root, yield logits too.
     scored_rows: int = 0
+    # This many rows from the first have run before, and are left out. Only a drafter skips any.
+    skipped_rows: int = 0
 
     @property
     def rows(self) -> int:
-        return len(self.token_ids) + len(self.tree or ())
+        return len(self.token_ids) + len(self.tree or ()) - self.skipped_rows
 
     @property
     def tree_outputs(self) -> int:
-        return 0 if self.tree is None else 1 + len(self.tree)
+        return 0 if self.tree is None else min(1 + len(self.tree), self.rows)
 
     @property
     def outputs(self) -> int:
@@ -217,14 +219,15 @@ def _append(columns: dict[str, list[float]], segment: Segment) -> None:
     node_positions = [root + mask.bit_count() - 1 for mask in masks]
     first_row = len(columns["token_ids"])
 
-    columns["token_ids"] += [*segment.token_ids, *tree.token_ids]
-    columns["positions"] += [*before_root, *node_positions]
+    kept, first_entry = slice(segment.skipped_rows, None), segment.start + segment.skipped_rows
+    columns["token_ids"] += [*segment.token_ids, *tree.token_ids][kept]
+    columns["positions"] += [*before_root, *node_positions][kept]
     columns["slots"] += [
         segment.pages[entry // PAGE_TOKENS] * PAGE_TOKENS + entry % PAGE_TOKENS
-        for entry in range(segment.start, segment.start + rows)
+        for entry in range(first_entry, first_entry + rows)
     ]
-    columns["tree_starts"] += [*before_root, *[root] * len(masks)]
-    columns["ancestors"] += [1] * len(before_root) + masks
+    columns["tree_starts"] += [*before_root, *[root] * len(masks)][kept]
+    columns["ancestors"] += ([1] * len(before_root) + masks)[kept]
     columns["page_starts"] += [len(columns["pages"])] * rows
     columns["pages"] += segment.pages
 
@@ -242,4 +245,5 @@ def _append(columns: dict[str, list[float]], segment: Segment) -> None:
     gap = -options.temperature * math.log(options.min_p) if options.min_p else math.inf
     columns["gaps"] += [gap] * outputs
     columns["seeds"] += [options.seed] * outputs
-    columns["pick_positions"] += [0] * scored + [at + 1 for at in node_positions[:tree_outputs]]
+    picking = node_positions[len(masks) - tree_outputs :]
+    columns["pick_positions"] += [0] * scored + [position + 1 for position in picking]

@@ -14,7 +14,7 @@ from torch import Tensor
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
 from draftwire_engine.adjuster import Adjuster
-from draftwire_engine.batch import Batch, Draws, Segment, build_batch
+from draftwire_engine.batch import Draws, Segment, build_batch
 from draftwire_engine.engine import Engine
 from draftwire_target.step import Verdict, read_path
 
@@ -43,10 +43,13 @@ def undecided(segment: Segment) -> Segment:
 def decide(engine: Engine, ruled: Sequence[Ruled], verdicts: Sequence[Verdict]) -> list[Verdict]:
     """`verdicts` are those of the undecided segments."""
     pairs, ops = list(zip(ruled, verdicts, strict=True)), engine.ops
-    batch = build_batch([replace(each.segment, scored_rows=0) for each in ruled], engine.device)
+    segments = [replace(each.segment, scored_rows=0) for each in ruled]
+    batch = build_batch(segments, engine.device)
     logits = torch.cat([v.logits[each.segment.scored_rows :] for each, v in pairs]).float()
-    if any(each.segment.sampling.adjustment for each in ruled):
-        logits = _adjusted(logits, batch, ruled)
+    if any(adjustments := [each.sampling.adjustment for each in segments]):
+        histories = [each.history for each in ruled]
+        adjuster = Adjuster(adjustments, histories, logits.shape[1], engine.device)
+        logits = adjuster.apply_to_segments(logits, batch, segments)
     if any(each.masks for each in ruled):
         logits.masked_fill_(_forbidden(ruled, logits), -torch.inf)
 
@@ -67,20 +70,6 @@ def decide(engine: Engine, ruled: Sequence[Ruled], verdicts: Sequence[Verdict]) 
         decided.append(replace(verdict, path=nodes, token_ids=token_ids))
         first = end
     return decided
-
-
-def _adjusted(logits: Tensor, batch: Batch, ruled: Sequence[Ruled]) -> Tensor:
-    adjustments = [each.segment.sampling.adjustment for each in ruled]
-    histories, device = [each.history for each in ruled], logits.device
-    most = max(len(each.tree) for each in ruled)
-    node_tokens = [[*each.tree.token_ids, *[0] * (most - len(each.tree))] for each in ruled]
-    return Adjuster(adjustments, histories, logits.shape[1], device).apply(
-        logits,
-        owners=torch.repeat_interleave(batch.output_counts, output_size=len(logits)),
-        positions=batch.sampling.positions,
-        ancestors=batch.ancestors[batch.output_rows],
-        node_tokens=torch.tensor(node_tokens, dtype=torch.int64, device=device),
-    )
 
 
 def _forbidden(ruled: Sequence[Ruled], logits: Tensor) -> Tensor:

@@ -3,12 +3,13 @@ import random
 import pytest
 
 from draftwire.ledger import SequenceKey, Update
-from draftwire.sampling import SamplingOptions
+from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import nodes_in
 from draftwire_draft import growth
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_engine.batch import build_batch
+from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 from tests.support.engines import CPU, GREEDY, load, segment
 
@@ -54,10 +55,15 @@ def test_lookup_forgets_what_is_rewound_and_never_crosses_sequences(ngram):
 
 @pytest.mark.parametrize("sampling", [GREEDY, SamplingOptions(0.9, 20, 0.95, seed=3)])
 @pytest.mark.parametrize("budget", [1, 5, 16, 62])
-def test_each_node_has_the_chance_that_a_fresh_pass_gives_it(model, tiny, sampling, budget):
+@pytest.mark.parametrize("searches", [True, False], ids=["on the host", "as in a graph"])
+def test_each_node_has_the_chance_that_a_fresh_pass_gives_it(
+    model, tiny, sampling, budget, searches
+):
     """A wrong mask, position or noise in the growth passes would only slow us; this notices."""
     rng, engine = random.Random(budget), load(tiny)
-    prompts = [[rng.randrange(300) for _ in range(length)] for length in (30, 61)]
+    model._searches = searches
+    # The second repeats itself, so that lookup has something to copy.
+    prompts = [rng.choices(range(300), k=30), rng.choices(range(3), k=61)]
     propose(model, *(job(each[:9], 5, sequence=i) for i, each in enumerate(prompts)))
     jobs = [
         job(p[9:], budget, start=9, sequence=i, sampling=sampling) for i, p in enumerate(prompts)
@@ -78,6 +84,16 @@ def test_each_node_has_the_chance_that_a_fresh_pass_gives_it(model, tiny, sampli
 def test_a_sure_model_grows_a_chain_and_wastes_no_node_on_truncated_tokens(model):
     [tree] = propose(model, job([4, 5], 6, sampling=SamplingOptions(1, top_k=1)))
     assert tree.parents == (0, 1, 2, 3, 4, 5)
+
+
+def test_a_copy_that_the_model_agrees_with_takes_one_pass(model, monkeypatch):
+    sure = SamplingOptions(1, top_k=1, adjustment=Adjustment(logit_bias={7: 100}))
+    passes, logits = [], Engine.logits
+    monkeypatch.setattr(Engine, "logits", lambda *given: passes.append(1) or logits(*given))
+    [copied] = propose(model, job([7, 7, 7], 5, sampling=sure))
+    assert (copied.token_ids, len(passes)) == ((7,) * 5, 1)
+    [grown] = propose(model, job([1, 2, 3], 5, sampling=sure, sequence=2))
+    assert (grown.token_ids, len(passes)) == ((7,) * 5, 1 + 5)
 
 
 def test_release_returns_every_page(model):

@@ -69,6 +69,15 @@ def test_real_logits(smol, kernels):
     assert (logits - oracle_logits(smol, token_ids)).abs().max() < SMOL_TOLERANCE[kernels]
 
 
+def test_int8_keeps_the_real_distribution(smol):
+    text = "Tides rise and fall twice a day because the Moon pulls the near ocean hardest."
+    token_ids = AutoTokenizer.from_pretrained(SMOL).encode(text)
+    ours = logits_at_every_position(load(SMOL, quantization="int8", max_model_len=64), token_ids)
+    expected = oracle_logits(smol, token_ids).log_softmax(1)
+    divergence = (expected.exp() * (expected - ours.log_softmax(1))).sum(1).mean()
+    assert 0 < divergence < 0.01
+
+
 def test_real_greedy_text_through_the_services_differs_only_at_near_ties(smol, services):
     client = services.gateway(services.target(SMOL, max_model_len=256), services.draft("ngram"))
     tokenizer = AutoTokenizer.from_pretrained(SMOL)

@@ -54,6 +54,12 @@ def test_every_node_of_any_tree_in_any_batch_equals_plain_steps(engine, seed):
     check_trees_in_a_batch(engine, random.Random(seed), sequences=4, longest=140, most_nodes=62)
 
 
+def test_so_does_every_node_in_int8(tiny, kernels):
+    engine = load(tiny, kernels=kernels, quantization="int8")
+    check_trees_in_a_batch(engine, random.Random(0), sequences=3, longest=70, most_nodes=20)
+    assert engine.numerics_id != load(tiny, kernels=kernels).numerics_id
+
+
 def test_so_does_every_node_on_a_real_model():
     engine = load(SMOL, max_model_len=256)
     check_trees_in_a_batch(engine, random.Random(1), sequences=2, longest=70, most_nodes=9)

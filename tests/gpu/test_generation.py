@@ -70,7 +70,11 @@ def test_options_and_rejection_sampling(services, tiny):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"device": "cuda:99"}, "there is no cuda:99"), ({"dtype": "float32"}, "--dtype")],
+    [
+        ({"device": "cuda:99"}, "there is no cuda:99"),
+        ({"dtype": "float32"}, "--dtype"),
+        ({"quantization": "int8"}, "C kernels"),
+    ],
 )
 def test_what_cannot_run_is_refused(tiny, options, cause):
     with pytest.raises(StartupError, match=cause):

@@ -15,7 +15,7 @@ def quantize(weight: Tensor, panel_columns: int) -> Tensor:
     """[outputs, inputs] -> bytes. Each run of BLOCK inputs of an output has a scale of its own."""
     outputs, inputs = weight.shape
     padded = functional.pad(weight.float(), (0, -inputs % BLOCK, 0, -outputs % panel_columns))
-    blocks = padded.unflatten(0, (-1, panel_columns)).unflatten(2, (-1, BLOCK))
+    blocks = padded.reshape(len(padded) // panel_columns, panel_columns, -1, BLOCK)
     scales = blocks.abs().amax(3).clamp_(min=1e-30) / 127  # [panels, columns, blocks]
     values = (blocks / scales[..., None]).round_().to(torch.int8)
     pairs = values.view(torch.int16).permute(0, 2, 3, 1).flatten(2)
