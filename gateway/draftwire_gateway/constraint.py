@@ -6,7 +6,8 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from draftwire.tree import TokenTree
-from draftwire_gateway.grammar import raise_on_error
+from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.grammar import describe_error
 
 
 class MaskedTree(NamedTuple):
@@ -38,7 +39,8 @@ class Constraint:
             # A mere guess may be what passed the parser's limits, and must not fail the request.
             answer, self._answer, self._matcher = self._answer, [], None
             return self.mask(answer, TokenTree())
-        raise_on_error(matcher)
+        if matcher.is_error():
+            raise InvalidRequest(describe_error(matcher))
         if tree.draws:  # A forbidden draw has to be tried and rejected, or the sample is biased.
             return MaskedTree(tree, [masks.get(node, b"") for node in range(1 + len(tree))])
         nodes = sorted(masks)

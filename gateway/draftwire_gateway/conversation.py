@@ -10,6 +10,7 @@ from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.gateway import Gateway
 from draftwire_gateway.generation import Generation
+from draftwire_gateway.json_text import read_json_object
 
 
 class Conversation:
@@ -47,8 +48,10 @@ class Conversation:
         finally:
             self._release(previous)
         if is_chat:
-            reply.content = "".join(pieces)
-            self._messages.append(reply)
+            whole = [call for call in reply.tool_calls if _is_whole(call)]
+            self._messages.append(
+                gateway_pb2.ChatMessage(role="assistant", content="".join(pieces), tool_calls=whole)
+            )
         timeout = self._gateway.options.conversation_timeout
         self._timer = asyncio.get_running_loop().call_later(timeout, self.close)
 
@@ -69,6 +72,15 @@ class Conversation:
     def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+
+def _is_whole(call: gateway_pb2.ToolCall) -> bool:
+    """A call that was cut off, or that the model botched, would fail every later turn."""
+    try:
+        read_json_object("arguments", call.arguments)
+    except InvalidRequest:
+        return False
+    return True
 
 
 def _gather_calls(reply: gateway_pb2.ChatMessage, chunk: gateway_pb2.Chunk) -> None:

@@ -6,8 +6,10 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
+from llguidance import LLMatcher
 from opentelemetry.trace import Span
 
 from draftwire.errors import StartupError
@@ -115,9 +117,10 @@ class Gateway:
         The keywords are for conversations: the tokens before the prompt, and a look at the answer.
         """
         arrived, events = time.monotonic(), Events()
-        request = await self._intake.validate(message, earlier)
+        request, grammar = await self._intake.admit(message, earlier)
         describe_request(span, self.model.info.model, request, is_chat=message.HasField("chat"))
-        first = self._start_choice(request, 0, arrived, events, span)
+        start_choice = partial(self._start_choice, request, grammar, arrived, events, span)
+        first = start_choice(0)
         generations, finishes = [first], list[gateway_pb2.Finish]()
         try:
             on_start(first)
@@ -125,8 +128,7 @@ class Gateway:
             with self._intake.expecting(request.choices - 1):
                 yield gateway_pb2.GenerateResponse(start=self._describe_start(request))
                 event = await events.get()
-            for choice in range(1, request.choices):
-                generations.append(self._start_choice(request, choice, arrived, events, span))
+            generations += map(start_choice, range(1, request.choices))
             if request.echo and not isinstance(event, RequestError):
                 yield await self._echo(first, "" if earlier else message.text)
             while not isinstance(event, RequestError):
@@ -144,9 +146,15 @@ class Gateway:
                 self.rounds.cancel(generation)
 
     def _start_choice(
-        self, request: Request, choice: int, arrived: float, events: Events, span: Span
+        self,
+        request: Request,
+        grammar: LLMatcher | None,
+        arrived: float,
+        events: Events,
+        span: Span,
+        choice: int,
     ) -> Generation:
-        model, grammar = self.model, request.grammar
+        model = self.model
         generation = Generation(
             next(self._sequence_ids),
             request,

@@ -43,6 +43,7 @@ class Generation:
         self.tokens = list(request.prompt)
         self.target_held = 0
         self.is_placed = False  # Whether the target has looked for it in its prefix cache.
+        self.follows_sibling = answer.choice > 0  # Which may hold the prompt's pages already.
         self.keeps_kv = False  # Once finished, for a conversation's next turn.
         self.continues: int | None = None  # The sequence of a conversation's last turn.
         self.done = False
@@ -82,7 +83,7 @@ class Generation:
         self.tally.admit(held)
 
     def evict(self) -> None:
-        self.target_held, self.is_placed = 0, False
+        self.target_held, self.is_placed, self.follows_sibling = 0, False, False
 
     def write_update(self, update: common_pb2.SequenceUpdate, held: int, end: int) -> None:
         adjustment = self.request.sampling.adjustment

@@ -1,15 +1,13 @@
-"""Compiles what a request's answer must match into an llguidance matcher."""
+"""Writes what a request's answer must match as an llguidance grammar."""
 
 import json
 import re
-from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway import chat as chats
-from draftwire_gateway import grammar_trial
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.json_text import read_json_object
 from draftwire_gateway.text import TextCodec
@@ -17,9 +15,6 @@ from draftwire_gateway.tool_calls import CLOSE, OPEN
 
 MAX_REGEX_LENGTH = 16 << 10
 
-# A shorter grammar cannot nest deep enough to overflow a stack.
-_TRIAL_LENGTH = 1024
-_CACHED_GRAMMARS = 32
 # Unbounded, a model that would rather not go on can write spaces until it runs out of tokens.
 _JSON_STYLE = {"whitespace_pattern": r"[ \n\r\t]{1,40}"}
 _MAX_ERROR_LENGTH = 300
@@ -31,8 +26,7 @@ def needs_grammar(message: gateway_pb2.GenerateRequest) -> bool:
     return _has_structure(message) or has_strict_tools or chats.must_call_tools(chat)
 
 
-def compile_grammar(message: gateway_pb2.GenerateRequest, codec: TextCodec) -> LLMatcher:
-    """Can take seconds, without the GIL. The matcher is shared, so work on a copy."""
+def write_grammar(message: gateway_pb2.GenerateRequest, codec: TextCodec) -> str:
     vocabulary = codec.vocabulary
     if vocabulary is None:
         raise InvalidRequest("structured output needs a tokenizer that llguidance can read")
@@ -44,29 +38,14 @@ def compile_grammar(message: gateway_pb2.GenerateRequest, codec: TextCodec) -> L
         grammar = LLMatcher.grammar_from_regex(message.regex)
     else:
         grammar = LLMatcher.grammar_from_lark(f"start: {_answer_json(message)}")
-    return _compile(grammar, vocabulary)
+    return grammar
 
 
-@lru_cache(_CACHED_GRAMMARS)  # Clients send the same few schemas over and over.
-def _compile(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
-    if len(grammar) > _TRIAL_LENGTH and not grammar_trial.survives(grammar):
-        raise InvalidRequest(
-            f"the schema or regex takes over {grammar_trial.CPU_SECONDS} s to compile, or its "
-            "references nest too deep"
-        )
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # Some faults show only here.
-    raise_on_error(matcher)
-    return matcher
-
-
-def raise_on_error(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        # Less the place in our own wrapping of it, and the listing or backtrace that follows.
-        error = re.split(r"\n +\d+ \||<backtrace>", matcher.get_error())[0]
-        cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", error).split())
-        raise InvalidRequest(f"cannot follow the schema or regex: {cause[:_MAX_ERROR_LENGTH]}")
+def describe_error(matcher: LLMatcher) -> str:
+    # Less the place in our own wrapping of it, and the listing or backtrace that follows.
+    error = re.split(r"\n +\d+ \||<backtrace>", matcher.get_error())[0]
+    cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", error).split())
+    return f"cannot follow the schema or regex: {cause[:_MAX_ERROR_LENGTH]}"
 
 
 def _has_structure(message: gateway_pb2.GenerateRequest) -> bool:

@@ -1,7 +1,7 @@
-"""Tries a large grammar in a process of its own.
+"""Tries a grammar in a process of its own.
 
 llguidance's limits do not cover all of its compiler: a long chain of references overflows the
-stack, and some patterns take minutes. Neither could be stopped within the gateway.
+stack, and some patterns take minutes or gigabytes. None of that could be stopped within the gateway.
 """
 
 import re
@@ -13,6 +13,7 @@ import threading
 from llguidance import LLMatcher, LLTokenizer
 
 CPU_SECONDS = 2
+MEMORY_BYTES = 128 << 20
 # Well below the stack of the gateway's own threads.
 _STACK_BYTES = 2 << 20
 
@@ -30,6 +31,7 @@ def _compile(grammar: str) -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_compile, args=[sys.stdin.buffer.read().decode()]).start()

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from llguidance import LLMatcher
+
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest, Overloaded
-from draftwire_gateway.grammar import needs_grammar
+from draftwire_gateway.grammar_compiler import GrammarCompiler
 from draftwire_gateway.metrics import Metrics
 from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.requests import Request, validate
@@ -28,9 +30,8 @@ class Intake:
         self._limit = options.max_waiting_requests
         self._metrics = metrics
         self._expected = 0  # On their way to the scheduler's queue.
-        # Apart, so that hard grammars keep no prompt from being tokenized.
-        self._tokenizing = ThreadPoolExecutor(_THREADS, thread_name_prefix="tokenize")
-        self._compiling = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tokenize")
+        self._compiler = GrammarCompiler(model.codec.vocabulary) if model.codec.vocabulary else None
 
     def waiting(self) -> int:
         return len(self._scheduler.waiting) + self._expected
@@ -43,20 +44,26 @@ class Intake:
         finally:
             self._expected -= count
 
-    async def validate(
+    async def admit(
         self, message: gateway_pb2.GenerateRequest, earlier: Sequence[int]
-    ) -> Request:
+    ) -> tuple[Request, LLMatcher | None]:
+        """Returns the request and its compiled grammar."""
         try:
             if self.waiting() >= self._limit:
                 raise Overloaded(f"{self._limit} requests are waiting already; try again later")
-            is_constrained = needs_grammar(message)
-            if message.ByteSize() < _SMALL_REQUEST_BYTES and not is_constrained:
-                return validate(message, self._model, earlier)
-            threads = self._compiling if is_constrained else self._tokenizing
             with self.expecting(1):
-                return await asyncio.get_running_loop().run_in_executor(
-                    threads, validate, message, self._model, earlier
-                )
+                request = await self._validate(message, earlier)
+                if request.grammar and self._compiler:
+                    return request, await self._compiler.compile(request.grammar)
+                return request, None
         except (InvalidRequest, Overloaded) as error:
             self._metrics.refused[Overloaded if type(error) is Overloaded else InvalidRequest].inc()
             raise
+
+    async def _validate(
+        self, message: gateway_pb2.GenerateRequest, earlier: Sequence[int]
+    ) -> Request:
+        if message.ByteSize() < _SMALL_REQUEST_BYTES:
+            return validate(message, self._model, earlier)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, validate, message, self._model, earlier)

@@ -107,9 +107,11 @@ class Metrics:
                 histogram.observe(seconds)
 
     def count_pass(self, results: Sequence[target_pb2.VerifyResult]) -> None:
-        on_graphs = sum(result.can_run_cuda_graph for result in results)
-        self._graph_items.inc(on_graphs)
-        self._eager_items.inc(len(results) - on_graphs)
+        ran = [
+            r.can_run_cuda_graph for r in results if r.outcome.status == common_pb2.ITEM_STATUS_OK
+        ]
+        self._graph_items.inc(sum(ran))
+        self._eager_items.inc(len(ran) - sum(ran))
 
     def _family(self, kind: Any, name: str, help: str, *labels: str, **settings: Any) -> Any:
         """Returns a function from the values of `labels` to their series."""

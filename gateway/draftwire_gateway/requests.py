@@ -5,14 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llguidance import LLMatcher
-
 from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.chat import may_call_tools
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.grammar import compile_grammar, needs_grammar
+from draftwire_gateway.grammar import needs_grammar, write_grammar
 from draftwire_gateway.served_model import ServedModel
 
 MAX_REQUEST_BYTES = 4 << 20
@@ -33,7 +31,7 @@ class Request:
     choices: int = 1
     logprobs: int | None = None
     echo: bool = False
-    grammar: LLMatcher | None = None  # At its start. Each choice works on a copy.
+    grammar: str = ""
     reads_tool_calls: bool = False
     single_tool_call: bool = False
     max_draft_nodes: int = MAX_DRAFT_NODES
@@ -42,7 +40,7 @@ class Request:
 def validate(
     message: gateway_pb2.GenerateRequest, model: ServedModel, earlier: Sequence[int] = ()
 ) -> Request:
-    """Leaves the costly parts, tokenizing and the grammar, for last.
+    """Tokenizes last, since that is the costly part.
 
     `earlier` has the tokens of a conversation that the prompt continues.
     """
@@ -55,6 +53,14 @@ def validate(
     is_constrained = needs_grammar(message)
     if is_constrained and (message.ignore_eos or message.min_tokens):
         raise InvalidRequest("ignore_eos and min_tokens cannot go with structured output")
+    if message.min_tokens and len(stop_token_ids) >= model.info.vocab_size:
+        raise InvalidRequest("min_tokens needs at least one token that is not a stop token")
+    asks_more = adjustment.acts_at(0) or sampling.min_p or message.min_tokens or is_constrained
+    if not model.info.protocol_version and (asks_more or message.HasField("logprobs")):
+        raise InvalidRequest(
+            "the target is too old for min_p, min_tokens, penalties, logit_bias, logprobs and "
+            "structured output; upgrade it"
+        )
 
     prompt = _prompt(message, model, earlier)
     room = model.info.max_model_len - len(prompt)
@@ -74,7 +80,7 @@ def validate(
         choices=_given(message, "n", 1),
         logprobs=_given(message, "logprobs", None),
         echo=message.echo,
-        grammar=compile_grammar(message, model.codec) if is_constrained else None,
+        grammar=write_grammar(message, model.codec) if is_constrained else "",
         reads_tool_calls=may_call_tools(message.chat),
         single_tool_call=message.chat.single_tool_call,
         max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),

@@ -87,14 +87,17 @@ class Rounds:
                 await self._has_work.wait()
         for generation in self.scheduler.running:
             generation.evict()
+        self.scheduler.parked.clear()
         self._has_work.set()
 
     async def _admit(self, stream: BatchStream[target_pb2.VerifyResponse]) -> None:
         scheduler = self.scheduler
+        if self._draft:  # Its cache will do for a conversation, which could otherwise fill it.
+            self._draft.release([each for each in scheduler.running if each.done])
         await self._release(scheduler.retire())
         scheduler.admit(self._target.load)
         while scheduler.is_short_of_kv and scheduler.parked:
-            await self._release([scheduler.parked.pop(0)])
+            await self._release([scheduler.unpark_one()])
             scheduler.admit(self._target.load)
         if new := [each for each in scheduler.running if not each.is_placed]:
             await self._release(scheduler.unpark_continued())
@@ -158,7 +161,7 @@ class Rounds:
         if any(generation.done for generation in self.scheduler.running):
             return  # Its KV is about to be freed.
         if self.scheduler.parked:
-            await self._release([self.scheduler.parked.pop(0)])
+            await self._release([self.scheduler.unpark_one()])
             return
         if len(self.scheduler.running) == 1:
             # Another gateway holds the rest, and may be stuck too. Only one of us should give way.

@@ -62,11 +62,11 @@ class Scheduler:
 
     @property
     def is_short_of_kv(self) -> bool:
-        """Meaningful right after `admit`."""
+        """Whether a request waits though there is a place, which after `admit` means for KV."""
         return bool(self.waiting) and len(self.running) < self._max_running
 
     def retire(self) -> list[Generation]:
-        """Removes and returns the requests whose KV is no longer wanted."""
+        """Parks or drops the finished requests. Returns those whose KV is no longer wanted."""
         ended = self.parked + [each for each in self.running if each.done]
         self.running = [each for each in self.running if not each.done]
         self.parked = [each for each in ended if each.keeps_kv]
@@ -76,13 +76,27 @@ class Scheduler:
         if not self.waiting:
             return
         free = kv.free_kv_tokens - sum(map(_kv_still_needed, self.running))
-        while self.waiting and len(self.running) < self._max_running:
-            free -= _kv_still_needed(self.waiting[0])
+        while self.is_short_of_kv:
+            free -= _kv_still_needed(self.waiting[0]) - self._shared_tokens(self.waiting[0], kv)
             # A lone request does without headroom, and an empty target can get no emptier.
             fits_alone = free + _KV_HEADROOM_TOKENS >= 0 or kv.free_kv_tokens == kv.total_kv_tokens
             if free < 0 and (self.running or not fits_alone):
                 break
             self.running.append(self.waiting.popleft())
+
+    def _shared_tokens(self, generation: Generation, kv: common_pb2.WorkerLoad) -> int:
+        """Those in the full pages of a prompt that another of the request's choices holds."""
+        if not (generation.follows_sibling and kv.page_tokens):
+            return 0
+        held = (each.target_held for each in self.running if each.request is generation.request)
+        shared = min(max(held, default=0), len(generation.tokens) - 1)
+        return shared - shared % kv.page_tokens
+
+    def unpark_one(self) -> Generation:
+        """The oldest, unless the next request in the queue is about to take one's place."""
+        continued = self.waiting[0].continues if self.waiting else None
+        own = (index for index, each in enumerate(self.parked) if each.sequence_id == continued)
+        return self.parked.pop(next(own, 0))
 
     def unpark_continued(self) -> list[Generation]:
         """Removes and returns the turns whose successors are about to look for their KV."""

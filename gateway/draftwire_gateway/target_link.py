@@ -36,6 +36,8 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         for name in _IDENTITY:
             if (now := getattr(info, name)) != (before := getattr(self.model.info, name)):
                 raise Mismatch(f"its {name} changed from {before} to {now}; restart the gateway")
+        if info.protocol_version < self.model.info.protocol_version:
+            raise Mismatch("it is of an older release than before; restart the gateway")
         # The context can depend on free memory. The target refuses what no longer fits.
         self.model.info.max_model_len = info.max_model_len
         self.load, self.seconds_per_row = info.load, info.step_seconds

@@ -56,6 +56,7 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
             max_pass_rows=worker.max_pass_rows,
             cheap_rows=engine.ops.cheap_rows,
             step_seconds=worker.verifier.time_plain_step(),
+            protocol_version=1,
             kernels=engine.ops.name,
         )
         return worker

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from draftwire import AsyncClient, DraftwireError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH
+from draftwire_target.service import TargetServicer
 from tests.support.checkpoints import random_llama, save
 
 NAN = float("nan")
@@ -60,6 +61,8 @@ def chain_of_references(length):
         ("hi", {"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
         ("hi", {"logprobs": 21}, "20 top tokens"),
         ("hi", {"regex": "(a"}, "unclosed group"),
+        ("hi", {"regex": "((a{1000}){1000}){1000}"}, "MiB to compile"),
+        ("hi", {"stop_token_ids": range(330), "min_tokens": 1}, "not a stop token"),
         ("hi", {"regex": "a" * 20_000}, "16384 characters"),
         ("hi", {"regex": "a", "json_object": True}, "together"),
         ("hi", {"regex": "a", "ignore_eos": True}, "ignore_eos"),
@@ -116,6 +119,22 @@ def test_without_a_tokenizer_only_token_ids_are_served(services, plain, tmp_path
     assert (answer.text, answer.token_ids) == ("", plain.generate([4, 5]).wait().token_ids[:5])
     with pytest.raises(DraftwireError, match="no tokenizer"):
         client.generate("hi").wait()
+
+
+def test_an_older_target_serves_only_the_options_that_it_knows(services, tiny, monkeypatch):
+    info = TargetServicer.Info
+
+    async def older_info(*arguments):
+        response = await info(*arguments)
+        response.ClearField("protocol_version")
+        return response
+
+    monkeypatch.setattr(TargetServicer, "Info", older_info)
+    client = services.gateway(services.target(tiny))
+    assert client.generate("hi", max_tokens=2, top_k=3).wait().token_ids
+    for options in ({"logit_bias": {1: 1}}, {"logprobs": 0}, {"regex": "a"}, {"min_p": 0.1}):
+        with pytest.raises(DraftwireError, match="too old"):
+            client.generate("hi", **options).wait()
 
 
 def test_the_async_client_gives_the_same(services, plain):

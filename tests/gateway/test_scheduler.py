@@ -6,7 +6,7 @@ from draftwire_gateway.scheduler import Scheduler
 
 class Prompt:
     target_held = 0
-    done = awaits_masks = is_scoring_prompt = False
+    done = follows_sibling = awaits_masks = is_scoring_prompt = False
     evict = Generation.evict
 
     def __init__(self, length):

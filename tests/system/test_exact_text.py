@@ -85,6 +85,7 @@ def test_prompts_that_end_near_the_context_limit(services, target, self_draft, p
     for length in range(502, 512):
         [answer] = assert_same_as_plain(client, plain, [([7] * length, SURE)])
         assert (len(answer.token_ids), answer.finish.reason) == (512 - length, FINISH_REASON_LENGTH)
+        assert answer.finish.speculation.accepted_draft_tokens == max(510 - length, 0)
 
 
 @pytest.mark.parametrize("vocab_size", [310, 384])

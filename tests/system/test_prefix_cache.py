@@ -129,6 +129,26 @@ def test_an_idle_conversation_gives_way_to_a_request(services, plain, tiny, leng
         assert len(conversation.generate("on", **SAMPLED).wait().token_ids) == 24
 
 
+def test_idle_conversations_do_not_fill_the_drafter_or_evict_one_another(services, tiny):
+    target = services.target(tiny, **kv_for(512))
+    client = services.gateway(target, services.draft(tiny, **kv_for(288)))
+    with client.converse() as first, client.converse() as second:
+        first.generate(tokens(0, 30), max_tokens=3).wait()
+        second.generate(tokens(1, 260), max_tokens=3).wait()
+        second.generate([1], max_tokens=3).wait()
+        answer = client.generate(tokens(2, 30), **SAMPLED).wait()
+        assert not answer.finish.speculation.fallback_rounds
+        eventually(lambda: target_info(target.address).load.sequences == 2)
+
+
+def test_choices_whose_prompt_fits_only_once_run_together(services, brake, tiny):
+    client = services.gateway(services.target(tiny, **kv_for(512)))
+    brake.engage()
+    stream = client.generate(tokens(0, 288), n=4, max_tokens=20, timeout=30)
+    brake.allow(40)  # One after another they would take 80.
+    assert [len(choice.token_ids) for choice in stream.wait().choices] == [20] * 4
+
+
 def test_a_turn_that_fails_or_is_left_ends_its_conversation(services, speculative, target):
     async def converse():
         async with AsyncClient(speculative.address) as client:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from draftwire import DraftwireError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
-from draftwire_gateway import requests
+from draftwire_gateway import grammar_trial
 from draftwire_gateway.constraint import Constraint
 from tests.support.checkpoints import EOS, with_tools
 from tests.support.workloads import assert_same_as_plain, calls_of, outcome
@@ -52,15 +52,18 @@ def test_a_json_object_is_one(speculative, plain, tiny):
         assert isinstance(json.loads(answer.text), dict)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Constraint, "mask"), (requests, "compile_grammar")])
+@pytest.mark.parametrize(("owner", "name"), [(Constraint, "mask"), (grammar_trial, "survives")])
 def test_a_hard_grammar_holds_up_nobody_else(speculative, plain, monkeypatch, owner, name):
-    options = {"regex": "[a-z ]{40}", "max_tokens": 20}
+    options = {"regex": f"[a-z ]{{40}}{name}", "max_tokens": 20}
+    known = {"regex": "[a-z ]{99}", "max_tokens": 50, "timeout": 30} if name == "survives" else {}
+    speculative.generate("fox", **known).wait()
     expected = plain.generate("fox", **options).wait().token_ids
     entered, gate, real = threading.Event(), threading.Event(), getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a: entered.set() or (gate.wait(60) and real(*a)))
     hard = [speculative.generate("fox", **options) for _ in range(12)]
     assert entered.wait(60)
-    assert len(speculative.generate("fox " * 300, max_tokens=50, timeout=30).wait().token_ids) == 50
+    bystander = speculative.generate("fox " * 300, **{"max_tokens": 50, "timeout": 30} | known)
+    assert bystander.wait().token_ids
     gate.set()
     assert [stream.wait().token_ids for stream in hard] == [expected] * 12
 
@@ -114,13 +117,24 @@ def test_one_call_when_one_is_asked_for(hermes, options):
 
 
 def test_a_strict_tool_leaves_prose_free_and_holds_a_call_to_its_schema(hermes):
-    client, _, tokenizer = hermes
+    client, plain, tokenizer = hermes
     strict = {"tools": [TOOLS[0] | {"strict": True}], "single_tool_call": True}
     prose = client.generate(CHAT, max_tokens=9, **strict, logit_bias={50: 99}).wait()
     assert (prose.token_ids, prose.tool_calls) == ([50] * 9, [])
     if len(marker := tokenizer.encode("<tool_call>")) == 1:
-        answer = client.generate(CHAT, **strict, logit_bias={marker[0]: 99}).wait()
-        jsonschema.validate(json.loads(answer.tool_calls[0].arguments), SCHEMA)
+        # The call, and so the schema, starts at several offsets of a run.
+        batch = [sampled(seed, **strict, logit_bias={marker[0]: 6}) for seed in range(5)]
+        answers = assert_same_as_plain(client, plain, batch)
+        assert len({answer.token_ids.index(marker[0]) for answer in answers}) > 1
+        for answer in answers:
+            jsonschema.validate(json.loads(answer.tool_calls[0].arguments), SCHEMA)
+
+
+def test_a_call_that_was_cut_off_does_not_end_its_conversation(hermes):
+    with hermes[0].converse() as conversation:
+        cut = conversation.generate(CHAT, tools=TOOLS, required_tool="order", max_tokens=55).wait()
+        assert not cut.tool_calls[0].arguments.endswith("}")
+        assert conversation.generate(CHAT, tools=TOOLS, max_tokens=1).wait().token_ids
 
 
 def test_tools_and_earlier_calls_are_rendered_as_transformers_renders_them(hermes):
