@@ -69,7 +69,7 @@ class Answer:
         if tools := self._tools:
             text = tools.feed(text, is_last=bool(self.finish_reason))
             stopped = self.finish_reason == gateway_pb2.FINISH_REASON_STOP
-            if tools.stopped or (stopped and tools.calls):
+            if tools.stopped or (stopped and tools.has_whole_calls):
                 self.finish_reason = gateway_pb2.FINISH_REASON_TOOL_CALLS
         return text
 

@@ -75,6 +75,7 @@ def _tool(tool: gateway_pb2.Tool) -> dict[str, Any]:
         "name": tool.name,
         "description": tool.description,
         "parameters": tool.parameters and parameters_of(tool),
+        "strict": tool.strict or "",
     }
     return {"type": "function", "function": {k: v for k, v in function.items() if v != ""}}
 

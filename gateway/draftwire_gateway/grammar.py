@@ -13,11 +13,16 @@ from draftwire_gateway.json_text import read_json_object
 from draftwire_gateway.text import TextCodec
 from draftwire_gateway.tool_calls import CLOSE, OPEN
 
-MAX_REGEX_LENGTH = 16 << 10
+MAX_REGEX_LENGTH = 256 << 10
 
 # Unbounded, a model that would rather not go on can write spaces until it runs out of tokens.
 _JSON_STYLE = {"whitespace_pattern": r"[ \n\r\t]{1,40}"}
 _MAX_ERROR_LENGTH = 300
+_PLAIN_WORDS = {
+    "<non-verbose/>": "",
+    "NoExtensionBias": "no text can match it",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf.",
+}
 
 
 def needs_grammar(message: gateway_pb2.GenerateRequest) -> bool:
@@ -44,6 +49,8 @@ def write_grammar(message: gateway_pb2.GenerateRequest, codec: TextCodec) -> str
 def describe_error(matcher: LLMatcher) -> str:
     # Less the place in our own wrapping of it, and the listing or backtrace that follows.
     error = re.split(r"\n +\d+ \||<backtrace>", matcher.get_error())[0]
+    for internal, plain in _PLAIN_WORDS.items():
+        error = error.replace(internal, plain)
     cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", error).split())
     return f"cannot follow the schema or regex: {cause[:_MAX_ERROR_LENGTH]}"
 
@@ -65,8 +72,10 @@ def _json(schema: dict[str, Any]) -> str:
 def _tool_grammar(message: gateway_pb2.GenerateRequest, vocabulary: LLTokenizer) -> str:
     chat = message.chat
     is_required = chats.must_call_tools(chat)
-    if message.HasField("regex") or (is_required and _has_structure(message)):
-        raise InvalidRequest("tools go with no regex, and a required call with no response format")
+    if message.HasField("regex"):
+        raise InvalidRequest("a request that may call tools cannot also have a regex or a choice")
+    if is_required and _has_structure(message):
+        raise InvalidRequest("a request that must call a tool cannot also have a response format")
 
     bodies = []
     for tool in chat.tools:

@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from draftwire_gateway import grammar_trial
 from draftwire_gateway.errors import InvalidRequest
@@ -38,9 +38,9 @@ class GrammarCompiler:
         if not grammar_trial.survives(source):
             return (
                 f"the schema or regex takes over {grammar_trial.CPU_SECONDS} s or "
-                f"{grammar_trial.MEMORY_BYTES >> 20} MiB to compile, or its references nest too deep"
+                f"{grammar_trial.MEMORY_BYTES >> 20} MiB to compile, "
+                "or its references nest too deep"
             )
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=grammar_trial.LIMITS)
         matcher.compute_bitmask()  # Some faults show only here.
         return describe_error(matcher) if matcher.is_error() else matcher

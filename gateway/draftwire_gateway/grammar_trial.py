@@ -1,7 +1,7 @@
 """Tries a grammar in a process of its own.
 
 llguidance's limits do not cover all of its compiler: a long chain of references overflows the
-stack, and some patterns take minutes or gigabytes. None of that could be stopped within the gateway.
+stack, and some patterns take minutes or gigabytes. The gateway could stop none of that.
 """
 
 import re
@@ -10,10 +10,12 @@ import subprocess
 import sys
 import threading
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 CPU_SECONDS = 2
 MEMORY_BYTES = 128 << 20
+# An object takes four items for each optional property, and the default allows only 500 of them.
+LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 # Well below the stack of the gateway's own threads.
 _STACK_BYTES = 2 << 20
 
@@ -26,7 +28,7 @@ def survives(grammar: str) -> bool:
 
 
 def _compile(grammar: str) -> None:
-    LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+    LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS).compute_bitmask()
 
 
 if __name__ == "__main__":

@@ -34,6 +34,12 @@ class ToolCallReader:
         self._text: list[str] = []
         self._pieces: list[ToolCall] = []
 
+    @property
+    def has_whole_calls(self) -> bool:
+        """False if the text so far ends within a call's arguments."""
+        unfinished = (self._in_arguments, self._in_string, self._in_escape)
+        return self.calls > 0 and self._state not in unfinished
+
     def feed(self, piece: str, *, is_last: bool) -> str:
         """Returns the text that is now known to be outside any call."""
         for character in piece:

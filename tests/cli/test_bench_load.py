@@ -135,7 +135,9 @@ def test_a_warm_cache_helps_both_runs_alike(address, short):
 def test_the_table_has_each_rate_and_its_acceptance(address, short):
     lines = bench(address, *short, "--request-rate=50,inf", "--num-prompts=2").stdout.splitlines()
     assert re.fullmatch(r"50/s +2 +0( +[\d.]+){6} +1.80 +\d+%", lines[3])
-    assert [line.split() for line in lines[-2:]] == [["50/s", "100"], ["all", "at", "once", "100"]]
+    assert [" ".join(line.split()) for line in lines[-2:]] == [
+        f"{load} of 8 drafted rounds: 100" for load in ("50/s", "all at once")
+    ]
 
 
 def test_one_at_a_time_gives_the_same_counts_over_either_front(address, short):

@@ -50,3 +50,10 @@ def test_arguments_stream_before_their_call_ends():
 
 def test_a_single_call_ends_the_answer():
     assert read([A + B + "more"], single=True) == ("", [CALL_A])
+
+
+@pytest.mark.parametrize(("length", "whole"), [(5, False), (44, False), (47, False), (-14, True)])
+def test_a_call_is_whole_once_its_arguments_are(length, whole):
+    reader = ToolCallReader(single=False)
+    reader.feed(A[:length], is_last=True)
+    assert reader.has_whole_calls == whole

@@ -11,7 +11,7 @@ from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.http import over_grpc
 
 TEMPLATE = (
-    "{% for tool in tools %}{{ tool.function.name }} {% endfor %}"
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
     "{% for m in messages %}{% for call in m.tool_calls %}"
     "<tool_call>{{ call.function | tojson }}</tool_call>"
     "{% endfor %}{% endfor %}" + CHAT_TEMPLATE
@@ -89,3 +89,17 @@ def test_a_named_call_goes_back_as_the_openai_package_gives_it(chats):
         for turn in (first.message, first.message.model_dump(), {"role": "assistant"})
     ]
     assert lengths[0] == lengths[1] > lengths[2]
+
+
+def test_a_call_that_a_stop_string_cuts_short_is_not_offered_to_run(chats):
+    cut = chats.create(model="", messages=FOX, tools=TOOLS, tool_choice="required", stop="city")
+    assert cut.choices[0].finish_reason == "stop"
+
+
+def test_thousands_of_labels_or_optional_properties_are_within_the_limits(chats):
+    labels = [f"label number {number}" for number in range(2000)]
+    answer = chats.create(model="", messages=FOX, extra_body={"guided_choice": labels})
+    assert answer.choices[0].message.content in labels
+    schema = {"type": "object", "properties": {each: {"const": 1} for each in labels[:1000]}}
+    answer = chats.create(model="", messages=FOX, max_tokens=9, extra_body={"guided_json": schema})
+    assert answer.choices[0].message.content.startswith("{")

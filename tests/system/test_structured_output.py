@@ -154,5 +154,5 @@ def test_tools_and_earlier_calls_are_rendered_as_transformers_renders_them(herme
     assert (
         client.generate([*CHAT, ours, result], max_tokens=0, **options).wait().echo.text == expected
     )
-    with pytest.raises(DraftwireError, match="no regex"):
+    with pytest.raises(DraftwireError, match="also have a regex"):
         client.generate(CHAT, tools=TOOLS, regex="a").wait()

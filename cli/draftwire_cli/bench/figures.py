@@ -44,6 +44,7 @@ class Figures:
     time_per_output_token_ms: Spread | None
     cached_prompt_share: float | None
     tokens_per_round: float | None
+    drafted_rounds: int
     acceptance_by_position: list[float]
     round_ms: RoundTime | None
     generator_cpu_share: float
@@ -90,6 +91,7 @@ def figures_of(outcome: Outcome) -> Figures:
         ),
         cached_prompt_share=_cached_share(done),
         tokens_per_round=tokens / rounds if rounds else None,
+        drafted_rounds=sum(sum(each.acceptance_histogram) for each in counts),
         acceptance_by_position=acceptance_by_position(each.acceptance_histogram for each in counts),
         round_ms=_round_ms(done),
         generator_cpu_share=outcome.cpu_seconds / outcome.seconds,

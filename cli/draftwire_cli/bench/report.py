@@ -99,6 +99,7 @@ def _acceptance(results: Results) -> Plot:
         shares = [100 * share for share in run.figures.acceptance_by_position]
         hue = 215 + 175 * index // max(len(runs) - 1, 1)  # Blue to orange as the load grows.
         padded = shares + [0.0] * (deepest - len(shares))
-        series.append(Series(str(run.level), f"hsl({hue} 70% 52%)", padded))
+        name = f"{run.level} ({run.figures.drafted_rounds} rounds)"
+        series.append(Series(name, f"hsl({hue} 70% 52%)", padded))
     positions = [str(position) for position in range(1, deepest + 1)]
     return Plot("Rounds that accepted it, %", "position in the draft", positions, series, 100)

@@ -63,7 +63,8 @@ def print_sweep(results: Results) -> None:
         width = max(len(results.name(run)) for run in drafted)
         for run in drafted:
             shares = " ".join(f"{each * 100:3.0f}" for each in run.figures.acceptance_by_position)
-            click.echo(f"{results.name(run):{width}} {shares}")
+            rounds = f"of {run.figures.drafted_rounds:>5} drafted rounds:"
+            click.echo(f"{results.name(run):{width}} {rounds} {shares}")
     if failed := [run for run in results.runs if run.figures.errors]:
         click.echo("\nErrors")
         for run in failed:
