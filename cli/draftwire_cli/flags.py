@@ -68,8 +68,15 @@ host_flag = flag("--host", "Address to listen on.", default="127.0.0.1")
 grpc_port_flag = flag("--grpc-port", "Port for clients; 0 takes any.", type=PORT, default=50051)
 address_flag = flag("--address", "The service's HOST:PORT.", default=DEFAULT_ADDRESS)
 
+share_flag = flag(
+    "--share-recycled-tokens",
+    "Let ngram draft for each request from what the target thought in all the others.",
+    is_flag=True,
+)
+
 draft_flags = together(
     flag("--draft", f"A draft checkpoint, ngram or {NO_DRAFT}.", default="ngram"),
+    share_flag,
     flag("--draft-device", "Where a draft model runs. Default: --device.", **DEVICE),
     flag(
         "--draft-gpu-memory-utilization",
@@ -129,8 +136,13 @@ target_flags = together(
 gateway_flags = together(
     flag(
         "--num-speculative-tokens",
-        "Draft nodes for each request and round. Default: as many as are nearly free.",
+        "Draft nodes for each request and round. Default: as many as pay.",
         type=click.IntRange(0, MAX_DRAFT_NODES),
+    ),
+    flag(
+        "--overlap/--no-overlap",
+        "Draft while the target verifies, if the two share no core or GPU.",
+        default=GatewayOptions.overlap,
     ),
     flag(
         "--accept",

@@ -41,8 +41,9 @@ def target(host: str, port: int, **values: Any) -> None:
 @click.argument("drafter", default="ngram")
 @flags.host_flag
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50053)
+@flags.share_flag
 @flags.engine_flags
-def draft(drafter: str, host: str, port: int, **values: Any) -> None:
+def draft(drafter: str, host: str, port: int, share_recycled_tokens: bool, **values: Any) -> None:
     """Run a draft service for DRAFTER: a hub id, a folder, or ngram."""
     if drafter == flags.NO_DRAFT:
         raise click.UsageError("to decode plainly, start the gateway without --draft-address")
@@ -50,7 +51,10 @@ def draft(drafter: str, host: str, port: int, **values: Any) -> None:
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
         from draftwire_draft import drafters, service
 
-        load = partial(drafters.load_drafter, drafter, flags.options_from(EngineOptions, values))
+        options = flags.options_from(EngineOptions, values)
+        load = partial(
+            drafters.load_drafter, drafter, options, share_recycled_tokens=share_recycled_tokens
+        )
         return service.serving(load, host, port, tracing)
 
     run_service("draft", serving)

@@ -12,17 +12,13 @@ import torch
 from torch import Tensor
 
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
+from draftwire_draft.chances import CHILDREN, chances_from
 from draftwire_draft.passes import Passes
 from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Batch
 from draftwire_engine.engine import Engine
 
-CHILDREN = 8
 MAX_PASSES = 8
-# Scores become chances by a softmax at this temperature.
-_CHANCE_TEMPERATURE = 0.7
-# No guess is sure, however sure the draft model is.
-_BEST_CHANCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -82,11 +78,6 @@ def grow_trees(
         passes.advance(found.token_ids.gather(1, chosen), depths, found.ancestors.gather(1, chosen))
         found = found.joined(_children(passes, growth, chances, chosen, depths + 1))
     return _best_candidates(found, growth.nodes)
-
-
-def chances_from(scores: Tensor) -> Tensor:
-    """The chance that the target picks each of a node's best-scoring children."""
-    return (scores / _CHANCE_TEMPERATURE).softmax(1).nan_to_num(0) * _BEST_CHANCE
 
 
 def _children(

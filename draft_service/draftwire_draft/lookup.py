@@ -1,34 +1,74 @@
-"""What followed a sequence's last few tokens when they last appeared in it."""
+"""What followed a sequence's last few tokens when they appeared in it before."""
 
 import sys
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Self
 
-_LONGEST_MATCH = 4
+# How often a match of at least this many tokens goes on, measured on SmolLM2-1.7B's answers.
+_CHANCE_BY_LENGTH = {1: 0.17, 2: 0.45, 3: 0.55, 4: 0.64, 5: 0.73, 7: 0.85, 12: 0.93}
+LONGEST_MATCH = max(_CHANCE_BY_LENGTH)
+_MATCHES_OF_EACH_LENGTH = 3
+# A match counts for this much where a longer or later one has had its say.
+_RUNNER_UP_WEIGHT = 0.5
 
 
-class Match(NamedTuple):
-    follower: int  # Index of the token that came next.
-    length: int
+def _as_text(token_ids: Sequence[int]) -> str:
+    return "".join([chr(min(token, sys.maxunicode)) for token in token_ids])
+
+
+def _chance_of(length: int) -> float:
+    return max(chance for least, chance in _CHANCE_BY_LENGTH.items() if least <= length)
 
 
 class History:
-    """One sequence's tokens. Nothing in it ever drafts for another sequence."""
+    """One sequence's tokens. A `path` is tokens that are assumed to follow them."""
 
-    def __init__(self) -> None:
+    def __init__(self, text: str = "") -> None:
         # A character for each token. Searching a string is quick, and needs no index to be built.
-        self._text = ""
+        self._text = text
 
-    def update(self, start: int, token_ids: list[int]) -> None:
-        new = "".join([chr(min(token, sys.maxunicode)) for token in token_ids])
-        self._text = self._text[:start] + new
+    def update(self, start: int, token_ids: Sequence[int]) -> None:
+        self._text = self._text[:start] + _as_text(token_ids)
 
-    def match(self) -> Match | None:
-        """The latest of the longest matches."""
-        for length in range(min(_LONGEST_MATCH, len(self._text)), 0, -1):
-            if (found := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                return Match(found + length, length)
-        return None
+    def continued(self, path: Sequence[int]) -> Self:
+        return type(self)(self._text + _as_text(path))
 
-    def copy_from(self, start: int, count: int) -> list[int]:
-        period = len(self._text) - start  # A copy that reaches the end goes on repeating itself.
-        return [ord(self._text[start + index % period]) for index in range(count)]
+    def last(self, tokens: int, end: int | None = None) -> tuple[int, ...]:
+        end = len(self._text) if end is None else end
+        return tuple(map(ord, self._text[max(end - tokens, 0) : end]))
+
+    def followers(self, path: Sequence[int]) -> dict[int, float]:
+        """The chance of each token that followed a match."""
+        chances: dict[int, float] = {}
+        rest, weight = 1.0, 1.0
+        for length, follower in self._matches(path, _MATCHES_OF_EACH_LENGTH):
+            token, share = ord(self._text[follower]), rest * weight * _CHANCE_BY_LENGTH[length]
+            chances[token] = chances.get(token, 0) + share
+            rest, weight = rest - share, _RUNNER_UP_WEIGHT
+        return chances
+
+    def copy(self, path: Sequence[int]) -> Iterator[tuple[int, float]]:
+        """The tokens after the best match, each with the chance that it is right so far."""
+        for length, start in self._matches(path, 1)[:1]:
+            # A copy that reaches the end goes on repeating itself.
+            source, chance = self._text[start:] + _as_text(path), 1.0
+            for index in count():
+                chance *= _chance_of(length + index)
+                yield ord(source[index % len(source)]), chance
+
+    def _matches(self, path: Sequence[int], each: int) -> list[tuple[int, int]]:
+        """Their lengths and the indices of their followers: longest first, and then latest."""
+        text, lengths = self._text, {}
+        tail, latest = text[-LONGEST_MATCH:] + _as_text(path), len(text) - 1
+        for length in _CHANCE_BY_LENGTH:
+            # A match ends where a shorter one does, so each search starts at the last one's find.
+            if length > len(tail) or (found := text.rfind(tail[-length:], 0, latest)) < 0:
+                break
+            latest = found + length
+            lengths[latest] = length
+            for _ in range(each - 1):
+                if (found := text.rfind(tail[-length:], 0, found + length - 1)) < 0:
+                    break
+                lengths[found + length] = length
+        return sorted(zip(lengths.values(), lengths, strict=True), reverse=True)

@@ -1,51 +1,52 @@
 """Grows trees on a CPU, where the host can decide after each pass what the next should run.
 
-Lookup and the draft model make one tree. Where the sequence repeats itself, the first pass runs the
-whole copy, which saves a pass for each of its tokens that the model agrees with.
+Lookup and the draft model make one tree. Where the sequence repeats itself, a pass runs the whole
+copy, which saves a pass for each of its tokens that the model agrees with.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
-from draftwire.tree import TokenTree
-from draftwire_draft.growth import CHILDREN, MAX_PASSES, chances_from
+from draftwire.tree import MAX_DRAFT_NODES, TokenTree
+from draftwire_draft.chances import likely_children
+from draftwire_draft.drafters.interface import Price
 from draftwire_draft.lookup import History
 from draftwire_engine.adjuster import Adjuster
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Segment
 from draftwire_engine.engine import Engine
 
+_MAX_PASSES = 12
 _MAX_WIDTH = 8
-_MAX_COPIED = 6
-_MIN_MATCH_TO_COPY = 2
-# Another pass must promise this many more accepted tokens for each sequence.
-_MIN_GAIN = 0.4
+_RUN_PER_NODE = 3
+# Below this chance, a copied token's row costs more than the pass that it may save.
+_LEAST_CHANCE_TO_COPY = 0.2
+# About what a node's best child keeps of its chance.
+_BEST_SHARE = 0.85
+# Where time has no price, another pass must promise this many accepted tokens for each sequence.
+_MIN_GAIN = 0.3
+_SMOOTHING = 0.2
 
 
 @dataclass(frozen=True)
 class Search:
     nodes: int
-
-    @property
-    def passes(self) -> int:
-        """At most. The first runs the root."""
-        return min(self.nodes, MAX_PASSES)
+    price: Price
 
     @property
     def width(self) -> int:
         return min(1 + self.nodes // 4, _MAX_WIDTH)
 
     @property
-    def most_copied(self) -> int:
-        return min(self.nodes - 1, _MAX_COPIED)
-
-    @property
     def cache_entries(self) -> int:
-        return (self.passes - 1) * self.width + self.most_copied if self.nodes else 0
+        """Needed past the root, for the candidates that run."""
+        return min(max(self.nodes - 1, 0) * _RUN_PER_NODE, MAX_DRAFT_NODES)
 
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    token: int
+    path: tuple[int, ...]
     parent: "_Node | None"
     chance: float = 0.0
     children: dict[int, "_Node"] = field(default_factory=dict)
@@ -55,15 +56,12 @@ class _Tree:
     """One sequence's candidates. Parents come first in both lists."""
 
     def __init__(self, search: Search, root: Segment, history: History, vocab_size: int) -> None:
-        self._search, self._root = search, root
+        self._search, self._root, self._history = search, root, history
+        self._vocab_size = vocab_size
         self._candidates: list[_Node] = []
-        self._run = [_Node(root.token_ids[-1], None, 1.0)]  # In the order of their cache entries.
+        self._run = [_Node((), None, 1.0)]  # In the order of their cache entries.
         self._finished = 0  # How many of those earlier passes have run.
-        if (match := history.match()) and match.length >= _MIN_MATCH_TO_COPY:
-            for token in history.copy_from(match.follower, search.most_copied):
-                if token >= vocab_size:
-                    break
-                self._run.append(self._child(self._run[-1], token))
+        self._copy_after(self._run[0], search.price.least_chance)
 
     @property
     def due(self) -> list[_Node]:
@@ -74,23 +72,42 @@ class _Tree:
         skipped = self._finished and len(self._root.token_ids) - 1 + self._finished
         return replace(self._root, tree=tree, skipped_rows=skipped)
 
-    def add_children(self, node: _Node, token_ids: list[int], shares: list[float]) -> None:
-        for token, share in zip(token_ids, shares, strict=True):
-            if share:
-                self._child(node, token).chance = node.chance * share
+    def add_children(self, node: _Node, shares: dict[int, float]) -> None:
+        for token, share in shares.items():
+            if (chance := node.chance * share) > self._search.price.least_chance:
+                self._child(node, token).chance = chance
 
     def choose_next(self) -> float:
         """Picks the next pass's nodes. A child gains its chance less that of the node that it
         pushes out of the tree, and this returns the sum of those gains."""
         self._finished, ranked, run = len(self._run), self._ranked(), set(self._run)
-        nodes = self._search.nodes
-        weakest = ranked[nodes - 1].chance if len(ranked) >= nodes else 0
-        chosen = [node for node in ranked if node not in run][: self._search.width]
-        self._run += [node for node in chosen if node.chance > weakest]
-        return sum(node.chance - weakest for node in self.due)
+        search = self._search
+        is_full = len(ranked) >= search.nodes
+        weakest = ranked[search.nodes - 1].chance if is_full else search.price.least_chance
+        worthy = [node for node in ranked if node.chance * _BEST_SHARE > weakest]
+        chosen = [node for node in worthy if node not in run][: min(search.width, self._room)]
+        self._run += chosen
+        gain = sum(node.chance * _BEST_SHARE - weakest for node in chosen)
+        return gain + self._copy_after(chosen[0], weakest) if chosen else 0
 
     def best(self) -> TokenTree:
         return _as_tree(self._ranked()[: self._search.nodes])
+
+    @property
+    def _room(self) -> int:
+        return self._search.cache_entries + 1 - len(self._run)
+
+    def _copy_after(self, node: _Node, weakest: float) -> float:
+        """Adds lookup's guess to the next pass. Returns the gain of its children."""
+        most = min(self._search.nodes - 1 - len(node.path), self._room)
+        start, gain = node.chance, 0.0
+        for token, chance in islice(self._history.copy(node.path), max(most, 0)):
+            surplus = start * chance * _BEST_SHARE - weakest
+            if chance < _LEAST_CHANCE_TO_COPY or surplus <= 0 or token >= self._vocab_size:
+                break
+            self._run.append(node := self._child(node, token))
+            gain += surplus
+        return gain
 
     def _ranked(self) -> list[_Node]:
         # Stable, so that a parent stays ahead of a child as likely as itself.
@@ -98,7 +115,7 @@ class _Tree:
 
     def _child(self, parent: _Node, token: int) -> _Node:
         if token not in parent.children:
-            parent.children[token] = _Node(token, parent)
+            parent.children[token] = _Node((*parent.path, token), parent)
             self._candidates.append(parent.children[token])
         return parent.children[token]
 
@@ -106,37 +123,49 @@ class _Tree:
 def _as_tree(nodes: Sequence[_Node]) -> TokenTree:
     numbers: dict[_Node | None, int] = {node: number for number, node in enumerate(nodes, start=1)}
     return TokenTree(
-        tuple(node.token for node in nodes),
+        tuple(node.path[-1] for node in nodes),
         tuple(numbers.get(node.parent, 0) for node in nodes),
         tuple(node.chance for node in nodes),
     )
 
 
-def search_trees(
-    engine: Engine,
-    search: Search,
-    roots: Sequence[Segment],
-    histories: Sequence[History],
-    adjuster: Adjuster | None,
-) -> list[TokenTree]:
-    """The roots' pages have room for `search.cache_entries`."""
-    vocab_size = engine.config.vocab_size
-    trees = [_Tree(search, *each, vocab_size) for each in zip(roots, histories, strict=True)]
-    for _ in range(search.passes):
-        _run_pass(engine, trees, adjuster)
-        if sum(tree.choose_next() for tree in trees) < _MIN_GAIN * len(trees):
-            break
-    return [tree.best() for tree in trees]
+class Searcher:
+    """It times its passes, so as to take none that costs more than it promises."""
 
+    def __init__(self, engine: Engine, step_seconds: float) -> None:
+        self._engine = engine
+        self._step_seconds = step_seconds
+        self._seconds_by_size: dict[int, float] = {}  # By the bit length of the rows.
 
-def _run_pass(engine: Engine, trees: Sequence[_Tree], adjuster: Adjuster | None) -> None:
-    segments = [tree.segment() for tree in trees]
-    batch = build_batch([each for each in segments if each.rows], engine.device)
-    logits = engine.logits(batch)
-    if adjuster:
-        logits = adjuster.apply_to_segments(logits, batch, segments)
-    due = [(tree, node) for tree in trees for node in tree.due]
-    token_ids, scores = engine.ops.top_tokens(logits, batch.sampling, CHILDREN)
-    rows = zip(due, token_ids.tolist(), chances_from(scores).tolist(), strict=True)
-    for (tree, node), children, shares in rows:
-        tree.add_children(node, children, shares)
+    def search(
+        self,
+        search: Search,
+        roots: Sequence[Segment],
+        histories: Sequence[History],
+        adjuster: Adjuster | None,
+    ) -> list[TokenTree]:
+        """The roots' pages have room for `search.cache_entries`."""
+        vocab_size = self._engine.config.vocab_size
+        trees = [_Tree(search, *each, vocab_size) for each in zip(roots, histories, strict=True)]
+        for _ in range(_MAX_PASSES):
+            self._run_pass(trees, adjuster)
+            gain = sum(tree.choose_next() for tree in trees)
+            seconds = self._seconds_for(sum(len(tree.due) for tree in trees))
+            if gain <= (seconds * search.price.tokens_per_second or _MIN_GAIN * len(trees)):
+                break
+        return [tree.best() for tree in trees]
+
+    def _run_pass(self, trees: Sequence[_Tree], adjuster: Adjuster | None) -> None:
+        started, segments = time.perf_counter(), [tree.segment() for tree in trees]
+        due = [(tree, node) for tree in trees for node in tree.due]
+        children = likely_children(self._engine, segments, adjuster)
+        for (tree, node), shares in zip(due, children, strict=True):
+            tree.add_children(node, shares)
+        rows, seconds = sum(each.rows for each in segments), time.perf_counter() - started
+        before = self._seconds_for(rows)
+        # Capped, since a size that one hiccup made dear might never run again.
+        change = _SMOOTHING * min(seconds - before, before)
+        self._seconds_by_size[rows.bit_length()] = before + change
+
+    def _seconds_for(self, rows: int) -> float:
+        return self._seconds_by_size.get(rows.bit_length(), self._step_seconds)

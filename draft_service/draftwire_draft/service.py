@@ -16,14 +16,7 @@ class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
         self.host = WorkerHost(lambda: DraftWorker(load()), tracing, "draft.propose")
 
     async def Info(self, request: object, context: object) -> draft_pb2.DraftServiceInfoResponse:
-        worker = await self.host.worker()
-        return draft_pb2.DraftServiceInfoResponse(
-            drafter=worker.drafter.name,
-            tokenizer_fingerprint=worker.drafter.tokenizer_fingerprint,
-            max_model_len=worker.drafter.max_model_len,
-            load=worker.load(),
-            graphs=worker.drafter.graphs(),
-        )
+        return (await self.host.worker()).describe()
 
     async def Propose(self, requests: AsyncIterator[object], context: Context) -> None:
         await self.host.answer(requests, context.write)

@@ -149,3 +149,11 @@ class GraphShape(_message.Message):
     sequences: int
     captured: bool
     def __init__(self, rows: _Optional[int] = ..., sequences: _Optional[int] = ..., captured: bool = ...) -> None: ...
+
+class TopLogits(_message.Message):
+    __slots__ = ("token_ids", "logits")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logits: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[float]] = ...) -> None: ...

@@ -11,44 +11,78 @@ class DraftServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DraftServiceInfoResponse(_message.Message):
-    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs")
+    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "drafts_ahead", "top_logits")
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSORS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
     drafter: str
     tokenizer_fingerprint: str
     max_model_len: int
     load: _common_pb2.WorkerLoad
     graphs: _containers.RepeatedCompositeFieldContainer[_common_pb2.GraphShape]
-    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ...) -> None: ...
+    step_seconds: float
+    processors: _containers.RepeatedScalarFieldContainer[str]
+    drafts_ahead: bool
+    top_logits: int
+    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., drafts_ahead: bool = ..., top_logits: _Optional[int] = ...) -> None: ...
 
 class ProposeRequest(_message.Message):
-    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups")
+    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "tokens_per_second", "least_chance")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    LEAST_CHANCE_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     items: _containers.RepeatedCompositeFieldContainer[ProposeItem]
     released_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.PrefixLookup]
-    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[ProposeItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ...) -> None: ...
+    tokens_per_second: float
+    least_chance: float
+    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[ProposeItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., tokens_per_second: _Optional[float] = ..., least_chance: _Optional[float] = ...) -> None: ...
 
 class ProposeItem(_message.Message):
-    __slots__ = ("update", "node_budget", "chain", "draw", "vocab_size")
+    __slots__ = ("update", "node_budget", "chain", "draw", "vocab_size", "ahead", "verified")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     NODE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
     DRAW_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
+    VERIFIED_FIELD_NUMBER: _ClassVar[int]
     update: _common_pb2.SequenceUpdate
     node_budget: int
     chain: bool
     draw: bool
     vocab_size: int
-    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., node_budget: _Optional[int] = ..., chain: bool = ..., draw: bool = ..., vocab_size: _Optional[int] = ...) -> None: ...
+    ahead: Ahead
+    verified: Verified
+    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., node_budget: _Optional[int] = ..., chain: bool = ..., draw: bool = ..., vocab_size: _Optional[int] = ..., ahead: _Optional[_Union[Ahead, _Mapping]] = ..., verified: _Optional[_Union[Verified, _Mapping]] = ...) -> None: ...
+
+class Verified(_message.Message):
+    __slots__ = ("length", "tree", "top_logits")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    TREE_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    tree: _common_pb2.TokenTree
+    top_logits: _containers.RepeatedCompositeFieldContainer[_common_pb2.TopLogits]
+    def __init__(self, length: _Optional[int] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[_Iterable[_Union[_common_pb2.TopLogits, _Mapping]]] = ...) -> None: ...
+
+class Ahead(_message.Message):
+    __slots__ = ("tree", "outcomes")
+    TREE_FIELD_NUMBER: _ClassVar[int]
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    tree: _common_pb2.TokenTree
+    outcomes: int
+    def __init__(self, tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., outcomes: _Optional[int] = ...) -> None: ...
 
 class ProposeResponse(_message.Message):
     __slots__ = ("batch_id", "outcomes", "proposals", "timings", "lookups", "load")
@@ -67,11 +101,13 @@ class ProposeResponse(_message.Message):
     def __init__(self, batch_id: _Optional[int] = ..., outcomes: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., proposals: _Optional[_Iterable[_Union[Proposal, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ...) -> None: ...
 
 class Proposal(_message.Message):
-    __slots__ = ("sequence_id", "length", "tree")
+    __slots__ = ("sequence_id", "length", "tree", "assumed_token_ids")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     TREE_FIELD_NUMBER: _ClassVar[int]
+    ASSUMED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
     length: int
     tree: _common_pb2.TokenTree
-    def __init__(self, sequence_id: _Optional[int] = ..., length: _Optional[int] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ...) -> None: ...
+    assumed_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence_id: _Optional[int] = ..., length: _Optional[int] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., assumed_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -11,7 +11,7 @@ class TargetServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TargetServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version")
+    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class TargetServiceInfoResponse(_message.Message):
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     SIMULATED_ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     model: str
     numerics_id: str
     exact: bool
@@ -40,7 +41,8 @@ class TargetServiceInfoResponse(_message.Message):
     graphs: Graphs
     simulated_acceptance: float
     protocol_version: int
-    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ...) -> None: ...
+    processors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Graphs(_message.Message):
     __slots__ = ("verify", "plain")
@@ -142,10 +144,10 @@ class VerifyResult(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     path: _containers.RepeatedScalarFieldContainer[int]
     verified_nodes: int
-    top_logits: _containers.RepeatedCompositeFieldContainer[TopLogits]
+    top_logits: _containers.RepeatedCompositeFieldContainer[_common_pb2.TopLogits]
     can_run_cuda_graph: bool
     logprobs: _containers.RepeatedCompositeFieldContainer[RawLogprobs]
-    def __init__(self, outcome: _Optional[_Union[_common_pb2.ItemOutcome, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., path: _Optional[_Iterable[int]] = ..., verified_nodes: _Optional[int] = ..., top_logits: _Optional[_Iterable[_Union[TopLogits, _Mapping]]] = ..., can_run_cuda_graph: bool = ..., logprobs: _Optional[_Iterable[_Union[RawLogprobs, _Mapping]]] = ...) -> None: ...
+    def __init__(self, outcome: _Optional[_Union[_common_pb2.ItemOutcome, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., path: _Optional[_Iterable[int]] = ..., verified_nodes: _Optional[int] = ..., top_logits: _Optional[_Iterable[_Union[_common_pb2.TopLogits, _Mapping]]] = ..., can_run_cuda_graph: bool = ..., logprobs: _Optional[_Iterable[_Union[RawLogprobs, _Mapping]]] = ...) -> None: ...
 
 class RawLogprobs(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs")
@@ -156,11 +158,3 @@ class RawLogprobs(_message.Message):
     top_token_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
-
-class TopLogits(_message.Message):
-    __slots__ = ("token_ids", "logits")
-    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    LOGITS_FIELD_NUMBER: _ClassVar[int]
-    token_ids: _containers.RepeatedScalarFieldContainer[int]
-    logits: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[float]] = ...) -> None: ...

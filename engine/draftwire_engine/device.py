@@ -1,7 +1,12 @@
 """Chooses a worker's device, and does what only CUDA devices need."""
 
+import hashlib
+import os
+import platform
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -34,6 +39,21 @@ def claim_device(options: EngineOptions) -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def processor_names(device: torch.device) -> list[str]:
+    """Names that two workers have in common only if they compute on the same GPU or core."""
+    if device.type == "cuda":
+        return [f"gpu-{torch.cuda.get_device_properties(device).uuid}"]
+    if sys.platform != "linux":
+        return [_opaque(platform.node())]
+    # Containers have host names of their own, but share their machine's boot id.
+    machine = _opaque(Path("/proc/sys/kernel/random/boot_id").read_text())
+    return [f"{machine}-cpu{core}" for core in sorted(os.sched_getaffinity(0))]
+
+
+def _opaque(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:12]
 
 
 def synchronize(device: torch.device) -> None:

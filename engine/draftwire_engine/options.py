@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-KERNELS = ("auto", "triton", "avx512", "avx2", "neon", "portable", "reference")
+KERNELS = (
+    "auto",
+    "triton",
+    "avx512-bf16",
+    "avx512-vnni",
+    "avx512",
+    "avx2",
+    "neon",
+    "portable",
+    "reference",
+)
 QUANTIZATIONS = ("int8",)
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 

@@ -1,5 +1,6 @@
-"""Runs eager passes at start, so that no request waits for a kernel to compile."""
+"""Passes at start: so that no request waits for a kernel to compile, and to time a step."""
 
+import time
 from collections.abc import Callable
 
 from draftwire.sampling import SamplingOptions
@@ -12,6 +13,7 @@ from draftwire_engine.engine import Engine
 # chunk form. A CPU compiles nothing, so one pass does.
 _GPU_BATCHES = ((1, 1), (17, 1), (33, 1), (65, 1), (1, 65))
 _CPU_BATCHES = ((1, 1),)
+_TIMED_STEPS = 3
 
 
 def warm_up(engine: Engine, step: Callable[[Batch], object]) -> None:
@@ -21,3 +23,14 @@ def warm_up(engine: Engine, step: Callable[[Batch], object]) -> None:
             prompt = Segment(pages, 0, token_ids, TokenTree(), SamplingOptions())
             step(build_batch([prompt] * sequences, engine.device))
     synchronize(engine.device)
+
+
+def time_step(engine: Engine, step: Callable[[list[Segment]], object]) -> float:
+    """Of one row. The best of a few, since another worker may be loading beside this one."""
+    times = []
+    with engine.pool.borrowed(1) as pages:
+        for _ in range(_TIMED_STEPS):
+            started = time.perf_counter()
+            step([Segment(pages, 0, [0], TokenTree(), SamplingOptions())])
+            times.append(time.perf_counter() - started)
+    return min(times)

@@ -2,19 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from functools import partial
 
 from draftwire.tree import TokenTree
-from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2
+from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.generation import Generation
 from draftwire_gateway.link import Mismatch, WorkerLink
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.scheduler import Turn
+from draftwire_gateway.policy.interface import Budget
+from draftwire_gateway.scheduler import Turn, fall_back
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
+from draftwire_gateway.target_link import TargetLink
+
+ProposeHop = Hop[draft_pb2.ProposeResponse]
+# For each outcome's tokens, what reads its tree or raises ValueError. One at most is ever read.
+Foreseen = dict[tuple[int, ...], Callable[[], TokenTree]]
 
 _MAX_REST_SECONDS = 30.0
+_MAX_TOP_LOGITS = 64
 _FALLBACK_BY_STATUS = {
     common_pb2.ITEM_STATUS_RESEND: Fallback.DRAFT_BEHIND,
     common_pb2.ITEM_STATUS_NO_ROOM: Fallback.DRAFT_NO_ROOM,
@@ -24,90 +33,200 @@ _FALLBACK_BY_STATUS = {
 class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
     role = "drafter"
 
-    def __init__(
-        self, address: str, target: target_pb2.TargetServiceInfoResponse, options: GatewayOptions
-    ) -> None:
+    def __init__(self, address: str, target: TargetLink, options: GatewayOptions) -> None:
         super().__init__(address)
         self._stub = draft_pb2_grpc.DraftServiceStub(self._channel)
-        self._target = target
+        assert target.model
+        self._target, self._limits = target, target.model.info
         self._timeout = options.draft_timeout
         self._by_rejection = options.accept == "rejection"
         self.load = common_pb2.WorkerLoad()
         self.info = draft_pb2.DraftServiceInfoResponse()
         # What the drafter will hold once it has read all that was sent. It says so if it doesn't.
         self._held: dict[int, int] = {}
-        self._overdue: asyncio.Future[Hop[draft_pb2.ProposeResponse]] | None = None
+        self._verified: dict[int, draft_pb2.Verified] = {}  # To go with the next item.
+        self._overdue: asyncio.Future[ProposeHop] | None = None
         self._rest_seconds = 0.0
         self._rest_until = 0.0
 
     async def _connect(self) -> BatchStream[draft_pb2.ProposeResponse]:
         info = await self._stub.Info(draft_pb2.DraftServiceInfoRequest(), wait_for_ready=True)
-        ours, theirs = self._target.tokenizer_fingerprint, info.tokenizer_fingerprint
+        ours, theirs = self._limits.tokenizer_fingerprint, info.tokenizer_fingerprint
         if ours and theirs and ours != theirs:
-            raise Mismatch(f"{info.drafter} has a different tokenizer from {self._target.model}")
+            raise Mismatch(f"{info.drafter} has a different tokenizer from {self._limits.model}")
         self.info, self.load = info, info.load
         self._held.clear()
+        self._verified.clear()
         self._rest_seconds = self._rest_until = 0.0
         return BatchStream(self._stub.Propose)
 
-    async def propose(
-        self, turns: Sequence[Turn], seconds_per_row: float, trace: RoundTrace
-    ) -> None:
-        """Gives each turn that has a budget a tree or a fallback.
+    @property
+    def is_available(self) -> bool:
+        return self._obstacle() is None
 
-        The drafter gets as long as the target would take for the same rows, plus the timeout.
-        """
-        if self.stream is None:
-            _fall_back(turns, Fallback.DRAFT_DOWN)
-            return
-        if (self._overdue and not self._overdue.done()) or time.monotonic() < self._rest_until:
-            _fall_back(turns, Fallback.DRAFT_LATE)
-            return
+    @property
+    def wanted_top_logits(self) -> int:
+        return min(self.info.top_logits, _MAX_TOP_LOGITS, self._limits.vocab_size)
+
+    def pass_on(self, turn: Turn, top_logits: Iterable[common_pb2.TopLogits]) -> None:
+        if self.knows(turn):
+            self._verified[turn.generation.sequence_id] = draft_pb2.Verified(
+                length=turn.end, tree=turn.tree.to_proto(), top_logits=top_logits
+            )
+
+    def knows(self, turn: Turn) -> bool:
+        return turn.generation.sequence_id in self._held
+
+    def unread_tokens(self, turn: Turn) -> int:
+        return max(turn.end - self._held.get(turn.generation.sequence_id, 0), 0)
+
+    def draws_for(self, turn: Turn) -> bool:
+        """At temperature zero the two rules are one."""
+        return self._by_rejection and turn.generation.request.sampling.temperature > 0
+
+    async def place(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """Starts new sequences from the drafter's prefix cache. Returns the turns that it can
+        draft for. Here and below, the others fall back."""
+        if obstacle := self._obstacle():
+            fall_back(turns, obstacle)
+            return []
         turns = self._within_context(turns)
-        if not await self._place(turns):
-            return
-        request = draft_pb2.ProposeRequest()
-        if asked := self._write_items(request, turns, trace):
-            rows = sum(len(item.update.token_ids) + item.node_budget for item in request.items)
-            trace.propose_hop = await self._ask(request, turns, rows * seconds_per_row)
-            if response := trace.propose_hop.response:
-                self._rest_seconds = 0.0
-                self._take(asked, response)
+        new = [turn.generation for turn in turns if not self.knows(turn)]
+        if not new:
+            return turns
+        prefixes = {each.sequence_id: each.tokens[:-1] for each in new}
+        self._held |= dict.fromkeys(prefixes, 0)
+        lookups = [{"sequence_id": key, "token_ids": ids} for key, ids in prefixes.items()]
+        response = (await self._ask(draft_pb2.ProposeRequest(lookups=lookups), turns)).response
+        for outcome in response.lookups if response else ():
+            if (prefix := prefixes.get(outcome.sequence_id)) is not None:
+                self._held[outcome.sequence_id] = min(outcome.held, len(prefix))
+        return turns if response else []
+
+    async def catch_up(self, turns: Sequence[Turn], trace: RoundTrace) -> ProposeHop | None:
+        """Has the drafter read one pass's worth of the tokens that it lacks."""
+        request, spare_rows = draft_pb2.ProposeRequest(), self._limits.max_pass_rows
+        for turn in turns:
+            # A root is left for the item that asks for its tree.
+            if (rows := min(self.unread_tokens(turn) - turn.is_decoding, spare_rows)) > 0:
+                self._add_item(request, turn, rows, 0, trace)
+                spare_rows -= rows
+        return await self._exchange(request, turns, trace)
+
+    async def propose(
+        self, turns: Sequence[Turn], price: float, least_chance: float, trace: RoundTrace
+    ) -> ProposeHop | None:
+        """Gives each turn its tree. `price` is that of the drafter's time, in tokens a second."""
+        request = draft_pb2.ProposeRequest(tokens_per_second=price, least_chance=least_chance)
+        spare_rows = self._limits.max_pass_rows
+        for turn in turns:
+            unread = self.unread_tokens(turn)
+            rows = min(unread, 1 + turn.node_budget + spare_rows)
+            spare_rows -= max(0, rows - 1 - turn.node_budget)
+            if rows < unread:
+                fall_back([turn], Fallback.DRAFT_BEHIND)
+            self._add_item(request, turn, rows, turn.node_budget, trace)
+        hop = await self._exchange(request, turns, trace)
+        for turn, proposal in self._proposals(turns, hop):
+            if proposal.length == turn.end and not proposal.assumed_token_ids:
+                try:
+                    turn.tree = self._read_tree(turn, proposal)
+                except ValueError:
+                    fall_back([turn], Fallback.DRAFT_ERROR)
+        for turn in turns:
+            turn.draft_seconds += (
+                hop.response.timings.compute_seconds if hop and hop.response else 0
+            )
+        return hop
+
+    async def propose_ahead(
+        self, turns: Sequence[Turn], outcomes: int, budget: Budget, trace: RoundTrace
+    ) -> dict[int, Foreseen]:
+        """The next trees for the likeliest outcomes of the turns, which the target is running."""
+        # Its time is free until the target answers. A step must still promise something.
+        request = draft_pb2.ProposeRequest(least_chance=budget.least_chance)
+        for turn in turns:
+            item = self._add_item(request, turn, self.unread_tokens(turn), turn.node_budget, trace)
+            item.ahead.outcomes = outcomes
+            item.ahead.tree.CopyFrom(turn.tree.to_proto())
+        # Copies, since the turns themselves have their trees whatever happens here.
+        turns = [copy(turn) for turn in turns]
+        hop = await self._exchange(request, turns, trace)
+        foreseen: dict[int, Foreseen] = {turn.generation.sequence_id: {} for turn in turns}
+        for turn, proposal in self._proposals(turns, hop):
+            if proposal.length == turn.end + len(proposal.assumed_token_ids):
+                tree = partial(self._read_tree, turn, proposal)
+                foreseen[proposal.sequence_id][tuple(proposal.assumed_token_ids)] = tree
+        return foreseen
 
     def release(self, generations: Sequence[Generation]) -> None:
         known = [each.sequence_id for each in generations if each.sequence_id in self._held]
         for sequence_id in known:
             del self._held[sequence_id]
+            self._verified.pop(sequence_id, None)
         if known and self.stream:
             self._send(self.stream, draft_pb2.ProposeRequest(released_sequence_ids=known))
 
     def _within_context(self, turns: Sequence[Turn]) -> Sequence[Turn]:
         limit = self.info.max_model_len
         if past := [turn for turn in turns if 0 < limit < len(turn.generation.tokens)]:
-            _fall_back(past, Fallback.DRAFT_CONTEXT)
+            fall_back(past, Fallback.DRAFT_CONTEXT)
             self.release([turn.generation for turn in past])
             return [turn for turn in turns if len(turn.generation.tokens) <= limit]
         return turns
 
-    async def _place(self, turns: Sequence[Turn]) -> bool:
-        """Starts the sequences that are new to the drafter from its prefix cache."""
-        new = [turn.generation for turn in turns if turn.generation.sequence_id not in self._held]
-        if not new:
-            return True
-        prefixes = {each.sequence_id: each.tokens[:-1] for each in new}
-        self._held |= dict.fromkeys(prefixes, 0)
-        lookups = [{"sequence_id": key, "token_ids": ids} for key, ids in prefixes.items()]
-        response = (await self._ask(draft_pb2.ProposeRequest(lookups=lookups), turns, 0)).response
-        for outcome in response.lookups if response else ():
-            if (prefix := prefixes.get(outcome.sequence_id)) is not None:
-                self._held[outcome.sequence_id] = min(outcome.held, len(prefix))
-        return response is not None
+    def _obstacle(self) -> Fallback | None:
+        if self.stream is None:
+            return Fallback.DRAFT_DOWN
+        if (self._overdue and not self._overdue.done()) or time.monotonic() < self._rest_until:
+            return Fallback.DRAFT_LATE
+        return None
 
-    async def _ask(
-        self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn], work_seconds: float
-    ) -> Hop[draft_pb2.ProposeResponse]:
-        """Without an answer in time, the turns fall back."""
-        sent_ns, patience = time.time_ns(), self._timeout + work_seconds
+    def _add_item(
+        self,
+        request: draft_pb2.ProposeRequest,
+        turn: Turn,
+        rows: int,
+        nodes: int,
+        trace: RoundTrace,
+    ) -> draft_pb2.ProposeItem:
+        """With no rows, it sends the last token again, since an update is never empty."""
+        generation = turn.generation
+        end = min(self._held.get(generation.sequence_id, 0) + rows, turn.end)
+        self._held[generation.sequence_id] = end
+        item = request.items.add(node_budget=nodes)
+        generation.write_update(item.update, end - max(rows, 1), end)
+        item.update.traceparent = trace.propose_parent(turn, nodes)
+        if (
+            verified := self._verified.pop(generation.sequence_id, None)
+        ) and verified.length <= end:
+            item.verified.CopyFrom(verified)
+        if self._limits.simulated_acceptance:
+            item.chain = True
+        elif self.draws_for(turn):
+            item.draw, item.vocab_size = True, self._limits.vocab_size
+        return item
+
+    async def _exchange(
+        self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn], trace: RoundTrace
+    ) -> ProposeHop | None:
+        if not request.items:
+            return None
+        hop = trace.propose_hop = await self._ask(request, turns)
+        if hop.response:
+            self._rest_seconds = 0.0
+            asked = {turn.generation.sequence_id: turn for turn in turns}
+            for outcome in hop.response.outcomes:
+                turn = asked.get(outcome.sequence_id)
+                if turn and outcome.status != common_pb2.ITEM_STATUS_OK:
+                    self._held[outcome.sequence_id] = min(outcome.held, turn.end)
+                    fall_back([turn], _FALLBACK_BY_STATUS.get(outcome.status, Fallback.DRAFT_ERROR))
+        return hop
+
+    async def _ask(self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn]) -> ProposeHop:
+        """The drafter gets as long as the target would take for the same rows, plus the timeout."""
+        rows = sum(len(item.update.token_ids) + item.node_budget for item in request.items)
+        sent_ns, patience = time.time_ns(), self._timeout + rows * self._target.seconds_per_row
         assert self._stream
         reply = self._send(self._stream, request)
         await asyncio.wait([reply], timeout=patience)
@@ -116,72 +235,33 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
             self._overdue = reply
             self._rest_seconds = min(2 * (self._rest_seconds or patience), _MAX_REST_SECONDS)
             self._rest_until = time.monotonic() + self._rest_seconds
-            _fall_back(turns, Fallback.DRAFT_LATE)
+            fall_back(turns, Fallback.DRAFT_LATE)
             return Hop(None, sent_ns, time.time_ns())
         if not reply.result().response:
-            _fall_back(turns, Fallback.DRAFT_DOWN)
+            fall_back(turns, Fallback.DRAFT_DOWN)
         return reply.result()
 
     def _send(
         self, stream: BatchStream[draft_pb2.ProposeResponse], request: draft_pb2.ProposeRequest
-    ) -> asyncio.Future[Hop[draft_pb2.ProposeResponse]]:
+    ) -> asyncio.Future[ProposeHop]:
         reply = stream.send(request)
         reply.add_done_callback(self._note_load)
         return reply
 
-    def _note_load(self, reply: asyncio.Future[Hop[draft_pb2.ProposeResponse]]) -> None:
+    def _note_load(self, reply: asyncio.Future[ProposeHop]) -> None:
         response = reply.result().response
         self.load = response.load if response else common_pb2.WorkerLoad()
 
-    def _write_items(
-        self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn], trace: RoundTrace
-    ) -> dict[int, Turn]:
-        asked = {}
-        spare_rows = self._target.max_pass_rows  # A drafter catches up in chunks, too.
-        for turn in turns:
-            generation = turn.generation
-            held = self._held.get(generation.sequence_id, 0)
-            end = min(turn.end, held + 1 + turn.node_budget + spare_rows)
-            spare_rows -= max(0, end - held - 1 - turn.node_budget)
-            if end < turn.end or held >= end:
-                _fall_back([turn], Fallback.DRAFT_BEHIND)
-            if held < end:
-                self._held[generation.sequence_id] = end
-                item = request.items.add(node_budget=turn.node_budget)
-                generation.write_update(item.update, held, end)
-                item.update.traceparent = trace.propose_parent(turn)
-                if self._target.simulated_acceptance:
-                    item.chain = True
-                elif self._draws_for(turn):
-                    item.draw, item.vocab_size = True, self._target.vocab_size
-                asked[generation.sequence_id] = turn
-        return asked
+    def _proposals(
+        self, turns: Sequence[Turn], hop: ProposeHop | None
+    ) -> Iterator[tuple[Turn, draft_pb2.Proposal]]:
+        asked = {turn.generation.sequence_id: turn for turn in turns}
+        for proposal in hop.response.proposals if hop and hop.response else ():
+            if turn := asked.get(proposal.sequence_id):
+                yield turn, proposal
 
-    def _draws_for(self, turn: Turn) -> bool:
-        """At temperature zero the two rules are one."""
-        return self._by_rejection and turn.generation.request.sampling.temperature > 0
-
-    def _take(self, turns: dict[int, Turn], response: draft_pb2.ProposeResponse) -> None:
-        for each in turns.values():
-            each.draft_seconds = response.timings.compute_seconds
-        for outcome in response.outcomes:
-            turn = turns.get(outcome.sequence_id)
-            if turn and outcome.status != common_pb2.ITEM_STATUS_OK:
-                self._held[outcome.sequence_id] = min(outcome.held, turn.end)
-                _fall_back([turn], _FALLBACK_BY_STATUS.get(outcome.status, Fallback.DRAFT_ERROR))
-        for proposal in response.proposals:
-            turn = turns.get(proposal.sequence_id)
-            if turn and proposal.length == turn.end:
-                try:
-                    if not self._draws_for(turn):
-                        proposal.tree.ClearField("draws")  # They would change the text.
-                    tree = TokenTree.from_proto(proposal.tree).prefix(turn.node_budget)
-                    turn.tree = tree.within_vocabulary(self._target.vocab_size)
-                except ValueError:
-                    _fall_back([turn], Fallback.DRAFT_ERROR)
-
-
-def _fall_back(turns: Sequence[Turn], reason: Fallback) -> None:
-    for turn in turns:
-        if turn.node_budget:
-            turn.node_budget, turn.tree, turn.fallback = 0, TokenTree(), reason
+    def _read_tree(self, turn: Turn, proposal: draft_pb2.Proposal) -> TokenTree:
+        if not self.draws_for(turn):
+            proposal.tree.ClearField("draws")  # They would change the text.
+        tree = TokenTree.from_proto(proposal.tree).prefix(turn.node_budget)
+        return tree.within_vocabulary(self._limits.vocab_size)

@@ -19,6 +19,7 @@ class Fallback(StrEnum):
     GRAPH_CAPTURE_FAILED = "graph_capture_failed"
     GRAPH_BATCH_TOO_LARGE = "graph_batch_too_large"
     BATCH_FULL = "batch_full"
+    DOES_NOT_PAY = "does_not_pay"
     REQUEST_OFF = "request_off"
     DRAFT_DOWN = "draft_down"
     DRAFT_LATE = "draft_late"
@@ -29,7 +30,7 @@ class Fallback(StrEnum):
 
 
 class FallbackLog:
-    """Logs each reason once a minute at most. A full batch is ordinary, and is not a warning."""
+    """Logs each reason once a minute at most. The policy's own choices are no warning."""
 
     def __init__(self) -> None:
         self._quiet_until: dict[Fallback, float] = {}
@@ -38,5 +39,6 @@ class FallbackLog:
         for reason in set(filter(None, reasons)) - {Fallback.REQUEST_OFF}:
             if (now := time.monotonic()) >= self._quiet_until.get(reason, 0):
                 self._quiet_until[reason] = now + _LOG_INTERVAL_SECONDS
-                level = logging.INFO if reason is Fallback.BATCH_FULL else logging.WARNING
+                is_choice = reason in (Fallback.BATCH_FULL, Fallback.DOES_NOT_PAY)
+                level = logging.INFO if is_choice else logging.WARNING
                 logger.log(level, "falling back: %s", reason.value)

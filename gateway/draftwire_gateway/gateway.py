@@ -78,7 +78,7 @@ class Gateway:
 
         draft = None
         if options.draft_address:
-            draft = DraftLink(options.draft_address, target.model.info, options)
+            draft = DraftLink(options.draft_address, target, options)
             tasks.create_task(draft.maintain())
             if not await _settles_soon(draft):
                 logger.warning("decoding plainly until the drafter at %s answers", draft.address)

@@ -10,6 +10,7 @@ class GatewayOptions:
     target_address: str
     draft_address: str | None = None
     num_speculative_tokens: int | None = None  # None lets the policy choose.
+    overlap: bool = True  # Where the workers share no processor.
     accept: str = ACCEPT_RULES[0]
     max_num_seqs: int = 64
     max_waiting_requests: int = 1024

@@ -8,13 +8,12 @@ from contextlib import suppress
 from draftwire.tracing import Tracing
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_gateway.draft_link import DraftLink
+from draftwire_gateway.drafting import Drafting
 from draftwire_gateway.errors import TargetFailure, Unavailable
-from draftwire_gateway.fallback import Fallback, FallbackLog
 from draftwire_gateway.generation import Generation
 from draftwire_gateway.masking import Masker
 from draftwire_gateway.metrics import Metrics
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.policy import Policy
 from draftwire_gateway.scheduler import Scheduler, Turn
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
@@ -39,10 +38,10 @@ class Rounds:
         metrics: Metrics,
     ) -> None:
         self.scheduler = Scheduler(options.max_num_seqs, limits.max_pass_rows)
-        self._policy = Policy.for_target(limits, options.num_speculative_tokens)
-        self._fallback_log = FallbackLog()
         self._target = target
-        self._draft = None if options.num_speculative_tokens == 0 else draft
+        self._drafting = None
+        if draft and options.num_speculative_tokens != 0:
+            self._drafting = Drafting(options, limits, target, draft, tracing, metrics)
         self._target_timeout = options.target_timeout
         self._tracing = tracing
         self._metrics = metrics
@@ -92,8 +91,8 @@ class Rounds:
 
     async def _admit(self, stream: BatchStream[target_pb2.VerifyResponse]) -> None:
         scheduler = self.scheduler
-        if self._draft:  # Its cache will do for a conversation, which could otherwise fill it.
-            self._draft.release([each for each in scheduler.running if each.done])
+        if self._drafting:  # Its cache will do for a conversation, which could otherwise fill it.
+            self._drafting.release([each for each in scheduler.running if each.done])
         await self._release(scheduler.retire())
         scheduler.admit(self._target.load)
         while scheduler.is_short_of_kv and scheduler.parked:
@@ -106,56 +105,42 @@ class Rounds:
     async def _round(
         self, stream: BatchStream[target_pb2.VerifyResponse], turns: list[Turn]
     ) -> None:
-        trace = RoundTrace(self._tracing)
-        if self._draft:
-            drafting = self._give_budgets(turns)
-            await self._draft.propose(drafting, self._target.seconds_per_row, trace)
-            self._fallback_log.note(turn.fallback for turn in turns)
+        trace, drafting = RoundTrace(self._tracing), self._drafting
+        if drafting:
+            turns = await drafting.before_verify(turns, trace)
         patience = max(_MASK_SECONDS, _MASK_SHARE * self._target.pass_seconds)
         if not (turns := await self._masker.mask(turns, patience)):
             return
+        if drafting and drafting.overlaps:
+            verifying = self._verify(stream, turns, trace)
+            (hop, has_room), _ = await asyncio.gather(verifying, drafting.beside_verify(turns))
+        else:
+            hop, has_room = await self._verify(stream, turns, trace)
+        if drafting:
+            drafting.after_verify(turns, hop)
+        if not has_room:
+            await self._make_room()
+
+    async def _verify(
+        self, stream: BatchStream[target_pb2.VerifyResponse], turns: list[Turn], trace: RoundTrace
+    ) -> tuple[Hop[target_pb2.VerifyResponse], bool]:
+        """Also says whether the target had room for every turn."""
         hop = await self._target.verify(stream, turns, trace)
         self._record(trace, turns, hop)
-        if hop.response:
-            seconds = hop.response.timings.compute_seconds
-            results = zip(turns, hop.response.results, strict=True)
-            statuses = [_commit(turn, result, seconds) for turn, result in results]
-            if common_pb2.ITEM_STATUS_NO_ROOM in statuses:
-                await self._make_room()
+        if not hop.response:
+            return hop, True
+        seconds = hop.response.timings.compute_seconds
+        results = zip(turns, hop.response.results, strict=True)
+        statuses = [_commit(turn, result, seconds) for turn, result in results]
+        return hop, common_pb2.ITEM_STATUS_NO_ROOM not in statuses
 
     def _record(
         self, trace: RoundTrace, turns: list[Turn], hop: Hop[target_pb2.VerifyResponse]
     ) -> None:
-        self._metrics.count_hop("propose", trace.propose_hop)
         self._metrics.count_hop("verify", hop)
         self._metrics.count_pass(hop.response.results if hop.response else ())
         if trace.is_sampled:
             asyncio.get_running_loop().call_later(_SPAN_DELAY_SECONDS, trace.record, turns, hop)
-
-    def _give_budgets(self, turns: list[Turn]) -> list[Turn]:
-        """Returns the turns that the drafter should hear of."""
-        graphs = self._target.graphs.verify
-        decoding = [turn for turn in turns if turn.is_decoding]
-        # A prompt's last single row has no tree, but does take a place in the graph.
-        steps = sum(turn.is_single_step for turn in turns)
-        prompt_rows = sum(turn.end - turn.start for turn in turns) - steps
-        budget = self._policy.budget(steps, prompt_rows, graphs)
-        for turn in decoding:
-            # The bonus token comes free, so the last token is never drafted.
-            cap = turn.generation.request.max_draft_nodes
-            useful_nodes = min(turn.generation.tokens_left - 1, cap)
-            turn.node_budget = min(budget.nodes, useful_nodes)
-            turn.fallback = budget.fallback if budget.nodes < useful_nodes else None
-            if not cap:
-                turn.fallback = Fallback.REQUEST_OFF
-        # Prompts go to the drafter too, unless the batch will be too full to draft for them.
-        will_draft = self._policy.budget(len(turns), 0, graphs).nodes > 0
-        return [
-            turn
-            for turn in turns
-            if turn.node_budget or (will_draft and turn.precedes_drafting)
-            if not turn.generation.masking  # Its masks were late, so it has its tree already.
-        ]
 
     async def _make_room(self) -> None:
         if any(generation.done for generation in self.scheduler.running):
@@ -178,8 +163,8 @@ class Rounds:
 
     async def _release(self, generations: Sequence[Generation]) -> None:
         if generations:
-            if self._draft:
-                self._draft.release(generations)
+            if self._drafting:
+                self._drafting.release(generations)
             await self._target.release(generations)
 
     async def _wait_for_target(self) -> None:

@@ -17,7 +17,7 @@ _MAX_SCORED_ROWS = 256
 _NO_TREE = TokenTree()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Turn:
     """One request's part in one round. The scheduler makes it, and each stage fills in its own."""
 
@@ -26,8 +26,10 @@ class Turn:
     end: int
     yields_tokens: bool  # False for a prompt chunk that has more after it.
     node_budget: int = 0
+    proposed: TokenTree = _NO_TREE  # Before the policy pruned it.
     tree: TokenTree = _NO_TREE
     masks: Sequence[bytes] = ()
+    top_logits: int = 0  # To ask the target for, on the drafter's behalf.
     fallback: Fallback | None = None
     draft_seconds: float = 0.0
 
@@ -41,10 +43,21 @@ class Turn:
         return self.is_single_step and self.generation.emitted > 0
 
     @property
+    def useful_nodes(self) -> int:
+        """The bonus token comes free, so the last token is never drafted."""
+        return min(self.generation.tokens_left - 1, self.generation.request.max_draft_nodes)
+
+    @property
     def precedes_drafting(self) -> bool:
         """Whether it is part of a prompt whose answer has a token to draft."""
         wants_drafts = self.generation.request.max_draft_nodes and self.generation.tokens_left > 2
         return bool(wants_drafts) and not self.is_decoding
+
+
+def fall_back(turns: Sequence[Turn], reason: Fallback) -> None:
+    for turn in turns:
+        if turn.node_budget:
+            turn.node_budget, turn.tree, turn.fallback = 0, _NO_TREE, reason
 
 
 class Scheduler:

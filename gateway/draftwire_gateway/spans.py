@@ -26,8 +26,8 @@ class RoundTrace:
     def is_sampled(self) -> bool:
         return bool(self._span_ids)
 
-    def propose_parent(self, turn: Turn) -> str:
-        self._budgets[turn.generation.sequence_id] = turn.node_budget  # A fallback zeroes it.
+    def propose_parent(self, turn: Turn, node_budget: int) -> str:
+        self._budgets[turn.generation.sequence_id] = node_budget
         return self._traceparent("propose", turn)
 
     def verify_parent(self, turn: Turn) -> str:
@@ -46,6 +46,17 @@ class RoundTrace:
             if ("verify", turn.generation.sequence_id) in self._span_ids:
                 result = results[index] if results else target_pb2.VerifyResult()
                 self._record_turn(turn, result, verify_hop, len(turns))
+
+    def record_apart(self, turns: Sequence[Turn]) -> None:
+        """For a Propose that is no step of a round: one that catches up, or overlaps a verify."""
+        for turn in turns:
+            sequence_id, hop = turn.generation.sequence_id, self.propose_hop
+            if hop and (span_id := self._span_ids.get(("propose", sequence_id))):
+                request = set_span_in_context(turn.generation.span)
+                details = {"draftwire.node_budget": self._budgets[sequence_id], **_times(hop)}
+                self._tracing.record(
+                    "propose", request, hop.sent_ns, hop.ended_ns, details, span_id=span_id
+                )
 
     def _record_turn(
         self,

@@ -23,11 +23,15 @@ class Hop(Generic[ResponseT]):
     sent_ns: int
     ended_ns: int
 
+    @property
+    def seconds(self) -> float:
+        return (self.ended_ns - self.sent_ns) / 1e9
+
     def seconds_by_part(self) -> tuple[float, float, float]:
         """In the worker's queue, in its step, and on the wire."""
         assert self.response
         queue, compute = self.response.timings.queue_seconds, self.response.timings.compute_seconds
-        return queue, compute, max((self.ended_ns - self.sent_ns) / 1e9 - queue - compute, 0)
+        return queue, compute, max(self.seconds - queue - compute, 0)
 
 
 class BatchStream(Generic[ResponseT]):

@@ -26,6 +26,7 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         self.graphs = target_pb2.Graphs()
         self.seconds_per_row = 0.0  # In the latest pass.
         self.pass_seconds = 0.0
+        self.processors: frozenset[str] = frozenset()
 
     async def _connect(self) -> BatchStream[target_pb2.VerifyResponse]:
         info = await self._stub.Info(target_pb2.TargetServiceInfoRequest(), wait_for_ready=True)
@@ -41,7 +42,7 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         # The context can depend on free memory. The target refuses what no longer fits.
         self.model.info.max_model_len = info.max_model_len
         self.load, self.seconds_per_row = info.load, info.step_seconds
-        self.graphs = info.graphs
+        self.graphs, self.processors = info.graphs, frozenset(info.processors)
         return BatchStream(self._stub.Verify)
 
     async def verify(
@@ -97,6 +98,8 @@ def _write_item(item: target_pb2.VerifyItem, turn: Turn, traceparent: str) -> No
         item.tree.CopyFrom(turn.tree.to_proto())
     elif turn.yields_tokens:
         item.tree.SetInParent()
+    if turn.top_logits:
+        item.top_logits = turn.top_logits
     if turn.masks:
         item.masks.extend(turn.masks)
     if request.logprobs is not None:

@@ -9,9 +9,11 @@ from draftwire.tracing import Tracing
 from draftwire.v1 import target_pb2, target_pb2_grpc
 from draftwire.worker import WorkerHost
 from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.device import processor_names
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
+from draftwire_engine.warm_up import time_step
 from draftwire_target.simulation import SimulatedAcceptance
 from draftwire_target.worker import TargetWorker
 
@@ -55,7 +57,8 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
             max_model_len=engine.max_model_len,
             max_pass_rows=worker.max_pass_rows,
             cheap_rows=engine.ops.cheap_rows,
-            step_seconds=worker.verifier.time_plain_step(),
+            step_seconds=time_step(engine, worker.verifier.verify),
+            processors=processor_names(engine.device),
             protocol_version=1,
             kernels=engine.ops.name,
         )

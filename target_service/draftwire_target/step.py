@@ -1,6 +1,5 @@
 """The verify step: one pass over every tree and prompt chunk, then sampling and acceptance."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -9,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree, nodes_in
 from draftwire.v1 import target_pb2
 from draftwire_engine.batch import Batch, Segment, build_batch
@@ -85,12 +83,6 @@ class Verifier:
         for step, shape in self.graphs.shapes():
             (status.plain if step is Step.PLAIN else status.verify).append(shape)
         return status
-
-    def time_plain_step(self) -> float:
-        with self._engine.pool.borrowed(1) as pages:
-            started = time.perf_counter()
-            self.verify([Segment(pages, 0, [0], TokenTree(), SamplingOptions())])
-            return time.perf_counter() - started
 
     def _bucket(self, segments: Sequence[Segment]) -> Bucket[Step] | None:
         """A verify graph can also run a plain step."""

@@ -5,7 +5,7 @@ import pytest
 from draftwire.ledger import SequenceKey, Update
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import nodes_in
-from draftwire_draft import growth
+from draftwire_draft.chances import chances_from
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_engine.batch import build_batch
@@ -77,7 +77,7 @@ def test_each_node_has_the_chance_that_a_fresh_pass_gives_it(
             path = [tree.token_ids[node - 1] for node in nodes_in(masks[parent])[1:]]
             batch = build_batch([segment(engine, 0, 0, prompt + path, sampling=sampling)], CPU)
             ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, 8)
-            share = growth.chances_from(scores)[0, ids[0].tolist().index(token)]
+            share = chances_from(scores)[0, ids[0].tolist().index(token)]
             assert chance == pytest.approx(chances[parent] * float(share), rel=1e-4)
 
 

@@ -58,14 +58,6 @@ static struct matrix random_matrix(enum dtype dtype) {
     return matrix;
 }
 
-static void multiply(const struct kernels *isa, float *out, const float *x, int rows,
-                     const struct matrix *matrix) {
-    if (matrix->dtype == INT8)
-        require(isa->linear_quantized(out, x, rows, matrix), "memory");
-    else
-        isa->linear(out, x, rows, matrix);
-}
-
 /* Rows `first` to `first + count` of one prompt, whose earlier rows are in the cache. */
 static void attend(const struct kernels *isa, float *out, const float *qkv, const float *rotary,
                    const struct layer_cache *cache, int64_t first, int64_t count) {
@@ -85,10 +77,10 @@ int main(void) {
 
     for (enum dtype dtype = BF16; dtype <= INT8; dtype++) {
         struct matrix matrix = random_matrix(dtype);
-        for (int i = 0; i < 2; i++) multiply(both[i], results[i], x, ROWS, &matrix);
+        for (int i = 0; i < 2; i++) require(both[i]->linear(results[i], x, ROWS, &matrix), "memory");
         require_near(results, ROWS * COLUMNS, 1e-4f, "linear");
         for (int rows = 1; rows < 14; rows++) {
-            multiply(&neon_kernels, alone, x + 3 * DEPTH, rows, &matrix);
+            require(neon_kernels.linear(alone, x + 3 * DEPTH, rows, &matrix), "memory");
             require(!memcmp(alone, results[0] + 3 * COLUMNS, rows * COLUMNS * 4), "a row of linear");
         }
     }

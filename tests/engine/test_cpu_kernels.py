@@ -32,7 +32,9 @@ def test_linear_and_embed(ops, dtype, outputs, inputs):
     packed, whole = ops.pack(weights), reference.pack(weights)
     x = torch.randn(29, inputs)
     together = ops.linear(x, packed)
-    assert_close(together, reference.linear(x, whole), atol=2e-4, rtol=1e-5)
+    takes_pairs = ops.name == "cpu-avx512-bf16" and dtype is torch.bfloat16 and inputs % 2 == 0
+    seen = x.bfloat16().float() if takes_pairs else x
+    assert_close(together, reference.linear(seen, whole), atol=2e-4, rtol=1e-5)
     for rows in range(14):
         assert torch.equal(ops.linear(x[3 : 3 + rows], packed), together[3 : 3 + rows])
     token_ids = torch.arange(sum(outputs))
@@ -48,7 +50,10 @@ def test_int8_weights_are_within_half_a_step(kernels):
     x = torch.randn(29, 300)
     x[0, :64], x[1, 7] = 0, 30
     together = ops.linear(x, packed)
-    assert_close(together, x @ held.T, atol=1e-2, rtol=1e-4)  # Activations take 16 bits.
+    levels = 127 if kernels in ("avx512-vnni", "avx512-bf16") else 32767
+    steps = [block.abs().amax(1, keepdim=True) / levels + 1e-30 for block in x.split(64, dim=1)]
+    rounded = [(b / s).round() * s for b, s in zip(x.split(64, dim=1), steps, strict=True)]
+    assert_close(together, torch.cat(rounded, dim=1) @ held.T, atol=3e-3, rtol=1e-4)
     for rows in range(14):
         assert torch.equal(ops.linear(x[3 : 3 + rows], packed), together[3 : 3 + rows])
 

@@ -118,6 +118,8 @@ class Services:
     def gateway(self, target, draft=None, *, tracing=None, **options):
         """Returns a client of a new gateway, with the gateway's `address` and HTTP `url`."""
         options.setdefault("draft_timeout", 30)  # A busy machine must not look like a late drafter.
+        if not target_info(target.address).simulated_acceptance:
+            options.setdefault("num_speculative_tokens", 5)  # Nor may it change the trees.
         settings = GatewayOptions(
             target_address=target.address, draft_address=draft and draft.address, **options
         )

@@ -2,11 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from draftwire.ledger import SequenceKey, Update
 from draftwire.tree import TokenTree
-from draftwire.v1 import common_pb2
+from draftwire.v1 import common_pb2, draft_pb2
+
+
+class Price(NamedTuple):
+    """What the gateway's policy will pay for. ProposeRequest explains the fields."""
+
+    tokens_per_second: float = 0.0
+    least_chance: float = 0.0
+
+
+UNPRICED = Price()
+
+
+class Verified(NamedTuple):
+    """An earlier round's tree, and the target's opinion at its root and at each node."""
+
+    length: int
+    tree: TokenTree
+    top_logits: Sequence[common_pb2.TopLogits]
+
+
+class Ahead(NamedTuple):
+    """A tree that the target is verifying, and for how many of its outcomes to draft."""
+
+    tree: TokenTree
+    outcomes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,12 +42,20 @@ class DraftJob:
     # For rejection sampling, when not zero: draw from this many tokens, with noise of our own.
     # A drafter whose guesses do not depend on the noise can ignore it.
     draw_from: int = 0
+    price: Price = UNPRICED
+    verified: Verified | None = None
+    ahead: Ahead | None = None
+
+
+# A tree for each run of tokens that may follow the update's.
+Trees = dict[tuple[int, ...], TokenTree]
 
 
 class Drafter(Protocol):
-    name: str
-    tokenizer_fingerprint: str  # Empty when any tokenizer will do.
     max_model_len: int | None
+
+    def describe(self) -> draft_pb2.DraftServiceInfoResponse:
+        """The fields that are particular to it. The service fills in the rest."""
 
     def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
         """Starts a sequence from as many of its tokens as cost no pass. Returns that number."""
@@ -38,4 +71,8 @@ class Drafter(Protocol):
     def load(self) -> common_pb2.WorkerLoad:
         """Its KV, if it has any."""
 
-    def graphs(self) -> list[common_pb2.GraphShape]: ...
+
+@runtime_checkable
+class DraftsAhead(Protocol):
+    def propose_ahead(self, jobs: Sequence[DraftJob]) -> list[Trees]:
+        """Like `propose`, for the jobs that have `ahead`."""

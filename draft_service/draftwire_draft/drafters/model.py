@@ -2,30 +2,44 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 from draftwire.ledger import SequenceKey
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
-from draftwire.v1 import common_pb2
-from draftwire_draft.drafters.interface import DraftJob
+from draftwire.v1 import common_pb2, draft_pb2
+from draftwire_draft.chances import likely_children
+from draftwire_draft.drafters.interface import DraftJob, Trees
 from draftwire_draft.drawing import Spine, draw_trees
 from draftwire_draft.growth import MAX_PASSES, Growth, grow_trees, read_trees
 from draftwire_draft.lookup import History
-from draftwire_draft.search import Search, search_trees
+from draftwire_draft.outcomes import likeliest_outcomes
+from draftwire_draft.search import Search, Searcher
 from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.device import synchronize
+from draftwire_engine.device import processor_names, synchronize
 from draftwire_engine.engine import Engine
 from draftwire_engine.graphs import Bucket, Graphs
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer
-from draftwire_engine.warm_up import warm_up
+from draftwire_engine.warm_up import time_step, warm_up
 
 Shape = Growth | Search | Spine
 
 _GRAPH_SEQUENCES = (1, 2, 4, 8, 16, 32, 64)
+_ONE_STEP = Growth.chain(1)
+
+
+class _Root(NamedTuple):
+    """Where a tree grows: at the end of a sequence, or of a guess at how the sequence goes on."""
+
+    job: DraftJob
+    pages: list[int]
+    history: History
 
 
 class ModelDrafter:
@@ -33,38 +47,63 @@ class ModelDrafter:
 
     def __init__(self, name: str, options: EngineOptions) -> None:
         checkpoint = Checkpoint(name)
-        self._engine = Engine(checkpoint, replace(options, is_draft=True))
-        self.name = name
-        self.tokenizer_fingerprint = fingerprint(load_tokenizer(checkpoint))
-        self.max_model_len: int | None = self._engine.max_model_len
-        # Asking whether to go on would make a GPU wait at every level.
-        self._searches = self._engine.device.type == "cpu" and not self._engine.capture
+        self._engine = engine = Engine(checkpoint, replace(options, is_draft=True))
+        self._name, self._fingerprint = name, fingerprint(load_tokenizer(checkpoint))
+        self.max_model_len: int | None = engine.max_model_len
         self._histories: defaultdict[SequenceKey, History] = defaultdict(History)
-        warm_up(self._engine, partial(grow_trees, self._engine, Growth.chain(1)))
+        warm_up(engine, partial(grow_trees, engine, _ONE_STEP))
         buckets = _buckets(options.max_cudagraph_capture_size)
-        self._graphs = Graphs(self._engine, buckets, partial(grow_trees, self._engine))
+        self._graphs = Graphs(engine, buckets, partial(grow_trees, engine))
+        self._step_seconds = time_step(engine, partial(self._grow_fixed, _ONE_STEP))
+        self._searcher = Searcher(engine, self._step_seconds)
+        # Asking whether to go on would make a GPU wait at every level.
+        self._searches = engine.device.type == "cpu" and not engine.capture
+
+    def describe(self) -> draft_pb2.DraftServiceInfoResponse:
+        return draft_pb2.DraftServiceInfoResponse(
+            drafter=self._name,
+            tokenizer_fingerprint=self._fingerprint,
+            graphs=[shape for _, shape in self._graphs.shapes()],
+            step_seconds=self._step_seconds,
+            processors=processor_names(self._engine.device),
+        )
 
     def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
         held = self._engine.pool.restore(key, token_ids)
-        self._remember(key, 0, token_ids[:held])
+        self._histories[key].update(0, token_ids[:held])
         return held
 
     def reserve(self, job: DraftJob) -> bool:
         self._engine.pool.rewind(job.update.key, job.update.start)
-        scratch = self._growth(job).cache_entries
+        scratch = len(job.ahead.tree) if job.ahead else self._shape(job).cache_entries
         return self._engine.pool.reserve(job.update.key, job.update.end + scratch)
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
-        for job in jobs:
-            self._remember(job.update.key, job.update.start, job.update.token_ids)
+        roots = [self._root(job) for job in jobs]
         try:
-            trees = self._propose(jobs)
+            if advancing := [
+                self._segment(root, None) for root in roots if not root.job.node_budget
+            ]:
+                self._engine.logits(build_batch(advancing, self._engine.device))
+            trees = self._grow(roots)
         finally:
             # Finds a lost device, and keeps a pass that returns nothing within its own round.
             synchronize(self._engine.device)
-        for job in jobs:
-            self._engine.pool.commit(job.update.key, job.update.token_ids)
-        return [trees.get(job.update.key, TokenTree()).prefix(job.node_budget) for job in jobs]
+        self._commit(jobs)
+        return trees
+
+    def propose_ahead(self, jobs: Sequence[DraftJob]) -> list[Trees]:
+        roots = [self._root(job) for job in jobs]
+        with ExitStack() as stack:
+            stack.callback(synchronize, self._engine.device)
+            outcomes = self._foresee(roots)
+            self._commit(jobs)
+            branches = [
+                {path: branch for path in paths if (branch := self._branch(root, path, stack))}
+                for root, paths in zip(roots, outcomes, strict=True)
+            ]
+            trees = iter(self._grow([branch for each in branches for branch in each.values()]))
+        return [{path: next(trees) for path in each} for each in branches]
 
     def release(self, key: SequenceKey) -> None:
         self._engine.pool.release(key)
@@ -73,66 +112,91 @@ class ModelDrafter:
     def load(self) -> common_pb2.WorkerLoad:
         return self._engine.pool.load()
 
-    def graphs(self) -> list[common_pb2.GraphShape]:
-        return [shape for _, shape in self._graphs.shapes()]
+    def _root(self, job: DraftJob) -> _Root:
+        history = self._histories[job.update.key]
+        history.update(job.update.start, job.update.token_ids)
+        return _Root(job, self._engine.pool.pages_of(job.update.key), history)
 
-    def _remember(self, key: SequenceKey, start: int, token_ids: list[int]) -> None:
-        if self._searches:
-            self._histories[key].update(start, token_ids)
-
-    def _propose(self, jobs: Sequence[DraftJob]) -> dict[SequenceKey, TokenTree]:
-        if advancing := [self._segment(job) for job in jobs if not job.node_budget]:
-            self._engine.logits(build_batch(advancing, self._engine.device))
-        # Nearly always one group: budgets differ only where a request is about to end.
-        groups: dict[Shape, list[DraftJob]] = {}
+    def _commit(self, jobs: Sequence[DraftJob]) -> None:
         for job in jobs:
-            if job.node_budget:
-                groups.setdefault(self._growth(job), []).append(job)
-        return {
-            job.update.key: tree
-            for growth, group in groups.items()
-            for job, tree in zip(group, self._grow(growth, group), strict=True)
-        }
+            self._engine.pool.commit(job.update.key, job.update.token_ids)
 
-    def _grow(self, growth: Shape, jobs: list[DraftJob]) -> list[TokenTree]:
-        segments = [self._segment(job) for job in jobs]
-        if isinstance(growth, Search):
-            histories = [self._histories[job.update.key] for job in jobs]
-            return search_trees(self._engine, growth, segments, histories, self._adjuster(jobs))
+    def _foresee(self, roots: Sequence[_Root]) -> list[list[tuple[int, ...]]]:
+        """One pass over the trees that the target has, with its noise, stands in for its own."""
+        vocab_size = self._engine.config.vocab_size
+        aheads = [root.job.ahead for root in roots if root.job.ahead]
+        trees = [ahead.tree.within_vocabulary(vocab_size) for ahead in aheads]
+        segments = [self._segment(*each) for each in zip(roots, trees, strict=True)]
+        children = iter(likely_children(self._engine, segments, self._adjuster(roots)))
+        return [
+            likeliest_outcomes(tree, list(islice(children, 1 + len(tree))), ahead.outcomes)
+            for tree, ahead in zip(trees, aheads, strict=True)
+        ]
+
+    def _branch(self, root: _Root, path: tuple[int, ...], stack: ExitStack) -> _Root | None:
+        """None if there is no room. Its pages last as long as `stack`."""
+        update = replace(root.job.update, start=root.job.update.end, token_ids=list(path))
+        if update.end > self._engine.max_model_len:
+            return None
+        job = replace(root.job, update=update, ahead=None)
+        tokens = update.end + self._shape(job).cache_entries
+        pages = stack.enter_context(self._engine.pool.branch(update.key, tokens))
+        return _Root(job, pages, root.history.continued(path)) if pages else None
+
+    def _grow(self, roots: Sequence[_Root]) -> list[TokenTree]:
+        # Nearly always one group: budgets differ only where a request is about to end.
+        groups: dict[Shape, list[int]] = {}
+        for index, root in enumerate(roots):
+            if root.job.node_budget:
+                groups.setdefault(self._shape(root.job), []).append(index)
+        trees = [TokenTree()] * len(roots)
+        for shape, group in groups.items():
+            grown = self._grow_alike(shape, [roots[index] for index in group])
+            for index, tree in zip(group, grown, strict=True):
+                trees[index] = tree.prefix(roots[index].job.node_budget)
+        return trees
+
+    def _grow_alike(self, shape: Shape, roots: Sequence[_Root]) -> list[TokenTree]:
+        engine, segments = self._engine, [self._segment(root, TokenTree()) for root in roots]
+        if isinstance(shape, Search):
+            histories = [root.history for root in roots]
+            return self._searcher.search(shape, segments, histories, self._adjuster(roots))
+        if isinstance(shape, Spine):
+            batch = build_batch(segments, engine.device)
+            return draw_trees(engine, shape, batch, self._adjuster(roots))
+        return self._grow_fixed(shape, segments, roots)
+
+    def _grow_fixed(
+        self, growth: Growth, segments: Sequence[Segment], roots: Sequence[_Root] = ()
+    ) -> list[TokenTree]:
         # A graph guesses without penalties, which costs less than giving up the graph would.
-        if isinstance(growth, Growth) and (bucket := self._graphs.fitting(growth, segments)):
+        if bucket := self._graphs.fitting(growth, segments):
             return read_trees(self._graphs.replay(bucket, segments)[: len(segments)])
-        roots = build_batch(segments, self._engine.device)
-        if isinstance(growth, Spine):
-            return draw_trees(self._engine, growth, roots, self._adjuster(jobs))
-        return read_trees(grow_trees(self._engine, growth, roots, self._adjuster(jobs)))
+        batch = build_batch(segments, self._engine.device)
+        return read_trees(grow_trees(self._engine, growth, batch, self._adjuster(roots)))
 
-    def _adjuster(self, jobs: list[DraftJob]) -> Adjuster | None:
-        engine, updates = self._engine, [job.update for job in jobs]
+    def _adjuster(self, roots: Sequence[_Root]) -> Adjuster | None:
+        engine, updates = self._engine, [root.job.update for root in roots]
         adjustments = [update.sampling.adjustment for update in updates]
         if not any(adjustments):
             return None
         histories = [engine.pool.history(each.key, each.token_ids) for each in updates]
         return Adjuster(adjustments, histories, engine.config.vocab_size, engine.device)
 
-    def _growth(self, job: DraftJob) -> Shape:
+    def _shape(self, job: DraftJob) -> Shape:
         if job.draw_from:
             return Spine.of(job.node_budget, job.draw_from)
         if job.chain:
             return Growth.chain(job.node_budget)
-        return Search(job.node_budget) if self._searches else Growth.fixed(job.node_budget)
+        if self._searches:
+            return Search(job.node_budget, job.price)
+        return Growth.fixed(job.node_budget)
 
-    def _segment(self, job: DraftJob) -> Segment:
-        update, vocab_size = job.update, self._engine.config.vocab_size
+    def _segment(self, root: _Root, tree: TokenTree | None) -> Segment:
+        update, vocab_size = root.job.update, self._engine.config.vocab_size
         # The target's padding may be wider than ours. Any stand-in costs only a guess.
         token_ids = [token if token < vocab_size else 0 for token in update.token_ids]
-        return Segment(
-            self._engine.pool.pages_of(update.key),
-            update.start,
-            token_ids,
-            TokenTree() if job.node_budget else None,
-            update.sampling,
-        )
+        return Segment(root.pages, update.start, token_ids, tree, update.sampling)
 
 
 def _buckets(most_rows: int) -> list[Bucket[Growth]]:

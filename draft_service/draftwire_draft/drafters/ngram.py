@@ -1,33 +1,30 @@
-"""Drafts by lookup: what followed the sequence's last few tokens when they last appeared in it."""
+"""Drafts without a model, from the sequence's own text and the target's earlier logits."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
 from draftwire.ledger import SequenceKey
 from draftwire.tree import TokenTree
-from draftwire.v1 import common_pb2
-from draftwire_draft.drafters.interface import DraftJob
+from draftwire.v1 import common_pb2, draft_pb2
+from draftwire_draft.drafters.interface import DraftJob, Verified
 from draftwire_draft.lookup import History
-
-
-def _continuation(history: History, budget: int) -> TokenTree:
-    if (match := history.match()) is None:
-        return TokenTree()
-    # A match of n tokens is taken to go on with chance n / (n + 2).
-    chances, chance = [], 1.0
-    for length in range(match.length, match.length + budget):
-        chance *= length / (length + 2)
-        chances.append(chance)
-    return TokenTree.chain(history.copy_from(match.follower, budget), chances)
+from draftwire_draft.recycling import CONTEXT_TOKENS, TOP_LOGITS, Opinions
 
 
 class NgramDrafter:
     name = "ngram"
-    tokenizer_fingerprint = ""
 
-    def __init__(self, max_model_len: int | None = None) -> None:
+    def __init__(self, max_model_len: int | None = None, *, shares_opinions: bool = False) -> None:
         self.max_model_len = max_model_len
         self._histories: defaultdict[SequenceKey, History] = defaultdict(History)
+        common = Opinions()
+        self._opinions: defaultdict[SequenceKey, Opinions] = defaultdict(
+            (lambda: common) if shares_opinions else Opinions
+        )
+
+    def describe(self) -> draft_pb2.DraftServiceInfoResponse:
+        return draft_pb2.DraftServiceInfoResponse(drafter=self.name, top_logits=TOP_LOGITS)
 
     def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
         self._histories[key].update(0, token_ids)
@@ -39,16 +36,51 @@ class NgramDrafter:
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
         trees = []
         for job in jobs:
-            history = self._histories[job.update.key]
+            history, opinions = self._histories[job.update.key], self._opinions[job.update.key]
             history.update(job.update.start, job.update.token_ids)
-            trees.append(_continuation(history, job.node_budget))
+            if job.verified:
+                _learn(opinions, history, job.verified)
+            trees.append(_grow(job, history, opinions))
         return trees
 
     def release(self, key: SequenceKey) -> None:
         self._histories.pop(key, None)
+        self._opinions.pop(key, None)
 
     def load(self) -> common_pb2.WorkerLoad:
         return common_pb2.WorkerLoad()
 
-    def graphs(self) -> list[common_pb2.GraphShape]:
-        return []
+
+def _learn(opinions: Opinions, history: History, verified: Verified) -> None:
+    contexts = [history.last(CONTEXT_TOKENS, verified.length)]
+    for token, parent in zip(verified.tree.token_ids, verified.tree.parents, strict=True):
+        contexts.append((*contexts[parent], token)[-CONTEXT_TOKENS:])
+    # The likelier a node, the more its context is like real text, so it has the last word.
+    for context, top in reversed(list(zip(contexts, verified.top_logits, strict=False))):
+        opinions.note(context, top)
+
+
+def _grow(job: DraftJob, history: History, opinions: Opinions) -> TokenTree:
+    """Best first."""
+    token_ids: list[int] = []
+    parents: list[int] = []
+    chances: list[float] = []
+    frontier: list[tuple[float, int, tuple[int, ...]]] = []  # Minus the chance, parent, path.
+    chance, ending = 1.0, history.last(CONTEXT_TOKENS)
+    path: tuple[int, ...] = ()
+    while len(token_ids) < job.node_budget:
+        shares = history.followers(path)
+        opinions.add_followers(shares, ending + path)
+        if job.chain:
+            frontier.clear()
+        for token, share in shares.items():
+            if chance * share > job.price.least_chance:
+                heapq.heappush(frontier, (-chance * share, len(token_ids), (*path, token)))
+        if not frontier:
+            break
+        chance, parent, path = heapq.heappop(frontier)
+        chance = -chance
+        token_ids.append(path[-1])
+        parents.append(parent)
+        chances.append(chance)
+    return TokenTree(tuple(token_ids), tuple(parents), tuple(chances))

@@ -15,15 +15,14 @@ from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
-from draftwire_engine.kernels.cpu.quantize import BLOCK, quantize, quantized_bytes
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache
 
 # Raise this with any change to csrc/ that can move a result by a bit.
-_KERNEL_VERSION = 1
+_KERNEL_VERSION = 2
 _MAX_HEAD_DIM = 512
 # At a time, so that their floats stay in the CPU's cache. A multiple of every panel.
-_QUANTIZED_ROWS = 256
+_PACKED_ROWS = 256
 _DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
 # AVX-512's tile has 12 rows, but many CPUs run it at half width, and more rows find few tokens.
 _MAX_CHEAP_ROWS = 8
@@ -58,7 +57,8 @@ class CpuOps(ReferenceOps):
         _share_torch_threads()
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
-        return quantized_bytes(1, BLOCK) / BLOCK if self._int8_weights else dtype.itemsize
+        inputs = 1024
+        return self._packed_bytes(self._panel_columns, inputs, dtype) / self._panel_columns / inputs
 
     def kv_bytes_per_token(self, config: ModelConfig) -> int:
         return config.layers * config.kv_heads * (config.head_dim + self._pad(config.head_dim)) * 2
@@ -79,34 +79,22 @@ class CpuOps(ReferenceOps):
         if any(len(weight) % self._panel_columns for weight in weights[:-1]):
             weights = [torch.cat(list(weights))]  # A panel would straddle two of them.
         outputs, inputs = sum(map(len, weights)), weights[0].shape[1]
-        if self._int8_weights:
-            dtype, storage = torch.int8, self._pack_int8(weights, self._pad(outputs), inputs)
-        else:
-            dtype, storage = (
-                weights[0].dtype,
-                self._pack_floats(weights, self._pad(outputs), inputs),
-            )
-        struct = (storage.data_ptr(), outputs, inputs, _DTYPE_CODES[dtype])
+        dtype = weights[0].dtype
+        storage = self._arena.take(self._packed_bytes(outputs, inputs, dtype))
+        address, code = storage.data_ptr(), self._code_of(dtype)
+        for piece in (piece for weight in weights for piece in torch.split(weight, _PACKED_ROWS)):
+            source = (piece.float() if self._int8_weights else piece).contiguous()
+            _native.pack(self._isa, (address, len(source), inputs, code), source.data_ptr())
+            address += self._packed_bytes(len(source), inputs, dtype)
+        struct = (storage.data_ptr(), outputs, inputs, code)
         return PackedMatrix(storage, outputs, self._pad(outputs), inputs, struct)
 
-    def _pack_floats(self, weights: Sequence[Tensor], outputs: int, inputs: int) -> Tensor:
-        storage = self._arena.take(outputs * inputs * weights[0].dtype.itemsize)
-        address = storage.data_ptr()
-        for weight in weights:
-            source = weight.contiguous()
-            struct = (address, len(source), inputs, _DTYPE_CODES[source.dtype])
-            _native.pack(self._isa, struct, source.data_ptr())
-            address += source.nbytes
-        return storage
+    def _code_of(self, dtype: torch.dtype) -> int:
+        return _DTYPE_CODES[torch.int8 if self._int8_weights else dtype]
 
-    def _pack_int8(self, weights: Sequence[Tensor], outputs: int, inputs: int) -> Tensor:
-        storage, used = self._arena.take(quantized_bytes(outputs, inputs)), 0
-        for weight in weights:
-            for first in range(0, len(weight), _QUANTIZED_ROWS):
-                piece = quantize(weight[first : first + _QUANTIZED_ROWS], self._panel_columns)
-                storage[used : used + len(piece)] = piece
-                used += len(piece)
-        return storage
+    def _packed_bytes(self, outputs: int, inputs: int, dtype: torch.dtype) -> int:
+        panel_bytes = _native.panel_bytes(self._isa, (0, outputs, inputs, self._code_of(dtype)))
+        return self._pad(outputs) // self._panel_columns * panel_bytes
 
     def embed(self, table: PackedMatrix, token_ids: Tensor) -> Tensor:
         rows = token_ids.shape[0]

@@ -10,6 +10,8 @@
 
 #include "tile.h"
 
+#define HEAD_STRIDE (MAX_HEAD_DIM + ROW_GAP)
+
 struct attention_job {
     float *out;
     const float *queries; /* [rows][query_heads][head_dim], as is `out` */
@@ -53,12 +55,12 @@ INLINE const char *entry_value(struct head_pages at, int64_t entry) {
 }
 
 /* scores[query][entry] for every entry below `end`, rounded up to a panel. */
-TARGET static void score(float *scores, int64_t stride, const float *queries, int count,
+TARGET static void score(int count, float *scores, int64_t stride, const float *queries,
                          struct head_pages at, int64_t end) {
     struct tile tile = {
         .out_stride = stride,
         .x = queries,
-        .x_stride = MAX_HEAD_DIM,
+        .x_stride = HEAD_STRIDE,
         .panel_stride = PAGE_TOKENS * 2,
         .depth = at.cache->head_dim,
         .prefetch_stride = PANEL * 2,
@@ -82,8 +84,7 @@ TARGET static float weigh(float *scores, struct view view) {
 
     floats peaks = load(scores), sums = {0};
     for (int64_t i = LANES; i < length; i += LANES) peaks = larger(peaks, load(scores + i));
-    float peak = peaks[0];
-    for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    float peak = largest_lane(peaks);
     for (int64_t i = 0; i < length; i += LANES) {
         floats weights = exp_nonpositive(load(scores + i) - peak);
         store(scores + i, weights);
@@ -93,10 +94,10 @@ TARGET static float weigh(float *scores, struct view view) {
 }
 
 /* Adds weights[query][i] times the value of entry `first + i`, for each entry below `end`. */
-TARGET static void add_values(float *sums, const float *weights, int64_t stride, int count,
+TARGET static void add_values(int count, float *sums, const float *weights, int64_t stride,
                               struct head_pages at, int64_t first, int64_t end) {
     struct tile tile = {
-        .out_stride = MAX_HEAD_DIM,
+        .out_stride = HEAD_STRIDE,
         .resume = true,
         .x = weights,
         .x_stride = stride,
@@ -120,10 +121,10 @@ TARGET static void add_values(float *sums, const float *weights, int64_t stride,
 TARGET static void add_own_values(float *sums, const float *weights, struct head_pages at,
                                   struct view view, int64_t from) {
     int64_t position = in_place_count(view);
-    add_values(sums, weights + from, 0, 1, at, from, position);
+    add_values(1, sums, weights + from, 0, at, from, position);
     for (uint64_t rest = view.ancestors & (view.ancestors + 1); rest; rest &= rest - 1) {
         int64_t entry = view.start + __builtin_ctzll(rest);
-        add_values(sums, weights + position++, 0, 1, at, entry, entry + 1);
+        add_values(1, sums, weights + position++, 0, at, entry, entry + 1);
     }
 }
 
@@ -141,14 +142,17 @@ TARGET static void attend_tile(void *context, int64_t task) {
     while (tile >= segment_tiles(job, segment)) tile -= segment_tiles(job, segment++);
     struct head_pages at = {job->cache, batch->pages + batch->page_starts[batch->row_starts[segment]],
                             task / job->tiles_per_head};
-    int count = (int)min64(TILE_ROWS, batch->row_counts[segment] * group - tile * TILE_ROWS);
+    int64_t pairs = batch->row_counts[segment] * group, tiles = segment_tiles(job, segment);
+    int64_t first_pair = tile * pairs / tiles;
+    int count = (int)((tile + 1) * pairs / tiles - first_pair);
 
-    float queries[TILE_ROWS][MAX_HEAD_DIM], sums[TILE_ROWS][MAX_HEAD_DIM], totals[TILE_ROWS];
+    _Alignas(floats) float queries[TILE_ROWS][HEAD_STRIDE], sums[TILE_ROWS][HEAD_STRIDE];
+    float totals[TILE_ROWS];
     struct view views[TILE_ROWS];
     int64_t offsets[TILE_ROWS], end = 0, shared = INT64_MAX;
     float scale = 1 / sqrtf((float)dim);
     for (int q = 0; q < count; q++) {
-        int64_t pair = tile * TILE_ROWS + q, row = batch->row_starts[segment] + pair / group;
+        int64_t pair = first_pair + q, row = batch->row_starts[segment] + pair / group;
         offsets[q] = (row * job->query_heads + at.head * group + pair % group) * dim;
         views[q] = (struct view){batch->tree_starts[row], (uint64_t)batch->ancestors[row]};
         end = max64(end, view_end(views[q]));
@@ -157,15 +161,15 @@ TARGET static void attend_tile(void *context, int64_t task) {
         memset(sums[q], 0, job->cache->value_stride * sizeof(float));
     }
 
-    int64_t stride = ceil_div(end, PANEL) * PANEL;
-    float *scores = malloc(count * stride * sizeof(float));
+    int64_t stride = ceil_div(end, PANEL) * PANEL + ROW_GAP;
+    float *scores = aligned_alloc(sizeof(floats), count * stride * sizeof(float));
     if (!scores) {
         job->out_of_memory = true;
         return;
     }
-    score(scores, stride, (float *)queries, count, at, end);
+    score(count, scores, stride, (float *)queries, at, end);
     for (int q = 0; q < count; q++) totals[q] = weigh(scores + q * stride, views[q]);
-    add_values((float *)sums, scores, stride, count, at, 0, shared);
+    add_values(count, (float *)sums, scores, stride, at, 0, shared);
     for (int q = 0; q < count; q++) {
         add_own_values(sums[q], scores + q * stride, at, views[q], shared);
         for (int64_t i = 0; i < dim; i++) job->out[offsets[q] + i] = sums[q][i] / totals[q];

@@ -15,8 +15,8 @@
 
 enum dtype { BF16, F16, F32, INT8 };
 
-/* A matrix cut into panels of [depth][panel_columns]; the last is padded with zeros.
- * quantized.h has the layout of an INT8 panel. */
+/* A matrix cut into panels of `panel_columns` columns; the last is padded with zeros.
+ * matrices.h chooses a panel's layout. */
 struct matrix {
     char *panels;
     int64_t columns, depth;
@@ -40,12 +40,12 @@ struct batch {
 struct kernels {
     const char *name;
     int panel_columns, tile_rows;
+    int64_t (*panel_bytes)(const struct matrix *);
+    /* `source` is [columns][depth], of the matrix's type; for INT8 it is f32. */
     void (*pack)(const struct matrix *, const char *source);
     void (*embed)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
-    void (*linear)(float *out, const float *x, int64_t rows, const struct matrix *);
-    void (*embed_quantized)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
     /* False when scratch memory ran out. */
-    bool (*linear_quantized)(float *out, const float *x, int64_t rows, const struct matrix *);
+    bool (*linear)(float *out, const float *x, int64_t rows, const struct matrix *);
     void (*add_norm)(float *out, float *residual, const float *delta, const float *weight,
                      int64_t rows, int64_t width, float epsilon);
     void (*gated_silu)(float *out, const float *x, int64_t rows, int64_t width);
@@ -58,7 +58,7 @@ struct kernels {
 
 extern const struct kernels portable_kernels;
 #ifdef __x86_64__
-extern const struct kernels avx2_kernels, avx512_kernels;
+extern const struct kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels, avx512_bf16_kernels;
 #elif defined(__aarch64__)
 extern const struct kernels neon_kernels;
 #endif
@@ -96,6 +96,6 @@ void run_tasks(void (*task)(void *job, int64_t index), void *job, int64_t count,
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t element_bytes(enum dtype dtype) { return dtype == F32 ? 4 : 2; }
+static inline int64_t element_bytes(enum dtype dtype) { return dtype == BF16 || dtype == F16 ? 2 : 4; }
 
 #endif

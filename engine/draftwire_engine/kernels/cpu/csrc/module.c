@@ -5,7 +5,7 @@
 
 #include "kernels.h"
 
-static const struct kernels *runnable[3]; /* Best first. */
+static const struct kernels *runnable[5]; /* Best first. */
 static int runnable_count;
 
 static int address(PyObject *object, void **out) {
@@ -73,6 +73,13 @@ BINDING(use_torch_threads) {
     Py_RETURN_NONE;
 }
 
+BINDING(panel_bytes) {
+    const struct kernels *isa;
+    struct matrix shape;
+    PARSE("O&O&", instruction_set, &isa, matrix, &shape);
+    return PyLong_FromLongLong(isa->panel_bytes(&shape));
+}
+
 BINDING(pack) {
     const struct kernels *isa;
     struct matrix packed;
@@ -89,7 +96,7 @@ BINDING(embed) {
     long long rows;
     PARSE("O&O&O&O&L", instruction_set, &isa, address, &out, matrix, &table, address, &token_ids,
           &rows);
-    WITHOUT_GIL((table.dtype == INT8 ? isa->embed_quantized : isa->embed)(out, &table, token_ids, rows));
+    WITHOUT_GIL(isa->embed(out, &table, token_ids, rows));
     Py_RETURN_NONE;
 }
 
@@ -99,12 +106,8 @@ BINDING(linear) {
     void *out, *x;
     long long rows;
     PARSE("O&O&O&LO&", instruction_set, &isa, address, &out, address, &x, &rows, matrix, &weight);
-    bool done = true;
-    if (weight.dtype == INT8) {
-        WITHOUT_GIL(done = isa->linear_quantized(out, x, rows, &weight));
-    } else {
-        WITHOUT_GIL(isa->linear(out, x, rows, &weight));
-    }
+    bool done;
+    WITHOUT_GIL(done = isa->linear(out, x, rows, &weight));
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
@@ -190,7 +193,7 @@ static PyMethodDef methods[] = {
     METHOD(instruction_sets), METHOD(use_torch_threads), METHOD(pack),       METHOD(embed),
     METHOD(linear),           METHOD(add_norm),          METHOD(gated_silu), METHOD(rotate_and_store),
     METHOD(attend),           METHOD(top_tokens),        METHOD(log_normalizers),
-    METHOD(residual_logits),  {NULL, NULL, 0, NULL},
+    METHOD(residual_logits),  METHOD(panel_bytes),       {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {
@@ -202,7 +205,14 @@ PyMODINIT_FUNC PyInit__native(void) {
 #if defined(__x86_64__) && !defined(PORTABLE_ONLY)
     /* Every CPU with AVX2 and FMA also has F16C, which older compilers cannot ask about. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512bw")) runnable[runnable_count++] = &avx512_kernels;
+        if (__builtin_cpu_supports("avx512bw")) {
+            bool has_vnni = __builtin_cpu_supports("avx512vnni");
+            /* AMD's cores run a bf16 dot product as often as a multiply-add. Intel's do not. */
+            if (has_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
+                runnable[runnable_count++] = &avx512_bf16_kernels;
+            if (has_vnni) runnable[runnable_count++] = &avx512_vnni_kernels;
+            runnable[runnable_count++] = &avx512_kernels;
+        }
         runnable[runnable_count++] = &avx2_kernels;
     }
 #elif defined(__aarch64__) && !defined(PORTABLE_ONLY)

@@ -9,6 +9,8 @@
 #include "vector.h"
 
 #define PANEL (2 * LANES)
+/* Floats between rows, which a power of two apart would all fall into one set of the cache. */
+#define ROW_GAP 16
 
 /* Strides of `out` and `x` are in floats; the others are in bytes. */
 struct tile {
@@ -45,6 +47,19 @@ INLINE void load_panel_row(enum dtype dtype, const char *row, floats *left, floa
 
 #define EACH_ROW _Pragma("GCC unroll 12") for (int row = 0; row < rows; row++)
 
+/* Calls function(rows, ...) with `rows` as a constant. */
+#define WITH_FIXED_ROWS(rows, ...) \
+    switch (rows) { \
+        ROWS_CASE(1, __VA_ARGS__) ROWS_CASE(2, __VA_ARGS__) ROWS_CASE(3, __VA_ARGS__) \
+        ROWS_CASE(4, __VA_ARGS__) ROWS_CASE(5, __VA_ARGS__) ROWS_CASE(6, __VA_ARGS__) \
+        ROWS_CASE(7, __VA_ARGS__) ROWS_CASE(8, __VA_ARGS__) ROWS_CASE(9, __VA_ARGS__) \
+        ROWS_CASE(10, __VA_ARGS__) ROWS_CASE(11, __VA_ARGS__) ROWS_CASE(12, __VA_ARGS__) \
+    }
+#define ROWS_CASE(n, function, ...) \
+    case n: \
+        if (n <= TILE_ROWS) function(n, __VA_ARGS__); \
+        break;
+
 /* `rows` and `dtype` are constants wherever this is inlined, so the sums stay in registers. */
 INLINE void multiply_fixed(const int rows, const enum dtype dtype, const struct tile tile) {
     floats left_sums[TILE_ROWS], right_sums[TILE_ROWS];
@@ -69,16 +84,8 @@ INLINE void multiply_fixed(const int rows, const enum dtype dtype, const struct 
     }
 }
 
-#define ROWS_CASE(n) \
-    case n: \
-        if (n <= TILE_ROWS) multiply_fixed(n, dtype, *tile); \
-        break;
-
 INLINE void multiply_typed(int rows, const enum dtype dtype, const struct tile *tile) {
-    switch (rows) {
-        ROWS_CASE(1) ROWS_CASE(2) ROWS_CASE(3) ROWS_CASE(4) ROWS_CASE(5) ROWS_CASE(6)
-        ROWS_CASE(7) ROWS_CASE(8) ROWS_CASE(9) ROWS_CASE(10) ROWS_CASE(11) ROWS_CASE(12)
-    }
+    WITH_FIXED_ROWS(rows, multiply_fixed, dtype, *tile);
 }
 
 TARGET static void multiply(int rows, enum dtype dtype, const struct tile *tile) {

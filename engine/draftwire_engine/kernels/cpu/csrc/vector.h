@@ -41,6 +41,16 @@ INLINE floats larger(floats a, floats b) {
     return (floats)((a_wins & (words)a) | (~a_wins & (words)b));
 }
 
+INLINE float largest_lane(floats value) {
+    _Pragma("GCC unroll 4") for (int distance = LANES / 2; distance; distance /= 2) {
+        floats swapped;
+        _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
+            swapped[lane] = value[lane ^ distance];
+        value = larger(value, swapped);
+    }
+    return value[0];
+}
+
 INLINE float sum_lanes(floats value) {
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += value[lane];

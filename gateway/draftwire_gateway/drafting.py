@@ -1,0 +1,240 @@
+"""Gets a round its trees: before its verify, or with overlap during the one before."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from draftwire.tracing import Tracing
+from draftwire.tree import TokenTree
+from draftwire.v1 import target_pb2
+from draftwire_gateway.draft_link import DraftLink, Foreseen
+from draftwire_gateway.fallback import Fallback, FallbackLog
+from draftwire_gateway.generation import Generation
+from draftwire_gateway.metrics import Metrics
+from draftwire_gateway.options import GatewayOptions
+from draftwire_gateway.policy import policy_for
+from draftwire_gateway.policy.interface import Budget, Load
+from draftwire_gateway.policy.overlap import Overlap
+from draftwire_gateway.scheduler import Turn, fall_back
+from draftwire_gateway.spans import RoundTrace
+from draftwire_gateway.stream import Hop
+from draftwire_gateway.target_link import TargetLink
+
+# As many as one accepted path may leave, so they are part of an ordinary round.
+_FEW_TOKENS = 16
+# Passes of catching up that may hold up one round. A draft model's are far shorter than a target's.
+_MAX_CATCH_UP_PASSES = 8
+
+
+class _Ready(NamedTuple):
+    """A request's draft for a round that has not begun."""
+
+    length: int
+    tree: TokenTree
+    fallback: Fallback | None = None
+
+
+class Drafting:
+    """A round calls `before_verify`, then `beside_verify` if it `overlaps`, then `after_verify`."""
+
+    def __init__(
+        self,
+        options: GatewayOptions,
+        limits: target_pb2.TargetServiceInfoResponse,
+        target: TargetLink,
+        link: DraftLink,
+        tracing: Tracing,
+        metrics: Metrics,
+    ) -> None:
+        self._policy = policy_for(limits, options.num_speculative_tokens)
+        self._timings = self._policy.timings
+        self._overlap = Overlap(self._timings)
+        self._may_overlap = options.overlap
+        self._limits, self._target, self._link = limits, target, link
+        self._tracing, self._metrics = tracing, metrics
+        self._fallback_log = FallbackLog()
+        self._known_drafter: object = None
+        self._ready: dict[int, _Ready] = {}  # Oldest first.
+        self._budget = Budget(0)
+        self._sitting_out: list[Turn] = []
+        self._foreseen: dict[int, Foreseen] = {}
+
+    @property
+    def overlaps(self) -> bool:
+        """Workers that share a processor would only slow each other down."""
+        ours, theirs = self._target.processors, self._link.info.processors
+        is_apart = ours and theirs and ours.isdisjoint(theirs)
+        return bool(self._may_overlap and is_apart and self._link.is_available)
+
+    def release(self, generations: Sequence[Generation]) -> None:
+        for generation in generations:
+            self._ready.pop(generation.sequence_id, None)
+        self._link.release(generations)
+
+    async def before_verify(self, turns: list[Turn], trace: RoundTrace) -> list[Turn]:
+        """Returns the turns to verify, each with its tree or its fallback."""
+        if self._link.info is not self._known_drafter:
+            self._known_drafter = self._link.info
+            self._timings.meet_drafter(self._link.info.step_seconds)
+        self._sitting_out, self._foreseen = [], {}
+        if not any(turn.is_decoding for turn in turns):
+            return turns
+        budget = self._policy.budget(load := self._load(turns))
+        if budget.nodes and self.overlaps and self._overlap.halves_pay(load.requests, budget.nodes):
+            turns = self._halve(turns)
+            budget = self._policy.budget(load := self._load(turns))
+        decoding = [turn for turn in turns if turn.is_decoding]
+        self._give(budget, decoding)
+        if budget.fallback is Fallback.DOES_NOT_PAY or not self._any_catches_up(budget, decoding):
+            budget = self._probe(load, decoding) or budget
+        self._budget = budget
+
+        # One whose masks were late has its tree already.
+        drafted = [turn for turn in decoding if turn.node_budget and not turn.generation.masking]
+        started = time.perf_counter()
+        await self._draft([turn for turn in drafted if not self._take_ready(turn)], trace)
+        if drafted := [turn for turn in drafted if turn.node_budget]:
+            waited = time.perf_counter() - started
+            self._timings.note_wait(len(drafted), waited if self.overlaps else None)
+            trees = self._policy.prune(load, budget, [turn.tree for turn in drafted])
+            for turn, tree in zip(drafted, trees, strict=True):
+                turn.proposed, turn.tree = turn.tree, tree
+                # On graphs they would cost each request a kernel launch and a copy to the host.
+                turn.top_logits = 0 if load.graphs else self._link.wanted_top_logits
+        self._fallback_log.note(turn.fallback for turn in turns)
+        return turns
+
+    async def beside_verify(self, turns: Sequence[Turn]) -> None:
+        """Keeps the drafter busy while the target runs these turns."""
+        trace = RoundTrace(self._tracing)
+        if waiting := [turn for turn in self._sitting_out if not self._is_ready(turn)]:
+            self._give(self._budget, waiting)
+            await self._draft([turn for turn in waiting if turn.node_budget], trace)
+            for turn in waiting:
+                self._ready.pop(turn.generation.sequence_id, None)
+                self._ready[turn.generation.sequence_id] = _Ready(
+                    turn.end, turn.tree, turn.fallback
+                )
+            trace.record_apart(waiting)
+        elif prompts := [turn for turn in turns if turn.precedes_drafting]:
+            if self._policy.budget(Load(len(turns), 0, self._target.graphs.verify)).nodes:
+                await self._read(await self._link.place(prompts))
+        elif trees := [turn for turn in turns if turn.node_budget]:
+            await self._draft_ahead(trees, trace)
+
+    def after_verify(self, turns: Sequence[Turn], hop: Hop[target_pb2.VerifyResponse]) -> None:
+        """The target's tokens are committed by now."""
+        if not hop.response:
+            return
+        if hop.response.rows:
+            self._timings.note_verify(hop.response.rows, hop.seconds)
+        hits = 0
+        for turn, result in zip(turns, hop.response.results, strict=True):
+            if turn.proposed:
+                self._policy.note_outcome(turn.proposed, result.token_ids)
+            if result.top_logits:
+                self._link.pass_on(turn, result.top_logits)
+            sequence_id = turn.generation.sequence_id
+            if read_tree := self._foreseen.get(sequence_id, {}).get(tuple(result.token_ids)):
+                with suppress(ValueError):
+                    self._ready[sequence_id] = _Ready(turn.end + len(result.token_ids), read_tree())
+                    hits += 1
+        if requests := len(self._foreseen):
+            late_seconds = (time.time_ns() - hop.ended_ns) / 1e9
+            self._overlap.note_ahead(requests, late_seconds, hit=hits == requests)
+            self._metrics.count_ahead(hits, requests - hits)
+
+    def _load(self, turns: Sequence[Turn]) -> Load:
+        # A prompt's last single row has no tree, but does take a place in the graph.
+        steps = sum(turn.is_single_step for turn in turns)
+        prompt_rows = sum(turn.end - turn.start for turn in turns) - steps
+        return Load(steps, prompt_rows, self._target.graphs.verify)
+
+    def _halve(self, turns: list[Turn]) -> list[Turn]:
+        """Those whose trees have waited longest go first."""
+        order = {sequence_id: place for place, sequence_id in enumerate(self._ready)}
+        wanting = [turn for turn in turns if turn.is_decoding and turn.useful_nodes]
+        ready = [turn for turn in wanting if self._is_ready(turn)]
+        ready.sort(key=lambda turn: order[turn.generation.sequence_id])
+        going = set((ready or wanting)[: -(-len(wanting) // 2)])
+        self._sitting_out = [turn for turn in wanting if turn not in going]
+        sitting_out = set(self._sitting_out)
+        return [turn for turn in turns if turn not in sitting_out]
+
+    def _give(self, budget: Budget, turns: Sequence[Turn]) -> None:
+        for turn in turns:
+            nodes = budget.nodes if self._link.draws_for(turn) else budget.candidates
+            turn.node_budget = min(nodes, turn.useful_nodes)
+            turn.fallback = budget.fallback if budget.nodes < turn.useful_nodes else None
+            if not turn.generation.request.max_draft_nodes:
+                turn.fallback = Fallback.REQUEST_OFF
+
+    def _backlog(self, turn: Turn) -> int:
+        unread = self._link.unread_tokens(turn)
+        return unread if unread > _FEW_TOKENS else 0
+
+    def _catches_up(self, budget: Budget, turn: Turn) -> bool:
+        return self._policy.catches_up(budget, self._backlog(turn), turn.generation.tokens_left)
+
+    def _any_catches_up(self, budget: Budget, turns: Sequence[Turn]) -> bool:
+        """One that the drafter has not heard of may be in its prefix cache."""
+        return any(not self._link.knows(turn) or self._catches_up(budget, turn) for turn in turns)
+
+    def _probe(self, load: Load, turns: Sequence[Turn]) -> Budget | None:
+        """Without a try now and then, the policy could not learn that speculation pays again."""
+        turn = min((each for each in turns if each.useful_nodes), key=self._backlog, default=None)
+        if turn and (budget := self._policy.probe(load, self._backlog(turn))):
+            self._give(budget, [turn])
+            return budget
+        return None
+
+    def _is_ready(self, turn: Turn) -> bool:
+        ready = self._ready.get(turn.generation.sequence_id)
+        return ready is not None and ready.length == turn.end
+
+    def _take_ready(self, turn: Turn) -> bool:
+        ready = self._ready.pop(turn.generation.sequence_id, None)
+        if ready is None or ready.length != turn.end:
+            return False
+        turn.tree = ready.tree.prefix(turn.node_budget)
+        if ready.fallback and not ready.tree:
+            fall_back([turn], ready.fallback)
+        return True
+
+    async def _draft(self, turns: Sequence[Turn], trace: RoundTrace) -> None:
+        turns = await self._link.place(turns)
+        fall_back(
+            [t for t in turns if not self._catches_up(self._budget, t)], Fallback.DOES_NOT_PAY
+        )
+        turns = [turn for turn in turns if turn.node_budget]
+        for _ in range(_MAX_CATCH_UP_PASSES):
+            if sum(map(self._backlog, turns)) > self._limits.max_pass_rows:
+                await self._read([turn for turn in turns if self._backlog(turn)])
+                turns = [turn for turn in turns if turn.node_budget]
+        backlog = min(sum(map(self._backlog, turns)), self._limits.max_pass_rows)
+        budget = self._budget
+        price = budget.tokens_per_second * self._timings.exposure
+        hop = await self._link.propose(turns, price, budget.least_chance, trace)
+        if hop and hop.response:
+            self._timings.note_draft(len(turns), backlog, hop.seconds)
+            self._metrics.count_hop("propose", hop)
+
+    async def _read(self, turns: Sequence[Turn]) -> None:
+        trace, unread = RoundTrace(self._tracing), sum(map(self._link.unread_tokens, turns))
+        if (hop := await self._link.catch_up(turns, trace)) and hop.response:
+            read = unread - sum(map(self._link.unread_tokens, turns))
+            self._timings.note_draft(0, read if read > _FEW_TOKENS else 0, hop.seconds)
+            self._metrics.count_hop("propose", hop)
+        trace.record_apart(turns)
+
+    async def _draft_ahead(self, turns: Sequence[Turn], trace: RoundTrace) -> None:
+        # A drawn tree must not depend on which outcome was likely.
+        if not self._link.info.drafts_ahead or any(map(self._link.draws_for, turns)):
+            return
+        if any(map(self._backlog, turns)):
+            return
+        if outcomes := self._overlap.outcomes_to_prepare(len(turns)):
+            self._foreseen = await self._link.propose_ahead(turns, outcomes, self._budget, trace)
+            self._metrics.count_hop("propose", trace.propose_hop)
+            trace.record_apart(turns)
