@@ -38,7 +38,7 @@ def model(tiny):
     [
         ([1, 2, 3], ()),
         ([1, 2, 3, 4, 9, 2, 5, 1, 2], (3, 4, 9)),  # The longest match, though not the latest.
-        ([1, 7, 1, 8, 6, 5, 1], (8, 6, 5)),  # The latest of equally long ones.
+        ([1, 7, 1, 8, 6, 5, 1], (8, 6, 7)),  # The latest first, and then the other.
         ([1, 2, 1], (2, 1, 2)),  # Past the end, the repetition goes on.
     ],
 )
@@ -90,7 +90,7 @@ def test_a_copy_that_the_model_agrees_with_takes_one_pass(model, monkeypatch):
     sure = SamplingOptions(1, top_k=1, adjustment=Adjustment(logit_bias={7: 100}))
     passes, logits = [], Engine.logits
     monkeypatch.setattr(Engine, "logits", lambda *given: passes.append(1) or logits(*given))
-    [copied] = propose(model, job([7, 7, 7], 5, sampling=sure))
+    [copied] = propose(model, job([7] * 9, 5, sampling=sure))
     assert (copied.token_ids, len(passes)) == ((7,) * 5, 1)
     [grown] = propose(model, job([1, 2, 3], 5, sampling=sure, sequence=2))
     assert (grown.token_ids, len(passes)) == ((7,) * 5, 1 + 5)

@@ -3,11 +3,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftwire.tree import TokenTree
+from tests.engine.conftest import RUNNABLE
 from tests.support.checkpoints import SMOL, random_llama, save
 from tests.support.engines import load, run, segment
 
+BF16_KERNELS = "avx512-bf16"
+F32_KERNELS = next(name for name in RUNNABLE if name != BF16_KERNELS)
 # The C kernels keep KV in f16; the reference ops keep everything in f32.
-SMOL_TOLERANCE = {"auto": 0.05, "reference": 1e-3}
+TOLERANCE = {F32_KERNELS: 0.05, "reference": 1e-3}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -51,7 +54,7 @@ def test_small_checkpoints(tmp_path, variant):
     folder = save(random_llama(**config), tmp_path, corpus=None, **saving)
     token_ids = list(range(1, 150))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for kernels, tolerance in (("reference", 1e-3), ("auto", 0.05)):
+    for kernels, tolerance in TOLERANCE.items():
         logits = logits_at_every_position(load(folder, kernels=kernels), token_ids)
         assert (logits - oracle_logits(model, token_ids)).abs().max() < tolerance
 
@@ -61,12 +64,22 @@ def smol():
     return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("kernels", SMOL_TOLERANCE)
+@pytest.mark.parametrize("kernels", TOLERANCE)
 def test_real_logits(smol, kernels):
     text = "Tides rise and fall twice a day because the Moon pulls the near ocean hardest. " * 8
     token_ids = AutoTokenizer.from_pretrained(SMOL).encode(text)
     logits = logits_at_every_position(load(SMOL, kernels=kernels, max_model_len=256), token_ids)
-    assert (logits - oracle_logits(smol, token_ids)).abs().max() < SMOL_TOLERANCE[kernels]
+    assert (logits - oracle_logits(smol, token_ids)).abs().max() < TOLERANCE[kernels]
+
+
+@pytest.mark.skipif(BF16_KERNELS not in RUNNABLE, reason="needs bf16 dot products")
+def test_bf16_activations_cost_less_than_they_do_in_transformers(smol):
+    text = "Tides rise and fall twice a day because the Moon pulls the near ocean hardest. " * 4
+    token_ids = AutoTokenizer.from_pretrained(SMOL).encode(text)
+    ours = logits_at_every_position(load(SMOL, kernels=BF16_KERNELS, max_model_len=256), token_ids)
+    theirs = oracle_logits(AutoModelForCausalLM.from_pretrained(SMOL, dtype="bfloat16"), token_ids)
+    expected = oracle_logits(smol, token_ids)
+    assert (ours - expected).abs().max() < (theirs - expected).abs().max() / 2
 
 
 def test_int8_keeps_the_real_distribution(smol):
@@ -79,7 +92,8 @@ def test_int8_keeps_the_real_distribution(smol):
 
 
 def test_real_greedy_text_through_the_services_differs_only_at_near_ties(smol, services):
-    client = services.gateway(services.target(SMOL, max_model_len=256), services.draft("ngram"))
+    target = services.target(SMOL, kernels=F32_KERNELS, max_model_len=256)
+    client = services.gateway(target, services.draft("ngram"))
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     for question in ("Explain how a hash table works.", "Écris un poème sur 🌊.", "What is 7 * 8?"):
         messages = [{"role": "user", "content": question}]
@@ -90,4 +104,4 @@ def test_real_greedy_text_through_the_services_differs_only_at_near_ties(smol, s
 
         logits = oracle_logits(smol, prompt + answer.token_ids)[len(prompt) - 1 : -1]
         ours = logits[range(len(logits)), answer.token_ids]
-        assert (logits.amax(1) - ours).max() < 2 * SMOL_TOLERANCE["auto"]
+        assert (logits.amax(1) - ours).max() < 2 * TOLERANCE[F32_KERNELS]

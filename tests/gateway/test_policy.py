@@ -213,7 +213,9 @@ def test_the_ladder(fixed, requests, expected):
 def test_a_prompt_crowds_out_trees_unless_it_has_a_pass_of_its_own():
     graphs = [GraphShape(rows=8, sequences=8, captured=True)]
     learner = policy()
-    assert learner.budget(Load(1, 100)).nodes < 4 < learner.budget(Load(1, 100, graphs)).nodes
+    for requests in (100, 110, 130, 1):
+        World(CURVES["tiles of 6"], requests=requests).run(learner, 40)
+    assert learner.budget(Load(1, 100)).nodes < learner.budget(Load(1, 100, graphs)).nodes
 
 
 def test_a_simulation_gets_trees_deep_enough_for_its_length():

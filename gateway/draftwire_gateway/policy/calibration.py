@@ -24,7 +24,7 @@ class Calibration:
     def chances(self, tree: TokenTree) -> list[float]:
         """None is above its parent's."""
         # A bin with little to go on follows the others.
-        overall = (sum(self._accepted) + _TRUST) / (sum(self._claimed) + _TRUST)
+        overall = min((sum(self._accepted) + _TRUST) / (sum(self._claimed) + _TRUST), 1)
         factors = [
             (accepted + _TRUST * overall) / (claimed + _TRUST)
             for accepted, claimed in zip(self._accepted, self._claimed, strict=True)

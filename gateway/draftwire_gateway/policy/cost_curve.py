@@ -48,7 +48,7 @@ class CostCurve:
         self._doubt += _FORGETTING * (self._first_doubt - self._doubt)
         weights = self._weights(size)
         shared = self._doubt @ weights
-        variance = weights @ shared + _NOISE**2
+        variance = float(weights @ shared) + _NOISE**2
         surprise = math.log(seconds) - float(weights @ self._mean)
         is_outlier = surprise**2 > _OUTLIER**2 * variance
         follows_its_like = self._last_outlier * surprise > 0
@@ -58,7 +58,7 @@ class CostCurve:
         elif is_outlier:  # Twice is a change, of the level or of this size.
             self._doubt += surprise**2 * (1 + np.outer(weights, weights)) / 2
             shared = self._doubt @ weights
-            variance = weights @ shared + _NOISE**2
+            variance = float(weights @ shared) + _NOISE**2
         self._mean += shared * (surprise / variance)
         self._doubt -= np.outer(shared, shared / variance)
 
