@@ -8,6 +8,7 @@ if os.getenv("TEST_ON_GPU") != "1":  # `make test-gpu` sets it.
 import pytest
 
 from tests.support import checkpoints
+from tests.support.engines import F32_KERNELS
 from tests.support.processes import Process
 from tests.support.services import Services, background_loop
 
@@ -45,6 +46,12 @@ def lasting_services(loop):
 @pytest.fixture(scope="session")
 def target(lasting_services, tiny):
     return lasting_services.target(tiny)
+
+
+@pytest.fixture(scope="session")
+def precise_target(lasting_services, tiny):
+    """For close comparisons with transformers, which bf16 activations would not meet."""
+    return lasting_services.target(tiny, kernels=F32_KERNELS)
 
 
 @pytest.fixture(scope="session")

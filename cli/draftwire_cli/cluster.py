@@ -131,6 +131,8 @@ class Cluster:
 
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags for the target and the gateway, and those that differ for the drafter."""
+    if values["share_recycled_tokens"] and values["draft"] != "ngram":
+        raise click.UsageError("--share-recycled-tokens needs --draft ngram")
     device, whole = values["device"], values["gpu_memory_utilization"]
     draft_device = values["draft_device"] or device
     draft_part, target_part = values["draft_gpu_memory_utilization"] or whole, whole

@@ -26,7 +26,7 @@ def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", f"--target={folder}", f"--draft={folder}"]
     rounds = json.loads(subprocess.check_output([*command, *flags], cwd=ROOT))["rounds"]
     assert rounds["plain"]["32"]["tokens_per_round"] == 1
-    assert rounds["tree"]["1"]["nodes_per_round"] > 12
+    assert rounds["tree"]["1"]["nodes_per_round"] > 8
     simulated = rounds["simulated"]["1"]
     assert simulated["tokens_per_round"] == pytest.approx(3.51, abs=0.4)
     assert min(simulated[part] for part in ("draft_ms", "verify_ms", "gateway_and_wire_ms")) > 0

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from draftwire_engine.kernels.cpu import _native, ops
-
-RUNNABLE = [name for name, _, _ in _native.instruction_sets()]
+from draftwire_engine.kernels.cpu import ops
+from tests.support.engines import RUNNABLE
 
 
 @pytest.fixture(scope="session")

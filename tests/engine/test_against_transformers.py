@@ -3,12 +3,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftwire.tree import TokenTree
-from tests.engine.conftest import RUNNABLE
 from tests.support.checkpoints import SMOL, random_llama, save
-from tests.support.engines import load, run, segment
+from tests.support.engines import BF16_KERNELS, F32_KERNELS, RUNNABLE, load, run, segment
 
-BF16_KERNELS = "avx512-bf16"
-F32_KERNELS = next(name for name in RUNNABLE if name != BF16_KERNELS)
 # The C kernels keep KV in f16; the reference ops keep everything in f32.
 TOLERANCE = {F32_KERNELS: 0.05, "reference": 1e-3}
 LLAMA3_ROPE = {

@@ -114,7 +114,7 @@ def test_a_repeated_prompt_reports_its_cached_tokens(web):
     body = {"prompt": list(range(200, 100, -1)), "max_tokens": 1}
     usages = [web.post(PATH, json=body).json()["usage"] for _ in range(2)]
     cold, warm = (usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
-    assert cold == 0
+    assert cold < 4  # Another test's prompt may start the same.
     assert 64 <= warm < 100
 
 

@@ -48,7 +48,7 @@ class Hostile(NgramDrafter):
             parents=[rng.randint(0, i + (rng.random() < 0.02)) // 9 * 9 for i in range(nodes)]
             if rng.random() < 0.8
             else rng.choices(range(2**32), k=nodes),
-            chances=[float("nan")] * (nodes - (rng.random() < 0.1)),
+            chances=[rng.choice([float("nan"), 0.9, 7])] * (nodes - (rng.random() < 0.1)),
         )
 
 

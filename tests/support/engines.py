@@ -7,11 +7,15 @@ from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Engine
+from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.options import EngineOptions
 
 CPU = torch.device("cpu")
 GREEDY = SamplingOptions()
 PLAIN = TokenTree()
+RUNNABLE = [name for name, _, _ in _native.instruction_sets()]
+BF16_KERNELS = "avx512-bf16"
+F32_KERNELS = next(name for name in RUNNABLE if name != BF16_KERNELS)
 
 
 def load(name, **options):

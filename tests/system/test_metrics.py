@@ -30,7 +30,7 @@ def test_the_metrics_count_what_the_responses_report(services, tiny, self_draft)
         ("draftwire_fallback_rounds_total", "request_off"): 8,
         ("draftwire_refused_requests_total", "invalid"): 1,
         ("draftwire_verified_items_total", "eager"): 3 + 9,
-        ("draftwire_hop_seconds_count", "propose", "wire"): 3,
+        ("draftwire_hop_seconds_count", "propose", "wire"): 2,
         ("draftwire_hop_seconds_count", "verify", "compute"): 3 + 9,
         ("draftwire_worker_up", "draft"): 1,
     }

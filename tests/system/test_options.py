@@ -86,8 +86,12 @@ def test_choices_differ_share_their_prompt_and_start_with_the_lone_answer(specul
 
 
 def test_logprobs_are_the_models_own_for_the_prompt_and_the_answer(
-    speculative, plain, logits_after, tiny
+    services, precise_target, self_draft, logits_after, tiny
 ):
+    speculative, plain = (
+        services.gateway(precise_target, self_draft),
+        services.gateway(precise_target),
+    )
     prompt = random.Random(0).choices(range(1, 290), k=300)  # Three chunks.
     options = {"max_tokens": 20, "logprobs": 5, "echo": True, "temperature": 0.7, "seed": 1}
     options |= {"presence_penalty": 1}

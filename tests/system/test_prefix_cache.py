@@ -42,7 +42,7 @@ def test_a_warm_prompt_costs_its_new_tokens_and_keeps_its_text_and_acceptance(
     request = [([*prompt, 7, 8, 9], SAMPLED)]
     [hit], [miss] = (assert_same_as_plain(client, plain, request) for client in (warm, cold))
     assert (hit.finish.cached_tokens, miss.finish.cached_tokens) == (300, 0)
-    assert drafter.calls[0][0].update.token_ids == [7, 8, 9]
+    assert drafter.calls[0][0].update.token_ids == [7, 8, 9, hit.token_ids[0]]
     assert hit.finish.speculation.accepted_draft_tokens > 0
     assert (
         hit.finish.speculation.acceptance_histogram == miss.finish.speculation.acceptance_histogram

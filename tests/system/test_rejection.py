@@ -46,8 +46,12 @@ def rough_draft(lasting_services, tmp_path_factory):
 
 
 @pytest.mark.parametrize("nodes", [2, 12], ids=["chain", "siblings"])
-def test_four_tokens_follow_the_joint_distribution(services, target, tiny, rough_draft, nodes):
-    client = services.gateway(target, rough_draft, num_speculative_tokens=nodes, accept="rejection")
+def test_four_tokens_follow_the_joint_distribution(
+    services, precise_target, tiny, rough_draft, nodes
+):
+    client = services.gateway(
+        precise_target, rough_draft, num_speculative_tokens=nodes, accept="rejection"
+    )
     options = {"temperature": 1.5, "top_k": 4, "top_p": 0.8}
     # Room for whole trees, though only the first four tokens are compared.
     answers = sample_many(client, PROMPT, 2000, max_tokens=4 if nodes == 2 else 9, **options)

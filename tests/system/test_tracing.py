@@ -53,9 +53,8 @@ def caller(trace_id, *, sampled):
 
 def test_one_trace_continues_the_callers_through_all_three(start, receiver, tiny, tiny_draft):
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.endpoint, "OTEL_TRACES_EXPORTER": "none, otlp"}
-    serve = start(
-        "serve", tiny, "--draft", tiny_draft, "--grpc-port=0", "--draft-timeout=30", env=env
-    )
+    patient = ["--draft-timeout=30", "--num-speculative-tokens=4"]
+    serve = start("serve", tiny, "--draft", tiny_draft, "--grpc-port=0", *patient, env=env)
     with Client(serve.address) as client:
         with caller(0xDEAD, sampled=False):
             client.generate(SECRET, max_tokens=20).wait()

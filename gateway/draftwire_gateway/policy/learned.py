@@ -52,8 +52,8 @@ class LearnedPolicy:
         saved = float(seconds[0]) / requests - 1 / rate
         if load.prompt_rows and not load.graphs:
             # The prompts have taken the cheap rows. Time is still worth what decoding makes of it.
-            seconds = self._pass_seconds(requests + load.prompt_rows, len(accepted))
-            profits = accepted - rate * (seconds - seconds[0] + drafting)
+            seconds = self._seconds_beside_prompts(requests + load.prompt_rows, len(accepted))
+            profits = accepted - rate * (seconds + drafting)
             nodes = int(profits.argmax()) if profits.max() > 0 else 0
         if not nodes or saved <= 0:
             return Budget(0, Fallback.DOES_NOT_PAY)
@@ -96,7 +96,9 @@ class LearnedPolicy:
                 pool += [(-chance, node, index) for node, chance in enumerate(chances, 1) if chance]
         pool.sort()  # A parent comes before its children, being as likely and lower in number.
         accepted = np.cumsum([0, *(-chance for chance, _, _ in pool)])
-        seconds = self._pass_seconds(rows, len(accepted))
+        is_crowded = load.prompt_rows and not load.graphs
+        cost = self._seconds_beside_prompts if is_crowded else self._pass_seconds
+        seconds = cost(rows, len(accepted))
         count = int((accepted - budget.tokens_per_second * seconds).argmax())
         if not load.prompt_rows:
             self._usual_rows = rows + count
@@ -113,3 +115,9 @@ class LearnedPolicy:
     def _pass_seconds(self, rows: int, count: int) -> Floats:
         """For that many rows, and for each number after it."""
         return self.timings.verify.hopeful(rows + np.arange(count), max(self._usual_rows, rows))
+
+    def _seconds_beside_prompts(self, rows: int, count: int) -> Floats:
+        """What more rows add. There are too many such sizes to learn more than their slope."""
+        verify, fewer = self.timings.verify, rows // 2
+        slope = max(verify.expected(rows) - verify.expected(fewer), 0) / (rows - fewer)
+        return slope * np.arange(count, dtype=np.float64)
