@@ -117,7 +117,5 @@ class LearnedPolicy:
         return self.timings.verify.hopeful(rows + np.arange(count), max(self._usual_rows, rows))
 
     def _seconds_beside_prompts(self, rows: int, count: int) -> Floats:
-        """What more rows add. There are too many such sizes to learn more than their slope."""
-        verify, fewer = self.timings.verify, rows // 2
-        slope = max(verify.expected(rows) - verify.expected(fewer), 0) / (rows - fewer)
-        return slope * np.arange(count, dtype=np.float64)
+        """What more rows add. Such sizes are too many to learn, so each costs the mean."""
+        return self.timings.verify.expected(rows) / rows * np.arange(count, dtype=np.float64)
