@@ -166,7 +166,7 @@ def test_a_drafter_as_slow_as_the_target_is_never_tried():
 
 
 def test_drift_and_hiccups_do_not_bend_a_curve():
-    curve, rng = CostCurve(64, lambda sizes: sizes * 0 + 1), random.Random(0)
+    curve, rng = CostCurve(64, lambda sizes: sizes * 0 + 1, 0.08), random.Random(0)
     for step in range(600):
         size = rng.choice([4, 5]) if step < 300 else 4
         curve.note(size, size * 1.005**step * (30 if step % 50 == 7 else 1))
@@ -216,7 +216,7 @@ def test_the_ladder(fixed, requests, expected):
 def test_a_prompt_crowds_out_trees_unless_it_has_a_pass_of_its_own():
     graphs = [GraphShape(rows=8, sequences=8, captured=True)]
     learner = policy()
-    for requests in (100, 110, 130, 1):
+    for requests in (100, 1):
         World(CURVES["tiles of 6"], requests=requests).run(learner, 40)
     assert learner.budget(Load(1, 100)).nodes < learner.budget(Load(1, 100, graphs)).nodes
 

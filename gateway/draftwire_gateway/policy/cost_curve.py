@@ -11,9 +11,9 @@ Floats: TypeAlias = NDArray[np.float64]
 
 # Each size up to this has a knot of its own. Later knots grow by the ratio.
 _DENSE_SIZES, _KNOT_RATIO = 32, 1.125
-# Standard deviations of the log of a time: of the first guess, of the curve's shape where the size
-# grows by a factor of e, and of one measurement.
-_LEVEL_DOUBT, _SHAPE_DOUBT, _NOISE = 1.0, 0.35, 0.08
+# Standard deviations of the log of a time: of the first guess, and of the curve's shape where the
+# size grows by a factor of e.
+_LEVEL_DOUBT, _SHAPE_DOUBT = 1.0, 0.35
 # The share of the first doubt that each measurement brings back.
 _FORGETTING = 0.001
 # In standard deviations.
@@ -29,7 +29,9 @@ class CostCurve:
     A change that all sizes share is far likelier than a change of shape, so drift bends nothing.
     """
 
-    def __init__(self, largest: int, guess: Callable[[Floats], Floats]) -> None:
+    def __init__(self, largest: int, guess: Callable[[Floats], Floats], noise: float) -> None:
+        """`noise` is the standard deviation of the log of one measurement."""
+        self._noise = noise
         knots = list(range(1, _DENSE_SIZES + 1))
         while knots[-1] < largest:
             knots.append(round(knots[-1] * _KNOT_RATIO))
@@ -48,7 +50,7 @@ class CostCurve:
         self._doubt += _FORGETTING * (self._first_doubt - self._doubt)
         weights = self._weights(size)
         shared = self._doubt @ weights
-        variance = float(weights @ shared) + _NOISE**2
+        variance = float(weights @ shared) + self._noise**2
         surprise = math.log(seconds) - float(weights @ self._mean)
         is_outlier = surprise**2 > _OUTLIER**2 * variance
         follows_its_like = self._last_outlier * surprise > 0
@@ -58,7 +60,7 @@ class CostCurve:
         elif is_outlier:  # Twice is a change, of the level or of this size.
             self._doubt += surprise**2 * (1 + np.outer(weights, weights)) / 2
             shared = self._doubt @ weights
-            variance = float(weights @ shared) + _NOISE**2
+            variance = float(weights @ shared) + self._noise**2
         self._mean += shared * (surprise / variance)
         self._doubt -= np.outer(shared, shared / variance)
 

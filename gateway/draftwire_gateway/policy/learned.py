@@ -26,6 +26,7 @@ _HORIZON_TOKENS = 256
 # Of the target's time, while speculation does not pay.
 _PROBE_SHARE = 0.01
 _PROBE_NODES = 4
+_MOST_EARNED = 0.8
 
 
 class LearnedPolicy:
@@ -72,13 +73,17 @@ class LearnedPolicy:
         return unread_tokens * self.timings.seconds_per_unread_token <= saved
 
     def probe(self, load: Load, unread_tokens: int) -> Budget | None:
-        timings = self.timings
-        cost = timings.draft.expected(1) + unread_tokens * timings.seconds_per_unread_token
-        is_due = cost <= (timings.verified_seconds - self._drafted_at) * _PROBE_SHARE
-        if not (is_due and (nodes := first_rung(_PROBE_NODES, load, self._max_rows).nodes)):
+        timings, nodes = self.timings, first_rung(_PROBE_NODES, load, self._max_rows).nodes
+        seconds = np.array([timings.verify.expected(load.requests + n) for n in range(nodes + 1)])
+        rate = load.requests / float(seconds[0])
+        # Near the point where speculation pays, a probe earns most of its cost back.
+        drafting = timings.draft.expected(1)
+        profits = self._outlook.accepted_tokens(1, nodes) / rate - (seconds - seconds[0])
+        earned = min(float(profits.max()), _MOST_EARNED * drafting)
+        cost = drafting - earned + unread_tokens * timings.seconds_per_unread_token
+        if not nodes or cost > (timings.verified_seconds - self._drafted_at) * _PROBE_SHARE:
             return None
         self._drafted_at = timings.verified_seconds
-        rate = load.requests / timings.verify.expected(load.requests)
         return Budget(
             nodes, candidates=nodes, tokens_per_second=rate, seconds_saved_per_token=math.inf
         )

@@ -9,17 +9,19 @@ from draftwire_gateway.policy.cost_curve import CostCurve
 _HOP_SECONDS = 0.0005
 _DRAFT_PASSES = 3
 _SMOOTHING = 0.1
+# A pass's time varies a little. A tree takes any number of passes.
+_VERIFY_NOISE, _DRAFT_NOISE = 0.08, 0.4
 
 
 class Timings:
     def __init__(self, target: target_pb2.TargetServiceInfoResponse) -> None:
         self._max_rows, self._cheap_rows = target.max_pass_rows, max(target.cheap_rows, 1)
-        self.verify = self._curve(target.step_seconds)  # By rows.
+        self.verify = self._curve(target.step_seconds, _VERIFY_NOISE)  # By rows.
         self.verified_seconds = 0.0
         self.meet_drafter(0.0)
 
     def meet_drafter(self, step_seconds: float) -> None:
-        self.draft = self._curve(step_seconds * _DRAFT_PASSES)  # By requests.
+        self.draft = self._curve(step_seconds * _DRAFT_PASSES, _DRAFT_NOISE)  # By requests.
         self.seconds_per_unread_token = step_seconds / self._cheap_rows
         # The share of drafting that rounds wait for. Overlap hides the rest.
         self.exposure = 1.0
@@ -42,8 +44,9 @@ class Timings:
         share = 1 if seconds is None else min(seconds / self.draft.expected(requests), 1)
         self.exposure += _SMOOTHING * (share - self.exposure)
 
-    def _curve(self, step_seconds: float) -> CostCurve:
+    def _curve(self, step_seconds: float, noise: float) -> CostCurve:
         return CostCurve(
             self._max_rows,
             lambda rows: _HOP_SECONDS + step_seconds * np.hypot(1, rows / self._cheap_rows),
+            noise,
         )

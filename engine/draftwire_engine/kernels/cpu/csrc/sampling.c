@@ -62,10 +62,11 @@ static void top_tokens_row(void *context, int64_t index) {
     }
 
     struct row row = truncated_row(logits, job->vocab, sampling, index);
+    float most_noise = row.temperature * gumbel_bound(0);
     uint32_t bits[4];
     for (int64_t token = 0, block = -1; token < row.vocab; token++) {
         float logit = row.logits[token];
-        if (sort_key(logit) < row.floor) continue;
+        if (logit + most_noise <= scores[count - 1] || sort_key(logit) < row.floor) continue;
         if (block != token / 4)
             random_block(bits, sampling->seeds[index], block = token / 4, sampling->positions[index]);
         if (logit + row.temperature * gumbel_bound(bits[token % 4]) > scores[count - 1])
