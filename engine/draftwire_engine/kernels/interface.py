@@ -1,6 +1,6 @@
 """What a kernel backend provides. reference.py defines each op's result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -12,6 +12,7 @@ from draftwire_engine.pages import KvCache, LayerCache
 
 # A weight matrix in the layout of the backend that packed it.
 Matrix: TypeAlias = Any
+Layers: TypeAlias = Callable[[Batch, KvCache], Tensor]
 
 
 class Ops(Protocol):
@@ -34,6 +35,13 @@ class Ops(Protocol):
 
     def pack(self, weights: Sequence[Tensor]) -> Matrix:
         """Copies [outputs, inputs] weights into one matrix, whose outputs are theirs in turn."""
+
+    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache) -> Tensor:
+        """Calls `layers`, or repeats the ops that it called for another batch of this size.
+
+        So it must touch tensors through the ops from `embed` to `attend` alone. The result lasts
+        until the next call.
+        """
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         """[rows] -> [rows, hidden], f32."""

@@ -14,7 +14,7 @@ from draftwire.tree import nodes_in
 from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Draws, Sampling
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels import reference_rejection
-from draftwire_engine.kernels.interface import Matrix
+from draftwire_engine.kernels.interface import Layers, Matrix
 from draftwire_engine.kernels.reference_sampling import noisy_scores
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache, pages_for
 
@@ -39,6 +39,9 @@ class ReferenceOps:
 
     def pack(self, weights: Sequence[Tensor]) -> Matrix:
         return torch.cat(list(weights))
+
+    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache) -> Tensor:
+        return layers(batch, cache)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         return functional.embedding(token_ids, table).float()

@@ -60,6 +60,10 @@ class Llama:
         return sum(map(math.prod, _weight_shapes(config).values()))
 
     def forward(self, batch: Batch, cache: KvCache) -> torch.Tensor:
+        x = self._ops.run_layers(self._hidden_states, batch, cache)
+        return self._ops.linear(x.index_select(0, batch.output_rows), self._head)
+
+    def _hidden_states(self, batch: Batch, cache: KvCache) -> torch.Tensor:
         ops = self._ops
         residual = ops.embed(self._embedding, batch.token_ids)  # [rows, hidden]
         delta = None
@@ -69,8 +73,7 @@ class Llama:
             delta = ops.linear(ops.attend(queries, batch, kv), layer.attention_out)
             x = ops.add_norm(residual, delta, layer.mlp_norm, self._epsilon)
             delta = ops.linear(ops.gated_silu(ops.linear(x, layer.gate_up)), layer.down)
-        x = ops.add_norm(residual, delta, self._final_norm, self._epsilon)
-        return ops.linear(x.index_select(0, batch.output_rows), self._head)
+        return ops.add_norm(residual, delta, self._final_norm, self._epsilon)
 
 
 def _weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

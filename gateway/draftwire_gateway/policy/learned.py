@@ -19,8 +19,8 @@ from draftwire_gateway.policy.timings import Timings
 # larger tree takes a pass more, however unlikely its nodes are.
 _MAX_NODES, _MAX_NODES_ON_GRAPHS = 31, 15
 _CANDIDATES_PER_NODE = 1.5
-# Rounds in which little is sure verify weaker nodes than the usual round does.
-_LEAST_CHANCE_MARGIN = 0.7
+# The drafter's chances are not calibrated, so it is asked for weaker nodes than would pay.
+_LEAST_CHANCE_MARGIN, _LEAST_CHANCE = 0.7, 0.005
 # Answers often end before their limit, so no more tokens than this are counted on.
 _HORIZON_TOKENS = 256
 # Of the target's time, while speculation does not pay.
@@ -59,12 +59,16 @@ class LearnedPolicy:
         if not nodes or saved <= 0:
             return Budget(0, Fallback.DOES_NOT_PAY)
         each = math.ceil(nodes / requests)
+        # A round in which little is sure has spare rows, at the price of those before the last.
+        least_chance = min(
+            accepted[nodes] - accepted[nodes - 1], rate * (seconds[nodes] - seconds[0]) / nodes
+        )
         return Budget(
             nodes=min(each + 1, room.nodes),  # One more shows whether more would pay.
             fallback=room.fallback if each == room.nodes else None,
             candidates=min(math.ceil(each * _CANDIDATES_PER_NODE) + 1, room.nodes),
             tokens_per_second=rate,
-            least_chance=float(accepted[nodes] - accepted[nodes - 1]) * _LEAST_CHANCE_MARGIN,
+            least_chance=max(float(least_chance) * _LEAST_CHANCE_MARGIN, _LEAST_CHANCE),
             seconds_saved_per_token=saved,
         )
 

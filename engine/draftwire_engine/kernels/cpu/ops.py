@@ -3,9 +3,11 @@
 import ctypes
 import math
 import platform
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVarTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
+from draftwire_engine.kernels.cpu.tape import Buffers, Tape
+from draftwire_engine.kernels.interface import Layers
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache
 
@@ -26,6 +30,10 @@ _PACKED_ROWS = 256
 _DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
 # AVX-512's tile has 12 rows, but many CPUs run it at half width, and more rows find few tokens.
 _MAX_CHEAP_ROWS = 8
+# Beside more rows than this, Python's time is lost in the kernels'.
+_MAX_TAPED_ROWS, _MAX_TAPES = 32, 256
+
+_Arguments = TypeVarTuple("_Arguments")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +61,9 @@ class CpuOps(ReferenceOps):
         self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION} int8={int8_weights}"
         self._int8_weights = int8_weights
         self.cheap_rows = min(tile_rows, _MAX_CHEAP_ROWS)
-        self._arena = Arena()
+        self._arena, self._buffers = Arena(), Buffers()
+        self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()
+        self._recording: Tape | None = None
         _share_torch_threads()
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
@@ -96,27 +106,49 @@ class CpuOps(ReferenceOps):
         panel_bytes = _native.panel_bytes(self._isa, (0, outputs, inputs, self._code_of(dtype)))
         return self._pad(outputs) // self._panel_columns * panel_bytes
 
+    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache) -> Tensor:
+        if len(batch.positions) > _MAX_TAPED_ROWS:
+            return layers(batch, cache)
+        key = layers, cache.keys.data_ptr(), Tape.size_of(batch)
+        if tape := self._tapes.get(key):
+            self._tapes.move_to_end(key)
+            return tape.replay(batch)
+        tape = self._recording = Tape(batch)
+        try:
+            tape.output = layers(tape.batch, cache).detach()  # An alias, so its buffer is reused.
+        finally:
+            self._recording = None
+        self._tapes[key] = tape
+        if len(self._tapes) > _MAX_TAPES:
+            self._tapes.popitem(last=False)
+        return tape.output
+
     def embed(self, table: PackedMatrix, token_ids: Tensor) -> Tensor:
         rows = token_ids.shape[0]
-        out = torch.empty(rows, table.inputs)
-        _native.embed(self._isa, out.data_ptr(), table.struct, _indices(token_ids), rows)
+        out = self._empty(rows, table.inputs)
+        self._call(
+            _native.embed, self._isa, out.data_ptr(), table.struct, _indices(token_ids), rows
+        )
         return out
 
     def linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:
         rows = x.shape[0]
-        out = torch.empty(rows, weight.padded_outputs)
-        _native.linear(self._isa, out.data_ptr(), _floats(x), rows, weight.struct)
+        out = self._empty(rows, weight.padded_outputs)
+        self._call(_native.linear, self._isa, out.data_ptr(), _floats(x), rows, weight.struct)
         if weight.outputs == weight.padded_outputs:
             return out
-        return out[:, : weight.outputs].contiguous()
+        trimmed = self._empty(rows, weight.outputs)
+        self._call(Tensor.copy_, trimmed.detach(), out[:, : weight.outputs])
+        return trimmed
 
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:
-        out = torch.empty_like(residual)
+        out = self._empty(*residual.shape)
         rows, width = residual.shape
         added = 0 if delta is None else _floats(delta)
-        _native.add_norm(
+        self._call(
+            _native.add_norm,
             self._isa,
             out.data_ptr(),
             _floats(residual),
@@ -130,8 +162,8 @@ class CpuOps(ReferenceOps):
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape
-        out = torch.empty(rows, both // 2)
-        _native.gated_silu(self._isa, out.data_ptr(), _floats(gate_up), rows, both // 2)
+        out = self._empty(rows, both // 2)
+        self._call(_native.gated_silu, self._isa, out.data_ptr(), _floats(gate_up), rows, both // 2)
         return out
 
     def rotate_and_store(
@@ -140,18 +172,24 @@ class CpuOps(ReferenceOps):
         rows, width = qkv.shape
         _, kv_heads, _, head_dim = cache.keys.shape
         heads = width // head_dim - 2 * kv_heads
-        out = torch.empty(rows, heads, head_dim)
+        out = self._empty(rows, heads, head_dim)
         structs = _batch_struct(batch), _cache_struct(cache)
-        _native.rotate_and_store(
-            self._isa, out.data_ptr(), _floats(qkv), heads, _floats(rotary), *structs
+        self._call(
+            _native.rotate_and_store,
+            self._isa,
+            out.data_ptr(),
+            _floats(qkv),
+            heads,
+            _floats(rotary),
+            *structs,
         )
         return out
 
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         rows, heads, head_dim = queries.shape
-        out = torch.empty(rows, heads * head_dim)
+        out = self._empty(rows, heads * head_dim)
         structs = _batch_struct(batch), _cache_struct(cache)
-        _native.attend(self._isa, out.data_ptr(), _floats(queries), heads, *structs)
+        self._call(_native.attend, self._isa, out.data_ptr(), _floats(queries), heads, *structs)
         return out
 
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
@@ -180,6 +218,14 @@ class CpuOps(ReferenceOps):
         options = _sampling_struct(sampling)
         _native.residual_logits(out.data_ptr(), _floats(logits), rows, vocab, options, drawn)
         return out
+
+    def _empty(self, *shape: int) -> Tensor:
+        return self._buffers.take(shape) if self._recording else torch.empty(shape)
+
+    def _call(self, kernel: Callable[[*_Arguments], object], *arguments: *_Arguments) -> None:
+        kernel(*arguments)
+        if self._recording:
+            self._recording.calls.append((kernel, arguments))
 
     def _pad(self, columns: int) -> int:
         return -(-columns // self._panel_columns) * self._panel_columns

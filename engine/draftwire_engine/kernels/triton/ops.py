@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwire.errors import StartupError
+from draftwire_engine.batch import Batch
 from draftwire_engine.config import ModelConfig
+from draftwire_engine.kernels.interface import Layers
 from draftwire_engine.kernels.triton import (
     acceptance,
     attention,
@@ -66,6 +68,9 @@ class TritonOps:
 
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
         return torch.cat([weight.to(self.device) for weight in weights])
+
+    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache) -> Tensor:
+        return layers(batch, cache)
 
     def embed(self, table: Tensor, token_ids: Tensor) -> Tensor:
         return table.index_select(0, token_ids).float()

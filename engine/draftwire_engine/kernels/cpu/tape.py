@@ -1,0 +1,69 @@
+"""A pass's calls of the kernels, kept so that the next pass of its size can repeat them.
+
+Allocating tensors and reading their addresses takes a quarter of a small model's pass. The calls
+and their order are the same either way, so no bit can differ.
+"""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwire_engine.batch import Batch
+
+# What the kernels of a layer read, apart from the pages.
+_COLUMNS = (
+    "token_ids",
+    "positions",
+    "slots",
+    "tree_starts",
+    "ancestors",
+    "page_starts",
+    "row_starts",
+    "row_counts",
+)
+
+
+class Buffers:
+    """Memory for activations. Tapes share it, since only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def take(self, shape: tuple[int, ...]) -> Tensor:
+        """It is handed out again once the tensor is dropped, but never freed."""
+        size = math.prod(shape)
+        free = self._free[size.bit_length()]
+        buffer = free.pop() if free else torch.empty(1 << size.bit_length())
+        tensor = buffer[:size].view(shape)
+        weakref.finalize(tensor, free.append, buffer)
+        return tensor
+
+
+class Tape:
+    """Its calls read `batch`, which is its own, and leave their result in `output`."""
+
+    def __init__(self, first: Batch) -> None:
+        columns: dict[str, Any] = {name: getattr(first, name).clone() for name in _COLUMNS}
+        pages = first.pages.new_empty(1 << len(first.pages).bit_length())
+        pages[: len(first.pages)] = first.pages
+        self.batch = replace(first, pages=pages, **columns)
+        self.calls: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+        self.output = torch.empty(0)
+
+    @staticmethod
+    def size_of(batch: Batch) -> tuple[int, ...]:
+        return len(batch.positions), len(batch.row_starts), len(batch.pages).bit_length()
+
+    def replay(self, batch: Batch) -> Tensor:
+        for name in _COLUMNS:
+            getattr(self.batch, name).copy_(getattr(batch, name))
+        self.batch.pages[: len(batch.pages)] = batch.pages
+        for kernel, arguments in self.calls:
+            kernel(*arguments)
+        return self.output
