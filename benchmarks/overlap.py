@@ -29,8 +29,8 @@ from draftwire_cli import flags, services
 from draftwire_cli.child import Child, wait_until_ready
 from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
 
-# The copy's first choice is then right about as often as SmolLM2-135M's is for 1.7B.
-_BLUR = 0.01
+# The copy is then as sure, and as often right (71%), as SmolLM2-135M is for 1.7B.
+_SPREAD, _BLUR = 0.8, 0.021
 _TEMPERATURE = 0.8  # A random model's greedy text is a loop, which is too easy to guess.
 
 
@@ -43,7 +43,7 @@ class Tally:
 
 def write_tiny_pair(folder: Path) -> tuple[str, str]:
     shape: dict[str, Any] = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128}
-    shape |= {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
+    shape |= {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": _SPREAD}
     torch.manual_seed(0)
     model: Any = LlamaForCausalLM(LlamaConfig(**shape, bos_token_id=None, eos_token_id=None))
     model.requires_grad_(False).save_pretrained(folder / "target")
@@ -70,7 +70,7 @@ async def compare(
 ) -> Table:
     """Each wave is the prompts that are sent at once. The first one only warms up."""
     async with AsyncExitStack() as stack:
-        draft = await stack.enter_async_context(delayed(draft, link_seconds))
+        draft = stack.enter_context(delayed(draft, link_seconds))
         values = {"target_address": target, "draft_address": draft, "port": 0, "grpc_port": 0}
         gateways = [Child(services.gateway, None, values | {"overlap": on}) for on in (False, True)]
         for gateway in gateways:

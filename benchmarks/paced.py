@@ -3,14 +3,26 @@
 import asyncio
 import multiprocessing
 import os
+import socket
+import socketserver
+import threading
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from draftwire.tracing import Tracing
+from draftwire_draft import drafters, search
+from draftwire_draft import service as draft_service
+from draftwire_draft.drafters import model as model_drafter
+from draftwire_engine.options import EngineOptions
+from draftwire_target import service as target_service
+from draftwire_target import step
 
 _HOST = "127.0.0.1"
 
@@ -33,22 +45,16 @@ def paced_worker(role: str, model: str, core: int, pass_seconds: float) -> Itera
 
 
 def _work(role: str, model: str, core: int, pass_seconds: float, parent: Connection) -> None:
-    os.sched_setaffinity(0, [core])  # Before torch counts its threads.
-    from draftwire_draft import drafters
-    from draftwire_draft import service as draft_service
-    from draftwire_engine.engine import Engine
-    from draftwire_engine.options import EngineOptions
-    from draftwire_target import service as target_service
+    os.sched_setaffinity(0, [core])
+    torch.set_num_threads(1)
 
-    real_logits = Engine.logits
-
-    def paced_logits(*arguments: Any) -> Any:
-        due = time.perf_counter() + pass_seconds
-        logits = real_logits(*arguments)
-        time.sleep(max(due - time.perf_counter(), 0))
-        return logits
-
-    Engine.logits = paced_logits  # type: ignore[method-assign, assignment]
+    # A step is a pass and the choice of its tokens.
+    for module, name in (
+        (step, "run_step"),
+        (search, "likely_children"),
+        (model_drafter, "likely_children"),
+    ):
+        setattr(module, name, _paced(getattr(module, name), pass_seconds))
     engine = EngineOptions(device="cpu", max_model_len=2048)
 
     async def serve() -> None:
@@ -65,31 +71,50 @@ def _work(role: str, model: str, core: int, pass_seconds: float, parent: Connect
     asyncio.run(serve())
 
 
-@asynccontextmanager
-async def delayed(address: str, round_trip_seconds: float) -> AsyncIterator[str]:
-    """Yields an address that leads to `address`, half a round trip away."""
+def _paced(step: Callable[..., Any], seconds: float) -> Callable[..., Any]:
+    def paced_step(*arguments: Any) -> Any:
+        due = time.perf_counter() + seconds
+        result = step(*arguments)
+        _sleep_until(due)
+        return result
+
+    return paced_step
+
+
+def _sleep_until(due: float) -> None:
+    time.sleep(max(due - time.perf_counter(), 0))
+
+
+@contextmanager
+def delayed(address: str, round_trip_seconds: float) -> Iterator[str]:
+    """Yields an address that leads to `address`, half a round trip away.
+
+    It uses threads, since an event loop's timers are only good to a millisecond.
+    """
     host, _, port = address.rpartition(":")
 
-    async def carry(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
+    class Link(socketserver.BaseRequestHandler):
+        def handle(self) -> None:
+            with socket.create_connection((host, int(port))) as far:
+                back = far, self.request, round_trip_seconds / 2
+                threading.Thread(target=_carry, args=back, daemon=True).start()
+                _carry(self.request, far, round_trip_seconds / 2)
 
-        async def deliver() -> None:
-            while True:
-                due, data = await in_flight.get()
-                # The loop's own timers are only good to a millisecond.
-                await asyncio.to_thread(time.sleep, max(due - time.perf_counter(), 0))
-                sink.write(data)
+    with socketserver.ThreadingTCPServer((_HOST, 0), Link) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"{_HOST}:{server.server_address[1]}"
+        finally:
+            server.shutdown()
 
-        delivering = asyncio.create_task(deliver())
-        with suppress(ConnectionError):
-            while data := await source.read(1 << 20):
-                in_flight.put_nowait((time.perf_counter() + round_trip_seconds / 2, data))
-        delivering.cancel()
-        sink.close()
 
-    async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        far_reader, far_writer = await asyncio.open_connection(host, int(port))
-        await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+def _carry(source: socket.socket, sink: socket.socket, seconds: float) -> None:
+    def deliver(data: bytes, due: float) -> None:
+        _sleep_until(due)
+        sink.sendall(data)
 
-    async with await asyncio.start_server(connect, _HOST, 0) as server:
-        yield f"{_HOST}:{server.sockets[0].getsockname()[1]}"
+    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with ThreadPoolExecutor(1) as in_order, suppress(OSError):
+        while data := source.recv(1 << 16):
+            in_order.submit(deliver, data, time.perf_counter() + seconds)

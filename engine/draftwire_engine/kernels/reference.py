@@ -115,15 +115,17 @@ class ReferenceOps:
         return torch.tensor(paths, dtype=torch.int64)
 
     def keep_paths(self, batch: Batch, paths: Tensor, cache: KvCache) -> None:
-        for path, first in _each(paths, batch.output_starts):
-            for depth, node in enumerate(nodes_in(path)):
-                if node != depth:
-                    rows = batch.output_rows[[first + node, first + depth]]
-                    source, goal = (
-                        divmod(slot, PAGE_TOKENS) for slot in batch.slots[rows].tolist()
-                    )
-                    for stored in (cache.keys, cache.values):
-                        stored[:, goal[0], :, goal[1]] = stored[:, source[0], :, source[1]]
+        slots, rows = batch.slots.tolist(), batch.output_rows.tolist()
+        moves = [
+            divmod(slots[rows[first + node]], PAGE_TOKENS)
+            + divmod(slots[rows[first + depth]], PAGE_TOKENS)
+            for path, first in _each(paths, batch.output_starts)
+            for depth, node in enumerate(nodes_in(path))
+            if node != depth
+        ]
+        for page, offset, new_page, new_offset in moves:
+            for stored in (cache.keys, cache.values):
+                stored[:, new_page, :, new_offset] = stored[:, page, :, offset]
 
 
 def _each(*columns: Tensor) -> "zip[tuple[int, ...]]":
