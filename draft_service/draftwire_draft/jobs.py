@@ -16,7 +16,9 @@ def read_job(update: Update, item: draft_pb2.ProposeItem, price: Price) -> Draft
     if item.draw and not (item.vocab_size and update.sampling.temperature):
         raise Refusal.invalid("a draw needs a vocab_size, and a temperature above zero")
     if not all(0 <= each < math.inf for each in price):
-        raise Refusal.invalid("tokens_per_second and least_chance are finite and not negative")
+        raise Refusal.invalid(
+            "tokens_per_second, least_chance and spare_seconds are finite and not negative"
+        )
     return DraftJob(
         update,
         item.node_budget,

@@ -29,7 +29,7 @@ class DraftWorker:
     def run(self, stream: int, request: draft_pb2.ProposeRequest) -> draft_pb2.ProposeResponse:
         lookups = self.ledger.look_up(stream, request.lookups, self._drafter.restore)
         response = draft_pb2.ProposeResponse(lookups=lookups)
-        price = Price(request.tokens_per_second, request.least_chance)
+        price = Price(request.tokens_per_second, request.least_chance, request.spare_seconds)
         admitted: list[tuple[DraftJob, common_pb2.ItemOutcome]] = []
         seen: set[SequenceKey] = set()
         for item in request.items:

@@ -33,20 +33,22 @@ class DraftServiceInfoResponse(_message.Message):
     def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., drafts_ahead: bool = ..., top_logits: _Optional[int] = ...) -> None: ...
 
 class ProposeRequest(_message.Message):
-    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "tokens_per_second", "least_chance")
+    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "tokens_per_second", "least_chance", "spare_seconds")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     LEAST_CHANCE_FIELD_NUMBER: _ClassVar[int]
+    SPARE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     items: _containers.RepeatedCompositeFieldContainer[ProposeItem]
     released_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.PrefixLookup]
     tokens_per_second: float
     least_chance: float
-    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[ProposeItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., tokens_per_second: _Optional[float] = ..., least_chance: _Optional[float] = ...) -> None: ...
+    spare_seconds: float
+    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[ProposeItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., tokens_per_second: _Optional[float] = ..., least_chance: _Optional[float] = ..., spare_seconds: _Optional[float] = ...) -> None: ...
 
 class ProposeItem(_message.Message):
     __slots__ = ("update", "node_budget", "chain", "draw", "vocab_size", "ahead", "verified")

@@ -12,7 +12,6 @@ from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.generation import Generation
 from draftwire_gateway.link import Mismatch, WorkerLink
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.policy.interface import Budget
 from draftwire_gateway.scheduler import Turn, fall_back
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
@@ -24,6 +23,7 @@ Foreseen = dict[tuple[int, ...], Callable[[], TokenTree]]
 
 _MAX_REST_SECONDS = 30.0
 _MAX_TOP_LOGITS = 64
+_SMOOTHING = 0.2
 _FALLBACK_BY_STATUS = {
     common_pb2.ITEM_STATUS_RESEND: Fallback.DRAFT_BEHIND,
     common_pb2.ITEM_STATUS_NO_ROOM: Fallback.DRAFT_NO_ROOM,
@@ -48,6 +48,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         self._overdue: asyncio.Future[ProposeHop] | None = None
         self._rest_seconds = 0.0
         self._rest_until = 0.0
+        self._wire_seconds = 0.0  # There and back.
 
     async def _connect(self) -> BatchStream[draft_pb2.ProposeResponse]:
         info = await self._stub.Info(draft_pb2.DraftServiceInfoRequest(), wait_for_ready=True)
@@ -140,11 +141,16 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         return hop
 
     async def propose_ahead(
-        self, turns: Sequence[Turn], outcomes: int, budget: Budget, trace: RoundTrace
+        self,
+        turns: Sequence[Turn],
+        outcomes: int,
+        least_chance: float,
+        verify_seconds: float,
+        trace: RoundTrace,
     ) -> dict[int, Foreseen]:
         """The next trees for the likeliest outcomes of the turns, which the target is running."""
-        # Its time is free until the target answers. A step must still promise something.
-        request = draft_pb2.ProposeRequest(least_chance=budget.least_chance)
+        spare_seconds = max(verify_seconds - self._wire_seconds, 0)
+        request = draft_pb2.ProposeRequest(least_chance=least_chance, spare_seconds=spare_seconds)
         for turn in turns:
             item = self._add_item(request, turn, self.unread_tokens(turn), turn.node_budget, trace)
             item.ahead.outcomes = outcomes
@@ -215,6 +221,9 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         hop = trace.propose_hop = await self._ask(request, turns)
         if hop.response:
             self._rest_seconds = 0.0
+            *_, wire_seconds = hop.seconds_by_part()
+            if wire_seconds < hop.seconds:  # The drafter's timings are not trusted either.
+                self._wire_seconds += _SMOOTHING * (wire_seconds - self._wire_seconds)
             asked = {turn.generation.sequence_id: turn for turn in turns}
             for outcome in hop.response.outcomes:
                 turn = asked.get(outcome.sequence_id)

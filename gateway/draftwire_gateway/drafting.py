@@ -93,7 +93,8 @@ class Drafting:
         # One whose masks were late has its tree already.
         drafted = [turn for turn in decoding if turn.node_budget and not turn.generation.masking]
         started = time.perf_counter()
-        await self._draft([turn for turn in drafted if not self._take_ready(turn)], trace)
+        unready = [turn for turn in drafted if not self._take_ready(turn)]
+        await self._draft(unready, budget.tokens_per_second, trace)
         if drafted := [turn for turn in drafted if turn.node_budget]:
             waited = time.perf_counter() - started
             self._timings.note_wait(len(drafted), waited if self.overlaps else None)
@@ -110,7 +111,8 @@ class Drafting:
         trace = RoundTrace(self._tracing)
         if waiting := [turn for turn in self._sitting_out if not self._is_ready(turn)]:
             self._give(self._budget, waiting)
-            await self._draft([turn for turn in waiting if turn.node_budget], trace)
+            price = self._budget.tokens_per_second * self._timings.exposure
+            await self._draft([turn for turn in waiting if turn.node_budget], price, trace)
             for turn in waiting:
                 self._ready.pop(turn.generation.sequence_id, None)
                 self._ready[turn.generation.sequence_id] = _Ready(
@@ -121,7 +123,7 @@ class Drafting:
             if self._policy.budget(Load(len(turns), 0, self._target.graphs.verify)).nodes:
                 await self._read(await self._link.place(prompts))
         elif trees := [turn for turn in turns if turn.node_budget]:
-            await self._draft_ahead(trees, trace)
+            await self._draft_ahead(trees, sum(t.end - t.start + len(t.tree) for t in turns), trace)
 
     def after_verify(self, turns: Sequence[Turn], hop: Hop[target_pb2.VerifyResponse]) -> None:
         """The target's tokens are committed by now."""
@@ -202,7 +204,7 @@ class Drafting:
             fall_back([turn], ready.fallback)
         return True
 
-    async def _draft(self, turns: Sequence[Turn], trace: RoundTrace) -> None:
+    async def _draft(self, turns: Sequence[Turn], price: float, trace: RoundTrace) -> None:
         turns = await self._link.place(turns)
         fall_back(
             [t for t in turns if not self._catches_up(self._budget, t)], Fallback.DOES_NOT_PAY
@@ -213,9 +215,7 @@ class Drafting:
                 await self._read([turn for turn in turns if self._backlog(turn)])
                 turns = [turn for turn in turns if turn.node_budget]
         backlog = min(sum(map(self._backlog, turns)), self._limits.max_pass_rows)
-        budget = self._budget
-        price = budget.tokens_per_second * self._timings.exposure
-        hop = await self._link.propose(turns, price, budget.least_chance, trace)
+        hop = await self._link.propose(turns, price, self._budget.least_chance, trace)
         if hop and hop.response:
             self._timings.note_draft(len(turns), backlog, hop.seconds)
             self._metrics.count_hop("propose", hop)
@@ -228,13 +228,16 @@ class Drafting:
             self._metrics.count_hop("propose", hop)
         trace.record_apart(turns)
 
-    async def _draft_ahead(self, turns: Sequence[Turn], trace: RoundTrace) -> None:
+    async def _draft_ahead(self, turns: Sequence[Turn], rows: int, trace: RoundTrace) -> None:
         # A drawn tree must not depend on which outcome was likely.
         if not self._link.info.drafts_ahead or any(map(self._link.draws_for, turns)):
             return
         if any(map(self._backlog, turns)):
             return
         if outcomes := self._overlap.outcomes_to_prepare(len(turns)):
-            self._foreseen = await self._link.propose_ahead(turns, outcomes, self._budget, trace)
+            least_chance, seconds = self._budget.least_chance, self._timings.verify.expected(rows)
+            self._foreseen = await self._link.propose_ahead(
+                turns, outcomes, least_chance, seconds, trace
+            )
             self._metrics.count_hop("propose", trace.propose_hop)
             trace.record_apart(turns)

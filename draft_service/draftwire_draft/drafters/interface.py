@@ -14,6 +14,7 @@ class Price(NamedTuple):
 
     tokens_per_second: float = 0.0
     least_chance: float = 0.0
+    spare_seconds: float = 0.0
 
 
 UNPRICED = Price()

@@ -1,5 +1,6 @@
 """Drafts with a small model of the target's family."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -93,6 +94,7 @@ class ModelDrafter:
         return trees
 
     def propose_ahead(self, jobs: Sequence[DraftJob]) -> list[Trees]:
+        deadline = time.perf_counter() + jobs[0].price.spare_seconds
         roots = [self._root(job) for job in jobs]
         with ExitStack() as stack:
             stack.callback(synchronize, self._engine.device)
@@ -102,7 +104,8 @@ class ModelDrafter:
                 {path: branch for path in paths if (branch := self._branch(root, path, stack))}
                 for root, paths in zip(roots, outcomes, strict=True)
             ]
-            trees = iter(self._grow([branch for each in branches for branch in each.values()]))
+            grown = [branch for each in branches for branch in each.values()]
+            trees = iter(self._grow(grown, deadline))
         return [{path: next(trees) for path in each} for each in branches]
 
     def release(self, key: SequenceKey) -> None:
@@ -143,12 +146,12 @@ class ModelDrafter:
         pages = stack.enter_context(self._engine.pool.branch(update.key, tokens))
         return _Root(job, pages, root.history.continued(path)) if pages else None
 
-    def _grow(self, roots: Sequence[_Root]) -> list[TokenTree]:
+    def _grow(self, roots: Sequence[_Root], deadline: float | None = None) -> list[TokenTree]:
         # Nearly always one group: budgets differ only where a request is about to end.
         groups: dict[Shape, list[int]] = {}
         for index, root in enumerate(roots):
             if root.job.node_budget:
-                groups.setdefault(self._shape(root.job), []).append(index)
+                groups.setdefault(self._shape(root.job, deadline), []).append(index)
         trees = [TokenTree()] * len(roots)
         for shape, group in groups.items():
             grown = self._grow_alike(shape, [roots[index] for index in group])
@@ -183,13 +186,13 @@ class ModelDrafter:
         histories = [engine.pool.history(each.key, each.token_ids) for each in updates]
         return Adjuster(adjustments, histories, engine.config.vocab_size, engine.device)
 
-    def _shape(self, job: DraftJob) -> Shape:
+    def _shape(self, job: DraftJob, deadline: float | None = None) -> Shape:
         if job.draw_from:
             return Spine.of(job.node_budget, job.draw_from)
         if job.chain:
             return Growth.chain(job.node_budget)
         if self._searches:
-            return Search(job.node_budget, job.price)
+            return Search(job.node_budget, job.price, deadline)
         return Growth.fixed(job.node_budget)
 
     def _segment(self, root: _Root, tree: TokenTree | None) -> Segment:
