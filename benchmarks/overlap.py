@@ -8,6 +8,7 @@ whose passes are padded to the given times. With --pair they are real, and so ar
 
 import asyncio
 import os
+import random
 import tempfile
 import time
 from contextlib import AsyncExitStack, ExitStack
@@ -135,7 +136,7 @@ def main(
         raise click.ClickException("it takes two cores")
     texts = [each.messages for each in read_prompts(DEFAULT_PROMPTS)]
     prompts = [
-        texts[index % len(texts)] if pair else list(divmod(index, 512))
+        texts[index % len(texts)] if pair else random.Random(index).choices(range(512), k=100)
         for index in range((1 + waves) * concurrency)
     ]
     with ExitStack() as stack:

@@ -29,7 +29,6 @@ class Overlap:
         if self._resting_rounds:
             self._resting_rounds -= 1
             return 0
-
         return int(self._outcomes) // requests if requests <= _MOST_REQUESTS_AHEAD else 0
 
     def note_ahead(self, requests: int, late_seconds: float, *, hit: bool) -> None:
@@ -37,9 +36,7 @@ class Overlap:
         lost = max(late_seconds, 0) / self._timings.draft.expected(requests)
         # Twice the outcomes save about a tenth of a draft more, so a short wait is worth it.
         self._outcomes *= _SHRINKAGE if lost > 0.1 else _GROWTH
-        self._outcomes = min(
-            max(self._outcomes, _FEWEST_OUTCOMES * requests), _MOST_OUTCOMES * requests
-        )
+        self._outcomes = min(max(self._outcomes, _FEWEST_OUTCOMES * requests), _MOST_OUTCOMES)
         self._profit += _SMOOTHING * (hit - lost - self._profit)
         if self._profit < 0:
             self._profit, self._resting_rounds = 0.2, _REST_ROUNDS
