@@ -20,7 +20,9 @@ def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
 
 
 def _bar(x: float, y: float, width: float, colour: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{_BAR - 2}" fill="{colour}"/>'
+    return (
+        f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{_BAR - 2}" fill="{colour}"/>'
+    )
 
 
 def draw(speeds: dict[str, dict[str, float | None]]) -> Iterator[str]:
