@@ -16,6 +16,11 @@ class Load(NamedTuple):
     prompt_rows: int = 0
     graphs: Sequence[common_pb2.GraphShape] = ()
 
+    @property
+    def crowding_rows(self) -> int:
+        """The prompts' rows in the trees' pass. With graphs, prompts have a pass of their own."""
+        return 0 if self.graphs else self.prompt_rows
+
 
 class Budget(NamedTuple):
     nodes: int  # For each request.

@@ -51,9 +51,9 @@ class LearnedPolicy:
         nodes = int(rates.argmax())
         rate = float(rates[nodes])
         saved = float(seconds[0]) / requests - 1 / rate
-        if load.prompt_rows and not load.graphs:
+        if load.crowding_rows:
             # The prompts have taken the cheap rows. Time is still worth what decoding makes of it.
-            seconds = self._seconds_beside_prompts(requests + load.prompt_rows, len(accepted))
+            seconds = self._seconds_beside_prompts(requests + load.crowding_rows, len(accepted))
             profits = accepted - rate * (seconds + drafting)
             nodes = int(profits.argmax()) if profits.max() > 0 else 0
         if not nodes or saved <= 0:
@@ -94,7 +94,7 @@ class LearnedPolicy:
 
     def prune(self, load: Load, budget: Budget, trees: Sequence[TokenTree]) -> list[TokenTree]:
         self._drafted_at = self.timings.verified_seconds
-        rows = load.requests + (0 if load.graphs else load.prompt_rows)
+        rows = load.requests + load.crowding_rows
         pool: list[tuple[float, int, int]] = []
         for index, tree in enumerate(trees):
             chances = self._calibration.chances(tree)
@@ -105,8 +105,7 @@ class LearnedPolicy:
                 pool += [(-chance, node, index) for node, chance in enumerate(chances, 1) if chance]
         pool.sort()  # A parent comes before its children, being as likely and lower in number.
         accepted = np.cumsum([0, *(-chance for chance, _, _ in pool)])
-        is_crowded = load.prompt_rows and not load.graphs
-        cost = self._seconds_beside_prompts if is_crowded else self._pass_seconds
+        cost = self._seconds_beside_prompts if load.crowding_rows else self._pass_seconds
         seconds = cost(rows, len(accepted))
         count = int((accepted - budget.tokens_per_second * seconds).argmax())
         if not load.prompt_rows:
