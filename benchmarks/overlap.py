@@ -10,7 +10,6 @@ import asyncio
 import os
 import random
 import tempfile
-import time
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +28,7 @@ from draftwire import AsyncClient
 from draftwire_cli import flags, services
 from draftwire_cli.child import Child, wait_until_ready
 from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
+from draftwire_cli.timing import Stopwatch
 
 # The copy is then as sure, and as often right (71%), as SmolLM2-135M is for 1.7B.
 _SPREAD, _BLUR = 0.8, 0.021
@@ -100,8 +100,10 @@ async def _answer(
 ) -> tuple[list[int], int, float]:
     """Its tokens, its rounds, and the seconds after its first token."""
     stream = client.generate(prompt, max_tokens=max_tokens, temperature=_TEMPERATURE, seed=0)
-    arrivals = [time.perf_counter() async for _ in stream]
-    return stream.token_ids, stream.finish.speculation.rounds, arrivals[-1] - arrivals[0]
+    stopwatch = Stopwatch()
+    async for chunk in stream:
+        stopwatch.count(len(chunk.token_ids))
+    return stream.token_ids, stream.finish.speculation.rounds, stopwatch.decode_seconds
 
 
 def _as_table(tallies: list[Tally], hit_rates: list[float | None]) -> Table:

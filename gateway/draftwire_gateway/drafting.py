@@ -185,10 +185,10 @@ class Drafting:
 
     def _probe(self, load: Load, turns: Sequence[Turn]) -> Budget | None:
         """Without a try now and then, the policy could not learn that speculation pays again."""
-        turn = min((each for each in turns if each.useful_nodes), key=self._backlog, default=None)
-        if turn and (budget := self._policy.probe(load, self._backlog(turn))):
-            self._give(budget, [turn])
-            return budget
+        turns = sorted((each for each in turns if each.useful_nodes), key=self._backlog)
+        if turns and (probe := self._policy.probe(load, [self._backlog(each) for each in turns])):
+            self._give(probe.budget, turns[: probe.requests])
+            return probe.budget
         return None
 
     def _is_ready(self, turn: Turn) -> bool:

@@ -32,7 +32,9 @@ def test_run_prints_the_answer_alone_on_stdout(plain, tiny, tiny_draft):
 
 def test_on_a_terminal_run_chats_and_colours_drafted_tokens(plain, tiny):
     ours, theirs = pty.openpty()
-    command = [*DRAFTWIRE, "run", tiny, "--draft", tiny, "--max-tokens=20", "--show-drafted"]
+    # The policy would rightly find a draft as slow as its target not worth running.
+    always = ["--draft", tiny, "--num-speculative-tokens=3", "--draft-timeout=30"]
+    command = [*DRAFTWIRE, "run", tiny, *always, "--max-tokens=20", "--show-drafted"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL) as run:
         os.write(ours, b"fox\n\ndog\n\x04")
         assert run.wait(120) == 0

@@ -74,7 +74,7 @@ class World:
             load, trees, kept = Load(self.requests), [], []
             budget, drafted = learner.budget(load), self.requests
             if not budget.nodes:
-                budget, drafted = learner.probe(load, unread_tokens=0), 1
+                drafted, budget = learner.probe(load, [0] * self.requests) or (0, None)
             if budget:
                 trees = [TREE.prefix(budget.candidates)] * drafted
                 kept = learner.prune(load, budget, trees)
@@ -141,6 +141,16 @@ def test_it_comes_back_when_speculation_pays_again(before):
     learner, after = policy(), World(CURVES["tiles of 6"])
     World(CURVES["tiles of 6"], **before).run(learner, 300)
     after.run(learner, 1500)
+    assert after.run(learner, 200) > 0.95 * after.best_rate()
+
+
+def test_a_batch_comes_back_after_a_slow_spell_of_the_drafter():
+    learner, after = policy(), World(CURVES["free to 100"], requests=8)
+    World(CURVES["free to 100"], draft_seconds=0.5).run(learner, 300)
+    for requests, seconds in [(1, 0.3), (8, 1)] * 20:
+        learner.timings.note_draft(requests, 0, seconds)
+        learner.timings.note_verify(8 * requests, 0.1 * requests)
+    after.run(learner, 3000)
     assert after.run(learner, 200) > 0.95 * after.best_rate()
 
 
@@ -218,7 +228,9 @@ def test_a_prompt_crowds_out_trees_unless_it_has_a_pass_of_its_own():
     learner = policy()
     for requests in (100, 1):
         World(CURVES["tiles of 6"], requests=requests).run(learner, 40)
-    assert learner.budget(Load(1, 100)).nodes < learner.budget(Load(1, 100, graphs)).nodes
+    loads = Load(1, 100), Load(1, 100, graphs)
+    [beside], [apart] = (learner.prune(each, learner.budget(each), [TREE]) for each in loads)
+    assert len(beside) <= 4 < len(apart)
 
 
 def test_a_simulation_gets_trees_deep_enough_for_its_length():

@@ -110,11 +110,12 @@ def test_a_stream_is_as_load_testers_read_it(web, model):
     assert "speculative_decoding" in last["metrics"]
 
 
-def test_a_repeated_prompt_reports_its_cached_tokens(web):
+def test_a_repeated_prompt_reports_its_cached_tokens(services, web, tiny):
+    url = services.gateway(services.target(tiny)).url + PATH
     body = {"prompt": list(range(200, 100, -1)), "max_tokens": 1}
-    usages = [web.post(PATH, json=body).json()["usage"] for _ in range(2)]
+    usages = [web.post(url, json=body).json()["usage"] for _ in range(2)]
     cold, warm = (usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
-    assert cold < 4  # Another test's prompt may start the same.
+    assert cold == 0
     assert 64 <= warm < 100
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from draftwire.tree import TokenTree
 from draftwire.v1 import target_pb2
-from draftwire_gateway.policy.interface import Budget, Load
+from draftwire_gateway.policy.interface import Budget, Load, Probe
 from draftwire_gateway.policy.ladder import first_rung
 from draftwire_gateway.policy.timings import Timings
 
@@ -22,7 +22,7 @@ class FixedPolicy:
     def catches_up(self, budget: Budget, unread_tokens: int, tokens_left: int) -> bool:
         return True
 
-    def probe(self, load: Load, unread_tokens: int) -> Budget | None:
+    def probe(self, load: Load, unread_tokens: Sequence[int]) -> Probe | None:
         return None
 
     def prune(self, load: Load, budget: Budget, trees: Sequence[TokenTree]) -> list[TokenTree]:

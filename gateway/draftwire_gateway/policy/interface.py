@@ -31,6 +31,12 @@ class Budget(NamedTuple):
     tokens_per_second: float = 0.0
     least_chance: float = 0.0
     seconds_saved_per_token: float = 0.0
+    is_probe: bool = False
+
+
+class Probe(NamedTuple):
+    requests: int
+    budget: Budget
 
 
 class Policy(Protocol):
@@ -41,8 +47,9 @@ class Policy(Protocol):
     def catches_up(self, budget: Budget, unread_tokens: int, tokens_left: int) -> bool:
         """Whether drafting for a request will repay the drafter's reading of it."""
 
-    def probe(self, load: Load, unread_tokens: int) -> Budget | None:
-        """A budget for one request that would go without, if a try is due."""
+    def probe(self, load: Load, unread_tokens: Sequence[int]) -> Probe | None:
+        """Takes the rising backlogs of the requests that would go without, and says whether a
+        try is due for the first of them."""
 
     def prune(self, load: Load, budget: Budget, trees: Sequence[TokenTree]) -> list[TokenTree]:
         """The parts of the trees to verify."""

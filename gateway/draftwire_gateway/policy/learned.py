@@ -10,7 +10,7 @@ from draftwire.v1 import target_pb2
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.policy.calibration import Calibration
 from draftwire_gateway.policy.cost_curve import Floats
-from draftwire_gateway.policy.interface import Budget, Load
+from draftwire_gateway.policy.interface import Budget, Load, Probe
 from draftwire_gateway.policy.ladder import first_rung
 from draftwire_gateway.policy.outlook import Outlook
 from draftwire_gateway.policy.timings import Timings
@@ -23,9 +23,9 @@ _CANDIDATES_PER_NODE = 1.5
 _LEAST_CHANCE_MARGIN, _LEAST_CHANCE = 0.7, 0.005
 # Answers often end before their limit, so no more tokens than this are counted on.
 _HORIZON_TOKENS = 256
-# Of the target's time, while speculation does not pay.
-_PROBE_SHARE = 0.01
-_PROBE_NODES = 4
+# Of the target's time, for each kind of probe, while speculation does not pay.
+_PROBE_SHARE = 0.005
+_PROBE_NODES, _WHOLE_PROBE_NODES = 4, 2
 _MOST_EARNED = 0.8
 
 
@@ -36,7 +36,8 @@ class LearnedPolicy:
         self._calibration = Calibration()
         self._outlook = Outlook()
         self._usual_rows = 1
-        self._drafted_at = 0.0  # On the clock of `timings.verified_seconds`.
+        # By whether it took the whole batch, on the clock of `timings.verified_seconds`.
+        self._probed_at = {False: 0.0, True: 0.0}
 
     def budget(self, load: Load) -> Budget:
         most_nodes = _MAX_NODES_ON_GRAPHS if load.graphs else _MAX_NODES
@@ -74,26 +75,27 @@ class LearnedPolicy:
 
     def catches_up(self, budget: Budget, unread_tokens: int, tokens_left: int) -> bool:
         saved = budget.seconds_saved_per_token * min(tokens_left, _HORIZON_TOKENS)
-        return unread_tokens * self.timings.seconds_per_unread_token <= saved
+        return budget.is_probe or unread_tokens * self.timings.seconds_per_unread_token <= saved
 
-    def probe(self, load: Load, unread_tokens: int) -> Budget | None:
-        timings, nodes = self.timings, first_rung(_PROBE_NODES, load, self._max_rows).nodes
-        seconds = np.array([timings.verify.expected(load.requests + n) for n in range(nodes + 1)])
-        rate = load.requests / float(seconds[0])
-        # Near the point where speculation pays, a probe earns most of its cost back.
-        drafting = timings.draft.expected(1)
-        profits = self._outlook.accepted_tokens(1, nodes) / rate - (seconds - seconds[0])
-        earned = min(float(profits.max()), _MOST_EARNED * drafting)
-        cost = drafting - earned + unread_tokens * timings.seconds_per_unread_token
-        if not nodes or cost > (timings.verified_seconds - self._drafted_at) * _PROBE_SHARE:
-            return None
-        self._drafted_at = timings.verified_seconds
-        return Budget(
-            nodes, candidates=nodes, tokens_per_second=rate, seconds_saved_per_token=math.inf
-        )
+    def probe(self, load: Load, unread_tokens: Sequence[int]) -> Probe | None:
+        """One request's small tree is cheap, and so can be frequent. But only the whole batch,
+        unpruned, shows what drafting for all and verifying their rows cost."""
+        timings, room = self.timings, first_rung(_PROBE_NODES, load, self._max_rows).nodes
+        rate = load.requests / timings.verify.expected(load.requests)
+        for is_whole in (True, False) if room else ():
+            requests = len(unread_tokens) if is_whole else 1
+            allowance = (timings.verified_seconds - self._probed_at[is_whole]) * _PROBE_SHARE
+            allowance -= sum(unread_tokens[:requests]) * timings.seconds_per_unread_token
+            nodes = min(room, _WHOLE_PROBE_NODES) if is_whole else room
+            if allowance > 0 and self._probe_seconds(load, requests, nodes, is_whole) < allowance:
+                self._probed_at[is_whole] = timings.verified_seconds
+                price = 0 if is_whole else rate
+                return Probe(requests, Budget(nodes, None, nodes, price, is_probe=True))
+        return None
 
     def prune(self, load: Load, budget: Budget, trees: Sequence[TokenTree]) -> list[TokenTree]:
-        self._drafted_at = self.timings.verified_seconds
+        if not budget.is_probe:
+            self._probed_at = dict.fromkeys(self._probed_at, self.timings.verified_seconds)
         rows = load.requests + load.crowding_rows
         pool: list[tuple[float, int, int]] = []
         for index, tree in enumerate(trees):
@@ -119,6 +121,19 @@ class LearnedPolicy:
 
     def note_outcome(self, proposed: TokenTree, token_ids: Sequence[int]) -> None:
         self._calibration.note(proposed, token_ids)
+
+    def _probe_seconds(self, load: Load, requests: int, nodes: int, is_unpruned: bool) -> float:
+        """Near the point where speculation pays, a probe earns most of its cost back."""
+        verify, drafting = self.timings.verify, self.timings.draft.expected(requests)
+        accepted, plain = (
+            self._outlook.accepted_tokens(requests, nodes),
+            verify.expected(load.requests),
+        )
+        earned = max(
+            (1 + accepted[count] / load.requests) * plain - verify.expected(load.requests + count)
+            for count in ([requests * nodes] if is_unpruned else range(len(accepted)))
+        )
+        return drafting - min(float(earned), _MOST_EARNED * drafting)
 
     def _pass_seconds(self, rows: int, count: int) -> Floats:
         """For that many rows, and for each number after it."""
