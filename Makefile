@@ -49,7 +49,6 @@ gpu-wheels:
 	@touch $@
 
 lint: install
-	$(INSTALL) -e '.[lint]'
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -67,7 +66,7 @@ $(VENV)/installed: pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)
 	$(INSTALL) torch
 	@# pip succeeds even if the kernels do not compile, so old ones must not be left to hide it.
 	rm -f $(KERNELS)/_native*.so
-	$(INSTALL) -e '.[test]'
+	$(INSTALL) -e '.[test,lint]'
 	@test -e $(KERNELS)/_native.abi3.so || { \
 		echo "The C kernels did not build. To see why: $(BIN)/pip install -v -e ." >&2; exit 1; }
 	@touch $@

@@ -2,6 +2,8 @@ import os
 
 # As the services do. Several models take turns in this process, each with its own threads.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+if "PYTEST_XDIST_WORKER" in os.environ:  # The other workers have the other cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 if os.getenv("TEST_ON_GPU") != "1":  # `make test-gpu` sets it.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
