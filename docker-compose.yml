@@ -34,7 +34,15 @@ services:
 
   draft:
     <<: *worker
-    command: [draft, "${DRAFT:-HuggingFaceTB/SmolLM2-135M-Instruct}", --host, 0.0.0.0, --port, "50053"]
+    command:
+      - draft
+      - ${DRAFT:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      - --target-model
+      - ${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
+      - --host
+      - 0.0.0.0
+      - --port
+      - "50053"
     healthcheck:
       <<: *healthcheck
       test: [CMD, draftwire, health, --address, "127.0.0.1:50053"]

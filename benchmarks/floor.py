@@ -15,9 +15,10 @@ import torch
 from draftwire import Client
 from draftwire_cli import flags
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.cpu.arena import Arena
-from draftwire_engine.models import model_class
+from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.loader import Census
+from draftwire_engine.models import read_family
 
 _TURNS, _TIMES_A_TURN = 8, 8
 
@@ -27,8 +28,9 @@ _TURNS, _TIMES_A_TURN = 8, 8
 def main(address: str) -> None:
     with Client(address) as client:
         checkpoint = Checkpoint(client.info().model)
-        config = ModelConfig.read(checkpoint, "auto")
-        size = model_class(checkpoint).weight_count(config) * config.dtype.itemsize
+        family, census = read_family(checkpoint), Census(checkpoint, ReferenceOps())
+        family.build(census)
+        size = census.count * family.config.dtype.itemsize
         words = Arena().take(size).view(torch.float32).fill_(1)  # On huge pages, as weights are.
         steps, reads = [], []
         for _ in range(_TURNS):

@@ -11,7 +11,7 @@ from draftwire.errors import DraftwireError
 from draftwire.rpc import require_free_port
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
-from draftwire_cli.flags import NO_DRAFT
+from draftwire_cli.flags import NO_DRAFT, check_sharing
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ class Cluster:
         self._grpc_port = grpc_port
         self._http_port = http_port
         self._values, self._draft_values = divide_flags(values)
+        self._draft_values["target_model"] = model
         self._children: dict[str, Child] = {}
 
     @property
@@ -131,8 +132,7 @@ class Cluster:
 
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags for the target and the gateway, and those that differ for the drafter."""
-    if values["share_recycled_tokens"] and values["draft"] != "ngram":
-        raise click.UsageError("--share-recycled-tokens needs --draft ngram")
+    check_sharing(values["draft"], values["share_recycled_tokens"])
     device, whole = values["device"], values["gpu_memory_utilization"]
     draft_device = values["draft_device"] or device
     draft_part, target_part = values["draft_gpu_memory_utilization"] or whole, whole

@@ -74,8 +74,14 @@ share_flag = flag(
     is_flag=True,
 )
 
+
+def check_sharing(drafter: str, share_recycled_tokens: bool) -> None:
+    if share_recycled_tokens and drafter != "ngram":
+        raise click.UsageError("--share-recycled-tokens needs the ngram drafter")
+
+
 draft_flags = together(
-    flag("--draft", f"A draft checkpoint, ngram or {NO_DRAFT}.", default="ngram"),
+    flag("--draft", f"A draft model or head, ngram or {NO_DRAFT}.", default="ngram"),
     share_flag,
     flag("--draft-device", "Where a draft model runs. Default: --device.", **DEVICE),
     flag(

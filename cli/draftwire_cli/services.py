@@ -41,19 +41,32 @@ def target(host: str, port: int, **values: Any) -> None:
 @click.argument("drafter", default="ngram")
 @flags.host_flag
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50053)
+@flags.flag("--target-model", "For a head, which is checked against it and borrows its tensors.")
 @flags.share_flag
 @flags.engine_flags
-def draft(drafter: str, host: str, port: int, share_recycled_tokens: bool, **values: Any) -> None:
+def draft(
+    drafter: str,
+    host: str,
+    port: int,
+    target_model: str | None,
+    share_recycled_tokens: bool,
+    **values: Any,
+) -> None:
     """Run a draft service for DRAFTER: a hub id, a folder, or ngram."""
     if drafter == flags.NO_DRAFT:
         raise click.UsageError("to decode plainly, start the gateway without --draft-address")
+    flags.check_sharing(drafter, share_recycled_tokens)
 
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
         from draftwire_draft import drafters, service
 
         options = flags.options_from(EngineOptions, values)
         load = partial(
-            drafters.load_drafter, drafter, options, share_recycled_tokens=share_recycled_tokens
+            drafters.load_drafter,
+            drafter,
+            options,
+            target_model=target_model,
+            share_recycled_tokens=share_recycled_tokens,
         )
         return service.serving(load, host, port, tracing)
 

@@ -17,10 +17,15 @@ _SHARPNESS, _OTHERS_SCORE = 1.13, 1.8
 _BEST_CHANCE = 0.99
 
 
-def chances_from(scores: Tensor) -> Tensor:
-    """[rows, CHILDREN], best first."""
-    with_others = torch.cat([scores, scores[:, -1:] + _OTHERS_SCORE], dim=1)
-    return (with_others * _SHARPNESS).softmax(1)[:, :-1].nan_to_num(0) * _BEST_CHANCE
+def chances_from(scores: Tensor, confidences: Tensor | None = None) -> Tensor:
+    """[rows, CHILDREN], best first. A confidence is the first's; the rest share what is left."""
+    scores = torch.cat([scores, scores[:, -1:] + _OTHERS_SCORE], dim=1) * _SHARPNESS
+    if confidences is None:
+        shares = scores.softmax(1)
+    else:
+        best = confidences[:, None]
+        shares = torch.cat([best, (1 - best) * scores[:, 1:].softmax(1)], dim=1)
+    return shares[:, :-1].nan_to_num(0) * _BEST_CHANCE
 
 
 def likely_children(

@@ -12,9 +12,7 @@ import torch
 from draftwire.tree import MAX_DRAW_TOKENS, Draw, TokenTree
 from draftwire_draft.growth import MAX_PASSES
 from draftwire_draft.passes import Passes
-from draftwire_engine.adjuster import Adjuster
-from draftwire_engine.batch import Batch, Sampling
-from draftwire_engine.engine import Engine
+from draftwire_engine.batch import Sampling
 
 # A rough chance that a node's first, second, ... draw is the one accepted. It sets only the shape.
 _CHANCE_BY_RANK = (0.65, 0.12, 0.05, 0.03, 0.02, 0.015, 0.01, 0.005)
@@ -31,8 +29,8 @@ class Spine:
 
     @staticmethod
     @cache
-    def of(nodes: int, vocab_size: int) -> "Spine":
-        places = [(level, rank) for level in range(MAX_PASSES) for rank in range(8)]
+    def of(nodes: int, vocab_size: int, depth: int = MAX_PASSES) -> "Spine":
+        places = [(level, rank) for level in range(min(depth, MAX_PASSES)) for rank in range(8)]
         return Spine(tuple(sorted(places, key=_chance, reverse=True)[:nodes]), vocab_size)
 
     @property
@@ -45,11 +43,9 @@ def _chance(place: tuple[int, int]) -> float:
     return _CHANCE_BY_RANK[0] ** level * _CHANCE_BY_RANK[rank]
 
 
-def draw_trees(
-    engine: Engine, spine: Spine, roots: Batch, adjuster: Adjuster | None
-) -> list[TokenTree]:
-    passes, ops = Passes(engine, roots, adjuster), engine.ops
-    greedy = Sampling.greedy(len(roots.output_rows), engine.device)
+def draw_trees(passes: Passes, spine: Spine) -> list[TokenTree]:
+    roots, ops = passes.roots, passes.ops
+    greedy = Sampling.greedy(len(roots.output_rows), ops.device)
     # Independent of the target's noise, and new in each round.
     seeds = roots.sampling.seeds + roots.sampling.positions * _KEY_STEP
     levels = []

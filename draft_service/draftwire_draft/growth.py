@@ -14,11 +14,9 @@ from torch import Tensor
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire_draft.chances import CHILDREN, chances_from
 from draftwire_draft.passes import Passes
-from draftwire_engine.adjuster import Adjuster
-from draftwire_engine.batch import Batch
-from draftwire_engine.engine import Engine
 
 MAX_PASSES = 8
+_BLOCK_WIDTH = 2
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,16 @@ class Growth:
         bits = nodes.bit_length()
         return cls(min(2**bits - 1, MAX_DRAFT_NODES), passes=max(4, bits), width=2 * bits - 4)
 
+    @classmethod
+    def of_block(cls, nodes: int, depth: int) -> Self:
+        """Where one pass has scored a whole block, each level costs little."""
+        most = cls.fixed(nodes).nodes
+        return cls(
+            most,
+            passes=min(most, depth, MAX_DRAFT_NODES // _BLOCK_WIDTH),
+            width=min(most, _BLOCK_WIDTH),
+        )
+
     @property
     def cache_entries(self) -> int:
         """Needed past the root, for the candidates that run."""
@@ -64,12 +72,9 @@ class _Candidates:
         return _Candidates(*(torch.cat(pair, dim=1) for pair in pairs))
 
 
-def grow_trees(
-    engine: Engine, growth: Growth, roots: Batch, adjuster: Adjuster | None = None
-) -> Tensor:
-    """`roots` has one output for each segment, whose pages have room for `growth.cache_entries`."""
-    one = torch.ones_like(roots.output_rows)[:, None]
-    passes = Passes(engine, roots, adjuster)
+def grow_trees(passes: Passes, growth: Growth) -> Tensor:
+    """Each root's pages have room for `growth.cache_entries`."""
+    one = torch.ones_like(passes.roots.output_rows)[:, None]
     found = _children(passes, growth, chances=one.float(), parents=-one, depths=one)
     for _ in range(growth.passes - 1):
         chosen = found.unexplored.topk(growth.width).indices
@@ -86,7 +91,8 @@ def _children(
     """Runs the next pass. The other arguments describe its outputs, as [sequences, width]."""
     batch = passes.batch
     token_ids, scores = passes.ops.top_tokens(passes.logits(), batch.sampling, CHILDREN)
-    token_ids, shares = token_ids[:, : growth.children], chances_from(scores)[:, : growth.children]
+    shares = chances_from(scores, passes.confidences)[:, : growth.children]
+    token_ids = token_ids[:, : growth.children]
 
     def per_child(per_output: Tensor) -> Tensor:
         return per_output.view_as(parents).repeat_interleave(growth.children, dim=1)

@@ -19,6 +19,8 @@ def read_job(update: Update, item: draft_pb2.ProposeItem, price: Price) -> Draft
         raise Refusal.invalid(
             "tokens_per_second, least_chance and spare_seconds are finite and not negative"
         )
+    if item.features.rows and item.features.start != max(update.start - 1, 0):
+        raise Refusal.invalid("features start at the position before the update's first token")
     return DraftJob(
         update,
         item.node_budget,
@@ -27,6 +29,7 @@ def read_job(update: Update, item: draft_pb2.ProposeItem, price: Price) -> Draft
         price,
         _read_verified(item.verified, update) if item.HasField("verified") else None,
         _read_ahead(item) if item.HasField("ahead") else None,
+        item.features.rows,
     )
 
 

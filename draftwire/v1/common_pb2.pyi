@@ -157,3 +157,33 @@ class TopLogits(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logits: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ModelShape(_message.Message):
+    __slots__ = ("family", "vocab_size", "hidden_size", "layers", "kv_widths")
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    KV_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    family: str
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    kv_widths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, family: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., kv_widths: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class FeatureSpec(_message.Message):
+    __slots__ = ("state_layers", "kv_layers")
+    STATE_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    KV_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    state_layers: _containers.RepeatedScalarFieldContainer[int]
+    kv_layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, state_layers: _Optional[_Iterable[int]] = ..., kv_layers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Features(_message.Message):
+    __slots__ = ("start", "rows")
+    START_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    rows: bytes
+    def __init__(self, start: _Optional[int] = ..., rows: _Optional[bytes] = ...) -> None: ...

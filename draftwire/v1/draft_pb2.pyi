@@ -11,7 +11,7 @@ class DraftServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DraftServiceInfoResponse(_message.Message):
-    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "drafts_ahead", "top_logits")
+    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "drafts_ahead", "top_logits", "features", "target_shape", "max_depth")
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,9 @@ class DraftServiceInfoResponse(_message.Message):
     PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    TARGET_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    MAX_DEPTH_FIELD_NUMBER: _ClassVar[int]
     drafter: str
     tokenizer_fingerprint: str
     max_model_len: int
@@ -30,7 +33,10 @@ class DraftServiceInfoResponse(_message.Message):
     processors: _containers.RepeatedScalarFieldContainer[str]
     drafts_ahead: bool
     top_logits: int
-    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., drafts_ahead: bool = ..., top_logits: _Optional[int] = ...) -> None: ...
+    features: _common_pb2.FeatureSpec
+    target_shape: _common_pb2.ModelShape
+    max_depth: int
+    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., drafts_ahead: bool = ..., top_logits: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., target_shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., max_depth: _Optional[int] = ...) -> None: ...
 
 class ProposeRequest(_message.Message):
     __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "tokens_per_second", "least_chance", "spare_seconds")
@@ -51,7 +57,7 @@ class ProposeRequest(_message.Message):
     def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[ProposeItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., tokens_per_second: _Optional[float] = ..., least_chance: _Optional[float] = ..., spare_seconds: _Optional[float] = ...) -> None: ...
 
 class ProposeItem(_message.Message):
-    __slots__ = ("update", "node_budget", "chain", "draw", "vocab_size", "ahead", "verified")
+    __slots__ = ("update", "node_budget", "chain", "draw", "vocab_size", "ahead", "verified", "features")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     NODE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +65,7 @@ class ProposeItem(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     AHEAD_FIELD_NUMBER: _ClassVar[int]
     VERIFIED_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     update: _common_pb2.SequenceUpdate
     node_budget: int
     chain: bool
@@ -66,7 +73,8 @@ class ProposeItem(_message.Message):
     vocab_size: int
     ahead: Ahead
     verified: Verified
-    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., node_budget: _Optional[int] = ..., chain: bool = ..., draw: bool = ..., vocab_size: _Optional[int] = ..., ahead: _Optional[_Union[Ahead, _Mapping]] = ..., verified: _Optional[_Union[Verified, _Mapping]] = ...) -> None: ...
+    features: _common_pb2.Features
+    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., node_budget: _Optional[int] = ..., chain: bool = ..., draw: bool = ..., vocab_size: _Optional[int] = ..., ahead: _Optional[_Union[Ahead, _Mapping]] = ..., verified: _Optional[_Union[Verified, _Mapping]] = ..., features: _Optional[_Union[_common_pb2.Features, _Mapping]] = ...) -> None: ...
 
 class Verified(_message.Message):
     __slots__ = ("length", "tree", "top_logits")

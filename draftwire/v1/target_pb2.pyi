@@ -11,7 +11,7 @@ class TargetServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TargetServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors")
+    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class TargetServiceInfoResponse(_message.Message):
     SIMULATED_ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     PROCESSORS_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
     model: str
     numerics_id: str
     exact: bool
@@ -42,7 +43,8 @@ class TargetServiceInfoResponse(_message.Message):
     simulated_acceptance: float
     protocol_version: int
     processors: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ...) -> None: ...
+    shape: _common_pb2.ModelShape
+    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ...) -> None: ...
 
 class Graphs(_message.Message):
     __slots__ = ("verify", "plain")
@@ -86,35 +88,51 @@ class TextConfig(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.SamplingOptions, _Mapping]] = ..., max_new_tokens: _Optional[int] = ...) -> None: ...
 
 class VerifyRequest(_message.Message):
-    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups")
+    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "features", "recalls")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    RECALLS_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     items: _containers.RepeatedCompositeFieldContainer[VerifyItem]
     released_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.PrefixLookup]
-    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[VerifyItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ...) -> None: ...
+    features: _common_pb2.FeatureSpec
+    recalls: _containers.RepeatedCompositeFieldContainer[Recall]
+    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[VerifyItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., recalls: _Optional[_Iterable[_Union[Recall, _Mapping]]] = ...) -> None: ...
+
+class Recall(_message.Message):
+    __slots__ = ("sequence_id", "start", "end")
+    SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    sequence_id: int
+    start: int
+    end: int
+    def __init__(self, sequence_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class VerifyItem(_message.Message):
-    __slots__ = ("update", "tree", "top_logits", "masks", "logprobs", "scored_token_ids")
+    __slots__ = ("update", "tree", "top_logits", "masks", "logprobs", "scored_token_ids", "features")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     TREE_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     update: _common_pb2.SequenceUpdate
     tree: _common_pb2.TokenTree
     top_logits: int
     masks: _containers.RepeatedScalarFieldContainer[bytes]
     logprobs: int
     scored_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    features: bool
+    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ..., features: bool = ...) -> None: ...
 
 class VerifyResponse(_message.Message):
-    __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups")
+    __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups", "recalled")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +140,7 @@ class VerifyResponse(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
+    RECALLED_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     results: _containers.RepeatedCompositeFieldContainer[VerifyResult]
     timings: _common_pb2.StepTimings
@@ -129,10 +148,11 @@ class VerifyResponse(_message.Message):
     load: _common_pb2.WorkerLoad
     graphs: Graphs
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.ItemOutcome]
-    def __init__(self, batch_id: _Optional[int] = ..., results: _Optional[_Iterable[_Union[VerifyResult, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., rows: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ...) -> None: ...
+    recalled: _containers.RepeatedCompositeFieldContainer[_common_pb2.Features]
+    def __init__(self, batch_id: _Optional[int] = ..., results: _Optional[_Iterable[_Union[VerifyResult, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., rows: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., recalled: _Optional[_Iterable[_Union[_common_pb2.Features, _Mapping]]] = ...) -> None: ...
 
 class VerifyResult(_message.Message):
-    __slots__ = ("outcome", "token_ids", "path", "verified_nodes", "top_logits", "can_run_cuda_graph", "logprobs")
+    __slots__ = ("outcome", "token_ids", "path", "verified_nodes", "top_logits", "can_run_cuda_graph", "logprobs", "features")
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +160,7 @@ class VerifyResult(_message.Message):
     TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
     CAN_RUN_CUDA_GRAPH_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     outcome: _common_pb2.ItemOutcome
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     path: _containers.RepeatedScalarFieldContainer[int]
@@ -147,7 +168,8 @@ class VerifyResult(_message.Message):
     top_logits: _containers.RepeatedCompositeFieldContainer[_common_pb2.TopLogits]
     can_run_cuda_graph: bool
     logprobs: _containers.RepeatedCompositeFieldContainer[RawLogprobs]
-    def __init__(self, outcome: _Optional[_Union[_common_pb2.ItemOutcome, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., path: _Optional[_Iterable[int]] = ..., verified_nodes: _Optional[int] = ..., top_logits: _Optional[_Iterable[_Union[_common_pb2.TopLogits, _Mapping]]] = ..., can_run_cuda_graph: bool = ..., logprobs: _Optional[_Iterable[_Union[RawLogprobs, _Mapping]]] = ...) -> None: ...
+    features: _common_pb2.Features
+    def __init__(self, outcome: _Optional[_Union[_common_pb2.ItemOutcome, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., path: _Optional[_Iterable[int]] = ..., verified_nodes: _Optional[int] = ..., top_logits: _Optional[_Iterable[_Union[_common_pb2.TopLogits, _Mapping]]] = ..., can_run_cuda_graph: bool = ..., logprobs: _Optional[_Iterable[_Union[RawLogprobs, _Mapping]]] = ..., features: _Optional[_Union[_common_pb2.Features, _Mapping]] = ...) -> None: ...
 
 class RawLogprobs(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs")

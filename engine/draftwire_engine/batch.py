@@ -34,6 +34,10 @@ class Segment:
     scored_rows: int = 0
     # This many rows from the first have run before, and are left out. Only a drafter skips any.
     skipped_rows: int = 0
+    # Rows that run again, for their states alone, must leave shared pages as they are.
+    writes_kv: bool = True
+    # How far the tokens lie ahead of their rows' positions. A head's lie one ahead.
+    lead: int = 0
 
     @property
     def rows(self) -> int:
@@ -222,10 +226,14 @@ def _append(columns: dict[str, list[float]], segment: Segment) -> None:
     kept, first_entry = slice(segment.skipped_rows, None), segment.start + segment.skipped_rows
     columns["token_ids"] += [*segment.token_ids, *tree.token_ids][kept]
     columns["positions"] += [*before_root, *node_positions][kept]
-    columns["slots"] += [
-        segment.pages[entry // PAGE_TOKENS] * PAGE_TOKENS + entry % PAGE_TOKENS
-        for entry in range(first_entry, first_entry + rows)
-    ]
+    columns["slots"] += (
+        [
+            segment.pages[entry // PAGE_TOKENS] * PAGE_TOKENS + entry % PAGE_TOKENS
+            for entry in range(first_entry, first_entry + rows)
+        ]
+        if segment.writes_kv
+        else [NO_SLOT] * rows
+    )
     columns["tree_starts"] += [*before_root, *[root] * len(masks)][kept]
     columns["ancestors"] += ([1] * len(before_root) + masks)[kept]
     columns["page_starts"] += [len(columns["pages"])] * rows
@@ -246,4 +254,4 @@ def _append(columns: dict[str, list[float]], segment: Segment) -> None:
     columns["gaps"] += [gap] * outputs
     columns["seeds"] += [options.seed] * outputs
     picking = node_positions[len(masks) - tree_outputs :]
-    columns["pick_positions"] += [0] * scored + [position + 1 for position in picking]
+    columns["pick_positions"] += [0] * scored + [each + 1 + segment.lead for each in picking]

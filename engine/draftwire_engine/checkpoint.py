@@ -39,51 +39,62 @@ def reading(what: str) -> Iterator[None]:
 
 
 class Weights(Protocol):
+    def has(self, name: str) -> bool: ...
+
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
 
 class Checkpoint:
-    """Weights are downloaded on first use, so that a model we cannot run is refused before."""
+    """A shard is downloaded on first use, so a model that we cannot run is refused before."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._on_hub = not Path(name).expanduser().is_dir()
         self.folder = _download_small_files(name) if self._on_hub else Path(name).expanduser()
         self._digest = xxhash.xxh3_128()
+        self._read: set[str] = set()
 
     @property
     def digest(self) -> str:
         """A hash of the tensors read so far."""
         return self._digest.hexdigest()
 
+    @property
+    def unread(self) -> list[str]:
+        return sorted(self._files.keys() - self._read)
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if name not in self._files:
             raise StartupError(f"{self.name} has no tensor {name}")
         # Opened anew each time: a mapping kept open would hold every page that was read.
-        with reading(f"{name} of {self.name}"), safe_open(self._files[name], "pt") as file:
+        with (
+            reading(f"{name} of {self.name}"),
+            safe_open(self._fetch(self._files[name]), "pt") as file,
+        ):
             tensor: torch.Tensor = file.get_tensor(name).to(dtype)
         if tensor.shape != shape:
             raise StartupError(
                 f"{name} of {self.name} has shape {tuple(tensor.shape)}; its config says {shape}"
             )
+        self._read.add(name)
         self._digest.update(tensor.view(torch.uint8).numpy().data)
         return tensor
 
     @cached_property
-    def _files(self) -> dict[str, Path]:
+    def _files(self) -> dict[str, str]:
         """The file that holds each tensor."""
         with reading(f"the safetensors weights of {self.name}"):
             index = self.folder / _INDEX_FILE
             if index.exists():
-                shards = json.loads(index.read_bytes())["weight_map"]
-                paths = {shard: self._fetch(shard) for shard in sorted(set(shards.values()))}
-                return {name: paths[shard] for name, shard in shards.items()}
-            path = self._fetch(_SINGLE_FILE)
-            with safe_open(path, "pt") as file:
-                return dict.fromkeys(file.keys(), path)
+                return dict(json.loads(index.read_bytes())["weight_map"])
+            with safe_open(self._fetch(_SINGLE_FILE), "pt") as file:
+                return dict.fromkeys(file.keys(), _SINGLE_FILE)
 
     def _fetch(self, filename: str) -> Path:
-        if not self._on_hub:
+        if not self._on_hub or (self.folder / filename).exists():
             return self.folder / filename
         # A snapshot's folder is named after its commit, so all files come from one revision.
         return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.folder.name))

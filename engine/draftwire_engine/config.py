@@ -1,67 +1,122 @@
 """The part of a checkpoint's config that the engine uses."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from enum import IntEnum
+from typing import Any, Self, cast
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from draftwire.errors import StartupError
+from draftwire.v1 import common_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.pages import KvShape
+
+
+class Activation(IntEnum):
+    """The values are those of csrc/kernels.h."""
+
+    SILU = 0
+    GELU = 1  # In its tanh form.
+
+
+_ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    kv: KvShape
+    intermediate_size: int
+    rope: dict[str, Any]
+    window: int = 0  # In positions, the row's own included. Zero means no limit.
+    kv_source: int | None = None  # The layer whose KV it reads, if it has none of its own.
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    family: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    layers: int
     query_heads: int
-    kv_heads: int
-    head_dim: int
+    layers: tuple[LayerConfig, ...]
+    activation: Activation
     norm_epsilon: float
     max_positions: int
-    rope: dict[str, Any]
     tied_embeddings: bool
+    logit_cap: float | None
     dtype: torch.dtype  # Of the weights, as we hold them.
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, dtype: str) -> Self:
-        with reading(f"the config of {checkpoint.name}"):
-            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        _refuse_unsupported(checkpoint.name, config)
+    def of(cls, config: PreTrainedConfig, layers: list[LayerConfig]) -> Self:
+        activation = getattr(config, "hidden_activation", None) or config.hidden_act
+        refuse_if(f"the activation {activation}", activation not in _ACTIVATIONS)
+        refuse_if("attention_bias", getattr(config, "attention_bias", False))
+        refuse_if("mlp_bias", getattr(config, "mlp_bias", False))
         return cls(
+            family=config.model_type,
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            layers=config.num_hidden_layers,
             query_heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=config.head_dim,
+            layers=tuple(layers),
+            activation=_ACTIVATIONS[activation],
             norm_epsilon=config.rms_norm_eps,
             max_positions=config.max_position_embeddings,
-            rope=dict(config.rope_parameters),
             tied_embeddings=config.tie_word_embeddings,
-            dtype=(config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype),
+            logit_cap=getattr(config, "final_logit_softcapping", None),
+            dtype=stored_dtype(config) or torch.float32,
+        )
+
+    @property
+    def kv_shapes(self) -> list[KvShape]:
+        """Of the cache's layers. Those with KV of their own come first, so the indices agree."""
+        return [layer.kv for layer in self.layers if layer.kv_source is None]
+
+    def shape(self) -> common_pb2.ModelShape:
+        return common_pb2.ModelShape(
+            family=self.family,
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            layers=len(self.layers),
+            kv_widths=[shape.heads * shape.head_dim for shape in self.kv_shapes],
         )
 
 
-def read_architecture(checkpoint: Checkpoint) -> str:
-    """Read apart from the rest, since transformers may not know the architecture either."""
+def stored_dtype(config: PreTrainedConfig) -> torch.dtype | None:
+    return cast(torch.dtype | None, config.dtype)  # transformers has parsed any name by now.
+
+
+def alike_layers(config: PreTrainedConfig, windows: list[int]) -> list[LayerConfig]:
+    """Layers that differ in their windows alone."""
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv, rope = KvShape(config.num_key_value_heads, head_dim), dict(config.rope_parameters)
+    refuse_if(f"{heads} query heads over {kv.heads} KV heads", heads % kv.heads)
+    return [LayerConfig(kv, config.intermediate_size, rope, window) for window in windows]
+
+
+def windows_by_type(config: PreTrainedConfig) -> list[int]:
+    kinds = config.layer_types
+    for kind in kinds:
+        refuse_if(kind, kind not in ("sliding_attention", "full_attention"))
+    return [config.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds]
+
+
+def refuse_if(feature: str, is_used: object) -> None:
+    """Within `reading`, which adds the name of the checkpoint."""
+    if is_used:
+        raise ValueError(f"it uses {feature}, which draftwire does not support")
+
+
+def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The config as it was written, since transformers may not know its kind."""
     if not (checkpoint.folder / "config.json").exists():
         raise StartupError(f"{checkpoint.name} has no config.json")
     with reading(f"the config of {checkpoint.name}"):
         fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
+        if quantization := fields.get("quantization_config"):
+            refuse_if(f"quantized weights ({quantization.get('quant_method', 'unnamed')})", True)
+    return fields
+
+
+def architecture_in(fields: dict[str, Any]) -> str:
     return str((fields.get("architectures") or ["unnamed"])[0])
-
-
-def _refuse_unsupported(name: str, config: PreTrainedConfig) -> None:
-    unsupported = {
-        "quantized weights": getattr(config, "quantization_config", None),
-        "attention_bias": getattr(config, "attention_bias", False),
-        "mlp_bias": getattr(config, "mlp_bias", False),
-        f"the activation {config.hidden_act}": config.hidden_act != "silu",
-    }
-    for feature, is_used in unsupported.items():
-        if is_used:
-            raise StartupError(f"{name} uses {feature}, which draftwire does not support")

@@ -72,7 +72,7 @@ class CudaCapture:
     """
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:

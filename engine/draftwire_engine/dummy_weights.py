@@ -14,8 +14,14 @@ class DummyWeights:
         self._device = device
         self.digest = f"dummy {device.type} torch-{torch.__version__}"
 
+    def has(self, name: str) -> bool:
+        """Of a tensor that a checkpoint may do without."""
+        return False
+
     def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         weight = torch.empty(shape, dtype=dtype, device=self._device)
+        if not dtype.is_floating_point:
+            return weight.zero_()
         if len(shape) == 1:  # A norm's scale.
             return weight.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))

@@ -2,8 +2,12 @@
 
 import hashlib
 import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from draftwire.errors import StartupError
 from draftwire.tree import MAX_DRAFT_NODES
@@ -13,51 +17,77 @@ from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.dummy_weights import DummyWeights
 from draftwire_engine.kernels import select_ops
+from draftwire_engine.kernels.interface import Taps
+from draftwire_engine.loader import Census, Loader
 from draftwire_engine.memory import plan_kv, usable_memory
-from draftwire_engine.models import model_class
+from draftwire_engine.models import read_family
+from draftwire_engine.models.family import Model
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.page_pool import PagePool
+from draftwire_engine.pages import KvCache, KvShape
 
 logger = logging.getLogger(__name__)
 
+ModelT = TypeVar("ModelT", covariant=True)
 
-class Engine:
-    """Not thread-safe: a service keeps it on its model thread."""
 
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
-        family = model_class(checkpoint)
-        self.options = options
-        self.config = ModelConfig.read(checkpoint, options.dtype)
+class Runtime(Generic[ModelT]):
+    """Holds whatever `build` makes. Not thread-safe: a service keeps it on its model thread."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+        config: ModelConfig,
+        kv_shapes: Sequence[KvShape],
+        build: Callable[[Loader], ModelT],
+    ) -> None:
+        self.options, self.config = options, config
         self.device = devices.claim_device(options)
-        self.ops = select_ops(options, self.device, self.config.dtype)
+        self.ops = select_ops(options, self.device, config.dtype)
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
-        bytes_per_weight = self.ops.bytes_per_weight(self.config.dtype)
+        weights = DummyWeights(self.device) if options.load_format == "dummy" else checkpoint
+        build(census := Census(weights, self.ops))
         plan = plan_kv(
             options,
-            usable_memory(options, self.device, self.config.vocab_size),
-            weight_bytes=int(family.weight_count(self.config) * bytes_per_weight),
-            token_bytes=self.ops.kv_bytes_per_token(self.config),
-            max_positions=self.config.max_positions,
+            usable_memory(options, self.device, config.vocab_size),
+            weight_bytes=int(census.count * self.ops.bytes_per_weight(config.dtype)),
+            token_bytes=sum(map(self.ops.kv_bytes_per_token, kv_shapes)),
+            max_positions=config.max_positions,
         )
         self.max_model_len = plan.max_model_len
 
-        weights = DummyWeights(self.device) if options.load_format == "dummy" else checkpoint
         if weights is not checkpoint:
             logger.warning("running %s on random weights; its text means nothing", checkpoint.name)
         try:
             # A tree at the end of the context reaches a little past it.
             positions = self.max_model_len + MAX_DRAFT_NODES
-            self._model = family(self.config, weights, self.ops, positions)
-            self.cache = self.ops.new_cache(self.config, plan.pages)
+            self.model = build(Loader(weights, self.ops, config.dtype, positions))
+            self.cache = KvCache(kv_shapes, partial(self.ops.new_kv, plan.pages))
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
         self.pool = PagePool(
             plan.pages, self.cache.copy_page, caching=options.enable_prefix_caching
         )
+        self._digest = weights.digest
 
-        identity = f"{weights.digest} {self.config} {self.ops.numerics}"
+
+class Engine(Runtime[Model]):
+    """Runs a whole language model."""
+
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
+        family = read_family(checkpoint, options.dtype)
+        super().__init__(checkpoint, options, family.config, family.config.kv_shapes, family.build)
+        identity = f"{self._digest} {self.config} {self.ops.numerics}"
         self.numerics_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: Batch, taps: Taps) -> tuple[Tensor, list[Tensor]]:
+        return self.model.forward(batch, self.cache, taps)
+
+    def logits(self, batch: Batch) -> Tensor:
         """Runs one pass, which writes every row's KV. Returns [outputs, vocab]."""
-        return self._model.forward(batch, self.cache)
+        return self.forward(batch, ())[0]
+
+    def keep_paths(self, batch: Batch, paths: Tensor) -> None:
+        for stack in self.cache.stacks:
+            self.ops.keep_paths(batch, paths, stack)

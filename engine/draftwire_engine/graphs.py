@@ -13,7 +13,7 @@ from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2
 from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment
 from draftwire_engine.device import Outputs, synchronize
-from draftwire_engine.engine import Engine
+from draftwire_engine.engine import Runtime
 from draftwire_engine.pages import pages_for
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Graphs(Generic[Kind, Outputs]):
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Runtime[object],
         buckets: Sequence[Bucket[Kind]],
         step: Callable[[Kind, Batch], Outputs],
     ) -> None:

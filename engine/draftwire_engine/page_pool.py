@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from draftwire.errors import StartupError
 from draftwire.ledger import Refusal
 from draftwire.v1 import common_pb2
 from draftwire_engine.pages import PAGE_TOKENS, pages_for
@@ -50,6 +51,9 @@ class PagePool:
 
     def pages_of(self, owner: Hashable) -> list[int]:
         return self._holdings[owner].pages
+
+    def tokens_of(self, owner: Hashable) -> Sequence[int]:
+        return self._holdings[owner].token_ids if owner in self._holdings else ()
 
     def history(self, owner: Hashable, new_token_ids: Sequence[int]) -> Sequence[int]:
         """The owner's committed tokens and then these, in a form that numpy reads at no cost."""
@@ -119,7 +123,10 @@ class PagePool:
     @contextmanager
     def borrowed(self, tokens: int) -> Iterator[list[int]]:
         """Pages for a pass at start, when all are free."""
-        self.reserve(self, tokens)
+        if not self.reserve(self, tokens):
+            raise StartupError(
+                f"the KV cache cannot take {tokens} tokens: raise --kv-cache-memory-bytes"
+            )
         try:
             yield self.pages_of(self)
         finally:

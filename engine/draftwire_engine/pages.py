@@ -1,7 +1,9 @@
 """The tensors of paged KV."""
 
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -18,16 +20,28 @@ class LayerCache:
     values: torch.Tensor  # The same. The strides of both are the backend's choice.
 
 
+class KvShape(NamedTuple):
+    heads: int
+    head_dim: int
+
+
 @dataclass(frozen=True)
-class KvCache:
+class KvStack:
+    """Layers of one shape, which a kernel can move together."""
+
     keys: torch.Tensor  # [layers, pages, kv_heads, PAGE_TOKENS, head_dim]
     values: torch.Tensor
 
-    @cached_property
-    def layers(self) -> list[LayerCache]:
-        return [LayerCache(*pair) for pair in zip(self.keys, self.values, strict=True)]
+
+class KvCache:
+    def __init__(self, shapes: Sequence[KvShape], new: Callable[[int, KvShape], KvStack]) -> None:
+        """`new` makes a stack of that many layers."""
+        stacks = {shape: new(count, shape) for shape, count in Counter(shapes).items()}
+        self.stacks = list(stacks.values())
+        supply = {shape: map(LayerCache, each.keys, each.values) for shape, each in stacks.items()}
+        self.layers = [next(supply[shape]) for shape in shapes]
 
     def copy_page(self, source: int, goal: int) -> None:
-        if source != goal:
-            for stored in (self.keys, self.values):
+        for stack in self.stacks if source != goal else ():
+            for stored in (stack.keys, stack.values):
                 stored[:, goal] = stored[:, source]

@@ -55,7 +55,9 @@ def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     if (checkpoint.folder / "generation_config.json").exists():
         return GenerationConfig.from_pretrained(checkpoint.folder)
     fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
-    return GenerationConfig(eos_token_id=fields.get("eos_token_id"))
+    return GenerationConfig(
+        eos_token_id=(fields.get("text_config", {}) | fields).get("eos_token_id")
+    )
 
 
 def _default_sampling(generation: GenerationConfig) -> SamplingOptions:

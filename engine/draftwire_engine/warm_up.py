@@ -7,7 +7,7 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.device import synchronize
-from draftwire_engine.engine import Engine
+from draftwire_engine.engine import Runtime
 
 # (Sequences, tokens in each): a batch for each of the matmul's tiles, and one for attention's
 # chunk form. A CPU compiles nothing, so one pass does.
@@ -16,19 +16,22 @@ _CPU_BATCHES = ((1, 1),)
 _TIMED_STEPS = 3
 
 
-def warm_up(engine: Engine, step: Callable[[Batch], object]) -> None:
+def warm_up(engine: Runtime[object], step: Callable[[Batch], object], scratch: int = 0) -> None:
+    """The step may write `scratch` cache entries past a sequence's tokens."""
     for sequences, tokens in _GPU_BATCHES if engine.device.type == "cuda" else _CPU_BATCHES:
         token_ids = [0] * min(tokens, engine.max_model_len)
-        with engine.pool.borrowed(len(token_ids)) as pages:
+        with engine.pool.borrowed(len(token_ids) + scratch) as pages:
             prompt = Segment(pages, 0, token_ids, TokenTree(), SamplingOptions())
             step(build_batch([prompt] * sequences, engine.device))
     synchronize(engine.device)
 
 
-def time_step(engine: Engine, step: Callable[[list[Segment]], object]) -> float:
+def time_step(
+    engine: Runtime[object], step: Callable[[list[Segment]], object], scratch: int = 0
+) -> float:
     """Of one row. The best of a few, since another worker may be loading beside this one."""
     times = []
-    with engine.pool.borrowed(1) as pages:
+    with engine.pool.borrowed(1 + scratch) as pages:
         for _ in range(_TIMED_STEPS):
             started = time.perf_counter()
             step([Segment(pages, 0, [0], TokenTree(), SamplingOptions())])

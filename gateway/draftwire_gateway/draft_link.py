@@ -9,9 +9,11 @@ from functools import partial
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc
 from draftwire_gateway.fallback import Fallback
+from draftwire_gateway.features import HeldFeatures
 from draftwire_gateway.generation import Generation
-from draftwire_gateway.link import Mismatch, WorkerLink
+from draftwire_gateway.link import WorkerLink
 from draftwire_gateway.options import GatewayOptions
+from draftwire_gateway.pairing import check_pairing
 from draftwire_gateway.scheduler import Turn, fall_back
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
@@ -42,6 +44,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         self._by_rejection = options.accept == "rejection"
         self.load = common_pb2.WorkerLoad()
         self.info = draft_pb2.DraftServiceInfoResponse()
+        self.features = HeldFeatures()
         # What the drafter will hold once it has read all that was sent. It says so if it doesn't.
         self._held: dict[int, int] = {}
         self._verified: dict[int, draft_pb2.Verified] = {}  # To go with the next item.
@@ -52,9 +55,8 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
 
     async def _connect(self) -> BatchStream[draft_pb2.ProposeResponse]:
         info = await self._stub.Info(draft_pb2.DraftServiceInfoRequest(), wait_for_ready=True)
-        ours, theirs = self._limits.tokenizer_fingerprint, info.tokenizer_fingerprint
-        if ours and theirs and ours != theirs:
-            raise Mismatch(f"{info.drafter} has a different tokenizer from {self._limits.model}")
+        self.features = HeldFeatures(check_pairing(self._limits, info))
+        self._target.features = info.features if self.features.are_wanted else None
         self.info, self.load = info, info.load
         self._held.clear()
         self._verified.clear()
@@ -81,6 +83,11 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
     def unread_tokens(self, turn: Turn) -> int:
         return max(turn.end - self._held.get(turn.generation.sequence_id, 0), 0)
 
+    def feature_gap(self, turn: Turn) -> range:
+        return self.features.first_gap(
+            turn.generation.sequence_id, self._first_to_send(turn), turn.end
+        )
+
     def draws_for(self, turn: Turn) -> bool:
         """At temperature zero the two rules are one."""
         return self._by_rejection and turn.generation.request.sampling.temperature > 0
@@ -106,10 +113,12 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
 
     async def catch_up(self, turns: Sequence[Turn], trace: RoundTrace) -> ProposeHop | None:
         """Has the drafter read one pass's worth of the tokens that it lacks."""
-        request, spare_rows = draft_pb2.ProposeRequest(), self._limits.max_pass_rows
+        request = draft_pb2.ProposeRequest()
+        spare_rows = min(self._limits.max_pass_rows, self.features.rows_in_a_message)
         for turn in turns:
             # A root is left for the item that asks for its tree.
-            if (rows := min(self.unread_tokens(turn) - turn.is_decoding, spare_rows)) > 0:
+            wanted = min(self.unread_tokens(turn) - turn.is_decoding, spare_rows)
+            if wanted > 0 and (rows := self._readable(turn, wanted)):
                 self._add_item(request, turn, rows, 0, trace)
                 spare_rows -= rows
         return await self._exchange(request, turns, trace)
@@ -119,14 +128,18 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
     ) -> ProposeHop | None:
         """Gives each turn its tree. `price` is that of the drafter's time, in tokens a second."""
         request = draft_pb2.ProposeRequest(tokens_per_second=price, least_chance=least_chance)
-        spare_rows = self._limits.max_pass_rows
+        spare_rows, message_rows = self._limits.max_pass_rows, self.features.rows_in_a_message
         for turn in turns:
-            unread = self.unread_tokens(turn)
-            rows = min(unread, 1 + turn.node_budget + spare_rows)
+            unread = max(self.unread_tokens(turn), 1)
+            rows = self._readable(
+                turn, min(unread, 1 + turn.node_budget + spare_rows, message_rows)
+            )
             spare_rows -= max(0, rows - 1 - turn.node_budget)
+            message_rows -= rows
             if rows < unread:
                 fall_back([turn], Fallback.DRAFT_BEHIND)
-            self._add_item(request, turn, rows, turn.node_budget, trace)
+            if rows:
+                self._add_item(request, turn, rows, turn.node_budget, trace)
         hop = await self._exchange(request, turns, trace)
         for turn, proposal in self._proposals(turns, hop):
             if proposal.length == turn.end and not proposal.assumed_token_ids:
@@ -152,7 +165,8 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         spare_seconds = max(verify_seconds - self._wire_seconds, 0)
         request = draft_pb2.ProposeRequest(least_chance=least_chance, spare_seconds=spare_seconds)
         for turn in turns:
-            item = self._add_item(request, turn, self.unread_tokens(turn), turn.node_budget, trace)
+            rows = max(self.unread_tokens(turn), 1)
+            item = self._add_item(request, turn, rows, turn.node_budget, trace)
             item.ahead.outcomes = outcomes
             item.ahead.tree.CopyFrom(turn.tree.to_proto())
         # Copies, since the turns themselves have their trees whatever happens here.
@@ -166,6 +180,8 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         return foreseen
 
     def release(self, generations: Sequence[Generation]) -> None:
+        for generation in generations:
+            self.features.drop(generation.sequence_id)
         known = [each.sequence_id for each in generations if each.sequence_id in self._held]
         for sequence_id in known:
             del self._held[sequence_id]
@@ -188,6 +204,14 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
             return Fallback.DRAFT_LATE
         return None
 
+    def _first_to_send(self, turn: Turn) -> int:
+        """With nothing unread it is the last token again, since an update is never empty."""
+        return min(self._held.get(turn.generation.sequence_id, 0), turn.end - 1)
+
+    def _readable(self, turn: Turn, most: int) -> int:
+        start = self._first_to_send(turn)
+        return self.features.readable(turn.generation.sequence_id, start, start + most)
+
     def _add_item(
         self,
         request: draft_pb2.ProposeRequest,
@@ -196,12 +220,11 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         nodes: int,
         trace: RoundTrace,
     ) -> draft_pb2.ProposeItem:
-        """With no rows, it sends the last token again, since an update is never empty."""
-        generation = turn.generation
-        end = min(self._held.get(generation.sequence_id, 0) + rows, turn.end)
-        self._held[generation.sequence_id] = end
+        generation, start = turn.generation, self._first_to_send(turn)
+        end = self._held[generation.sequence_id] = start + rows
         item = request.items.add(node_budget=nodes)
-        generation.write_update(item.update, end - max(rows, 1), end)
+        generation.write_update(item.update, start, end)
+        self.features.take(generation.sequence_id, start, end, into=item.features)
         item.update.traceparent = trace.propose_parent(turn, nodes)
         if (
             verified := self._verified.pop(generation.sequence_id, None)

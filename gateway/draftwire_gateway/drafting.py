@@ -8,6 +8,7 @@ from typing import NamedTuple
 from draftwire.tracing import Tracing
 from draftwire.tree import TokenTree
 from draftwire.v1 import target_pb2
+from draftwire_gateway.catching_up import CatchingUp
 from draftwire_gateway.draft_link import DraftLink, Foreseen
 from draftwire_gateway.fallback import Fallback, FallbackLog
 from draftwire_gateway.generation import Generation
@@ -16,15 +17,11 @@ from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.policy import policy_for
 from draftwire_gateway.policy.interface import Budget, Load
 from draftwire_gateway.policy.overlap import Overlap
+from draftwire_gateway.policy.rest import Rest
 from draftwire_gateway.scheduler import Turn, fall_back
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import Hop
 from draftwire_gateway.target_link import TargetLink
-
-# As many as one accepted path may leave, so they are part of an ordinary round.
-_FEW_TOKENS = 16
-# Passes of catching up that may hold up one round. A draft model's are far shorter than a target's.
-_MAX_CATCH_UP_PASSES = 8
 
 
 class _Ready(NamedTuple):
@@ -50,9 +47,13 @@ class Drafting:
         self._policy = policy_for(limits, options.num_speculative_tokens)
         self._timings = self._policy.timings
         self._overlap = Overlap(self._timings)
+        self._rest = Rest()
         self._may_overlap = options.overlap
         self._limits, self._target, self._link = limits, target, link
         self._tracing, self._metrics = tracing, metrics
+        self._catching_up = CatchingUp(
+            limits.max_pass_rows, target, link, self._timings, tracing, metrics
+        )
         self._fallback_log = FallbackLog()
         self._known_drafter: object = None
         self._ready: dict[int, _Ready] = {}  # Oldest first.
@@ -67,6 +68,11 @@ class Drafting:
         is_apart = ours and theirs and ours.isdisjoint(theirs)
         return bool(self._may_overlap and is_apart and self._link.is_available)
 
+    @property
+    def most_rows(self) -> int:
+        """For a round's prompts, whose features must fit in the target's answer."""
+        return self._link.features.rows_in_a_message
+
     def release(self, generations: Sequence[Generation]) -> None:
         for generation in generations:
             self._ready.pop(generation.sequence_id, None)
@@ -78,32 +84,12 @@ class Drafting:
             self._known_drafter = self._link.info
             self._timings.meet_drafter(self._link.info.step_seconds)
         self._sitting_out, self._foreseen = [], {}
-        if not any(turn.is_decoding for turn in turns):
-            return turns
-        budget = self._policy.budget(load := self._load(turns))
-        if budget.nodes and self.overlaps and self._overlap.halves_pay(load.requests, budget.nodes):
-            turns = self._halve(turns)
-            budget = self._policy.budget(load := self._load(turns))
+        if self._link.features.are_wanted:
+            await self._collect_features(turns)
         decoding = [turn for turn in turns if turn.is_decoding]
-        self._give(budget, decoding)
-        if budget.fallback is Fallback.DOES_NOT_PAY or not self._any_catches_up(budget, decoding):
-            budget = self._probe(load, decoding) or budget
-        self._budget = budget
-
-        # One whose masks were late has its tree already.
-        drafted = [turn for turn in decoding if turn.node_budget and not turn.generation.masking]
-        started = time.perf_counter()
-        unready = [turn for turn in drafted if not self._take_ready(turn)]
-        await self._draft(unready, budget.tokens_per_second, trace)
-        if drafted := [turn for turn in drafted if turn.node_budget]:
-            waited = time.perf_counter() - started
-            self._timings.note_wait(len(drafted), waited if self.overlaps else None)
-            trees = self._policy.prune(load, budget, [turn.tree for turn in drafted])
-            for turn, tree in zip(drafted, trees, strict=True):
-                turn.proposed, turn.tree = turn.tree, tree
-                # On graphs they would cost each request a kernel launch and a copy to the host.
-                turn.top_logits = 0 if load.graphs else self._link.wanted_top_logits
-        self._fallback_log.note(turn.fallback for turn in turns)
+        if decoding and not self._rest.goes_on(len(decoding)):
+            return await self._add_trees(turns, trace)
+        self._give(self._budget, decoding)
         return turns
 
     async def beside_verify(self, turns: Sequence[Turn]) -> None:
@@ -120,8 +106,7 @@ class Drafting:
                 )
             trace.record_apart(waiting)
         elif prompts := [turn for turn in turns if turn.precedes_drafting]:
-            if self._policy.budget(Load(len(turns), 0, self._target.graphs.verify)).nodes:
-                await self._read(await self._link.place(prompts))
+            await self._read_if_drafts_pay(prompts, len(turns))
         elif trees := [turn for turn in turns if turn.node_budget]:
             await self._draft_ahead(trees, sum(t.end - t.start + len(t.tree) for t in turns), trace)
 
@@ -138,6 +123,8 @@ class Drafting:
             if result.top_logits:
                 self._link.pass_on(turn, result.top_logits)
             sequence_id = turn.generation.sequence_id
+            if turn.wants_features:
+                self._link.features.add(sequence_id, result.features)
             if read_tree := self._foreseen.get(sequence_id, {}).get(tuple(result.token_ids)):
                 with suppress(ValueError):
                     self._ready[sequence_id] = _Ready(turn.end + len(result.token_ids), read_tree())
@@ -146,6 +133,35 @@ class Drafting:
             late_seconds = (time.time_ns() - hop.ended_ns) / 1e9
             self._overlap.note_ahead(requests, late_seconds, hit=hits == requests)
             self._metrics.count_ahead(hits, requests - hits)
+
+    async def _add_trees(self, turns: list[Turn], trace: RoundTrace) -> list[Turn]:
+        budget = self._policy.budget(load := self._load(turns))
+        if budget.nodes and self.overlaps and self._overlap.halves_pay(load.requests, budget.nodes):
+            turns = self._halve(turns)
+            budget = self._policy.budget(load := self._load(turns))
+        decoding = [turn for turn in turns if turn.is_decoding]
+        self._give(budget, decoding)
+        if budget.fallback is Fallback.DOES_NOT_PAY or not self._any_catches_up(budget, decoding):
+            budget = self._probe(load, decoding) or budget
+        self._budget = budget
+        if budget.fallback is Fallback.DOES_NOT_PAY:
+            self._rest.begin(len(decoding), self._target.pass_seconds)
+
+        # One whose masks were late has its tree already.
+        drafted = [turn for turn in decoding if turn.node_budget and not turn.generation.masking]
+        started = time.perf_counter()
+        unready = [turn for turn in drafted if not self._take_ready(turn)]
+        await self._draft(unready, budget.tokens_per_second, trace)
+        if drafted := [turn for turn in drafted if turn.node_budget]:
+            waited = time.perf_counter() - started
+            self._timings.note_wait(len(drafted), waited if self.overlaps else None)
+            trees = self._policy.prune(load, budget, [turn.tree for turn in drafted])
+            for turn, tree in zip(drafted, trees, strict=True):
+                turn.proposed, turn.tree = turn.tree, tree
+                # On graphs they would cost each request a kernel launch and a copy to the host.
+                turn.top_logits = 0 if load.graphs else self._link.wanted_top_logits
+        self._fallback_log.note(turn.fallback for turn in turns)
+        return turns
 
     def _load(self, turns: Sequence[Turn]) -> Load:
         # A prompt's last single row has no tree, but does take a place in the graph.
@@ -166,18 +182,31 @@ class Drafting:
 
     def _give(self, budget: Budget, turns: Sequence[Turn]) -> None:
         for turn in turns:
-            nodes = budget.nodes if self._link.draws_for(turn) else budget.candidates
-            turn.node_budget = min(nodes, turn.useful_nodes)
-            turn.fallback = budget.fallback if budget.nodes < turn.useful_nodes else None
+            useful = turn.useful_nodes
+            nodes = budget.nodes and (
+                budget.nodes if self._link.draws_for(turn) else budget.candidates
+            )
+            turn.node_budget = min(nodes, useful)
+            turn.fallback = budget.fallback if budget.nodes < useful else None
             if not turn.generation.request.max_draft_nodes:
                 turn.fallback = Fallback.REQUEST_OFF
 
-    def _backlog(self, turn: Turn) -> int:
-        unread = self._link.unread_tokens(turn)
-        return unread if unread > _FEW_TOKENS else 0
+    async def _collect_features(self, turns: Sequence[Turn]) -> None:
+        wanting = [turn for turn in turns if turn.generation.request.max_draft_nodes]
+        for turn in wanting:
+            turn.wants_features = self._link.stream is not None
+        if self._link.features.is_full:
+            await self._read_if_drafts_pay(wanting, len(turns))
+            self._link.features.trim()
+
+    async def _read_if_drafts_pay(self, turns: Sequence[Turn], requests: int) -> None:
+        if self._policy.budget(Load(requests, 0, self._target.graphs.verify)).nodes:
+            await self._catching_up.read(await self._link.place(turns))
 
     def _catches_up(self, budget: Budget, turn: Turn) -> bool:
-        return self._policy.catches_up(budget, self._backlog(turn), turn.generation.tokens_left)
+        return self._policy.catches_up(
+            budget, self._catching_up.seconds(turn), turn.generation.tokens_left
+        )
 
     def _any_catches_up(self, budget: Budget, turns: Sequence[Turn]) -> bool:
         """One that the drafter has not heard of may be in its prefix cache."""
@@ -185,9 +214,9 @@ class Drafting:
 
     def _probe(self, load: Load, turns: Sequence[Turn]) -> Budget | None:
         """Without a try now and then, the policy could not learn that speculation pays again."""
-        turns = sorted((each for each in turns if each.useful_nodes), key=self._backlog)
-        if turns and (probe := self._policy.probe(load, [self._backlog(each) for each in turns])):
-            self._give(probe.budget, turns[: probe.requests])
+        seconds = {turn: self._catching_up.seconds(turn) for turn in turns if turn.useful_nodes}
+        if seconds and (probe := self._policy.probe(load, sorted(seconds.values()))):
+            self._give(probe.budget, sorted(seconds, key=seconds.__getitem__)[: probe.requests])
             return probe.budget
         return None
 
@@ -209,30 +238,18 @@ class Drafting:
         fall_back(
             [t for t in turns if not self._catches_up(self._budget, t)], Fallback.DOES_NOT_PAY
         )
-        turns = [turn for turn in turns if turn.node_budget]
-        for _ in range(_MAX_CATCH_UP_PASSES):
-            if sum(map(self._backlog, turns)) > self._limits.max_pass_rows:
-                await self._read([turn for turn in turns if self._backlog(turn)])
-                turns = [turn for turn in turns if turn.node_budget]
-        backlog = min(sum(map(self._backlog, turns)), self._limits.max_pass_rows)
+        turns = await self._catching_up.prepare([turn for turn in turns if turn.node_budget])
+        backlog = min(sum(map(self._catching_up.backlog, turns)), self._limits.max_pass_rows)
         hop = await self._link.propose(turns, price, self._budget.least_chance, trace)
         if hop and hop.response:
             self._timings.note_draft(len(turns), backlog, hop.seconds)
             self._metrics.count_hop("propose", hop)
 
-    async def _read(self, turns: Sequence[Turn]) -> None:
-        trace, unread = RoundTrace(self._tracing), sum(map(self._link.unread_tokens, turns))
-        if (hop := await self._link.catch_up(turns, trace)) and hop.response:
-            read = unread - sum(map(self._link.unread_tokens, turns))
-            self._timings.note_draft(0, read if read > _FEW_TOKENS else 0, hop.seconds)
-            self._metrics.count_hop("propose", hop)
-        trace.record_apart(turns)
-
     async def _draft_ahead(self, turns: Sequence[Turn], rows: int, trace: RoundTrace) -> None:
         # A drawn tree must not depend on which outcome was likely.
         if not self._link.info.drafts_ahead or any(map(self._link.draws_for, turns)):
             return
-        if any(map(self._backlog, turns)):
+        if any(map(self._catching_up.backlog, turns)):
             return
         if outcomes := self._overlap.outcomes_to_prepare(len(turns)):
             least_chance, seconds = self._budget.least_chance, self._timings.verify.expected(rows)

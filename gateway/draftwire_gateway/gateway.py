@@ -84,6 +84,8 @@ class Gateway:
                 logger.warning("decoding plainly until the drafter at %s answers", draft.address)
             if draft.refusal:
                 raise StartupError(draft.refusal)
+            if target.features:  # So that no request waits for graphs that keep them.
+                await target.refresh_load()
 
         gateway = cls(options, target.model, target, draft, tracing)
         tasks.create_task(gateway.rounds.run())

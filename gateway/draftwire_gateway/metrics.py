@@ -32,6 +32,9 @@ class Metrics:
         self.prefix_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
         self.prefix_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the cache.")
         self.preemptions = counter("vllm:num_preemptions", "Requests that gave up their KV.")
+        self.recalled_tokens = counter(
+            "draftwire_recalled_tokens", "Tokens that the target ran again, for their features."
+        )
         self.abandoned_tokens = counter(
             "draftwire_abandoned_tokens", "Emitted tokens of answers that were cancelled or failed."
         )

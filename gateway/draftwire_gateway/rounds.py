@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -78,7 +79,9 @@ class Rounds:
         while stream.is_open:
             self._has_work.clear()
             await self._admit(stream)
-            if turns := self.scheduler.plan():
+            if turns := self.scheduler.plan(
+                self._drafting.most_rows if self._drafting else sys.maxsize
+            ):
                 await self._round(stream, turns)
             elif self.scheduler.waiting and not self.scheduler.running:
                 await self._wait_for_other_gateways()

@@ -1,5 +1,6 @@
 """Picks each round's requests and prompt chunks. No tensors and no I/O."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Turn:
     tree: TokenTree = _NO_TREE
     masks: Sequence[bytes] = ()
     top_logits: int = 0  # To ask the target for, on the drafter's behalf.
+    wants_features: bool = False  # The same.
     fallback: Fallback | None = None
     draft_seconds: float = 0.0
 
@@ -120,9 +122,9 @@ class Scheduler:
         self.parked = [each for each in self.parked if each.sequence_id not in continued]
         return unparked
 
-    def plan(self) -> list[Turn]:
+    def plan(self, most_rows: int = sys.maxsize) -> list[Turn]:
         # Every running request gets one row, and the oldest prompts share the rest.
-        spare_rows = self._max_rows - len(self.running)
+        spare_rows = max(min(self._max_rows, most_rows) - len(self.running), 0)
         turns = []
         for generation in self.running:
             if generation.done or generation.awaits_masks:

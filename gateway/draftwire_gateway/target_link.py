@@ -27,6 +27,7 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         self.seconds_per_row = 0.0  # In the latest pass.
         self.pass_seconds = 0.0
         self.processors: frozenset[str] = frozenset()
+        self.features: common_pb2.FeatureSpec | None = None  # Those that the drafter reads.
 
     async def _connect(self) -> BatchStream[target_pb2.VerifyResponse]:
         info = await self._stub.Info(target_pb2.TargetServiceInfoRequest(), wait_for_ready=True)
@@ -53,6 +54,7 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
     ) -> Hop[target_pb2.VerifyResponse]:
         request = target_pb2.VerifyRequest()
         for turn in turns:
+            turn.wants_features &= bool(self.features)  # The drafter may have changed since.
             _write_item(request.items.add(), turn, trace.verify_parent(turn))
         return await self._exchange(stream, request)
 
@@ -66,6 +68,14 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
             for generation in generations:
                 generation.place(held.get(generation.sequence_id, 0))
 
+    async def recall(self, gaps: dict[int, range]) -> dict[int, common_pb2.Features]:
+        """Has the target make the features of these sequences' positions again."""
+        request = target_pb2.VerifyRequest()
+        for sequence_id, gap in gaps.items():
+            request.recalls.add(sequence_id=sequence_id, start=gap.start, end=gap.stop)
+        response = (await self._exchange(self.stream, request)).response if self.stream else None
+        return dict(zip(gaps, response.recalled if response else (), strict=False))
+
     async def release(self, generations: Sequence[Generation]) -> None:
         if self.stream:
             sequence_ids = [generation.sequence_id for generation in generations]
@@ -78,6 +88,8 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
     async def _exchange(
         self, stream: BatchStream[target_pb2.VerifyResponse], request: target_pb2.VerifyRequest
     ) -> Hop[target_pb2.VerifyResponse]:
+        if self.features:
+            request.features.CopyFrom(self.features)
         hop = await stream.send(request)
         if response := hop.response:
             self.load = response.load
@@ -100,6 +112,8 @@ def _write_item(item: target_pb2.VerifyItem, turn: Turn, traceparent: str) -> No
         item.tree.SetInParent()
     if turn.top_logits:
         item.top_logits = turn.top_logits
+    if turn.wants_features:
+        item.features = True
     if turn.masks:
         item.masks.extend(turn.masks)
     if request.logprobs is not None:

@@ -18,6 +18,7 @@ class Item:
     top_logits: int
     logprobs: int | None
     scored_token_ids: list[int]
+    features: bool
 
 
 def check_item(update: Update, message: target_pb2.VerifyItem, vocab_size: int) -> Item:
@@ -32,6 +33,7 @@ def check_item(update: Update, message: target_pb2.VerifyItem, vocab_size: int) 
         message.top_logits,
         message.logprobs if message.HasField("logprobs") else None,
         list(message.scored_token_ids),
+        message.features,
     )
     if fault := _fault(item, tree, vocab_size):
         raise Refusal.invalid(fault)

@@ -60,7 +60,7 @@ def decide(engine: Engine, ruled: Sequence[Ruled], verdicts: Sequence[Verdict]) 
         residuals = ops.residual_logits(logits[rows], sampling, draws)
         picks[rows] = ops.top_tokens(residuals, sampling.untruncated(1), 1)[0].flatten()
     paths = ops.accept(batch, picks)
-    ops.keep_paths(batch, paths, engine.cache)
+    engine.keep_paths(batch, paths)
 
     values = torch.cat([paths, picks]).tolist()
     decided, first = [], len(ruled)

@@ -60,6 +60,7 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
             step_seconds=time_step(engine, worker.verifier.verify),
             processors=processor_names(engine.device),
             protocol_version=1,
+            shape=engine.config.shape(),
             kernels=engine.ops.name,
         )
         return worker

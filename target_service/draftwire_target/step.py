@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from draftwire.v1 import target_pb2
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.graphs import Bucket, Graphs
+from draftwire_engine.kernels.interface import Taps
 from draftwire_engine.warm_up import warm_up
 
 _SMALL_BUCKETS = (1, 2, 4, 8, 16, 32, 48)
@@ -31,6 +33,7 @@ class Verdict:
     path: list[int]  # The accepted draft nodes.
     token_ids: list[int]  # Their tokens, then the bonus token. Empty for a prompt chunk.
     logits: Tensor  # [segment.outputs, vocab]. Valid until the next pass.
+    states: Tensor  # [segment.rows, taps, hidden], bf16. The same.
     on_graph: bool
 
 
@@ -41,30 +44,52 @@ def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[i
     return nodes[1:], accepted + [picks[leaf] for leaf in nodes[-1:]]
 
 
-def run_step(engine: Engine, step: Step, batch: Batch) -> tuple[Tensor, Tensor]:
-    """What a graph holds: it never reads a tensor on the host.
+class StepOutputs(NamedTuple):
+    logits: Tensor
+    decisions: Tensor  # Each segment's path, and then each output's pick.
+    states: Tensor  # [rows, taps, hidden], bf16.
 
-    Returns the logits, and each segment's path followed by each output's pick.
-    """
-    logits = engine.logits(batch)
+
+def run_step(engine: Engine, step: Step, batch: Batch, taps: Taps = ()) -> StepOutputs:
+    """What a graph holds: it never reads a tensor on the host."""
+    logits, states = engine.forward(batch, taps)
     picks = engine.ops.top_tokens(logits, batch.sampling, 1)[0].flatten()
     if step is Step.PLAIN:
         paths = batch.output_counts  # 1 is also the mask of the root alone.
     else:
         paths = engine.ops.accept(batch, picks)
-        engine.ops.keep_paths(batch, paths, engine.cache)
-    return logits, torch.cat([paths, picks])
+        engine.keep_paths(batch, paths)
+    stacked = _new_states(engine, len(batch.token_ids), taps)
+    for index, state in enumerate(states):
+        stacked[:, index] = state
+    return StepOutputs(logits, torch.cat([paths, picks]), stacked)
+
+
+def _new_states(engine: Engine, rows: int, taps: Taps) -> Tensor:
+    shape = (rows, len(taps), engine.config.hidden_size)
+    return torch.empty(shape, dtype=torch.bfloat16, device=engine.device)
 
 
 class Verifier:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         warm_up(engine, partial(run_step, engine, Step.VERIFY))
-        most_rows = engine.options.max_cudagraph_capture_size
         # One home for all graphs' logits. Each keeping its own would take gigabytes.
-        shape = (most_rows if engine.capture else 0, engine.config.vocab_size)
-        self._graph_logits = torch.empty(shape, device=engine.device)
-        self.graphs = Graphs(engine, _buckets(most_rows), self._graph_step)
+        rows = engine.options.max_cudagraph_capture_size if engine.capture else 0
+        self._graph_logits = torch.empty((rows, engine.config.vocab_size), device=engine.device)
+        self._capture(taps=())
+
+    def tap(self, layers: Sequence[int]) -> None:
+        """Makes every later pass keep these layers' states too. A graph's outputs are fixed, so
+        with several gateways the taps only ever grow."""
+        if not set(layers) <= set(self.taps):
+            self._capture(tuple(sorted({*self.taps, *layers})))
+
+    def _capture(self, taps: Taps) -> None:
+        self.taps = taps
+        self._graph_states = _new_states(self._engine, len(self._graph_logits), taps)
+        buckets = _buckets(self._engine.options.max_cudagraph_capture_size)
+        self.graphs: Graphs[Step, StepOutputs] = Graphs(self._engine, buckets, self._graph_step)
 
     def verify(self, segments: Sequence[Segment]) -> list[Verdict]:
         if bucket := self._bucket(segments):
@@ -89,24 +114,33 @@ class Verifier:
         plain = _step_for(segments) is Step.PLAIN and self.graphs.fitting(Step.PLAIN, segments)
         return plain or self.graphs.fitting(Step.VERIFY, segments)
 
-    def _graph_step(self, step: Step, batch: Batch) -> tuple[Tensor, Tensor]:
-        logits, decisions = run_step(self._engine, step, batch)
-        return self._graph_logits[: logits.shape[0]].copy_(logits), decisions
+    def _graph_step(self, step: Step, batch: Batch) -> StepOutputs:
+        logits, decisions, states = run_step(self._engine, step, batch, self.taps)
+        return StepOutputs(
+            self._graph_logits[: len(logits)].copy_(logits),
+            decisions,
+            self._graph_states[: len(states)].copy_(states),
+        )
 
     def _run(self, segments: Sequence[Segment], bucket: Bucket[Step] | None) -> list[Verdict]:
         if bucket:
-            logits, decisions = self.graphs.replay(bucket, segments)
+            logits, decisions, states = self.graphs.replay(bucket, segments)
         else:
             batch = build_batch(segments, self._engine.device)
-            logits, decisions = run_step(self._engine, _step_for(segments), batch)
+            logits, decisions, states = run_step(
+                self._engine, _step_for(segments), batch, self.taps
+            )
 
         values = decisions.tolist()  # The round's one copy to the host.
         picks = values[bucket.segments if bucket else len(segments) :]
+        rows = [each.rows for each in segments]
         verdicts, first = [], 0
-        for segment, path in zip(segments, values, strict=False):
+        for segment, path, own in zip(
+            segments, values, states[: sum(rows)].split(rows), strict=False
+        ):
             end = first + segment.outputs
             nodes, token_ids = read_path(segment, path, picks[first + segment.scored_rows : end])
-            verdicts.append(Verdict(nodes, token_ids, logits[first:end], bucket is not None))
+            verdicts.append(Verdict(nodes, token_ids, logits[first:end], own, bucket is not None))
             first = end
         return verdicts
 

@@ -11,6 +11,7 @@ from draftwire_engine.batch import Segment
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
 from draftwire_target import rules
+from draftwire_target.features import FeatureReader
 from draftwire_target.items import Item, check_item
 from draftwire_target.logprobs import read_logprobs
 from draftwire_target.simulation import SimulatedAcceptance
@@ -46,6 +47,9 @@ class TargetWorker:
     def run(self, stream: int, request: target_pb2.VerifyRequest) -> target_pb2.VerifyResponse:
         lookups = self.ledger.look_up(stream, request.lookups, self.engine.pool.restore)
         response = target_pb2.VerifyResponse(lookups=lookups)
+        reader = self._feature_reader(request)
+        if request.recalls:
+            response.recalled.extend(self._recall(stream, request, reader))
         admitted: list[_Admitted] = []
         seen: set[SequenceKey] = set()
         for message in request.items:
@@ -53,6 +57,8 @@ class TargetWorker:
             try:
                 update = self.ledger.check(key, message.update, seen)
                 item = check_item(update, message, self.engine.config.vocab_size)
+                if item.features and isinstance(reader, ValueError):
+                    raise Refusal.invalid(reader)
                 segment = self._admit(item, self.max_pass_rows - response.rows)
             except Refusal as refusal:
                 result.outcome.CopyFrom(self.ledger.refuse(key, refusal))
@@ -60,13 +66,33 @@ class TargetWorker:
                 admitted.append(_Admitted(item, segment, result))
                 response.rows += segment.rows
         if admitted:
-            self._run_pass(admitted)
+            self._run_pass(admitted, reader)
         elif not request.items:
             if not len(self.ledger):
                 self.verifier.graphs.retry_captures()
             response.graphs.CopyFrom(self.verifier.graph_status())
         response.load.CopyFrom(self.load())
         return response
+
+    def _feature_reader(self, request: target_pb2.VerifyRequest) -> FeatureReader | ValueError:
+        """A bad spec harms only the items that ask for features."""
+        if not request.HasField("features"):
+            return ValueError("an item that asks for features needs the request's spec of them")
+        try:
+            return FeatureReader(self.engine, self.verifier, request.features)
+        except ValueError as error:
+            return error
+
+    def _recall(
+        self, stream: int, request: target_pb2.VerifyRequest, reader: FeatureReader | ValueError
+    ) -> list[common_pb2.Features]:
+        try:
+            if isinstance(reader, FeatureReader):
+                return reader.recall(stream, request.recalls, self.max_pass_rows)
+        except Exception:
+            logger.exception("a recall failed")
+            synchronize(self.engine.device)
+        return [common_pb2.Features()] * len(request.recalls)
 
     def _admit(self, item: Item, free_rows: int) -> Segment:
         """Reserves the item's KV, cutting its tree if that makes it fit."""
@@ -90,11 +116,16 @@ class TargetWorker:
             scored_rows=len(item.scored_token_ids),
         )
 
-    def _run_pass(self, admitted: list[_Admitted]) -> None:
+    def _run_pass(self, admitted: list[_Admitted], reader: FeatureReader | ValueError) -> None:
         try:
             verdicts = self._verify(admitted)
-            for each, verdict in zip(admitted, verdicts, strict=True):
+            pairs = list(zip(admitted, verdicts, strict=True))
+            for each, verdict in pairs:
                 self._describe(each, verdict)
+            if isinstance(reader, FeatureReader):
+                reader.write(
+                    [(a.segment, v, a.result.features) for a, v in pairs if a.item.features]
+                )
         except Exception as error:
             logger.exception("a verify step failed")
             synchronize(self.engine.device)
@@ -102,7 +133,7 @@ class TargetWorker:
                 outcome = self.ledger.refuse(each.item.update.key, Refusal.failed(error))
                 each.result.CopyFrom(target_pb2.VerifyResult(outcome=outcome))
             return
-        for each, verdict in zip(admitted, verdicts, strict=True):
+        for each, verdict in pairs:
             update, pool = each.item.update, self.engine.pool
             held = update.end + len(verdict.path)
             pool.reserve(update.key, held)  # Returns the rejected nodes' pages.

@@ -17,7 +17,7 @@ def test_serve_has_every_flag_of_the_services_that_it_starts():
         options = (each for name in commands for each in main.commands[name].params)
         return {each.name for each in options if isinstance(each, click.Option)}
 
-    chosen_by_serve = {"target_address", "draft_address", "target_timeout"}
+    chosen_by_serve = {"target_address", "draft_address", "target_timeout", "target_model"}
     assert names("target", "draft", "gateway") - names("serve") == chosen_by_serve
 
 

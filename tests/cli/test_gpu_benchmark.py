@@ -6,8 +6,9 @@ import pytest
 
 from benchmarks.shapes import LLAMA_3_1_8B, LLAMA_3_2_1B, write_config
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.config import ModelConfig
-from draftwire_engine.models.llama import Llama
+from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.loader import Census
+from draftwire_engine.models import read_family
 from tests.support.processes import ROOT
 
 
@@ -15,8 +16,9 @@ from tests.support.processes import ROOT
     ("shape", "parameters"), [(LLAMA_3_1_8B, 8_030_261_248), (LLAMA_3_2_1B, 1_235_814_400)]
 )
 def test_the_shapes_have_the_published_parameter_counts(tmp_path, shape, parameters):
-    config = ModelConfig.read(Checkpoint(write_config(shape, tmp_path)), "auto")
-    assert Llama.weight_count(config) == parameters
+    checkpoint = Checkpoint(write_config(shape, tmp_path))
+    read_family(checkpoint).build(census := Census(checkpoint, ReferenceOps()))
+    assert census.count == parameters
 
 
 def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):

@@ -66,7 +66,7 @@ static void attend(const struct kernels *isa, float *out, const float *qkv, cons
     struct batch batch = {count, 1, positions, positions, positions, ones, zeros, zeros, &count, pages};
     float queries[ROWS * HEADS * HEAD_DIM];
     isa->rotate_and_store(queries, qkv + first * COLUMNS, HEADS, rotary, &batch, cache);
-    require(isa->attend(out, queries, HEADS, &batch, cache), "memory");
+    require(isa->attend(out, queries, HEADS, &batch, cache, 5), "memory");
 }
 
 int main(void) {
@@ -85,8 +85,8 @@ int main(void) {
         }
     }
 
-    for (int i = 0; i < 2; i++) both[i]->gated_silu(results[i], x, ROWS, DEPTH / 2);
-    require_near(results, ROWS * DEPTH / 2, 1e-6f, "gated_silu");
+    for (int i = 0; i < 2; i++) both[i]->gated(results[i], x, ROWS, DEPTH / 2, GELU);
+    require_near(results, ROWS * DEPTH / 2, 1e-6f, "gated");
     for (int i = 0; i < 2; i++) both[i]->add_norm(results[i], x, NULL, x, ROWS, DEPTH, 1e-5f);
     require_near(results, ROWS * DEPTH, 1e-5f, "add_norm");
 

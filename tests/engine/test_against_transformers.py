@@ -1,9 +1,15 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma4Config,
+    Gemma4ForConditionalGeneration,
+)
 
 from draftwire.tree import TokenTree
-from tests.support.checkpoints import SMOL, random_llama, save
+from draftwire_engine.batch import build_batch
+from tests.support.checkpoints import FAMILIES, SMOL, random_family, random_llama, save
 from tests.support.engines import BF16_KERNELS, F32_KERNELS, RUNNABLE, load, run, segment
 
 # The C kernels keep KV in f16; the reference ops keep everything in f32.
@@ -16,6 +22,12 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 2.0,
+    "original_max_position_embeddings": 256,
+}
 VARIANTS = {
     "untied": ({}, {}),
     "tied": ({"tie_word_embeddings": True}, {}),
@@ -24,6 +36,7 @@ VARIANTS = {
     "f16": ({}, {"dtype": torch.float16}),
     "f32": ({}, {"dtype": torch.float32}),
     "llama3-rope": ({"rope_parameters": LLAMA3_ROPE}, {}),
+    "yarn-rope": ({"rope_parameters": YARN_ROPE}, {}),
     "linear-rope": (
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 9, "factor": 4.0}},
         {},
@@ -48,7 +61,34 @@ def oracle_logits(model, token_ids):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_small_checkpoints(tmp_path, variant):
     config, saving = VARIANTS[variant]
-    folder = save(random_llama(**config), tmp_path, corpus=None, **saving)
+    assert_agrees(save(random_llama(**config), tmp_path, corpus=None, **saving))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_other_families(tmp_path, family):
+    assert_agrees(save(random_family(family), tmp_path, corpus=None))
+
+
+def test_the_text_model_of_a_multimodal_gemma(tmp_path):
+    text = random_family("gemma4-small")
+    model = Gemma4ForConditionalGeneration(Gemma4Config(text_config=text.config))
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    assert_agrees(save(model, tmp_path, corpus=None))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4-small"])
+def test_the_taps_are_the_hidden_states_of_transformers(tmp_path, family):
+    folder, token_ids = save(random_family(family), tmp_path, corpus=None), list(range(1, 20))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = model(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+    engine, taps = load(folder, kernels=F32_KERNELS), (0, 1, len(expected) - 1)
+    batch = build_batch([segment(engine, 0, 0, token_ids)], engine.device)
+    for _ in range(2):  # The second pass replays the first one's calls.
+        for layer, states in zip(taps, engine.forward(batch, taps)[1], strict=True):
+            assert (states - expected[layer][0]).abs().max() < 0.01 * expected[layer].abs().max()
+
+
+def assert_agrees(folder):
     token_ids = list(range(1, 150))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for kernels, tolerance in TOLERANCE.items():

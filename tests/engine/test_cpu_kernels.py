@@ -1,7 +1,6 @@
 """Each C kernel against its torch reference."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +8,11 @@ from torch.testing import assert_close
 
 from draftwire.sampling import SamplingOptions
 from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.config import Activation
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.pages import LayerCache
-from draftwire_engine.rotary import rotary_frequencies, rotary_table
+from draftwire_engine.pages import KvShape, LayerCache
+from draftwire_engine.rotary import rotary_table
 from tests.support.engines import CPU, GREEDY, PLAIN
 from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
@@ -69,9 +69,31 @@ def test_add_norm(ops, width, with_delta):
 
 
 @pytest.mark.parametrize("scale", [1, 30, 1e4])
-def test_gated_silu(ops, scale):
+@pytest.mark.parametrize("activation", Activation)
+def test_gated(ops, scale, activation):
     x = torch.randn(9, 2 * 2051) * scale
-    assert_close(ops.gated_silu(x), reference.gated_silu(x), atol=1e-20, rtol=2e-6)
+    expected = reference.gated(x.double(), activation).float()
+    assert_close(ops.gated(x, activation), expected, atol=1e-10, rtol=2e-5)
+
+
+def test_norm_heads_leaves_the_other_heads(ops):
+    ours, weights = torch.randn(5, 7 * 10), torch.randn(4, 10)
+    theirs = ours.clone()
+    ops.norm_heads(ours, weights, 1e-2)
+    reference.norm_heads(theirs, weights, 1e-2)
+    assert_close(ours, theirs)
+
+
+def test_soft_cap(ops):
+    logits = torch.randn(3, 1003) * torch.logspace(-3, 4, 1003)
+    expected = (logits / 30).tanh() * 30
+    ops.soft_cap(logits, 30)
+    assert_close(logits, expected)
+
+
+def layer_cache(ops, pages, kv_heads, head_dim):
+    stack = ops.new_kv(pages, 1, KvShape(kv_heads, head_dim))
+    return LayerCache(stack.keys[0], stack.values[0])
 
 
 @pytest.mark.parametrize(
@@ -79,13 +101,12 @@ def test_gated_silu(ops, scale):
 )
 def test_rotary_store_and_tree_attention(ops, heads, kv_heads, head_dim):
     batch = build_batch(ragged_segments(random.Random(head_dim)), CPU)
-    config = SimpleNamespace(layers=1, kv_heads=kv_heads, head_dim=head_dim)
-    [ours] = ops.new_cache(config, 40).layers
+    ours = layer_cache(ops, 40, kv_heads, head_dim)
     ours.keys.copy_(torch.randn(ours.keys.shape))
     ours.values.copy_(torch.randn(ours.keys.shape))
     theirs = LayerCache(ours.keys.clone(), ours.values.clone())
     rope = {"rope_type": "default", "rope_theta": 100}
-    rotary = rotary_table(rotary_frequencies(rope, head_dim), 200)
+    rotary = rotary_table(rope, head_dim, 200)
     qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * head_dim) * 2
     qkv[::5] *= 1e-6  # Subnormal in f16.
 
@@ -93,12 +114,13 @@ def test_rotary_store_and_tree_attention(ops, heads, kv_heads, head_dim):
     assert torch.equal(queries, reference.rotate_and_store(qkv, rotary, batch, theirs))
     assert torch.equal(ours.keys, theirs.keys)
     assert torch.equal(ours.values, theirs.values)
-    expected = reference.attend(queries, batch, theirs)
-    assert_close(ops.attend(queries, batch, ours), expected, atol=2e-5, rtol=1e-5)
+    for window in (0, 1, 3, 33):
+        expected = reference.attend(queries, batch, theirs, window)
+        assert_close(ops.attend(queries, batch, ours, window), expected, atol=2e-5, rtol=1e-5)
 
 
 def test_kv_beyond_f16_saturates(ops):
-    [cache] = ops.new_cache(SimpleNamespace(layers=1, kv_heads=1, head_dim=2), 1).layers
+    cache = layer_cache(ops, 1, 1, 2)
     batch = build_batch([Segment([0], 0, [1], PLAIN, GREEDY)], CPU)
     qkv = torch.tensor([[0, 0, 0, 0, 1e9, -1e9]])
     ops.rotate_and_store(qkv, torch.tensor([[1.0, 0.0]]), batch, cache)

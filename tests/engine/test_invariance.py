@@ -7,7 +7,7 @@ import torch
 
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import build_batch
-from tests.support.checkpoints import SMOL
+from tests.support.checkpoints import FAMILIES, SMOL, random_family, save
 from tests.support.engines import load, random_tree, run, segment, step_by_step
 
 
@@ -60,6 +60,12 @@ def test_so_does_every_node_in_int8(tiny, kernels):
     assert engine.numerics_id != load(tiny, kernels=kernels).numerics_id
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_does_every_node_in_the_other_families(tmp_path, family):
+    engine = load(save(random_family(family), tmp_path, corpus=None))
+    check_trees_in_a_batch(engine, random.Random(2), sequences=3, longest=120, most_nodes=40)
+
+
 def test_so_does_every_node_on_a_real_model():
     engine = load(SMOL, max_model_len=256)
     check_trees_in_a_batch(engine, random.Random(1), sequences=2, longest=70, most_nodes=9)
@@ -77,7 +83,7 @@ def test_any_kept_path_continues_as_plain_steps_would(engine):
     for mask in tree.ancestor_masks():
         batch = build_batch([segment(engine, 0, 0, prompt, tree)], engine.device)
         engine.logits(batch)
-        engine.ops.keep_paths(batch, torch.tensor([mask]), engine.cache)
+        engine.keep_paths(batch, torch.tensor([mask]))
         kept = prompt + [tree.token_ids[node - 1] for node in nodes_in(mask)[1:]]
         [logits] = run(engine, segment(engine, 0, len(kept), [5]))
         assert torch.equal(logits, step_by_step(engine, [*kept, 5])[-1])

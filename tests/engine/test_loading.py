@@ -26,7 +26,7 @@ def edit(path, **changes):
     ("changes", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantized weights \(awq\)"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),

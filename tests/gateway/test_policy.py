@@ -13,6 +13,7 @@ from draftwire_gateway.policy import policy_for
 from draftwire_gateway.policy.calibration import Calibration
 from draftwire_gateway.policy.cost_curve import CostCurve
 from draftwire_gateway.policy.interface import Load
+from draftwire_gateway.policy.rest import Rest
 
 SHARES = (0.66, 0.15, 0.055, 0.035)  # How often a drafter's first four choices are right.
 CURVES = {
@@ -165,8 +166,11 @@ def test_a_long_prompt_is_not_read_for_a_short_answer():
     learner = policy()
     learner.timings.meet_drafter(step_seconds=0.008)
     budget = learner.budget(Load(1))
-    assert learner.catches_up(budget, unread_tokens=4000, tokens_left=200)
-    assert not learner.catches_up(budget, unread_tokens=4000, tokens_left=5)
+    reading = learner.timings.seconds_to_catch_up(4000)
+    assert learner.catches_up(budget, reading, tokens_left=200)
+    assert not learner.catches_up(budget, reading, tokens_left=5)
+    recalling = learner.timings.seconds_to_catch_up(4000, missing_features=4000)
+    assert not learner.catches_up(budget, recalling, tokens_left=200)
 
 
 def test_a_drafter_as_slow_as_the_target_is_never_tried():
@@ -235,3 +239,12 @@ def test_a_prompt_crowds_out_trees_unless_it_has_a_pass_of_its_own():
 
 def test_a_simulation_gets_trees_deep_enough_for_its_length():
     assert policy(simulated_acceptance=8.5).budget(Load(1))[:2] == (9, None)
+
+
+@pytest.mark.parametrize(
+    ("pass_seconds", "requests", "rounds"), [(0.02, 8, 15), (0.1, 9, 4), (0.5, 8, 0), (0.02, 7, 0)]
+)
+def test_a_rest_is_short_and_ends_when_the_load_falls(pass_seconds, requests, rounds):
+    rest = Rest()
+    rest.begin(8, pass_seconds)
+    assert [rest.goes_on(requests) for _ in range(20)] == [True] * rounds + [False] * (20 - rounds)

@@ -9,6 +9,7 @@ script because a process that has imported Triton's interpreter cannot compile.
 import json
 import re
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -19,12 +20,16 @@ from triton.compiler import ASTSource
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
 from draftwire_draft.growth import Growth, grow_trees
+from draftwire_draft.passes import ModelPasses
 from draftwire_engine.batch import Draws, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.config import ModelConfig
+from draftwire_engine.config import Activation
+from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.triton import launch, matmul
 from draftwire_engine.kernels.triton.ops import TritonOps
-from draftwire_engine.models.llama import Llama
+from draftwire_engine.loader import Loader
+from draftwire_engine.models import read_family
+from draftwire_engine.pages import KvCache, KvShape
 from draftwire_target.step import Step, run_step
 
 META = torch.device("meta")
@@ -71,13 +76,15 @@ def main(folder, capability):
 
     launch.launch = compile_launch
     matmul.agreeing_tiles = lambda *_: matmul.TILES
-    config = ModelConfig.read(Checkpoint(folder), "auto")
-    ops = TritonOps(META, config.dtype, exact=True)
+    family = read_family(Checkpoint(folder))
+    config, engine = family.config, Engine.__new__(Engine)
+    ops = engine.ops = TritonOps(META, config.dtype, exact=True)
     weights = SimpleNamespace(
         tensor=lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=META)
     )
-    model, cache = Llama(config, weights, ops, 1024), ops.new_cache(config, 32)
-    engine = SimpleNamespace(ops=ops, cache=cache, logits=lambda batch: model.forward(batch, cache))
+    engine.model = family.build(Loader(weights, ops, config.dtype, 1024))
+    engine.cache = KvCache(config.kv_shapes, partial(ops.new_kv, 32))
+    engine.config, engine.device = config, META
 
     def batch(rows):
         return build_batch(
@@ -86,12 +93,19 @@ def main(folder, capability):
 
     for tile in matmul.TILES:
         run_step(engine, Step.VERIFY, batch(tile.rows))
-    grow_trees(engine, Growth.fixed(15), batch(1))
+    grow_trees(ModelPasses(engine, batch(1)), Growth.fixed(15))
     logits, drawn = engine.logits(batch(1)), torch.empty(1, MAX_DRAW_TOKENS, device=META)
     ops.log_normalizers(logits)
     ops.top_tokens(drawn, batch(1).sampling, MAX_DRAW_TOKENS)
     draws = Draws(drawn.long(), drawn, drawn[:, 0].long(), drawn)
     ops.residual_logits(logits, batch(1).sampling, draws)
+    for head_dim, window in ((256, 512), (512, 0)):  # Those of a Gemma 4.
+        [cache] = KvCache([KvShape(1, head_dim)], partial(ops.new_kv, 32)).layers
+        for rows in (1, 64):
+            ops.attend(cache.keys.new_empty(rows, 8, head_dim), batch(rows), cache, window)
+    ops.norm_heads(logits, torch.empty(10, 256, device=META), 1e-6)
+    ops.gated(logits, Activation.GELU)
+    ops.soft_cap(logits, 30.0)
     print(json.dumps(compiled, indent=1))
 
 

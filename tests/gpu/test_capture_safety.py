@@ -6,6 +6,7 @@ scalar arguments as they were. Anything that the step decided in Python stays de
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -14,14 +15,24 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from draftwire.features import row_bytes
 from draftwire.sampling import SamplingOptions
+from draftwire.tree import TokenTree
+from draftwire.v1.common_pb2 import FeatureSpec
 from draftwire_draft.growth import Growth, grow_trees, read_trees
-from draftwire_engine.batch import BatchBuffer, BatchShape, build_batch
+from draftwire_draft.heads import head_kind
+from draftwire_draft.heads.loading import load_head
+from draftwire_draft.heads.passes import HeadPasses
+from draftwire_draft.passes import ModelPasses
+from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
+from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kernels.triton import launch
+from draftwire_engine.options import EngineOptions
 from draftwire_target.step import Step, run_step
 from tests.support.checkpoints import random_llama, save
 from tests.support.engines import CPU, GREEDY, load
 from tests.support.gpu import ON_GPU, TRITON
+from tests.support.heads import FIXTURES, TARGET, gemma_with_assistant
 from tests.support.kernel_cases import ragged_segments
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU the capture itself is tested")
@@ -90,23 +101,23 @@ def model(tmp_path_factory):
 def engine(model):
     engine = load(model, **TRITON)
     torch.manual_seed(0)
-    engine.cache.keys.normal_()
-    engine.cache.values.normal_()
+    engine.cache.stacks[0].keys.normal_()
+    engine.cache.stacks[0].values.normal_()
     return engine
 
 
 def captured(engine, shape, step):
     """Captures on padding alone, as a service does."""
-    buffer, before = BatchBuffer(shape, CPU), engine.cache.keys.clone()
+    buffer, before = BatchBuffer(shape, CPU), engine.cache.stacks[0].keys.clone()
     buffer.fill([])
     replay = capture(lambda: step(buffer.batch))
-    assert torch.equal(engine.cache.keys, before)
+    assert torch.equal(engine.cache.stacks[0].keys, before)
     return buffer, replay
 
 
 def eager_and_replayed(engine, step, buffer, replay, segments):
     """Also checks that both leave the same cache, so padding has touched none of it."""
-    cache = engine.cache
+    [cache] = engine.cache.stacks
     before = cache.keys.clone(), cache.values.clone()
     eager = step(build_batch(segments, CPU))
     after = cache.keys.clone(), cache.values.clone()
@@ -128,7 +139,7 @@ def eager_and_replayed(engine, step, buffer, replay, segments):
 )
 def test_the_targets_step(engine, kind, batches):
     def step(batch):
-        return run_step(engine, kind, batch)
+        return run_step(engine, kind, batch, taps=(0, 1))
 
     rng, options = random.Random(0), [GREEDY, SamplingOptions(0.8, 9, 0.9, seed=2**63 + 1)]
     buffer, replay = captured(engine, BatchShape(12, 3, 12, 16), step)
@@ -141,12 +152,13 @@ def test_the_targets_step(engine, kind, batches):
         count, outputs = len(segments), len(eager[0])
         assert torch.equal(replayed[0][:outputs], eager[0])
         assert torch.equal(replayed[1][:count], eager[1][:count])
+        assert torch.equal(replayed.states[: len(eager.states)], eager.states)
         assert torch.equal(replayed[1][3 : 3 + outputs], eager[1][count:])
 
 
 def test_the_drafts_growth(engine):
     def step(batch):
-        return grow_trees(engine, Growth(nodes=6, passes=3, width=2), batch)
+        return grow_trees(ModelPasses(engine, batch), Growth(nodes=6, passes=3, width=2))
 
     buffer, replay = captured(engine, BatchShape(6, 2, 2, 16), step)
     for seed, shapes in enumerate([[(58, 3, 0), (5, 1, 0)], [(70, 2, 0)]]):
@@ -156,6 +168,39 @@ def test_the_drafts_growth(engine):
         ]
         eager, replayed = eager_and_replayed(engine, step, buffer, replay, segments)
         assert read_trees(replayed[: len(segments)]) == read_trees(eager)
+
+
+@pytest.mark.parametrize("name", ["eagle3-speculators-qwen3", "dspark-speculators-gated", "mtp"])
+def test_a_heads_growth_which_also_equals_that_on_the_reference_ops(name, tmp_path):
+    target, head = (
+        gemma_with_assistant(tmp_path, clustered=True)[:2]
+        if name == "mtp"
+        else (TARGET, str(FIXTURES / name))
+    )
+    checkpoints, options = (Checkpoint(head), Checkpoint(target)), EngineOptions(**TRITON)
+    kind = head_kind(checkpoints[0], options)
+    (loaded, ours), (_, theirs) = (
+        load_head(checkpoints[0], kind, checkpoints[1], each)
+        for each in (options, EngineOptions(kernels="reference", max_model_len=64))
+    )
+    spec = FeatureSpec(state_layers=loaded.state_layers, kv_layers=loaded.kv_layers)
+    torch.manual_seed(0)
+    features = torch.randn(4, row_bytes(spec, loaded.target.config.shape()) // 2)
+
+    def step(runtime, batch):
+        return grow_trees(
+            HeadPasses(runtime, batch, features[: len(batch.token_ids)]), Growth.chain(2)
+        )
+
+    buffer, replay = captured(ours, BatchShape(4, 2, 2, 4), partial(step, ours))
+    segments = [Segment([1], 0, [3, 4, 5], TokenTree(), GREEDY, lead=1)]
+    buffer.fill(segments)
+    [tree], [expected] = (
+        read_trees(replay()[:1]),
+        read_trees(step(theirs, build_batch(segments, CPU))),
+    )
+    assert tree.token_ids == expected.token_ids
+    assert tree.chances == pytest.approx(expected.chances, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     "_matmul",
     "_add_norm",
-    "_gated_silu",
+    "_gated",
+    "_norm_heads",
+    "_soft_cap",
     "_rotate_and_store",
     "_attend_chunk",
     "_attend_prefix",
@@ -40,5 +42,7 @@ def test_every_kernel_compiles_at_the_shapes_of_llama_8b(tmp_path, capability):
     assert {key.split()[0] for key in compiled} == KERNELS
     assert max(each["shared"] for each in compiled.values()) <= SHARED_BYTES[capability]
     # The forms of attention can only agree to the bit if they run on the same instructions.
-    dots = {tuple(each["dots"]) for key, each in compiled.items() if key.startswith("_attend")}
-    assert len(dots) == 1
+    attention = {key: each["dots"] for key, each in compiled.items() if key.startswith("_attend")}
+    for head_dim in (128, 256, 512):
+        dots = [each for key, each in attention.items() if f"'HEAD_DIM': {head_dim}" in key]
+        assert dots == dots[:1] * 3

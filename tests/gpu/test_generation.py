@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from draftwire.errors import StartupError
 from draftwire_engine.kernels.triton import attention
+from tests.support.checkpoints import random_family, save
 from tests.support.engines import load, run, segment, step_by_step
 from tests.support.gpu import ON_GPU, TRITON
 from tests.support.workloads import assert_same_as_plain, mixed_requests
@@ -23,6 +24,17 @@ def test_logits_agree_with_transformers(tiny, exact):
         expected = model(torch.tensor([prompt])).logits[0, -1]
     assert (run(engine, segment(engine, 0, 0, prompt))[0].cpu() - expected).abs().max() < 0.1
     assert engine.ops.exact == exact
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma4-small"])
+def test_so_do_those_of_the_other_families(tmp_path, family):
+    narrow = {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 2}
+    folder, prompt = save(random_family(family, **narrow), tmp_path, corpus=None), [5, 6, 7]
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        expected = model(torch.tensor([prompt])).logits[0, -1]
+    engine = load(folder, **TRITON | {"dtype": "float16"})
+    assert (run(engine, segment(engine, 0, 0, prompt))[0].cpu() - expected).abs().max() < 0.1
 
 
 def test_prefill_has_the_bits_of_plain_steps(tiny, monkeypatch):

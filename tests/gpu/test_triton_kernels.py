@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,17 +10,19 @@ from torch.testing import assert_close
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
+from draftwire_engine.config import Activation
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.kernels.triton import matmul, rejection, sampling
 from draftwire_engine.kernels.triton.ops import TritonOps
-from draftwire_engine.pages import LayerCache
-from draftwire_engine.rotary import rotary_frequencies, rotary_table
+from draftwire_engine.pages import KvShape, LayerCache
+from draftwire_engine.rotary import rotary_table
 from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
-from tests.support.gpu import DEVICE, DTYPES
+from tests.support.gpu import DEVICE, DTYPES, ON_GPU
 from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
 reference = ReferenceOps()
 SHAPES = [(8, 2, 128), (3, 1, 64), (1, 1, 24)]  # Query heads, KV heads, head size.
+WINDOWED = [(8, 2, 128, 0), (3, 1, 64, 0), (1, 1, 24, 3), (2, 1, 256, 45)]  # And the window.
 PAGES = 64
 
 
@@ -42,12 +43,16 @@ def assert_near(ours, expected, dtype):
     assert_close(ours.cpu().float(), expected.float(), atol=2 * step, rtol=2 * step)
 
 
-def random_cache(ops, kv_heads, head_dim, layers=1):
-    config = SimpleNamespace(layers=layers, kv_heads=kv_heads, head_dim=head_dim)
-    cache = ops.new_cache(config, PAGES)
-    cache.keys.normal_()
-    cache.values.normal_()
-    return cache
+def random_stack(ops, kv_heads, head_dim, layers=1):
+    stack = ops.new_kv(PAGES, layers, KvShape(kv_heads, head_dim))
+    stack.keys.normal_()
+    stack.values.normal_()
+    return stack
+
+
+def random_cache(ops, kv_heads, head_dim):
+    stack = random_stack(ops, kv_heads, head_dim)
+    return LayerCache(stack.keys[0], stack.values[0])
 
 
 def on_host(cache):
@@ -98,19 +103,28 @@ def test_add_norm(ops, dtype, with_delta):
     assert torch.equal(ours.cpu(), theirs)
 
 
-def test_gated_silu(ops, dtype):
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("activation", Activation)
+def test_gated(ops, dtype, activation):
     x = torch.randn(3, 2 * 1100) * 10
-    assert_near(ops.gated_silu(x.to(DEVICE)), reference.gated_silu(x), dtype)
+    assert_near(ops.gated(x.to(DEVICE), activation), reference.gated(x, activation), dtype)
+
+
+def test_the_ops_that_work_in_place(ops):
+    theirs, weights = torch.randn(3, 1100) * 20, torch.randn(4, 24)
+    ours = theirs.to(DEVICE, copy=True)
+    for backend, x in ((ops, ours), (reference, theirs)):
+        backend.norm_heads(x, weights.to(x.device), 1e-2)
+        backend.soft_cap(x, 30.0)
+    assert_close(ours.cpu(), theirs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), SHAPES)
 def test_rotate_and_store_which_padding_never_does(ops, dtype, heads, kv_heads, head_dim):
     segments = ragged_segments(random.Random(0), [(0, 1, 0), (29, 2, 5), (60, 7, None)])
-    [ours] = random_cache(ops, kv_heads, head_dim).layers
+    ours = random_cache(ops, kv_heads, head_dim)
     theirs = on_host(ours)
-    rotary = rotary_table(
-        rotary_frequencies({"rope_type": "default", "rope_theta": 99}, head_dim), 99
-    )
+    rotary = rotary_table({"rope_type": "default", "rope_theta": 99}, head_dim, 99)
     qkv = torch.randn(15 + 3, (heads + 2 * kv_heads) * head_dim)
 
     queries = ops.rotate_and_store(qkv.to(DEVICE), rotary.to(DEVICE), padded_batch(segments), ours)
@@ -120,7 +134,7 @@ def test_rotate_and_store_which_padding_never_does(ops, dtype, heads, kv_heads, 
     assert torch.equal(ours.values.cpu(), theirs.values)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), SHAPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), WINDOWED)
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -129,51 +143,55 @@ def test_rotate_and_store_which_padding_never_does(ops, dtype, heads, kv_heads, 
     ],
     ids=["trees", "chunks"],
 )
-def test_attention(ops, dtype, shapes, heads, kv_heads, head_dim):
+def test_attention(ops, dtype, shapes, heads, kv_heads, head_dim, window):
     segments = ragged_segments(random.Random(0), shapes, pages=PAGES)
-    [cache] = random_cache(ops, kv_heads, head_dim).layers
+    cache = random_cache(ops, kv_heads, head_dim)
     queries = torch.randn(BatchShape.of(segments).rows, heads, head_dim).to(dtype)
-    ours = ops.attend(queries.to(DEVICE), build_batch(segments, DEVICE), cache)
+    ours = ops.attend(queries.to(DEVICE), build_batch(segments, DEVICE), cache, window)
     assert_near(
-        ours, reference.attend(queries.float(), build_batch(segments, CPU), on_host(cache)), dtype
+        ours,
+        reference.attend(queries.float(), build_batch(segments, CPU), on_host(cache), window),
+        dtype,
     )
 
 
-def attend_as_plain_step(ops, query, cache, pages, entries):
+def attend_as_plain_step(ops, query, cache, pages, entries, window):
     """Attends over a copy of the cache that has `entries` in position order."""
     copy = LayerCache(torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
     source, goal = torch.tensor(entries), torch.arange(len(entries))
     for old, new in ((cache.keys, copy.keys), (cache.values, copy.values)):
         new[goal // 32, :, goal % 32] = old[torch.tensor(pages)[source // 32], :, source % 32]
     step = Segment(range(PAGES), len(entries) - 1, [0], PLAIN, GREEDY)
-    return ops.attend(query[None], build_batch([step], DEVICE), copy)[0]
+    return ops.attend(query[None], build_batch([step], DEVICE), copy, window)[0]
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), SHAPES[:2])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"), WINDOWED if ON_GPU else WINDOWED[1::2]
+)
 @pytest.mark.parametrize("start", [0, 61, 573])
 def test_a_node_or_a_prompt_row_has_the_bits_of_a_plain_step(
-    ops, dtype, start, heads, kv_heads, head_dim
+    ops, dtype, start, heads, kv_heads, head_dim, window
 ):
     rng = random.Random(start)
-    [cache] = random_cache(ops, kv_heads, head_dim).layers
+    cache = random_cache(ops, kv_heads, head_dim)
     pages, tree = rng.sample(range(PAGES), 24), random_tree(rng, 24, 9)
     queries = torch.randn(70, heads, head_dim).to(DEVICE, dtype)
 
     both = [Segment([0], 3, [0] * 4, None, GREEDY), Segment(pages, start, [0], tree, GREEDY)]
-    nodes = ops.attend(queries[:32], padded_batch(both), cache)[4:]
+    nodes = ops.attend(queries[:32], padded_batch(both), cache, window)[4:]
     for node, mask in list(enumerate(tree.ancestor_masks()))[::4]:
         entries = [*range(start), *(start + each for each in nodes_in(mask))]
         assert torch.equal(
-            nodes[node], attend_as_plain_step(ops, queries[4 + node], cache, pages, entries)
+            nodes[node], attend_as_plain_step(ops, queries[4 + node], cache, pages, entries, window)
         )
 
     chunk = ops.attend(
-        queries, build_batch([Segment(pages, start, [0] * 70, None, GREEDY)], DEVICE), cache
+        queries, build_batch([Segment(pages, start, [0] * 70, None, GREEDY)], DEVICE), cache, window
     )
     for row in (0, 2, 3, 69):
         entries = list(range(start + row + 1))
         assert torch.equal(
-            chunk[row], attend_as_plain_step(ops, queries[row], cache, pages, entries)
+            chunk[row], attend_as_plain_step(ops, queries[row], cache, pages, entries, window)
         )
 
 
@@ -221,7 +239,7 @@ def test_the_accept_walk_and_the_move_of_its_kv(ops, forced_depth):
         replace(each, forced_depth=forced_depth) for each in ragged_segments(rng, vocab_size=2)
     ]
     batch, host_batch = padded_batch(segments), build_batch(segments, CPU)
-    ours = random_cache(ops, 3, 24, layers=2)
+    ours = random_stack(ops, 3, 24, layers=2)
     theirs = on_host(ours)
     for _ in range(5):
         picks = torch.randint(2, batch.output_rows.shape)

@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 330
@@ -24,6 +24,40 @@ TOOL_TEMPLATE = (
 )
 
 
+SLIDING, FULL = "sliding_attention", "full_attention"
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}
+GEMMA = {
+    "family": "gemma4_text",
+    "hidden_size": 64,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 9,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "pad_token_id": EOS,
+}
+FAMILIES = {
+    "mistral": {"family": "mistral", "sliding_window": 20},
+    "qwen2": {"family": "qwen2", **QWEN_WINDOW},
+    "qwen3": {"family": "qwen3", **QWEN_WINDOW},
+    "gemma4-small": GEMMA
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 16,
+        "final_logit_softcapping": 5.0,
+    },
+    "gemma4-large": GEMMA
+    | {
+        "layer_types": [SLIDING, FULL],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+    },
+}
+
+
 def train_tokenizer(corpus=CORPUS):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -39,6 +73,10 @@ def train_tokenizer(corpus=CORPUS):
 
 
 def random_llama(**overrides):
+    return random_model("llama", **overrides)
+
+
+def random_model(family, **overrides):
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 72,
@@ -53,13 +91,30 @@ def random_llama(**overrides):
         "eos_token_id": EOS,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**settings | overrides)).eval().requires_grad_(False)
-    for name, weight in model.named_parameters():
-        if "norm" in name:
-            weight.uniform_(0.5, 1.5)
+    model = randomized(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+    )
     # With a logit of zero among hundreds of random ones, answers end only where a test says.
     if not model.config.tie_word_embeddings:
         model.lm_head.weight[EOS] = 0
+    return model
+
+
+def randomized(model):
+    """Also in the tensors that start as ones or zeros, which would hide their misuse."""
+    for name, weight in model.eval().requires_grad_(False).state_dict().items():
+        if "norm" in name or "layer_scalar" in name:
+            weight.uniform_(0.5, 1.5)
+        elif "bias" in name:
+            weight.normal_()
+    return model
+
+
+def random_family(name, **overrides):
+    model = random_model(**FAMILIES[name] | overrides)
+    for key, weight in model.state_dict().items():
+        if "q_norm" in key and "gemma" in name:  # Its scores are unscaled.
+            weight *= 0.3
     return model
 
 

@@ -106,12 +106,13 @@ class Services:
         )
         return self._start(lambda: target_service.serving(options, HOST, port, Tracing("target")))
 
-    def draft(self, drafter, *, port=0, **engine):
+    def draft(self, drafter, *, port=0, target_model=None, **engine):
         """`drafter` is a name, or a drafter of the test's own."""
 
         def load():
-            is_name = isinstance(drafter, str)
-            return load_drafter(drafter, EngineOptions(**engine)) if is_name else drafter
+            if not isinstance(drafter, str):
+                return drafter
+            return load_drafter(drafter, EngineOptions(**engine), target_model=target_model)
 
         return self._start(lambda: draft_service.serving(load, HOST, port, Tracing("draft")))
 

@@ -208,7 +208,7 @@ def test_a_target_that_stays_away_or_returns_changed_fails_requests(services, ti
 
 def test_a_failed_step_fails_its_request_and_not_the_gateway(plain, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "logits", lambda *_: 1 / 0)
+        patch.setattr(Engine, "forward", lambda *_: 1 / 0)
         with pytest.raises(DraftwireError, match="ZeroDivisionError") as error:
             plain.generate("fox").wait()
     assert error.value.code == grpc.StatusCode.INTERNAL

@@ -10,7 +10,6 @@ import random
 import pytest
 import torch
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from torch.utils._pytree import tree_leaves
 
 from draftwire.tracing import Tracing
 from draftwire_engine import device, graphs
@@ -18,30 +17,11 @@ from draftwire_engine.engine import Engine
 from draftwire_target import worker as target_worker
 from draftwire_target.step import Step, Verifier
 from tests.support.engines import load, run, segment
+from tests.support.graphs import Capture
 from tests.support.services import draft_info, eventually, target_info
 from tests.support.workloads import any_request, assert_same_as_plain, mixed_requests
 
 ONE = [("fox", {"max_tokens": 60, "temperature": 0.8, "seed": 1})]
-
-
-class Capture:
-    def __init__(self):
-        self.failure = lambda kind, rows: None
-        self.replayed = []
-
-    def __call__(self, step):
-        kind, batch = step.args[-2:]
-        if error := self.failure(kind, len(batch.token_ids)):
-            raise error
-        outputs = step()
-
-        def replay():
-            self.replayed.append((kind, len(batch.token_ids)))
-            for static, fresh in zip(tree_leaves(outputs), tree_leaves(step()), strict=True):
-                static.copy_(fresh)
-            return outputs
-
-        return replay
 
 
 @pytest.fixture
@@ -219,7 +199,7 @@ def test_a_fault_on_the_device_ends_the_worker(services, tiny, monkeypatch):
 
     client, exits = services.gateway(services.target(tiny)), []
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "logits", fault)
+        patch.setattr(Engine, "forward", fault)
         patch.setattr(torch.cuda, "synchronize", fault)
         patch.setattr(
             target_worker, "synchronize", lambda _: device.synchronize(torch.device("cuda"))

@@ -159,7 +159,46 @@ def test_a_step_that_raises_drops_its_sequences_and_the_stream_lives(connect, ta
     verify = connect(target)
     verify(item())
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "logits", lambda *_: 1 / 0)
+        patch.setattr(Engine, "forward", lambda *_: 1 / 0)
         outcome = verify(item([1], held=3)).results[0].outcome
     assert (outcome.status, outcome.held) == (common.ITEM_STATUS_FAILED, 0)
     assert verify(item()).results[0].outcome.status == common.ITEM_STATUS_OK
+
+
+def test_features_are_those_of_the_accepted_path_and_a_recall_gives_the_same(
+    connect, target, plain
+):
+    a, b = plain.generate(PROMPT, max_tokens=2).wait().token_ids
+    verify, spec = connect(target), {"state_layers": [1, 2], "kv_layers": [1]}
+    tree = item(nodes=[(a + 1, 0), (a, 0), (b + 1, 2), (b, 2)], features=True)
+    chunk = item([*PROMPT, a, b], sequence=2, nodes=None, features=True)
+    ours, theirs, unasked = verify(tree, chunk, item(sequence=3), features=spec).results
+    row = 2 * (2 * 72 + 2 * 48)
+    assert (len(ours.features.rows), ours.features) == (5 * row, theirs.features)
+    assert not unasked.features.rows
+
+    recalls = [
+        {"sequence_id": key, "start": start, "end": 5} for key, start in [(1, 2), (9, 0), (1, 7)]
+    ]
+    again, unknown, beyond = verify(recalls=recalls, features=spec).recalled
+    assert (again.start, again.rows) == (2, ours.features.rows[2 * row :])
+    assert not unknown.rows + beyond.rows
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        (None, "needs the request's spec"),
+        ({}, "name no layer"),
+        ({"state_layers": [3]}, "state_layers must rise, and be below 3"),
+        ({"state_layers": [1, 1]}, "must rise"),
+        ({"kv_layers": [2]}, "kv_layers must rise, and be below 2"),
+    ],
+)
+def test_a_bad_spec_harms_only_the_items_that_ask_for_features(connect, target, spec, cause):
+    asking, other = connect(target)(item(features=True), item(sequence=2), features=spec).results
+    assert (asking.outcome.status, cause in asking.outcome.detail) == (
+        common.ITEM_STATUS_INVALID,
+        True,
+    )
+    assert other.token_ids

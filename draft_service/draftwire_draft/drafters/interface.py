@@ -46,6 +46,7 @@ class DraftJob:
     price: Price = UNPRICED
     verified: Verified | None = None
     ahead: Ahead | None = None
+    features: bytes = b""  # A row for each of the update's tokens, but a sequence's first.
 
 
 # A tree for each run of tokens that may follow the update's.

@@ -9,29 +9,32 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+from torch import Tensor
+
 from draftwire.ledger import SequenceKey
-from draftwire.tree import MAX_DRAFT_NODES, TokenTree
+from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
+from draftwire_draft.batching import graph_buckets, grow_in_groups
 from draftwire_draft.chances import likely_children
 from draftwire_draft.drafters.interface import DraftJob, Trees
 from draftwire_draft.drawing import Spine, draw_trees
-from draftwire_draft.growth import MAX_PASSES, Growth, grow_trees, read_trees
+from draftwire_draft.growth import Growth, grow_trees, read_trees
 from draftwire_draft.lookup import History
 from draftwire_draft.outcomes import likeliest_outcomes
+from draftwire_draft.passes import ModelPasses
 from draftwire_draft.search import Search, Searcher
 from draftwire_engine.adjuster import Adjuster
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.device import processor_names, synchronize
 from draftwire_engine.engine import Engine
-from draftwire_engine.graphs import Bucket, Graphs
+from draftwire_engine.graphs import Graphs
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer
 from draftwire_engine.warm_up import time_step, warm_up
 
 Shape = Growth | Search | Spine
 
-_GRAPH_SEQUENCES = (1, 2, 4, 8, 16, 32, 64)
 _ONE_STEP = Growth.chain(1)
 
 
@@ -46,15 +49,14 @@ class _Root(NamedTuple):
 class ModelDrafter:
     """Keeps KV for committed tokens only. Accepted nodes run again, in the next first pass."""
 
-    def __init__(self, name: str, options: EngineOptions) -> None:
-        checkpoint = Checkpoint(name)
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         self._engine = engine = Engine(checkpoint, replace(options, is_draft=True))
-        self._name, self._fingerprint = name, fingerprint(load_tokenizer(checkpoint))
+        self._name, self._fingerprint = checkpoint.name, fingerprint(load_tokenizer(checkpoint))
         self.max_model_len: int | None = engine.max_model_len
         self._histories: defaultdict[SequenceKey, History] = defaultdict(History)
-        warm_up(engine, partial(grow_trees, engine, _ONE_STEP))
-        buckets = _buckets(options.max_cudagraph_capture_size)
-        self._graphs = Graphs(engine, buckets, partial(grow_trees, engine))
+        warm_up(engine, partial(self._grow_batch, _ONE_STEP))
+        buckets = graph_buckets(options.max_cudagraph_capture_size, Growth.fixed)
+        self._graphs = Graphs(engine, buckets, self._grow_batch)
         self._step_seconds = time_step(engine, partial(self._grow_fixed, _ONE_STEP))
         self._searcher = Searcher(engine, self._step_seconds)
         # Asking whether to go on would make a GPU wait at every level.
@@ -147,17 +149,11 @@ class ModelDrafter:
         return _Root(job, pages, root.history.continued(path)) if pages else None
 
     def _grow(self, roots: Sequence[_Root], deadline: float | None = None) -> list[TokenTree]:
-        # Nearly always one group: budgets differ only where a request is about to end.
-        groups: dict[Shape, list[int]] = {}
-        for index, root in enumerate(roots):
-            if root.job.node_budget:
-                groups.setdefault(self._shape(root.job, deadline), []).append(index)
-        trees = [TokenTree()] * len(roots)
-        for shape, group in groups.items():
-            grown = self._grow_alike(shape, [roots[index] for index in group])
-            for index, tree in zip(group, grown, strict=True):
-                trees[index] = tree.prefix(roots[index].job.node_budget)
-        return trees
+        return grow_in_groups(
+            [root.job for root in roots],
+            partial(self._shape, deadline=deadline),
+            lambda shape, group: self._grow_alike(shape, [roots[index] for index in group]),
+        )
 
     def _grow_alike(self, shape: Shape, roots: Sequence[_Root]) -> list[TokenTree]:
         engine, segments = self._engine, [self._segment(root, TokenTree()) for root in roots]
@@ -166,7 +162,7 @@ class ModelDrafter:
             return self._searcher.search(shape, segments, histories, self._adjuster(roots))
         if isinstance(shape, Spine):
             batch = build_batch(segments, engine.device)
-            return draw_trees(engine, shape, batch, self._adjuster(roots))
+            return draw_trees(ModelPasses(engine, batch, self._adjuster(roots)), shape)
         return self._grow_fixed(shape, segments, roots)
 
     def _grow_fixed(
@@ -176,7 +172,10 @@ class ModelDrafter:
         if bucket := self._graphs.fitting(growth, segments):
             return read_trees(self._graphs.replay(bucket, segments)[: len(segments)])
         batch = build_batch(segments, self._engine.device)
-        return read_trees(grow_trees(self._engine, growth, batch, self._adjuster(roots)))
+        return read_trees(self._grow_batch(growth, batch, self._adjuster(roots)))
+
+    def _grow_batch(self, growth: Growth, batch: Batch, adjuster: Adjuster | None = None) -> Tensor:
+        return grow_trees(ModelPasses(self._engine, batch, adjuster), growth)
 
     def _adjuster(self, roots: Sequence[_Root]) -> Adjuster | None:
         engine, updates = self._engine, [root.job.update for root in roots]
@@ -200,16 +199,3 @@ class ModelDrafter:
         # The target's padding may be wider than ours. Any stand-in costs only a guess.
         token_ids = [token if token < vocab_size else 0 for token in update.token_ids]
         return Segment(root.pages, update.start, token_ids, tree, update.sampling)
-
-
-def _buckets(most_rows: int) -> list[Bucket[Growth]]:
-    """The first pass has room for a whole accepted path and its bonus token."""
-    chains = [Growth.chain(nodes) for nodes in range(1, MAX_PASSES + 1)]
-    growths = dict.fromkeys(chains + [Growth.fixed(n) for n in range(1, MAX_DRAFT_NODES + 1)])
-    return [
-        Bucket(growth, sequences * (growth.passes + 1), sequences, sequences)
-        for growth in growths
-        for sequences in _GRAPH_SEQUENCES
-        # Left out if its smallest batch of its smallest trees is more rows than that already.
-        if (sequences // 2 + 1) * (growth.nodes // 2 + 2) <= most_rows
-    ]

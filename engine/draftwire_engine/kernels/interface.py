@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from draftwire_engine.batch import Batch, Draws, Sampling
-from draftwire_engine.config import ModelConfig
-from draftwire_engine.pages import KvCache, LayerCache
+from draftwire_engine.config import Activation
+from draftwire_engine.pages import KvCache, KvShape, KvStack, LayerCache
 
 # A weight matrix in the layout of the backend that packed it.
 Matrix: TypeAlias = Any
-Layers: TypeAlias = Callable[[Batch, KvCache], Tensor]
+# Rising indices of the layers whose input is wanted. One past the last is the final, normed state.
+Taps: TypeAlias = tuple[int, ...]
+Layers: TypeAlias = Callable[[Batch, KvCache, Taps], list[Tensor]]
 
 
 class Ops(Protocol):
@@ -29,17 +31,17 @@ class Ops(Protocol):
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float: ...
 
-    def kv_bytes_per_token(self, config: ModelConfig) -> int: ...
+    def kv_bytes_per_token(self, shape: KvShape) -> int: ...
 
-    def new_cache(self, config: ModelConfig, pages: int) -> KvCache: ...
+    def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack: ...
 
     def pack(self, weights: Sequence[Tensor]) -> Matrix:
         """Copies [outputs, inputs] weights into one matrix, whose outputs are theirs in turn."""
 
-    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache) -> Tensor:
+    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
         """Calls `layers`, or repeats the ops that it called for another batch of this size.
 
-        So it must touch tensors through the ops from `embed` to `attend` alone. The result lasts
+        So it must touch tensors through the ops from `embed` to `attend` alone. The results last
         until the next call.
         """
 
@@ -54,7 +56,18 @@ class Ops(Protocol):
     ) -> Tensor:
         """Adds `delta` into `residual` in place, and returns the sum's RMS norm."""
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        """In place. A vector is added to every row."""
+
+    def copy(self, x: Tensor) -> Tensor: ...
+
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> None:
+        """Norms the first heads of each row in place. `weights` is [heads, head_dim]."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """In place: cap * tanh(logits / cap)."""
+
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """[rows, 2 * width] -> [rows, width]."""
 
     def rotate_and_store(
@@ -62,8 +75,11 @@ class Ops(Protocol):
     ) -> Tensor:
         """Stores each row's rotated key and its value. Returns queries [rows, heads, head_dim]."""
 
-    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        """Attention over what each row sees, read from the cache. [rows, heads * head_dim]."""
+    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
+        """Attention over what each row sees, read from the cache. [rows, heads * head_dim].
+
+        A `window` hides the positions that lie that far, or further, behind the row's own.
+        """
 
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
         """The best tokens after truncation and noise, and their scores: both [outputs, count].
@@ -86,5 +102,5 @@ class Ops(Protocol):
         With a forced depth, it is the deepest node within it. Zero for a segment without outputs.
         """
 
-    def keep_paths(self, batch: Batch, paths: Tensor, cache: KvCache) -> None:
+    def keep_paths(self, batch: Batch, paths: Tensor, cache: KvStack) -> None:
         """Moves the KV of each segment's accepted nodes to the entries of their positions."""

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Draws, Sampling
-from draftwire_engine.config import ModelConfig
+from draftwire_engine.config import Activation
 from draftwire_engine.kernels import reference_rejection
-from draftwire_engine.kernels.interface import Layers, Matrix
+from draftwire_engine.kernels.interface import Layers, Matrix, Taps
 from draftwire_engine.kernels.reference_sampling import noisy_scores
-from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache, pages_for
+from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache, pages_for
 
 
 class ReferenceOps:
@@ -30,18 +30,17 @@ class ReferenceOps:
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         return dtype.itemsize
 
-    def kv_bytes_per_token(self, config: ModelConfig) -> int:
-        return 2 * config.layers * config.kv_heads * config.head_dim * torch.float32.itemsize
+    def kv_bytes_per_token(self, shape: KvShape) -> int:
+        return 2 * shape.heads * shape.head_dim * torch.float32.itemsize
 
-    def new_cache(self, config: ModelConfig, pages: int) -> KvCache:
-        shape = (config.layers, pages, config.kv_heads, PAGE_TOKENS, config.head_dim)
-        return KvCache(torch.empty(shape), torch.empty(shape))
+    def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack:
+        return KvStack(*torch.empty(2, layers, pages, shape.heads, PAGE_TOKENS, shape.head_dim))
 
     def pack(self, weights: Sequence[Tensor]) -> Matrix:
         return torch.cat(list(weights))
 
-    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache) -> Tensor:
-        return layers(batch, cache)
+    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
+        return layers(batch, cache, taps)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         return functional.embedding(token_ids, table).float()
@@ -57,8 +56,23 @@ class ReferenceOps:
             residual += delta
         return residual * (residual.square().mean(1, keepdim=True) + epsilon).rsqrt() * weight
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        x += addend
+
+    def copy(self, x: Tensor) -> Tensor:
+        return x.clone()
+
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> None:
+        heads = x[:, : weights.numel()].unflatten(1, weights.shape)
+        heads.copy_(functional.rms_norm(heads, weights.shape[1:], eps=epsilon) * weights)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
+
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
+        if activation is Activation.GELU:
+            return functional.gelu(gate, approximate="tanh") * up
         return functional.silu(gate) * up
 
     def rotate_and_store(
@@ -75,13 +89,15 @@ class ReferenceOps:
         cache.values[page, :, offset] = heads[live, -kv_heads:].to(cache.values.dtype)
         return rotated[:, :-kv_heads]
 
-    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
         out = torch.zeros_like(queries)
         for first, count in _each(batch.row_starts, batch.row_counts):
             if not count:
                 continue
             rows, page_start = slice(first, first + count), int(batch.page_starts[first])
             visible = _visible_entries(batch.tree_starts[rows], batch.ancestors[rows])
+            if window:  # A row's n-th visible entry is at position n.
+                visible &= visible.cumsum(1) - 1 > batch.positions[rows, None] - window
             end = visible.shape[1]
             pages = batch.pages[page_start : page_start + pages_for(end)]
             keys, values = (  # [kv_heads, end, head_dim]
@@ -114,7 +130,7 @@ class ReferenceOps:
         ]
         return torch.tensor(paths, dtype=torch.int64)
 
-    def keep_paths(self, batch: Batch, paths: Tensor, cache: KvCache) -> None:
+    def keep_paths(self, batch: Batch, paths: Tensor, cache: KvStack) -> None:
         slots, rows = batch.slots.tolist(), batch.output_rows.tolist()
         moves = [
             divmod(slots[rows[first + node]], PAGE_TOKENS)

@@ -1,100 +1,54 @@
-"""The Llama family's forward pass, written once for every kernel backend."""
+"""The Llama family, which Mistral and Qwen vary only a little."""
 
-import math
-from dataclasses import dataclass
-
-import torch
+from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.checkpoint import Weights
-from draftwire_engine.config import ModelConfig
-from draftwire_engine.kernels.interface import Matrix, Ops
+from draftwire_engine.config import ModelConfig, alike_layers
+from draftwire_engine.kernels.interface import Taps
+from draftwire_engine.loader import Loader
+from draftwire_engine.models.family import Family, Model
+from draftwire_engine.models.layers import AttentionStyle, Block, Norm
 from draftwire_engine.pages import KvCache
-from draftwire_engine.rotary import rotary_frequencies, rotary_table
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: torch.Tensor
-    qkv: Matrix
-    attention_out: Matrix
-    mlp_norm: torch.Tensor
-    gate_up: Matrix
-    down: Matrix
+class Llama(Family):
+    style = AttentionStyle()
+
+    def _configure(self) -> ModelConfig:
+        return ModelConfig.of(self.source, alike_layers(self.source, self._windows()))
+
+    def _windows(self) -> list[int]:
+        return [0] * int(self.source.num_hidden_layers)
+
+    def build(self, loader: Loader) -> Model:
+        return _Decoder(self, loader)
 
 
-class Llama:
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops, positions: int) -> None:
-        shapes = _weight_shapes(config)
-
-        def read(name: str) -> torch.Tensor:
-            return weights.tensor(f"{name}.weight", shapes[name], config.dtype)
-
-        def norm(name: str) -> torch.Tensor:
-            return read(name).to(ops.device, torch.float32, copy=True)
-
-        def matrix(*names: str) -> Matrix:
-            return ops.pack([read(name) for name in names])
-
-        self._ops = ops
-        self._epsilon = config.norm_epsilon
-        frequencies = rotary_frequencies(config.rope, config.head_dim)
-        self._rotary = rotary_table(frequencies, positions).to(ops.device)
-        self._embedding = matrix("model.embed_tokens")
-        self._head = self._embedding if config.tied_embeddings else matrix("lm_head")
-        self._final_norm = norm("model.norm")
+class _Decoder(Model):
+    def __init__(self, family: Llama, loader: Loader) -> None:
+        config, self._ops = family.config, loader.ops
+        self._embedding = family.load_embedding(loader)
+        self._output = family.load_output(loader, self._embedding)
+        self._final_norm = Norm(loader, "model.norm", config)
         self._layers = [
-            Layer(
-                attention_norm=norm(f"{layer}.input_layernorm"),
-                qkv=matrix(*(f"{layer}.self_attn.{part}_proj" for part in "qkv")),
-                attention_out=matrix(f"{layer}.self_attn.o_proj"),
-                mlp_norm=norm(f"{layer}.post_attention_layernorm"),
-                gate_up=matrix(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
-                down=matrix(f"{layer}.mlp.down_proj"),
+            (
+                Norm(loader, f"model.layers.{index}.input_layernorm", config),
+                Block(loader, f"model.layers.{index}", config, layer, family.style),
             )
-            for layer in (f"model.layers.{index}" for index in range(config.layers))
+            for index, layer in enumerate(config.layers)
         ]
 
-    @staticmethod
-    def weight_count(config: ModelConfig) -> int:
-        return sum(map(math.prod, _weight_shapes(config).values()))
+    def forward(self, batch: Batch, cache: KvCache, taps: Taps) -> tuple[Tensor, list[Tensor]]:
+        *states, final = self._ops.run_layers(self._states, batch, cache, taps)
+        logits = self._output(final.index_select(0, batch.output_rows))
+        return logits, [*states, final][: len(taps)]
 
-    def forward(self, batch: Batch, cache: KvCache) -> torch.Tensor:
-        x = self._ops.run_layers(self._hidden_states, batch, cache)
-        return self._ops.linear(x.index_select(0, batch.output_rows), self._head)
-
-    def _hidden_states(self, batch: Batch, cache: KvCache) -> torch.Tensor:
-        ops = self._ops
-        residual = ops.embed(self._embedding, batch.token_ids)  # [rows, hidden]
-        delta = None
-        for layer, kv in zip(self._layers, cache.layers, strict=True):
-            x = ops.add_norm(residual, delta, layer.attention_norm, self._epsilon)
-            queries = ops.rotate_and_store(ops.linear(x, layer.qkv), self._rotary, batch, kv)
-            delta = ops.linear(ops.attend(queries, batch, kv), layer.attention_out)
-            x = ops.add_norm(residual, delta, layer.mlp_norm, self._epsilon)
-            delta = ops.linear(ops.gated_silu(ops.linear(x, layer.gate_up)), layer.down)
-        return ops.add_norm(residual, delta, self._final_norm, self._epsilon)
-
-
-def _weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    query_width, kv_width = config.query_heads * config.head_dim, config.kv_heads * config.head_dim
-    per_layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (query_width, hidden),
-        "self_attn.k_proj": (kv_width, hidden),
-        "self_attn.v_proj": (kv_width, hidden),
-        "self_attn.o_proj": (hidden, query_width),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    shapes = {"model.embed_tokens": (config.vocab_size, hidden), "model.norm": (hidden,)} | {
-        f"model.layers.{index}.{name}": shape
-        for index in range(config.layers)
-        for name, shape in per_layer.items()
-    }
-    if not config.tied_embeddings:
-        shapes["lm_head"] = (config.vocab_size, hidden)
-    return shapes
+    def _states(self, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
+        """The tapped layers' inputs, and the final state."""
+        residual, delta, states = self._embedding.rows(batch.token_ids), None, []
+        for index, (norm, block) in enumerate(self._layers):
+            x = norm(residual, delta)
+            if index in taps:
+                states.append(self._ops.copy(residual))
+            delta = block.feed_forward(residual, block.attention(x, batch, cache.layers[index]))
+        return [*states, self._final_norm(residual, delta)]

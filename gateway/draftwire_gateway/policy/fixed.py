@@ -19,10 +19,10 @@ class FixedPolicy:
         rung = first_rung(self._nodes, load, self._max_rows)
         return rung._replace(candidates=rung.nodes)
 
-    def catches_up(self, budget: Budget, unread_tokens: int, tokens_left: int) -> bool:
+    def catches_up(self, budget: Budget, seconds: float, tokens_left: int) -> bool:
         return True
 
-    def probe(self, load: Load, unread_tokens: Sequence[int]) -> Probe | None:
+    def probe(self, load: Load, backlogs: Sequence[float]) -> Probe | None:
         return None
 
     def prune(self, load: Load, budget: Budget, trees: Sequence[TokenTree]) -> list[TokenTree]:

@@ -44,12 +44,12 @@ class Policy(Protocol):
 
     def budget(self, load: Load) -> Budget: ...
 
-    def catches_up(self, budget: Budget, unread_tokens: int, tokens_left: int) -> bool:
-        """Whether drafting for a request will repay the drafter's reading of it."""
+    def catches_up(self, budget: Budget, seconds: float, tokens_left: int) -> bool:
+        """Whether drafting for a request will repay the seconds that the drafter is behind."""
 
-    def probe(self, load: Load, unread_tokens: Sequence[int]) -> Probe | None:
-        """Takes the rising backlogs of the requests that would go without, and says whether a
-        try is due for the first of them."""
+    def probe(self, load: Load, backlogs: Sequence[float]) -> Probe | None:
+        """Takes the rising backlogs, in seconds, of the requests that would go without, and says
+        whether a try is due for the first of them."""
 
     def prune(self, load: Load, budget: Budget, trees: Sequence[TokenTree]) -> list[TokenTree]:
         """The parts of the trees to verify."""

@@ -73,19 +73,19 @@ class LearnedPolicy:
             seconds_saved_per_token=saved,
         )
 
-    def catches_up(self, budget: Budget, unread_tokens: int, tokens_left: int) -> bool:
+    def catches_up(self, budget: Budget, seconds: float, tokens_left: int) -> bool:
         saved = budget.seconds_saved_per_token * min(tokens_left, _HORIZON_TOKENS)
-        return budget.is_probe or unread_tokens * self.timings.seconds_per_unread_token <= saved
+        return budget.is_probe or seconds <= saved
 
-    def probe(self, load: Load, unread_tokens: Sequence[int]) -> Probe | None:
+    def probe(self, load: Load, backlogs: Sequence[float]) -> Probe | None:
         """One request's small tree is cheap, and so can be frequent. But only the whole batch,
         unpruned, shows what drafting for all and verifying their rows cost."""
         timings, room = self.timings, first_rung(_PROBE_NODES, load, self._max_rows).nodes
         rate = load.requests / timings.verify.expected(load.requests)
         for is_whole in (True, False) if room else ():
-            requests = len(unread_tokens) if is_whole else 1
+            requests = len(backlogs) if is_whole else 1
             allowance = (timings.verified_seconds - self._probed_at[is_whole]) * _PROBE_SHARE
-            allowance -= sum(unread_tokens[:requests]) * timings.seconds_per_unread_token
+            allowance -= sum(backlogs[:requests])
             nodes = min(room, _WHOLE_PROBE_NODES) if is_whole else room
             if allowance > 0 and self._probe_seconds(load, requests, nodes, is_whole) < allowance:
                 self._probed_at[is_whole] = timings.verified_seconds

@@ -26,6 +26,13 @@ class Timings:
         # The share of drafting that rounds wait for. Overlap hides the rest.
         self.exposure = 1.0
 
+    def seconds_to_catch_up(self, unread_tokens: int, missing_features: int = 0) -> float:
+        """The drafter's reading, and the target's passes over the tokens that lack features."""
+        seconds = unread_tokens * self.seconds_per_unread_token
+        if rows := min(missing_features, self._max_rows):
+            seconds += self.verify.expected(rows) * missing_features / rows
+        return seconds
+
     def note_verify(self, rows: int, seconds: float) -> None:
         self.verify.note(rows, seconds)
         self.verified_seconds += max(seconds, 0)

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch, Draws, Sampling
-from draftwire_engine.config import ModelConfig
+from draftwire_engine.config import Activation
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
 from draftwire_engine.kernels.cpu.tape import Buffers, Tape
-from draftwire_engine.kernels.interface import Layers
+from draftwire_engine.kernels.interface import Layers, Taps
 from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.pages import PAGE_TOKENS, KvCache, LayerCache
+from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
 
 # Raise this with any change to csrc/ that can move a result by a bit.
 _KERNEL_VERSION = 2
@@ -70,20 +70,20 @@ class CpuOps(ReferenceOps):
         inputs = 1024
         return self._packed_bytes(self._panel_columns, inputs, dtype) / self._panel_columns / inputs
 
-    def kv_bytes_per_token(self, config: ModelConfig) -> int:
-        return config.layers * config.kv_heads * (config.head_dim + self._pad(config.head_dim)) * 2
+    def kv_bytes_per_token(self, shape: KvShape) -> int:
+        return shape.heads * (shape.head_dim + self._pad(shape.head_dim)) * 2
 
-    def new_cache(self, config: ModelConfig, pages: int) -> KvCache:
-        dim = config.head_dim
+    def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack:
+        dim = shape.head_dim
         if dim > _MAX_HEAD_DIM:
             raise StartupError(f"the C kernels take heads of up to {_MAX_HEAD_DIM}, not {dim}")
 
         def halves(*page_shape: int) -> Tensor:
-            shape = (config.layers, pages, config.kv_heads, *page_shape)
-            return self._arena.take(math.prod(shape) * 2).view(torch.float16).view(shape)
+            size = (layers, pages, shape.heads, *page_shape)
+            return self._arena.take(math.prod(size) * 2).view(torch.float16).view(size)
 
         keys = halves(dim, PAGE_TOKENS).transpose(3, 4)
-        return KvCache(keys, halves(PAGE_TOKENS, self._pad(dim))[..., :dim])
+        return KvStack(keys, halves(PAGE_TOKENS, self._pad(dim))[..., :dim])
 
     def pack(self, weights: Sequence[Tensor]) -> PackedMatrix:
         if any(len(weight) % self._panel_columns for weight in weights[:-1]):
@@ -106,22 +106,23 @@ class CpuOps(ReferenceOps):
         panel_bytes = _native.panel_bytes(self._isa, (0, outputs, inputs, self._code_of(dtype)))
         return self._pad(outputs) // self._panel_columns * panel_bytes
 
-    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache) -> Tensor:
+    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
         if len(batch.positions) > _MAX_TAPED_ROWS:
-            return layers(batch, cache)
-        key = layers, cache.keys.data_ptr(), Tape.size_of(batch)
+            return layers(batch, cache, taps)
+        key = layers, cache, taps, Tape.size_of(batch)
         if tape := self._tapes.get(key):
             self._tapes.move_to_end(key)
             return tape.replay(batch)
         tape = self._recording = Tape(batch)
         try:
-            tape.output = layers(tape.batch, cache).detach()  # An alias, so its buffer is reused.
+            # Aliases, so that their buffers are reused.
+            tape.outputs = [each.detach() for each in layers(tape.batch, cache, taps)]
         finally:
             self._recording = None
         self._tapes[key] = tape
         if len(self._tapes) > _MAX_TAPES:
             self._tapes.popitem(last=False)
-        return tape.output
+        return tape.outputs
 
     def embed(self, table: PackedMatrix, token_ids: Tensor) -> Tensor:
         rows = token_ids.shape[0]
@@ -160,10 +161,28 @@ class CpuOps(ReferenceOps):
         )
         return out
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        rows, both = gate_up.shape
-        out = self._empty(rows, both // 2)
-        self._call(_native.gated_silu, self._isa, out.data_ptr(), _floats(gate_up), rows, both // 2)
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        self._call(Tensor.add_, x.detach(), addend.detach())
+
+    def copy(self, x: Tensor) -> Tensor:
+        out = self._empty(*x.shape)
+        self._call(Tensor.copy_, out.detach(), x.detach())
+        return out
+
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> None:
+        (rows, width), (heads, dim) = x.shape, weights.shape
+        tensors = _floats(x), _floats(weights)
+        self._call(_native.norm_heads, self._isa, *tensors, rows, width, heads, dim, epsilon)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        rows, vocab = logits.shape
+        self._call(_native.soft_cap, self._isa, _floats(logits), rows, vocab, cap)
+
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+        out = self._empty(rows, width)
+        tensors = out.data_ptr(), _floats(gate_up)
+        self._call(_native.gated, self._isa, *tensors, rows, width, activation)
         return out
 
     def rotate_and_store(
@@ -185,11 +204,13 @@ class CpuOps(ReferenceOps):
         )
         return out
 
-    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
         rows, heads, head_dim = queries.shape
         out = self._empty(rows, heads * head_dim)
         structs = _batch_struct(batch), _cache_struct(cache)
-        self._call(_native.attend, self._isa, out.data_ptr(), _floats(queries), heads, *structs)
+        self._call(
+            _native.attend, self._isa, out.data_ptr(), _floats(queries), heads, *structs, window
+        )
         return out
 
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:

@@ -46,7 +46,7 @@ class Buffers:
 
 
 class Tape:
-    """Its calls read `batch`, which is its own, and leave their result in `output`."""
+    """Its calls read `batch`, which is its own, and leave their results in `outputs`."""
 
     def __init__(self, first: Batch) -> None:
         columns: dict[str, Any] = {name: getattr(first, name).clone() for name in _COLUMNS}
@@ -54,16 +54,16 @@ class Tape:
         pages[: len(first.pages)] = first.pages
         self.batch = replace(first, pages=pages, **columns)
         self.calls: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
-        self.output = torch.empty(0)
+        self.outputs: list[Tensor] = []
 
     @staticmethod
     def size_of(batch: Batch) -> tuple[int, ...]:
         return len(batch.positions), len(batch.row_starts), len(batch.pages).bit_length()
 
-    def replay(self, batch: Batch) -> Tensor:
+    def replay(self, batch: Batch) -> list[Tensor]:
         for name in _COLUMNS:
             getattr(self.batch, name).copy_(getattr(batch, name))
         self.batch.pages[: len(batch.pages)] = batch.pages
         for kernel, arguments in self.calls:
             kernel(*arguments)
-        return self.output
+        return self.outputs

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.kernels.triton import launch
-from draftwire_engine.pages import PAGE_TOKENS, KvCache
+from draftwire_engine.pages import PAGE_TOKENS, KvStack
 
 NODES = tl.constexpr(64)
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -98,7 +98,7 @@ def _keep_paths(
         node += 1
 
 
-def keep_paths(batch: Batch, paths: Tensor, cache: KvCache) -> None:
+def keep_paths(batch: Batch, paths: Tensor, cache: KvStack) -> None:
     layers, _, kv_heads, _, head_dim = cache.keys.shape
     launch.launch(
         _keep_paths,

@@ -1,8 +1,9 @@
 """Paged tree attention with grouped queries, with the same bits in every form.
 
-Keys come in blocks of BLOCK positions. Block b belongs to split b % SPLITS; a split folds its
+Keys come in blocks of TILE positions. Block b belongs to split b % SPLITS; a split folds its
 blocks in order, and the splits are merged in order. Both depend on absolute positions alone, so
-launch grids do not depend on the context's length.
+launch grids do not depend on the context's length. A block that a window hides from a query leaves
+its state exactly as it was, so it may be skipped or not.
 
 Trees and plain steps take two kernels. `_attend_prefix` reads the blocks below a tree once for all
 its rows, one split to a program. `_attend_tail` gathers the rest of each row's keys, its ancestors
@@ -28,13 +29,13 @@ from draftwire_engine.kernels.triton.softmax_state import (
 )
 from draftwire_engine.pages import PAGE_TOKENS, LayerCache
 
-# (Row, query head) pairs in a tile. The same everywhere, so that every dot is one instruction mix.
-QUERIES = tl.constexpr(64)
-BLOCK = tl.constexpr(64)
 SPLITS = tl.constexpr(8)
 PAGE = tl.constexpr(PAGE_TOKENS)
 # Shorter chunks give `_attend_chunk` too few programs.
 _MIN_CHUNK_ROWS = 64
+# TILE is also the (row, query head) pairs in a tile. It is the same in every form, so that every
+# dot is one instruction mix. Wide heads get a smaller one, which fits in shared memory.
+_MAX_TILE, _MIN_TILE, _TILE_ELEMENTS = 64, 16, 64 * 128
 
 
 @triton.jit
@@ -58,8 +59,14 @@ def _cache_heads(pages_ptr, entry, mask, kv_head, KV_HEADS: tl.constexpr):
 
 
 @triton.jit
+def _oldest(position, WINDOW: tl.constexpr):
+    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+
+
+@triton.jit
 def _fold_split(
     queries,
+    oldest,
     ends,
     split,
     keys_ptr,
@@ -69,24 +76,34 @@ def _fold_split(
     scale,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    TILE: tl.constexpr,
 ):
-    """One split's state over the entries below each query's end, which lie at their positions."""
-    peak, total, sums = empty_state(QUERIES, queries.shape[1])
+    """One split's state over each query's entries from `oldest` to its end, which lie in place."""
+    peak, total, sums = empty_state(TILE, queries.shape[1])
     end = tl.max(ends)
-    for start in range(split * BLOCK, end, SPLITS * BLOCK):
-        entry = start + tl.arange(0, BLOCK)
+    skipped = tl.min(tl.where(ends > 0, oldest, end)) // (SPLITS * TILE) * (SPLITS * TILE)
+    for start in range(skipped + split * TILE, end, SPLITS * TILE):
+        entry = start + tl.arange(0, TILE)
         heads = _cache_heads(pages_ptr, entry, entry < end, kv_head, KV_HEADS)
         keys = _load_heads(keys_ptr, heads, entry < end, HEAD_DIM, queries.shape[1])
         values = _load_heads(values_ptr, heads, entry < end, HEAD_DIM, queries.shape[1])
-        visible = entry[None, :] < ends[:, None]
+        visible = (entry[None, :] >= oldest[:, None]) & (entry[None, :] < ends[:, None])
         peak, total, sums = fold(peak, total, sums, queries, keys, values, visible, scale)
     return peak, total, sums
 
 
 @triton.jit
-def _tile(first_pair, first_row, rows, kv_head, KV_HEADS: tl.constexpr, GROUP: tl.constexpr):
+def _tile(
+    first_pair,
+    first_row,
+    rows,
+    kv_head,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+):
     """The row and query head of each of a tile's pairs, and which of them exist."""
-    pair = first_pair + tl.arange(0, QUERIES)
+    pair = first_pair + tl.arange(0, TILE)
     row = first_row + pair // GROUP
     return row, (row * KV_HEADS + kv_head) * GROUP + pair % GROUP, pair < rows * GROUP
 
@@ -107,18 +124,21 @@ def _attend_chunk(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ):
-    first_pair, segment, kv_head = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2)
+    first_pair, segment, kv_head = tl.program_id(0) * TILE, tl.program_id(1), tl.program_id(2)
     first_row, rows = tl.load(row_starts_ptr + segment), tl.load(row_counts_ptr + segment)
     if first_pair < rows * GROUP:
-        row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP)
+        row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP, TILE)
         queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM)
         ends = tl.load(positions_ptr + row, exists, other=-1).to(tl.int32) + 1
         pages = pages_ptr + tl.load(page_starts_ptr + first_row)
-        peak, total, sums = empty_state(QUERIES, DIM)
+        peak, total, sums = empty_state(TILE, DIM)
         for split in range(SPLITS):
             split_peak, split_total, split_sums = _fold_split(
                 queries,
+                _oldest(ends - 1, WINDOW),
                 ends,
                 split,
                 keys_ptr,
@@ -128,6 +148,7 @@ def _attend_chunk(
                 scale,
                 KV_HEADS,
                 HEAD_DIM,
+                TILE,
             )
             peak, total, sums = merge(peak, total, sums, split_peak, split_total, split_sums)
         _store_result(out_ptr, heads, exists, total, sums, HEAD_DIM)
@@ -144,23 +165,38 @@ def _attend_prefix(
     page_starts_ptr,
     row_starts_ptr,
     row_counts_ptr,
+    positions_ptr,
     tree_starts_ptr,
     scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ):
     split, kv_head, segment = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_row, rows = tl.load(row_starts_ptr + segment), tl.load(row_counts_ptr + segment)
-    for first_pair in range(0, rows.to(tl.int32) * GROUP, QUERIES):
-        row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP)
-        ends = tl.load(tree_starts_ptr + row, exists, other=0).to(tl.int32) // BLOCK * BLOCK
-        takes_part = ends > split * BLOCK
+    for first_pair in range(0, rows.to(tl.int32) * GROUP, TILE):
+        row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP, TILE)
+        ends = tl.load(tree_starts_ptr + row, exists, other=0).to(tl.int32) // TILE * TILE
+        oldest = _oldest(tl.load(positions_ptr + row, exists, other=0).to(tl.int32), WINDOW)
+        takes_part = ends > split * TILE
         queries = _load_heads(queries_ptr, heads, takes_part, HEAD_DIM, DIM)
         pages = pages_ptr + tl.load(page_starts_ptr + first_row)
         peak, total, sums = _fold_split(
-            queries, ends, split, keys_ptr, values_ptr, pages, kv_head, scale, KV_HEADS, HEAD_DIM
+            queries,
+            oldest,
+            ends,
+            split,
+            keys_ptr,
+            values_ptr,
+            pages,
+            kv_head,
+            scale,
+            KV_HEADS,
+            HEAD_DIM,
+            TILE,
         )
         save_state(stats_ptr, sums_ptr, heads * SPLITS + split, takes_part, peak, total, sums, DIM)
 
@@ -192,20 +228,23 @@ def _attend_tail(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
 ):
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    own_position = tl.load(positions_ptr + row).to(tl.int32)
+    oldest = _oldest(tl.load(positions_ptr + row).to(tl.int32), WINDOW)
     tree_start = tl.load(tree_starts_ptr + row).to(tl.int32)
     ancestors = tl.load(ancestors_ptr + row)
+    newest = tree_start + tl.sum(((ancestors >> tl.arange(0, 64)) & 1).to(tl.int32)) - 1
     pages = pages_ptr + tl.load(page_starts_ptr + row)
-    _, heads, exists = _tile(0, row, 1, kv_head, KV_HEADS, GROUP)
+    _, heads, exists = _tile(0, row, 1, kv_head, KV_HEADS, GROUP, TILE)
     queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM)
 
-    # At most two blocks, each the last of its split. Not pipelined: the loop writes what it reads.
-    for block in tl.range(tree_start // BLOCK, own_position // BLOCK + 1, num_stages=1):
-        position = block * BLOCK + tl.arange(0, BLOCK)
-        visible = position <= own_position
+    # Each of these blocks is the last of its split. Not pipelined: the loop writes what it reads.
+    for block in tl.range(tree_start // TILE, newest // TILE + 1, num_stages=1):
+        position = block * TILE + tl.arange(0, TILE)
+        visible = (position >= oldest) & (position <= newest)
         entry = _entries_at(position, tree_start, ancestors)
         cached = _cache_heads(pages, entry, visible, kv_head, KV_HEADS)
         keys = _load_heads(keys_ptr, cached, visible, HEAD_DIM, DIM)
@@ -222,7 +261,7 @@ def _attend_tail(
     group = (row * KV_HEADS + kv_head) * GROUP + member
     all_peak, all_total, all_sums = empty_state(GROUP_BLOCK, DIM)
     for split in tl.static_range(SPLITS):
-        present = tl.where(own_position >= split * BLOCK, member < GROUP, False)
+        present = tl.where(newest >= split * TILE, member < GROUP, False)
         its_peak, its_total, its_sums = load_state(
             stats_ptr, sums_ptr, group * SPLITS + split, present, DIM
         )
@@ -232,20 +271,21 @@ def _attend_tail(
     _store_result(out_ptr, group, member < GROUP, all_total, all_sums, HEAD_DIM)
 
 
-def attend(queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+def attend(queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
     rows, heads, head_dim = queries.shape
     kv_heads, segments = cache.keys.shape[1], batch.row_starts.shape[0]
     group, dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
     out = queries.new_empty((rows, heads * head_dim))
     inputs = queries, cache.keys, cache.values, batch.pages, batch.page_starts
-    spans = batch.row_starts, batch.row_counts
+    spans = batch.row_starts, batch.row_counts, batch.positions
     scale = math.log2(math.e) / math.sqrt(head_dim)  # The kernels use powers of two.
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": head_dim, "DIM": dim}
-    settings = {**shape, "num_warps": 4, "num_stages": 2}
+    tile = max(min(_TILE_ELEMENTS // dim, _MAX_TILE), _MIN_TILE)
+    settings = {**shape, "TILE": tile, "WINDOW": window, "num_warps": 4, "num_stages": 2}
 
     if batch.longest_chunk >= _MIN_CHUNK_ROWS:
-        grid = (triton.cdiv(batch.longest_chunk * group, QUERIES.value), segments, kv_heads)
-        launch.launch(_attend_chunk, grid, out, *inputs, *spans, batch.positions, scale, **settings)
+        grid = (triton.cdiv(batch.longest_chunk * group, tile), segments, kv_heads)
+        launch.launch(_attend_chunk, grid, out, *inputs, *spans, scale, **settings)
         return out
 
     states = [

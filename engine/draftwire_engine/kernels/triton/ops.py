@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import ModelConfig
-from draftwire_engine.kernels.interface import Layers
+from draftwire_engine.config import Activation
+from draftwire_engine.kernels.interface import Layers, Taps
 from draftwire_engine.kernels.triton import (
     acceptance,
     attention,
@@ -20,7 +20,7 @@ from draftwire_engine.kernels.triton import (
     rowwise,
     sampling,
 )
-from draftwire_engine.pages import PAGE_TOKENS, KvCache
+from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ class TritonOps:
     cheap_rows = 128
     default_pass_rows = 2048
 
+    norm_heads = staticmethod(rowwise.norm_heads)
+    soft_cap = staticmethod(rowwise.soft_cap)
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
     attend = staticmethod(attention.attend)
     top_tokens = staticmethod(sampling.top_tokens)
@@ -59,23 +61,24 @@ class TritonOps:
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         return dtype.itemsize
 
-    def kv_bytes_per_token(self, config: ModelConfig) -> int:
-        return 2 * config.layers * config.kv_heads * config.head_dim * self._dtype.itemsize
+    def kv_bytes_per_token(self, shape: KvShape) -> int:
+        return 2 * shape.heads * shape.head_dim * self._dtype.itemsize
 
-    def new_cache(self, config: ModelConfig, pages: int) -> KvCache:
-        shape = (2, config.layers, pages, config.kv_heads, PAGE_TOKENS, config.head_dim)
-        return KvCache(*torch.zeros(shape, dtype=self._dtype, device=self.device))
+    def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack:
+        size = (2, layers, pages, shape.heads, PAGE_TOKENS, shape.head_dim)
+        return KvStack(*torch.zeros(size, dtype=self._dtype, device=self.device))
 
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
         return torch.cat([weight.to(self.device) for weight in weights])
 
-    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache) -> Tensor:
-        return layers(batch, cache)
+    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
+        return layers(batch, cache, taps)
 
     def embed(self, table: Tensor, token_ids: Tensor) -> Tensor:
         return table.index_select(0, token_ids).float()
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        x = x.to(self._dtype)
         if not self.exact:
             return functional.linear(x, weight)
         fitting = (tile for tile in self._tiles if tile.rows >= x.shape[0])
@@ -86,8 +89,14 @@ class TritonOps:
     ) -> Tensor:
         return rowwise.add_norm(residual, delta, weight, epsilon, self._dtype)
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        return rowwise.gated_silu(gate_up, self._dtype)
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        x += addend
+
+    def copy(self, x: Tensor) -> Tensor:
+        return x.clone()
+
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return rowwise.gated(gate_up, activation, self._dtype)
 
 
 def require_interpreter(dtype: torch.dtype) -> None:

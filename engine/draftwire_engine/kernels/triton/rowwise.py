@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
+from draftwire_engine.config import Activation
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.pages import PAGE_TOKENS, LayerCache
 
-_SILU_BLOCK = 1024
+_BLOCK = 1024
 _ROTARY_HEADS = 8
 
 
@@ -55,22 +56,56 @@ def add_norm(
 
 
 @triton.jit
-def _gated_silu(out_ptr, gate_up_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _norm_heads(
+    x_ptr, weights_ptr, epsilon, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr
+):
+    inside = tl.arange(0, BLOCK) < HEAD_DIM
+    column = tl.program_id(1) * HEAD_DIM + tl.arange(0, BLOCK)
+    at = x_ptr + tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(at, inside, other=0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(x * x) / HEAD_DIM + epsilon)
+    tl.store(at, _narrow(x * scale * tl.load(weights_ptr + column, inside, other=0.0), at), inside)
+
+
+def norm_heads(x: Tensor, weights: Tensor, epsilon: float) -> None:
+    (rows, width), (heads, head_dim) = x.shape, weights.shape
+    shape = {"WIDTH": width, "HEAD_DIM": head_dim, "BLOCK": triton.next_power_of_2(head_dim)}
+    launch.launch(_norm_heads, (rows, heads), x, weights, epsilon, **shape, num_warps=1)
+
+
+@triton.jit
+def _gated(out_ptr, gate_up_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     gate_at = gate_up_ptr + row * 2 * WIDTH + column
     gate = tl.load(gate_at, inside, other=0.0).to(tl.float32)
     up = tl.load(gate_at + WIDTH, inside, other=0.0).to(tl.float32)
-    tl.store(out_ptr + row * WIDTH + column, _narrow(gate * tl.sigmoid(gate) * up, out_ptr), inside)
+    # GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
+    share = tl.sigmoid((1.59576912 + 0.0713548163 * gate * gate) * gate if GELU else gate)
+    tl.store(out_ptr + row * WIDTH + column, _narrow(gate * share * up, out_ptr), inside)
 
 
-def gated_silu(gate_up: Tensor, dtype: torch.dtype) -> Tensor:
+def gated(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((rows, width), dtype=dtype)
-    grid = (rows, triton.cdiv(width, _SILU_BLOCK))
-    launch.launch(_gated_silu, grid, out, gate_up, WIDTH=width, BLOCK=_SILU_BLOCK)
+    grid, is_gelu = (rows, triton.cdiv(width, _BLOCK)), activation is Activation.GELU
+    launch.launch(_gated, grid, out, gate_up, WIDTH=width, BLOCK=_BLOCK, GELU=is_gelu)
     return out
+
+
+@triton.jit
+def _soft_cap(x_ptr, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = x_ptr + tl.program_id(0).to(tl.int64) * WIDTH + column
+    share = tl.sigmoid(tl.load(at, column < WIDTH, other=0.0).to(tl.float32) * (2 / cap))
+    tl.store(at, _narrow((2 * share - 1) * cap, at), column < WIDTH)
+
+
+def soft_cap(logits: Tensor, cap: float) -> None:
+    rows, width = logits.shape
+    grid = (rows, triton.cdiv(width, _BLOCK))
+    launch.launch(_soft_cap, grid, logits, cap, WIDTH=width, BLOCK=_BLOCK)
 
 
 @triton.jit

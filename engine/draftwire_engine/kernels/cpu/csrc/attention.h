@@ -3,6 +3,7 @@
  * A tile of queries reads each page once. A score is a chain over the head's dimensions, so it is
  * the same in any lane. Each query then moves its ancestors' scores into position order, and sums
  * its softmax and its values in that order: exactly as if its path had been decoded step by step.
+ * Positions before its window get a weight of zero, so whether a tile skips them moves no bit.
  */
 #include <math.h>
 #include <stdatomic.h>
@@ -15,7 +16,7 @@
 struct attention_job {
     float *out;
     const float *queries; /* [rows][query_heads][head_dim], as is `out` */
-    int64_t query_heads, tiles_per_head;
+    int64_t query_heads, window, tiles_per_head;
     const struct batch *batch;
     const struct layer_cache *cache;
     atomic_bool out_of_memory;
@@ -28,9 +29,10 @@ struct head_pages {
     int64_t head;
 };
 
-/* A query sees cache entries [0, start), and start + i for each bit i of `ancestors`. */
+/* A query sees cache entries [0, start), and start + i for each bit i of `ancestors`, but of
+ * those only the ones from position `oldest` on. */
 struct view {
-    int64_t start;
+    int64_t oldest, start;
     uint64_t ancestors;
 };
 
@@ -54,9 +56,9 @@ INLINE const char *entry_value(struct head_pages at, int64_t entry) {
     return (const char *)(at.cache->values + token * at.cache->value_stride);
 }
 
-/* scores[query][entry] for every entry below `end`, rounded up to a panel. */
+/* scores[query][entry] for the entries from `first` to `end`, rounded up to a panel. */
 TARGET static void score(int count, float *scores, int64_t stride, const float *queries,
-                         struct head_pages at, int64_t end) {
+                         struct head_pages at, int64_t first, int64_t end) {
     struct tile tile = {
         .out_stride = stride,
         .x = queries,
@@ -65,27 +67,28 @@ TARGET static void score(int count, float *scores, int64_t stride, const float *
         .depth = at.cache->head_dim,
         .prefetch_stride = PANEL * 2,
     };
-    for (int64_t entry = 0; entry < end; entry += PANEL) {
+    for (int64_t entry = first; entry < end; entry += PANEL) {
         int64_t token = entry % PAGE_TOKENS, next_page = entry - token + PAGE_TOKENS;
         tile.out = scores + entry;
         tile.panel = page_keys(at, entry) + token * 2;
-        tile.prefetch = next_page < end ? page_keys(at, next_page) : entry_value(at, 0);
+        tile.prefetch = next_page < end ? page_keys(at, next_page) : entry_value(at, first);
         tile.prefetch += token * tile.depth * 2;
         multiply(count, F16, &tile);
     }
 }
 
 /* Turns one query's scores into unnormalized weights in position order. Returns their sum. */
-TARGET static float weigh(float *scores, struct view view) {
+TARGET static float weigh(float *scores, struct view view, int64_t first) {
     int64_t length = view.start;
     for (uint64_t rest = view.ancestors; rest; rest &= rest - 1)
         scores[length++] = scores[view.start + __builtin_ctzll(rest)];
     while (length % LANES) scores[length++] = -INFINITY;
+    for (int64_t i = first; i < view.oldest; i++) scores[i] = -INFINITY;
 
-    floats peaks = load(scores), sums = {0};
-    for (int64_t i = LANES; i < length; i += LANES) peaks = larger(peaks, load(scores + i));
+    floats peaks = load(scores + first), sums = {0};
+    for (int64_t i = first + LANES; i < length; i += LANES) peaks = larger(peaks, load(scores + i));
     float peak = largest_lane(peaks);
-    for (int64_t i = 0; i < length; i += LANES) {
+    for (int64_t i = first; i < length; i += LANES) {
         floats weights = exp_nonpositive(load(scores + i) - peak);
         store(scores + i, weights);
         sums += weights;
@@ -149,12 +152,14 @@ TARGET static void attend_tile(void *context, int64_t task) {
     _Alignas(floats) float queries[TILE_ROWS][HEAD_STRIDE], sums[TILE_ROWS][HEAD_STRIDE];
     float totals[TILE_ROWS];
     struct view views[TILE_ROWS];
-    int64_t offsets[TILE_ROWS], end = 0, shared = INT64_MAX;
+    int64_t offsets[TILE_ROWS], end = 0, shared = INT64_MAX, first = INT64_MAX;
     float scale = 1 / sqrtf((float)dim);
     for (int q = 0; q < count; q++) {
         int64_t pair = first_pair + q, row = batch->row_starts[segment] + pair / group;
         offsets[q] = (row * job->query_heads + at.head * group + pair % group) * dim;
-        views[q] = (struct view){batch->tree_starts[row], (uint64_t)batch->ancestors[row]};
+        int64_t oldest = job->window ? max64(batch->positions[row] + 1 - job->window, 0) : 0;
+        views[q] = (struct view){oldest, batch->tree_starts[row], (uint64_t)batch->ancestors[row]};
+        first = min64(first, min64(oldest, views[q].start) / PAGE_TOKENS * PAGE_TOKENS);
         end = max64(end, view_end(views[q]));
         shared = min64(shared, in_place_count(views[q]));
         for (int64_t i = 0; i < dim; i++) queries[q][i] = job->queries[offsets[q] + i] * scale;
@@ -167,9 +172,9 @@ TARGET static void attend_tile(void *context, int64_t task) {
         job->out_of_memory = true;
         return;
     }
-    score(count, scores, stride, (float *)queries, at, end);
-    for (int q = 0; q < count; q++) totals[q] = weigh(scores + q * stride, views[q]);
-    add_values(count, (float *)sums, scores, stride, at, 0, shared);
+    score(count, scores, stride, (float *)queries, at, first, end);
+    for (int q = 0; q < count; q++) totals[q] = weigh(scores + q * stride, views[q], first);
+    add_values(count, (float *)sums, scores + first, stride, at, first, shared);
     for (int q = 0; q < count; q++) {
         add_own_values(sums[q], scores + q * stride, at, views[q], shared);
         for (int64_t i = 0; i < dim; i++) job->out[offsets[q] + i] = sums[q][i] / totals[q];
@@ -178,8 +183,8 @@ TARGET static void attend_tile(void *context, int64_t task) {
 }
 
 TARGET static bool attend(float *out, const float *queries, int64_t query_heads,
-                          const struct batch *batch, const struct layer_cache *cache) {
-    struct attention_job job = {out, queries, query_heads, 0, batch, cache, false};
+                          const struct batch *batch, const struct layer_cache *cache, int64_t window) {
+    struct attention_job job = {out, queries, query_heads, window, 0, batch, cache, false};
     for (int64_t segment = 0; segment < batch->segments; segment++)
         job.tiles_per_head += segment_tiles(&job, segment);
     run_tasks(attend_tile, &job, job.tiles_per_head * cache->heads, 1);

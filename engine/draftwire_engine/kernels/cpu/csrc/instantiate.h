@@ -12,7 +12,9 @@ const struct kernels KERNELS = {
     .embed = embed,
     .linear = linear,
     .add_norm = add_norm,
-    .gated_silu = gated_silu,
+    .norm_heads = norm_heads,
+    .gated = gated,
+    .soft_cap = soft_cap,
     .rotate_and_store = rotate_and_store,
     .attend = attend,
 };

@@ -14,6 +14,7 @@
 #define MAX_HEAD_DIM 512
 
 enum dtype { BF16, F16, F32, INT8 };
+enum activation { SILU, GELU };
 
 /* A matrix cut into panels of `panel_columns` columns; the last is padded with zeros.
  * matrices.h chooses a panel's layout. */
@@ -48,12 +49,16 @@ struct kernels {
     bool (*linear)(float *out, const float *x, int64_t rows, const struct matrix *);
     void (*add_norm)(float *out, float *residual, const float *delta, const float *weight,
                      int64_t rows, int64_t width, float epsilon);
-    void (*gated_silu)(float *out, const float *x, int64_t rows, int64_t width);
+    /* Of each row's `width` floats, the first `heads` heads are normed in place. */
+    void (*norm_heads)(float *x, const float *weights, int64_t rows, int64_t width, int64_t heads,
+                       int64_t head_dim, float epsilon);
+    void (*gated)(float *out, const float *x, int64_t rows, int64_t width, enum activation);
+    void (*soft_cap)(float *x, int64_t rows, int64_t width, float cap);
     void (*rotate_and_store)(float *queries, const float *qkv, int64_t query_heads,
                              const float *rotary, const struct batch *, const struct layer_cache *);
     /* False when scratch memory ran out. */
     bool (*attend)(float *out, const float *queries, int64_t query_heads, const struct batch *,
-                   const struct layer_cache *);
+                   const struct layer_cache *, int64_t window);
 };
 
 extern const struct kernels portable_kernels;

@@ -123,12 +123,34 @@ BINDING(add_norm) {
     Py_RETURN_NONE;
 }
 
-BINDING(gated_silu) {
+BINDING(norm_heads) {
+    const struct kernels *isa;
+    void *x, *weights;
+    long long rows, width, heads, head_dim;
+    float epsilon;
+    PARSE("O&O&O&LLLLf", instruction_set, &isa, address, &x, address, &weights, &rows, &width, &heads,
+          &head_dim, &epsilon);
+    WITHOUT_GIL(isa->norm_heads(x, weights, rows, width, heads, head_dim, epsilon));
+    Py_RETURN_NONE;
+}
+
+BINDING(gated) {
     const struct kernels *isa;
     void *out, *x;
     long long rows, width;
-    PARSE("O&O&O&LL", instruction_set, &isa, address, &out, address, &x, &rows, &width);
-    WITHOUT_GIL(isa->gated_silu(out, x, rows, width));
+    int activation;
+    PARSE("O&O&O&LLi", instruction_set, &isa, address, &out, address, &x, &rows, &width, &activation);
+    WITHOUT_GIL(isa->gated(out, x, rows, width, activation));
+    Py_RETURN_NONE;
+}
+
+BINDING(soft_cap) {
+    const struct kernels *isa;
+    void *x;
+    long long rows, width;
+    float cap;
+    PARSE("O&O&LLf", instruction_set, &isa, address, &x, &rows, &width, &cap);
+    WITHOUT_GIL(isa->soft_cap(x, rows, width, cap));
     Py_RETURN_NONE;
 }
 
@@ -149,11 +171,11 @@ BINDING(attend) {
     struct batch rows;
     struct layer_cache cache;
     void *out, *queries;
-    long long query_heads;
+    long long query_heads, window;
     bool done;
-    PARSE("O&O&O&LO&O&", instruction_set, &isa, address, &out, address, &queries, &query_heads, batch,
-          &rows, layer_cache, &cache);
-    WITHOUT_GIL(done = isa->attend(out, queries, query_heads, &rows, &cache));
+    PARSE("O&O&O&LO&O&L", instruction_set, &isa, address, &out, address, &queries, &query_heads, batch,
+          &rows, layer_cache, &cache, &window);
+    WITHOUT_GIL(done = isa->attend(out, queries, query_heads, &rows, &cache, window));
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
@@ -191,9 +213,10 @@ BINDING(residual_logits) {
 
 static PyMethodDef methods[] = {
     METHOD(instruction_sets), METHOD(use_torch_threads), METHOD(pack),       METHOD(embed),
-    METHOD(linear),           METHOD(add_norm),          METHOD(gated_silu), METHOD(rotate_and_store),
+    METHOD(linear),           METHOD(add_norm),          METHOD(gated),      METHOD(rotate_and_store),
     METHOD(attend),           METHOD(top_tokens),        METHOD(log_normalizers),
-    METHOD(residual_logits),  METHOD(panel_bytes),       {NULL, NULL, 0, NULL},
+    METHOD(residual_logits),  METHOD(panel_bytes),       METHOD(norm_heads), METHOD(soft_cap),
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {

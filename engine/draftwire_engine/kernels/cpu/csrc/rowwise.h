@@ -35,29 +35,75 @@ TARGET static void add_norm(float *out, float *residual, const float *delta, con
     run_tasks(add_norm_row, &job, rows, MIN_TASK_FLOATS / width);
 }
 
-struct silu_job {
-    float *out;
-    const float *x; /* [rows][gate, up][width] */
-    int64_t width;
+struct heads_job {
+    float *x;
+    const float *weights; /* [heads][head_dim] */
+    int64_t width, heads, head_dim;
+    float epsilon;
 };
 
-TARGET static void gated_silu_row(void *context, int64_t row) {
-    const struct silu_job job = *(struct silu_job *)context;
-    const float *gates = job.x + row * 2 * job.width, *ups = gates + job.width;
-    for (int64_t i = 0; i < job.width; i += LANES) {
-        floats gate = load_up_to(gates + i, job.width - i);
-        /* With e = exp(-|g|), sigmoid(g) is 1 / (1 + e) for g > 0 and e / (1 + e) otherwise. */
-        floats e = exp_nonpositive(-larger(gate, -gate));
-        floats one_if_positive = (floats)((words)(gate > 0.f) & (words)SPLAT(1.f));
-        floats sigmoid = larger(one_if_positive, e) / (1.f + e);
-        floats up = load_up_to(ups + i, job.width - i);
-        store_up_to(job.out + row * job.width + i, gate * sigmoid * up, job.width - i);
+TARGET static void norm_heads_row(void *context, int64_t row) {
+    const struct heads_job job = *(struct heads_job *)context;
+    for (int64_t at = 0; at < job.heads * job.head_dim; at += job.head_dim) {
+        float *head = job.x + row * job.width + at;
+        add_norm_row(&(struct norm_job){head, head, NULL, job.weights + at, job.head_dim, job.epsilon}, 0);
     }
 }
 
-TARGET static void gated_silu(float *out, const float *x, int64_t rows, int64_t width) {
-    struct silu_job job = {out, x, width};
-    run_tasks(gated_silu_row, &job, rows, MIN_TASK_FLOATS / width);
+TARGET static void norm_heads(float *x, const float *weights, int64_t rows, int64_t width,
+                              int64_t heads, int64_t head_dim, float epsilon) {
+    struct heads_job job = {x, weights, width, heads, head_dim, epsilon};
+    run_tasks(norm_heads_row, &job, rows, MIN_TASK_FLOATS / width);
+}
+
+/* With e = exp(-|x|), it is 1 / (1 + e) for x > 0 and e / (1 + e) otherwise. */
+INLINE floats sigmoid(floats x) {
+    floats e = exp_nonpositive(-larger(x, -x));
+    floats one_if_positive = (floats)((words)(x > 0.f) & (words)SPLAT(1.f));
+    return larger(one_if_positive, e) / (1.f + e);
+}
+
+struct gate_job {
+    float *out;
+    const float *x; /* [rows][gate, up][width] */
+    int64_t width;
+    enum activation activation;
+};
+
+TARGET static void gated_row(void *context, int64_t row) {
+    const struct gate_job job = *(struct gate_job *)context;
+    const float *gates = job.x + row * 2 * job.width, *ups = gates + job.width;
+    for (int64_t i = 0; i < job.width; i += LANES) {
+        floats gate = load_up_to(gates + i, job.width - i), up = load_up_to(ups + i, job.width - i);
+        /* GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z). */
+        floats x = job.activation == GELU ? (1.59576912f + 0.0713548163f * gate * gate) * gate : gate;
+        store_up_to(job.out + row * job.width + i, gate * sigmoid(x) * up, job.width - i);
+    }
+}
+
+TARGET static void gated(float *out, const float *x, int64_t rows, int64_t width,
+                         enum activation activation) {
+    struct gate_job job = {out, x, width, activation};
+    run_tasks(gated_row, &job, rows, MIN_TASK_FLOATS / width);
+}
+
+struct cap_job {
+    float *x;
+    int64_t width;
+    float cap;
+};
+
+TARGET static void soft_cap_row(void *context, int64_t row) {
+    const struct cap_job job = *(struct cap_job *)context;
+    float *x = job.x + row * job.width;
+    for (int64_t i = 0; i < job.width; i += LANES) {
+        floats share = sigmoid(load_up_to(x + i, job.width - i) * (2 / job.cap));
+        store_up_to(x + i, (2.f * share - 1.f) * job.cap, job.width - i);
+    }
+}
+
+TARGET static void soft_cap(float *x, int64_t rows, int64_t width, float cap) {
+    run_tasks(soft_cap_row, &(struct cap_job){x, width, cap}, rows, MIN_TASK_FLOATS / width);
 }
 
 struct rotary_job {

@@ -1,0 +1,49 @@
+"""The kinds of head, and how a checkpoint's own is told."""
+
+from draftwire.errors import StartupError
+from draftwire_draft.heads.dflash import DFlash
+from draftwire_draft.heads.dspark import DSpark
+from draftwire_draft.heads.eagle import Eagle
+from draftwire_draft.heads.eagle3 import Eagle3
+from draftwire_draft.heads.interface import HeadKind
+from draftwire_draft.heads.mtp import FrozenKvMtp
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.config import architecture_in, read_fields
+from draftwire_engine.options import EngineOptions
+
+_BY_SPECULATORS_TYPE: dict[str, type[HeadKind]] = {
+    "eagle3": Eagle3,
+    "dflash": DFlash,
+    "dspark": DSpark,
+}
+_BY_ARCHITECTURE: dict[str, type[HeadKind]] = {
+    "LlamaForCausalLMEagle": Eagle,
+    "EagleLlamaForCausalLM": Eagle,
+    "LlamaForCausalLMEagle3": Eagle3,
+    "Eagle3LlamaForCausalLM": Eagle3,
+    "DFlashDraftModel": DFlash,
+    "DSparkDraftModel": DSpark,
+    "Qwen3DSparkModel": DSpark,
+    "Gemma4AssistantForCausalLM": FrozenKvMtp,
+}
+_DISGUISES = ("LlamaForCausalLM", "Qwen2ForCausalLM")
+
+
+def head_kind(checkpoint: Checkpoint, options: EngineOptions) -> type[HeadKind] | None:
+    fields = read_fields(checkpoint)
+    if name := fields.get("speculators_model_type"):
+        if name not in _BY_SPECULATORS_TYPE:
+            raise StartupError(
+                f"{checkpoint.name} is a speculators head of type {name}; "
+                f"draftwire runs {', '.join(_BY_SPECULATORS_TYPE)}"
+            )
+        return _BY_SPECULATORS_TYPE[name]
+    architecture = architecture_in(fields)
+    # EAGLE's authors give their heads the config of a whole model, so only the tensors tell.
+    if (
+        architecture in _DISGUISES
+        and options.load_format != "dummy"
+        and checkpoint.has("fc.weight")
+    ):
+        return Eagle3 if checkpoint.has("norm.weight") else Eagle
+    return _BY_ARCHITECTURE.get(architecture)

@@ -1,0 +1,144 @@
+"""DFlash: one pass scores a block of masked positions, over KV made from the target's states."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from draftwire.tree import MAX_DRAFT_NODES
+from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind
+from draftwire_draft.heads.layouts import is_speculators, layer_config, settings_of, usual_taps
+from draftwire_draft.heads.vocabulary import Vocabulary
+from draftwire_draft.passes import below_roots
+from draftwire_engine.batch import Batch
+from draftwire_engine.config import ModelConfig, alike_layers, windows_by_type
+from draftwire_engine.loader import Loader
+from draftwire_engine.models.family import Family
+from draftwire_engine.models.layers import Block, Linear, Norm
+from draftwire_engine.models.qwen import Qwen3
+from draftwire_engine.pages import KvCache
+
+
+class DFlash(HeadKind):
+    # Whether a row scores the next position, the newest token's row included, and not its own.
+    usually_scores_next = False
+
+    def __init__(self, fields: Fields, target: Family) -> None:
+        super().__init__(fields, target)
+        self.settings = settings = settings_of(fields)
+        source = layer_config(fields, target)
+        has_types = getattr(source, "layer_types", None)
+        windows = windows_by_type(source) if has_types else [0] * source.num_hidden_layers
+        # In speculators a block's rows share one window, which ends before the block.
+        self.shares_window = is_speculators(fields)
+        if is_speculators(fields):
+            windows = [window and window + 1 for window in windows]
+            self.state_layers = settings.get("aux_hidden_state_layer_ids") or usual_taps(target)
+            is_causal = not settings.get("sliding_window_non_causal")
+            self.causal = [is_causal and bool(window) for window in windows]
+        else:
+            outputs = settings.get("target_layer_ids") or _spread(
+                len(windows), len(target.config.layers)
+            )
+            self.state_layers = [each + 1 for each in outputs]
+            self.causal = [settings.get("is_causal", bool(window)) for window in windows]
+        self.config = ModelConfig.of(source, alike_layers(source, windows))
+        self.block_rows = settings.get("block_size", 8 if is_speculators(fields) else 16)
+        scores_next = settings.get("sample_from_anchor", self.usually_scores_next)
+        self.block_depth = self.block_rows - (not scores_next)
+        if self.block_depth < 1 or self.block_rows > MAX_DRAFT_NODES:
+            raise ValueError(
+                f"a block_size of {self.block_rows} is not from 2 to {MAX_DRAFT_NODES}"
+            )
+        self.mask_token = settings.get("mask_token_id", -1)
+        if not 0 <= self.mask_token < self.config.vocab_size:
+            raise ValueError("it names no mask_token_id within the vocabulary")
+
+    def build(self, own: Loader, targets: Loader) -> Head:
+        return BlockHead(self, own, targets)
+
+
+def _spread(count: int, target_layers: int) -> list[int]:
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
+
+
+class BlockHead(Head):
+    """A node's state is the index of the block row that scored its children."""
+
+    def __init__(self, kind: DFlash, own: Loader, targets: Loader) -> None:
+        config, self._kind, self._ops = kind.config, kind, own.ops
+        self._vocabulary = Vocabulary(kind, own, targets)
+        features = len(kind.state_layers) * kind.target.config.hidden_size
+        self._mix = Linear(own, "fc", features, config.hidden_size)
+        self._context_norm, self._final_norm = (
+            Norm(own, "hidden_norm", config),
+            Norm(own, "norm", config),
+        )
+        self._layers = [
+            (
+                Norm(own, f"layers.{index}.input_layernorm", config),
+                Block(own, f"layers.{index}", config, layer, Qwen3.style),
+            )
+            for index, layer in enumerate(config.layers)
+        ]
+
+    def read(self, batch: Batch, features: Tensor, cache: KvCache) -> None:
+        context = self._context_norm(self._mix(features))
+        for (_, block), kv in zip(self._layers, cache.layers, strict=True):
+            block.attention.store(context, batch, kv)
+
+    def begin(self, roots: Batch, features: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+        kind, newest = self._kind, roots.token_ids[roots.output_rows]
+        states = self._run_block(roots, newest, features, cache).unflatten(0, (-1, kind.block_rows))
+        states = states[:, -kind.block_depth :].flatten(0, 1).contiguous()
+        scores = self._vocabulary.score(states)
+        if (multiplier := kind.settings.get("output_multiplier", 1)) != 1:
+            scores *= multiplier
+        if cap := kind.settings.get("final_logit_softcapping"):
+            self._ops.soft_cap(scores, float(cap))
+
+        def guess(rows: Tensor, previous: Tensor) -> Guess:
+            refined, confidences = self._refine(scores[rows], states[rows], previous)
+            return Guess(self._vocabulary.widen(refined), rows, confidences)
+
+        first_rows = torch.arange(len(newest), device=newest.device) * kind.block_depth
+        return guess(first_rows, newest), lambda nodes, rows: guess(rows + 1, nodes.token_ids)
+
+    def _refine(
+        self, scores: Tensor, states: Tensor, previous: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The scores, and any confidences, once the token before each position is known."""
+        return scores, None
+
+    def _run_block(self, roots: Batch, newest: Tensor, features: Tensor, cache: KvCache) -> Tensor:
+        """The context's new rows go through each layer's matrix with the block's, in one read."""
+        kind, context = self._kind, self._context_norm(self._mix(features))
+        token_ids = newest.new_full((len(newest), kind.block_rows), kind.mask_token)
+        token_ids[:, 0] = newest
+        nodes = torch.arange(1, kind.block_rows + 1, device=newest.device)
+        up_to_itself = (torch.full_like(token_ids, 2) << nodes) - 1
+        causal = below_roots(roots, token_ids, nodes, nodes.expand_as(token_ids), up_to_itself)
+        positions, slots = (
+            torch.cat([roots.positions, causal.positions]),
+            torch.cat([roots.slots, causal.slots]),
+        )
+        both = replace(roots, positions=positions, slots=slots)
+        if kind.shares_window:
+            causal = replace(causal, positions=causal.tree_starts + 1)
+        whole = replace(
+            causal, ancestors=torch.full_like(causal.ancestors, (2 << kind.block_rows) - 1)
+        )
+
+        scale = kind.settings.get("input_embedding_scale", 1)
+        residual, delta = self._vocabulary.embed(causal.token_ids) * scale, None
+        for (norm, block), kv, is_causal in zip(
+            self._layers, cache.layers, kind.causal, strict=True
+        ):
+            queries = block.attention.store(torch.cat([context, norm(residual, delta)]), both, kv)
+            attended = block.attention.attend(
+                queries[len(context) :], causal if is_causal else whole, kv
+            )
+            delta = block.feed_forward(residual, attended)
+        return self._final_norm(residual, delta)

@@ -1,0 +1,71 @@
+"""What a head provides: a small model that drafts from the target's features.
+
+Row j of a sequence has the features of position j, and token j + 1. So the last row, the root, has
+the newest token, which the target has yet to run.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from draftwire_engine.batch import Batch
+from draftwire_engine.config import ModelConfig
+from draftwire_engine.loader import Loader
+from draftwire_engine.models.family import Family
+from draftwire_engine.pages import KvCache, KvShape
+
+Fields: TypeAlias = dict[str, Any]
+
+
+class Guess(NamedTuple):
+    """For each output of a pass."""
+
+    logits: Tensor  # Over the target's vocabulary.
+    states: Tensor  # What its children start from.
+    confidences: Tensor | None = None
+
+
+# Takes a batch of nodes, and their parents' states.
+Extend: TypeAlias = Callable[[Batch, Tensor], Guess]
+
+
+class Head(ABC):
+    """`features` is [rows, values], f32."""
+
+    @abstractmethod
+    def read(self, batch: Batch, features: Tensor, cache: KvCache) -> None:
+        """Stores the rows' KV."""
+
+    @abstractmethod
+    def begin(self, roots: Batch, features: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+        """Stores the rows' KV too, and guesses what follows each root."""
+
+
+class HeadKind(ABC):
+    """A head's config, and how to build its model. Its constructor raises ValueError with the
+    reason if it cannot draft for the target."""
+
+    config: ModelConfig
+    state_layers: Sequence[int]
+    kv_layers: Sequence[int] = ()
+    # If one pass scores several positions: how many, and the cache entries that it takes.
+    block_depth, block_rows = 0, 0
+
+    def __init__(self, fields: Fields, target: Family) -> None:
+        self.fields, self.target = fields, target
+
+    @property
+    def kv_shapes(self) -> list[KvShape]:
+        return self.config.kv_shapes
+
+    @abstractmethod
+    def build(self, own: Loader, targets: Loader) -> Head:
+        """`targets` reads the target's checkpoint."""
+
+
+def require_same(what: str, expected: object, found: object) -> None:
+    """`expected` is what the head's config says of its target, if anything."""
+    if expected is not None and expected != found:
+        raise ValueError(f"it was made for a target whose {what} is {expected}, not {found}")

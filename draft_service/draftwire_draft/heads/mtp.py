@@ -1,0 +1,132 @@
+"""Frozen-KV MTP: Gemma 4's assistant, whose queries read a mirror of two of the target's layers."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import Gemma4AssistantConfig
+
+from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind, require_same
+from draftwire_draft.heads.vocabulary import check_token_ids
+from draftwire_draft.passes import below_roots
+from draftwire_engine.batch import Batch
+from draftwire_engine.loader import Loader
+from draftwire_engine.models.family import Family
+from draftwire_engine.models.gemma4 import Gemma4, GemmaLayer
+from draftwire_engine.models.layers import Linear, Norm
+from draftwire_engine.pages import KvCache, KvShape
+
+
+class _Assistant(Gemma4):
+    def __init__(self, source: Gemma4AssistantConfig, target: Gemma4) -> None:
+        self._target = target
+        super().__init__(source, "auto")
+        # Its queries stand one past the newest key, and transformers lets them see one key more.
+        layers = (
+            replace(each, window=each.window and each.window + 2) for each in self.config.layers
+        )
+        self.config = replace(
+            self.config, layers=tuple(layers), tied_embeddings=source.tie_word_embeddings
+        )
+
+    def last_layer_with_kv(self, kind: str) -> int:
+        return self._target.last_layer_with_kv(kind)
+
+
+class FrozenKvMtp(HeadKind):
+    def __init__(self, fields: Fields, target: Family) -> None:
+        super().__init__(fields, target)
+        if not isinstance(target, Gemma4):
+            raise ValueError(f"it reads the KV of a Gemma 4, not of a {target.config.family}")
+        self.source = Gemma4AssistantConfig.from_dict(fields)
+        self.family = _Assistant(self.source, target)
+        self.config, self.state_layers = self.family.config, [len(target.config.layers)]
+        self.sources = [layer.kv_source or 0 for layer in self.config.layers]
+        self.kv_layers = sorted(set(self.sources))
+        require_same("hidden size", self.source.backbone_hidden_size, target.config.hidden_size)
+        require_same("vocabulary", self.config.vocab_size, target.config.vocab_size)
+        for layer, source in zip(self.config.layers, self.sources, strict=True):
+            require_same(f"layer {source}", layer.kv, target.config.layers[source].kv)
+
+    @property
+    def kv_shapes(self) -> list[KvShape]:
+        return [self.target.config.layers[index].kv for index in self.kv_layers]
+
+    def build(self, own: Loader, targets: Loader) -> Head:
+        return _Mtp(self, own, targets)
+
+
+class _Mtp(Head):
+    def __init__(self, kind: FrozenKvMtp, own: Loader, targets: Loader) -> None:
+        config, self._wide = kind.config, kind.target.config.hidden_size
+        self._ops, self._kind = own.ops, kind
+        self._embedding = kind.target.load_embedding(targets)
+        self._down = Linear(own, "pre_projection", 2 * self._wide, config.hidden_size)
+        self._up = Linear(own, "post_projection", config.hidden_size, self._wide)
+        self._layers = [GemmaLayer(own, kind.family, index) for index in range(len(config.layers))]
+        self._norm = Norm(own, "model.norm", config)
+        self._output = kind.family.load_output(own)
+        self._clusters = (
+            _Clusters(kind, own, self._output) if kind.source.use_ordered_embeddings else None
+        )
+        self._no_turn = [
+            own.rotary({"rope_type": "default", "rope_theta": 1}, dim)[:1].clone()
+            for _, dim in kind.kv_shapes
+        ]
+        self._scale = kind.target.embedding_scale
+
+    def read(self, batch: Batch, features: Tensor, cache: KvCache) -> None:
+        """The keys are rotated already, so they are stored as at position zero."""
+        unturned = replace(batch, positions=torch.zeros_like(batch.positions))
+        widths = [2 * heads * dim for heads, dim in self._kind.kv_shapes]
+        layers = zip(
+            features[:, self._wide :].split(widths, dim=1), self._no_turn, cache.layers, strict=True
+        )
+        for kv, rotary, layer in layers:
+            stand_in_queries = kv[:, : kv.shape[1] // 2]
+            self._ops.rotate_and_store(
+                torch.cat([stand_in_queries, kv], dim=1), rotary, unturned, layer
+            )
+
+    def begin(self, roots: Batch, features: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+        self.read(roots, features, cache)
+        newest = roots.token_ids[roots.output_rows, None]
+        zeros = torch.zeros_like(newest)
+        first = below_roots(roots, newest, zeros[0], zeros, zeros)
+        return self._step(cache, first, features[roots.output_rows, : self._wide]), partial(
+            self._step, cache
+        )
+
+    def _step(self, cache: KvCache, nodes: Batch, states: Tensor) -> Guess:
+        """Every node stands at the newest token's position, and sees the target's KV alone."""
+        nodes = replace(
+            nodes, positions=nodes.tree_starts + 1, ancestors=torch.ones_like(nodes.ancestors)
+        )
+        embedded = self._embedding.rows(nodes.token_ids) * self._scale
+        x = self._down(torch.cat([embedded, states], dim=1)).float()
+        for layer, source in zip(self._layers, self._kind.sources, strict=True):
+            x = layer(x, nodes, cache.layers[self._kind.kv_layers.index(source)])
+        x = self._norm(x)
+        return Guess((self._clusters or self._output)(x), self._up(x).float())
+
+
+class _Clusters:
+    """Scores only the tokens of the few clusters whose centroids score highest."""
+
+    def __init__(self, kind: FrozenKvMtp, loader: Loader, output: Linear) -> None:
+        config, count = kind.config, kind.source.num_centroids
+        self._output, self._chosen = output, kind.source.centroid_intermediate_top_k
+        self._centroids = Linear(loader, "masked_embedding.centroids", config.hidden_size, count)
+        ordering = loader.integers("masked_embedding.token_ordering", config.vocab_size)
+        self._members = check_token_ids(
+            "masked_embedding.token_ordering", ordering, config.vocab_size
+        ).view(count, -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        token_ids = self._members[self._centroids(x).topk(self._chosen).indices].flatten(1)
+        rows = self._output.rows(token_ids.flatten()).unflatten(0, token_ids.shape)
+        scores: Tensor = (rows * x[:, None]).sum(2)
+        return scores.new_full((len(x), self._members.numel()), -torch.inf).scatter_(
+            1, token_ids, scores
+        )

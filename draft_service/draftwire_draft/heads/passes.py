@@ -1,0 +1,40 @@
+"""A head's passes, in which each node starts from the state that its parent left."""
+
+import torch
+from torch import Tensor
+
+from draftwire_draft.heads.interface import Head
+from draftwire_draft.passes import Passes
+from draftwire_engine.adjuster import Adjuster
+from draftwire_engine.batch import Batch
+from draftwire_engine.engine import Runtime
+
+
+class HeadPasses(Passes):
+    def __init__(
+        self,
+        runtime: Runtime[Head],
+        roots: Batch,
+        features: Tensor,
+        adjuster: Adjuster | None = None,
+    ) -> None:
+        super().__init__(runtime.ops, roots, adjuster)
+        self._guess, self._extend = runtime.model.begin(roots, features.float(), runtime.cache)
+        self._states = self._guess.states[:, None]  # [sequences, nodes that have run, ...]
+
+    def _run(self) -> Tensor:
+        self.confidences = self._guess.confidences
+        return self._guess.logits
+
+    def advance(self, token_ids: Tensor, depths: Tensor, above: Tensor) -> None:
+        super().advance(token_ids, depths, above)
+        sequences, nodes = (
+            torch.arange(size, device=above.device) for size in self._states.shape[:2]
+        )
+        parents = ((above[..., None] >> nodes & 1) * nodes).amax(2)  # Each mask's highest bit.
+        self._guess = self._extend(
+            self.batch, self._states[sequences[:, None], parents].flatten(0, 1)
+        )
+        self._states = torch.cat(
+            [self._states, self._guess.states.unflatten(0, above.shape)], dim=1
+        )

@@ -1,0 +1,59 @@
+"""Hands a model its weights, in the form that the kernels take."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwire_engine.checkpoint import Weights
+from draftwire_engine.kernels.interface import Matrix, Ops
+from draftwire_engine.rotary import rotary_table
+
+
+class Loader:
+    def __init__(self, weights: Weights, ops: Ops, dtype: torch.dtype, positions: int) -> None:
+        self.weights, self.ops = weights, ops
+        self._dtype, self._positions = dtype, positions
+        self._tables: dict[str, Tensor] = {}
+
+    def reading_from(self, weights: Weights) -> "Loader":
+        return Loader(weights, self.ops, self._dtype, self._positions)
+
+    def matrix(self, inputs: int, *parts: tuple[str, int]) -> Matrix:
+        """Each part is a module's name and its outputs. The matrix has them all, in turn."""
+        shapes = ((f"{name}.weight", (outputs, inputs)) for name, outputs in parts)
+        return self.ops.pack([self.weights.tensor(*each, self._dtype) for each in shapes])
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        tensor = self.weights.tensor(name, shape, self._dtype)
+        return tensor.to(self.ops.device, torch.float32, copy=True)
+
+    def integers(self, name: str, *shape: int) -> Tensor:
+        return self.weights.tensor(name, shape, torch.int64).to(self.ops.device, copy=True)
+
+    def rotary(self, rope: dict[str, Any], head_dim: int) -> Tensor:
+        if (key := f"{rope} {head_dim}") not in self._tables:
+            self._tables[key] = rotary_table(rope, head_dim, self._positions).to(self.ops.device)
+        return self._tables[key]
+
+
+class Census(Loader):
+    """Counts a model's weights and reads none, to learn whether it would fit."""
+
+    def __init__(self, weights: Weights, ops: Ops) -> None:
+        super().__init__(weights, ops, torch.float32, positions=1)
+        self.count = 0
+
+    def reading_from(self, weights: Weights) -> Loader:
+        return self
+
+    def matrix(self, inputs: int, *parts: tuple[str, int]) -> Matrix:
+        self.count += inputs * sum(outputs for _, outputs in parts)
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        self.count += math.prod(shape)
+        return torch.zeros(shape)
+
+    def integers(self, name: str, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int64)

@@ -1,0 +1,149 @@
+"""Gemma 4's text model, without experts.
+
+Between the ops it uses torch's own sums and products, which round alike in any batch.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from draftwire_engine.batch import Batch
+from draftwire_engine.config import LayerConfig, ModelConfig, refuse_if, windows_by_type
+from draftwire_engine.kernels.interface import Taps
+from draftwire_engine.loader import Loader
+from draftwire_engine.models.family import Family, Model
+from draftwire_engine.models.layers import Attention, AttentionStyle, Linear, Mlp, Norm
+from draftwire_engine.pages import KvCache, KvShape, LayerCache
+
+
+class Gemma4(Family):
+    def _configure(self) -> ModelConfig:
+        source, layers = self.source, []
+        refuse_if("a mixture of experts", source.enable_moe_block)
+        refuse_if("bidirectional attention", source.use_bidirectional_attention == "all")
+        is_short = source.vocab_size_per_layer_input < source.vocab_size
+        refuse_if(
+            "per-layer inputs for only some tokens", source.hidden_size_per_layer_input and is_short
+        )
+        for index, window in enumerate(windows_by_type(source)):
+            kind, own = source.layer_types[index], source.per_layer_config[index]
+            is_sharing = index >= source.num_hidden_layers - source.num_kv_shared_layers
+            widening = 2 if is_sharing and source.use_double_wide_mlp else 1
+            layer = LayerConfig(
+                KvShape(own.num_key_value_heads, own.head_dim),
+                source.intermediate_size * widening,
+                dict(source.rope_parameters[kind]),
+                window,
+                self.last_layer_with_kv(kind) if is_sharing else None,
+            )
+            layers.append(layer)
+        return ModelConfig.of(source, layers)
+
+    def last_layer_with_kv(self, kind: str) -> int:
+        owners = self.source.num_hidden_layers - self.source.num_kv_shared_layers
+        return max(index for index in range(owners) if self.source.layer_types[index] == kind)
+
+    def build(self, loader: Loader) -> Model:
+        return _Decoder(self, loader)
+
+    @property
+    def embedding_scale(self) -> float:
+        return _root(self.config.hidden_size, self.config.dtype)
+
+
+class MultimodalGemma4(Gemma4):
+    """Only its text model is read."""
+
+    prefix = "model.language_model"
+
+
+def _root(size: int, dtype: torch.dtype) -> float:
+    """Rounded to the weights' type, as transformers does."""
+    return torch.tensor(math.sqrt(size), dtype=dtype).item()
+
+
+class GemmaLayer:
+    def __init__(self, loader: Loader, family: Gemma4, index: int) -> None:
+        config, name = family.config, f"{family.prefix}.layers.{index}"
+        layer, hidden = config.layers[index], config.hidden_size
+        is_one = family.source.attention_k_eq_v and not layer.window
+        style = AttentionStyle(
+            norms_heads=True, norms_values=True, is_unscaled=True, values_from_keys=is_one
+        )
+        self._ops, self._activation = loader.ops, config.activation
+        self._attention = Attention(loader, f"{name}.self_attn", config, layer, style)
+        self._mlp = Mlp(loader, f"{name}.mlp", config, layer)
+        self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
+            Norm(loader, f"{name}.{part}_layernorm", config)
+            for part in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        )
+        self._scale = loader.floats(f"{name}.layer_scalar", 1)
+        if width := family.source.hidden_size_per_layer_input:
+            self._own_gate = Linear(loader, f"{name}.per_layer_input_gate", hidden, width)
+            self._own_out = Linear(loader, f"{name}.per_layer_projection", width, hidden)
+            self._after_own = Norm(loader, f"{name}.post_per_layer_input_norm", config)
+
+    def __call__(
+        self, x: Tensor, batch: Batch, cache: LayerCache, own_input: Tensor | None = None
+    ) -> Tensor:
+        x = x + self._after_attention(self._attention(self._before_attention(x), batch, cache))
+        x += self._after_mlp(self._mlp(self._before_mlp(x)))
+        if own_input is not None:
+            gate_up = torch.cat([self._own_gate(x), own_input], dim=1)
+            x += self._after_own(self._own_out(self._ops.gated(gate_up, self._activation)))
+        return x.mul_(self._scale)
+
+
+class _LayerInputs:
+    """Each layer's own embedding of a token, mixed with a projection of the common one."""
+
+    def __init__(self, loader: Loader, family: Gemma4) -> None:
+        config, prefix, source = family.config, family.prefix, family.source
+        width, self._layers = source.hidden_size_per_layer_input, len(config.layers)
+        self._table = Linear(
+            loader,
+            f"{prefix}.embed_tokens_per_layer",
+            self._layers * width,
+            source.vocab_size_per_layer_input,
+        )
+        self._projection = Linear(
+            loader, f"{prefix}.per_layer_model_projection", config.hidden_size, self._layers * width
+        )
+        self._norm = Norm(loader, f"{prefix}.per_layer_projection_norm", config, width)
+        self._table_scale, self._projection_scale = (
+            _root(width, config.dtype),
+            config.hidden_size**-0.5,
+        )
+
+    def __call__(self, token_ids: Tensor, embedded: Tensor) -> tuple[Tensor, ...]:
+        own = self._table.rows(token_ids) * self._table_scale
+        projected = self._projection(embedded) * self._projection_scale
+        normed = self._norm(projected.view(len(own) * self._layers, -1)).view_as(own)
+        return ((own + normed) * 2**-0.5).chunk(self._layers, dim=1)
+
+
+class _Decoder(Model):
+    def __init__(self, family: Gemma4, loader: Loader) -> None:
+        self._ops, self._config, self._scale = loader.ops, family.config, family.embedding_scale
+        self._embedding = family.load_embedding(loader)
+        self._output = family.load_output(loader, self._embedding)
+        self._final_norm = Norm(loader, f"{family.prefix}.norm", family.config)
+        self._layers = [GemmaLayer(loader, family, i) for i in range(len(family.config.layers))]
+        has_inputs = family.source.hidden_size_per_layer_input
+        self._layer_inputs = _LayerInputs(loader, family) if has_inputs else None
+
+    def forward(self, batch: Batch, cache: KvCache, taps: Taps) -> tuple[Tensor, list[Tensor]]:
+        x, states = self._embedding.rows(batch.token_ids) * self._scale, []
+        inputs = self._layer_inputs(batch.token_ids, x) if self._layer_inputs else None
+        for index, layer in enumerate(self._layers):
+            if index in taps:
+                states.append(x)
+            source = self._config.layers[index].kv_source
+            kv = cache.layers[index if source is None else source]
+            x = layer(x, batch, kv, inputs[index] if inputs else None)
+        final = self._final_norm(x)
+        logits = self._output(final.index_select(0, batch.output_rows))
+        if cap := self._config.logit_cap:
+            self._ops.soft_cap(logits, float(cap))
+        return logits, [*states, final][: len(taps)]

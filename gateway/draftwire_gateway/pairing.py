@@ -1,0 +1,37 @@
+"""Checks that a drafter can draft for a target."""
+
+import math
+
+from google.protobuf.text_format import MessageToString
+
+from draftwire.features import row_bytes
+from draftwire.v1 import draft_pb2, target_pb2
+from draftwire_gateway.link import Mismatch
+
+
+def check_pairing(
+    target: target_pb2.TargetServiceInfoResponse, draft: draft_pb2.DraftServiceInfoResponse
+) -> int:
+    """Raises Mismatch, or returns the bytes of features that the drafter reads for a token."""
+    ours, theirs = target.tokenizer_fingerprint, draft.tokenizer_fingerprint
+    if ours and theirs and ours != theirs:
+        raise Mismatch(f"{draft.drafter} has a different tokenizer from {target.model}")
+    if 0 < draft.max_depth < math.ceil(target.simulated_acceptance) - 1:
+        raise Mismatch(
+            f"{draft.drafter} drafts {draft.max_depth} tokens deep, which cannot give the "
+            f"simulated {target.simulated_acceptance:g} tokens a round"
+        )
+    if not draft.HasField("features"):
+        return 0
+    if draft.target_shape != target.shape:
+        expected, found = (
+            MessageToString(each, as_one_line=True, use_short_repeated_primitives=True)
+            for each in (draft.target_shape, target.shape)
+        )
+        raise Mismatch(
+            f"{draft.drafter} was loaded for ({expected}), but {target.model} is ({found})"
+        )
+    try:
+        return row_bytes(draft.features, target.shape)
+    except ValueError as error:
+        raise Mismatch(str(error)) from error

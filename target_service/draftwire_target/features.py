@@ -1,0 +1,85 @@
+"""Gathers what a drafter's head reads of the target: states, and some layers' KV."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from draftwire.features import MAX_FEATURE_BYTES, row_bytes
+from draftwire.ledger import SequenceKey
+from draftwire.sampling import SamplingOptions
+from draftwire.v1 import common_pb2, target_pb2
+from draftwire_engine.batch import Segment
+from draftwire_engine.engine import Engine
+from draftwire_engine.pages import PAGE_TOKENS
+from draftwire_target.step import Verdict, Verifier
+
+
+class FeatureReader:
+    """For one request and its response."""
+
+    def __init__(self, engine: Engine, verifier: Verifier, spec: common_pb2.FeatureSpec) -> None:
+        """Raises ValueError if the model has no such features."""
+        self._engine, self._verifier, self._spec = engine, verifier, spec
+        self._row_bytes = row_bytes(spec, engine.config.shape())
+        self._spare_rows = MAX_FEATURE_BYTES // self._row_bytes
+        verifier.tap(spec.state_layers)
+
+    def write(self, wanted: Sequence[tuple[Segment, Verdict, common_pb2.Features]]) -> None:
+        """Fills in each message from the latest pass, in one copy to the host."""
+        gathered = []
+        for segment, verdict, message in wanted:
+            if (count := len(segment.token_ids) + len(verdict.path)) <= self._spare_rows:
+                self._spare_rows -= count
+                message.start = segment.start
+                gathered.append((message, self._gather(segment, verdict)))
+        if gathered:
+            on_host = torch.cat([rows for _, rows in gathered]).cpu().view(torch.uint8)
+            pieces = on_host.split([len(rows) for _, rows in gathered])
+            for (message, _), piece in zip(gathered, pieces, strict=True):
+                message.rows = piece.numpy().tobytes()
+
+    def recall(
+        self, stream: int, recalls: Sequence[target_pb2.Recall], most_rows: int
+    ) -> list[common_pb2.Features]:
+        pool, spare_rows = self._engine.pool, min(most_rows, self._spare_rows)
+        messages, segments = [common_pb2.Features() for _ in recalls], {}
+        for index, recall in enumerate(recalls):
+            key = SequenceKey(stream, recall.sequence_id)
+            token_ids = pool.tokens_of(key)[recall.start : recall.end]
+            if 0 < len(token_ids) <= spare_rows:
+                spare_rows -= len(token_ids)
+                segments[index] = Segment(
+                    pool.pages_of(key),
+                    recall.start,
+                    token_ids,
+                    None,
+                    SamplingOptions(),
+                    writes_kv=False,
+                )
+        if segments:
+            verdicts = self._verifier.verify([*segments.values()])
+            self.write(
+                [
+                    (segments[i], each, messages[i])
+                    for i, each in zip(segments, verdicts, strict=True)
+                ]
+            )
+        return messages
+
+    def _gather(self, segment: Segment, verdict: Verdict) -> Tensor:
+        """[committed and accepted rows, values]"""
+        committed, taps = len(segment.token_ids), self._verifier.taps
+        rows = [*range(committed), *(committed - 1 + node for node in verdict.path)]
+        states = verdict.states[rows]
+        parts = [states[:, taps.index(layer)] for layer in self._spec.state_layers]
+        # The accepted nodes' KV is in position order by now.
+        positions = range(segment.start, segment.start + len(rows))
+        for layer in self._spec.kv_layers:
+            pages = [segment.pages[position // PAGE_TOKENS] for position in positions]
+            offsets = [position % PAGE_TOKENS for position in positions]
+            kv = self._engine.cache.layers[layer]
+            parts += [
+                each[pages, :, offsets].flatten(1).bfloat16() for each in (kv.keys, kv.values)
+            ]
+        return torch.cat(parts, dim=1)
