@@ -31,6 +31,15 @@ class LayerConfig:
     window: int = 0  # In positions, the row's own included. Zero means no limit.
     kv_source: int | None = None  # The layer whose KV it reads, if it has none of its own.
 
+    def __post_init__(self) -> None:
+        """The kernels trust these."""
+        refuse_if(
+            f"a sliding window of {self.window}", type(self.window) is not int or self.window < 0
+        )
+        refuse_if(
+            f"heads of {self.kv.head_dim} values", self.kv.head_dim < 2 or self.kv.head_dim % 2
+        )
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -50,6 +59,7 @@ class ModelConfig:
     def of(cls, config: PreTrainedConfig, layers: list[LayerConfig]) -> Self:
         activation = getattr(config, "hidden_activation", None) or config.hidden_act
         refuse_if(f"the activation {activation}", activation not in _ACTIVATIONS)
+        refuse_if("no layers", not layers)
         refuse_if("attention_bias", getattr(config, "attention_bias", False))
         refuse_if("mlp_bias", getattr(config, "mlp_bias", False))
         return cls(
@@ -119,4 +129,5 @@ def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def architecture_in(fields: dict[str, Any]) -> str:
-    return str((fields.get("architectures") or ["unnamed"])[0])
+    names = fields.get("architectures")
+    return str(names[0]) if names and isinstance(names, list) else "unnamed"

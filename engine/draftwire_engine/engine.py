@@ -13,7 +13,7 @@ from draftwire.errors import StartupError
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine import device as devices
 from draftwire_engine.batch import Batch
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.dummy_weights import DummyWeights
 from draftwire_engine.kernels import select_ops
@@ -47,11 +47,13 @@ class Runtime(Generic[ModelT]):
         self.ops = select_ops(options, self.device, config.dtype)
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
         weights = DummyWeights(self.device) if options.load_format == "dummy" else checkpoint
-        build(census := Census(weights, self.ops))
+        with reading(f"the config of {checkpoint.name}"):
+            build(census := Census(weights, self.ops))
+        table_bytes = census.bytes_per_position * (options.max_model_len or config.max_positions)
         plan = plan_kv(
             options,
             usable_memory(options, self.device, config.vocab_size),
-            weight_bytes=int(census.count * self.ops.bytes_per_weight(config.dtype)),
+            weight_bytes=int(census.count * self.ops.bytes_per_weight(config.dtype)) + table_bytes,
             token_bytes=sum(map(self.ops.kv_bytes_per_token, kv_shapes)),
             max_positions=config.max_positions,
         )

@@ -45,6 +45,10 @@ class Census(Loader):
         super().__init__(weights, ops, torch.float32, positions=1)
         self.count = 0
 
+    @property
+    def bytes_per_position(self) -> int:
+        return sum(table.nbytes for table in self._tables.values())
+
     def reading_from(self, weights: Weights) -> Loader:
         return self
 

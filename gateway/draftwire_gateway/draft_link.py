@@ -84,9 +84,9 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         return max(turn.end - self._held.get(turn.generation.sequence_id, 0), 0)
 
     def feature_gap(self, turn: Turn) -> range:
-        return self.features.first_gap(
-            turn.generation.sequence_id, self._first_to_send(turn), turn.end
-        )
+        """Among the positions that the target has run."""
+        start = min(self._first_to_send(turn), turn.start + 1)
+        return self.features.first_gap(turn.generation.sequence_id, start, turn.start + 1)
 
     def draws_for(self, turn: Turn) -> bool:
         """At temperature zero the two rules are one."""
@@ -181,7 +181,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
 
     def release(self, generations: Sequence[Generation]) -> None:
         for generation in generations:
-            self.features.drop(generation.sequence_id)
+            self.features.release(generation.sequence_id)
         known = [each.sequence_id for each in generations if each.sequence_id in self._held]
         for sequence_id in known:
             del self._held[sequence_id]
@@ -224,7 +224,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         end = self._held[generation.sequence_id] = start + rows
         item = request.items.add(node_budget=nodes)
         generation.write_update(item.update, start, end)
-        self.features.take(generation.sequence_id, start, end, into=item.features)
+        self.features.write(generation.sequence_id, start, end, into=item.features)
         item.update.traceparent = trace.propose_parent(turn, nodes)
         if (
             verified := self._verified.pop(generation.sequence_id, None)
@@ -253,6 +253,8 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
                 if turn and outcome.status != common_pb2.ITEM_STATUS_OK:
                     self._held[outcome.sequence_id] = min(outcome.held, turn.end)
                     fall_back([turn], _FALLBACK_BY_STATUS.get(outcome.status, Fallback.DRAFT_ERROR))
+                elif turn:
+                    self.features.note_read(outcome.sequence_id, outcome.held)
         return hop
 
     async def _ask(self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn]) -> ProposeHop:

@@ -48,6 +48,7 @@ class Drafting:
         self._timings = self._policy.timings
         self._overlap = Overlap(self._timings)
         self._rest = Rest()
+        self._collecting = link.features
         self._may_overlap = options.overlap
         self._limits, self._target, self._link = limits, target, link
         self._tracing, self._metrics = tracing, metrics
@@ -70,8 +71,8 @@ class Drafting:
 
     @property
     def most_rows(self) -> int:
-        """For a round's prompts, whose features must fit in the target's answer."""
-        return self._link.features.rows_in_a_message
+        """For a round's prompts, whose features share the target's answer with accepted nodes'."""
+        return self._link.features.rows_in_a_message * 3 // 4
 
     def release(self, generations: Sequence[Generation]) -> None:
         for generation in generations:
@@ -124,7 +125,7 @@ class Drafting:
                 self._link.pass_on(turn, result.top_logits)
             sequence_id = turn.generation.sequence_id
             if turn.wants_features:
-                self._link.features.add(sequence_id, result.features)
+                self._collecting.add(sequence_id, result.features)
             if read_tree := self._foreseen.get(sequence_id, {}).get(tuple(result.token_ids)):
                 with suppress(ValueError):
                     self._ready[sequence_id] = _Ready(turn.end + len(result.token_ids), read_tree())
@@ -142,6 +143,7 @@ class Drafting:
         decoding = [turn for turn in turns if turn.is_decoding]
         self._give(budget, decoding)
         if budget.fallback is Fallback.DOES_NOT_PAY or not self._any_catches_up(budget, decoding):
+            self._refuse(decoding, budget)
             budget = self._probe(load, decoding) or budget
         self._budget = budget
         if budget.fallback is Fallback.DOES_NOT_PAY:
@@ -192,6 +194,7 @@ class Drafting:
                 turn.fallback = Fallback.REQUEST_OFF
 
     async def _collect_features(self, turns: Sequence[Turn]) -> None:
+        self._collecting = self._link.features  # Another drafter may connect during the verify.
         wanting = [turn for turn in turns if turn.generation.request.max_draft_nodes]
         for turn in wanting:
             turn.wants_features = self._link.stream is not None
@@ -201,7 +204,8 @@ class Drafting:
 
     async def _read_if_drafts_pay(self, turns: Sequence[Turn], requests: int) -> None:
         if self._policy.budget(Load(requests, 0, self._target.graphs.verify)).nodes:
-            await self._catching_up.read(await self._link.place(turns))
+            await self._catching_up.recall(turns := await self._link.place(turns))
+            await self._catching_up.read(turns)
 
     def _catches_up(self, budget: Budget, turn: Turn) -> bool:
         return self._policy.catches_up(
@@ -211,6 +215,11 @@ class Drafting:
     def _any_catches_up(self, budget: Budget, turns: Sequence[Turn]) -> bool:
         """One that the drafter has not heard of may be in its prefix cache."""
         return any(not self._link.knows(turn) or self._catches_up(budget, turn) for turn in turns)
+
+    def _refuse(self, turns: Sequence[Turn], budget: Budget) -> None:
+        turns = [turn for turn in turns if turn.node_budget and not turn.generation.masking]
+        self._catching_up.note_refused(turns, budget.seconds_saved_per_token)
+        fall_back(turns, Fallback.DOES_NOT_PAY)
 
     def _probe(self, load: Load, turns: Sequence[Turn]) -> Budget | None:
         """Without a try now and then, the policy could not learn that speculation pays again."""
@@ -235,9 +244,7 @@ class Drafting:
 
     async def _draft(self, turns: Sequence[Turn], price: float, trace: RoundTrace) -> None:
         turns = await self._link.place(turns)
-        fall_back(
-            [t for t in turns if not self._catches_up(self._budget, t)], Fallback.DOES_NOT_PAY
-        )
+        self._refuse([t for t in turns if not self._catches_up(self._budget, t)], self._budget)
         turns = await self._catching_up.prepare([turn for turn in turns if turn.node_budget])
         backlog = min(sum(map(self._catching_up.backlog, turns)), self._limits.max_pass_rows)
         hop = await self._link.propose(turns, price, self._budget.least_chance, trace)

@@ -21,6 +21,8 @@ class HeldFeatures:
         self._row_bytes = row_bytes
         self.rows_in_a_message = MAX_FEATURE_BYTES // row_bytes if row_bytes else sys.maxsize
         self._rows: defaultdict[int, dict[int, bytes]] = defaultdict(dict)  # By sequence, position.
+        # Where a sequence's latest recall ended, and how long the sequence was.
+        self._recalled: dict[int, tuple[int, int]] = {}
 
     @property
     def are_wanted(self) -> bool:
@@ -59,16 +61,35 @@ class HeldFeatures:
             else 0
         )
 
-    def take(self, sequence_id: int, start: int, end: int, into: common_pb2.Features) -> None:
-        """For readable tokens. The last one's row is kept, as that token may be sent again."""
+    def write(self, sequence_id: int, start: int, end: int, into: common_pb2.Features) -> None:
+        """For readable tokens."""
         if self._row_bytes:
             rows, into.start = self._rows[sequence_id], max(start - 1, 0)
             into.rows = b"".join([rows[position] for position in range(into.start, end - 1)])
-            self._rows[sequence_id] = {at: row for at, row in rows.items() if at >= end - 2}
 
-    def drop(self, sequence_id: int) -> None:
+    def note_read(self, sequence_id: int, tokens: int) -> None:
+        """The last token's row is kept, as that token may be sent again."""
+        if rows := self._rows.get(sequence_id):
+            self._rows[sequence_id] = {at: row for at, row in rows.items() if at >= tokens - 2}
+
+    def may_recall(self, sequence_id: int, position: int, length: int) -> bool:
+        """Rows that were recalled and lost again wait until the sequence has grown by as many. So
+        a drafter that keeps failing can at most double the target's work."""
+        end, length_then = self._recalled.get(sequence_id, (0, 0))
+        return position >= end or length >= length_then + end
+
+    def add_recalled(self, sequence_id: int, features: common_pb2.Features, length: int) -> None:
+        if self._row_bytes and features.rows:
+            self.add(sequence_id, features)
+            self._recalled[sequence_id] = (
+                features.start + len(features.rows) // self._row_bytes,
+                length,
+            )
+
+    def release(self, sequence_id: int) -> None:
         self._rows.pop(sequence_id, None)
+        self._recalled.pop(sequence_id, None)
 
     def trim(self) -> None:
         while self.is_full:
-            self.drop(max(self._rows, key=lambda each: len(self._rows[each])))
+            del self._rows[max(self._rows, key=lambda each: len(self._rows[each]))]

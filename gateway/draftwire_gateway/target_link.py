@@ -66,7 +66,9 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         if response := (await self._exchange(stream, request)).response:
             held = {outcome.sequence_id: outcome.held for outcome in response.lookups}
             for generation in generations:
-                generation.place(held.get(generation.sequence_id, 0))
+                # A head reads the first new token with the features of the last cached one.
+                run_again = bool(self.features and generation.request.max_draft_nodes)
+                generation.place(max(held.get(generation.sequence_id, 0) - run_again, 0))
 
     async def recall(self, gaps: dict[int, range]) -> dict[int, common_pb2.Features]:
         """Has the target make the features of these sequences' positions again."""

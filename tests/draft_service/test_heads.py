@@ -1,5 +1,6 @@
 """Each head against the library that saved it, fed by the real target worker."""
 
+import json
 import math
 
 import pytest
@@ -99,9 +100,13 @@ def test_its_logits_are_those_of_its_library(worst_error, name):
     assert worst_error(Pair(FIXTURES / name), expected_of(name)) < TOLERANCE
 
 
-@pytest.mark.parametrize("clustered", [False, True])
-def test_gemmas_assistant_gives_the_logits_of_transformers(worst_error, tmp_path, clustered):
-    target, head, expected = gemma_with_assistant(tmp_path, clustered=clustered)
+@pytest.mark.parametrize(
+    ("family", "clustered"), [("gemma4-small", True), ("gemma4-unified", False)]
+)
+def test_gemmas_assistant_gives_the_logits_of_transformers(
+    worst_error, tmp_path, family, clustered
+):
+    target, head, expected = gemma_with_assistant(tmp_path, clustered=clustered, family=family)
     assert worst_error(Pair(head, target), expected) < TOLERANCE
 
 
@@ -161,6 +166,15 @@ def test_the_ways_that_published_configs_differ_change_nothing(worst_error, tmp_
         ("dflash-zlab", {"num_target_layers": 36}, "number of layers is 36, not 8"),
         ("dflash-zlab", {"num_hidden_layers": 1, "layer_types": None}, "no use for: layers.1"),
         ("dflash-zlab", {"block_size": 1}, "block_size of 1"),
+        ("dflash-zlab", {"block_size": 4.0}, "block_size of 4.0"),
+        ("dflash-zlab", {"num_hidden_layers": 0, "layer_types": []}, "no layers"),
+        ("dflash-zlab", {"architectures": {"a": 1}}, "architecture unnamed"),
+        ("dflash-zlab", {"rope_parameters": {"rope_theta": None}}, "cannot read"),
+        ("dflash-zlab-sliding", {"sliding_window": -3}, "sliding window of -3"),
+        ("dflash-speculators", {"aux_hidden_state_layer_ids": [1, 3, 8]}, "before its norm"),
+        ("dflash-speculators", {"aux_hidden_state_layer_ids": [1.0, 3, 7]}, "must rise"),
+        ("dflash-speculators", {"draft_vocab_size": "x"}, "cannot read the config"),
+        ("dflash-speculators", {"speculators_model_type": ["dflash"]}, "of type"),
         ("dflash-zlab", {"dflash_config": {}}, "mask_token_id"),
         ("dflash-zlab", {"architectures": ["DFlash2DraftModel"]}, "architecture DFlash2"),
         ("dspark-speculators", {"markov_head_type": "rnn"}, "Markov head rnn"),
@@ -171,6 +185,13 @@ def test_the_ways_that_published_configs_differ_change_nothing(worst_error, tmp_
 def test_a_head_that_cannot_run_is_refused_with_the_reason(tmp_path, name, changes, cause):
     with pytest.raises(StartupError, match=cause):
         load_drafter(edited(name, tmp_path, **changes), EngineOptions(), target_model=TARGET)
+
+
+def test_the_norm_options_mean_the_same_in_a_flat_config(worst_error, tmp_path):
+    name = "eagle3-speculators-qwen3"
+    layer = json.loads((FIXTURES / name / "config.json").read_text())["transformer_layer_config"]
+    flat = layer | {"architectures": ["LlamaForCausalLMEagle3"], "speculators_model_type": None}
+    assert worst_error(Pair(edited(name, tmp_path, **flat)), expected_of(name)) < TOLERANCE
 
 
 def test_a_head_needs_its_target_named():

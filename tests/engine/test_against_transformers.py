@@ -1,10 +1,9 @@
 import pytest
 import torch
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
-    Gemma4Config,
-    Gemma4ForConditionalGeneration,
 )
 
 from draftwire.tree import TokenTree
@@ -69,10 +68,14 @@ def test_the_other_families(tmp_path, family):
     assert_agrees(save(random_family(family), tmp_path, corpus=None))
 
 
-def test_the_text_model_of_a_multimodal_gemma(tmp_path):
-    text = random_family("gemma4-small")
-    model = Gemma4ForConditionalGeneration(Gemma4Config(text_config=text.config))
+@pytest.mark.parametrize(
+    ("family", "whole"), [("gemma4-small", "gemma4"), ("gemma4-unified", "gemma4_unified")]
+)
+def test_the_text_model_of_a_multimodal_gemma(tmp_path, family, whole):
+    text = random_family(family)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(whole, text_config=text.config))
     model.model.language_model.load_state_dict(text.model.state_dict())
+    assert type(model).__name__.endswith("ForConditionalGeneration")
     assert_agrees(save(model, tmp_path, corpus=None))
 
 

@@ -37,6 +37,7 @@ GEMMA = {
 }
 FAMILIES = {
     "mistral": {"family": "mistral", "sliding_window": 20},
+    "mistral-mixed": {"family": "mistral", "sliding_window": 20, "layer_types": [FULL, SLIDING]},
     "qwen2": {"family": "qwen2", **QWEN_WINDOW},
     "qwen3": {"family": "qwen3", **QWEN_WINDOW},
     "gemma4-small": GEMMA
@@ -48,6 +49,7 @@ FAMILIES = {
         "hidden_size_per_layer_input": 16,
         "final_logit_softcapping": 5.0,
     },
+    "gemma4-unified": GEMMA | {"family": "gemma4_unified_text", "layer_types": [SLIDING, FULL]},
     "gemma4-large": GEMMA
     | {
         "layer_types": [SLIDING, FULL],

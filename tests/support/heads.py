@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.checkpoints import (
     FAMILIES,
@@ -34,9 +34,9 @@ def edited(name, folder, tensors=None, **fields):
     return str(folder)
 
 
-def gemma_with_assistant(folder, *, clustered):
+def gemma_with_assistant(folder, *, clustered, family="gemma4-small"):
     """Returns both folders, and the assistant's greedy drafts in the form of the fixtures'."""
-    target = random_family("gemma4-small")
+    target = random_family(family)
     text = target.config.to_dict() | {
         "hidden_size": 24,
         "num_hidden_layers": 3,
@@ -53,8 +53,9 @@ def gemma_with_assistant(folder, *, clustered):
         "num_centroids": 10,
         "centroid_intermediate_top_k": 3,
     }
-    config = Gemma4AssistantConfig(text_config=text, backbone_hidden_size=64, **clusters)
-    head = randomized(Gemma4AssistantForCausalLM(config))
+    kind = text["model_type"].replace("text", "assistant")
+    config = AutoConfig.for_model(kind, text_config=text, backbone_hidden_size=64, **clusters)
+    head = randomized(AutoModelForCausalLM.from_config(config))
     for name, weight in head.named_parameters():
         if weight.ndim == 2:
             weight.normal_(std=0.2)

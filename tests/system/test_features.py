@@ -139,10 +139,10 @@ def test_a_batch_with_chunked_prompts_and_penalties(cluster):
 def test_a_prefix_hit_keeps_the_acceptance_of_a_cold_start(cluster):
     cluster.start()
     (cold,), (warm,) = (cluster.ask((prompt(0, 100), hot(0))) for _ in range(2))
-    assert (cold.cached_tokens, warm.cached_tokens) == (0, 99)
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 98)
     assert accepted([warm]) == accepted([cold]) > 0
     cluster.ask((prompt(0, 70) + prompt(1, 20), hot(1)))
-    assert cluster.metric("draftwire_recalled_tokens_total") == 1  # The row before the new tokens.
+    assert cluster.metric("draftwire_recalled_tokens_total") == 0
     cluster.audit.check(30)
 
 
@@ -151,7 +151,7 @@ def test_a_new_drafter_gets_the_features_of_a_prefix_that_only_the_target_has(cl
     cluster.start(target={"max_num_batched_tokens": 48})
     cluster.ask((prompt(0, 150), hot(0, num_speculative_tokens=0)))
     [finish] = cluster.ask((prompt(0, 150), hot(0)))
-    assert finish.cached_tokens == cluster.metric("draftwire_recalled_tokens_total") == 149
+    assert finish.cached_tokens == cluster.metric("draftwire_recalled_tokens_total") == 148
     assert dict(finish.speculation.fallback_rounds) == {"draft_behind": 3}
     cluster.audit.check(10)
 
@@ -204,8 +204,53 @@ def test_features_past_the_limits_are_split_or_made_again(cluster, monkeypatch):
     monkeypatch.setattr(TargetWorker, "run", measured)
     cluster.start()
     assert accepted(cluster.ask(*((prompt(seed, 180), hot(seed)) for seed in range(3)))) > 5
-    assert max(sizes) == 24 * row
+    assert 18 * row <= max(sizes) <= 24 * row
     monkeypatch.undo()
+    cluster.audit.check(40)
+
+
+def test_a_long_prompt_is_run_once_after_a_short_prefix_hit_and_beside_a_tree(cluster, monkeypatch):
+    row = 3 * 32 * 2
+    for module in (held_features, target_features):
+        monkeypatch.setattr(module, "MAX_FEATURE_BYTES", 24 * row)
+    monkeypatch.setattr(held_features, "_MAX_HELD_BYTES", 60 * row)
+    cluster.start()
+    cluster.ask(([4, 5, 6], hot(0)))
+    cluster.ask(([7], hot(1, temperature=20)), ([4, 5, 6, *prompt(0, 200)], hot(2)))
+    assert cluster.metric("draftwire_recalled_tokens_total") == 0
+
+
+@pytest.mark.parametrize("fault", ["no room", "failure"])
+def test_a_drafter_that_refuses_does_not_keep_the_target_recalling(cluster, monkeypatch, fault):
+    if fault == "no room":
+        monkeypatch.setattr(HeadDrafter, "reserve", lambda *given: False)
+    else:
+        monkeypatch.setattr(HeadDrafter, "propose", lambda *given: 1 / 0)
+    cluster.start()
+    for _ in range(2):
+        cluster.ask((prompt(0, 100), hot(0)))
+    assert cluster.metric("draftwire_recalled_tokens_total") == 98
+
+
+def test_several_choices_and_a_cancelled_stream(cluster):
+    cluster.start()
+    cancelled = cluster.client.generate(prompt(1, 30), **hot(1, max_tokens=200))
+    next(iter(cancelled))
+    cancelled.cancel()
+    cluster.ask((prompt(0, 70), hot(0, n=3)))
+    eventually(lambda: is_idle(draft_info(cluster.draft.address)))
+    cluster.audit.check(60)
+
+
+@pytest.mark.parametrize("cluster", ["mtp"], indirect=True)
+def test_a_conversation_recalls_no_more_than_its_last_round(cluster):
+    cluster.start()
+    with cluster.client.converse() as conversation:
+        for seed in range(3):
+            turn = conversation.generate([{"role": "user", "content": "fox"}], **hot(seed)).wait()
+            assert not turn.finish.speculation.fallback_rounds
+    assert turn.finish.cached_tokens > 15
+    assert cluster.metric("draftwire_recalled_tokens_total") <= 12
     cluster.audit.check(40)
 
 

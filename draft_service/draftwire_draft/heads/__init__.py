@@ -25,6 +25,7 @@ _BY_ARCHITECTURE: dict[str, type[HeadKind]] = {
     "DSparkDraftModel": DSpark,
     "Qwen3DSparkModel": DSpark,
     "Gemma4AssistantForCausalLM": FrozenKvMtp,
+    "Gemma4UnifiedAssistantForCausalLM": FrozenKvMtp,
 }
 _DISGUISES = ("LlamaForCausalLM", "Qwen2ForCausalLM")
 
@@ -32,7 +33,7 @@ _DISGUISES = ("LlamaForCausalLM", "Qwen2ForCausalLM")
 def head_kind(checkpoint: Checkpoint, options: EngineOptions) -> type[HeadKind] | None:
     fields = read_fields(checkpoint)
     if name := fields.get("speculators_model_type"):
-        if name not in _BY_SPECULATORS_TYPE:
+        if str(name) not in _BY_SPECULATORS_TYPE:
             raise StartupError(
                 f"{checkpoint.name} is a speculators head of type {name}; "
                 f"draftwire runs {', '.join(_BY_SPECULATORS_TYPE)}"

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind
-from draftwire_draft.heads.layouts import is_speculators, layer_config, settings_of, usual_taps
+from draftwire_draft.heads.layouts import (
+    is_speculators,
+    layer_config,
+    refuse_last_output,
+    settings_of,
+    usual_taps,
+)
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_draft.passes import below_roots
 from draftwire_engine.batch import Batch
@@ -34,6 +40,7 @@ class DFlash(HeadKind):
         if is_speculators(fields):
             windows = [window and window + 1 for window in windows]
             self.state_layers = settings.get("aux_hidden_state_layer_ids") or usual_taps(target)
+            refuse_last_output(self.state_layers, target)
             is_causal = not settings.get("sliding_window_non_causal")
             self.causal = [is_causal and bool(window) for window in windows]
         else:
@@ -46,12 +53,12 @@ class DFlash(HeadKind):
         self.block_rows = settings.get("block_size", 8 if is_speculators(fields) else 16)
         scores_next = settings.get("sample_from_anchor", self.usually_scores_next)
         self.block_depth = self.block_rows - (not scores_next)
-        if self.block_depth < 1 or self.block_rows > MAX_DRAFT_NODES:
+        if type(self.block_rows) is not int or not 2 <= self.block_rows <= MAX_DRAFT_NODES:
             raise ValueError(
                 f"a block_size of {self.block_rows} is not from 2 to {MAX_DRAFT_NODES}"
             )
         self.mask_token = settings.get("mask_token_id", -1)
-        if not 0 <= self.mask_token < self.config.vocab_size:
+        if type(self.mask_token) is not int or not 0 <= self.mask_token < self.config.vocab_size:
             raise ValueError("it names no mask_token_id within the vocabulary")
 
     def build(self, own: Loader, targets: Loader) -> Head:

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from draftwire_draft.heads.eagle import Eagle, OneLayer
 from draftwire_draft.heads.interface import Fields, Guess, Head
-from draftwire_draft.heads.layouts import is_speculators, settings_of, style_of, usual_taps
+from draftwire_draft.heads.layouts import (
+    is_speculators,
+    refuse_last_output,
+    settings_of,
+    style_of,
+    usual_taps,
+)
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family
@@ -22,6 +28,7 @@ class Eagle3(Eagle):
         self.state_layers = (
             [each + 1 for each in outputs] or fields.get(_LAYER_IDS) or usual_taps(target)
         )
+        refuse_last_output(self.state_layers, target)
 
     def build(self, own: Loader, targets: Loader) -> Head:
         return _Eagle3(self, own, targets)
@@ -45,11 +52,7 @@ class _Eagle3(OneLayer):
         self._block = Block(own, name, config, config.layers[0], style_of(own, name), 2 * hidden)
         self._final_norm = Norm(own, "norm", config)
         self._norms_residual = settings.get("norm_before_residual", False)
-        # The two libraries give this key different meanings.
-        if is_speculators(kind.fields):
-            self._norms_scored, self._norms_fed_back = True, settings.get("norm_output", False)
-        else:
-            self._norms_scored, self._norms_fed_back = settings.get("norm_output", True), False
+        self._norms_fed_back = settings.get("norm_output", False)
 
     def _first_states(self, features: Tensor) -> Tensor:
         if norms := self._feature_norms:
@@ -64,5 +67,5 @@ class _Eagle3(OneLayer):
 
     def _guess(self, output: Tensor) -> Guess:
         normed = self._final_norm(output)
-        scores = self._vocabulary.score(normed if self._norms_scored else output)
+        scores = self._vocabulary.score(normed)
         return Guess(self._vocabulary.widen(scores), normed if self._norms_fed_back else output)

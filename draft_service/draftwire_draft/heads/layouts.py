@@ -1,15 +1,18 @@
 """Reads the configs that the libraries for training heads write."""
 
+from collections.abc import Sequence
+
 from transformers import AutoConfig, PreTrainedConfig
 
 from draftwire_draft.heads.interface import Fields, require_same
+from draftwire_engine.config import refuse_if
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.layers import AttentionStyle
 
 
 def is_speculators(fields: Fields) -> bool:
-    return "speculators_model_type" in fields
+    return bool(fields.get("speculators_model_type"))
 
 
 def settings_of(fields: Fields) -> Fields:
@@ -37,6 +40,11 @@ def layer_config(fields: Fields, target: Family) -> PreTrainedConfig:
 def usual_taps(target: Family) -> list[int]:
     layers = len(target.config.layers)
     return [2, layers // 2, layers - 3]
+
+
+def refuse_last_output(taps: Sequence[int], target: Family) -> None:
+    """A target sends that state only after its final norm, which is not what these heads mean."""
+    refuse_if("the last layer's output, before its norm", len(target.config.layers) in taps)
 
 
 def style_of(loader: Loader, layer: str) -> AttentionStyle:

@@ -23,7 +23,7 @@ def load_head(
     with reading(f"{checkpoint.name} as a head for {target.name}"):
         head = kind(fields, family)
         layers = [-1, *head.state_layers, len(family.config.layers) + 1]
-        if any(earlier >= later for earlier, later in pairwise(layers)):
+        if any(type(later) is not int or earlier >= later for earlier, later in pairwise(layers)):
             raise ValueError(
                 f"it reads the states that enter layers {head.state_layers}, which must rise "
                 f"and lie within the target's {len(family.config.layers)}"

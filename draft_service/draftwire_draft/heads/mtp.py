@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import Gemma4AssistantConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind, require_same
 from draftwire_draft.heads.vocabulary import check_token_ids
@@ -19,7 +19,7 @@ from draftwire_engine.pages import KvCache, KvShape
 
 
 class _Assistant(Gemma4):
-    def __init__(self, source: Gemma4AssistantConfig, target: Gemma4) -> None:
+    def __init__(self, source: PreTrainedConfig, target: Gemma4) -> None:
         self._target = target
         super().__init__(source, "auto")
         # Its queries stand one past the newest key, and transformers lets them see one key more.
@@ -39,7 +39,7 @@ class FrozenKvMtp(HeadKind):
         super().__init__(fields, target)
         if not isinstance(target, Gemma4):
             raise ValueError(f"it reads the KV of a Gemma 4, not of a {target.config.family}")
-        self.source = Gemma4AssistantConfig.from_dict(fields)
+        self.source = AutoConfig.for_model(**fields)
         self.family = _Assistant(self.source, target)
         self.config, self.state_layers = self.family.config, [len(target.config.layers)]
         self.sources = [layer.kv_source or 0 for layer in self.config.layers]
@@ -70,10 +70,8 @@ class _Mtp(Head):
         self._clusters = (
             _Clusters(kind, own, self._output) if kind.source.use_ordered_embeddings else None
         )
-        self._no_turn = [
-            own.rotary({"rope_type": "default", "rope_theta": 1}, dim)[:1].clone()
-            for _, dim in kind.kv_shapes
-        ]
+        cos_sin = torch.tensor([[1.0, 0.0]], device=own.ops.device)
+        self._no_turn = [cos_sin.repeat_interleave(dim // 2, dim=1) for _, dim in kind.kv_shapes]
         self._scale = kind.target.embedding_scale
 
     def read(self, batch: Batch, features: Tensor, cache: KvCache) -> None:

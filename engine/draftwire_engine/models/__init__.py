@@ -18,6 +18,8 @@ _FAMILIES: dict[str, type[Family]] = {
     "Qwen3ForCausalLM": Qwen3,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4ForConditionalGeneration": MultimodalGemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4,
+    "Gemma4UnifiedForConditionalGeneration": MultimodalGemma4,
 }
 
 

@@ -20,12 +20,10 @@ from draftwire_engine.pages import KvCache, KvShape, LayerCache
 class Gemma4(Family):
     def _configure(self) -> ModelConfig:
         source, layers = self.source, []
-        refuse_if("a mixture of experts", source.enable_moe_block)
+        refuse_if("a mixture of experts", getattr(source, "enable_moe_block", False))
         refuse_if("bidirectional attention", source.use_bidirectional_attention == "all")
-        is_short = source.vocab_size_per_layer_input < source.vocab_size
-        refuse_if(
-            "per-layer inputs for only some tokens", source.hidden_size_per_layer_input and is_short
-        )
+        is_short = self.layer_input_width and source.vocab_size_per_layer_input < source.vocab_size
+        refuse_if("per-layer inputs for only some tokens", is_short)
         for index, window in enumerate(windows_by_type(source)):
             kind, own = source.layer_types[index], source.per_layer_config[index]
             is_sharing = index >= source.num_hidden_layers - source.num_kv_shared_layers
@@ -46,6 +44,11 @@ class Gemma4(Family):
 
     def build(self, loader: Loader) -> Model:
         return _Decoder(self, loader)
+
+    @property
+    def layer_input_width(self) -> int:
+        """The Unified models have no such inputs, and are otherwise the same."""
+        return getattr(self.source, "hidden_size_per_layer_input", 0)
 
     @property
     def embedding_scale(self) -> float:
@@ -79,7 +82,7 @@ class GemmaLayer:
             for part in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
         self._scale = loader.floats(f"{name}.layer_scalar", 1)
-        if width := family.source.hidden_size_per_layer_input:
+        if width := family.layer_input_width:
             self._own_gate = Linear(loader, f"{name}.per_layer_input_gate", hidden, width)
             self._own_out = Linear(loader, f"{name}.per_layer_projection", width, hidden)
             self._after_own = Norm(loader, f"{name}.post_per_layer_input_norm", config)
@@ -100,7 +103,7 @@ class _LayerInputs:
 
     def __init__(self, loader: Loader, family: Gemma4) -> None:
         config, prefix, source = family.config, family.prefix, family.source
-        width, self._layers = source.hidden_size_per_layer_input, len(config.layers)
+        width, self._layers = family.layer_input_width, len(config.layers)
         self._table = Linear(
             loader,
             f"{prefix}.embed_tokens_per_layer",
@@ -130,7 +133,7 @@ class _Decoder(Model):
         self._output = family.load_output(loader, self._embedding)
         self._final_norm = Norm(loader, f"{family.prefix}.norm", family.config)
         self._layers = [GemmaLayer(loader, family, i) for i in range(len(family.config.layers))]
-        has_inputs = family.source.hidden_size_per_layer_input
+        has_inputs = family.layer_input_width
         self._layer_inputs = _LayerInputs(loader, family) if has_inputs else None
 
     def forward(self, batch: Batch, cache: KvCache, taps: Taps) -> tuple[Tensor, list[Tensor]]:
