@@ -18,13 +18,13 @@ _BEST_CHANCE = 0.99
 
 
 def chances_from(scores: Tensor, confidences: Tensor | None = None) -> Tensor:
-    """[rows, CHILDREN], best first. A confidence is the first's; the rest share what is left."""
-    scores = torch.cat([scores, scores[:, -1:] + _OTHERS_SCORE], dim=1) * _SHARPNESS
-    if confidences is None:
-        shares = scores.softmax(1)
-    else:
-        best = confidences[:, None]
-        shares = torch.cat([best, (1 - best) * scores[:, 1:].softmax(1)], dim=1)
+    """[rows, CHILDREN], best first. A confidence replaces the first's chance."""
+    shares = (torch.cat([scores, scores[:, -1:] + _OTHERS_SCORE], dim=1) * _SHARPNESS).softmax(1)
+    if confidences is not None:
+        best, first, rest = confidences[:, None], shares[:, :1], shares[:, 1:]
+        # The rest keep their order behind the first, and all together stay within one.
+        scale = torch.minimum(best / first, (1 - best) / rest.sum(1, keepdim=True))
+        shares = torch.cat([best, rest * scale], dim=1)
     return shares[:, :-1].nan_to_num(0) * _BEST_CHANCE
 
 

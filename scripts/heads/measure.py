@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -10,6 +11,10 @@ from serving import serving
 
 LAYER_IDS = {"eagle3": "eagle_aux_hidden_state_layer_ids", "dspark": "aux_hidden_state_layer_ids"}
 BUDGETS = (1, 3, 15)
+SHIFTS: dict[str, Callable[[int], int]] = {
+    "taps one layer later": lambda layer: layer + 1,
+    "taps half as deep": lambda layer: layer // 2,
+}
 
 
 def served(
@@ -31,6 +36,17 @@ def served(
     return figures
 
 
+def served_shifted(
+    model: str, head: Path, key: str, shift: Callable[[int], int], answers: list[list[list[int]]]
+) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        shifted = Path(shutil.copytree(head, Path(scratch, head.name)))
+        config = json.loads((shifted / "config.json").read_text())
+        config[key] = [shift(layer) for layer in config[key]]
+        (shifted / "config.json").write_text(json.dumps(config))
+        return served(model, shifted, answers, (3,))
+
+
 def report(label: str, figures: dict[str, float]) -> None:
     click.echo(f"{label}: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
 
@@ -43,12 +59,8 @@ def main(model: str, folder: Path) -> None:
     for name, key in LAYER_IDS.items():
         report(f"{name}, offline", json.loads((folder / name / "offline.json").read_text()))
         report(f"{name}, served", served(model, folder / name, answers, BUDGETS))
-        with tempfile.TemporaryDirectory() as scratch:
-            shifted = Path(shutil.copytree(folder / name, Path(scratch, name)))
-            config = json.loads((shifted / "config.json").read_text())
-            config[key] = [layer + 1 for layer in config[key]]
-            (shifted / "config.json").write_text(json.dumps(config))
-            report(f"{name}, each tap one layer later", served(model, shifted, answers, (3,)))
+        for label, shift in SHIFTS.items():
+            report(f"{name}, {label}", served_shifted(model, folder / name, key, shift, answers))
 
 
 if __name__ == "__main__":

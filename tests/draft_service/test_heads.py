@@ -275,3 +275,10 @@ def test_its_cache_tells_apart_sequences_that_differ_in_the_first_token_or_the_l
     lookups = [{"sequence_id": 1 + i, "token_ids": each} for i, each in enumerate(prompts)]
     response = pair.draft.run(0, draft_pb2.ProposeRequest(lookups=lookups))
     assert [each.held for each in response.lookups] == [33, 1, 32]
+
+
+@pytest.mark.parametrize("confidence", [0.05, 0.5, 0.999])
+def test_a_confidence_never_lets_a_worse_token_overtake_the_best(confidence):
+    [chances] = chances_from(-torch.arange(8.0)[None] * 2, torch.tensor([confidence])).tolist()
+    assert chances == sorted(chances, reverse=True)
+    assert (chances[0], sum(chances) <= 1) == (pytest.approx(0.99 * confidence), True)
