@@ -19,14 +19,13 @@ _MAX_PASSES = 8
 class CatchingUp:
     def __init__(
         self,
-        max_rows: int,
         target: TargetLink,
         link: DraftLink,
         timings: Timings,
         tracing: Tracing,
         metrics: Metrics,
     ) -> None:
-        self._max_rows, self._target, self._link = max_rows, target, link
+        self._target, self._link = target, link
         self._timings, self._tracing, self._metrics = timings, tracing, metrics
         # Seconds that drafts would have saved requests whose prefix only the target had cached.
         self._forgone = 0.0
@@ -54,7 +53,9 @@ class CatchingUp:
         await self.recall(turns)
         for _ in range(_MAX_PASSES):
             behind = [turn for turn in turns if turn.node_budget and self.backlog(turn)]
-            if sum(map(self.backlog, behind)) <= self._pass_rows or not await self.read(behind):
+            if sum(map(self.backlog, behind)) <= self._link.pass_rows or not await self.read(
+                behind
+            ):
                 break
         return [turn for turn in turns if turn.node_budget]
 
@@ -71,13 +72,14 @@ class CatchingUp:
 
     async def recall(self, turns: Sequence[Turn]) -> None:
         """One pass of the target at most, as for a prompt, so that no stream stalls for long."""
-        features, spare_rows, gaps = self._link.features, self._pass_rows, {}
+        features = self._link.features
+        if not features.are_wanted:
+            return
+        spare_rows, gaps = self._link.pass_rows, {}
         lengths = {turn.generation.sequence_id: turn.end for turn in turns}
-        for turn in turns if features.are_wanted else ():
-            sequence_id, gap = (
-                turn.generation.sequence_id,
-                self._link.feature_gap(turn)[:spare_rows],
-            )
+        for turn in turns:
+            sequence_id = turn.generation.sequence_id
+            gap = self._link.feature_gap(turn)[:spare_rows]
             if gap and features.may_recall(sequence_id, gap.start, turn.end):
                 gaps[sequence_id] = gap
                 spare_rows -= len(gap)
@@ -87,10 +89,6 @@ class CatchingUp:
             rows = sum(map(len, gaps.values()))
             self._metrics.recalled_tokens.inc(rows)
             self._spend(self._timings.seconds_to_catch_up(0, rows))
-
-    @property
-    def _pass_rows(self) -> int:
-        return min(self._max_rows, self._link.features.rows_in_a_message)
 
     def _reused_share(self, turn: Turn) -> float:
         """Of the unread tokens, those that the target found in its cache."""

@@ -71,6 +71,11 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
     def wanted_top_logits(self) -> int:
         return min(self.info.top_logits, _MAX_TOP_LOGITS, self._limits.vocab_size)
 
+    @property
+    def pass_rows(self) -> int:
+        """The most tokens that one hop of catching up carries."""
+        return min(self._limits.max_pass_rows, self.features.rows_in_a_message)
+
     def pass_on(self, turn: Turn, top_logits: Iterable[common_pb2.TopLogits]) -> None:
         if self.knows(turn):
             self._verified[turn.generation.sequence_id] = draft_pb2.Verified(
@@ -113,8 +118,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
 
     async def catch_up(self, turns: Sequence[Turn], trace: RoundTrace) -> ProposeHop | None:
         """Has the drafter read one pass's worth of the tokens that it lacks."""
-        request = draft_pb2.ProposeRequest()
-        spare_rows = min(self._limits.max_pass_rows, self.features.rows_in_a_message)
+        request, spare_rows = draft_pb2.ProposeRequest(), self.pass_rows
         for turn in turns:
             # A root is left for the item that asks for its tree.
             wanted = min(self.unread_tokens(turn) - turn.is_decoding, spare_rows)
@@ -130,7 +134,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         request = draft_pb2.ProposeRequest(tokens_per_second=price, least_chance=least_chance)
         spare_rows, message_rows = self._limits.max_pass_rows, self.features.rows_in_a_message
         for turn in turns:
-            unread = max(self.unread_tokens(turn), 1)
+            unread = turn.end - self._first_to_send(turn)
             rows = self._readable(
                 turn, min(unread, 1 + turn.node_budget + spare_rows, message_rows)
             )
@@ -165,7 +169,7 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         spare_seconds = max(verify_seconds - self._wire_seconds, 0)
         request = draft_pb2.ProposeRequest(least_chance=least_chance, spare_seconds=spare_seconds)
         for turn in turns:
-            rows = max(self.unread_tokens(turn), 1)
+            rows = turn.end - self._first_to_send(turn)
             item = self._add_item(request, turn, rows, turn.node_budget, trace)
             item.ahead.outcomes = outcomes
             item.ahead.tree.CopyFrom(turn.tree.to_proto())

@@ -52,9 +52,7 @@ class Drafting:
         self._may_overlap = options.overlap
         self._limits, self._target, self._link = limits, target, link
         self._tracing, self._metrics = tracing, metrics
-        self._catching_up = CatchingUp(
-            limits.max_pass_rows, target, link, self._timings, tracing, metrics
-        )
+        self._catching_up = CatchingUp(target, link, self._timings, tracing, metrics)
         self._fallback_log = FallbackLog()
         self._known_drafter: object = None
         self._ready: dict[int, _Ready] = {}  # Oldest first.

@@ -16,7 +16,7 @@ def test_answers_that_went_without_pay_for_a_prefix_only_if_it_is_reused(cached_
     target = TargetServiceInfoResponse(cheap_rows=6, max_pass_rows=144, step_seconds=0.1)
     policy = policy_for(target, None)
     link = SimpleNamespace(features=HeldFeatures(64), unread_tokens=lambda turn: turn.end)
-    catching_up = CatchingUp(144, None, link, policy.timings, None, None)
+    catching_up = CatchingUp(None, link, policy.timings, None, None)
     generation = SimpleNamespace(sequence_id=1, tally=SimpleNamespace(cached_tokens=cached_tokens))
     turn, budget = SimpleNamespace(generation=generation, end=1000), policy.budget(Load(1))
     cost, plain_rounds = catching_up.seconds(turn), 0

@@ -31,6 +31,7 @@ from tests.support.services import draft_info, eventually, is_idle, scrape, targ
 from tests.support.workloads import assert_same_as_plain
 
 KINDS = ["eagle1", "eagle3-specforge", "dflash-zlab-sliding", "dspark-speculators", "mtp"]
+ROW_BYTES = 3 * 32 * 2  # For the default head.
 
 
 def hot(seed, **options):
@@ -188,11 +189,14 @@ def test_preempted_requests_draft_as_before(cluster):
     cluster.audit.check(100)
 
 
-def test_features_past_the_limits_are_split_or_made_again(cluster, monkeypatch):
-    row = 3 * 32 * 2
+def limit_features(monkeypatch, held_rows):
     for module in (held_features, target_features):
-        monkeypatch.setattr(module, "MAX_FEATURE_BYTES", 24 * row)
-    monkeypatch.setattr(held_features, "_MAX_HELD_BYTES", 40 * row)
+        monkeypatch.setattr(module, "MAX_FEATURE_BYTES", 24 * ROW_BYTES)
+    monkeypatch.setattr(held_features, "_MAX_HELD_BYTES", held_rows * ROW_BYTES)
+
+
+def test_features_past_the_limits_are_split_or_made_again(cluster, monkeypatch):
+    limit_features(monkeypatch, held_rows=40)
     sizes, run = [], TargetWorker.run
 
     def measured(worker, stream, request):
@@ -204,16 +208,13 @@ def test_features_past_the_limits_are_split_or_made_again(cluster, monkeypatch):
     monkeypatch.setattr(TargetWorker, "run", measured)
     cluster.start()
     assert accepted(cluster.ask(*((prompt(seed, 180), hot(seed)) for seed in range(3)))) > 5
-    assert 18 * row <= max(sizes) <= 24 * row
+    assert 18 * ROW_BYTES <= max(sizes) <= 24 * ROW_BYTES
     monkeypatch.undo()
     cluster.audit.check(40)
 
 
 def test_a_long_prompt_is_run_once_after_a_short_prefix_hit_and_beside_a_tree(cluster, monkeypatch):
-    row = 3 * 32 * 2
-    for module in (held_features, target_features):
-        monkeypatch.setattr(module, "MAX_FEATURE_BYTES", 24 * row)
-    monkeypatch.setattr(held_features, "_MAX_HELD_BYTES", 60 * row)
+    limit_features(monkeypatch, held_rows=60)
     cluster.start()
     cluster.ask(([4, 5, 6], hot(0)))
     cluster.ask(([7], hot(1, temperature=20)), ([4, 5, 6, *prompt(0, 200)], hot(2)))
