@@ -23,6 +23,7 @@ from draftwire_draft.drafters import model as model_drafter
 from draftwire_engine.options import EngineOptions
 from draftwire_target import service as target_service
 from draftwire_target import step
+from draftwire_target.loading import TargetOptions
 
 _HOST = "127.0.0.1"
 
@@ -59,7 +60,7 @@ def _work(role: str, model: str, core: int, pass_seconds: float, parent: Connect
 
     async def serve() -> None:
         if role == "target":
-            options = target_service.TargetOptions(model=model, engine=engine)
+            options = TargetOptions(model=model, engine=engine)
             serving = target_service.serving(options, _HOST, 0, Tracing(role))
         else:
             load = partial(drafters.load_drafter, model, engine)

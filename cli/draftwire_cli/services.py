@@ -29,9 +29,10 @@ def target(host: str, port: int, **values: Any) -> None:
 
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
         from draftwire_target import service
+        from draftwire_target.loading import TargetOptions
 
         values["engine"] = flags.options_from(EngineOptions, values)
-        options = flags.options_from(service.TargetOptions, values)
+        options = flags.options_from(TargetOptions, values)
         return service.serving(options, host, port, tracing)
 
     run_service("target", serving)

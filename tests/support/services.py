@@ -18,6 +18,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_gateway import service as gateway_service
 from draftwire_gateway.options import GatewayOptions
 from draftwire_target import service as target_service
+from draftwire_target.loading import TargetOptions
 
 HOST = "127.0.0.1"
 
@@ -98,7 +99,7 @@ class Services:
     def target(
         self, model, *, port=0, max_num_batched_tokens=None, simulate_acceptance=None, **engine
     ):
-        options = target_service.TargetOptions(
+        options = TargetOptions(
             model=model,
             engine=EngineOptions(**engine),
             max_num_batched_tokens=max_num_batched_tokens,

@@ -1,0 +1,59 @@
+"""Loads a target's model, and describes it for gateways."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from draftwire.v1 import target_pb2
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.device import processor_names
+from draftwire_engine.engine import Engine
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
+from draftwire_engine.warm_up import time_step
+from draftwire_target.simulation import SimulatedAcceptance
+from draftwire_target.worker import TargetWorker
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions:
+    model: str
+    engine: EngineOptions
+    served_model_name: str | None = None
+    max_num_batched_tokens: int | None = None
+    simulate_acceptance: float | None = None
+
+
+class LoadedTarget(NamedTuple):
+    worker: TargetWorker
+    info: target_pb2.TargetServiceInfoResponse  # What does not change.
+    text_config: target_pb2.TextConfig
+
+
+def load_target(options: TargetOptions) -> LoadedTarget:
+    """Call it on the thread that will run the worker."""
+    checkpoint = Checkpoint(options.model)
+    engine = Engine(checkpoint, options.engine)
+    simulated = options.simulate_acceptance
+    worker = TargetWorker(
+        engine,
+        options.max_num_batched_tokens or engine.ops.default_pass_rows,
+        SimulatedAcceptance(simulated) if simulated else None,
+    )
+    tokenizer = load_tokenizer(checkpoint)
+    info = target_pb2.TargetServiceInfoResponse(
+        model=options.served_model_name or options.model,
+        numerics_id=engine.numerics_id,
+        exact=engine.ops.exact and not simulated,
+        simulated_acceptance=simulated,
+        tokenizer_fingerprint=fingerprint(tokenizer),
+        vocab_size=engine.config.vocab_size,
+        max_model_len=engine.max_model_len,
+        max_pass_rows=worker.max_pass_rows,
+        cheap_rows=engine.ops.cheap_rows,
+        step_seconds=time_step(engine, worker.verifier.verify),
+        processors=processor_names(engine.device),
+        protocol_version=1,
+        shape=engine.config.shape(),
+        kernels=engine.ops.name,
+    )
+    return LoadedTarget(worker, info, read_text_config(checkpoint, tokenizer))
