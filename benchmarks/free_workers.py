@@ -30,6 +30,7 @@ class _Target(target_pb2_grpc.TargetServiceServicer):
             max_model_len=1 << 20,
             max_pass_rows=4096,
             load=_LOAD,
+            protocol_version=1,
         )
 
     async def GetTextConfig(
@@ -83,7 +84,7 @@ class _Drafter(draft_pb2_grpc.DraftServiceServicer):
 @asynccontextmanager
 async def free_workers(tokenizer: Tokenizer, text: Sequence[int]) -> AsyncIterator[str]:
     """Serves both at the address that the block gets."""
-    server = grpc.aio.server(options=[("grpc.http2.min_ping_interval_without_data_ms", 1_000)])
+    server = grpc.aio.server(options=[("grpc.http2.min_ping_interval_without_data_ms", 100)])
     target_pb2_grpc.add_TargetServiceServicer_to_server(_Target(tokenizer, text), server)
     draft_pb2_grpc.add_DraftServiceServicer_to_server(_Drafter(text), server)
     port = server.add_insecure_port("127.0.0.1:0")

@@ -86,7 +86,7 @@ def run_services(setup: Setup, tracing: dict[str, str]) -> Results:
     def run(
         name: str, target: Child, loads: tuple[int, ...], nodes: int | None, **env: str
     ) -> None:
-        addresses = {"target_address": target.address, "draft_address": draft.address}
+        addresses = {"target_addresses": target.address, "draft_addresses": draft.address}
         values = {**addresses, "port": 0, "grpc_port": 0, "num_speculative_tokens": nodes}
         with started(Child(services.gateway, None, values, env)) as (gateway,):
             results[name] = {

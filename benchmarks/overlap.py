@@ -72,7 +72,7 @@ async def compare(
     """Each wave is the prompts that are sent at once. The first one only warms up."""
     async with AsyncExitStack() as stack:
         draft = stack.enter_context(delayed(draft, link_seconds))
-        values = {"target_address": target, "draft_address": draft, "port": 0, "grpc_port": 0}
+        values = {"target_addresses": target, "draft_addresses": draft, "port": 0, "grpc_port": 0}
         gateways = [Child(services.gateway, None, values | {"overlap": on}) for on in (False, True)]
         for gateway in gateways:
             stack.push_async_callback(asyncio.to_thread, gateway.stop)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from draftwire.rpc import Endpoint
 from draftwire.tracing import Tracing
 from draftwire_draft import drafters, search
 from draftwire_draft import service as draft_service
@@ -61,12 +62,12 @@ def _work(role: str, model: str, core: int, pass_seconds: float, parent: Connect
     async def serve() -> None:
         if role == "target":
             options = TargetOptions(model=model, engine=engine)
-            serving = target_service.serving(options, _HOST, 0, Tracing(role))
+            serving = target_service.serving(options, Endpoint(_HOST, 0), Tracing(role))
         else:
             load = partial(drafters.load_drafter, model, engine)
-            serving = draft_service.serving(load, _HOST, 0, Tracing(role))
-        async with serving as address:
-            parent.send(address)
+            serving = draft_service.serving(load, Endpoint(_HOST, 0), Tracing(role))
+        async with serving as service:
+            parent.send(service.address)
             await asyncio.to_thread(parent.poll, None)  # Until the parent has gone.
 
     asyncio.run(serve())

@@ -23,7 +23,7 @@ from draftwire_cli import flags
 from draftwire_cli.bench.connect import connect
 from draftwire_cli.bench.flags import prompt_flags
 from draftwire_cli.bench.groups import summarize, summarize_groups
-from draftwire_cli.bench.server import WARM_UP, Measurement, Options, Server
+from draftwire_cli.bench.server import WARM_UP, Access, Measurement, Options, Server
 from draftwire_cli.bench.terminal import figure
 from draftwire_cli.prompts import BenchPrompt, read_prompts
 from draftwire_cli.timing import Stopwatch
@@ -57,7 +57,8 @@ async def run_race(
     entrants = {name: Entrant() for name in names}
     async with AsyncExitStack() as stack:
         servers = {
-            name: await stack.enter_async_context(connect(addresses[name])) for name in names
+            name: await stack.enter_async_context(connect(Access(addresses[name])))
+            for name in names
         }
         for server in servers.values():
             await server.measure(WARM_UP, {**options, "max_tokens": 8}, Stopwatch())

@@ -93,7 +93,7 @@ async def _run(tokenizer: Tokenizer, cases: list[Case], tokens: int) -> Table:
     own_core, *other_cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, other_cores or [own_core])
     async with free_workers(tokenizer, tokenizer.encode(_TEXT).ids) as address:
-        flags = {"target_address": address, "draft_address": address, "grpc_port": 0, "port": 0}
+        flags = {"target_addresses": address, "draft_addresses": address, "grpc_port": 0, "port": 0}
         os.sched_setaffinity(0, [own_core])  # For the child to inherit.
         gateway = Child(services.gateway, None, flags | {"num_speculative_tokens": 3})
         os.sched_setaffinity(0, other_cores or [own_core])

@@ -1,45 +1,66 @@
-"""Typed clients for a gateway, blocking and asyncio."""
+"""Typed clients for a cluster's gateways, blocking and asyncio."""
 
+import asyncio
+import time
+from collections.abc import Sequence
 from functools import partial
-from typing import Self, Unpack, cast
+from typing import Any, ClassVar, Self, Unpack, cast
 
 import grpc
-from opentelemetry import propagate
 
 from draftwire.conversation import AsyncConversation, Conversation
+from draftwire.gateways import Attempts, Gateways
 from draftwire.options import Options, Prompt, build_request
-from draftwire.streams import AsyncStream, Stream, translated_errors
-from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
-
-__all__ = ["DEFAULT_ADDRESS", "AsyncClient", "AsyncStream", "Client", "Options", "Prompt", "Stream"]
+from draftwire.streams import AsyncStream, Stream
+from draftwire.v1 import gateway_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
-class Client:
+class _Connected:
+    _api: ClassVar[Any]
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        resume_timeout: float = 30,
+    ) -> None:
+        """A call that breaks goes on at the next address. When all have failed, they are tried
+        again for `resume_timeout` seconds. `credentials` turns TLS on."""
+        self._gateways = Gateways(self._api, address, api_key, credentials, resume_timeout)
+
+
+class Client(_Connected):
     """A blocking client, which threads may share."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _channel_options(address))
-        self._stub = gateway_pb2_grpc.GatewayServiceStub(self._channel)
+    _api: ClassVar[Any] = grpc
 
     def info(self, *, timeout: float | None = None) -> gateway_pb2.GatewayServiceInfoResponse:
-        with translated_errors():
-            info = self._stub.Info(gateway_pb2.GatewayServiceInfoRequest(), timeout=timeout)
-        return cast(gateway_pb2.GatewayServiceInfoResponse, info)
+        attempts = Attempts(self._gateways, timeout)
+        while True:
+            try:
+                info = attempts.call("Info", gateway_pb2.GatewayServiceInfoRequest())
+                return cast(gateway_pb2.GatewayServiceInfoResponse, info)
+            except grpc.RpcError as error:
+                time.sleep(attempts.move_on(error))
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Stream:
         """Starts an answer. `timeout` is in seconds, for the whole of it."""
-        request = build_request(prompt, options)
-        return Stream(self._stub.Generate(request, timeout=timeout, metadata=_trace_context()))
+        attempts = Attempts(self._gateways, timeout)
+        return Stream(build_request(prompt, options), partial(attempts.call, "Generate"), attempts)
 
     def converse(self) -> Conversation:
-        return Conversation(partial(self._stub.Converse, metadata=_trace_context()))
+        return Conversation(self._gateways)
 
     def close(self) -> None:
-        self._channel.close()
+        self._gateways.is_closed = True
+        for channel in self._gateways.channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -48,46 +69,37 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Connected):
     """An asyncio client. Make it on the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _channel_options(address))
-        self._stub = gateway_pb2_grpc.GatewayServiceStub(self._channel)
+    _api: ClassVar[Any] = grpc.aio
 
     async def info(self, *, timeout: float | None = None) -> gateway_pb2.GatewayServiceInfoResponse:
-        with translated_errors():
-            info = await self._stub.Info(gateway_pb2.GatewayServiceInfoRequest(), timeout=timeout)
-        return cast(gateway_pb2.GatewayServiceInfoResponse, info)
+        attempts = Attempts(self._gateways, timeout)
+        while True:
+            try:
+                info = await attempts.call("Info", gateway_pb2.GatewayServiceInfoRequest())
+                return cast(gateway_pb2.GatewayServiceInfoResponse, info)
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.move_on(error))
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncStream:
         """Starts an answer. `timeout` is in seconds, for the whole of it."""
-        request = build_request(prompt, options)
-        return AsyncStream(self._stub.Generate(request, timeout=timeout, metadata=_trace_context()))
+        attempts, request = Attempts(self._gateways, timeout), build_request(prompt, options)
+        return AsyncStream(request, partial(attempts.call, "Generate"), attempts)
 
     def converse(self) -> AsyncConversation:
-        return AsyncConversation(partial(self._stub.Converse, metadata=_trace_context()))
+        return AsyncConversation(self._gateways)
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._gateways.is_closed = True
+        for channel in self._gateways.channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _channel_options(address: str) -> list[tuple[str, int]]:
-    # gRPC would send even loopback traffic to the environment's HTTP proxy.
-    is_local = address.startswith(("127.", "localhost:", "[::1]:"))
-    # A long prompt's logprobs come in one message.
-    return [("grpc.enable_http_proxy", int(not is_local)), ("grpc.max_receive_message_length", -1)]
-
-
-def _trace_context() -> tuple[tuple[str, str], ...]:
-    headers: dict[str, str] = {}
-    propagate.inject(headers)
-    return tuple(headers.items())

@@ -1,8 +1,8 @@
 """gRPC servers and channels, with the defaults that would bite a long-lived stream changed."""
 
 import socket
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
@@ -10,18 +10,49 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from draftwire.errors import StartupError
+from draftwire.tls import Tls
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 WORKER_MESSAGE_BYTES = 64 << 20
+# The trailer that gRPC's own retries heed.
+DO_NOT_RETRY = ("grpc-retry-pushback-ms", "-1")
 _STOP_GRACE_SECONDS = 0.5
+_FOR_EVER_SECONDS = 1e6
 
-# A peer that vanishes without closing its socket is noticed within 15 seconds.
-_KEEPALIVE = [
-    ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
+
+class Endpoint(NamedTuple):
+    """Where a server listens. Port 0 takes any free one."""
+
+    host: str
+    port: int
+    tls: Tls | None = None
+
+
+class Service(NamedTuple):
+    """One that is serving. `drain` turns new work away, and returns when the rest is done."""
+
+    address: str
+    drain: Callable[[], Awaitable[None]]
+    url: str = ""
+
+
+def keepalive(interval_ms: int, timeout_ms: int) -> list[tuple[str, Any]]:
+    """While a call is open, a peer that freezes or is cut off is noticed within their sum."""
+    return [
+        ("grpc.keepalive_time_ms", interval_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+QUICK_RECONNECTS: list[tuple[str, Any]] = [
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Despite its name, how long one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 3_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
 ]
 
 
@@ -29,15 +60,28 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def worker_channel(address: str) -> grpc.aio.Channel:
+def split_address(address: str) -> tuple[str, int]:
+    """Raises ValueError unless it is HOST:PORT."""
+    host, _, port = address.strip().rpartition(":")
+    is_bracketed = host.startswith("[") and host.endswith("]")
+    name = host[1:-1] if is_bracketed else host
+    is_name = name and not set(name) & set("/, " if is_bracketed else ":/, ")
+    if not (is_name and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"{address!r} is not HOST:PORT.")
+    return name, int(port)
+
+
+def worker_channel(address: str, name: str, tls: Tls | None) -> grpc.aio.Channel:
+    """`name` is what resolved to `address`, and so what the worker's certificate must have."""
     options = [
-        *_KEEPALIVE,
+        *keepalive(500, 1_500),
+        *QUICK_RECONNECTS,
         ("grpc.max_receive_message_length", WORKER_MESSAGE_BYTES),
-        ("grpc.initial_reconnect_backoff_ms", 200),
-        ("grpc.max_reconnect_backoff_ms", 1_000),
-        ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+        ("grpc.default_authority", name),
         ("grpc.enable_http_proxy", 0),
     ]
+    if tls:
+        return grpc.aio.secure_channel(address, tls.channel_credentials(), options)
     return grpc.aio.insecure_channel(address, options)
 
 
@@ -65,8 +109,8 @@ class Server:
         self._service_name = service.full_name
         self._server = grpc.aio.server(
             options=[
-                *_KEEPALIVE,
-                ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+                *keepalive(5_000, 10_000),
+                ("grpc.http2.min_ping_interval_without_data_ms", 100),
                 ("grpc.max_receive_message_length", max_request_bytes),
                 # Otherwise a second server would silently share the port.
                 ("grpc.so_reuseport", 0),
@@ -78,19 +122,27 @@ class Server:
         names = [service.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
 
-    async def start(self, host: str, port: int) -> str:
-        """Listens, and returns the address. Port 0 takes any free port."""
+    async def start(self, endpoint: Endpoint) -> str:
+        """Listens, and returns the address."""
+        host, port, tls = endpoint
         require_free_port(host, port)
-        bound_port = self._server.add_insecure_port(join_address(host, port))
+        if tls:
+            port = self._server.add_secure_port(join_address(host, port), tls.server_credentials())
+        else:
+            port = self._server.add_insecure_port(join_address(host, port))
         await self.set_serving(False)
         await self._server.start()
-        return join_address(host, bound_port)
+        return join_address(host, port)
 
     async def set_serving(self, serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
         for name in ("", self._service_name):
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
-    async def stop(self) -> None:
+    async def refuse_new_calls(self) -> None:
+        """Clients are told to connect elsewhere. Returns when the running calls have ended."""
+        await self.stop(_FOR_EVER_SECONDS)
+
+    async def stop(self, grace_seconds: float = _STOP_GRACE_SECONDS) -> None:
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(_STOP_GRACE_SECONDS)
+        await self._server.stop(grace_seconds)

@@ -1,58 +1,30 @@
-"""The client's view of one request's events."""
+"""The client's view of one request's events, which go on across gateways."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from copy import deepcopy
 from typing import Any, Self, cast
 
 import grpc
 
-from draftwire.errors import DraftwireError
+from draftwire.choice import Choice
+from draftwire.gateways import Attempts
 from draftwire.v1 import gateway_pb2
-
-
-class Choice:
-    """What has arrived of one of a request's answers."""
-
-    def __init__(self) -> None:
-        self.token_ids: list[int] = []
-        self.logprobs: list[gateway_pb2.Logprobs] = []
-        self.tool_calls: list[gateway_pb2.ToolCall] = []
-        self._pieces: list[str] = []
-        self._events: dict[str, Any] = {}
-
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
-
-    @property
-    def finish(self) -> gateway_pb2.Finish:
-        """The finish reason and the counts. There once the stream is read to its end."""
-        return cast(gateway_pb2.Finish, self._event("finish"))
-
-    def _event(self, kind: str) -> object:
-        if kind not in self._events:
-            raise RuntimeError(f"the stream's {kind} has not arrived; read the stream first")
-        return self._events[kind]
-
-    def _add(self, chunk: gateway_pb2.Chunk) -> None:
-        self._pieces.append(chunk.text)
-        self.token_ids.extend(chunk.token_ids)
-        self.logprobs.extend(chunk.logprobs)
-        for piece in chunk.tool_calls:
-            if piece.name:
-                self.tool_calls.append(gateway_pb2.ToolCall())
-                self.tool_calls[-1].CopyFrom(piece)
-            else:
-                self.tool_calls[piece.index].arguments += piece.arguments
 
 
 class _Answer(Choice):
     """What a stream has delivered so far. It is its own first choice."""
 
-    def __init__(self, call: Any) -> None:
+    def __init__(
+        self,
+        request: gateway_pb2.GenerateRequest,
+        send: Callable[[gateway_pb2.GenerateRequest], Any],
+        attempts: Attempts,
+    ) -> None:
         super().__init__()
-        self._call = call
+        self._request, self._send, self._attempts = request, send, attempts
+        self._call = send(request)
         self._cancelled = False
         self._others: list[Choice] = []
 
@@ -75,26 +47,38 @@ class _Answer(Choice):
         self._cancelled = True
         self._call.cancel()
 
-    @contextmanager
-    def _ending_on_cancel(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError:
-            if not self._cancelled:
-                raise
-        except asyncio.CancelledError:
-            # grpc.aio raises this for a cancelled call too, in a task that nobody cancelled.
-            task = asyncio.current_task()
-            if not self._cancelled or (task and task.cancelling()):
-                raise
+    @property
+    def _is_over(self) -> bool:
+        finished = [each for each in self.choices if "finish" in each._events]
+        return self._cancelled or len(finished) == (self._request.n or 1)
+
+    def _rest(self) -> gateway_pb2.GenerateRequest:
+        """The request for what has not arrived."""
+        request = deepcopy(self._request)
+        if "start" in self._events:
+            request.seed, resume = self.start.seed, request.resume
+            resume.numerics_id = self.start.numerics_id
+            resume.prompt_token_ids.extend(self.start.prompt_token_ids)
+            for choice in self.choices:
+                resume.answers.add(ids=choice.token_ids)
+                request.echo &= not choice.token_ids
+        return request
+
+    def _resume(self) -> None:
+        self._call = self._send(self._rest())
+        if self._cancelled:  # Meanwhile, by another thread.
+            self._call.cancel()
 
     def _take(self, response: gateway_pb2.GenerateResponse) -> bool:
         """Notes one event, and says whether it was a chunk."""
         kind = response.WhichOneof("event")
         if kind == "chunk":
             self._choice(response.chunk.choice)._add(response.chunk)
+            self._attempts.note_tokens()
         elif kind:
-            self._choice(response.finish.choice)._events[kind] = getattr(response, kind)
+            if kind == "start":
+                self._attempts.note_start()
+            self._choice(response.finish.choice)._events.setdefault(kind, getattr(response, kind))
         return response.HasField("chunk")
 
     def _choice(self, index: int) -> Choice:
@@ -106,10 +90,17 @@ class Stream(_Answer):
     """One answer. Iterate over its chunks, or `wait()` for all of it."""
 
     def __iter__(self) -> Iterator[gateway_pb2.Chunk]:
-        with translated_errors(), self._ending_on_cancel():
-            for response in self._call:
-                if self._take(response):
-                    yield response.chunk
+        while True:
+            try:
+                for response in self._call:
+                    if self._take(response):
+                        yield response.chunk
+                return
+            except grpc.RpcError as error:
+                if self._is_over:
+                    return
+                time.sleep(self._attempts.move_on(error))
+                self._resume()
 
     def wait(self) -> Self:
         for _ in self:
@@ -127,10 +118,17 @@ class AsyncStream(_Answer):
     """One answer. Iterate over its chunks with `async for`, or `await wait()` for all of it."""
 
     async def __aiter__(self) -> AsyncIterator[gateway_pb2.Chunk]:
-        with translated_errors(), self._ending_on_cancel():
-            while (response := await self._call.read()) is not grpc.aio.EOF:
-                if self._take(response):
-                    yield response.chunk
+        while True:
+            try:
+                while (response := await self._read()) is not grpc.aio.EOF:
+                    if self._take(response):
+                        yield response.chunk
+                return
+            except grpc.RpcError as error:
+                if self._is_over:
+                    return
+                await asyncio.sleep(self._attempts.move_on(error))
+                self._resume()
 
     async def wait(self) -> Self:
         async for _ in self:
@@ -143,10 +141,12 @@ class AsyncStream(_Answer):
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
 
-
-@contextmanager
-def translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise DraftwireError(error.code(), error.details() or error.code().name) from error
+    async def _read(self) -> Any:
+        try:
+            return await self._call.read()
+        except asyncio.CancelledError:
+            # grpc.aio raises this for a cancelled call too, in a task that nobody cancelled.
+            task = asyncio.current_task()
+            if not self._cancelled or (task and task.cancelling()):
+                raise
+            return grpc.aio.EOF

@@ -33,11 +33,14 @@ class Child:
         flags = [
             word
             for option in command.params
-            if isinstance(option, click.Option)
+            if isinstance(option, click.Option) and option.name != "api_keys"
             for word in _words(option, values.get(str(option.name)))
         ]
         # Our own flags have already taken in the twins that apply.
         env = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
+        if any(option.name == "api_keys" for option in command.params):
+            # Anyone can read a command line.
+            env[f"{ENV_PREFIX}API_KEY"] = " ".join(values.get("api_keys", ()))
         # -P keeps files in the working folder from shadowing modules.
         program = [sys.executable, "-P", "-m", "draftwire_cli", self.name]
         self.process = subprocess.Popen(
@@ -69,8 +72,12 @@ class Child:
             return f"the {self.name} process was killed, perhaps for lack of memory"
         return f"the {self.name} process ended with status {status}"
 
-    def stop(self) -> None:
+    def drain(self) -> None:
         self.process.terminate()
+        self.process.wait()
+
+    def stop(self) -> None:
+        self.process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_STOP_SECONDS)
         self.process.kill()
@@ -80,7 +87,8 @@ class Child:
 def _words(option: click.Option, value: object) -> list[str]:
     if isinstance(value, bool):
         return option.opts[:1] if value else option.secondary_opts[:1]
-    return [] if value is None else [f"{option.opts[0]}={value}"]
+    values = value if isinstance(value, list | tuple) else [value]
+    return [f"{option.opts[0]}={each}" for each in values if each is not None]
 
 
 def wait_until_ready(children: Iterable[Child]) -> None:

@@ -94,6 +94,10 @@ class Cluster:
                 pause = min(2 * pause, _MAX_RESTART_PAUSE_SECONDS)
                 restart_at = time.monotonic() + pause
 
+    def drain(self) -> None:
+        """Once the gateway has, the workers have nothing left to finish."""
+        self._children["gateway"].drain()
+
     def _start(self) -> None:
         require_free_port(self._host, self._grpc_port)
         if self._http_port:
@@ -102,7 +106,7 @@ class Cluster:
         if self._values["draft"] != NO_DRAFT:
             self._spawn_draft(port=0)
         wait_until_ready(self._children.values())
-        addresses = {f"{name}_address": child.address for name, child in self._children.items()}
+        addresses = {f"{name}_addresses": [child.address] for name, child in self._children.items()}
         # Nothing will restart the target, so there is no use in waiting for it.
         self._spawn(
             services.gateway,

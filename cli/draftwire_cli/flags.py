@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 import click
 
 from draftwire.client import DEFAULT_ADDRESS
+from draftwire.rpc import join_address, split_address
 from draftwire.sampling import MAX_TEMPERATURE
 from draftwire.tree import MAX_DRAFT_NODES
+from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS
 from draftwire_engine.options import DTYPES, KERNELS, LOAD_FORMATS, QUANTIZATIONS, EngineOptions
 from draftwire_gateway.options import ACCEPT_RULES, GatewayOptions
 
@@ -39,14 +41,22 @@ def device_name(text: str) -> str:
     return text.lower()
 
 
+def host_and_port(text: str) -> str:
+    return join_address(*split_address(text))
+
+
+ADDRESSES: dict[str, Any] = {"type": host_and_port, "metavar": "HOST:PORT", "multiple": True}
 DEVICE: dict[str, Any] = {"type": device_name, "metavar": "[auto|cpu|cuda:N]"}
 SHARE = Number(0, 1, min_open=True)
 
 
-def flag(name: str, help: str, **settings: Any) -> Callable[[Command], Command]:
+def flag(name: str, help: str, *, to: str = "", **settings: Any) -> Callable[[Command], Command]:
+    """`to` names the value, where the flag's own name will not do."""
     twin = ENV_PREFIX + name.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", True)
-    return click.option(name, help=help, envvar=twin, show_envvar=True, **settings)
+    return click.option(
+        *filter(None, (name, to)), help=help, envvar=twin, show_envvar=True, **settings
+    )
 
 
 def together(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -67,6 +77,19 @@ def options_from(options: type[Options], values: dict[str, Any]) -> Options:
 host_flag = flag("--host", "Address to listen on.", default="127.0.0.1")
 grpc_port_flag = flag("--grpc-port", "Port for clients; 0 takes any.", type=PORT, default=50051)
 address_flag = flag("--address", "The service's HOST:PORT.", default=DEFAULT_ADDRESS)
+
+drain_flag = flag(
+    "--drain-timeout",
+    "Seconds that running requests get to finish after SIGTERM.",
+    type=Number(0, 86400),
+    default=25,
+)
+watchdog_flag = flag(
+    "--watchdog-timeout",
+    "Seconds after which a step counts as hung, and ends the worker.",
+    type=Number(1, 86400),
+    default=DEFAULT_TIMEOUT_SECONDS,
+)
 
 share_flag = flag(
     "--share-recycled-tokens",
@@ -131,6 +154,12 @@ engine_flags = together(
 
 target_flags = together(
     flag("--served-model-name", "The model's name for clients."),
+    flag(
+        "--tensor-parallel-size",
+        "GPUs, or processes on a CPU, that each hold a share of the model.",
+        type=click.IntRange(1, 64),
+        default=1,
+    ),
     flag("--max-num-batched-tokens", "Most rows in one pass of the target.", type=POSITIVE),
     flag(
         "--simulate-acceptance",
@@ -158,7 +187,7 @@ gateway_flags = together(
     ),
     flag(
         "--max-num-seqs",
-        "Most requests in a round.",
+        "Most requests in a round, on each target.",
         type=POSITIVE,
         default=GatewayOptions.max_num_seqs,
     ),
@@ -182,7 +211,7 @@ gateway_flags = together(
     ),
 )
 
-cluster_flags = together(draft_flags, engine_flags, target_flags, gateway_flags)
+cluster_flags = together(draft_flags, engine_flags, watchdog_flag, target_flags, gateway_flags)
 
 sampling_flags = together(
     flag("--temperature", "0 is greedy. Default: the model's.", type=Number(0, MAX_TEMPERATURE)),

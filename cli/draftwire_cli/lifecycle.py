@@ -12,14 +12,14 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 from draftwire.errors import StartupError
+from draftwire.rpc import Service
 from draftwire.tracing import Tracing
 
 # Set by `Cluster`. Stdout then carries one line of JSON, and the end of stdin means "stop".
 SUPERVISED = "_DRAFTWIRE_SUPERVISED"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-# It yields the gRPC address or, for a gateway, that and the HTTP URL.
-Serving = Callable[[Tracing], AbstractAsyncContextManager[str | tuple[str, str]]]
+Serving = Callable[[Tracing], AbstractAsyncContextManager[Service]]
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +36,11 @@ def log_ready(address: str, url: str) -> None:
     logger.info("ready on %s", address)
 
 
-def run_service(name: str, serving: Serving) -> None:
-    """Serves until SIGINT or SIGTERM. Call it before anything imports torch."""
+def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
+    """SIGTERM drains it. SIGINT, or a second signal, stops it at once.
+
+    Call this before anything imports torch.
+    """
     # Draft and target take turns on the same cores. Idle threads should spin through the gaps
     # within a pass, but not, as they do by default, into the other process's turn.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -51,7 +54,7 @@ def run_service(name: str, serving: Serving) -> None:
     if supervised:
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        asyncio.run(_serve(name, serving, supervised))
+        asyncio.run(_serve(name, serving, drain_timeout, supervised))
     except StartupError as error:
         if not supervised:
             raise
@@ -59,22 +62,24 @@ def run_service(name: str, serving: Serving) -> None:
         sys.exit(1)
 
 
-async def _serve(name: str, serving: Serving, supervised: bool) -> None:
+async def _serve(name: str, serving: Serving, drain_timeout: float, supervised: bool) -> None:
     tracing = Tracing.from_environment(name)
-    stop = asyncio.Event()
-    async with serving(tracing) as where:
-        address, url = (where, "") if isinstance(where, str) else where
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    async with serving(tracing) as service:
         for number in _STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         gc.freeze()  # Or each full collection would walk all that the libraries imported.
-        log_ready(address, url)
+        log_ready(service.address, service.url)
         if supervised:
-            print(json.dumps({"address": address, "url": url}), flush=True)
-        await stop.wait()
+            print(json.dumps({"address": service.address, "url": service.url}), flush=True)
+        if await signals.get() == signal.SIGTERM:
+            logger.info("draining, for %g s at most", drain_timeout)
+            ends = [asyncio.ensure_future(each) for each in (service.drain(), signals.get())]
+            await asyncio.wait(ends, timeout=drain_timeout, return_when=asyncio.FIRST_COMPLETED)
     await asyncio.to_thread(tracing.shutdown)
 
 
 def _stop_with_parent() -> None:
     """The pipe closes however the parent ends, even by SIGKILL."""
     os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGINT)

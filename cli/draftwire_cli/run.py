@@ -7,8 +7,9 @@ from typing import Any, cast
 import click
 import grpc
 
-from draftwire.client import Client, Options, Prompt
+from draftwire.client import Client
 from draftwire.errors import DraftwireError
+from draftwire.options import Options, Prompt
 from draftwire.v1 import gateway_pb2
 from draftwire_cli import flags
 from draftwire_cli.cluster import Cluster
@@ -39,7 +40,10 @@ def run(model: str, prompt: str | None, show_drafted: bool, **values: Any) -> No
 
     if sys.stderr.isatty():
         _note(f"Loading {model} ...")
-    with Cluster(model, "127.0.0.1", 0, values) as cluster, Client(cluster.address) as client:
+    with (
+        Cluster(model, "127.0.0.1", 0, values) as cluster,
+        Client(cluster.address, resume_timeout=0) as client,
+    ):
         info = client.info()
         _note(f"{info.model} on {info.kernels}, drafter: {info.drafter or 'none'}")
         if prompt is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from draftwire_cli import flags
+from draftwire_cli import flags, security
 from draftwire_cli.cluster import Cluster, Terminated
 from draftwire_cli.lifecycle import configure_logging, log_ready
 from draftwire_cli.services import http_port_flag
@@ -17,12 +17,17 @@ from draftwire_cli.services import http_port_flag
 @http_port_flag
 @flags.grpc_port_flag
 @flags.cluster_flags
+@security.front_flags
+@flags.drain_flag
 def serve(model: str, host: str, port: int | None, grpc_port: int, **values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""
     configure_logging("serve")
+    security.front_tls(values)  # A bad file is better found before the model loads.
     with (
         suppress(KeyboardInterrupt, Terminated),
         Cluster(model, host, grpc_port, values, port) as cluster,
     ):
         log_ready(cluster.address, cluster.url)
-        cluster.supervise()
+        with suppress(Terminated):
+            cluster.supervise()
+        cluster.drain()

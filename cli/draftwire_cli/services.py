@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
+from draftwire.rpc import Endpoint, Service
 from draftwire.tracing import Tracing
-from draftwire_cli import flags
+from draftwire_cli import flags, security
 from draftwire_cli.lifecycle import run_service
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.options import GatewayOptions
@@ -16,6 +17,7 @@ from draftwire_gateway.options import GatewayOptions
 http_port_flag = flags.flag(
     "--port", "Port for HTTP; 0 takes any. Default: 8000, or any if that is busy.", type=flags.PORT
 )
+service_flags = flags.together(flags.drain_flag, security.mtls_flags)
 
 
 @click.command()
@@ -24,18 +26,21 @@ http_port_flag = flags.flag(
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50052)
 @flags.engine_flags
 @flags.target_flags
+@flags.watchdog_flag
+@service_flags
 def target(host: str, port: int, **values: Any) -> None:
     """Run a target service for MODEL, a hub id or a folder."""
+    endpoint = Endpoint(host, port, security.mutual_tls(values))
 
-    def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
+    def serving(tracing: Tracing) -> AbstractAsyncContextManager[Service]:
         from draftwire_target import service
         from draftwire_target.loading import TargetOptions
 
         values["engine"] = flags.options_from(EngineOptions, values)
         options = flags.options_from(TargetOptions, values)
-        return service.serving(options, host, port, tracing)
+        return service.serving(options, endpoint, tracing, values["watchdog_timeout"])
 
-    run_service("target", serving)
+    run_service("target", serving, values["drain_timeout"])
 
 
 @click.command()
@@ -45,6 +50,8 @@ def target(host: str, port: int, **values: Any) -> None:
 @flags.flag("--target-model", "For a head, which is checked against it and borrows its tensors.")
 @flags.share_flag
 @flags.engine_flags
+@flags.watchdog_flag
+@service_flags
 def draft(
     drafter: str,
     host: str,
@@ -57,8 +64,9 @@ def draft(
     if drafter == flags.NO_DRAFT:
         raise click.UsageError("to decode plainly, start the gateway without --draft-address")
     flags.check_sharing(drafter, share_recycled_tokens)
+    endpoint = Endpoint(host, port, security.mutual_tls(values))
 
-    def serving(tracing: Tracing) -> AbstractAsyncContextManager[str]:
+    def serving(tracing: Tracing) -> AbstractAsyncContextManager[Service]:
         from draftwire_draft import drafters, service
 
         options = flags.options_from(EngineOptions, values)
@@ -69,31 +77,45 @@ def draft(
             target_model=target_model,
             share_recycled_tokens=share_recycled_tokens,
         )
-        return service.serving(load, host, port, tracing)
+        return service.serving(load, endpoint, tracing, values["watchdog_timeout"])
 
-    run_service("draft", serving)
+    run_service("draft", serving, values["drain_timeout"])
 
 
 @click.command()
-@flags.flag("--target-address", "The target service's HOST:PORT.", required=True)
-@flags.flag("--draft-address", "The draft service's HOST:PORT. Without one, decoding is plain.")
+@flags.flag(
+    "--target-address",
+    "A target, or a name that resolves to several. Repeat for more.",
+    to="target_addresses",
+    required=True,
+    **flags.ADDRESSES,
+)
+@flags.flag(
+    "--draft-address",
+    "Likewise. Without one, decoding is plain.",
+    to="draft_addresses",
+    **flags.ADDRESSES,
+)
 @flags.host_flag
 @http_port_flag
 @flags.grpc_port_flag
 @flags.gateway_flags
 @flags.flag(
     "--target-timeout",
-    "Seconds that requests wait for a lost target.",
+    "Seconds that requests wait when no target is left.",
     type=flags.Number(0, 3600),
     default=GatewayOptions.target_timeout,
 )
+@security.front_flags
+@service_flags
 def gateway(host: str, port: int | None, grpc_port: int, **values: Any) -> None:
-    """Run a gateway in front of a target and a drafter."""
+    """Run a gateway in front of targets and drafters."""
+    endpoint = Endpoint(host, grpc_port, security.front_tls(values))
+    values["worker_tls"] = security.mutual_tls(values)
 
-    def serving(tracing: Tracing) -> AbstractAsyncContextManager[tuple[str, str]]:
+    def serving(tracing: Tracing) -> AbstractAsyncContextManager[Service]:
         from draftwire_gateway import service
 
-        options = flags.options_from(GatewayOptions, values)
-        return service.serving(options, host, grpc_port, port, tracing)
+        return service.serving(flags.options_from(GatewayOptions, values), endpoint, port, tracing)
 
-    run_service("gateway", serving)
+    run_service("gateway", serving, values["drain_timeout"])

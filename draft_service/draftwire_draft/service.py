@@ -3,30 +3,36 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
-from draftwire.rpc import Context, Server
+from draftwire.rpc import Context, Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import draft_pb2, draft_pb2_grpc
+from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
 from draftwire.worker import WorkerHost
 from draftwire_draft.drafters.interface import Drafter
 from draftwire_draft.worker import DraftWorker
 
 
 class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
-    def __init__(self, load: Callable[[], Drafter], tracing: Tracing) -> None:
-        self.host = WorkerHost(lambda: DraftWorker(load()), tracing, "draft.propose")
+    def __init__(self, load: Callable[[], Drafter], tracing: Tracing, watchdog: Watchdog) -> None:
+        self.host = WorkerHost(lambda: DraftWorker(load()), tracing, "draft.propose", watchdog)
 
     async def Info(self, request: object, context: object) -> draft_pb2.DraftServiceInfoResponse:
-        return (await self.host.worker()).describe()
+        info = (await self.host.worker()).describe()
+        info.status.CopyFrom(self.host.status())
+        return info
 
     async def Propose(self, requests: AsyncIterator[object], context: Context) -> None:
         await self.host.answer(requests, context.write)
 
 
 def serving(
-    load: Callable[[], Drafter], host: str, port: int, tracing: Tracing
-) -> AbstractAsyncContextManager[str]:
-    """Serves during the block, which gets the address once `load` is done."""
-    servicer = DraftServicer(load, tracing)
+    load: Callable[[], Drafter],
+    endpoint: Endpoint,
+    tracing: Tracing,
+    watchdog_timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> AbstractAsyncContextManager[Service]:
+    """Serves during the block, which is entered once `load` is done."""
+    servicer = DraftServicer(load, tracing, Watchdog(watchdog_timeout))
     service = draft_pb2.DESCRIPTOR.services_by_name["DraftService"]
     server = Server(service, servicer, draft_pb2_grpc.add_DraftServiceServicer_to_server)
-    return servicer.host.serving(server, host, port)
+    return servicer.host.serving(server, endpoint)

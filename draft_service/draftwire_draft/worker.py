@@ -1,7 +1,8 @@
-"""Checks the items that a gateway sends and hands them to the drafter, all at once."""
+"""Checks the items that gateways send and hands them to the drafter, all at once."""
 
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from draftwire.errors import DeviceLost
 from draftwire.ledger import Ledger, Refusal, SequenceKey
@@ -12,6 +13,12 @@ from draftwire_draft.jobs import read_job
 logger = logging.getLogger(__name__)
 
 
+class _Admitted(NamedTuple):
+    job: DraftJob
+    outcome: common_pb2.ItemOutcome  # To be filled in, as is the response with its trees.
+    response: draft_pb2.ProposeResponse
+
+
 class DraftWorker:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
@@ -20,17 +27,37 @@ class DraftWorker:
         self._info = drafter.describe()  # Here, on the thread that has the device.
         self._info.max_model_len = drafter.max_model_len or 0
         self._info.drafts_ahead = self._forecaster is not None
+        self._suspects: set[SequenceKey] = set()  # Of the latest step that failed.
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
         info = draft_pb2.DraftServiceInfoResponse(load=self._load())
         info.MergeFrom(self._info)
         return info
 
-    def run(self, stream: int, request: draft_pb2.ProposeRequest) -> draft_pb2.ProposeResponse:
+    def fit_one_step(self, requests: Sequence[draft_pb2.ProposeRequest]) -> bool:
+        """Trees that a round waits for do not wait for those that are drafted ahead."""
+        return len({each.items[0].HasField("ahead") for each in requests}) == 1
+
+    def run(
+        self, batches: Sequence[tuple[int, draft_pb2.ProposeRequest]]
+    ) -> list[draft_pb2.ProposeResponse]:
+        admitted: list[_Admitted] = []
+        responses = [self._take(stream, request, admitted) for stream, request in batches]
+        suspects = [each for each in admitted if each.job.update.key in self._suspects]
+        others = [each for each in admitted if each.job.update.key not in self._suspects]
+        for step in filter(None, [others, *([each] for each in suspects)]):
+            self._propose(step)
+        for response in responses:
+            response.load.CopyFrom(self._load())
+        return responses
+
+    def _take(
+        self, stream: int, request: draft_pb2.ProposeRequest, admitted: list[_Admitted]
+    ) -> draft_pb2.ProposeResponse:
+        """Answers all but the items that can run, which it adds to `admitted`."""
         lookups = self.ledger.look_up(stream, request.lookups, self._drafter.restore)
         response = draft_pb2.ProposeResponse(lookups=lookups)
         price = Price(request.tokens_per_second, request.least_chance, request.spare_seconds)
-        admitted: list[tuple[DraftJob, common_pb2.ItemOutcome]] = []
         seen: set[SequenceKey] = set()
         for item in request.items:
             key, outcome = SequenceKey(stream, item.update.sequence_id), response.outcomes.add()
@@ -40,10 +67,7 @@ class DraftWorker:
             except Refusal as refusal:
                 outcome.CopyFrom(self.ledger.refuse(key, refusal))
             else:
-                admitted.append((job, outcome))
-        if admitted:
-            self._propose(admitted, response)
-        response.load.CopyFrom(self._load())
+                admitted.append(_Admitted(job, outcome, response))
         return response
 
     def _load(self) -> common_pb2.WorkerLoad:
@@ -57,23 +81,23 @@ class DraftWorker:
         if not self._drafter.reserve(job):
             raise Refusal.no_room()
 
-    def _propose(
-        self,
-        admitted: list[tuple[DraftJob, common_pb2.ItemOutcome]],
-        response: draft_pb2.ProposeResponse,
-    ) -> None:
+    def _propose(self, admitted: Sequence[_Admitted]) -> None:
         try:
-            proposed = self._trees([job for job, _ in admitted])
+            proposed = self._trees([each.job for each in admitted])
         except DeviceLost:
             raise
         except Exception as error:
             logger.exception("a draft step failed")
-            for job, outcome in admitted:
+            # Their state may be half written, so they start again, and then each runs alone.
+            if len(admitted) > 1:
+                self._suspects = {each.job.update.key for each in admitted}
+            for job, outcome, _ in admitted:
                 outcome.CopyFrom(self.ledger.refuse(job.update.key, Refusal.failed(error)))
             return
 
-        for (job, outcome), trees in zip(admitted, proposed, strict=True):
+        for (job, outcome, response), trees in zip(admitted, proposed, strict=True):
             key, length = job.update.key, job.update.end
+            self._suspects.discard(key)
             outcome.CopyFrom(self.ledger.advance(key, length))
             for assumed, tree in trees.items():
                 if tree or assumed:

@@ -140,6 +140,18 @@ class WorkerLoad(_message.Message):
     page_tokens: int
     def __init__(self, sequences: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., total_kv_tokens: _Optional[int] = ..., cached_kv_tokens: _Optional[int] = ..., page_tokens: _Optional[int] = ...) -> None: ...
 
+class WorkerStatus(_message.Message):
+    __slots__ = ("worker_id", "streams", "draining", "overdue_seconds")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    OVERDUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    streams: int
+    draining: bool
+    overdue_seconds: float
+    def __init__(self, worker_id: _Optional[str] = ..., streams: _Optional[int] = ..., draining: bool = ..., overdue_seconds: _Optional[float] = ...) -> None: ...
+
 class GraphShape(_message.Message):
     __slots__ = ("rows", "sequences", "captured")
     ROWS_FIELD_NUMBER: _ClassVar[int]

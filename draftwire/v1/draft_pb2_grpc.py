@@ -59,7 +59,8 @@ class DraftServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Propose(self, request_iterator, context):
-        """One long-lived stream per gateway. Each request gets one response, in order.
+        """A long-lived stream. Each request gets one response, in order. Requests of several streams
+        may share a step.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

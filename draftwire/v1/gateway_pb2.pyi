@@ -31,7 +31,7 @@ class GatewayServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GatewayServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "numerics_id", "exact", "max_model_len", "has_chat_template", "drafter", "kernels", "running_requests", "waiting_requests", "simulated_acceptance")
+    __slots__ = ("model", "numerics_id", "exact", "max_model_len", "has_chat_template", "drafter", "kernels", "running_requests", "waiting_requests", "simulated_acceptance", "targets", "drafters")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,8 @@ class GatewayServiceInfoResponse(_message.Message):
     RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     WAITING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     SIMULATED_ACCEPTANCE_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTERS_FIELD_NUMBER: _ClassVar[int]
     model: str
     numerics_id: str
     exact: bool
@@ -52,10 +54,12 @@ class GatewayServiceInfoResponse(_message.Message):
     running_requests: int
     waiting_requests: int
     simulated_acceptance: float
-    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., max_model_len: _Optional[int] = ..., has_chat_template: bool = ..., drafter: _Optional[str] = ..., kernels: _Optional[str] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., simulated_acceptance: _Optional[float] = ...) -> None: ...
+    targets: int
+    drafters: int
+    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., max_model_len: _Optional[int] = ..., has_chat_template: bool = ..., drafter: _Optional[str] = ..., kernels: _Optional[str] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., simulated_acceptance: _Optional[float] = ..., targets: _Optional[int] = ..., drafters: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "token_ids", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "stop_token_ids", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "n", "ignore_eos", "min_tokens", "logprobs", "echo", "json_object", "json_schema", "regex", "num_speculative_tokens")
+    __slots__ = ("text", "token_ids", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "stop_token_ids", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "n", "ignore_eos", "min_tokens", "logprobs", "echo", "json_object", "json_schema", "regex", "num_speculative_tokens", "resume")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +91,7 @@ class GenerateRequest(_message.Message):
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     NUM_SPECULATIVE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: TokenIds
     chat: Chat
@@ -111,7 +116,18 @@ class GenerateRequest(_message.Message):
     json_schema: str
     regex: str
     num_speculative_tokens: int
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., n: _Optional[int] = ..., ignore_eos: bool = ..., min_tokens: _Optional[int] = ..., logprobs: _Optional[int] = ..., echo: bool = ..., json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., num_speculative_tokens: _Optional[int] = ...) -> None: ...
+    resume: Resume
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., n: _Optional[int] = ..., ignore_eos: bool = ..., min_tokens: _Optional[int] = ..., logprobs: _Optional[int] = ..., echo: bool = ..., json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., num_speculative_tokens: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("numerics_id", "prompt_token_ids", "answers")
+    NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    numerics_id: str
+    prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    answers: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    def __init__(self, numerics_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ...) -> None: ...
 
 class ConverseRequest(_message.Message):
     __slots__ = ("turn",)

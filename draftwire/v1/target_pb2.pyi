@@ -11,7 +11,7 @@ class TargetServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TargetServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape")
+    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape", "status")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class TargetServiceInfoResponse(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
     model: str
     numerics_id: str
     exact: bool
@@ -44,7 +45,8 @@ class TargetServiceInfoResponse(_message.Message):
     protocol_version: int
     processors: _containers.RepeatedScalarFieldContainer[str]
     shape: _common_pb2.ModelShape
-    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ...) -> None: ...
+    status: _common_pb2.WorkerStatus
+    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ...) -> None: ...
 
 class Graphs(_message.Message):
     __slots__ = ("verify", "plain")
@@ -88,20 +90,22 @@ class TextConfig(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.SamplingOptions, _Mapping]] = ..., max_new_tokens: _Optional[int] = ...) -> None: ...
 
 class VerifyRequest(_message.Message):
-    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "features", "recalls")
+    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "features", "recalls", "alone")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     RECALLS_FIELD_NUMBER: _ClassVar[int]
+    ALONE_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     items: _containers.RepeatedCompositeFieldContainer[VerifyItem]
     released_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.PrefixLookup]
     features: _common_pb2.FeatureSpec
     recalls: _containers.RepeatedCompositeFieldContainer[Recall]
-    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[VerifyItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., recalls: _Optional[_Iterable[_Union[Recall, _Mapping]]] = ...) -> None: ...
+    alone: bool
+    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[VerifyItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., recalls: _Optional[_Iterable[_Union[Recall, _Mapping]]] = ..., alone: bool = ...) -> None: ...
 
 class Recall(_message.Message):
     __slots__ = ("sequence_id", "start", "end")
@@ -132,7 +136,7 @@ class VerifyItem(_message.Message):
     def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ..., features: bool = ...) -> None: ...
 
 class VerifyResponse(_message.Message):
-    __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups", "recalled")
+    __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups", "recalled", "begun")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +145,7 @@ class VerifyResponse(_message.Message):
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
     RECALLED_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     results: _containers.RepeatedCompositeFieldContainer[VerifyResult]
     timings: _common_pb2.StepTimings
@@ -149,7 +154,8 @@ class VerifyResponse(_message.Message):
     graphs: Graphs
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.ItemOutcome]
     recalled: _containers.RepeatedCompositeFieldContainer[_common_pb2.Features]
-    def __init__(self, batch_id: _Optional[int] = ..., results: _Optional[_Iterable[_Union[VerifyResult, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., rows: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., recalled: _Optional[_Iterable[_Union[_common_pb2.Features, _Mapping]]] = ...) -> None: ...
+    begun: bool
+    def __init__(self, batch_id: _Optional[int] = ..., results: _Optional[_Iterable[_Union[VerifyResult, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., rows: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., recalled: _Optional[_Iterable[_Union[_common_pb2.Features, _Mapping]]] = ..., begun: bool = ...) -> None: ...
 
 class VerifyResult(_message.Message):
     __slots__ = ("outcome", "token_ids", "path", "verified_nodes", "top_logits", "can_run_cuda_graph", "logprobs", "features")

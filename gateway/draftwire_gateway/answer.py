@@ -6,6 +6,7 @@ Going token by token makes the answer independent of how the tokens were grouped
 from collections.abc import Sequence
 
 from draftwire.v1 import gateway_pb2, target_pb2
+from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.logprobs import describe_position
 from draftwire_gateway.requests import Request
 from draftwire_gateway.stops import StopScanner
@@ -21,12 +22,16 @@ class Answer:
         self._stops = StopScanner(request.stop_strings)
         self._tools = None
         if request.reads_tool_calls:
-            self._tools = ToolCallReader(single=request.single_tool_call)
+            origin = hash((request.sampling.seed, choice, request.prompt))
+            self._tools = ToolCallReader(single=request.single_tool_call, origin=origin)
         self._decoded_length = 0
         self._text_length = 0  # Less, by what is held back or was a tool call.
         self.choice = choice
         self.length = 0
         self.finish_reason = None if request.max_tokens else gateway_pb2.FINISH_REASON_LENGTH
+        self.replayed = gateway_pb2.Chunk()  # What a client that resumes has already.
+        if received := request.resumed_answers[choice : choice + 1]:
+            self._replay(received[0])
 
     def commit(
         self, token_ids: Sequence[int], logprobs: Sequence[target_pb2.RawLogprobs] = ()
@@ -50,6 +55,14 @@ class Answer:
         if self._tools:
             chunk.tool_calls.extend(self._tools.take_pieces())
         return response
+
+    def _replay(self, token_ids: Sequence[int]) -> None:
+        if not self.finish_reason:
+            self.replayed = self.commit(token_ids).chunk
+        if self.length < len(token_ids):
+            raise InvalidRequest(
+                f"resume has {len(token_ids)} tokens of an answer that ends after {self.length}"
+            )
 
     def _add(self, token: int) -> str:
         self.length += 1

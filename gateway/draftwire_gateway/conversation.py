@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 from opentelemetry.trace import Span
 
+from draftwire.choice import Choice
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.gateway import Gateway
@@ -37,21 +38,17 @@ class Conversation:
             turn.chat.messages.extend(self._messages)
 
         earlier = previous.tokens if previous and not is_chat else ()
-        reply, pieces = gateway_pb2.ChatMessage(role="assistant"), []
+        chunks = []
         events = self._gateway.generate(turn, span, earlier=earlier, on_start=self._hold)
         try:
             async with aclosing(events):
                 async for event in events:
-                    pieces.append(event.chunk.text)
-                    _gather_calls(reply, event.chunk)
+                    chunks.append(event.chunk)
                     yield event
         finally:
             self._release(previous)
-        if is_chat:
-            whole = [call for call in reply.tool_calls if _is_whole(call)]
-            self._messages.append(
-                gateway_pb2.ChatMessage(role="assistant", content="".join(pieces), tool_calls=whole)
-            )
+        if is_chat and self._latest:
+            self._messages.append(_reply([self._latest.answer.replayed, *chunks]))
         timeout = self._gateway.options.conversation_timeout
         self._timer = asyncio.get_running_loop().call_later(timeout, self.close)
 
@@ -67,7 +64,7 @@ class Conversation:
 
     def _release(self, generation: Generation | None) -> None:
         if generation:
-            self._gateway.rounds.unpark(generation)
+            self._gateway.fleet.router.unpark(generation)
 
     def _cancel_timer(self) -> None:
         if self._timer:
@@ -83,9 +80,9 @@ def _is_whole(call: gateway_pb2.ToolCall) -> bool:
     return True
 
 
-def _gather_calls(reply: gateway_pb2.ChatMessage, chunk: gateway_pb2.Chunk) -> None:
-    for piece in chunk.tool_calls:
-        if piece.name:
-            reply.tool_calls.append(piece)
-        else:
-            reply.tool_calls[piece.index].arguments += piece.arguments
+def _reply(chunks: list[gateway_pb2.Chunk]) -> gateway_pb2.ChatMessage:
+    choice = Choice()
+    for chunk in chunks:
+        choice._add(chunk)
+    calls = filter(_is_whole, choice.tool_calls)
+    return gateway_pb2.ChatMessage(role="assistant", content=choice.text, tool_calls=calls)

@@ -1,23 +1,26 @@
 """The gateway's side of the draft service. Nothing that comes from it is trusted."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
 
 from draftwire.tree import TokenTree
-from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc
+from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.features import HeldFeatures
+from draftwire_gateway.fleet.replica import Drafter
 from draftwire_gateway.generation import Generation
-from draftwire_gateway.link import WorkerLink
 from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.pairing import check_pairing
 from draftwire_gateway.scheduler import Turn, fall_back
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
 from draftwire_gateway.target_link import TargetLink
+
+logger = logging.getLogger(__name__)
 
 ProposeHop = Hop[draft_pb2.ProposeResponse]
 # For each outcome's tokens, what reads its tree or raises ValueError. One at most is ever read.
@@ -32,17 +35,15 @@ _FALLBACK_BY_STATUS = {
 }
 
 
-class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
-    role = "drafter"
+class DraftLink:
+    """A lane's stream to one drafter at a time, or to none."""
 
-    def __init__(self, address: str, target: TargetLink, options: GatewayOptions) -> None:
-        super().__init__(address)
-        self._stub = draft_pb2_grpc.DraftServiceStub(self._channel)
-        assert target.model
-        self._target, self._limits = target, target.model.info
+    def __init__(self, target: TargetLink, options: GatewayOptions) -> None:
+        self.replica: Drafter | None = None
+        self._stream: BatchStream[draft_pb2.ProposeResponse] | None = None
+        self._target, self._limits = target, target.limits
         self._timeout = options.draft_timeout
         self._by_rejection = options.accept == "rejection"
-        self.load = common_pb2.WorkerLoad()
         self.info = draft_pb2.DraftServiceInfoResponse()
         self.features = HeldFeatures()
         # What the drafter will hold once it has read all that was sent. It says so if it doesn't.
@@ -53,15 +54,26 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         self._rest_until = 0.0
         self._wire_seconds = 0.0  # There and back.
 
-    async def _connect(self) -> BatchStream[draft_pb2.ProposeResponse]:
-        info = await self._stub.Info(draft_pb2.DraftServiceInfoRequest(), wait_for_ready=True)
-        self.features = HeldFeatures(check_pairing(self._limits, info))
-        self._target.features = info.features if self.features.are_wanted else None
-        self.info, self.load = info, info.load
+    def connect(self, replica: Drafter) -> None:
+        assert replica.info
+        self.replica, self.info = replica, replica.info
+        self.features = HeldFeatures(check_pairing(self._limits, self.info))
+        self._target.features = self.info.features if self.features.are_wanted else None
         self._held.clear()
         self._verified.clear()
         self._rest_seconds = self._rest_until = 0.0
-        return BatchStream(self._stub.Propose)
+        self._stream = BatchStream(replica.stub.Propose)
+        self._stream.on_close = partial(_note_loss, replica, self._stream)
+        replica.info.status.streams += 1  # For the next lane's choice, until it says so itself.
+
+    def disconnect(self) -> None:
+        if self._stream:
+            self._stream.on_close = lambda: None
+            self._stream.close("the gateway has left it")
+
+    @property
+    def stream(self) -> BatchStream[draft_pb2.ProposeResponse] | None:
+        return self._stream if self._stream and self._stream.is_open else None
 
     @property
     def is_available(self) -> bool:
@@ -103,7 +115,8 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         if obstacle := self._obstacle():
             fall_back(turns, obstacle)
             return []
-        turns = self._within_context(turns)
+        fall_back([turn for turn in turns if turn.generation.breaks_drafters], Fallback.DRAFT_ERROR)
+        turns = self._within_context([t for t in turns if not t.generation.breaks_drafters])
         new = [turn.generation for turn in turns if not self.knows(turn)]
         if not new:
             return turns
@@ -245,7 +258,11 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
     ) -> ProposeHop | None:
         if not request.items:
             return None
+        stream = self.stream
         hop = trace.propose_hop = await self._ask(request, turns)
+        if stream and stream.has_crashed:
+            for turn in turns:
+                turn.generation.draft_failures += 1
         if hop.response:
             self._rest_seconds = 0.0
             *_, wire_seconds = hop.seconds_by_part()
@@ -253,13 +270,18 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
                 self._wire_seconds += _SMOOTHING * (wire_seconds - self._wire_seconds)
             asked = {turn.generation.sequence_id: turn for turn in turns}
             for outcome in hop.response.outcomes:
-                turn = asked.get(outcome.sequence_id)
-                if turn and outcome.status != common_pb2.ITEM_STATUS_OK:
-                    self._held[outcome.sequence_id] = min(outcome.held, turn.end)
-                    fall_back([turn], _FALLBACK_BY_STATUS.get(outcome.status, Fallback.DRAFT_ERROR))
-                elif turn:
-                    self.features.note_read(outcome.sequence_id, outcome.held)
+                if outcome.sequence_id in asked:
+                    self._note_outcome(asked[outcome.sequence_id], outcome)
         return hop
+
+    def _note_outcome(self, turn: Turn, outcome: common_pb2.ItemOutcome) -> None:
+        if outcome.status == common_pb2.ITEM_STATUS_OK:
+            turn.generation.draft_failures = 0
+            self.features.note_read(outcome.sequence_id, outcome.held)
+        else:
+            turn.generation.draft_failures += outcome.status == common_pb2.ITEM_STATUS_FAILED
+            self._held[outcome.sequence_id] = min(outcome.held, turn.end)
+            fall_back([turn], _FALLBACK_BY_STATUS.get(outcome.status, Fallback.DRAFT_ERROR))
 
     async def _ask(self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn]) -> ProposeHop:
         """The drafter gets as long as the target would take for the same rows, plus the timeout."""
@@ -283,12 +305,8 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
         self, stream: BatchStream[draft_pb2.ProposeResponse], request: draft_pb2.ProposeRequest
     ) -> asyncio.Future[ProposeHop]:
         reply = stream.send(request)
-        reply.add_done_callback(self._note_load)
+        reply.add_done_callback(partial(_note_load, self.replica))
         return reply
-
-    def _note_load(self, reply: asyncio.Future[ProposeHop]) -> None:
-        response = reply.result().response
-        self.load = response.load if response else common_pb2.WorkerLoad()
 
     def _proposals(
         self, turns: Sequence[Turn], hop: ProposeHop | None
@@ -303,3 +321,13 @@ class DraftLink(WorkerLink[draft_pb2.ProposeResponse]):
             proposal.tree.ClearField("draws")  # They would change the text.
         tree = TokenTree.from_proto(proposal.tree).prefix(turn.node_budget)
         return tree.within_vocabulary(self._limits.vocab_size)
+
+
+def _note_load(replica: Drafter | None, reply: asyncio.Future[ProposeHop]) -> None:
+    if replica and (response := reply.result().response):
+        replica.load = response.load
+
+
+def _note_loss(replica: Drafter, stream: BatchStream[draft_pb2.ProposeResponse]) -> None:
+    logger.warning("lost the drafter at %s: %r", replica.address, stream.cause)
+    replica.info = None  # Until it has answered again, as itself.

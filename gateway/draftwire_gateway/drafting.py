@@ -38,19 +38,18 @@ class Drafting:
     def __init__(
         self,
         options: GatewayOptions,
-        limits: target_pb2.TargetServiceInfoResponse,
         target: TargetLink,
         link: DraftLink,
         tracing: Tracing,
         metrics: Metrics,
     ) -> None:
-        self._policy = policy_for(limits, options.num_speculative_tokens)
+        self._policy = policy_for(target.limits, options.num_speculative_tokens)
         self._timings = self._policy.timings
         self._overlap = Overlap(self._timings)
         self._rest = Rest()
         self._collecting = link.features
         self._may_overlap = options.overlap
-        self._limits, self._target, self._link = limits, target, link
+        self._limits, self._target, self._link = target.limits, target, link
         self._tracing, self._metrics = tracing, metrics
         self._catching_up = CatchingUp(target, link, self._timings, tracing, metrics)
         self._fallback_log = FallbackLog()
@@ -111,8 +110,7 @@ class Drafting:
 
     def after_verify(self, turns: Sequence[Turn], hop: Hop[target_pb2.VerifyResponse]) -> None:
         """The target's tokens are committed by now."""
-        if not hop.response:
-            return
+        assert hop.response
         if hop.response.rows:
             self._timings.note_verify(hop.response.rows, hop.seconds)
         hits = 0

@@ -1,23 +1,28 @@
-"""What both fronts do before the request path: wait for a gateway, and open a request's span."""
+"""What both fronts do before the request path: check the key, find the gateway, open a span."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+import hmac
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from opentelemetry import propagate
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from draftwire.tracing import Tracing
-from draftwire_gateway.errors import RequestError, Unavailable
+from draftwire_gateway.errors import RequestError, Unauthenticated, Unavailable
 from draftwire_gateway.gateway import Gateway
 
 
 class Entrance:
     """The fronts listen before the target has answered, and so before there is a gateway."""
 
-    def __init__(self, tracing: Tracing) -> None:
+    def __init__(self, tracing: Tracing, api_keys: Sequence[str]) -> None:
+        self._api_keys = [key.encode() for key in api_keys]
         self._tracer = tracing.tracer
         self._gateway: Gateway | None = None
+        self._requests = 0
+        self._request_ended = asyncio.Event()
+        self.is_draining = False
 
     def open(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -28,10 +33,24 @@ class Entrance:
             raise Unavailable("the gateway is waiting for its target")
         return self._gateway
 
+    def check_key(self, headers: Mapping[str, str | bytes]) -> None:
+        if self._api_keys:
+            scheme, _, key = str(headers.get("authorization", "")).partition(" ")
+            if scheme.lower() != "bearer":
+                raise Unauthenticated("send the API key as `authorization: Bearer KEY`")
+            if not any(hmac.compare_digest(key.strip().encode(), own) for own in self._api_keys):
+                raise Unauthenticated("the API key is wrong")
+
+    async def emptied(self) -> None:
+        while self._requests:
+            self._request_ended.clear()
+            await self._request_ended.wait()
+
     @contextmanager
     def span(self, headers: Mapping[str, str | bytes]) -> Iterator[Span]:
         """One request's span, in the caller's trace if the headers name one."""
         span = self._tracer.start_span("generate", propagate.extract(headers), SpanKind.SERVER)
+        self._requests += 1
         try:
             yield span
         except RequestError as error:
@@ -43,3 +62,5 @@ class Entrance:
             raise
         finally:
             span.end()
+            self._requests -= 1
+            self._request_ended.set()

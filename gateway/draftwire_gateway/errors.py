@@ -26,6 +26,16 @@ class InvalidRequest(RequestError):
     http_status = 400
 
 
+class Unauthenticated(RequestError):
+    grpc_status = StatusCode.UNAUTHENTICATED
+    http_status = 401
+
+
+class OtherNumerics(RequestError):
+    grpc_status = StatusCode.FAILED_PRECONDITION
+    http_status = 409
+
+
 class UnknownModel(RequestError):
     grpc_status = StatusCode.NOT_FOUND
     http_status = 404
@@ -49,6 +59,10 @@ class Overloaded(RequestError):
 class Unavailable(RequestError):
     grpc_status = StatusCode.UNAVAILABLE
     http_status = 503
+
+
+class NoTarget(Unavailable):
+    """The request has had its wait, so a client should not try this gateway again for it."""
 
 
 class TargetFailure(RequestError):

@@ -10,7 +10,7 @@ from draftwire.v1 import common_pb2, gateway_pb2, target_pb2
 from draftwire_gateway.answer import Answer
 from draftwire_gateway.constraint import Constraint, MaskedTree
 from draftwire_gateway.courier import Courier, Events, Outlet
-from draftwire_gateway.errors import RequestError
+from draftwire_gateway.errors import RequestError, TargetFailure
 from draftwire_gateway.requests import Request
 from draftwire_gateway.tally import Tally
 
@@ -40,17 +40,19 @@ class Generation:
         self.masking: asyncio.Future[MaskedTree] | None = None
         self.tally = tally
         self.span = span
-        self.tokens = list(request.prompt)
+        self.tokens = [*request.prompt, *answer.replayed.token_ids]
         self.target_held = 0
         self.is_placed = False  # Whether the target has looked for it in its prefix cache.
         self.follows_sibling = answer.choice > 0  # Which may hold the prompt's pages already.
         self.keeps_kv = False  # Once finished, for a conversation's next turn.
         self.continues: int | None = None  # The sequence of a conversation's last turn.
         self.done = False
+        self.suspected_rows = range(0)  # They were in a pass when its target crashed.
+        self.draft_failures = 0  # In a row.
         self.prompt_logprobs: list[target_pb2.RawLogprobs] = []
         is_scored = request.echo and request.logprobs is not None and answer.choice == 0
         self._prompt_scores_wanted = len(request.prompt) - 1 if is_scored else 0
-        self._answer = answer
+        self.answer = answer
         self._courier, self._outlet = courier, Outlet(events, answer.choice)
         sampling = replace(request.sampling, seed=_seed_of(request.sampling.seed, answer.choice))
         self._adjusted_sampling = sampling.to_proto()
@@ -59,11 +61,11 @@ class Generation:
 
     @property
     def emitted(self) -> int:
-        return self._answer.length
+        return self.answer.length
 
     @property
     def tokens_left(self) -> int:
-        return self.request.max_tokens - self._answer.length
+        return self.request.max_tokens - self.answer.length
 
     @property
     def is_scoring_prompt(self) -> bool:
@@ -72,6 +74,11 @@ class Generation:
     @property
     def awaits_masks(self) -> bool:
         return self.masking is not None and not self.masking.done()
+
+    @property
+    def breaks_drafters(self) -> bool:
+        """The first failure may have been another request's doing."""
+        return self.draft_failures >= 2
 
     def lookup(self) -> common_pb2.PrefixLookup:
         """Leaves out the tokens whose rows have to run for their logits."""
@@ -84,6 +91,13 @@ class Generation:
 
     def evict(self) -> None:
         self.target_held, self.is_placed, self.follows_sibling = 0, False, False
+
+    def suspect(self, rows: range, *, is_certain: bool) -> None:
+        """The rows are tried alone on the next target. It is certain if they crash that one too."""
+        if is_certain:
+            self.fail(TargetFailure("the request crashed two targets, so it is not tried again"))
+        elif not self.suspected_rows:
+            self.suspected_rows = rows
 
     def write_update(self, update: common_pb2.SequenceUpdate, held: int, end: int) -> None:
         adjustment = self.request.sampling.adjustment
@@ -98,7 +112,7 @@ class Generation:
         if scored := len(logprobs) and len(logprobs) - len(token_ids):
             self.prompt_logprobs[start : start + scored] = logprobs[:scored]
         if token_ids:
-            response = self._answer.commit(token_ids, logprobs[scored:])
+            response = self.answer.commit(token_ids, logprobs[scored:])
             chunk = response.chunk
             self.tokens += chunk.token_ids
             is_first = self.emitted == len(token_ids)
@@ -118,11 +132,11 @@ class Generation:
             self.tally.end("abort")
 
     def finish_if_over(self) -> None:
-        if (reason := self._answer.finish_reason) and not self.is_scoring_prompt:
+        if (reason := self.answer.finish_reason) and not self.is_scoring_prompt:
             self.done = True
             self.tally.end("length" if reason == gateway_pb2.FINISH_REASON_LENGTH else "stop")
             finish = gateway_pb2.Finish(
-                choice=self._answer.choice,
+                choice=self.answer.choice,
                 reason=reason,
                 usage=self.tally.usage(),
                 speculation=self.tally.counts,

@@ -16,6 +16,8 @@ _SECONDS = [step / 1e4 * 10**power for power in range(7) for step in _STEPS]
 _TOKENS = [step * 10**power for power in range(6) for step in _STEPS]
 _HOP_PARTS = ("queue", "compute", "wire")
 
+Loads = Callable[[], list[common_pb2.WorkerLoad]]  # One for each replica that is up.
+
 
 class Metrics:
     def __init__(self, model: str) -> None:
@@ -32,6 +34,7 @@ class Metrics:
         self.prefix_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
         self.prefix_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the cache.")
         self.preemptions = counter("vllm:num_preemptions", "Requests that gave up their KV.")
+        self.moved = counter("draftwire_moved_requests", "Unfinished when their target was lost.")
         self.recalled_tokens = counter(
             "draftwire_recalled_tokens", "Tokens that the target ran again, for their features."
         )
@@ -77,24 +80,27 @@ class Metrics:
             hop: [hops(hop, part) for part in _HOP_PARTS] for hop in ("propose", "verify")
         }
 
-        self._worker_up = self._family(Gauge, "draftwire_worker_up", "1 if connected.", "worker")
+        self._worker_up = self._family(Gauge, "draftwire_worker_up", "Replicas.", "worker")
         self._sequences = self._family(Gauge, "draftwire_worker_sequences", "Held.", "worker")
         self._kv_pages = self._family(Gauge, "draftwire_kv_pages", "By state.", "worker", "state")
 
     def watch(self, name: str, help: str, read: Callable[[], float]) -> None:
         self._series(Gauge, name, help).set_function(read)
 
-    def watch_worker(
-        self, worker: str, is_up: Callable[[], bool], load: Callable[[], common_pb2.WorkerLoad]
-    ) -> None:
-        self._worker_up(worker).set_function(is_up)
-        self._sequences(worker).set_function(lambda: load().sequences)
+    def watch_workers(self, worker: str, loads: Loads) -> None:
+        self._worker_up(worker).set_function(lambda: len(loads()))
+        self._sequences(worker).set_function(lambda: sum(each.sequences for each in loads()))
         for state in ("used", "cached", "free"):
-            self._kv_pages(worker, state).set_function(lambda s=state: _pages(load())[s])
+            self._kv_pages(worker, state).set_function(
+                lambda state=state: sum(_pages(each)[state] for each in loads())
+            )
 
-    def describe_cache(self, load: common_pb2.WorkerLoad) -> None:
+    def watch_targets(self, load: common_pb2.WorkerLoad, loads: Loads) -> None:
+        self.watch_workers("target", loads)
+        usage = "Share of the targets' KV that sequences hold, from 0 to 1."
+        self.watch("vllm:kv_cache_usage_perc", usage, lambda: _used_share(loads()))
         labels = ("block_size", "num_gpu_blocks")
-        info = self._family(Gauge, "vllm:cache_config_info", "The target's KV cache.", *labels)
+        info = self._family(Gauge, "vllm:cache_config_info", "A target's KV cache.", *labels)
         info(load.page_tokens, sum(_pages(load).values())).set(1)
 
     def count_draft(self, proposed: int, accepted: int) -> None:
@@ -129,6 +135,11 @@ class Metrics:
 
     def _series(self, kind: Any, name: str, help: str, **settings: Any) -> Any:
         return self._family(kind, name, help, **settings)()
+
+
+def _used_share(loads: Sequence[common_pb2.WorkerLoad]) -> float:
+    total = sum(each.total_kv_tokens for each in loads)
+    return 1 - sum(each.free_kv_tokens for each in loads) / total if total else 0
 
 
 def _pages(load: common_pb2.WorkerLoad) -> dict[str, int]:

@@ -1,19 +1,24 @@
 """A gateway's settings."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from draftwire.tls import Tls
 
 ACCEPT_RULES = ("shared-noise", "rejection")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatewayOptions:
-    target_address: str
-    draft_address: str | None = None
+    target_addresses: Sequence[str]  # Each is HOST:PORT, and its host may resolve to several.
+    draft_addresses: Sequence[str] = ()
+    worker_tls: Tls | None = None
+    api_keys: Sequence[str] = field(default=(), repr=False)
     num_speculative_tokens: int | None = None  # None lets the policy choose.
     overlap: bool = True  # Where the workers share no processor.
     accept: str = ACCEPT_RULES[0]
-    max_num_seqs: int = 64
+    max_num_seqs: int = 64  # On each target.
     max_waiting_requests: int = 1024
     draft_timeout: float = 0.5  # Seconds, on top of what the target would take for the same rows.
-    target_timeout: float = 30.0  # Seconds that requests wait for a lost target.
+    target_timeout: float = 30.0  # Seconds that requests wait when no target is left.
     conversation_timeout: float = 300.0  # Seconds that an idle conversation's KV is held.

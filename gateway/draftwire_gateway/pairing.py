@@ -1,4 +1,4 @@
-"""Checks that a drafter can draft for a target."""
+"""Checks that a worker can serve the gateway's model."""
 
 import math
 
@@ -6,7 +6,31 @@ from google.protobuf.text_format import MessageToString
 
 from draftwire.features import row_bytes
 from draftwire.v1 import draft_pb2, target_pb2
-from draftwire_gateway.link import Mismatch
+
+_PROTOCOL_VERSION = 1
+# Replicas must agree on these, or a request that moves would change its text.
+_IDENTITY = ("numerics_id", "tokenizer_fingerprint", "simulated_acceptance")
+
+
+class Mismatch(Exception):
+    """The worker that answered is not one that this gateway can use."""
+
+
+def check_protocol(target: target_pb2.TargetServiceInfoResponse) -> None:
+    if target.protocol_version < _PROTOCOL_VERSION:
+        raise Mismatch("it is of an older release than the gateway; upgrade it")
+
+
+def check_replica(
+    served: target_pb2.TargetServiceInfoResponse, replica: target_pb2.TargetServiceInfoResponse
+) -> None:
+    check_protocol(replica)
+    for name in _IDENTITY:
+        if (theirs := getattr(replica, name)) != (ours := getattr(served, name)):
+            raise Mismatch(
+                f"its {name} is {theirs!r} ({replica.model!r} on {replica.kernels!r}), and this "
+                f"gateway serves {ours!r} ({served.model!r} on {served.kernels!r})"
+            )
 
 
 def check_pairing(

@@ -9,7 +9,7 @@ from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.chat import may_call_tools
-from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.errors import InvalidRequest, OtherNumerics
 from draftwire_gateway.grammar import needs_grammar, write_grammar
 from draftwire_gateway.served_model import ServedModel
 
@@ -35,6 +35,7 @@ class Request:
     reads_tool_calls: bool = False
     single_tool_call: bool = False
     max_draft_nodes: int = MAX_DRAFT_NODES
+    resumed_answers: tuple[tuple[int, ...], ...] = ()  # By choice.
 
 
 def validate(
@@ -55,12 +56,8 @@ def validate(
         raise InvalidRequest("ignore_eos and min_tokens cannot go with structured output")
     if message.min_tokens and len(stop_token_ids) >= model.info.vocab_size:
         raise InvalidRequest("min_tokens needs at least one token that is not a stop token")
-    asks_more = adjustment.acts_at(0) or sampling.min_p or message.min_tokens or is_constrained
-    if not model.info.protocol_version and (asks_more or message.HasField("logprobs")):
-        raise InvalidRequest(
-            "the target is too old for min_p, min_tokens, penalties, logit_bias, logprobs and "
-            "structured output; upgrade it"
-        )
+    if message.HasField("resume"):
+        _check_resume(message, model)
 
     prompt = _prompt(message, model, earlier)
     room = model.info.max_model_len - len(prompt)
@@ -84,6 +81,7 @@ def validate(
         reads_tool_calls=may_call_tools(message.chat),
         single_tool_call=message.chat.single_tool_call,
         max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),
+        resumed_answers=tuple(tuple(each.ids) for each in message.resume.answers),
     )
 
 
@@ -102,6 +100,23 @@ def _check_counts(message: gateway_pb2.GenerateRequest) -> None:
         raise InvalidRequest(
             f"logprobs can list {MAX_TOP_LOGPROBS} top tokens, not {message.logprobs}"
         )
+
+
+def _check_resume(message: gateway_pb2.GenerateRequest, model: ServedModel) -> None:
+    resume, served = message.resume, model.info.numerics_id
+    if not (message.HasField("seed") and resume.numerics_id):
+        raise InvalidRequest("resume needs the seed and the numerics id that Start gave")
+    if resume.numerics_id != served:
+        raise OtherNumerics(
+            f"the stream began with numerics id {resume.numerics_id[:64]!r}, but this gateway "
+            f"serves {served!r}, so it cannot go on with the same text"
+        )
+    if len(resume.answers) > _given(message, "n", 1):
+        raise InvalidRequest(f"resume has {len(resume.answers)} answers, which is more than n")
+    if message.echo and any(each.ids for each in resume.answers):
+        raise InvalidRequest("echo comes before any token, so it cannot go with resumed tokens")
+    for answer in resume.answers:
+        _check_vocabulary("resumed token", answer.ids, model)
 
 
 def _sampling(
@@ -140,6 +155,8 @@ def _prompt(
 ) -> tuple[int, ...]:
     token_ids: Collection[int]
     match message.WhichOneof("prompt"):
+        case _ if message.resume.prompt_token_ids:
+            earlier, token_ids = (), message.resume.prompt_token_ids
         case "text":
             token_ids = model.codec.encode(message.text, add_special_tokens=not earlier)
         case "token_ids":

@@ -26,6 +26,7 @@ class Turn:
     start: int  # The target runs `generation.tokens[start:end]`.
     end: int
     yields_tokens: bool  # False for a prompt chunk that has more after it.
+    is_trial: bool = False  # Of rows that may have crashed a target. It has its pass to itself.
     node_budget: int = 0
     proposed: TokenTree = _NO_TREE  # Before the policy pruned it.
     tree: TokenTree = _NO_TREE
@@ -66,7 +67,7 @@ class Scheduler:
     """First come, first served. `running` and `parked` are ordered by age."""
 
     def __init__(self, max_running: int, max_rows: int) -> None:
-        self._max_running = min(max_running, max_rows)
+        self.max_running = min(max_running, max_rows)
         self._max_rows = max_rows
         self.running: list[Generation] = []
         self.waiting: deque[Generation] = deque()
@@ -75,10 +76,17 @@ class Scheduler:
     def __iter__(self) -> Iterator[Generation]:
         return chain(self.running, self.waiting)
 
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    @property
+    def has_place(self) -> bool:
+        return len(self) < self.max_running
+
     @property
     def is_short_of_kv(self) -> bool:
         """Whether a request waits though there is a place, which after `admit` means for KV."""
-        return bool(self.waiting) and len(self.running) < self._max_running
+        return bool(self.waiting) and len(self.running) < self.max_running
 
     def retire(self) -> list[Generation]:
         """Parks or drops the finished requests. Returns those whose KV is no longer wanted."""
@@ -123,7 +131,8 @@ class Scheduler:
         return unparked
 
     def plan(self, most_rows: int = sys.maxsize) -> list[Turn]:
-        # Every running request gets one row, and the oldest prompts share the rest.
+        # Every running request gets one row, and the oldest prompts share the rest. A trial is a
+        # round of its own.
         spare_rows = max(min(self._max_rows, most_rows) - len(self.running), 0)
         turns = []
         for generation in self.running:
@@ -134,6 +143,12 @@ class Scheduler:
             if generation.is_scoring_prompt:
                 # The last token's row is only for generating.
                 end = min(end, start + _MAX_SCORED_ROWS, length - (not generation.tokens_left))
+            if suspected := generation.suspected_rows:
+                if start >= suspected.start:
+                    return [
+                        Turn(generation, start, end, yields_tokens=end == length, is_trial=True)
+                    ]
+                end = min(end, suspected.start)
             spare_rows -= end - start - 1
             turns.append(Turn(generation, start, end, yields_tokens=end == length))
         return turns

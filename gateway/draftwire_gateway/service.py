@@ -1,29 +1,22 @@
-"""Starts and stops a gateway: its fronts, its links to the workers and its round loop."""
+"""Starts, drains and stops a gateway: its fronts and its fleet."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import NamedTuple
 
-from draftwire.rpc import Server
+from draftwire.rpc import Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
-from draftwire_gateway.draft_link import DraftLink
 from draftwire_gateway.entrance import Entrance
+from draftwire_gateway.fleet.fleet import Fleet
 from draftwire_gateway.gateway import Gateway
 from draftwire_gateway.grpc_front import GatewayServicer
 from draftwire_gateway.http.server import serving_http
 from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.requests import MAX_REQUEST_BYTES
-from draftwire_gateway.target_link import TargetLink
 
-logger = logging.getLogger(__name__)
-
-
-class Addresses(NamedTuple):
-    grpc: str
-    url: str
+# For calls that were sent before their client heard that the server takes no more.
+_STRAGGLER_SECONDS = 0.5
 
 
 class _Stop(Exception):
@@ -32,10 +25,10 @@ class _Stop(Exception):
 
 @asynccontextmanager
 async def serving(
-    options: GatewayOptions, host: str, grpc_port: int, http_port: int | None, tracing: Tracing
-) -> AsyncIterator[Addresses]:
-    """Serves during the block, which gets the addresses once the target has answered."""
-    entrance = Entrance(tracing)
+    options: GatewayOptions, endpoint: Endpoint, http_port: int | None, tracing: Tracing
+) -> AsyncIterator[Service]:
+    """Serves during the block, which is entered once a target has answered."""
+    entrance = Entrance(tracing, options.api_keys)
     server = Server(
         gateway_pb2.DESCRIPTOR.services_by_name["GatewayService"],
         GatewayServicer(entrance),
@@ -43,17 +36,27 @@ async def serving(
         max_request_bytes=MAX_REQUEST_BYTES,
     )
     # gRPC first, so that HTTP's default port gives way to it.
-    address = await server.start(host, grpc_port)
+    address = await server.start(endpoint)
     try:
-        async with serving_http(entrance, host, http_port) as url, _background_tasks() as tasks:
+        async with (
+            serving_http(entrance, endpoint.host, http_port, endpoint.tls) as http,
+            _background_tasks() as tasks,
+        ):
             gateway = await Gateway.connect(options, tracing, tasks)
             entrance.open(gateway)
             await server.set_serving(True)
-            tasks.create_task(_mirror_health(gateway.target, server))
-            tasks.create_task(_log_refusals(gateway.target))
-            if gateway.draft:
-                tasks.create_task(_log_refusals(gateway.draft))
-            yield Addresses(address, url)
+            tasks.create_task(_mirror_health(gateway.fleet, server))
+
+            async def drain() -> None:
+                entrance.is_draining = True
+                # Its end is not awaited, since idle conversations and health watches delay it.
+                refusing = tasks.create_task(server.refuse_new_calls())
+                await asyncio.gather(
+                    http.drain(), asyncio.wait([refusing], timeout=_STRAGGLER_SECONDS)
+                )
+                await entrance.emptied()
+
+            yield Service(address, drain, http.url)
     finally:
         await server.stop()
 
@@ -70,19 +73,8 @@ async def _background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
             raise errors[0] from errors[0].__cause__
 
 
-async def _mirror_health(target: TargetLink, server: Server) -> None:
-    async with target.changed:
+async def _mirror_health(fleet: Fleet, server: Server) -> None:
+    async with fleet.reviewed:
         while True:
-            await server.set_serving(target.stream is not None)
-            await target.changed.wait()
-
-
-async def _log_refusals(link: TargetLink | DraftLink) -> None:
-    """What would have stopped the gateway at start is only logged once it serves."""
-    logged = None
-    async with link.changed:
-        while True:
-            await link.changed.wait()
-            if link.refusal and link.refusal != logged:
-                logger.error("%s", link.refusal)
-            logged = link.refusal
+            await server.set_serving(fleet.has_target)
+            await fleet.reviewed.wait()

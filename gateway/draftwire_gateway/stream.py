@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -13,6 +14,9 @@ import grpc
 from draftwire.v1 import draft_pb2, target_pb2
 
 ResponseT = TypeVar("ResponseT", draft_pb2.ProposeResponse, target_pb2.VerifyResponse)
+
+# What gRPC says of a peer that fell silent or was stopped. All else is taken for a crash.
+_NO_CRASH = re.compile("timeout|timed out|cancelling all calls|shutdown", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +49,12 @@ class BatchStream(Generic[ResponseT]):
         self._in_flight: deque[tuple[int, int, asyncio.Future[Hop[ResponseT]]]] = deque()
         self._batch_ids = itertools.count(1)
         self._call = method(self._requests())
+        self.is_open = True
+        self.cause = ""  # Why it ended.
+        self.has_crashed = False  # Whether a batch may have been that cause.
+        self.begun_batch_id = 0  # See VerifyRequest.alone.
+        self.on_close: Callable[[], None] = lambda: None
         self._reader = asyncio.create_task(self._read())
-
-    @property
-    def is_open(self) -> bool:
-        return not self._reader.done()
 
     def send(
         self, request: draft_pb2.ProposeRequest | target_pb2.VerifyRequest
@@ -64,28 +69,34 @@ class BatchStream(Generic[ResponseT]):
             reply.set_result(Hop(None, now, now))
         return reply
 
-    async def ended(self) -> str:
-        """Waits for the stream to end, and says why it did. Cancelling this ends it too."""
-        return await self._reader
+    def close(self, cause: str, *, as_crash: bool = False) -> None:
+        """The worker then frees the stream's sequences."""
+        if self.is_open:
+            self.is_open, self.cause, self.has_crashed = False, cause, as_crash
+            self._call.cancel()
+            self._outbox.put_nowait(None)
+            while self._in_flight:
+                self._resolve_oldest(None)
+            self.on_close()
 
     async def _requests(self) -> AsyncIterator[Any]:
         while (request := await self._outbox.get()) is not None:
             yield request
 
-    async def _read(self) -> str:
+    async def _read(self) -> None:
         try:
             async for response in self._call:
                 if not self._in_flight or self._in_flight[0][0] != getattr(response, "batch_id", 0):
-                    return "it answered a batch out of turn"
-                self._resolve_oldest(response)
+                    self.close("it answered a batch out of turn")
+                elif getattr(response, "begun", False):
+                    self.begun_batch_id = response.batch_id
+                else:
+                    self._resolve_oldest(response)
         except grpc.aio.AioRpcError as error:
-            return error.details() or error.code().name
+            cause = error.details() or error.code().name
+            self.close(cause, as_crash=not _NO_CRASH.search(cause))
         finally:
-            self._call.cancel()
-            self._outbox.put_nowait(None)
-            while self._in_flight:
-                self._resolve_oldest(None)
-        return "it closed the stream"
+            self.close("it closed the stream")
 
     def _resolve_oldest(self, response: ResponseT | None) -> None:
         _, sent_ns, reply = self._in_flight.popleft()

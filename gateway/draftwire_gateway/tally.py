@@ -8,10 +8,12 @@ from draftwire_gateway.metrics import Metrics
 
 
 class Tally:
-    def __init__(self, metrics: Metrics, prompt_tokens: int, arrived: float) -> None:
+    def __init__(
+        self, metrics: Metrics, prompt_tokens: int, resumed_tokens: int, arrived: float
+    ) -> None:
         self.counts = gateway_pb2.SpeculationCounts()
         self._metrics = metrics
-        self._prompt_tokens = prompt_tokens
+        self._prompt_tokens, self._resumed_tokens = prompt_tokens, resumed_tokens
         self.cached_tokens = 0
         self._emitted = 0
         # On the monotonic clock, or zero until they happen.
@@ -21,6 +23,7 @@ class Tally:
     def admit(self, cached_tokens: int) -> None:
         """Only the first time counts: a preempted request finds its own tokens in the cache."""
         if not self._admitted:
+            cached_tokens = min(cached_tokens, self._prompt_tokens)  # Resumed ones are no prompt.
             self._admitted, self.cached_tokens = time.monotonic(), cached_tokens
             self._metrics.queue_seconds.observe(self._admitted - self._arrived)
             self._metrics.prefix_queries.inc(self._prompt_tokens)
@@ -67,7 +70,7 @@ class Tally:
     def usage(self) -> gateway_pb2.Usage:
         return gateway_pb2.Usage(
             prompt_tokens=self._prompt_tokens,
-            completion_tokens=self._emitted,
+            completion_tokens=self._resumed_tokens + self._emitted,
         )
 
     def end(self, reason: str) -> None:

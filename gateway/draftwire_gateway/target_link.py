@@ -1,70 +1,56 @@
-"""The gateway's side of the target service."""
+"""The gateway's side of one stream to a target."""
 
-import asyncio
 from collections.abc import Sequence
 
-from draftwire.v1 import common_pb2, target_pb2, target_pb2_grpc
+from draftwire.v1 import common_pb2, target_pb2
+from draftwire_gateway.fleet.replica import Target
 from draftwire_gateway.generation import Generation
-from draftwire_gateway.link import Mismatch, WorkerLink
 from draftwire_gateway.scheduler import Turn
-from draftwire_gateway.served_model import ServedModel
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.stream import BatchStream, Hop
 
-# A target that comes back must agree on these, or running requests would change their text.
-_IDENTITY = ("numerics_id", "tokenizer_fingerprint", "max_pass_rows", "simulated_acceptance")
+VerifyHop = Hop[target_pb2.VerifyResponse]
 
 
-class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
-    role = "target"
-
-    def __init__(self, address: str) -> None:
-        super().__init__(address)
-        self._stub = target_pb2_grpc.TargetServiceStub(self._channel)
-        self.model: ServedModel | None = None
-        self.load = common_pb2.WorkerLoad()
-        self.graphs = target_pb2.Graphs()
-        self.seconds_per_row = 0.0  # In the latest pass.
+class TargetLink:
+    def __init__(self, replica: Target) -> None:
+        assert replica.info
+        self.replica, self.limits = replica, replica.info
+        self.stream: BatchStream[target_pb2.VerifyResponse] = BatchStream(replica.stub.Verify)
+        self.graphs = self.limits.graphs
+        self.seconds_per_row = self.limits.step_seconds  # In the latest pass.
         self.pass_seconds = 0.0
-        self.processors: frozenset[str] = frozenset()
+        self.processors = frozenset(self.limits.processors)
         self.features: common_pb2.FeatureSpec | None = None  # Those that the drafter reads.
+        self._placed: set[int] = set()
 
-    async def _connect(self) -> BatchStream[target_pb2.VerifyResponse]:
-        info = await self._stub.Info(target_pb2.TargetServiceInfoRequest(), wait_for_ready=True)
-        if self.model is None:
-            call = self._stub.GetTextConfig(target_pb2.GetTextConfigRequest())
-            text = target_pb2.TextConfig.FromString(b"".join([each.piece async for each in call]))
-            self.model = await asyncio.to_thread(ServedModel, info, text)
-        for name in _IDENTITY:
-            if (now := getattr(info, name)) != (before := getattr(self.model.info, name)):
-                raise Mismatch(f"its {name} changed from {before} to {now}; restart the gateway")
-        if info.protocol_version < self.model.info.protocol_version:
-            raise Mismatch("it is of an older release than before; restart the gateway")
-        # The context can depend on free memory. The target refuses what no longer fits.
-        self.model.info.max_model_len = info.max_model_len
-        self.load, self.seconds_per_row = info.load, info.step_seconds
-        self.graphs, self.processors = info.graphs, frozenset(info.processors)
-        return BatchStream(self._stub.Verify)
+    @property
+    def load(self) -> common_pb2.WorkerLoad:
+        return self.replica.load
 
-    async def verify(
-        self,
-        stream: BatchStream[target_pb2.VerifyResponse],
-        turns: Sequence[Turn],
-        trace: RoundTrace,
-    ) -> Hop[target_pb2.VerifyResponse]:
-        request = target_pb2.VerifyRequest()
+    @property
+    def foreign_sequences(self) -> int:
+        """Those of other gateways."""
+        return max(self.load.sequences - len(self._placed), 0)
+
+    async def verify(self, turns: Sequence[Turn], trace: RoundTrace) -> VerifyHop:
+        request = target_pb2.VerifyRequest(alone=turns[0].is_trial)
         for turn in turns:
             turn.wants_features &= bool(self.features)  # The drafter may have changed since.
             _write_item(request.items.add(), turn, trace.verify_parent(turn))
-        return await self._exchange(stream, request)
+        hop = await self._exchange(request)
+        if not hop.response and self.stream.has_crashed:
+            for turn in turns:
+                was_running_alone = self.stream.begun_batch_id == request.batch_id > 0
+                turn.generation.suspect(range(turn.start, turn.end), is_certain=was_running_alone)
+        return hop
 
-    async def place(
-        self, stream: BatchStream[target_pb2.VerifyResponse], generations: Sequence[Generation]
-    ) -> None:
+    async def place(self, generations: Sequence[Generation]) -> None:
         """Starts the sequences from the target's prefix cache."""
         request = target_pb2.VerifyRequest(lookups=[each.lookup() for each in generations])
-        if response := (await self._exchange(stream, request)).response:
+        if response := (await self._exchange(request)).response:
             held = {outcome.sequence_id: outcome.held for outcome in response.lookups}
+            self._placed |= held.keys()
             for generation in generations:
                 # A head reads the first new token with the features of the last cached one.
                 run_again = bool(self.features and generation.request.max_draft_nodes)
@@ -75,26 +61,23 @@ class TargetLink(WorkerLink[target_pb2.VerifyResponse]):
         request = target_pb2.VerifyRequest()
         for sequence_id, gap in gaps.items():
             request.recalls.add(sequence_id=sequence_id, start=gap.start, end=gap.stop)
-        response = (await self._exchange(self.stream, request)).response if self.stream else None
+        response = (await self._exchange(request)).response
         return dict(zip(gaps, response.recalled if response else (), strict=False))
 
     async def release(self, generations: Sequence[Generation]) -> None:
-        if self.stream:
-            sequence_ids = [generation.sequence_id for generation in generations]
-            request = target_pb2.VerifyRequest(released_sequence_ids=sequence_ids)
-            await self._exchange(self.stream, request)
+        sequence_ids = [generation.sequence_id for generation in generations]
+        await self._exchange(target_pb2.VerifyRequest(released_sequence_ids=sequence_ids))
+        self._placed.difference_update(sequence_ids)
 
     async def refresh_load(self) -> None:
         await self.release([])
 
-    async def _exchange(
-        self, stream: BatchStream[target_pb2.VerifyResponse], request: target_pb2.VerifyRequest
-    ) -> Hop[target_pb2.VerifyResponse]:
+    async def _exchange(self, request: target_pb2.VerifyRequest) -> VerifyHop:
         if self.features:
             request.features.CopyFrom(self.features)
-        hop = await stream.send(request)
+        hop = await self.stream.send(request)
         if response := hop.response:
-            self.load = response.load
+            self.replica.load = response.load
             if response.HasField("graphs"):
                 self.graphs = response.graphs
             if response.rows:

@@ -7,9 +7,9 @@
 A call's arguments stream as they come. What does not turn out to be a call stays text.
 """
 
+import hashlib
 import json
 import re
-import secrets
 from collections.abc import Callable
 
 from draftwire.v1.gateway_pb2 import ToolCall
@@ -24,7 +24,9 @@ _LONGEST_HEAD = 512
 class ToolCallReader:
     """Each state takes one character, so the pieces' boundaries cannot matter."""
 
-    def __init__(self, *, single: bool) -> None:
+    def __init__(self, *, single: bool, origin: int = 0) -> None:
+        """Ids are made from `origin`, so that an answer that is resumed keeps them."""
+        self._origin = origin
         self.calls = 0
         self.stopped = False  # After the first call, when there may be only one.
         self._single = single
@@ -127,9 +129,8 @@ class ToolCallReader:
             self._state, self._held = self._in_text, ""
 
     def _start_call(self, name: str) -> None:
-        self._pieces.append(
-            ToolCall(index=self.calls, id=f"call_{secrets.token_hex(12)}", name=name)
-        )
+        digest = hashlib.sha256(f"{self._origin} {self.calls}".encode()).hexdigest()
+        self._pieces.append(ToolCall(index=self.calls, id=f"call_{digest[:24]}", name=name))
         self.calls += 1
 
     def _add_arguments(self, text: str) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
-from draftwire.rpc import Context, Server
+from draftwire.rpc import Context, Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import target_pb2, target_pb2_grpc
+from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
 from draftwire.worker import WorkerHost
 from draftwire_target.loading import TargetOptions, load_target
 from draftwire_target.worker import TargetWorker
@@ -14,11 +15,11 @@ _PIECE_BYTES = 1 << 20
 
 
 class TargetServicer(target_pb2_grpc.TargetServiceServicer):
-    def __init__(self, options: TargetOptions, tracing: Tracing) -> None:
+    def __init__(self, options: TargetOptions, tracing: Tracing, watchdog: Watchdog) -> None:
         self._options = options
         self._info = target_pb2.TargetServiceInfoResponse()
         self._text_config = b""
-        self.host = WorkerHost(self._load, tracing, "target.verify")
+        self.host = WorkerHost(self._load, tracing, "target.verify", watchdog)
 
     def _load(self) -> TargetWorker:
         worker, self._info, text_config = load_target(self._options)
@@ -28,7 +29,7 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
     async def Info(self, request: object, context: object) -> target_pb2.TargetServiceInfoResponse:
         worker = await self.host.worker()
         info = target_pb2.TargetServiceInfoResponse(
-            load=worker.load(), graphs=worker.verifier.graph_status()
+            load=worker.load(), graphs=worker.verifier.graph_status(), status=self.host.status()
         )
         info.MergeFrom(self._info)
         return info
@@ -46,10 +47,13 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
 
 
 def serving(
-    options: TargetOptions, host: str, port: int, tracing: Tracing
-) -> AbstractAsyncContextManager[str]:
-    """Serves during the block, which gets the address once the model is warm."""
-    servicer = TargetServicer(options, tracing)
+    options: TargetOptions,
+    endpoint: Endpoint,
+    tracing: Tracing,
+    watchdog_timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> AbstractAsyncContextManager[Service]:
+    """Serves during the block, which is entered once the model is warm."""
+    servicer = TargetServicer(options, tracing, Watchdog(watchdog_timeout))
     service = target_pb2.DESCRIPTOR.services_by_name["TargetService"]
     server = Server(service, servicer, target_pb2_grpc.add_TargetServiceServicer_to_server)
-    return servicer.host.serving(server, host, port)
+    return servicer.host.serving(server, endpoint)

@@ -1,6 +1,7 @@
-"""Forms each pass from the items that a gateway sends, and owns their KV."""
+"""Forms each pass from the items that gateways send, and owns their KV."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from draftwire.ledger import Ledger, Refusal, SequenceKey
@@ -15,7 +16,7 @@ from draftwire_target.features import FeatureReader
 from draftwire_target.items import Item, check_item
 from draftwire_target.logprobs import read_logprobs
 from draftwire_target.simulation import SimulatedAcceptance
-from draftwire_target.step import Verdict, Verifier
+from draftwire_target.step import Step, Verdict, Verifier
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class _Admitted:
     item: Item
     segment: Segment
     result: target_pb2.VerifyResult  # To be filled in.
+    reader: FeatureReader | None  # If it asks for features.
 
 
 class TargetWorker:
@@ -44,50 +46,79 @@ class TargetWorker:
         load.sequences = len(self.ledger)
         return load
 
-    def run(self, stream: int, request: target_pb2.VerifyRequest) -> target_pb2.VerifyResponse:
+    def fit_one_step(self, requests: Sequence[target_pb2.VerifyRequest]) -> bool:
+        """Whether one pass takes them whole, and without leaving the graphs."""
+        items = [item for request in requests for item in request.items]
+        nodes = sum(len(item.tree.parents) for item in items)
+        if nodes + sum(len(item.update.token_ids) for item in items) > self.max_pass_rows:
+            return False
+        roots = sum(len(item.update.token_ids) == 1 for item in items)
+        shapes = [
+            shape
+            for step, shape in self.verifier.graphs.shapes()
+            if shape.captured and (step is Step.VERIFY or not nodes)
+        ]
+        return not shapes or any(s.rows >= roots + nodes and s.sequences >= roots for s in shapes)
+
+    def run(
+        self, batches: Sequence[tuple[int, target_pb2.VerifyRequest]]
+    ) -> list[target_pb2.VerifyResponse]:
+        admitted: list[_Admitted] = []
+        responses = [self._take(stream, request, admitted) for stream, request in batches]
+        if admitted:
+            self._run_pass(admitted)
+        rows = sum(each.segment.rows for each in admitted)
+        for response in responses:
+            response.rows = rows
+            response.load.CopyFrom(self.load())
+            if not response.results:
+                if not len(self.ledger):
+                    self.verifier.graphs.retry_captures()
+                response.graphs.CopyFrom(self.verifier.graph_status())
+        return responses
+
+    def _take(
+        self, stream: int, request: target_pb2.VerifyRequest, admitted: list[_Admitted]
+    ) -> target_pb2.VerifyResponse:
+        """Answers all but the items that can run, which it adds to `admitted`."""
         lookups = self.ledger.look_up(stream, request.lookups, self.engine.pool.restore)
         response = target_pb2.VerifyResponse(lookups=lookups)
-        reader = self._feature_reader(request)
+        reader, why_no_reader = self._feature_reader(request)
         if request.recalls:
             response.recalled.extend(self._recall(stream, request, reader))
-        admitted: list[_Admitted] = []
+        free_rows = self.max_pass_rows - sum(each.segment.rows for each in admitted)
         seen: set[SequenceKey] = set()
         for message in request.items:
             key, result = SequenceKey(stream, message.update.sequence_id), response.results.add()
             try:
                 update = self.ledger.check(key, message.update, seen)
                 item = check_item(update, message, self.engine.config.vocab_size)
-                if item.features and isinstance(reader, ValueError):
-                    raise Refusal.invalid(reader)
-                segment = self._admit(item, self.max_pass_rows - response.rows)
+                if item.features and not reader:
+                    raise Refusal.invalid(why_no_reader)
+                segment = self._admit(item, free_rows)
             except Refusal as refusal:
                 result.outcome.CopyFrom(self.ledger.refuse(key, refusal))
             else:
-                admitted.append(_Admitted(item, segment, result))
-                response.rows += segment.rows
-        if admitted:
-            self._run_pass(admitted, reader)
-        elif not request.items:
-            if not len(self.ledger):
-                self.verifier.graphs.retry_captures()
-            response.graphs.CopyFrom(self.verifier.graph_status())
-        response.load.CopyFrom(self.load())
+                admitted.append(_Admitted(item, segment, result, reader if item.features else None))
+                free_rows -= segment.rows
         return response
 
-    def _feature_reader(self, request: target_pb2.VerifyRequest) -> FeatureReader | ValueError:
-        """A bad spec harms only the items that ask for features."""
+    def _feature_reader(
+        self, request: target_pb2.VerifyRequest
+    ) -> tuple[FeatureReader | None, str]:
+        """Or why there is none. A bad spec harms only the items that ask for features."""
         if not request.HasField("features"):
-            return ValueError("an item that asks for features needs the request's spec of them")
+            return None, "an item that asks for features needs the request's spec of them"
         try:
-            return FeatureReader(self.engine, self.verifier, request.features)
+            return FeatureReader(self.engine, self.verifier, request.features), ""
         except ValueError as error:
-            return error
+            return None, str(error)
 
     def _recall(
-        self, stream: int, request: target_pb2.VerifyRequest, reader: FeatureReader | ValueError
+        self, stream: int, request: target_pb2.VerifyRequest, reader: FeatureReader | None
     ) -> list[common_pb2.Features]:
         try:
-            if isinstance(reader, FeatureReader):
+            if reader:
                 return reader.recall(stream, request.recalls, self.max_pass_rows)
         except Exception:
             logger.exception("a recall failed")
@@ -116,22 +147,18 @@ class TargetWorker:
             scored_rows=len(item.scored_token_ids),
         )
 
-    def _run_pass(self, admitted: list[_Admitted], reader: FeatureReader | ValueError) -> None:
+    def _run_pass(self, admitted: list[_Admitted]) -> None:
         try:
-            verdicts = self._verify(admitted)
-            pairs = list(zip(admitted, verdicts, strict=True))
+            pairs = list(zip(admitted, self._verify(admitted), strict=True))
             for each, verdict in pairs:
                 self._describe(each, verdict)
-            if isinstance(reader, FeatureReader):
+            for reader in {each.reader for each in admitted if each.reader}:
                 reader.write(
-                    [(a.segment, v, a.result.features) for a, v in pairs if a.item.features]
+                    [(a.segment, v, a.result.features) for a, v in pairs if a.reader is reader]
                 )
         except Exception as error:
-            logger.exception("a verify step failed")
             synchronize(self.engine.device)
-            for each in admitted:
-                outcome = self.ledger.refuse(each.item.update.key, Refusal.failed(error))
-                each.result.CopyFrom(target_pb2.VerifyResult(outcome=outcome))
+            self._isolate(admitted, error)
             return
         for each, verdict in pairs:
             update, pool = each.item.update, self.engine.pool
@@ -139,6 +166,19 @@ class TargetWorker:
             pool.reserve(update.key, held)  # Returns the rejected nodes' pages.
             pool.commit(update.key, update.token_ids + verdict.token_ids[:-1])
             each.result.outcome.CopyFrom(self.ledger.advance(update.key, held))
+
+    def _isolate(self, admitted: list[_Admitted], error: Exception) -> None:
+        """Runs each half of a failed pass again, so that only an item that fails alone fails."""
+        for each in admitted:
+            each.result.Clear()
+        if half := len(admitted) // 2:
+            error.__traceback__ = None  # It holds the failed pass's tensors.
+            self._run_pass(admitted[:half])
+            self._run_pass(admitted[half:])
+        else:
+            logger.error("a verify step failed", exc_info=error)
+            outcome = self.ledger.refuse(admitted[0].item.update.key, Refusal.failed(error))
+            admitted[0].result.outcome.CopyFrom(outcome)
 
     def _verify(self, admitted: list[_Admitted]) -> list[Verdict]:
         segments = [each.segment for each in admitted]
@@ -179,6 +219,6 @@ class TargetWorker:
         tree = TokenTree((0,), (0,), (1,), (Draw(0, (0,), (0,)),))
         update = {"token_ids": [0], "sampling": sampling.to_proto()}
         item = target_pb2.VerifyItem(update=update, tree=tree.to_proto(), logprobs=1)
-        self.run(-1, target_pb2.VerifyRequest(items=[item]))
+        self.run([(-1, target_pb2.VerifyRequest(items=[item]))])
         self.engine.pool.rewind(SequenceKey(-1, 0), 0)  # Or it would be cached.
         self.ledger.release_stream(-1)

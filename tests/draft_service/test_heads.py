@@ -43,8 +43,8 @@ class Pair:
         )
         item = {"update": update | {"held": start, "token_ids": tokens[start:-1]}, "features": True}
         [result] = self.target.run(
-            0, target_pb2.VerifyRequest(items=[item], features=self.spec)
-        ).results
+            [(0, target_pb2.VerifyRequest(items=[item], features=self.spec))]
+        )[0].results
         update |= {"held": self.held, "token_ids": tokens[self.held :]}
         self.held = len(tokens)
         return draft_pb2.ProposeItem(
@@ -52,7 +52,7 @@ class Pair:
         )
 
     def propose(self, item):
-        return self.draft.run(0, draft_pb2.ProposeRequest(items=[item]))
+        return self.draft.run([(0, draft_pb2.ProposeRequest(items=[item]))])[0]
 
     def tree(self, tokens, nodes, **fields):
         return TokenTree.from_proto(
@@ -249,7 +249,7 @@ def test_its_noise_is_the_targets():
     tree = pair.tree([3, 4, 5], 4, sampling=hot, chain=True)
     update = {"held": 2, "token_ids": [5], "sampling": hot.to_proto()}
     request = target_pb2.VerifyRequest(items=[{"update": update, "tree": tree.to_proto()}])
-    assert pair.target.run(0, request).results[0].path == [1, 2, 3, 4]
+    assert pair.target.run([(0, request)])[0].results[0].path == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_its_cache_tells_apart_sequences_that_differ_in_the_first_token_or_the_l
     pair.tree(tokens, 3)
     prompts = [tokens, [9, *tokens[1:]], [*tokens[:-1], 9]]
     lookups = [{"sequence_id": 1 + i, "token_ids": each} for i, each in enumerate(prompts)]
-    response = pair.draft.run(0, draft_pb2.ProposeRequest(lookups=lookups))
+    response = pair.draft.run([(0, draft_pb2.ProposeRequest(lookups=lookups))])[0]
     assert [each.held for each in response.lookups] == [33, 1, 32]
 
 

@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from transformers import AutoTokenizer
 
 from draftwire import AsyncClient, DraftwireError
+from draftwire.errors import StartupError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH
 from draftwire_target.service import TargetServicer
 from tests.support.checkpoints import random_llama, save
@@ -123,7 +124,7 @@ def test_without_a_tokenizer_only_token_ids_are_served(services, plain, tmp_path
         client.generate("hi").wait()
 
 
-def test_an_older_target_serves_only_the_options_that_it_knows(services, tiny, monkeypatch):
+def test_an_older_target_is_refused(services, tiny, monkeypatch):
     info = TargetServicer.Info
 
     async def older_info(*arguments):
@@ -132,11 +133,8 @@ def test_an_older_target_serves_only_the_options_that_it_knows(services, tiny, m
         return response
 
     monkeypatch.setattr(TargetServicer, "Info", older_info)
-    client = services.gateway(services.target(tiny))
-    assert client.generate("hi", max_tokens=2, top_k=3).wait().token_ids
-    for options in ({"logit_bias": {1: 1}}, {"logprobs": 0}, {"regex": "a"}, {"min_p": 0.1}):
-        with pytest.raises(DraftwireError, match="too old"):
-            client.generate("hi", **options).wait()
+    with pytest.raises(StartupError, match="older release"):
+        services.gateway(services.target(tiny))
 
 
 def test_the_async_client_gives_the_same(services, plain):

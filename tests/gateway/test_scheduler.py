@@ -6,6 +6,7 @@ from draftwire_gateway.scheduler import Scheduler
 
 class Prompt:
     target_held = 0
+    suspected_rows = range(0)
     done = follows_sibling = awaits_masks = is_scoring_prompt = False
     evict = Generation.evict
 

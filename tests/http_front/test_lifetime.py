@@ -9,6 +9,7 @@ import httpx
 import pytest
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from draftwire.rpc import Endpoint
 from draftwire.tracing import Tracing
 from draftwire_gateway import service
 from draftwire_gateway.http import choices, server
@@ -98,11 +99,11 @@ def test_a_gateway_that_stops_says_so_at_once(services, target, held):
 
 def test_health_follows_the_target(services, loop, tiny):
     target_port, port = free_port(), free_port()
-    options = GatewayOptions(target_address=f"{HOST}:{target_port}", target_timeout=0)
+    options = GatewayOptions(target_addresses=[f"{HOST}:{target_port}"], target_timeout=0)
     stop = asyncio.Event()
 
     async def serve():
-        async with service.serving(options, HOST, 0, port, Tracing("gateway")):
+        async with service.serving(options, Endpoint(HOST, 0), port, Tracing("gateway")):
             await stop.wait()
 
     ended = asyncio.run_coroutine_threadsafe(serve(), loop)
@@ -131,8 +132,10 @@ def test_a_bug_is_a_500_that_quotes_nothing(web, monkeypatch):
 
 def test_the_default_port_is_taken_if_free_and_given_up_if_busy(loop, target, monkeypatch, caplog):
     def url():
-        options = GatewayOptions(target_address=target.address)
-        running = Running(loop, lambda: service.serving(options, HOST, 0, None, Tracing("gateway")))
+        options = GatewayOptions(target_addresses=[target.address])
+        running = Running(
+            loop, lambda: service.serving(options, Endpoint(HOST, 0), None, Tracing("gateway"))
+        )
         assert httpx.get(f"{running.url}/health").status_code == 200
         running.stop()
         return running.url

@@ -10,6 +10,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
+from draftwire.rpc import Endpoint
 from draftwire.tracing import Tracing
 from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
 from draftwire_draft import service as draft_service
@@ -66,14 +67,19 @@ def scrape(url):
     }
 
 
+def _addresses(workers):
+    listed = workers if isinstance(workers, list) else filter(None, [workers])
+    return [getattr(each, "address", each) for each in listed]
+
+
 class Running:
     def __init__(self, loop, serving):
         self._loop, self._stop, ready = loop, asyncio.Event(), Future()
 
         async def serve():
             try:
-                async with serving() as address:
-                    ready.set_result(address)
+                async with serving() as service:
+                    ready.set_result(service)
                     await self._stop.wait()
             except Exception as error:
                 if ready.done():
@@ -81,9 +87,12 @@ class Running:
                 ready.set_exception(error)
 
         self._ended = asyncio.run_coroutine_threadsafe(serve(), loop)
-        where = ready.result(120)
-        self.address, self.url = (where, None) if isinstance(where, str) else where
+        self.address, self._drain, self.url = ready.result(120)
         self.port = int(self.address.rpartition(":")[2])
+
+    def drain(self):
+        """As SIGTERM does. Returns a future that is done once it could stop."""
+        return asyncio.run_coroutine_threadsafe(self._drain(), self._loop)
 
     def stop(self):
         self._loop.call_soon_threadsafe(self._stop.set)
@@ -97,7 +106,15 @@ class Services:
         self._clients = []
 
     def target(
-        self, model, *, port=0, max_num_batched_tokens=None, simulate_acceptance=None, **engine
+        self,
+        model,
+        *,
+        host=HOST,
+        port=0,
+        tls=None,
+        max_num_batched_tokens=None,
+        simulate_acceptance=None,
+        **engine,
     ):
         options = TargetOptions(
             model=model,
@@ -105,9 +122,12 @@ class Services:
             max_num_batched_tokens=max_num_batched_tokens,
             simulate_acceptance=simulate_acceptance,
         )
-        return self._start(lambda: target_service.serving(options, HOST, port, Tracing("target")))
+        endpoint = Endpoint(host, port, tls)
+        running = self._start(lambda: target_service.serving(options, endpoint, Tracing("target")))
+        running.is_simulated = bool(simulate_acceptance)
+        return running
 
-    def draft(self, drafter, *, port=0, target_model=None, **engine):
+    def draft(self, drafter, *, port=0, tls=None, target_model=None, **engine):
         """`drafter` is a name, or a drafter of the test's own."""
 
         def load():
@@ -115,22 +135,32 @@ class Services:
                 return drafter
             return load_drafter(drafter, EngineOptions(**engine), target_model=target_model)
 
-        return self._start(lambda: draft_service.serving(load, HOST, port, Tracing("draft")))
+        return self._start(
+            lambda: draft_service.serving(load, Endpoint(HOST, port, tls), Tracing("draft"))
+        )
 
-    def gateway(self, target, draft=None, *, tracing=None, **options):
-        """Returns a client of a new gateway, with the gateway's `address` and HTTP `url`."""
+    def gateway(self, target, draft=None, *, port=0, tls=None, tracing=None, **options):
+        """Returns a client of a new gateway, with the gateway's `address` and HTTP `url`.
+
+        `target` and `draft` are each a service, an address, or a list of those.
+        """
+        targets = _addresses(target)
         options.setdefault("draft_timeout", 30)  # A busy machine must not look like a late drafter.
-        if not target_info(target.address).simulated_acceptance:
+        if not getattr(target, "is_simulated", False):
             options.setdefault("num_speculative_tokens", 5)  # Nor may it change the trees.
         settings = GatewayOptions(
-            target_address=target.address, draft_address=draft and draft.address, **options
+            target_addresses=targets, draft_addresses=_addresses(draft), **options
         )
-        tracing = tracing or Tracing("gateway")
-        running = self._start(lambda: gateway_service.serving(settings, HOST, 0, 0, tracing))
-        client = Client(running.address)
-        client.address, client.url, client.stop_gateway = running.address, running.url, running.stop
-        self._clients.append(client)
+        endpoint, tracing = Endpoint(HOST, port, tls), tracing or Tracing("gateway")
+        running = self._start(lambda: gateway_service.serving(settings, endpoint, 0, tracing))
+        client = self.client(running.address, resume_timeout=0)
+        client.address, client.url, client.port = running.address, running.url, running.port
+        client.stop_gateway, client.drain_gateway = running.stop, running.drain
         return client
+
+    def client(self, address, **options):
+        self._clients.append(Client(address, **options))
+        return self._clients[-1]
 
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(120)

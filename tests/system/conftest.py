@@ -31,10 +31,10 @@ class Brake:
 def brake(monkeypatch, services):
     brake, run = Brake(), TargetWorker.run
 
-    def braked_run(worker, stream, request):
-        if request.items:
+    def braked_run(worker, batches):
+        if any(request.items for _, request in batches):
             brake.wait()
-        return run(worker, stream, request)
+        return run(worker, batches)
 
     monkeypatch.setattr(TargetWorker, "run", braked_run)
     yield brake

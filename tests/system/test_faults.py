@@ -201,9 +201,9 @@ def test_a_target_that_stays_away_or_returns_changed_fails_requests(services, ti
         return str(error.value)
 
     target.stop()
-    assert "target has been down" in failure()
+    assert "no target has been up" in failure()
     services.target(tiny_draft, port=target.port)
-    eventually(lambda: "numerics_id changed" in failure())
+    eventually(lambda: "its numerics_id is" in failure())
 
 
 def test_a_failed_step_fails_its_request_and_not_the_gateway(plain, monkeypatch):

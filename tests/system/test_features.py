@@ -72,7 +72,7 @@ class Audit:
                 "features": True,
             }
             request = target_pb2.VerifyRequest(items=[item], features=drafter.describe().features)
-            rows = worker.run(0, request).results[0].features.rows
+            rows = worker.run([(0, request)])[0].results[0].features.rows
             job = replace(
                 job, update=replace(job.update, key=key, start=0, token_ids=tokens), features=rows
             )
@@ -199,11 +199,11 @@ def test_features_past_the_limits_are_split_or_made_again(cluster, monkeypatch):
     limit_features(monkeypatch, held_rows=40)
     sizes, run = [], TargetWorker.run
 
-    def measured(worker, stream, request):
-        response = run(worker, stream, request)
+    def measured(worker, batches):
+        [response] = run(worker, batches)
         pieces = [*response.recalled, *(each.features for each in response.results)]
         sizes.append(sum(len(each.rows) for each in pieces))
-        return response
+        return [response]
 
     monkeypatch.setattr(TargetWorker, "run", measured)
     cluster.start()

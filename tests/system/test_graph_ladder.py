@@ -204,7 +204,6 @@ def test_a_fault_on_the_device_ends_the_worker(services, tiny, monkeypatch):
         patch.setattr(
             target_worker, "synchronize", lambda _: device.synchronize(torch.device("cuda"))
         )
-        patch.setattr(os, "_exit", exits.append)
-        stream = client.generate("fox", max_tokens=3)
+        patch.setattr(os, "_exit", lambda status: exits.append(status) or 1 / 0)
+        client.generate("fox", max_tokens=3)
         assert eventually(lambda: exits)[0] == 1
-    assert len(stream.wait().token_ids) == 3

@@ -14,6 +14,7 @@ from draftwire_cli import flags
 from draftwire_cli.bench import terminal
 from draftwire_cli.bench.connect import connect, is_http
 from draftwire_cli.bench.flags import (
+    access_from,
     check_writable,
     levels_from,
     load_flags,
@@ -22,7 +23,7 @@ from draftwire_cli.bench.flags import (
 )
 from draftwire_cli.bench.groups import summarize, summarize_groups
 from draftwire_cli.bench.results import Results
-from draftwire_cli.bench.server import Options, RequestFailed
+from draftwire_cli.bench.server import Access, Options, RequestFailed
 from draftwire_cli.bench.sweep import Plan, sweep
 from draftwire_cli.prompts import BenchPrompt, read_prompts
 from draftwire_cli.timing import Stopwatch
@@ -32,8 +33,7 @@ _REQUEST_FIELDS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 
 @dataclass(frozen=True)
 class _Settings:
-    address: str
-    request_timeout: float | None
+    access: Access
     prompts: Path
     per_group: int | None
     concurrency: list[int] | None
@@ -60,7 +60,7 @@ class _Settings:
 @flags.flag("--json", "Print JSON instead of a table.", is_flag=True)
 def bench(**values: Any) -> None:
     """Time the server at --address, one request at a time or under load."""
-    settings = flags.options_from(_Settings, values)
+    settings = flags.options_from(_Settings, values | {"access": access_from(values)})
     # Other servers may refuse a field that they do not know, so only what was asked for is sent.
     options = {name: values[name] for name in _REQUEST_FIELDS if values[name] is not None}
     if values["ignore_eos"]:
@@ -76,7 +76,7 @@ async def _one_at_a_time(
     settings: _Settings, prompts: Sequence[BenchPrompt], options: Options
 ) -> None:
     measurements = []
-    async with connect(settings.address, settings.request_timeout) as server:
+    async with connect(settings.access) as server:
         with terminal.progress_bar() as progress:
             for prompt in progress.track(prompts, description="Running"):
                 try:
@@ -113,14 +113,16 @@ def _plan(settings: _Settings, prompts: Sequence[BenchPrompt], options: Options)
 
 
 async def _load_test(settings: _Settings, plan: Plan) -> None:
-    async with connect(settings.address, settings.request_timeout) as server:
+    async with connect(settings.access) as server:
         if plan.compare and not server.can_switch_speculation:
             need = "needs a draftwire gateway that answers and has a drafter"
             if settings.compare:
                 raise click.ClickException(f"--compare {need}")
             click.echo(f"Not comparing speculation on and off: that {need}.", err=True)
             plan = replace(plan, compare=False)
-        results = Results("HTTP" if is_http(settings.address) else "gRPC", server.served, plan, [])
+        results = Results(
+            "HTTP" if is_http(settings.access.address) else "gRPC", server.served, plan, []
+        )
         try:
             with terminal.progress_bar() as progress:
                 async for run in sweep(server, plan, progress):

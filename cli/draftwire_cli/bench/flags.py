@@ -9,7 +9,9 @@ from urllib.parse import urlsplit
 import click
 
 from draftwire.client import DEFAULT_ADDRESS
+from draftwire_cli import security
 from draftwire_cli.bench.connect import is_http
+from draftwire_cli.bench.server import Access
 from draftwire_cli.bench.traffic import Level
 from draftwire_cli.flags import POSITIVE, Number, flag, together
 from draftwire_cli.prompts import DEFAULT_PROMPTS
@@ -55,6 +57,8 @@ server_flags = together(
         default=DEFAULT_ADDRESS,
     ),
     flag("--request-timeout", "Seconds after which a request fails.", type=Number(0.001, 86400)),
+    flag("--api-key", "The key to send.", **security.API_KEY),
+    security.trust_flags,
 )
 
 prompt_flags = together(
@@ -99,6 +103,13 @@ load_flags = together(
         type=click.Path(dir_okay=False, path_type=Path),
     ),
 )
+
+
+def access_from(values: dict[str, Any]) -> Access:
+    tls = security.client_tls(values)
+    if tls and values["address"].lower().startswith("http://"):
+        raise click.UsageError("--ssl and --ssl-ca-certs need https://, not http://")
+    return Access(values["address"], values["request_timeout"], values["api_key"], tls)
 
 
 def levels_from(

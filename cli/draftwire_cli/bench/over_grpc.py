@@ -8,6 +8,7 @@ from draftwire.errors import DraftwireError
 from draftwire.v1 import gateway_pb2
 from draftwire_cli.bench.server import (
     CONNECT_SECONDS,
+    Access,
     Measurement,
     Options,
     RequestFailed,
@@ -57,10 +58,14 @@ class GrpcServer:
 
 
 @asynccontextmanager
-async def connect(address: str, timeout: float | None) -> AsyncIterator[GrpcServer]:
-    async with AsyncClient(address) as client:
+async def connect(access: Access) -> AsyncIterator[GrpcServer]:
+    credentials = access.tls.channel_credentials() if access.tls else None
+    # A failure is to be counted, not waited out.
+    async with AsyncClient(
+        access.address, api_key=access.api_key, credentials=credentials, resume_timeout=0
+    ) as client:
         try:
             info = await client.info(timeout=CONNECT_SECONDS)
         except DraftwireError as error:
             raise RequestFailed(error.code.name, str(error)) from error
-        yield GrpcServer(client, info, timeout)
+        yield GrpcServer(client, info, access.timeout)

@@ -16,6 +16,7 @@ from draftwire_cli.bench.openai_events import Event, Metrics, Models
 from draftwire_cli.bench.server import (
     CONNECT_SECONDS,
     WARM_UP,
+    Access,
     Measurement,
     Options,
     RequestFailed,
@@ -92,10 +93,12 @@ class HttpServer:
 
 
 @asynccontextmanager
-async def connect(address: str, timeout: float | None) -> AsyncIterator[HttpServer]:
+async def connect(access: Access) -> AsyncIterator[HttpServer]:
+    address, trust = access.address, access.tls.client_context() if access.tls else True
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
-        timeout=aiohttp.ClientTimeout(total=timeout),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=trust),
+        timeout=aiohttp.ClientTimeout(total=access.timeout),
+        headers={"authorization": f"Bearer {access.api_key}"} if access.api_key else None,
     ) as session:
         try:
             with _translated_errors():

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import click
 
+from draftwire.tls import Tls
 from draftwire_cli.prompts import BenchPrompt
 from draftwire_cli.timing import Stopwatch
 
@@ -63,6 +64,14 @@ class Measurement:
     prompt_tokens: int
     cached_tokens: int | None
     speculation: Speculation | None  # Only draftwire reports it.
+
+
+@dataclass(frozen=True)
+class Access:
+    address: str
+    timeout: float | None = None  # Seconds, for the whole of each answer.
+    api_key: str | None = None
+    tls: Tls | None = None
 
 
 class Server(Protocol):

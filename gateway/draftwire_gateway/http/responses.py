@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from draftwire_gateway.errors import RequestError, UnknownModel
+from draftwire_gateway.errors import RequestError, Unauthenticated, UnknownModel
 
 Json = dict[str, Any]
 
@@ -17,6 +17,7 @@ Json = dict[str, Any]
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
+_CODES = {UnknownModel: "model_not_found", Unauthenticated: "invalid_api_key"}
 
 
 def echoed_headers(request: Request) -> dict[str, str]:
@@ -33,8 +34,7 @@ def json_response(
 
 
 def error_json(error: RequestError) -> str:
-    code = "model_not_found" if isinstance(error, UnknownModel) else None
-    return _error_json(error.http_status, error.detail, error.param, code)
+    return _error_json(error.http_status, error.detail, error.param, _CODES.get(type(error)))
 
 
 def error_response(request: Request, error: Exception) -> Response:
@@ -44,6 +44,8 @@ def error_response(request: Request, error: Exception) -> Response:
         return json_response(request, text, error.status_code, error.headers)
     # uvicorn drops the connection after any other exception, so the client must not reuse it.
     headers = None if isinstance(error, RequestError) else {"connection": "close"}
+    if isinstance(error, Unauthenticated):
+        headers = {"www-authenticate": "Bearer"}
     error = as_request_error(error)
     return json_response(request, error_json(error), error.http_status, headers)
 

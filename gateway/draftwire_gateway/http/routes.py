@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from prometheus_client.exposition import choose_encoder
@@ -31,6 +31,7 @@ from draftwire_gateway.http.responses import (
 from draftwire_gateway.http.tokenizing import DetokenizeRequest, TokenizeRequest
 
 Result = TypeVar("Result")
+Handler = Callable[[Request], Awaitable[Response]]
 
 # Below this, parsing takes about as long as a trip to another thread.
 _MAX_INLINE_BYTES = 16 << 10
@@ -45,13 +46,14 @@ class Routes:
         self._threads = asyncio.Semaphore(2)
 
     def app(self) -> Starlette:
+        keyed = self._keyed
         routes = [
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
-            Route("/v1/completions", self._text, methods=["POST"]),
-            Route("/v1/models", self._models),
-            Route("/v1/models/{name:path}", self._model),
-            Route("/tokenize", self._tokenize, methods=["POST"]),
-            Route("/detokenize", self._detokenize, methods=["POST"]),
+            Route("/v1/chat/completions", keyed(self._chat), methods=["POST"]),
+            Route("/v1/completions", keyed(self._text), methods=["POST"]),
+            Route("/v1/models", keyed(self._models)),
+            Route("/v1/models/{name:path}", keyed(self._model)),
+            Route("/tokenize", keyed(self._tokenize), methods=["POST"]),
+            Route("/detokenize", keyed(self._detokenize), methods=["POST"]),
             Route("/health", self._health),
             Route("/metrics", self._metrics),
         ]
@@ -61,6 +63,13 @@ class Routes:
     def stop(self) -> None:
         """Ends every running completion with an error that its client can retry."""
         self._stopping.set_result(None)
+
+    def _keyed(self, handler: Handler) -> Handler:
+        async def checked(request: Request) -> Response:
+            self._entrance.check_key(request.headers)
+            return await handler(request)
+
+        return checked
 
     async def _chat(self, request: Request) -> Response:
         return await self._complete(request, ChatRequest, ChatChoice)
@@ -113,8 +122,8 @@ class Routes:
         return json_response(request, to_json(self._card()))
 
     async def _health(self, request: Request) -> Response:
-        if self._entrance.gateway.target.stream is None:
-            raise Unavailable("the gateway has lost its target")
+        if not self._entrance.gateway.fleet.has_target:
+            raise Unavailable("the gateway has no target")
         return json_response(request, to_json({"status": "ok"}))
 
     async def _metrics(self, request: Request) -> Response:

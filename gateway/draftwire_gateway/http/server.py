@@ -5,13 +5,15 @@ import errno
 import logging
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from draftwire.errors import StartupError
-from draftwire.rpc import join_address
+from draftwire.rpc import Service, join_address
+from draftwire.tls import Tls
 from draftwire_gateway.entrance import Entrance
 from draftwire_gateway.http.routes import Routes
 
@@ -25,8 +27,10 @@ _STOP_GRACE_SECONDS = 0.5
 
 
 @asynccontextmanager
-async def serving_http(entrance: Entrance, host: str, port: int | None) -> AsyncIterator[str]:
-    """Serves during the block, which gets the URL. Port None prefers DEFAULT_PORT to any other."""
+async def serving_http(
+    entrance: Entrance, host: str, port: int | None, tls: Tls | None
+) -> AsyncIterator[Service]:
+    """Serves during the block. Port None prefers DEFAULT_PORT to any other."""
     routes = Routes(entrance)
     config = uvicorn.Config(
         routes.app(),
@@ -40,26 +44,38 @@ async def serving_http(entrance: Entrance, host: str, port: int | None) -> Async
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     config.load()
+    config.ssl = tls.server_context() if tls else None
     # `Server.serve` would take over the signals, and stop only by polling.
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
     listener = _listen(host, port)
     await server.startup([listener])
     clock = asyncio.create_task(server.main_loop())  # It keeps the Date header current.
+    address = join_address(host, listener.getsockname()[1])
     try:
-        yield f"http://{join_address(host, listener.getsockname()[1])}"
+        yield Service(address, partial(_drain, server), f"{'https' if tls else 'http'}://{address}")
     finally:
         clock.cancel()
         routes.stop()
         await _stop(server)
 
 
-async def _stop(server: uvicorn.Server) -> None:
+async def _drain(server: uvicorn.Server) -> None:
+    """A connection closes after the answer that it carries."""
     for listening in server.servers:
         listening.close()
     state = server.server_state
-    if state.tasks:
-        await asyncio.wait(state.tasks, timeout=_STOP_GRACE_SECONDS)
+    for connection in list(state.connections):
+        connection.shutdown()
+    while state.tasks:
+        await asyncio.wait(state.tasks)
+
+
+async def _stop(server: uvicorn.Server) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_STOP_GRACE_SECONDS):
+            await _drain(server)
+    state = server.server_state
     for connection in list(state.connections):
         connection.transport.abort()
     if state.tasks:

@@ -1,0 +1,41 @@
+"""One answer, put together from its chunks."""
+
+from typing import Any, cast
+
+from draftwire.v1 import gateway_pb2
+
+
+class Choice:
+    """What has arrived of one of a request's answers."""
+
+    def __init__(self) -> None:
+        self.token_ids: list[int] = []
+        self.logprobs: list[gateway_pb2.Logprobs] = []
+        self.tool_calls: list[gateway_pb2.ToolCall] = []
+        self._pieces: list[str] = []
+        self._events: dict[str, Any] = {}
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @property
+    def finish(self) -> gateway_pb2.Finish:
+        """The finish reason and the counts. There once the stream is read to its end."""
+        return cast(gateway_pb2.Finish, self._event("finish"))
+
+    def _event(self, kind: str) -> object:
+        if kind not in self._events:
+            raise RuntimeError(f"the stream's {kind} has not arrived; read the stream first")
+        return self._events[kind]
+
+    def _add(self, chunk: gateway_pb2.Chunk) -> None:
+        self._pieces.append(chunk.text)
+        self.token_ids.extend(chunk.token_ids)
+        self.logprobs.extend(chunk.logprobs)
+        for piece in chunk.tool_calls:
+            if piece.name:
+                self.tool_calls.append(gateway_pb2.ToolCall())
+                self.tool_calls[-1].CopyFrom(piece)
+            else:
+                self.tool_calls[piece.index].arguments += piece.arguments

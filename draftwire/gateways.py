@@ -1,0 +1,108 @@
+"""A client's gateways, and when a call that failed goes on at the next one."""
+
+import random
+import time
+from collections.abc import Sequence
+from typing import Any, cast
+
+import grpc
+from opentelemetry import propagate
+
+from draftwire.errors import DraftwireError
+from draftwire.rpc import DO_NOT_RETRY, QUICK_RECONNECTS, keepalive
+from draftwire.v1 import gateway_pb2_grpc
+
+# A server that stops cancels its calls.
+_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+_PAUSE_SECONDS = 0.2  # After each gateway has had its try.
+# A request that gateways take up and then never answer may be what ends them.
+_MAX_FRUITLESS_STARTS = 4
+# Or every client of a name would connect to its first address.
+_SHUFFLED = '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'
+
+
+class Gateways:
+    """A client stays with one, drawn at random, until a call fails there."""
+
+    def __init__(
+        self,
+        api: Any,  # grpc or grpc.aio
+        addresses: str | Sequence[str],
+        api_key: str | None,
+        credentials: grpc.ChannelCredentials | None,
+        resume_timeout: float,
+    ) -> None:
+        names = [addresses] if isinstance(addresses, str) else list(addresses)
+        if not names:
+            raise ValueError("a client needs at least one address")
+        key = (api_key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("an API key has only printable ASCII characters")
+        self.channels = [
+            api.secure_channel(name, credentials, _channel_options(name))
+            if credentials
+            else api.insecure_channel(name, _channel_options(name))
+            for name in random.SystemRandom().sample(names, len(names))
+        ]
+        self.stubs = [gateway_pb2_grpc.GatewayServiceStub(each) for each in self.channels]
+        self.headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.resume_timeout = resume_timeout
+        self.current = 0
+        self.has_answered = self.is_closed = False
+
+
+class Attempts:
+    """The tries at one call."""
+
+    def __init__(self, gateways: Gateways, timeout: float | None = None) -> None:
+        self._gateways, self._at = gateways, gateways.current
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._headers = dict(gateways.headers)
+        propagate.inject(self._headers)
+        self._failures = self._fruitless_starts = 0  # Since the last token.
+        self._give_up_at = 0.0
+
+    def call(self, method: str, request: object) -> Any:
+        if self._gateways.is_closed:
+            raise DraftwireError(grpc.StatusCode.CANCELLED, "the client is closed")
+        timeout = None if self._deadline is None else self._deadline - time.monotonic()
+        return getattr(self._gateways.stubs[self._at], method)(
+            request, timeout=timeout, metadata=tuple(self._headers.items())
+        )
+
+    def note_start(self) -> None:
+        self._gateways.has_answered = True
+        self._fruitless_starts += 1
+
+    def note_tokens(self) -> None:
+        self._failures = self._fruitless_starts = 0
+
+    def move_on(self, error: grpc.RpcError) -> float:
+        """Returns the seconds to pause before the next try, or raises DraftwireError."""
+        gateways, now, count = self._gateways, time.monotonic(), len(self._gateways.stubs)
+        failure = DraftwireError(error.code(), error.details() or error.code().name)
+        if error.code() not in _BROKEN or self._fruitless_starts >= _MAX_FRUITLESS_STARTS:
+            raise failure from error
+        if not self._failures:
+            self._give_up_at = now + gateways.resume_timeout
+        self._failures += 1
+        self._at = gateways.current = (self._at + 1) % count
+        if self._failures < count:
+            return 0
+        # A wrong address or certificate should not take the whole timeout to show.
+        is_refused = DO_NOT_RETRY in list(cast(Any, error.trailing_metadata()) or ())
+        if is_refused or not gateways.has_answered or now >= self._give_up_at:
+            raise failure from error
+        return 0 if self._failures % count else _PAUSE_SECONDS
+
+
+def _channel_options(address: str) -> list[tuple[str, Any]]:
+    # gRPC would send even loopback traffic to the environment's HTTP proxy.
+    is_local = address.startswith(("127.", "localhost:", "[::1]:"))
+    return [
+        *keepalive(2_000, 4_000),
+        *QUICK_RECONNECTS,
+        ("grpc.service_config", _SHUFFLED),
+        ("grpc.enable_http_proxy", int(not is_local)),
+        ("grpc.max_receive_message_length", -1),  # A long prompt's logprobs come in one message.
+    ]
