@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -121,6 +122,11 @@ class Batch:
     sampling: Sampling
     # Rows of the longest segment if the batch is known to have no draft nodes, and otherwise zero.
     longest_chunk: int = 0
+
+    @cached_property
+    def without_slots(self) -> "Batch":
+        """The same rows, for layers that write no KV."""
+        return replace(self, slots=torch.full_like(self.slots, NO_SLOT))
 
 
 class BatchShape(NamedTuple):

@@ -20,6 +20,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import safe_open
 
 from draftwire.errors import StartupError
+from draftwire_engine.parallel.shards import Extent, locate
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -41,16 +42,19 @@ def reading(what: str) -> Iterator[None]:
 class Weights(Protocol):
     def has(self, name: str) -> bool: ...
 
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
+    def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
 
 class Checkpoint:
     """A shard is downloaded on first use, so a model that we cannot run is refused before."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, folder: Path | None = None) -> None:
+        """Given the `folder` of another Checkpoint of this name, it has the same revision."""
         self.name = name
         self._on_hub = not Path(name).expanduser().is_dir()
-        self.folder = _download_small_files(name) if self._on_hub else Path(name).expanduser()
+        self.folder = folder or (
+            _download_small_files(name) if self._on_hub else Path(name).expanduser()
+        )
         self._digest = xxhash.xxh3_128()
         self._read: set[str] = set()
 
@@ -66,7 +70,9 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return name in self._files
 
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Reads only the part that `shape` names."""
+        whole, part = locate(shape)
         if name not in self._files:
             raise StartupError(f"{self.name} has no tensor {name}")
         # Opened anew each time: a mapping kept open would hold every page that was read.
@@ -74,11 +80,12 @@ class Checkpoint:
             reading(f"{name} of {self.name}"),
             safe_open(self._fetch(self._files[name]), "pt") as file,
         ):
-            tensor: torch.Tensor = file.get_tensor(name).to(dtype)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"{name} of {self.name} has shape {tuple(tensor.shape)}; its config says {shape}"
-            )
+            stored = file.get_slice(name)
+            if (found := tuple(stored.get_shape())) != whole:
+                raise StartupError(
+                    f"{name} of {self.name} has shape {found}; its config says {whole}"
+                )
+            tensor: torch.Tensor = stored[part].to(dtype).contiguous()
         self._read.add(name)
         self._digest.update(tensor.view(torch.uint8).numpy().data)
         return tensor

@@ -20,25 +20,35 @@ Outputs = TypeVar("Outputs")
 EAGER_PASS_BYTES = 1 << 30
 
 
-def claim_device(options: EngineOptions) -> torch.device:
-    """Makes a GPU the calling thread's current one, which is where Triton launches."""
+def rank_devices(options: EngineOptions, ranks: int) -> list[str]:
+    """Ranks share the CPU, or take a GPU each from the one that the options name."""
     name = options.device
     if name == "auto":
         wants_gpu = options.kernels in ("auto", "triton") and torch.cuda.is_available()
         name = "cuda" if wants_gpu else "cpu"
     if name == "cpu":
-        return torch.device("cpu")
+        return [name] * ranks
 
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= count:
+    first, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if first + ranks > count:
+        missing = name if ranks == 1 else f"cuda:{first + ranks - 1} for rank {ranks - 1}"
         built = "" if torch.version.cuda else "; this torch is built without CUDA"
-        raise StartupError(f"there is no {name}: torch sees {count} GPUs{built}")
+        raise StartupError(f"there is no {missing}: torch sees {count} GPUs{built}")
+    return [f"cuda:{first + rank}" for rank in range(ranks)]
+
+
+def claim_device(options: EngineOptions) -> torch.device:
+    """Makes a GPU the calling thread's current one, which is where Triton launches."""
+    device = torch.device(rank_devices(options, 1)[0])
+    if device.type == "cpu":
+        return device
+    index = device.index
     if torch.cuda.get_device_capability(index) < (8, 0):
         raise StartupError(
             f"{torch.cuda.get_device_name(index)} is older than sm_80; pass --device cpu"
         )
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return device
 
 
 def processor_names(device: torch.device) -> list[str]:

@@ -4,6 +4,8 @@ import zlib
 
 import torch
 
+from draftwire_engine.parallel.shards import Extent, locate
+
 _SCALE = 0.02
 
 
@@ -18,7 +20,11 @@ class DummyWeights:
         """Of a tensor that a checkpoint may do without."""
         return False
 
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor:
+        whole, part = locate(shape)
+        return self._whole(name, whole, dtype)[part].contiguous()
+
+    def _whole(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         weight = torch.empty(shape, dtype=dtype, device=self._device)
         if not dtype.is_floating_point:
             return weight.zero_()

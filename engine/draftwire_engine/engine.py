@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Generic, TypeVar
 
 import torch
@@ -24,7 +25,8 @@ from draftwire_engine.models import read_family
 from draftwire_engine.models.family import Model
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.page_pool import PagePool
-from draftwire_engine.pages import KvCache, KvShape
+from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape
+from draftwire_engine.parallel.ranks import ALONE, Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -41,22 +43,26 @@ class Runtime(Generic[ModelT]):
         config: ModelConfig,
         kv_shapes: Sequence[KvShape],
         build: Callable[[Loader], ModelT],
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.options, self.config = options, config
+        self.options, self.config, self.ranks = options, config, ranks
         self.device = devices.claim_device(options)
+        ranks.connect(self.device)
+        kv_shapes = [KvShape(ranks.shard.width(heads), dim) for heads, dim in kv_shapes]
         self.ops = select_ops(options, self.device, config.dtype)
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
         weights = DummyWeights(self.device) if options.load_format == "dummy" else checkpoint
         with reading(f"the config of {checkpoint.name}"):
-            build(census := Census(weights, self.ops))
+            build(census := Census(weights, self.ops, ranks))
         table_bytes = census.bytes_per_position * (options.max_model_len or config.max_positions)
         plan = plan_kv(
             options,
-            usable_memory(options, self.device, config.vocab_size),
+            usable_memory(options, self.device, config.vocab_size, ranks.shard.size),
             weight_bytes=int(census.count * self.ops.bytes_per_weight(config.dtype)) + table_bytes,
             token_bytes=sum(map(self.ops.kv_bytes_per_token, kv_shapes)),
             max_positions=config.max_positions,
         )
+        plan = min(ranks.share(plan))  # Rank 0 hands out pages for all.
         self.max_model_len = plan.max_model_len
 
         if weights is not checkpoint:
@@ -64,23 +70,34 @@ class Runtime(Generic[ModelT]):
         try:
             # A tree at the end of the context reaches a little past it.
             positions = self.max_model_len + MAX_DRAFT_NODES
-            self.model = build(Loader(weights, self.ops, config.dtype, positions))
+            self.model = build(Loader(weights, self.ops, config.dtype, positions, ranks))
             self.cache = KvCache(kv_shapes, partial(self.ops.new_kv, plan.pages))
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
-        self.pool = PagePool(
-            plan.pages, self.cache.copy_page, caching=options.enable_prefix_caching
-        )
+        self.pool = PagePool(plan.pages, self.copy_page, caching=options.enable_prefix_caching)
         self._digest = weights.digest
+
+    def copy_page(self, source: int, goal: int) -> None:
+        with self.ranks.together("copy_page", source, goal):
+            self.cache.copy_page(source, goal)
 
 
 class Engine(Runtime[Model]):
-    """Runs a whole language model."""
+    """Runs a whole language model, or one rank's shard of it."""
 
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks = ALONE
+    ) -> None:
         family = read_family(checkpoint, options.dtype)
-        super().__init__(checkpoint, options, family.config, family.config.kv_shapes, family.build)
-        identity = f"{self._digest} {self.config} {self.ops.numerics}"
+        config = family.config
+        super().__init__(checkpoint, options, config, config.kv_shapes, family.build, ranks)
+        # Every rank samples for itself, and they must pick alike.
+        if len(kernels := set(ranks.share(self.ops.numerics))) > 1:
+            raise StartupError(f"the ranks' devices differ: {' and '.join(sorted(kernels))}")
+        names = ranks.share(devices.processor_names(self.device))
+        self.processors = list(dict.fromkeys(chain.from_iterable(names)))
+        # A digest for each rank, so the id also tells their number.
+        identity = f"{' '.join(ranks.share(self._digest))} {config} {self.ops.numerics}"
         self.numerics_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     def forward(self, batch: Batch, taps: Taps) -> tuple[Tensor, list[Tensor]]:
@@ -93,3 +110,14 @@ class Engine(Runtime[Model]):
     def keep_paths(self, batch: Batch, paths: Tensor) -> None:
         for stack in self.cache.stacks:
             self.ops.keep_paths(batch, paths, stack)
+
+    def read_kv(self, layer: int, pages: Sequence[int], positions: range) -> Tensor:
+        """Of one sequence: [positions, every head's key and then every head's value], bf16."""
+        held = [pages[position // PAGE_TOKENS] for position in positions]
+        offsets = [position % PAGE_TOKENS for position in positions]
+        kv = self.cache.layers[layer]
+        with self.ranks.together("read_kv", layer, pages, positions):
+            own = torch.stack([each[held, :, offsets] for each in (kv.keys, kv.values)], dim=1)
+            by_rank = self.ranks.stack(own.bfloat16())
+        copies = max(len(by_rank) // self.config.kv_shapes[layer].heads, 1)
+        return by_rank[::copies].movedim(0, 2).flatten(1)

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from draftwire.errors import DeviceLost
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2
 from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment
@@ -92,6 +93,11 @@ class Graphs(Generic[Kind, Outputs]):
             except Exception as error:
                 synchronize(self._engine.device)
                 failures[bucket] = f"{type(error).__name__}: {error}".partition("\n")[0]
+                if self._engine.ranks.shard.size > 1:  # The others may be waiting within it.
+                    raise DeviceLost(
+                        f"could not capture a graph of {bucket.rows} rows ({failures[bucket]}); "
+                        "lower --max-cudagraph-capture-size or pass --enforce-eager"
+                    ) from error
                 if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
                     self._short_of_memory.append(bucket)
         self._retry_at = time.monotonic() + RETRY_SECONDS

@@ -8,24 +8,28 @@ from torch import Tensor
 
 from draftwire_engine.checkpoint import Weights
 from draftwire_engine.kernels.interface import Matrix, Ops
+from draftwire_engine.parallel.ranks import ALONE, Ranks
+from draftwire_engine.parallel.shards import Extent, length
 from draftwire_engine.rotary import rotary_table
 
 
 class Loader:
-    def __init__(self, weights: Weights, ops: Ops, dtype: torch.dtype, positions: int) -> None:
-        self.weights, self.ops = weights, ops
+    def __init__(
+        self, weights: Weights, ops: Ops, dtype: torch.dtype, positions: int, ranks: Ranks = ALONE
+    ) -> None:
+        self.weights, self.ops, self.ranks = weights, ops, ranks
         self._dtype, self._positions = dtype, positions
         self._tables: dict[str, Tensor] = {}
 
     def reading_from(self, weights: Weights) -> "Loader":
-        return Loader(weights, self.ops, self._dtype, self._positions)
+        return Loader(weights, self.ops, self._dtype, self._positions, self.ranks)
 
-    def matrix(self, inputs: int, *parts: tuple[str, int]) -> Matrix:
+    def matrix(self, inputs: Extent, *parts: tuple[str, Extent]) -> Matrix:
         """Each part is a module's name and its outputs. The matrix has them all, in turn."""
         shapes = ((f"{name}.weight", (outputs, inputs)) for name, outputs in parts)
         return self.ops.pack([self.weights.tensor(*each, self._dtype) for each in shapes])
 
-    def floats(self, name: str, *shape: int) -> Tensor:
+    def floats(self, name: str, *shape: Extent) -> Tensor:
         tensor = self.weights.tensor(name, shape, self._dtype)
         return tensor.to(self.ops.device, torch.float32, copy=True)
 
@@ -41,8 +45,8 @@ class Loader:
 class Census(Loader):
     """Counts a model's weights and reads none, to learn whether it would fit."""
 
-    def __init__(self, weights: Weights, ops: Ops) -> None:
-        super().__init__(weights, ops, torch.float32, positions=1)
+    def __init__(self, weights: Weights, ops: Ops, ranks: Ranks = ALONE) -> None:
+        super().__init__(weights, ops, torch.float32, positions=1, ranks=ranks)
         self.count = 0
 
     @property
@@ -52,12 +56,13 @@ class Census(Loader):
     def reading_from(self, weights: Weights) -> Loader:
         return self
 
-    def matrix(self, inputs: int, *parts: tuple[str, int]) -> Matrix:
-        self.count += inputs * sum(outputs for _, outputs in parts)
+    def matrix(self, inputs: Extent, *parts: tuple[str, Extent]) -> Matrix:
+        self.count += length(inputs) * sum(length(outputs) for _, outputs in parts)
 
-    def floats(self, name: str, *shape: int) -> Tensor:
-        self.count += math.prod(shape)
-        return torch.zeros(shape)
+    def floats(self, name: str, *shape: Extent) -> Tensor:
+        lengths = [length(each) for each in shape]
+        self.count += math.prod(lengths)
+        return torch.zeros(lengths)
 
     def integers(self, name: str, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int64)

@@ -27,7 +27,7 @@ _CGROUP_LIMITS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class KvPlan:
     pages: int
     max_model_len: int
@@ -40,9 +40,13 @@ class Memory:
     where: str = "is free"
 
 
-def usable_memory(options: EngineOptions, device: torch.device, vocab_size: int) -> Memory:
+def usable_memory(
+    options: EngineOptions, device: torch.device, vocab_size: int, ranks: int
+) -> Memory:
+    """For one rank, before any has loaded."""
     if device.type != "cuda":
-        return Memory(_free_host_memory(), _KV_SHARE_OF_FREE_MEMORY)
+        where = "is free" if ranks == 1 else f"is free for each of {ranks} ranks"
+        return Memory(_free_host_memory(ranks), _KV_SHARE_OF_FREE_MEMORY, where)
     free, total = torch.cuda.mem_get_info(device)
     allowed = min(free, int(total * options.gpu_memory_utilization))
     logit_bytes = options.max_cudagraph_capture_size * vocab_size * torch.float32.itemsize
@@ -53,12 +57,12 @@ def usable_memory(options: EngineOptions, device: torch.device, vocab_size: int)
     return Memory(max(allowed - reserve, 0), 1.0, where)
 
 
-def _free_host_memory() -> int:
+def _free_host_memory(ranks: int) -> int:
     """Under a container's limit or a ulimit, the machine's free memory is not all ours."""
-    free = int(psutil.virtual_memory().available)
+    free = int(psutil.virtual_memory().available) // ranks
     for path in _CGROUP_LIMITS:
         if path.exists() and (limit := path.read_text().strip()) != "max":
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+            free = min(free, int(limit) // ranks - psutil.Process().memory_info().rss)
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     if address_space != resource.RLIM_INFINITY:
         free = min(free, address_space - psutil.Process().memory_info().vms)

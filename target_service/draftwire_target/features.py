@@ -11,7 +11,6 @@ from draftwire.sampling import SamplingOptions
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
 from draftwire_engine.engine import Engine
-from draftwire_engine.pages import PAGE_TOKENS
 from draftwire_target.step import Verdict, Verifier
 
 
@@ -76,10 +75,5 @@ class FeatureReader:
         # The accepted nodes' KV is in position order by now.
         positions = range(segment.start, segment.start + len(rows))
         for layer in self._spec.kv_layers:
-            pages = [segment.pages[position // PAGE_TOKENS] for position in positions]
-            offsets = [position % PAGE_TOKENS for position in positions]
-            kv = self._engine.cache.layers[layer]
-            parts += [
-                each[pages, :, offsets].flatten(1).bfloat16() for each in (kv.keys, kv.values)
-            ]
+            parts.append(self._engine.read_kv(layer, segment.pages, positions))
         return torch.cat(parts, dim=1)

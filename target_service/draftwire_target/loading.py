@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.device import processor_names
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
 from draftwire_engine.warm_up import time_step
+from draftwire_target.parallel import leading_engine
 from draftwire_target.simulation import SimulatedAcceptance
 from draftwire_target.worker import TargetWorker
 
@@ -21,6 +21,7 @@ class TargetOptions:
     served_model_name: str | None = None
     max_num_batched_tokens: int | None = None
     simulate_acceptance: float | None = None
+    tensor_parallel_size: int = 1
 
 
 class LoadedTarget(NamedTuple):
@@ -32,7 +33,11 @@ class LoadedTarget(NamedTuple):
 def load_target(options: TargetOptions) -> LoadedTarget:
     """Call it on the thread that will run the worker."""
     checkpoint = Checkpoint(options.model)
-    engine = Engine(checkpoint, options.engine)
+    with leading_engine(checkpoint, options.engine, options.tensor_parallel_size) as engine:
+        return _serve_on(engine, checkpoint, options)
+
+
+def _serve_on(engine: Engine, checkpoint: Checkpoint, options: TargetOptions) -> LoadedTarget:
     simulated = options.simulate_acceptance
     worker = TargetWorker(
         engine,
@@ -51,7 +56,7 @@ def load_target(options: TargetOptions) -> LoadedTarget:
         max_pass_rows=worker.max_pass_rows,
         cheap_rows=engine.ops.cheap_rows,
         step_seconds=time_step(engine, worker.verifier.verify),
-        processors=processor_names(engine.device),
+        processors=engine.processors,
         protocol_version=1,
         shape=engine.config.shape(),
         kernels=engine.ops.name,

@@ -60,9 +60,10 @@ def decide(engine: Engine, ruled: Sequence[Ruled], verdicts: Sequence[Verdict]) 
         residuals = ops.residual_logits(logits[rows], sampling, draws)
         picks[rows] = ops.top_tokens(residuals, sampling.untruncated(1), 1)[0].flatten()
     paths = ops.accept(batch, picks)
-    engine.keep_paths(batch, paths)
-
     values = torch.cat([paths, picks]).tolist()
+    with engine.ranks.together("keep_paths", segments, values[: len(ruled)]):
+        engine.keep_paths(batch, paths)
+
     decided, first = [], len(ruled)
     for (each, verdict), path in zip(pairs, values, strict=False):
         end = first + each.segment.tree_outputs

@@ -83,7 +83,8 @@ class Verifier:
         """Makes every later pass keep these layers' states too. A graph's outputs are fixed, so
         with several gateways the taps only ever grow."""
         if not set(layers) <= set(self.taps):
-            self._capture(tuple(sorted({*self.taps, *layers})))
+            with self._engine.ranks.together("tap", [*layers]):
+                self._capture(tuple(sorted({*self.taps, *layers})))
 
     def _capture(self, taps: Taps) -> None:
         self.taps = taps
@@ -92,6 +93,10 @@ class Verifier:
         self.graphs: Graphs[Step, StepOutputs] = Graphs(self._engine, buckets, self._graph_step)
 
     def verify(self, segments: Sequence[Segment]) -> list[Verdict]:
+        with self._engine.ranks.together("verify", segments):
+            return self._verify(segments)
+
+    def _verify(self, segments: Sequence[Segment]) -> list[Verdict]:
         if bucket := self._bucket(segments):
             return self._run(segments, bucket)
         decoding = [each for each in segments if _is_decoding(each)]

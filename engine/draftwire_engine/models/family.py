@@ -11,7 +11,7 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.config import ModelConfig, stored_dtype
 from draftwire_engine.kernels.interface import Taps
 from draftwire_engine.loader import Loader
-from draftwire_engine.models.layers import Linear
+from draftwire_engine.models.layers import Linear, vocabulary_table
 from draftwire_engine.pages import KvCache
 
 
@@ -44,10 +44,12 @@ class Family(ABC):
         return 1.0
 
     def load_embedding(self, loader: Loader) -> Linear:
-        config = self.config
-        return Linear(loader, f"{self.prefix}.embed_tokens", config.hidden_size, config.vocab_size)
+        return self._table(loader, f"{self.prefix}.embed_tokens")
 
     def load_output(self, loader: Loader, embedding: Linear | None = None) -> Linear:
         if self.config.tied_embeddings:
             return embedding or self.load_embedding(loader)
-        return Linear(loader, "lm_head", self.config.hidden_size, self.config.vocab_size)
+        return self._table(loader, "lm_head")
+
+    def _table(self, loader: Loader, name: str) -> Linear:
+        return vocabulary_table(loader, name, self.config.hidden_size, self.config.vocab_size)

@@ -13,7 +13,14 @@ from draftwire_engine.config import LayerConfig, ModelConfig, refuse_if, windows
 from draftwire_engine.kernels.interface import Taps
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family, Model
-from draftwire_engine.models.layers import Attention, AttentionStyle, Linear, Mlp, Norm
+from draftwire_engine.models.layers import (
+    Attention,
+    AttentionStyle,
+    Linear,
+    Mlp,
+    Norm,
+    vocabulary_table,
+)
 from draftwire_engine.pages import KvCache, KvShape, LayerCache
 
 
@@ -104,7 +111,7 @@ class _LayerInputs:
     def __init__(self, loader: Loader, family: Gemma4) -> None:
         config, prefix, source = family.config, family.prefix, family.source
         width, self._layers = family.layer_input_width, len(config.layers)
-        self._table = Linear(
+        self._table = vocabulary_table(
             loader,
             f"{prefix}.embed_tokens_per_layer",
             self._layers * width,

@@ -1,16 +1,17 @@
 """The parts that every family and every drafter's head is made of, on any kernel backend."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwire_engine.batch import NO_SLOT, Batch
+from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig, ModelConfig
 from draftwire_engine.loader import Loader
 from draftwire_engine.pages import LayerCache
+from draftwire_engine.parallel.shards import Extent, Span, length
 
 
 class Norm:
@@ -23,12 +24,16 @@ class Norm:
         return self._ops.add_norm(x.float(), delta, self._weight, self._epsilon)
 
 
-class Linear:
+class Projection:
+    """Modules with one input, as one matrix. Each part is a module's name and its outputs."""
+
     def __init__(
-        self, loader: Loader, name: str, inputs: int, outputs: int, *, has_bias: bool = False
+        self, loader: Loader, inputs: Extent, *parts: tuple[str, Extent], has_bias: bool = False
     ) -> None:
-        self._ops, self._matrix = loader.ops, loader.matrix(inputs, (name, outputs))
-        self._bias = loader.floats(f"{name}.bias", outputs) if has_bias else None
+        self._ops, self._matrix = loader.ops, loader.matrix(inputs, *parts)
+        self._bias = None
+        if has_bias:
+            self._bias = torch.cat([loader.floats(f"{name}.bias", width) for name, width in parts])
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._ops.linear(x, self._matrix)
@@ -36,22 +41,59 @@ class Linear:
             self._ops.add(out, self._bias)
         return out
 
+
+class Linear(Projection):
+    def __init__(
+        self, loader: Loader, name: str, inputs: Extent, outputs: Extent, *, has_bias: bool = False
+    ) -> None:
+        super().__init__(loader, inputs, (name, outputs), has_bias=has_bias)
+
     def rows(self, indices: Tensor) -> Tensor:
         """As an embedding."""
         return self._ops.embed(self._matrix, indices)
 
 
+class _SplitVocabulary(Linear):
+    """Each rank holds some of the tokens' rows, and all get the whole result."""
+
+    def __init__(self, loader: Loader, name: str, inputs: int, tokens: Span) -> None:
+        super().__init__(loader, name, inputs, tokens)
+        self._ranks, self._tokens = loader.ranks, tokens
+        self._padding = loader.ranks.shard.width(tokens.whole) - length(tokens)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        own = super().__call__(x)
+        *others, last = self._ranks.stack(functional.pad(own, (0, self._padding)))
+        rest = self._tokens.whole - len(others) * last.shape[1]
+        return torch.cat([*others, last[:, :rest]], dim=1)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        nearest = indices.clamp(self._tokens.start, self._tokens.stop - 1)
+        rows = super().rows(nearest - self._tokens.start)
+        return self._ranks.sum(rows.masked_fill_((nearest != indices)[:, None], 0))
+
+
+def vocabulary_table(loader: Loader, name: str, width: int, vocab_size: int) -> Linear:
+    """A row for each token: an embedding, or the output layer."""
+    tokens = loader.ranks.shard.part(vocab_size)
+    if isinstance(tokens, Span):
+        return _SplitVocabulary(loader, name, width, tokens)
+    return Linear(loader, name, width, tokens)
+
+
 class Mlp:
+    """Each rank has a part of the inner width."""
+
     def __init__(self, loader: Loader, name: str, config: ModelConfig, layer: LayerConfig) -> None:
-        hidden, inner = config.hidden_size, layer.intermediate_size
-        self._ops, self._activation = loader.ops, config.activation
-        self._gate_up = loader.matrix(
-            hidden, (f"{name}.gate_proj", inner), (f"{name}.up_proj", inner)
+        hidden, inner = config.hidden_size, loader.ranks.shard.part(layer.intermediate_size)
+        self._ops, self._ranks, self._activation = loader.ops, loader.ranks, config.activation
+        self._gate_up = Projection(
+            loader, hidden, (f"{name}.gate_proj", inner), (f"{name}.up_proj", inner)
         )
         self._down = Linear(loader, f"{name}.down_proj", inner, hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._ops.gated(self._ops.linear(x, self._gate_up), self._activation))
+        return self._ranks.sum(self._down(self._ops.gated(self._gate_up(x), self._activation)))
 
 
 @dataclass(frozen=True)
@@ -64,6 +106,8 @@ class AttentionStyle:
 
 
 class Attention:
+    """Each rank has some of the heads."""
+
     def __init__(
         self,
         loader: Loader,
@@ -74,19 +118,19 @@ class Attention:
         inputs: int = 0,
     ) -> None:
         self._ops, self._epsilon, self._window = loader.ops, config.norm_epsilon, layer.window
-        dim = layer.kv.head_dim
-        query_width, kv_width = config.query_heads * dim, layer.kv.heads * dim
+        self._ranks, shard, dim = loader.ranks, loader.ranks.shard, layer.kv.head_dim
+        query_width, kv_width = shard.heads(config.query_heads, dim), shard.heads(*layer.kv)
         parts = [(f"{name}.q_proj", query_width)]
         if layer.kv_source is None:
             values = "k_proj" if style.values_from_keys else "v_proj"
             parts += [(f"{name}.k_proj", kv_width), (f"{name}.{values}", kv_width)]
-        self._absent_kv = 0 if layer.kv_source is None else 2 * kv_width
-        self._qkv = loader.matrix(inputs or config.hidden_size, *parts)
+        self._absent_kv = 0 if layer.kv_source is None else 2 * length(kv_width)
+        self._qkv = Projection(
+            loader, inputs or config.hidden_size, *parts, has_bias=style.has_bias
+        )
         self._out = Linear(loader, f"{name}.o_proj", query_width, config.hidden_size)
         self._rotary = loader.rotary(layer.rope, dim)
-        self._bias = self._head_norms = None
-        if style.has_bias:
-            self._bias = torch.cat([loader.floats(f"{part}.bias", width) for part, width in parts])
+        self._head_norms = None
         if style.norms_heads:
             self._head_norms = _head_norms(loader, name, config, layer, style)
 
@@ -95,28 +139,27 @@ class Attention:
 
     def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Writes the rows' KV, if the layer has its own, and returns their queries."""
-        qkv = self._ops.linear(x, self._qkv)
-        if self._bias is not None:
-            self._ops.add(qkv, self._bias)
+        qkv = self._qkv(x)
         if self._head_norms is not None:
             self._ops.norm_heads(qkv, self._head_norms, self._epsilon)
         if self._absent_kv:
             qkv = functional.pad(qkv, (0, self._absent_kv))
-            batch = replace(batch, slots=torch.full_like(batch.slots, NO_SLOT))
+            batch = batch.without_slots
         return self._ops.rotate_and_store(qkv, self._rotary, batch, cache)
 
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        return self._out(self._ops.attend(queries, batch, cache, self._window))
+        return self._ranks.sum(self._out(self._ops.attend(queries, batch, cache, self._window)))
 
 
 def _head_norms(
     loader: Loader, name: str, config: ModelConfig, layer: LayerConfig, style: AttentionStyle
 ) -> Tensor:
     """A row of weights for each head that is normed."""
-    kv_heads, dim = layer.kv
+    query_heads, kv_heads = map(loader.ranks.shard.width, (config.query_heads, layer.kv.heads))
+    dim = layer.kv.head_dim
     # The kernels always scale, so the queries undo it.
     gain = math.sqrt(dim) if style.is_unscaled else 1
-    rows = [loader.floats(f"{name}.q_norm.weight", dim) * gain] * config.query_heads
+    rows = [loader.floats(f"{name}.q_norm.weight", dim) * gain] * query_heads
     if layer.kv_source is None:
         rows += [loader.floats(f"{name}.k_norm.weight", dim)] * kv_heads
         rows += [torch.ones_like(rows[0])] * kv_heads * style.norms_values

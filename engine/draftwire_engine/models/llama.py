@@ -27,6 +27,7 @@ class Llama(Family):
 class _Decoder(Model):
     def __init__(self, family: Llama, loader: Loader) -> None:
         config, self._ops = family.config, loader.ops
+        self._is_alone = loader.ranks.shard.size == 1
         self._embedding = family.load_embedding(loader)
         self._output = family.load_output(loader, self._embedding)
         self._final_norm = Norm(loader, "model.norm", config)
@@ -39,7 +40,10 @@ class _Decoder(Model):
         ]
 
     def forward(self, batch: Batch, cache: KvCache, taps: Taps) -> tuple[Tensor, list[Tensor]]:
-        *states, final = self._ops.run_layers(self._states, batch, cache, taps)
+        if self._is_alone:
+            *states, final = self._ops.run_layers(self._states, batch, cache, taps)
+        else:  # A backend can repeat its own ops, but not the exchanges between them.
+            *states, final = self._states(batch, cache, taps)
         logits = self._output(final.index_select(0, batch.output_rows))
         return logits, [*states, final][: len(taps)]
 

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one model over several processes, which are its ranks."""

@@ -1,0 +1,79 @@
+"""Spreads a target over ranks. Rank 0 serves, and the others repeat its work on the model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import torch
+
+from draftwire.errors import DeviceLost, StartupError
+from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.device import rank_devices
+from draftwire_engine.engine import Engine
+from draftwire_engine.models import read_family
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.parallel.lockstep import Follower, Leader
+from draftwire_engine.parallel.processes import RankProcesses, one_line
+from draftwire_engine.parallel.shards import Shard, check_heads
+from draftwire_target.step import Verifier
+
+
+class _Assignment(NamedTuple):
+    shard: Shard
+    model: str
+    folder: Path
+    options: EngineOptions
+
+
+@contextmanager
+def leading_engine(checkpoint: Checkpoint, options: EngineOptions, size: int) -> Iterator[Engine]:
+    """Rank 0's engine, whose Verifier the block must make. The other ranks outlive the block,
+    unless it fails."""
+    if size == 1:
+        yield Engine(checkpoint, options)
+        return
+    config = read_family(checkpoint, options.dtype).config
+    check_heads(size, config.query_heads, {layer.kv.heads for layer in config.layers})
+    own, *others = (replace(options, device=name) for name in rank_devices(options, size))
+    threads = max(torch.get_num_threads() // size, 1)
+    torch.set_num_threads(threads)
+    environment = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    followers = RankProcesses("draftwire_target.rank", size, environment)
+    try:
+        for rank, (channel, theirs) in enumerate(zip(followers.channels, others, strict=True), 1):
+            channel.send(_Assignment(Shard(rank, size), checkpoint.name, checkpoint.folder, theirs))
+        engine = Engine(checkpoint, own, Leader(followers))
+        followers.watch()
+        yield engine
+    except BaseException as error:
+        cause = isinstance(error, DeviceLost) and (followers.cause_of_loss() or one_line(error))
+        followers.close()
+        if cause:
+            raise StartupError(cause) from error
+        raise
+
+
+def follow(channel: Connection) -> NoReturn:
+    shard, model, folder, options = channel.recv()
+    ranks = Follower(shard, channel)
+    engine = Engine(Checkpoint(model, folder), options, ranks)
+    verifier = Verifier(engine)
+    ranks.follow(
+        {
+            "verify": verifier.verify,
+            "tap": verifier.tap,
+            "keep_paths": partial(_keep_paths, engine),
+            "copy_page": engine.copy_page,
+            "read_kv": engine.read_kv,
+        }
+    )
+
+
+def _keep_paths(engine: Engine, segments: Sequence[Segment], paths: Sequence[int]) -> None:
+    batch = build_batch(segments, engine.device)
+    engine.keep_paths(batch, torch.tensor(paths, device=engine.device))

@@ -1,0 +1,85 @@
+"""Ranks as real processes: they start and end together."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.processes import is_gone
+from tests.support.services import eventually
+
+# Without a model, so that they start at once.
+RANK_0 = """
+import sys
+from draftwire_engine.parallel.processes import RankProcesses
+
+ranks = RankProcesses("idle_rank", 3, {})
+ranks.watch()
+print(*(channel.recv() for channel in ranks.channels), flush=True)
+if sys.stdin.readline():
+    ranks.channels[1].send("out of luck")
+    sys.stdin.read()
+"""
+IDLE_RANK = """
+import os
+from draftwire_engine.parallel.processes import run_rank
+
+def follow(channel):
+    channel.send(os.getpid())
+    raise ValueError(channel.recv())
+
+run_rank(follow)
+"""
+
+
+@pytest.fixture
+def idle(tmp_path):
+    """Rank 0, and the two others."""
+    (tmp_path / "idle_rank.py").write_text(IDLE_RANK)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.getenv("PYTHONPATH")]))
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        [sys.executable, "-c", RANK_0],
+        env=os.environ | {"PYTHONPATH": path},
+        text=True,
+        start_new_session=True,
+        **pipes,
+    ) as first:
+        others = [psutil.Process(int(pid)) for pid in first.stdout.readline().split()]
+        yield first, others
+        first.kill()
+        for each in others:
+            if not is_gone(each):
+                each.kill()
+
+
+def test_a_killed_rank_ends_an_idle_replica(idle):
+    first, others = idle
+    others[0].kill()
+    assert first.wait(20) == 1
+    assert "this replica ends, since rank 1 was killed" in first.stderr.read()
+    assert not any(each.is_running() for each in others)
+
+
+def test_a_rank_that_fails_is_quoted(idle):
+    first, others = idle
+    print("fail", file=first.stdin, flush=True)
+    assert first.wait(20) == 1
+    assert "since rank 2 failed: ValueError: out of luck" in first.stderr.read()
+    assert not any(each.is_running() for each in others)
+
+
+def test_a_killed_rank_0_takes_the_others_with_it_even_a_frozen_one(idle):
+    first, others = idle
+    others[1].suspend()
+    eventually(lambda: others[1].status() == psutil.STATUS_STOPPED)
+    first.kill()
+    eventually(lambda: all(map(is_gone, others)))
+
+
+def test_an_orderly_exit_is_silent_and_leaves_no_rank(idle):
+    first, others = idle
+    assert (first.communicate(timeout=20), first.returncode) == (("", ""), 0)
+    assert not any(each.is_running() for each in others)
