@@ -1,14 +1,19 @@
 """Ranks as real processes: they start and end together."""
 
 import os
+import queue
+import random
 import subprocess
 import sys
 
+import grpc
 import psutil
 import pytest
 
+from draftwire.v1 import target_pb2, target_pb2_grpc
 from tests.support.processes import is_gone
 from tests.support.services import eventually
+from tests.support.workloads import any_request, assert_same_as_plain
 
 # Without a model, so that they start at once.
 RANK_0 = """
@@ -83,3 +88,39 @@ def test_an_orderly_exit_is_silent_and_leaves_no_rank(idle):
     first, others = idle
     assert (first.communicate(timeout=20), first.returncode) == (("", ""), 0)
     assert not any(each.is_running() for each in others)
+
+
+def test_a_target_of_two_ranks_serves_exactly_on_loopback_and_drains(
+    start, services, tiny, self_draft
+):
+    target = start("target", tiny, "--port=0", "--tensor-parallel-size=2")
+    speculative = services.gateway(target.address, self_draft)
+    plain = services.gateway(target.address)
+    first = psutil.Process(target.pid)
+    [second] = first.children()
+    for rank in (first, second):
+        hosts = {each.laddr.ip for each in rank.net_connections() if each.status == "LISTEN"}
+        assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
+
+    rng, prefixes = random.Random(0), [[]]
+    requests = [any_request(rng, prefixes) for _ in range(8)]
+    answers = assert_same_as_plain(speculative, plain, requests)
+    assert all(each.start.exact for each in answers)
+    assert sum(each.finish.speculation.accepted_draft_tokens for each in answers) > 20
+
+    outbox, update = queue.Queue(), {"token_ids": [5, 6], "sampling": {"top_p": 1}}
+    with grpc.insecure_channel(target.address) as channel:
+        replies = target_pb2_grpc.TargetServiceStub(channel).Verify(iter(outbox.get, None))
+
+        def step():
+            outbox.put(target_pb2.VerifyRequest(items=[{"update": update, "tree": {}}]))
+            return next(replies).results[0].token_ids
+
+        [before] = step()
+        for rank in (second, first):  # As an init system does.
+            rank.terminate()
+        eventually(lambda: "draining" in target.log)
+        assert step() == [before]
+        outbox.put(None)
+    assert target.wait(30) == 0, target.log
+    assert not second.is_running()
