@@ -1,0 +1,18 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: every-worker
+spec:
+  template:
+    spec:
+      tolerations: null
+      containers:
+        - name: draftwire
+          image: draftwire:local
+          env:
+            # Otherwise torch starts a thread for each of the node's cores.
+            - name: OMP_NUM_THREADS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu}
+          resources:
+            limits: {nvidia.com/gpu: null}

@@ -1,0 +1,3 @@
+- op: replace
+  path: /spec/template/spec/containers/0/resources/requests/cpu
+  value: "4"
