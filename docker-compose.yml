@@ -1,10 +1,22 @@
 # The three services and Jaeger, on a CPU. MODEL and DRAFT choose the checkpoints.
+#   docker compose up --scale target=2 --scale draft=2
+# Gateways need a port each:
+#   HTTP_PORT=8000-8001 GRPC_PORT=50051-50052 docker compose up --scale gateway=2
 name: draftwire
 
+x-unprivileged: &unprivileged
+  user: "10001"
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
 x-service: &service
+  <<: *unprivileged
+  build: .
   init: true
   restart: on-failure
-  environment:
+  # Above --drain-timeout, which is 25.
+  stop_grace_period: 35s
+  environment: &environment
     OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4317
     # Passed through when set.
     OTEL_TRACES_SAMPLER:
@@ -13,7 +25,6 @@ x-service: &service
 
 x-worker: &worker
   <<: *service
-  build: .
   volumes:
     - models:/models
 
@@ -49,7 +60,6 @@ services:
 
   gateway:
     <<: *service
-    build: .
     command:
       - gateway
       - --target-address
@@ -62,9 +72,12 @@ services:
       - "50051"
       - --port
       - "8000"
+    environment:
+      <<: *environment
+      DRAFTWIRE_API_KEY:
     ports:
-      - 127.0.0.1:50051:50051
-      - 127.0.0.1:8000:8000
+      - 127.0.0.1:${GRPC_PORT:-50051}:50051
+      - 127.0.0.1:${HTTP_PORT:-8000}:8000
     depends_on:
       target:
         condition: service_healthy
@@ -77,6 +90,7 @@ services:
   # docker compose --profile loadtest up --build loadtest
   # docker compose --profile loadtest cp loadtest:/reports/loadtest.html .
   loadtest:
+    <<: *unprivileged
     profiles: [loadtest]
     build: .
     init: true
@@ -85,6 +99,7 @@ services:
       DRAFTWIRE_CONCURRENCY: ${DRAFTWIRE_CONCURRENCY:-1,2,4}
       DRAFTWIRE_MAX_TOKENS: ${DRAFTWIRE_MAX_TOKENS:-64}
       # Passed through when set.
+      DRAFTWIRE_API_KEY:
       DRAFTWIRE_NUM_PROMPTS:
       DRAFTWIRE_TEMPERATURE:
     volumes:
@@ -97,6 +112,7 @@ services:
         condition: service_healthy
 
   jaeger:
+    <<: *unprivileged
     image: jaegertracing/jaeger:2.21.0
     ports:
       - 127.0.0.1:16686:16686

@@ -37,15 +37,22 @@ def test_each_service_starts_turns_healthy_and_serves(start, plain, tiny, tiny_d
         assert (kind, program) == ("CMD", "draftwire")
         return draftwire(*map(local, arguments)).returncode == 0
 
+    processes, key = {}, {"DRAFTWIRE_API_KEY": "secret"}
+    assert all(
+        key.keys() <= SERVICES[name]["environment"].keys() for name in ("gateway", "loadtest")
+    )
     for name in OURS:
         assert not is_healthy(name)
-        start(*map(local, SERVICES[name]["command"]))
+        processes[name] = start(*map(local, SERVICES[name]["command"]), env=key)
     for name in OURS:
-        eventually(lambda name=name: is_healthy(name), 120)
+        assert processes[name].address
+        assert is_healthy(name)
 
-    over_grpc, over_http = (local(each.partition(":")[2]) for each in SERVICES["gateway"]["ports"])
+    published = (each.rpartition(":")[2] for each in SERVICES["gateway"]["ports"])
+    over_grpc, over_http = (local(f"127.0.0.1:{port}") for port in published)
     assert httpx.get(f"http://{over_http}/health", trust_env=False).status_code == 200
-    with Client(over_grpc) as client:
+    assert httpx.get(f"http://{over_http}/v1/models", trust_env=False).status_code == 401
+    with Client(over_grpc, api_key="secret") as client:
         eventually(lambda: client.info().drafter)
         answer = client.generate("fox", max_tokens=30).wait()
     assert answer.token_ids == plain.generate("fox", max_tokens=30).wait().token_ids
@@ -57,7 +64,7 @@ def test_each_service_starts_turns_healthy_and_serves(start, plain, tiny, tiny_d
     # The built-in prompts do not all fit the tiny model's context.
     (tmp_path / "prompts.txt").write_text("fox")
     shorter["DRAFTWIRE_PROMPTS"] = str(tmp_path / "prompts.txt")
-    result = draftwire(*map(local, SERVICES["loadtest"]["command"]), env=defaults | shorter)
+    result = draftwire(*map(local, SERVICES["loadtest"]["command"]), env=defaults | shorter | key)
     assert result.returncode == 0, result.stderr
     assert "4 at once, off" in (tmp_path / "loadtest.html").read_text()
 
@@ -72,9 +79,19 @@ def test_the_load_test_runs_only_when_asked_and_may_write_its_report():
     assert folder in made.splitlines()[0].split()
 
 
-def test_ports_are_published_on_loopback_only():
+def test_only_the_gateway_and_jaeger_are_published_and_on_loopback():
+    assert {name for name, each in SERVICES.items() if "ports" in each} == {"gateway", "jaeger"}
     published = [port for service in SERVICES.values() for port in service.get("ports", ())]
     assert {port.partition(":")[0] for port in published} == {"127.0.0.1"}
+
+
+def test_nothing_runs_as_root_and_ours_have_time_to_drain():
+    assert {each["user"] for each in SERVICES.values()} == {"10001"}
+    assert "\nUSER 10001\n" in (ROOT / "Dockerfile").read_text()
+    for name in OURS:
+        command, *arguments = SERVICES[name]["command"]
+        flags = main.commands[command].make_context(command, arguments).params
+        assert int(SERVICES[name]["stop_grace_period"].removesuffix("s")) > flags["drain_timeout"]
 
 
 def test_the_image_copies_files_that_exist_and_everything_that_is_packaged():
