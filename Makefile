@@ -9,6 +9,7 @@ export PYTHON MODEL DRAFT PROMPT
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 KERNELS := engine/draftwire_engine/kernels/cpu
+RELEASED_PROTOS := protos/released.binpb
 
 # With .wheels/ from `make gpu-wheels`, the GPU targets need no network: they run the checkout on
 # the machine's own torch, triton and transformers.
@@ -21,7 +22,7 @@ GPU_PATH := .wheels-installed . engine draft_service target_service gateway cli
 GPU_PYTHON := PYTHONPATH="$$(printf '%s:' $(GPU_PATH:%="$$PWD/%"))" $(PYTHON)
 endif
 
-.PHONY: run serve test lint protos install test-gpu bench-gpu gpu-wheels
+.PHONY: run serve test lint protos released-protos install test-gpu bench-gpu gpu-wheels
 
 run: install
 	@$(BIN)/draftwire run "$$MODEL" --draft "$$DRAFT" -- "$$PROMPT"
@@ -54,9 +55,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
+	$(BIN)/buf breaking protos --against $(RELEASED_PROTOS)
 
 protos:
 	scripts/generate-stubs
+
+released-protos: install
+	$(BIN)/buf build protos --exclude-source-info --output $(RELEASED_PROTOS)
 
 install: $(VENV)/installed
 
