@@ -12,27 +12,24 @@ import random
 import tempfile
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import click
-import torch
-from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.table import Column, Table
-from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.paced import delayed, paced_worker
+from benchmarks.delayed import delayed
+from benchmarks.forked import Forked
+from benchmarks.paced import pace
+from benchmarks.scrape import scrape, total
+from benchmarks.tiny_pair import TEMPERATURE, VOCAB_SIZE, write_tiny_pair
 from draftwire import AsyncClient
 from draftwire_cli import flags, services
 from draftwire_cli.child import Child, wait_until_ready
 from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
 from draftwire_cli.timing import Stopwatch
-
-# The copy is then as sure, and as often right (71%), as SmolLM2-135M is for 1.7B.
-_SPREAD, _BLUR = 0.8, 0.021
-_TEMPERATURE = 0.8  # A random model's greedy text is a loop, which is too easy to guess.
 
 
 @dataclass
@@ -42,28 +39,12 @@ class Tally:
     seconds: float = 0.0
 
 
-def write_tiny_pair(folder: Path) -> tuple[str, str]:
-    shape: dict[str, Any] = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128}
-    shape |= {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": _SPREAD}
-    torch.manual_seed(0)
-    model: Any = LlamaForCausalLM(LlamaConfig(**shape, bos_token_id=None, eos_token_id=None))
-    model.requires_grad_(False).save_pretrained(folder / "target")
-    for weight in model.parameters():
-        weight += torch.randn_like(weight) * _BLUR
-    model.save_pretrained(folder / "draft")
-    return str(folder / "target"), str(folder / "draft")
-
-
-async def hit_rate(gateway: Child) -> float | None:
-    async with aiohttp.ClientSession() as session, session.get(f"{gateway.url}/metrics") as reply:
-        families = text_string_to_metric_families(await reply.text())
-    counts = {
-        sample.labels["outcome"]: sample.value
-        for family in families
-        for sample in family.samples
-        if sample.name == "draftwire_drafted_ahead_total"
-    }
-    return counts["hit"] / total if (total := sum(counts.values())) else None
+def hit_rate(gateway: Child) -> float | None:
+    hits, misses = (
+        total(scrape(gateway.url), "draftwire_drafted_ahead_total", outcome=outcome)
+        for outcome in ("hit", "miss")
+    )
+    return hits / (hits + misses) if hits + misses else None
 
 
 async def compare(
@@ -92,14 +73,14 @@ async def compare(
                     tally.seconds += seconds / len(wave)
             if texts[0] != texts[1]:
                 raise click.ClickException("overlap changed an answer")
-        return _as_table(tallies, [await hit_rate(each) for each in gateways])
+        return _as_table(tallies, [hit_rate(each) for each in gateways])
 
 
 async def _answer(
     client: AsyncClient, prompt: Any, max_tokens: int
 ) -> tuple[list[int], int, float]:
     """Its tokens, its rounds, and the seconds after its first token."""
-    stream = client.generate(prompt, max_tokens=max_tokens, temperature=_TEMPERATURE, seed=0)
+    stream = client.generate(prompt, max_tokens=max_tokens, temperature=TEMPERATURE, seed=0)
     stopwatch = Stopwatch()
     async for chunk in stream:
         stopwatch.count(len(chunk.token_ids))
@@ -138,13 +119,21 @@ def main(
         raise click.ClickException("it takes two cores")
     texts = [each.messages for each in read_prompts(DEFAULT_PROMPTS)]
     prompts = [
-        texts[index % len(texts)] if pair else random.Random(index).choices(range(512), k=100)
+        texts[index % len(texts)]
+        if pair
+        else random.Random(index).choices(range(VOCAB_SIZE), k=100)
         for index in range((1 + waves) * concurrency)
     ]
     with ExitStack() as stack:
-        models = pair or write_tiny_pair(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        target = stack.enter_context(paced_worker("target", models[0], cores[0], target_ms / 1e3))
-        draft = stack.enter_context(paced_worker("draft", models[1], cores[1], draft_ms / 1e3))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+        def start(role: str, model: str, core: int, pass_ms: float) -> str:
+            arguments = (role, model, "--port=0", "--device=cpu", "--max-model-len=2048")
+            steps = partial(os.sched_setaffinity, 0, [core]), partial(pace, pass_ms / 1e3)
+            return stack.enter_context(Forked(arguments, folder / f"{role}.log", *steps)).address
+
+        models = pair or write_tiny_pair(folder)
+        target, draft = map(start, ("target", "draft"), models, cores, (target_ms, draft_ms))
         sent = [prompts[start:][:concurrency] for start in range(0, len(prompts), concurrency)]
         Console().print(asyncio.run(compare(target, draft, link_ms / 1e3, sent, max_tokens)))
 

@@ -43,6 +43,7 @@ class Client(_Connected):
         while True:
             try:
                 info = attempts.call("Info", gateway_pb2.GatewayServiceInfoRequest())
+                attempts.note_start()
                 return cast(gateway_pb2.GatewayServiceInfoResponse, info)
             except grpc.RpcError as error:
                 time.sleep(attempts.move_on(error))
@@ -79,6 +80,7 @@ class AsyncClient(_Connected):
         while True:
             try:
                 info = await attempts.call("Info", gateway_pb2.GatewayServiceInfoRequest())
+                attempts.note_start()
                 return cast(gateway_pb2.GatewayServiceInfoResponse, info)
             except grpc.RpcError as error:
                 await asyncio.sleep(attempts.move_on(error))

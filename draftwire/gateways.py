@@ -15,6 +15,8 @@ from draftwire.v1 import gateway_pb2_grpc
 # A server that stops cancels its calls.
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _PAUSE_SECONDS = 0.2  # After each gateway has had its try.
+# Not for good, or a rolling restart would leave every client at one gateway.
+_AWAY_SECONDS = 5
 # A request that gateways take up and then never answer may be what ends them.
 _MAX_FRUITLESS_STARTS = 4
 # Or every client of a name would connect to its first address.
@@ -22,7 +24,7 @@ _SHUFFLED = '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true
 
 
 class Gateways:
-    """A client stays with one, drawn at random, until a call fails there."""
+    """A client's calls start at its home, which is drawn at random, unless one just failed."""
 
     def __init__(
         self,
@@ -47,8 +49,17 @@ class Gateways:
         self.stubs = [gateway_pb2_grpc.GatewayServiceStub(each) for each in self.channels]
         self.headers = {"authorization": f"Bearer {key}"} if key else {}
         self.resume_timeout = resume_timeout
-        self.current = 0
         self.has_answered = self.is_closed = False
+        self._stand_in, self._home_at = 0, 0.0
+
+    @property
+    def current(self) -> int:
+        return self._stand_in if time.monotonic() < self._home_at else 0
+
+    def pass_over(self, failed: int) -> int:
+        self._stand_in = following = (failed + 1) % len(self.stubs)
+        self._home_at = time.monotonic() + _AWAY_SECONDS
+        return following
 
 
 class Attempts:
@@ -86,7 +97,7 @@ class Attempts:
         if not self._failures:
             self._give_up_at = now + gateways.resume_timeout
         self._failures += 1
-        self._at = gateways.current = (self._at + 1) % count
+        self._at = gateways.pass_over(self._at)
         if self._failures < count:
             return 0
         # A wrong address or certificate should not take the whole timeout to show.

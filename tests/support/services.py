@@ -22,6 +22,7 @@ from draftwire_target import service as target_service
 from draftwire_target.loading import TargetOptions
 
 HOST = "127.0.0.1"
+_WEB = httpx.Client(trust_env=False, headers={"connection": "close"})  # Slow to make.
 
 
 def background_loop():
@@ -36,6 +37,10 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return result
+
+
+def wait_for_requests(client, count):
+    eventually(lambda: (info := client.info()).waiting_requests + info.running_requests >= count)
 
 
 def target_info(address):
@@ -56,7 +61,7 @@ def is_idle(info):
 def scrape(url):
     """{(name, *label values): value}, less the labels that every series has."""
     common = ("model_name", "engine")
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
+    families = text_string_to_metric_families(_WEB.get(f"{url}/metrics").text)
     return {
         (
             each.name,
