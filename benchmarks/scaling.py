@@ -2,9 +2,9 @@
 
     python -m benchmarks.scaling
 
-The services are the real ones, behind one gateway and with one drafter for all targets. Their
-models are a tiny random one and a blurred copy, whose passes are padded to the given times.
-Every row has the same streams, enough to fill the most targets. It needs Linux's `ss`.
+The services are the real ones, behind one gateway. Their models are a tiny random one and a blurred
+copy, whose passes are padded to the given times. Every row has the same streams, enough to fill the
+most targets. It needs Linux's `ss`.
 """
 
 import asyncio
@@ -34,8 +34,8 @@ from draftwire_cli import flags
 _PROMPT_TOKENS = 64
 _WARM_UP_SECONDS = 3
 _HEADINGS = (
-    *("nodes", "targets", "tokens/s", "gain", "gateway CPU, ms a token"),
-    *("target links, bytes a token", "draft links, bytes a token"),
+    *("targets", "drafters", "tokens/s", "gain", "verify, ms", "draft, ms"),
+    *("gateway CPU, ms a token", "target links, bytes a token", "draft links, bytes a token"),
 )
 
 
@@ -47,7 +47,11 @@ def link_bytes(workers: Sequence[Forked]) -> int:
 
 
 async def measure(
-    gateway: Forked, targets: Sequence[Forked], draft: Forked, streams: int, seconds: float
+    gateway: Forked,
+    targets: Sequence[Forked],
+    drafts: Sequence[Forked],
+    streams: int,
+    seconds: float,
 ) -> list[float]:
     """Tokens a second, and then the costs of one."""
     tokens = 0
@@ -63,9 +67,7 @@ async def measure(
 
     def counters() -> np.ndarray:
         cpu_ms = 1e3 * sum(psutil.Process(gateway.pid).cpu_times()[:2])
-        return np.array(
-            [time.monotonic(), tokens, cpu_ms, link_bytes(targets), link_bytes([draft])]
-        )
+        return np.array([time.monotonic(), tokens, cpu_ms, link_bytes(targets), link_bytes(drafts)])
 
     async with AsyncClient(gateway.address) as client, asyncio.TaskGroup() as tasks:
         running = [
@@ -77,9 +79,14 @@ async def measure(
         elapsed, emitted, *costs = counters() - before
         for task in running:
             task.cancel()
-    if total(scrape(gateway.url), "draftwire_fallback_rounds_total", reason="draft_late"):
-        click.echo("Warning: the drafter was late at times.", err=True)
     return [emitted / elapsed, *(cost / emitted for cost in costs)]
+
+
+def hop_ms(gateway: Forked, hop: str) -> float:
+    """The mean round trip, with its wait at the worker."""
+    samples = scrape(gateway.url)
+    count = total(samples, "draftwire_hop_seconds_count", hop=hop, part="compute")
+    return 1e3 * total(samples, "draftwire_hop_seconds_sum", hop=hop) / (count or 1)
 
 
 @click.command(help=__doc__)
@@ -87,7 +94,7 @@ async def measure(
 @click.option("--target-ms", type=flags.Number(0, 1e4), default=50, show_default=True)
 @click.option("--draft-ms", type=flags.Number(0, 1e4), default=3, show_default=True)
 @click.option("--max-num-seqs", type=flags.POSITIVE, default=8, show_default=True)
-@click.option("--nodes", type=flags.POSITIVE, default=3, help="In the rows that speculate.")
+@click.option("--nodes", type=flags.POSITIVE, default=3, help="In the rows with drafters.")
 @click.option("--seconds", type=flags.Number(1, 3600), default=20, help="For each row.")
 def main(
     most_targets: int,
@@ -98,7 +105,8 @@ def main(
     seconds: float,
 ) -> None:
     table = Table(*(Column(each, justify="right") for each in _HEADINGS), box=None)
-    with ExitStack() as stack:
+    # One event loop, since gRPC tells it of cancelled calls late.
+    with ExitStack() as stack, asyncio.Runner() as runner:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
         def worker(role: str, model: str, pass_ms: float) -> Forked:
@@ -109,26 +117,30 @@ def main(
         model, copy = write_tiny_pair(folder)
         add_tokenizer(model)
         targets = [worker("target", model, target_ms) for _ in range(most_targets)]
-        draft = worker("draft", copy, draft_ms)
-        for budget in (0, nodes):
-            speeds = []
-            for count in sorted({1, most_targets // 2, most_targets}):
-                arguments = [
-                    *("gateway", "--port=0", "--grpc-port=0", f"--draft-address={draft.address}"),
-                    *(f"--target-address={each.address}" for each in targets[:count]),
-                    *(f"--max-num-seqs={max_num_seqs}", f"--num-speculative-tokens={budget}"),
-                ]
-                with Forked(arguments, folder / f"gateway-{budget}-{count}.log") as gateway:
-                    streams = (most_targets + 1) * max_num_seqs
-                    speed, cpu_ms, *links = asyncio.run(
-                        measure(gateway, targets, draft, streams, seconds)
-                    )
-                speeds.append(speed)
-                table.add_row(
-                    *(str(budget), str(count), f"{speed:.0f}", f"{speed / speeds[0]:.2f}"),
-                    *(f"{cpu_ms:.2f}", *(f"{each:.0f}" for each in links)),
+        drafts = [worker("draft", copy, draft_ms) for _ in range(most_targets)]
+        most, streams = most_targets, (most_targets + 1) * max_num_seqs
+        for count, drafters in ((1, 0), (most, 0), (1, 1), (most, most), (most, 1)):
+            arguments = [
+                *("gateway", "--port=0", "--grpc-port=0"),
+                *(f"--target-address={each.address}" for each in targets[:count]),
+                *(f"--draft-address={each.address}" for each in drafts[:drafters]),
+                *(f"--max-num-seqs={max_num_seqs}", f"--num-speculative-tokens={nodes}"),
+            ]
+            with Forked(arguments, folder / f"gateway-{count}-{drafters}.log") as gateway:
+                speed, cpu_ms, *links = runner.run(
+                    measure(gateway, targets, drafts, streams, seconds)
                 )
-    Console().print(table)
+                hops = [hop_ms(gateway, hop) for hop in ("verify", "propose")]
+            if count == 1:
+                baseline = speed
+            table.add_row(
+                *(f"{each:.0f}" for each in (count, drafters, speed)),
+                f"{speed / baseline:.2f}",
+                *(f"{each:.1f}" for each in hops),
+                f"{cpu_ms:.2f}",
+                *(f"{each:.0f}" for each in links),
+            )
+    Console(width=120).print(table)
 
 
 if __name__ == "__main__":

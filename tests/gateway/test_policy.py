@@ -248,3 +248,18 @@ def test_a_rest_is_short_and_ends_when_the_load_falls(pass_seconds, requests, ro
     rest = Rest()
     rest.begin(8, pass_seconds)
     assert [rest.goes_on(requests) for _ in range(20)] == [True] * rounds + [False] * (20 - rounds)
+
+
+def test_probes_try_one_request_often_and_the_whole_batch_rarely():
+    learner, world = policy(), World(CURVES["nothing is free"], honesty=0.1, requests=8)
+    sizes, probe = [], learner.probe
+
+    def noted(*arguments):
+        if found := probe(*arguments):
+            sizes.append(found.requests)
+        return found
+
+    learner.probe = noted
+    world.run(learner, 1500)
+    assert set(sizes) == {1, 8}
+    assert sizes.count(1) > sizes.count(8)
