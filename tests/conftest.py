@@ -1,5 +1,7 @@
+import gc
 import os
 
+gc.set_threshold(50_000)  # By default, a sixth of the time that imports take goes to collections.
 # As the services do. Several models take turns in this process, each with its own threads.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 if "PYTEST_XDIST_WORKER" in os.environ:  # The other workers have the other cores.

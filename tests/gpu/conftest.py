@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 
@@ -10,17 +9,9 @@ if ON_GPU and not torch.cuda.is_available():
 
 
 @pytest.fixture(autouse=True)
-def dot_like_a_tensor_core(monkeypatch):
-    """The interpreter's tl.dot is BLAS, whose rounding depends on a row's place in the tile.
+def interpreter(monkeypatch):
+    if not ON_GPU:
+        from tests.support import interpreter
 
-    A tensor core's does not. This one does not either, and still depends on the order of the sum.
-    """
-    if ON_GPU:
-        return
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    def create_dot(self, a, b, sums, *_):
-        left, right = (np.ascontiguousarray(each.data, np.float32) for each in (a, b))
-        return TensorHandle(np.einsum("mk,kn->mn", left, right) + sums.data, sums.dtype.scalar)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", create_dot)
+        interpreter.dot_like_a_tensor_core(monkeypatch)
+        interpreter.skip_repeated_work(monkeypatch)

@@ -82,12 +82,14 @@ class NoWaits(TorchDispatchMode):
 
 
 def capture(step):
+    def guarded():
+        with NoCopies(), NoWaits():
+            return step()
+
     step()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "launch", record_launch)
-        with NoCopies(), NoWaits():
-            step()
-        return make_fx(lambda: step())()
+        return make_fx(guarded)()
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,21 @@ from transformers import AutoModelForCausalLM
 
 from draftwire.errors import StartupError
 from draftwire_engine.kernels.triton import attention
-from tests.support.checkpoints import random_family, save
+from tests.support.checkpoints import blurred, random_family, random_llama, save
 from tests.support.engines import load, run, segment, step_by_step
 from tests.support.gpu import ON_GPU, TRITON
 from tests.support.workloads import assert_same_as_plain, mixed_requests
 
 SMALL_GRAPHS = TRITON | {"max_cudagraph_capture_size": 64}
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """A target and its draft. They are narrow for the interpreter, which pays for each tile."""
+    narrow = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
+    sizes = {} if ON_GPU else narrow | {"num_attention_heads": 2, "num_key_value_heads": 1}
+    models = random_llama(**sizes), blurred(random_llama(**sizes))
+    return [save(model, tmp_path_factory.mktemp("pair")) for model in models]
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -44,12 +53,10 @@ def test_prefill_has_the_bits_of_plain_steps(tiny, monkeypatch):
     assert torch.equal(logits, step_by_step(engine, prompt)[-1])
 
 
-def test_speculation_gives_the_tokens_of_plain_eager_decoding(services, tiny, tiny_draft):
-    plain = services.gateway(services.target(tiny, **TRITON, enforce_eager=True))
-    target, draft = (
-        services.target(tiny, **SMALL_GRAPHS),
-        services.draft(tiny_draft, **SMALL_GRAPHS),
-    )
+def test_speculation_gives_the_tokens_of_plain_eager_decoding(services, pair):
+    plain = services.gateway(services.target(pair[0], **TRITON, enforce_eager=True))
+    target = services.target(pair[0], **SMALL_GRAPHS)
+    draft = services.draft(pair[1], **SMALL_GRAPHS)
     client = services.gateway(target, draft, num_speculative_tokens=7 if ON_GPU else 3)
     assert client.info().kernels.startswith("triton-")
     sizes = (
@@ -68,8 +75,9 @@ def test_speculation_gives_the_tokens_of_plain_eager_decoding(services, tiny, ti
     assert_same_as_plain(client, plain, requests[2:])
 
 
-def test_options_and_rejection_sampling(services, tiny):
-    target, draft = services.target(tiny, **SMALL_GRAPHS), services.draft(tiny, dtype="bfloat16")
+def test_options_and_rejection_sampling(services, pair):
+    target = services.target(pair[0], **SMALL_GRAPHS)
+    draft = services.draft(pair[0], dtype="bfloat16")
     options = {"max_tokens": 50 if ON_GPU else 5, "temperature": 1, "seed": 1, "logprobs": 2}
     options |= {"echo": True, "min_p": 0.05, "presence_penalty": 1, "regex": "(?s).*"}
     client = services.gateway(target, draft, num_speculative_tokens=3)

@@ -1,5 +1,9 @@
 """Requests to send, and the oracle for their answers."""
 
+from weakref import WeakKeyDictionary
+
+_PLAIN_OUTCOMES = WeakKeyDictionary()  # By client, and then by request.
+
 
 def mixed_requests(rng, count, *, longest_prompt=200, most_tokens=60):
     requests = []
@@ -48,8 +52,16 @@ def assert_same_as_plain(client, plain, requests):
     for answer in answers:
         answer.wait()
     for answer, (prompt, options) in zip(answers, requests, strict=True):
-        assert outcome(answer) == outcome(plain.generate(prompt, **options).wait())
+        assert outcome(answer) == plain_outcome(plain, prompt, options)
     return answers
+
+
+def plain_outcome(plain, prompt, options):
+    """Decodes a request only once, however many ways of speculating are held against it."""
+    known, request = _PLAIN_OUTCOMES.setdefault(plain, {}), repr((prompt, options))
+    if request not in known:
+        known[request] = outcome(plain.generate(prompt, **options).wait())
+    return known[request]
 
 
 def outcome(stream):

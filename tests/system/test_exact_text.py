@@ -23,7 +23,7 @@ def test_alone_and_in_a_batch(services, target, plain, tiny, tiny_draft, drafter
     drafters = {"model": tiny_draft, "self": tiny, "ngram": "ngram", "hostile": Hostile()}
     draft = services.draft(drafters[drafter])
     client = services.gateway(target, draft, num_speculative_tokens=nodes)
-    requests = mixed_requests(random.Random(nodes), 12)
+    requests = mixed_requests(random.Random(nodes or 0), 12)
     answers = [each for one in requests for each in assert_same_as_plain(client, plain, [one])]
     assert_same_as_plain(client, plain, requests)
 
