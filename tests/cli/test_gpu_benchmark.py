@@ -1,15 +1,14 @@
 import json
-import subprocess
-import sys
 
 import pytest
+from click.testing import CliRunner
 
+from benchmarks import gpu
 from benchmarks.shapes import LLAMA_3_1_8B, LLAMA_3_2_1B, write_config
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.loader import Census
 from draftwire_engine.models import read_family
-from tests.support.processes import ROOT
 
 
 @pytest.mark.parametrize(
@@ -25,8 +24,10 @@ def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):
     small = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
     folder = write_config(LLAMA_3_1_8B | small, tmp_path)
     flags = ["--device=cpu", "--prompt-tokens=4", "--answer-tokens=60", "--json"]
-    command = [sys.executable, "-m", "benchmarks.gpu", f"--target={folder}", f"--draft={folder}"]
-    rounds = json.loads(subprocess.check_output([*command, *flags], cwd=ROOT))["rounds"]
+    flags += [f"--target={folder}", f"--draft={folder}"]
+    result = CliRunner().invoke(gpu.main, flags, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    rounds = json.loads(result.stdout)["rounds"]
     assert rounds["plain"]["32"]["tokens_per_round"] == 1
     assert rounds["tree"]["1"]["nodes_per_round"] > 8
     simulated = rounds["simulated"]["1"]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 
 from draftwire import Client
 from tests.support.checkpoints import random_llama, save
@@ -46,28 +47,26 @@ def test_on_a_terminal_run_chats_and_colours_drafted_tokens(plain, tiny):
     assert shown.endswith(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", f"{first}\n{second}\n"))
 
 
-@pytest.mark.parametrize(
-    "end", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "target", "gateway"]
-)
-def test_serve_leaves_no_process_behind(start, tiny, end):
+def assert_all_end(serve, children, status):
+    assert serve.wait(30) == status
+    eventually(lambda: all(map(is_gone, children.values())))
+    assert "Traceback" not in serve.log
+
+
+@pytest.mark.parametrize("victim", ["serve", "target", "gateway"])
+def test_serve_leaves_no_process_behind(start, tiny, victim):
     serve = start("serve", tiny, "--port=0", "--grpc-port=0")
     with Client(serve.address) as client:
         assert client.info().drafter == "ngram"
     assert httpx.get(f"{serve.url}/health").status_code == 200
     children = serve.children()
     assert children.keys() == {"target", "draft", "gateway"}
-    if end in children:
-        children[end].kill()
-        assert serve.wait(30) == 1
-        assert f"the {end} process was killed" in serve.log
-    else:
-        serve.send_signal(end)
-        assert serve.wait(30) == (-end if end == signal.SIGKILL else 0)
-    eventually(lambda: all(map(is_gone, children.values())))
-    assert "Traceback" not in serve.log
+    children.get(victim, serve).kill()
+    assert_all_end(serve, children, 1 if victim in children else -signal.SIGKILL)
+    assert victim == "serve" or f"the {victim} process was killed" in serve.log
 
 
-def test_serve_restarts_a_lost_drafter(start, tiny):
+def test_serve_restarts_a_lost_drafter_and_ends_on_sigterm(start, tiny):
     serve = start("serve", tiny, "--port=0", "--grpc-port=0")
     with Client(serve.address) as client:
         serve.children()["draft"].kill()
@@ -76,15 +75,23 @@ def test_serve_restarts_a_lost_drafter(start, tiny):
         eventually(lambda: serve.children().get("draft")).kill()  # While it loads.
         eventually(lambda: serve.log.count("starting it again") == 2)
         eventually(lambda: client.info().drafter)
+    children = serve.children()
+    serve.terminate()
+    assert_all_end(serve, children, 0)
 
 
-def test_serve_says_why_a_restarted_drafter_cannot_load(start, tiny, tiny_draft, tmp_path):
+def test_serve_says_why_a_restarted_drafter_cannot_load_and_ends_on_sigint(
+    start, tiny, tiny_draft, tmp_path
+):
     folder = shutil.copytree(tiny_draft, tmp_path / "draft")
     serve = start("serve", tiny, "--draft", folder, "--port=0", "--grpc-port=0")
     assert serve.address
     shutil.rmtree(folder)
-    serve.children()["draft"].kill()
+    children = serve.children()
+    children["draft"].kill()
     eventually(lambda: f"status 1: {folder} is neither a folder" in serve.log, 120)
+    serve.send_signal(signal.SIGINT)
+    assert_all_end(serve, children, 0)
 
 
 @pytest.mark.parametrize("end", ["target", "SIGTERM"])
@@ -145,9 +152,12 @@ def test_too_little_memory_gives_one_line(tiny):
 
 def test_the_target_holds_its_weights_once(start, tiny, tmp_path):
     """The libraries' own memory, small beside a real checkpoint, is measured and left out."""
-    big = random_llama(
-        hidden_size=1024, num_attention_heads=8, intermediate_size=4096, num_hidden_layers=24
-    )
+    with torch.device("meta"):  # Drawing this many weights takes longer than loading them.
+        big = random_llama(
+            hidden_size=1024, num_attention_heads=8, intermediate_size=4096, num_hidden_layers=24
+        )
+    for weight in big.bfloat16().to_empty(device="cpu").parameters():
+        weight.fill_(0.01)
     folder = save(big, tmp_path / "big")
     peaks = []
     for model in (tiny, folder):

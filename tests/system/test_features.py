@@ -6,6 +6,7 @@ that the head would grow from scratch, on features that came straight from the t
 
 import random
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -88,10 +89,10 @@ def gemma(tmp_path_factory):
 
 
 class Cluster:
-    def __init__(self, services, monkeypatch, target, head):
+    def __init__(self, services, monkeypatch, plain, target, head):
         self.services, self.model, self.head = services, target, head
         self.audit = Audit(monkeypatch, target, head)
-        self.plain = services.gateway(services.target(target, enable_prefix_caching=False))
+        self.plain = plain
 
     def start(self, target=None, draft=None, **gateway):
         self.target = self.services.target(self.model, **target or {})
@@ -107,11 +108,20 @@ class Cluster:
         return scrape(self.client.url)[(name,)]
 
 
+@pytest.fixture(scope="module")
+def plain_of(lasting_services):
+    @cache
+    def plain_of(model):
+        return lasting_services.gateway(lasting_services.target(model, enable_prefix_caching=False))
+
+    return plain_of
+
+
 @pytest.fixture
-def cluster(request, services, monkeypatch):
+def cluster(request, services, monkeypatch, plain_of):
     name = getattr(request, "param", "eagle3-specforge")
     pair = request.getfixturevalue("gemma") if name == "mtp" else (TARGET, str(FIXTURES / name))
-    return Cluster(services, monkeypatch, *pair)
+    return Cluster(services, monkeypatch, plain_of(pair[0]), *pair)
 
 
 every_kind = pytest.mark.parametrize("cluster", KINDS, indirect=True)
@@ -285,7 +295,7 @@ def test_simulated_acceptance(cluster):
 @every_kind
 def test_rejection_sampling(cluster):
     cluster.start(accept="rejection", num_speculative_tokens=20)
-    assert accepted([cluster.client.generate([5, 6], **hot(0, max_tokens=150)).wait().finish]) > 3
+    assert accepted([cluster.client.generate([5, 6], **hot(0, max_tokens=80)).wait().finish]) > 3
 
 
 @pytest.mark.parametrize("cluster", ["mtp"], indirect=True)

@@ -22,9 +22,9 @@ def test_rounds_have_the_simulated_length_whatever_the_drafter(
     target = services.target(tiny, simulate_acceptance=length)
     client = services.gateway(target, services.draft(config_only, load_format="dummy"))
     assert "the text is not the model's" in caplog.text
-    sizes = []
+    sizes, enough = [], 500 if length % 1 else 30  # Only a fraction needs averaging.
     for token in (1, 2, 3):
-        stream = client.generate([token], max_tokens=500)
+        stream = client.generate([token], max_tokens=enough)
         sizes += [len(chunk.token_ids) for chunk in stream][1:-3]
         assert (stream.start.exact, stream.start.simulated_acceptance) == (False, length)
     assert set(sizes) == ({3, 4} if length == 3.51 else {length})
