@@ -31,7 +31,7 @@ serve: install
 	@$(BIN)/draftwire serve "$$MODEL" --draft "$$DRAFT"
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: $(GPU_SETUP)
 	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu
