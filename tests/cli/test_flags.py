@@ -9,7 +9,7 @@ from draftwire_cli.main import main
 def test_every_flag_has_its_twin_in_the_environment():
     for command in main.commands.values():
         for option in (each for each in command.params if isinstance(each, click.Option)):
-            assert option.envvar == f"DRAFTWIRE_{option.name.upper()}"
+            assert option.envvar == "DRAFTWIRE" + option.opts[0][1:].replace("-", "_").upper()
 
 
 def test_serve_has_every_flag_of_the_services_that_it_starts():
@@ -17,8 +17,10 @@ def test_serve_has_every_flag_of_the_services_that_it_starts():
         options = (each for name in commands for each in main.commands[name].params)
         return {each.name for each in options if isinstance(each, click.Option)}
 
-    chosen_by_serve = {"target_address", "draft_address", "target_timeout", "target_model"}
-    assert names("target", "draft", "gateway") - names("serve") == chosen_by_serve
+    chosen_by_serve = {"target_addresses", "draft_addresses", "target_timeout", "target_model"}
+    between_machines = {"mtls_certfile", "mtls_keyfile", "mtls_ca_certs"}
+    missing = names("target", "draft", "gateway") - names("serve")
+    assert missing == chosen_by_serve | between_machines
 
 
 @pytest.mark.parametrize(

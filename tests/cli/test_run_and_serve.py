@@ -53,17 +53,21 @@ def assert_all_end(serve, children, status):
     assert "Traceback" not in serve.log
 
 
-@pytest.mark.parametrize("victim", ["serve", "target", "gateway"])
-def test_serve_leaves_no_process_behind(start, tiny, victim):
+@pytest.mark.parametrize("end", [signal.SIGINT, signal.SIGKILL, "target", "gateway"])
+def test_serve_leaves_no_process_behind(start, tiny, end):
     serve = start("serve", tiny, "--port=0", "--grpc-port=0")
     with Client(serve.address) as client:
         assert client.info().drafter == "ngram"
     assert httpx.get(f"{serve.url}/health").status_code == 200
     children = serve.children()
     assert children.keys() == {"target", "draft", "gateway"}
-    children.get(victim, serve).kill()
-    assert_all_end(serve, children, 1 if victim in children else -signal.SIGKILL)
-    assert victim == "serve" or f"the {victim} process was killed" in serve.log
+    if end in children:
+        children[end].kill()
+        assert_all_end(serve, children, 1)
+        assert f"the {end} process was killed" in serve.log
+    else:
+        serve.send_signal(end)
+        assert_all_end(serve, children, -end if end == signal.SIGKILL else 0)
 
 
 def test_serve_restarts_a_lost_drafter_and_ends_on_sigterm(start, tiny):
@@ -80,18 +84,13 @@ def test_serve_restarts_a_lost_drafter_and_ends_on_sigterm(start, tiny):
     assert_all_end(serve, children, 0)
 
 
-def test_serve_says_why_a_restarted_drafter_cannot_load_and_ends_on_sigint(
-    start, tiny, tiny_draft, tmp_path
-):
+def test_serve_says_why_a_restarted_drafter_cannot_load(start, tiny, tiny_draft, tmp_path):
     folder = shutil.copytree(tiny_draft, tmp_path / "draft")
     serve = start("serve", tiny, "--draft", folder, "--port=0", "--grpc-port=0")
     assert serve.address
     shutil.rmtree(folder)
-    children = serve.children()
-    children["draft"].kill()
+    serve.children()["draft"].kill()
     eventually(lambda: f"status 1: {folder} is neither a folder" in serve.log, 120)
-    serve.send_signal(signal.SIGINT)
-    assert_all_end(serve, children, 0)
 
 
 @pytest.mark.parametrize("end", ["target", "SIGTERM"])

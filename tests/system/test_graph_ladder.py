@@ -205,5 +205,5 @@ def test_a_fault_on_the_device_ends_the_worker(services, tiny, monkeypatch):
             target_worker, "synchronize", lambda _: device.synchronize(torch.device("cuda"))
         )
         patch.setattr(os, "_exit", lambda status: exits.append(status) or 1 / 0)
-        client.generate("fox", max_tokens=3)
-        assert eventually(lambda: exits)[0] == 1
+        with client.generate("fox", max_tokens=3):  # A stream that is dropped is cancelled.
+            assert eventually(lambda: exits)[0] == 1
