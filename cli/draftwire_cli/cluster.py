@@ -140,8 +140,10 @@ def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     device, whole = values["device"], values["gpu_memory_utilization"]
     draft_device = values["draft_device"] or device
     draft_part, target_part = values["draft_gpu_memory_utilization"] or whole, whole
-    gpus = {"cuda:0" if name in ("auto", "cuda") else name for name in (device, draft_device)}
-    if len(gpus) == 1 and values["draft"] not in (NO_DRAFT, "ngram"):
+    shares_gpu = not _gpus(device, values["tensor_parallel_size"]).isdisjoint(
+        _gpus(draft_device, 1)
+    )
+    if shares_gpu and values["draft"] not in (NO_DRAFT, "ngram"):
         draft_part = values["draft_gpu_memory_utilization"] or whole * _DRAFT_SHARE
         target_part = whole - draft_part
         if target_part <= 0:
@@ -154,3 +156,8 @@ def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         # The limit is the target's. A draft model with a shorter context drafts as far as it can.
         "max_model_len": None,
     }
+
+
+def _gpus(device: str, count: int) -> set[int]:
+    first = int(device.partition(":")[2] or 0)
+    return set() if device == "cpu" else set(range(first, first + count))

@@ -43,6 +43,8 @@ def test_a_bad_value_is_refused_by_name(flag):
             0.1,
         ),
         (["--draft=small", "--draft-device=cuda:1"], 0.9, 0.9),
+        (["--draft=small", "--draft-device=cuda:1", "--tensor-parallel-size=2"], 0.72, 0.18),
+        (["--draft=small", "--draft-device=cuda:2", "--tensor-parallel-size=2"], 0.9, 0.9),
     ],
 )
 def test_workers_on_one_gpu_divide_its_memory(flags, target, draft):
