@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import IO, Any, cast
 
 import click
@@ -77,11 +76,12 @@ class Child:
         self.process.wait()
 
     def stop(self) -> None:
-        self.process.send_signal(signal.SIGINT)
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_STOP_SECONDS)
-        self.process.kill()
-        self.process.communicate()
+        """By the end of its input. A signal could come while Python still has its own handler."""
+        try:
+            self.process.communicate(timeout=_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.communicate()
 
 
 def _words(option: click.Option, value: object) -> list[str]:

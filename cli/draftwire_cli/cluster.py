@@ -69,6 +69,7 @@ class Cluster:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
             if isinstance(error, DraftwireError):
+                time.sleep(_POLL_SECONDS)  # A process's sockets close before it can be reaped.
                 self.require_alive()  # A dead child explains the error better than a client can.
         finally:
             self._stop()
