@@ -1,6 +1,6 @@
 """Sampling options, valid by construction."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field, fields
 from typing import Self
 
@@ -8,6 +8,7 @@ from draftwire.v1 import common_pb2
 
 MAX_TEMPERATURE = 100.0
 MAX_BIASED_TOKENS = 1024
+MAX_BANNED_TOKENS = 2048  # A request's stop tokens, and the model's own.
 MAX_TOP_LOGPROBS = 20
 
 
@@ -15,6 +16,13 @@ def _check_range(name: str, value: float, low: float, high: float) -> None:
     # Written so that NaN fails too. The slack is for 0.01 after a trip through float32.
     if not low - abs(low) * 1e-7 <= value <= high:
         raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value:g}")
+
+
+def _check_counts(logit_bias: Sized, banned_token_ids: Sized) -> None:
+    if (count := len(logit_bias)) > MAX_BIASED_TOKENS:
+        raise ValueError(f"logit_bias may have {MAX_BIASED_TOKENS} tokens, not {count}")
+    if (count := len(banned_token_ids)) > MAX_BANNED_TOKENS:
+        raise ValueError(f"{MAX_BANNED_TOKENS} tokens may be banned, not {count}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +41,7 @@ class Adjustment:
         _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
         _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         _check_range("presence_penalty", self.presence_penalty, -2, 2)
-        if (count := len(self.logit_bias)) > MAX_BIASED_TOKENS:
-            raise ValueError(f"logit_bias may have {MAX_BIASED_TOKENS} tokens, not {count}")
+        _check_counts(self.logit_bias, self.banned_token_ids)
         for bias in self.logit_bias.values():
             _check_range("a logit_bias", bias, -100, 100)
 
@@ -47,6 +54,7 @@ class Adjustment:
 
     @classmethod
     def from_proto(cls, message: common_pb2.Adjustment) -> Self:
+        _check_counts(message.logit_bias, message.banned_token_ids)  # Before they are copied.
         return cls(
             message.prompt_length,
             tuple(message.banned_token_ids),

@@ -33,10 +33,7 @@ class TokenTree:
     draws: tuple[Draw, ...] = ()  # For rejection sampling, in the order of their nodes.
 
     def __post_init__(self) -> None:
-        if not len(self.token_ids) == len(self.parents) == len(self.chances):
-            raise ValueError("a tree needs one parent and one chance for each token")
-        if len(self) > MAX_DRAFT_NODES:
-            raise ValueError(f"a tree has at most {MAX_DRAFT_NODES} draft nodes, not {len(self)}")
+        _check_sizes(self)
         if not all(0 <= parent <= index for index, parent in enumerate(self.parents)):
             raise ValueError("a tree lists each parent before its children")
         if self.draws:
@@ -47,8 +44,8 @@ class TokenTree:
         if nodes != sorted(set(nodes) & set(self.parents)):
             raise ValueError("a tree's draws belong to its parents, in order")
         for node, token_ids, logits in self.draws:
-            if not len(token_ids) == len(set(token_ids)) == len(logits) <= MAX_DRAW_TOKENS:
-                raise ValueError(f"a draw has up to {MAX_DRAW_TOKENS} tokens, each with a logit")
+            if len(set(token_ids)) < len(token_ids):
+                raise ValueError("a draw has distinct tokens, each with a logit")
             if not all(map(math.isfinite, logits)):
                 raise ValueError("a draw's logits must be finite")
             children = self.child_tokens(node)
@@ -64,6 +61,7 @@ class TokenTree:
 
     @classmethod
     def from_proto(cls, message: common_pb2.TokenTree) -> Self:
+        _check_sizes(message)  # Before anything is copied.
         draws = tuple(Draw(d.node, tuple(d.token_ids), tuple(d.logits)) for d in message.draws)
         return cls(tuple(message.token_ids), tuple(message.parents), tuple(message.chances), draws)
 
@@ -113,6 +111,19 @@ class TokenTree:
         for node, parent in enumerate(self.parents, start=1):
             masks.append(masks[parent] | 1 << node)
         return masks
+
+
+def _check_sizes(tree: TokenTree | common_pb2.TokenTree) -> None:
+    nodes = len(tree.token_ids)
+    if not nodes == len(tree.parents) == len(tree.chances):
+        raise ValueError("a tree needs one parent and one chance for each token")
+    if nodes > MAX_DRAFT_NODES:
+        raise ValueError(f"a tree has at most {MAX_DRAFT_NODES} draft nodes, not {nodes}")
+    if len(tree.draws) > nodes:
+        raise ValueError("a tree has at most one draw for each of its parents")
+    for draw in tree.draws:
+        if not len(draw.token_ids) == len(draw.logits) <= MAX_DRAW_TOKENS:
+            raise ValueError(f"a draw has up to {MAX_DRAW_TOKENS} tokens, each with a logit")
 
 
 def nodes_in(mask: int) -> list[int]:

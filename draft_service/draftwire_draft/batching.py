@@ -1,16 +1,12 @@
-"""Sorts jobs into the batches, and trees into the graphs, in which they grow."""
+"""Sorts jobs into the batches in which their trees grow."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
-from draftwire.tree import MAX_DRAFT_NODES, TokenTree
+from draftwire.tree import TokenTree
 from draftwire_draft.drafters.interface import DraftJob
-from draftwire_draft.growth import MAX_PASSES, Growth
-from draftwire_engine.graphs import Bucket
 
 Shape = TypeVar("Shape", bound=Hashable)
-
-_GRAPH_SEQUENCES = (1, 2, 4, 8, 16, 32, 64)
 
 
 def grow_in_groups(
@@ -31,18 +27,3 @@ def grow_in_groups(
         for index, tree in zip(group, grow(shape, group), strict=True):
             trees[index] = tree.prefix(jobs[index].node_budget)
     return trees
-
-
-def graph_buckets(
-    most_rows: int, for_budget: Callable[[int], Growth], depth: int = MAX_PASSES
-) -> list[Bucket[Growth]]:
-    """The first pass has room for a whole accepted path and its bonus token."""
-    chains = [Growth.chain(nodes) for nodes in range(1, min(depth, MAX_PASSES) + 1)]
-    growths = dict.fromkeys(chains + [for_budget(n) for n in range(1, MAX_DRAFT_NODES + 1)])
-    return [
-        Bucket(growth, sequences * (growth.passes + 1), sequences, sequences)
-        for growth in growths
-        for sequences in _GRAPH_SEQUENCES
-        # Left out if its smallest batch of its smallest trees is more rows than that already.
-        if (sequences // 2 + 1) * (growth.nodes // 2 + 2) <= most_rows
-    ]

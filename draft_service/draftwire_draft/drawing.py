@@ -6,6 +6,8 @@ shape is fixed by the budget alone: a spine of first draws, with later draws as 
 
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
+from typing import Self
 
 import torch
 
@@ -27,15 +29,19 @@ class Spine:
     places: tuple[tuple[int, int], ...]  # Each node's (level, rank), likeliest first.
     vocab_size: int
 
-    @staticmethod
-    @cache
-    def of(nodes: int, vocab_size: int, depth: int = MAX_PASSES) -> "Spine":
-        places = [(level, rank) for level in range(min(depth, MAX_PASSES)) for rank in range(8)]
-        return Spine(tuple(sorted(places, key=_chance, reverse=True)[:nodes]), vocab_size)
+    @classmethod
+    def of(cls, nodes: int, vocab_size: int, depth: int) -> Self:
+        return cls(_places(min(depth, MAX_PASSES))[:nodes], vocab_size)
 
     @property
     def cache_entries(self) -> int:
         return max((level for level, _ in self.places), default=0)
+
+
+@cache
+def _places(levels: int) -> tuple[tuple[int, int], ...]:
+    places = [(level, rank) for level in range(levels) for rank in range(len(_CHANCE_BY_RANK))]
+    return tuple(sorted(places, key=_chance, reverse=True))
 
 
 def _chance(place: tuple[int, int]) -> float:
@@ -70,7 +76,10 @@ def _tree(spine: Spine, levels: list[list[list[float]]]) -> TokenTree:
         [(int(token), logit) for token, logit in zip(*level, strict=True) if logit > _LOWEST_SCORE]
         for level in levels
     ]
-    places = [(level, rank) for level, rank in spine.places if rank < len(drawn[level])]
+    depth = len(list(takewhile(bool, drawn)))  # Where every token is banned, the spine ends.
+    places = [
+        (level, rank) for level, rank in spine.places if level < depth and rank < len(drawn[level])
+    ]
     parents = [places.index((level - 1, 0)) + 1 if level else 0 for level, _ in places]
     return TokenTree(
         tuple(drawn[level][rank][0] for level, rank in places),

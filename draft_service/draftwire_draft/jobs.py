@@ -1,54 +1,80 @@
-"""Reads a ProposeItem, and refuses one that makes no sense."""
+"""Checks a ProposeItem, so that nothing unchecked reaches a drafter."""
 
 import math
 
-from draftwire.ledger import Refusal, Update
+import numpy as np
+
+from draftwire.features import row_bytes
+from draftwire.ledger import Update, refusing_bad_values
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import Ahead, DraftJob, Price, Verified
 
 MAX_OUTCOMES = 64
+_BF16_EXPONENT = 0x7F80  # All set in an infinity and in a NaN.
 
 
-def read_job(update: Update, item: draft_pb2.ProposeItem, price: Price) -> DraftJob:
-    if item.node_budget > MAX_DRAFT_NODES:
-        raise Refusal.invalid(f"node_budget is at most {MAX_DRAFT_NODES}")
-    if item.draw and not (item.vocab_size and update.sampling.temperature):
-        raise Refusal.invalid("a draw needs a vocab_size, and a temperature above zero")
-    if not all(0 <= each < math.inf for each in price):
-        raise Refusal.invalid(
-            "tokens_per_second, least_chance and spare_seconds are finite and not negative"
+class JobReader:
+    """For the drafter that `info` describes."""
+
+    def __init__(self, info: draft_pb2.DraftServiceInfoResponse) -> None:
+        self._info = info
+        is_head = info.HasField("features")
+        self._row_bytes = row_bytes(info.features, info.target_shape) if is_head else 0
+
+    @refusing_bad_values()
+    def read(self, update: Update, item: draft_pb2.ProposeItem, price: Price) -> DraftJob:
+        if item.node_budget > MAX_DRAFT_NODES:
+            raise ValueError(f"node_budget is at most {MAX_DRAFT_NODES}")
+        if item.draw and not (item.vocab_size and update.sampling.temperature):
+            raise ValueError("a draw needs a vocab_size, and a temperature above zero")
+        if not all(0 <= each < math.inf for each in price):
+            raise ValueError(
+                "tokens_per_second, least_chance and spare_seconds are finite and not negative"
+            )
+        if self._row_bytes and item.node_budget and update.end == 1:
+            raise ValueError("a head cannot draft before the target has run a token")
+        return DraftJob(
+            update,
+            item.node_budget,
+            item.chain,
+            item.vocab_size if item.draw else 0,
+            price,
+            _read_verified(item.verified, update) if item.HasField("verified") else None,
+            self._read_ahead(item) if item.HasField("ahead") else None,
+            self._read_features(item.features, update),
         )
-    if item.features.rows and item.features.start != max(update.start - 1, 0):
-        raise Refusal.invalid("features start at the position before the update's first token")
-    return DraftJob(
-        update,
-        item.node_budget,
-        item.chain,
-        item.vocab_size if item.draw else 0,
-        price,
-        _read_verified(item.verified, update) if item.HasField("verified") else None,
-        _read_ahead(item) if item.HasField("ahead") else None,
-        item.features.rows,
-    )
+
+    def _read_ahead(self, item: draft_pb2.ProposeItem) -> Ahead:
+        if not self._info.drafts_ahead:
+            raise ValueError(f"{self._info.drafter} does not draft ahead")
+        if item.draw or item.ahead.tree.draws:
+            raise ValueError("a drawn tree cannot be drafted ahead")
+        if item.ahead.outcomes > MAX_OUTCOMES:
+            raise ValueError(f"outcomes is at most {MAX_OUTCOMES}")
+        return Ahead(TokenTree.from_proto(item.ahead.tree), item.ahead.outcomes)
+
+    def _read_features(self, features: common_pb2.Features, update: Update) -> bytes:
+        data, start = features.rows, max(update.start - 1, 0)
+        if data and not self._row_bytes:
+            raise ValueError(f"{self._info.drafter} reads no features")
+        if len(data) != (rows := update.end - 1 - start) * self._row_bytes:
+            raise ValueError(
+                f"the update needs {rows} rows of features, of {self._row_bytes} bytes each"
+            )
+        if data and features.start != start:
+            raise ValueError("features start at the position before the update's first token")
+        if data and (np.frombuffer(data, "<u2") & _BF16_EXPONENT).max() == _BF16_EXPONENT:
+            raise ValueError("features must be finite")
+        return data
 
 
 def _read_verified(verified: draft_pb2.Verified, update: Update) -> Verified:
     if not 0 < verified.length <= update.end:
-        raise Refusal.invalid("a verified tree's root is one of the sequence's tokens")
-    return Verified(verified.length, _read_tree(verified.tree), verified.top_logits)
-
-
-def _read_ahead(item: draft_pb2.ProposeItem) -> Ahead:
-    if item.draw or item.ahead.tree.draws:
-        raise Refusal.invalid("a drawn tree cannot be drafted ahead")
-    if item.ahead.outcomes > MAX_OUTCOMES:
-        raise Refusal.invalid(f"outcomes is at most {MAX_OUTCOMES}")
-    return Ahead(_read_tree(item.ahead.tree), item.ahead.outcomes)
-
-
-def _read_tree(message: common_pb2.TokenTree) -> TokenTree:
-    try:
-        return TokenTree.from_proto(message)
-    except ValueError as error:
-        raise Refusal.invalid(error) from error
+        raise ValueError("a verified tree's root is one of the sequence's tokens")
+    tree = TokenTree.from_proto(verified.tree)
+    if len(verified.top_logits) > 1 + len(tree):
+        raise ValueError("top_logits come at most one for the root and one for each node")
+    if any(len(top.token_ids) != len(top.logits) for top in verified.top_logits):
+        raise ValueError("top_logits have one logit for each token")
+    return Verified(verified.length, tree, verified.top_logits)

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftwire.errors import DeviceLost
-from draftwire.ledger import Ledger, Refusal, SequenceKey
+from draftwire.ledger import MAX_BATCH_ENTRIES, Ledger, Refusal, SequenceKey, refuse_oversized
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import Drafter, DraftJob, DraftsAhead, Price, Trees
-from draftwire_draft.jobs import read_job
+from draftwire_draft.jobs import JobReader
 
 logger = logging.getLogger(__name__)
+
+# No gateway asks for as many. It bounds the memory and the time that one step can take.
+MAX_STEP_ROWS = 1 << 15
+_ANY_TOKEN = 1 << 32
 
 
 class _Admitted(NamedTuple):
@@ -23,10 +27,13 @@ class DraftWorker:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
         self._forecaster = drafter if isinstance(drafter, DraftsAhead) else None
-        self.ledger = Ledger(drafter.max_model_len, drafter.release)
         self._info = drafter.describe()  # Here, on the thread that has the device.
-        self._info.max_model_len = drafter.max_model_len or 0
+        self._info.max_model_len = drafter.max_model_len
         self._info.drafts_ahead = self._forecaster is not None
+        self._reader = JobReader(self._info)
+        # Only a head knows its target's vocabulary. The others take any token.
+        vocab_size = self._info.target_shape.vocab_size or _ANY_TOKEN
+        self.ledger = Ledger(drafter.max_model_len, vocab_size, drafter.release)
         self._suspects: set[SequenceKey] = set()  # Of the latest step that failed.
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
@@ -36,7 +43,11 @@ class DraftWorker:
 
     def fit_one_step(self, requests: Sequence[draft_pb2.ProposeRequest]) -> bool:
         """Trees that a round waits for do not wait for those that are drafted ahead."""
-        return len({each.items[0].HasField("ahead") for each in requests}) == 1
+        if sum(len(request.items) for request in requests) > MAX_BATCH_ENTRIES:
+            return False  # Found without reading them, however many they are.
+        items = [item for request in requests for item in request.items]
+        rows = sum(len(item.update.token_ids) + _tree_rows(item) for item in items)
+        return rows <= MAX_STEP_ROWS and len({item.HasField("ahead") for item in items}) <= 1
 
     def run(
         self, batches: Sequence[tuple[int, draft_pb2.ProposeRequest]]
@@ -55,31 +66,34 @@ class DraftWorker:
         self, stream: int, request: draft_pb2.ProposeRequest, admitted: list[_Admitted]
     ) -> draft_pb2.ProposeResponse:
         """Answers all but the items that can run, which it adds to `admitted`."""
+        if refused := refuse_oversized(
+            items=request.items, lookups=request.lookups, releases=request.released_sequence_ids
+        ):
+            return draft_pb2.ProposeResponse(outcomes=[refused])
         lookups = self.ledger.look_up(stream, request.lookups, self._drafter.restore)
         response = draft_pb2.ProposeResponse(lookups=lookups)
         price = Price(request.tokens_per_second, request.least_chance, request.spare_seconds)
         seen: set[SequenceKey] = set()
+        free_rows = MAX_STEP_ROWS
         for item in request.items:
             key, outcome = SequenceKey(stream, item.update.sequence_id), response.outcomes.add()
             try:
-                job = read_job(self.ledger.check(key, item.update, seen), item, price)
-                self._admit(job)
+                update = self.ledger.check(key, item.update, seen, free_rows)
+                job = self._reader.read(update, item, price)
+                rows = len(update.token_ids) + _tree_rows(item)
+                if rows > free_rows or not self._drafter.reserve(job):
+                    raise Refusal.no_room()
             except Refusal as refusal:
                 outcome.CopyFrom(self.ledger.refuse(key, refusal))
             else:
                 admitted.append(_Admitted(job, outcome, response))
+                free_rows -= rows
         return response
 
     def _load(self) -> common_pb2.WorkerLoad:
         load = self._drafter.load()
         load.sequences = len(self.ledger)
         return load
-
-    def _admit(self, job: DraftJob) -> None:
-        if job.ahead and not self._forecaster:
-            raise Refusal.invalid(f"{self._info.drafter} does not draft ahead")
-        if not self._drafter.reserve(job):
-            raise Refusal.no_room()
 
     def _propose(self, admitted: Sequence[_Admitted]) -> None:
         try:
@@ -113,3 +127,9 @@ class DraftWorker:
         trees = iter(self._drafter.propose(now) if now else ())
         foreseen = iter(self._forecaster.propose_ahead(ahead) if ahead and self._forecaster else ())
         return [next(foreseen) if job.ahead else {(): next(trees)} for job in jobs]
+
+
+def _tree_rows(item: draft_pb2.ProposeItem) -> int:
+    """Roughly. Ahead, each outcome has a root and a tree of its own."""
+    outcomes = item.ahead.outcomes
+    return len(item.ahead.tree.parents) + outcomes + item.node_budget * max(outcomes, 1)

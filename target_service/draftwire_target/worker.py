@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from draftwire.ledger import Ledger, Refusal, SequenceKey
+from draftwire.ledger import Ledger, Refusal, SequenceKey, refuse_oversized
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
@@ -37,7 +37,7 @@ class TargetWorker:
         self.verifier = Verifier(engine)
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
-        self.ledger = Ledger(engine.max_model_len, engine.pool.release)
+        self.ledger = Ledger(engine.max_model_len, engine.config.vocab_size, engine.pool.release)
         if engine.capture or engine.device.type == "cuda":
             self._compile_options()
 
@@ -48,6 +48,8 @@ class TargetWorker:
 
     def fit_one_step(self, requests: Sequence[target_pb2.VerifyRequest]) -> bool:
         """Whether one pass takes them whole, and without leaving the graphs."""
+        if sum(len(request.items) for request in requests) > self.max_pass_rows:
+            return False  # Found without reading them, however many they are.
         items = [item for request in requests for item in request.items]
         nodes = sum(len(item.tree.parents) for item in items)
         if nodes + sum(len(item.update.token_ids) for item in items) > self.max_pass_rows:
@@ -81,6 +83,13 @@ class TargetWorker:
         self, stream: int, request: target_pb2.VerifyRequest, admitted: list[_Admitted]
     ) -> target_pb2.VerifyResponse:
         """Answers all but the items that can run, which it adds to `admitted`."""
+        if refused := refuse_oversized(
+            items=request.items,
+            lookups=request.lookups,
+            recalls=request.recalls,
+            releases=request.released_sequence_ids,
+        ):
+            return target_pb2.VerifyResponse(results=[{"outcome": refused}])
         lookups = self.ledger.look_up(stream, request.lookups, self.engine.pool.restore)
         response = target_pb2.VerifyResponse(lookups=lookups)
         reader, why_no_reader = self._feature_reader(request)
@@ -91,7 +100,7 @@ class TargetWorker:
         for message in request.items:
             key, result = SequenceKey(stream, message.update.sequence_id), response.results.add()
             try:
-                update = self.ledger.check(key, message.update, seen)
+                update = self.ledger.check(key, message.update, seen, free_rows)
                 item = check_item(update, message, self.engine.config.vocab_size)
                 if item.features and not reader:
                     raise Refusal.invalid(why_no_reader)
@@ -128,11 +137,8 @@ class TargetWorker:
     def _admit(self, item: Item, free_rows: int) -> Segment:
         """Reserves the item's KV, cutting its tree if that makes it fit."""
         update, pool = item.update, self.engine.pool
-        spare_rows = free_rows - len(update.token_ids)
-        if spare_rows < 0:
-            raise Refusal.no_room()
         pool.rewind(update.key, update.start)
-        most_nodes = min(spare_rows, self.engine.max_model_len - update.end)
+        most_nodes = min(free_rows - len(update.token_ids), self.engine.max_model_len - update.end)
         tree = (item.tree or TokenTree()).prefix(most_nodes)
         if not pool.reserve(update.key, update.end + len(tree)):
             tree = TokenTree()

@@ -6,8 +6,14 @@ import grpc
 import pytest
 
 from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc
+from tests.support.heads import FIXTURES, TARGET
 
 LOOP = {"token_ids": [1], "parents": [5], "chances": [0.5]}
+
+
+@pytest.fixture(scope="module")
+def head(lasting_services):
+    return lasting_services.draft(str(FIXTURES / "eagle1"), target_model=TARGET)
 
 
 def item(sequence_id, **fields):
@@ -30,6 +36,9 @@ def outcomes(draft, **request):
         ({"ahead": {"outcomes": 1, "tree": LOOP}}, "parent"),
         ({"verified": {"length": 3}}, "root"),
         ({"verified": {"length": 2, "tree": LOOP}}, "parent"),
+        ({"verified": {"length": 2, "top_logits": [{}, {}]}}, "one for the root"),
+        ({"verified": {"length": 2, "top_logits": [{"token_ids": [1]}]}}, "one logit for each"),
+        ({"features": {"rows": b"\0\0"}}, "reads no features"),
     ],
     ids=str,
 )
@@ -48,3 +57,37 @@ def test_a_price_is_finite_and_not_negative(self_draft, price):
 def test_lookup_does_not_draft_ahead(services):
     [outcome] = outcomes(services.draft("ngram"), items=[item(1, ahead={"outcomes": 1})])
     assert outcome.detail == "ngram does not draft ahead"
+
+
+def test_a_request_with_too_many_items_gets_one_refusal(self_draft):
+    [outcome] = outcomes(self_draft, items=[{}] * 8193)
+    assert outcome.detail == "a request has at most 8192 items, not 8193"
+
+
+def test_items_past_a_steps_rows_find_no_room(services):
+    items = [item(number, node_budget=62) for number in range(513)]
+    *taken, last = (each.status for each in outcomes(services.draft("ngram"), items=items))
+    assert (set(taken), last) == ({common_pb2.ITEM_STATUS_OK}, common_pb2.ITEM_STATUS_NO_ROOM)
+
+
+def test_a_drawn_spine_ends_where_every_token_is_banned(self_draft):
+    ban = {"banned_token_ids": range(330), "banned_until": 3, "repetition_penalty": 1}
+    banned = item(1, draw=True, vocab_size=330, node_budget=8)
+    banned["update"]["sampling"] |= {"temperature": 1, "adjustment": ban}
+    assert outcomes(self_draft, items=[banned])[0].status == common_pb2.ITEM_STATUS_OK
+
+
+@pytest.mark.parametrize(
+    ("features", "cause"),
+    [
+        ({"rows": bytes(62)}, "1 rows of features, of 64 bytes"),
+        ({"rows": bytes(64), "start": 1}, "position before"),
+        ({"rows": bytes(62) + b"\x80\xff"}, "finite"),
+        ({"rows": b"\xc0\x7f" + bytes(62)}, "finite"),
+    ],
+    ids=["short", "misplaced", "infinite", "nan"],
+)
+def test_a_head_checks_its_features(head, features, cause):
+    largest = {"rows": b"\x7f\x7f" * 32}
+    bad, good = outcomes(head, items=[item(1, features=features), item(2, features=largest)])
+    assert (cause in bad.detail, good.status) == (True, common_pb2.ITEM_STATUS_OK)

@@ -13,8 +13,7 @@ import pytest
 from draftwire.errors import StartupError
 from draftwire.ledger import SequenceKey
 from draftwire.v1 import target_pb2
-from draftwire_draft.drafters import head as head_drafter
-from draftwire_draft.drafters import load_drafter
+from draftwire_draft.drafters import load_drafter, paged
 from draftwire_draft.drafters.head import HeadDrafter
 from draftwire_draft.growth import Growth
 from draftwire_engine import device
@@ -266,7 +265,7 @@ def test_a_conversation_recalls_no_more_than_its_last_round(cluster):
 
 
 def test_half_batches_overlap(cluster, monkeypatch):
-    monkeypatch.setattr(head_drafter, "processor_names", lambda device: ["another machine"])
+    monkeypatch.setattr(paged, "processor_names", lambda device: ["another machine"])
     monkeypatch.setattr(Overlap, "halves_pay", lambda self, requests, nodes: requests > 1)
     cluster.start(target={"max_num_batched_tokens": 48})
     finishes = cluster.ask(*((prompt(seed, 70), hot(seed)) for seed in range(4)))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from draftwire_draft.drafters import load_drafter, model
+from draftwire_draft.drafters import load_drafter, paged
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.policy.overlap import Overlap
 from tests.support.drafters import Watched
@@ -17,7 +17,7 @@ SAMPLED = {"max_tokens": 120, "temperature": 0.8, "seed": 1}
 @pytest.fixture
 def apart(monkeypatch):
     """The workers share this process, so the drafter has to lie, and its times mean nothing."""
-    monkeypatch.setattr(model, "processor_names", lambda device: ["another machine"])
+    monkeypatch.setattr(paged, "processor_names", lambda device: ["another machine"])
     monkeypatch.setattr(Overlap, "note_ahead", lambda *given, hit: None)
 
 

@@ -115,6 +115,8 @@ def test_a_rewind_into_a_shared_page_leaves_its_other_user_alone(connect, target
         (item(sampling={"top_p": 1, "adjustment": {}}), "repetition_penalty"),
         (item(sampling=adjusted(logit_bias={330: 1})), "below 330"),
         (item(sampling=adjusted(banned_token_ids=[330])), "below 330"),
+        (item(sampling=adjusted(banned_token_ids=[1] * 2049)), "2048 tokens may be banned"),
+        (item(masks=[b""], nodes=None), "one for the root"),
         (item(masks=[b"", b""]), "one for the root"),
         (item(masks=[b"x"]), "42 bytes"),
         (item(logprobs=21), "logprobs"),
@@ -134,6 +136,23 @@ def test_a_malformed_item_is_refused_alone(connect, target, plain, bad, cause):
     assert refused.outcome.status == common.ITEM_STATUS_INVALID
     assert cause in refused.outcome.detail
     assert good.token_ids == plain.generate(PROMPT, max_tokens=1).wait().token_ids
+
+
+def test_a_lookup_with_an_unknown_token_is_refused_alone(connect, target):
+    lookups = [{"sequence_id": 1, "token_ids": [1, 330]}, {"sequence_id": 2, "token_ids": [1]}]
+    bad, good = connect(target)(lookups=lookups).lookups
+    assert (bad.status, bad.detail) == (common.ITEM_STATUS_INVALID, "token ids must be below 330")
+    assert good.status == common.ITEM_STATUS_OK
+
+
+@pytest.mark.parametrize("name", ["items", "lookups", "recalls", "released_sequence_ids"])
+def test_a_request_with_too_long_a_list_gets_one_refusal(connect, target, name):
+    verify, entries = connect(target), [0 if name.endswith("ids") else {}] * 8193
+    response = verify(*entries) if name == "items" else verify(**{name: entries})
+    [result] = response.results
+    assert "at most 8192" in result.outcome.detail
+    assert not response.lookups
+    assert verify(item()).results[0].token_ids
 
 
 def test_a_tree_is_cut_before_its_item_is_refused_for_room(connect, services, tiny):

@@ -54,7 +54,7 @@ Trees = dict[tuple[int, ...], TokenTree]
 
 
 class Drafter(Protocol):
-    max_model_len: int | None
+    max_model_len: int
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
         """The fields that are particular to it. The service fills in the rest."""

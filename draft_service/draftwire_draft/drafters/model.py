@@ -9,16 +9,15 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from torch import Tensor
-
 from draftwire.ledger import SequenceKey
 from draftwire.tree import TokenTree
-from draftwire.v1 import common_pb2, draft_pb2
-from draftwire_draft.batching import graph_buckets, grow_in_groups
+from draftwire.v1 import draft_pb2
+from draftwire_draft.batching import grow_in_groups
 from draftwire_draft.chances import likely_children
 from draftwire_draft.drafters.interface import DraftJob, Trees
-from draftwire_draft.drawing import Spine, draw_trees
-from draftwire_draft.growth import Growth, grow_trees, read_trees
+from draftwire_draft.drafters.paged import PagedDrafter
+from draftwire_draft.drawing import Spine
+from draftwire_draft.growth import Growth
 from draftwire_draft.lookup import History
 from draftwire_draft.outcomes import likeliest_outcomes
 from draftwire_draft.passes import ModelPasses
@@ -26,16 +25,12 @@ from draftwire_draft.search import Search, Searcher
 from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.device import processor_names, synchronize
+from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
-from draftwire_engine.graphs import Graphs
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer
-from draftwire_engine.warm_up import time_step, warm_up
 
 Shape = Growth | Search | Spine
-
-_ONE_STEP = Growth.chain(1)
 
 
 class _Root(NamedTuple):
@@ -46,30 +41,20 @@ class _Root(NamedTuple):
     history: History
 
 
-class ModelDrafter:
+class ModelDrafter(PagedDrafter):
     """Keeps KV for committed tokens only. Accepted nodes run again, in the next first pass."""
 
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         self._engine = engine = Engine(checkpoint, replace(options, is_draft=True))
-        self._name, self._fingerprint = checkpoint.name, fingerprint(load_tokenizer(checkpoint))
-        self.max_model_len: int | None = engine.max_model_len
+        info = draft_pb2.DraftServiceInfoResponse(
+            drafter=checkpoint.name, tokenizer_fingerprint=fingerprint(load_tokenizer(checkpoint))
+        )
+        super().__init__(engine, info, engine.config.vocab_size)
         self._histories: defaultdict[SequenceKey, History] = defaultdict(History)
-        warm_up(engine, partial(self._grow_batch, _ONE_STEP))
-        buckets = graph_buckets(options.max_cudagraph_capture_size, Growth.fixed)
-        self._graphs = Graphs(engine, buckets, self._grow_batch)
-        self._step_seconds = time_step(engine, partial(self._grow_fixed, _ONE_STEP))
-        self._searcher = Searcher(engine, self._step_seconds)
+        self._warm_up()
+        self._searcher = Searcher(engine, info.step_seconds)
         # Asking whether to go on would make a GPU wait at every level.
         self._searches = engine.device.type == "cpu" and not engine.capture
-
-    def describe(self) -> draft_pb2.DraftServiceInfoResponse:
-        return draft_pb2.DraftServiceInfoResponse(
-            drafter=self._name,
-            tokenizer_fingerprint=self._fingerprint,
-            graphs=[shape for _, shape in self._graphs.shapes()],
-            step_seconds=self._step_seconds,
-            processors=processor_names(self._engine.device),
-        )
 
     def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
         held = self._engine.pool.restore(key, token_ids)
@@ -78,7 +63,7 @@ class ModelDrafter:
 
     def reserve(self, job: DraftJob) -> bool:
         self._engine.pool.rewind(job.update.key, job.update.start)
-        scratch = len(job.ahead.tree) if job.ahead else self._shape(job).cache_entries
+        scratch = len(job.ahead.tree) if job.ahead else self._chosen_shape(job).cache_entries
         return self._engine.pool.reserve(job.update.key, job.update.end + scratch)
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
@@ -96,7 +81,7 @@ class ModelDrafter:
         return trees
 
     def propose_ahead(self, jobs: Sequence[DraftJob]) -> list[Trees]:
-        deadline = time.perf_counter() + jobs[0].price.spare_seconds
+        deadline = time.perf_counter() + min(job.price.spare_seconds for job in jobs)
         roots = [self._root(job) for job in jobs]
         with ExitStack() as stack:
             stack.callback(synchronize, self._engine.device)
@@ -114,9 +99,6 @@ class ModelDrafter:
         self._engine.pool.release(key)
         self._histories.pop(key, None)
 
-    def load(self) -> common_pb2.WorkerLoad:
-        return self._engine.pool.load()
-
     def _root(self, job: DraftJob) -> _Root:
         history = self._histories[job.update.key]
         history.update(job.update.start, job.update.token_ids)
@@ -128,11 +110,11 @@ class ModelDrafter:
 
     def _foresee(self, roots: Sequence[_Root]) -> list[list[tuple[int, ...]]]:
         """One pass over the trees that the target has, with its noise, stands in for its own."""
-        vocab_size = self._engine.config.vocab_size
-        aheads = [root.job.ahead for root in roots if root.job.ahead]
-        trees = [ahead.tree.within_vocabulary(vocab_size) for ahead in aheads]
+        jobs = [root.job for root in roots]
+        aheads = [job.ahead for job in jobs if job.ahead]
+        trees = [ahead.tree.within_vocabulary(self._vocab_size) for ahead in aheads]
         segments = [self._segment(*each) for each in zip(roots, trees, strict=True)]
-        children = iter(likely_children(self._engine, segments, self._adjuster(roots)))
+        children = iter(likely_children(self._engine, segments, self._adjuster(jobs)))
         return [
             likeliest_outcomes(tree, list(islice(children, 1 + len(tree))), ahead.outcomes)
             for tree, ahead in zip(trees, aheads, strict=True)
@@ -144,58 +126,40 @@ class ModelDrafter:
         if update.end > self._engine.max_model_len:
             return None
         job = replace(root.job, update=update, ahead=None)
-        tokens = update.end + self._shape(job).cache_entries
+        tokens = update.end + self._chosen_shape(job).cache_entries
         pages = stack.enter_context(self._engine.pool.branch(update.key, tokens))
         return _Root(job, pages, root.history.continued(path)) if pages else None
 
     def _grow(self, roots: Sequence[_Root], deadline: float | None = None) -> list[TokenTree]:
         return grow_in_groups(
             [root.job for root in roots],
-            partial(self._shape, deadline=deadline),
+            partial(self._chosen_shape, deadline=deadline),
             lambda shape, group: self._grow_alike(shape, [roots[index] for index in group]),
         )
 
     def _grow_alike(self, shape: Shape, roots: Sequence[_Root]) -> list[TokenTree]:
-        engine, segments = self._engine, [self._segment(root, TokenTree()) for root in roots]
+        jobs = [root.job for root in roots]
+        segments = [self._segment(root, TokenTree()) for root in roots]
         if isinstance(shape, Search):
             histories = [root.history for root in roots]
-            return self._searcher.search(shape, segments, histories, self._adjuster(roots))
-        if isinstance(shape, Spine):
-            batch = build_batch(segments, engine.device)
-            return draw_trees(ModelPasses(engine, batch, self._adjuster(roots)), shape)
-        return self._grow_fixed(shape, segments, roots)
+            return self._searcher.search(shape, segments, histories, self._adjuster(jobs))
+        return self._grow_shape(shape, segments, jobs)
 
-    def _grow_fixed(
-        self, growth: Growth, segments: Sequence[Segment], roots: Sequence[_Root] = ()
-    ) -> list[TokenTree]:
-        # A graph guesses without penalties, which costs less than giving up the graph would.
-        if bucket := self._graphs.fitting(growth, segments):
-            return read_trees(self._graphs.replay(bucket, segments)[: len(segments)])
-        batch = build_batch(segments, self._engine.device)
-        return read_trees(self._grow_batch(growth, batch, self._adjuster(roots)))
+    def _passes(
+        self, roots: Batch, jobs: Sequence[DraftJob], adjuster: Adjuster | None = None
+    ) -> ModelPasses:
+        return ModelPasses(self._engine, roots, adjuster)
 
-    def _grow_batch(self, growth: Growth, batch: Batch, adjuster: Adjuster | None = None) -> Tensor:
-        return grow_trees(ModelPasses(self._engine, batch, adjuster), growth)
+    def _tokens(self, job: DraftJob) -> Sequence[int]:
+        return self._engine.pool.history(job.update.key, job.update.token_ids)
 
-    def _adjuster(self, roots: Sequence[_Root]) -> Adjuster | None:
-        engine, updates = self._engine, [root.job.update for root in roots]
-        adjustments = [update.sampling.adjustment for update in updates]
-        if not any(adjustments):
-            return None
-        histories = [engine.pool.history(each.key, each.token_ids) for each in updates]
-        return Adjuster(adjustments, histories, engine.config.vocab_size, engine.device)
-
-    def _shape(self, job: DraftJob, deadline: float | None = None) -> Shape:
-        if job.draw_from:
-            return Spine.of(job.node_budget, job.draw_from)
-        if job.chain:
-            return Growth.chain(job.node_budget)
-        if self._searches:
+    def _chosen_shape(self, job: DraftJob, deadline: float | None = None) -> Shape:
+        if self._searches and not (job.draw_from or job.chain):
             return Search(job.node_budget, job.price, deadline)
-        return Growth.fixed(job.node_budget)
+        return self._shape(job)
 
     def _segment(self, root: _Root, tree: TokenTree | None) -> Segment:
-        update, vocab_size = root.job.update, self._engine.config.vocab_size
+        update = root.job.update
         # The target's padding may be wider than ours. Any stand-in costs only a guess.
-        token_ids = [token if token < vocab_size else 0 for token in update.token_ids]
+        token_ids = [token if token < self._vocab_size else 0 for token in update.token_ids]
         return Segment(root.pages, update.start, token_ids, tree, update.sampling)

@@ -11,12 +11,14 @@ from draftwire_draft.drafters.interface import DraftJob, Verified
 from draftwire_draft.lookup import History
 from draftwire_draft.recycling import CONTEXT_TOKENS, TOP_LOGITS, Opinions
 
+_MAX_TOKENS = 1 << 21  # Each round searches all of a sequence.
+
 
 class NgramDrafter:
     name = "ngram"
 
     def __init__(self, max_model_len: int | None = None, *, shares_opinions: bool = False) -> None:
-        self.max_model_len = max_model_len
+        self.max_model_len = max_model_len or _MAX_TOKENS
         self._histories: defaultdict[SequenceKey, History] = defaultdict(History)
         common = Opinions()
         self._opinions: defaultdict[SequenceKey, Opinions] = defaultdict(

@@ -21,14 +21,13 @@ class Sequences:
         return len(tokens)
 
     def reserve(self, update: Update, scratch_entries: int) -> bool:
-        if max(update.token_ids) >= self._vocab_size:
-            raise Refusal.invalid(f"token ids must be below {self._vocab_size}")
         try:
             self._pool.rewind(update.key, first_entry(update))
         except Refusal as refusal:
             raise Refusal.resend((refusal.held or 0) + 1) from None
-        self._tokens[update.key][update.start :] = array("q", update.token_ids)
-        return self._pool.reserve(update.key, update.end - 1 + scratch_entries)
+        if has_room := self._pool.reserve(update.key, update.end - 1 + scratch_entries):
+            self._tokens[update.key][update.start :] = array("q", update.token_ids)
+        return has_room
 
     def tokens_of(self, key: SequenceKey) -> Sequence[int]:
         """With those of the update that was last reserved."""

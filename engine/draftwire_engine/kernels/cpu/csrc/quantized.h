@@ -48,9 +48,10 @@ INLINE float round_block(ints out[BLOCK / LANES], const float *x, int64_t count,
         peaks = larger(peaks, (floats)((words)values[i] & 0x7fffffff));
     }
     float peak = largest_lane(peaks);
-    /* Adding 0x1.8p23 leaves the nearest integer in the low bits. */
+    /* Adding 0x1.8p23 leaves the nearest integer in the low bits. A NaN leaves any bits, so sums
+     * of these are unsigned, which may wrap. */
     for (int i = 0; i < BLOCK / LANES; i++)
-        out[i] = (ints)(values[i] * (limit / peak) + 0x1.8p23f) - (ints)SPLAT(0x1.8p23f);
+        out[i] = (ints)((words)(values[i] * (limit / peak) + 0x1.8p23f) - (words)SPLAT(0x1.8p23f));
     return peak / limit;
 }
 
@@ -80,12 +81,13 @@ TARGET static void prepare_quantized(void *out, const float *x, int rows, int64_
     struct activation_block *block = out;
     for (int64_t k = 0; k < depth; k += BLOCK)
         for (int row = 0; row < rows; row++, block++) {
-            ints rounded[BLOCK / LANES], sums = {0};
+            ints rounded[BLOCK / LANES];
+            words sums = {0};
             block->scale = round_block(rounded, x + row * depth + k, depth - k, MAX_ACTIVATION);
             for (int i = 0; i < BLOCK / LANES; i++) {
                 activations narrowed = __builtin_convertvector(rounded[i], activations);
                 memcpy(block->groups + i * LANES / GROUP, &narrowed, sizeof narrowed);
-                sums += rounded[i];
+                sums += (words)rounded[i];
             }
             uint32_t sum = 0;
             for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
