@@ -1,0 +1,117 @@
+"""A checkpoint is data. Its pickles and Python files are neither run nor fetched."""
+
+import json
+import pickle
+import shutil
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
+
+from draftwire.errors import StartupError
+from draftwire_draft.drafters import load_drafter
+from draftwire_engine.options import EngineOptions
+from draftwire_target.loading import TargetOptions, load_target
+from tests.support.heads import FIXTURES, TARGET
+
+LOADERS = {
+    "target": lambda name: load_target(TargetOptions(model=name, engine=EngineOptions())),
+    "draft": lambda name: load_drafter(name, EngineOptions()),
+    "head": lambda name: load_drafter(name, EngineOptions(), target_model=TARGET),
+}
+
+
+class Touch:
+    def __init__(self, path):
+        self._path = path
+
+    def __reduce__(self):
+        return Path.touch, (self._path,)
+
+
+class Repository:
+    """A checkpoint with code that leaves a mark when it runs, and a stand-in for its hub."""
+
+    def __init__(self, source, folder, load):
+        self.folder, self._load = Path(shutil.copytree(source, folder / "remote")), load
+        self.mark, self._snapshot = folder / "mark", folder / "snapshot"
+        self._snapshot.mkdir()
+        (self.folder / "custom.py").write_text(f"open({str(self.mark)!r}, 'w')\nclass Own: ...\n")
+        (self.folder / "pytorch_model.bin").write_bytes(pickle.dumps(Touch(self.mark)))
+        self.fetched, self.name = set(), str(self.folder)
+
+    def edit(self, filename, **fields):
+        path = self.folder / filename
+        path.write_text(
+            json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields)
+        )
+
+    def load(self):
+        return self._load(self.name)
+
+    def snapshot_download(self, name, allow_patterns=None):
+        names = [path.name for path in self.folder.iterdir()]
+        for filename in filter_repo_objects(names, allow_patterns=allow_patterns):
+            self.hf_hub_download(name, filename)
+        return self._snapshot
+
+    def hf_hub_download(self, name, filename, revision=None):
+        if not (self.folder / filename).exists():
+            raise EntryNotFoundError(f"no {filename}")
+        self.fetched.add(filename)
+        return shutil.copy(self.folder / filename, self._snapshot)
+
+
+@pytest.fixture(params=["target-folder", "target-hub", "draft-hub", "head-hub"])
+def repository(request, tiny, tmp_path, monkeypatch):
+    kind, place = request.param.split("-")
+    source = FIXTURES / "eagle3-speculators" if kind == "head" else tiny
+    repository, hosts = Repository(source, tmp_path, LOADERS[kind]), []
+    if place == "hub":
+        repository.name = "someone/model"
+    for name in ("snapshot_download", "hf_hub_download"):
+        monkeypatch.setattr(huggingface_hub, name, getattr(repository, name))
+    # transformers would fetch code by a way of its own, and would first ask whether it may.
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: hosts.append(host) or [])
+    monkeypatch.setattr("builtins.input", lambda _: "y")
+    yield repository
+    assert not repository.mark.exists()
+    assert not hosts
+    assert not repository.fetched & {"custom.py", "pytorch_model.bin"}
+
+
+def test_pickled_weights_are_refused(repository):
+    (repository.folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match="cannot read the safetensors weights of"):
+        repository.load()
+
+
+def test_a_pickle_under_the_name_of_safetensors_is_refused(repository):
+    (repository.folder / "pytorch_model.bin").replace(repository.folder / "model.safetensors")
+    with pytest.raises(StartupError, match="cannot read the safetensors weights of"):
+        repository.load()
+
+
+@pytest.mark.parametrize("own", ["custom.Own", "someone/else--custom.Own"])
+def test_a_known_model_loads_without_the_code_that_it_names(repository, own):
+    repository.edit("config.json", auto_map={"AutoConfig": own, "AutoModelForCausalLM": own})
+    repository.edit("tokenizer_config.json", auto_map={"AutoTokenizer": [own, own]})
+    assert repository.load()
+
+
+def test_a_model_that_needs_its_own_code_is_refused(repository):
+    unknown = {"model_type": "own", "speculators_model_type": "own"}
+    repository.edit("config.json", auto_map={"AutoConfig": "custom.Own"}, **unknown)
+    with pytest.raises(StartupError, match=r"custom code|of type own"):
+        repository.load()
+
+
+def test_a_tokenizer_that_needs_its_own_code_does_not_get_it(repository):
+    classes = {"AutoTokenizer": ["custom.Own"] * 2}
+    repository.edit("tokenizer_config.json", tokenizer_class="Own", auto_map=classes)
+    with suppress(StartupError):  # It may do with tokenizer.json alone. The fixture asserts.
+        repository.load()
