@@ -1,0 +1,85 @@
+"""Many episodes, each with its own seed, worker and options."""
+
+import gc
+import json
+import logging
+import os
+import random
+import sys
+import tempfile
+import traceback
+from collections import Counter, defaultdict
+from pathlib import Path
+from unittest.mock import patch
+
+from draftwire.ledger import SequenceKey
+from draftwire_engine import device
+from draftwire_engine.kernels.cpu import _native
+from draftwire_engine.options import EngineOptions
+from tests.fuzz import instruments
+from tests.fuzz.episodes import DraftEpisode, RaiseErrors, TargetEpisode
+from tests.fuzz.peers import CONTEXT
+from tests.support.graphs import Capture
+
+
+def run_episode(seed, subject, steps):
+    rng, (service, name, target_model) = random.Random(seed), subject
+    options = EngineOptions(
+        device="cpu",
+        kernels=rng.choice(_native.instruction_sets())[0],
+        dtype=rng.choice(["auto", "auto", "bfloat16", "float16", "float32"]),
+        quantization=rng.choice([None, None, None, "int8"]),
+        max_model_len=CONTEXT,
+        enable_prefix_caching=rng.random() < 0.8,
+        enforce_eager=rng.random() < 0.7,
+        max_cudagraph_capture_size=rng.choice([4, 16] if service == "draft" else [16, 70]),
+    )
+    with (
+        patch.object(device, "graph_capture", lambda _: Capture()),
+        instruments.exact_allocations(tapes=rng.random() < 0.5),
+        instruments.kv_pages(rng.choice([8, 16, 40])),
+    ):
+        if service == "target":
+            episode = TargetEpisode(rng, name, options)
+        else:
+            episode = DraftEpisode(rng, name, options, target_model)
+        episode.run(steps)
+    gc.collect()
+    kept = [each for each in gc.get_objects() if type(each) is SequenceKey]
+    assert not kept, f"the worker still has state for {kept}"
+    return episode.counts
+
+
+def check_detection(subject):
+    """Each planted fault must be found, or a clean run would mean nothing."""
+    for plant, sign in instruments.PLANTED_FAULTS.items():
+        with tempfile.TemporaryFile("w+") as log:
+            if not (child := os.fork()):
+                os.dup2(log.fileno(), sys.stderr.fileno())
+                try:
+                    with plant():
+                        for seed in range(5):
+                            run_episode(seed, subject, steps=300)
+                except Exception:
+                    traceback.print_exc()
+                os._exit(0)
+            os.waitpid(child, 0)
+            log.seek(0)
+            report = log.read()
+        assert sign in report, f"{plant.__name__} went unnoticed:\n{report}"
+        print(f"planted {plant.__name__}: {sign}", flush=True)
+
+
+def run_campaign(subjects, seed, episodes, steps):
+    logging.getLogger().addHandler(RaiseErrors())
+    gc.freeze()  # Each episode looks through all objects that came since.
+    counts = defaultdict(Counter)
+    for each in range(seed, seed + episodes):
+        subject = subjects[each % len(subjects)]
+        title = f"{subject[0]} {Path(subject[1]).name}"
+        print(f"seed {each}: {title}", file=sys.stderr, flush=True)
+        counts[title] += run_episode(each, subject, steps)
+    counts["total"] = sum(counts.values(), Counter())
+    for title, count in counts.items():
+        print(f"{title}: {json.dumps(count, sort_keys=True)}", flush=True)
+    check_detection(subjects[0])

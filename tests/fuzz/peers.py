@@ -1,0 +1,169 @@
+"""Stand-ins for gateways. They send valid requests of every kind, and track what a worker holds."""
+
+import numpy as np
+
+from draftwire.features import row_bytes
+from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.tree import MAX_DRAFT_NODES, Draw, TokenTree
+from draftwire.v1 import common_pb2, draft_pb2, target_pb2
+
+CONTEXT = 128
+SEQUENCES = 4
+SAMPLING = SamplingOptions(0.8, top_k=40, top_p=0.95, seed=7)
+
+
+class Peer:
+    def __init__(self, rng, text, vocab_size, info):
+        """Sequences often follow `text`, so that they share pages and have long paths accepted."""
+        self.rng, self.text, self.vocab_size, self.info = rng, text, vocab_size, info
+        self.held = {}
+
+    def request(self):
+        rng, request = self.rng, self.request_type()
+        for sequence_id in range(SEQUENCES):
+            if self.chance(0.06):
+                request.released_sequence_ids.append(sequence_id)
+                self.held.pop(sequence_id, None)
+            if self.chance(0.06):
+                token_ids = self._tokens(0, rng.randrange(CONTEXT))
+                request.lookups.add(sequence_id=sequence_id, token_ids=token_ids)
+        for sequence_id in rng.sample(range(SEQUENCES), rng.choice([0, 1, 1, 1, 2, 2, 3, 4])):
+            self.fill(request.items.add(update=self._update(sequence_id)))
+        self.finish(request)
+        return request
+
+    def note(self, outcomes):
+        self.held |= {each.sequence_id: each.held for each in outcomes}
+
+    def chance(self, share):
+        return self.rng.random() < share
+
+    def _update(self, sequence_id):
+        rng, held = self.rng, self.held.get(sequence_id, 0)
+        if held >= CONTEXT or self.chance(0.15):
+            held = rng.choice([rng.randrange(min(held + 1, CONTEXT)), max(held - 1, 0)])
+        to_page_end = 32 - held % 32
+        count = rng.choice([1, 1, 1, 1, 2, 5, to_page_end, to_page_end + 1, CONTEXT])
+        return common_pb2.SequenceUpdate(
+            sequence_id=sequence_id,
+            held=held,
+            token_ids=self._tokens(held, min(count, CONTEXT - held)),
+            sampling=self._sampling().to_proto(),
+        )
+
+    def _tokens(self, start, count):
+        if self.chance(0.8):
+            return self.text[start : start + count]
+        return self.rng.choices(self._some_tokens(5), k=count)
+
+    def _some_tokens(self, count):
+        return self.rng.sample(range(self.vocab_size), count)
+
+    def _sampling(self):
+        rng = self.rng
+        if self.chance(0.5):
+            return SAMPLING
+        adjustment = Adjustment(
+            rng.randrange(CONTEXT),
+            tuple(self._some_tokens(rng.choice([0, 3, self.vocab_size - 1, self.vocab_size]))),
+            rng.randrange(CONTEXT),
+            {token: rng.choice([-100, 1, 100]) for token in self._some_tokens(rng.randrange(3))},
+            *(rng.choice(each) for each in ([1, 0.01, 100], [0, -2, 2], [0, -2, 2])),
+        )
+        return SamplingOptions(
+            rng.choice([0, 1e-44, 0.5, 1, 100]),
+            rng.choice([0, 0, 1, 3, self.vocab_size]),
+            rng.choice([1, 1, 0.9, 1e-44]),
+            rng.getrandbits(64),
+            rng.choice([0, 0, 1e-44, 0.1, 1]),
+            adjustment if self.chance(0.5) else None,
+        )
+
+    def tree(self, length, *, drawn=False):
+        rng, nodes, depths = self.rng, {}, [0]
+        for _ in range(rng.choice([0, 1, 3, 8, 8, 20, MAX_DRAFT_NODES])):
+            parent = rng.choice([len(nodes), rng.randint(0, len(nodes))])
+            right = self.text[(length + depths[parent]) % len(self.text)]
+            node = parent, right if self.chance(0.6) else rng.randrange(self.vocab_size)
+            if node not in nodes:
+                nodes[node] = None
+                depths.append(depths[parent] + 1)
+        parents, token_ids = zip(*nodes, strict=True) if nodes else ((), ())
+        draws = []
+        for node in sorted(set(parents)) if drawn else ():
+            children = [token for parent, token in nodes if parent == node]
+            tokens = tuple(dict.fromkeys(children + self._some_tokens(rng.choice([0, 4, 32]))))[:32]
+            draws.append(Draw(node, tokens, tuple(rng.gauss(0, 5) for _ in tokens)))
+        return TokenTree(token_ids, parents, (0.5,) * len(nodes), tuple(draws)).to_proto()
+
+
+class TargetPeer(Peer):
+    request_type = target_pb2.VerifyRequest
+
+    def fill(self, item):
+        rng, update = self.rng, item.update
+        if has_tree := self.chance(0.8):
+            drawn = update.sampling.temperature and self.chance(0.2)
+            item.tree.CopyFrom(self.tree(update.held + len(update.token_ids), drawn=drawn))
+            item.tree.SetInParent()
+        if has_tree and self.chance(0.2):
+            size = -(-self.vocab_size // 8)
+            item.masks.extend(
+                rng.choice([b"", rng.randbytes(size), (1 << token).to_bytes(size, "little")])
+                for token in [*item.tree.token_ids, 0]
+            )
+        if self.chance(0.25):
+            item.logprobs = rng.choice([0, 1, 20])
+            scored = rng.randint(0, len(update.token_ids) - has_tree)
+            item.scored_token_ids.extend(rng.choices(range(self.vocab_size), k=scored))
+        item.top_logits, item.features = rng.choice([0, 0, 6, 64]), self.chance(0.25)
+
+    def finish(self, request):
+        rng, shape = self.rng, self.info.shape
+        while self.chance(0.15):
+            start, end = sorted(rng.choices(range(rng.choice([30, CONTEXT + 1])), k=2))
+            request.recalls.add(sequence_id=rng.randrange(SEQUENCES), start=start, end=end)
+        if request.recalls or any(item.features for item in request.items):
+            states = rng.sample(range(shape.layers + 1), rng.randint(1, 3))
+            kv = rng.sample(range(len(shape.kv_widths)), rng.randint(0, 2))
+            request.features.state_layers.extend(sorted(states))
+            request.features.kv_layers.extend(sorted(kv))
+
+
+class DraftPeer(Peer):
+    request_type = draft_pb2.ProposeRequest
+
+    def fill(self, item):
+        rng, update = self.rng, item.update
+        length = update.held + len(update.token_ids)
+        add_features(item, self.info)
+        if length > 1:
+            item.node_budget = rng.choice([0, 1, 2, 3, 4, 8, 8, 20, MAX_DRAFT_NODES])
+        item.chain = self.chance(0.1)
+        if update.sampling.temperature and self.chance(0.3):
+            item.draw, item.vocab_size = True, self.vocab_size
+        elif self.info.drafts_ahead and self.chance(0.3):
+            item.ahead.outcomes = rng.choice([0, 1, 2, 4, 64])
+            item.ahead.tree.CopyFrom(self.tree(length))
+        if self.info.top_logits and self.chance(0.7):
+            item.verified.length = rng.randint(1, length)
+            item.verified.tree.CopyFrom(self.tree(item.verified.length))
+            for _ in range(1 + len(item.verified.tree.parents)):
+                token_ids = self._some_tokens(self.info.top_logits)
+                logits = [rng.gauss(0, 3) for _ in token_ids]
+                item.verified.top_logits.add(token_ids=token_ids, logits=logits)
+
+    def finish(self, request):
+        # At any other price a tree depends on the clock, and a seed would not replay.
+        request.tokens_per_second = self.rng.choice([0, 0, 1e-9, 1e9])
+        request.least_chance = self.rng.choice([0, 0, 0.02])
+        request.spare_seconds = self.rng.choice([0, 1000])
+
+
+def add_features(item, info):
+    """Made up, but the same for the same place."""
+    if info.HasField("features"):
+        update, values = item.update, row_bytes(info.features, info.target_shape) // 2
+        item.features.start, end = max(update.held - 1, 0), update.held + len(update.token_ids) - 1
+        rows = np.sin(np.arange(item.features.start * values, end * values)).astype(np.float32)
+        item.features.rows = (rows.view(np.uint32) >> 16).astype("<u2").tobytes()
