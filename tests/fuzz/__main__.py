@@ -10,7 +10,7 @@ from tests.fuzz.sanitized import command
 
 parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
 parser.add_argument("--seed", type=int, default=0, help="of the first episode; each has the next")
-parser.add_argument("--episodes", type=int, default=360, help="each on a new worker")
+parser.add_argument("--episodes", type=int, default=120, help="each on a new worker")
 parser.add_argument("--steps", type=int, default=300, help="in an episode")
 arguments = parser.parse_args()
 

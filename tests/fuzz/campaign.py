@@ -8,13 +8,20 @@ import random
 import sys
 import tempfile
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
 from draftwire.ledger import SequenceKey
 from draftwire_engine import device
+from draftwire_engine.batch import Sampling
+from draftwire_engine.config import Activation
 from draftwire_engine.kernels.cpu import _native
+from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.options import EngineOptions
 from tests.fuzz import instruments
 from tests.fuzz.episodes import DraftEpisode, RaiseErrors, TargetEpisode
@@ -50,6 +57,25 @@ def run_episode(seed, subject, steps):
     return episode.counts
 
 
+def feed_any_bits(seed):
+    """Finite features can overflow within a head, so a kernel must take any floats, NaN too."""
+    torch.manual_seed(seed)
+    hot = Sampling.greedy(64, torch.device("cpu")).untruncated(temperature=1)
+    cut = replace(hot, top_ks=hot.top_ks + 5, top_ps=hot.top_ps / 2, gaps=hot.top_ps)
+    for (kernels, _, _), int8 in product(_native.instruction_sets(), (False, True)):
+        ops = CpuOps(kernels, int8_weights=int8)
+        bits = torch.randint(-(2**31), 2**31, (64, 100), dtype=torch.int32)
+        bits[::2] |= 0x7F800000  # Rows of nothing but NaN.
+        x = bits.view(torch.float32)
+        ops.linear(x, ops.pack([torch.randn(40, 100, dtype=torch.bfloat16)]))
+        ops.add_norm(x.clone(), x, x[1], 1e-5)
+        ops.gated(x, Activation.GELU)
+        ops.soft_cap(x.clone(), 5.0)
+        ops.log_normalizers(x)
+        for sampling in (hot, cut):
+            assert set(ops.top_tokens(x, sampling, 8)[0].flatten().tolist()) <= set(range(100))
+
+
 def check_detection(subject):
     """Each planted fault must be found, or a clean run would mean nothing."""
     for plant, sign in instruments.PLANTED_FAULTS.items():
@@ -73,13 +99,13 @@ def check_detection(subject):
 def run_campaign(subjects, seed, episodes, steps):
     logging.getLogger().addHandler(RaiseErrors())
     gc.freeze()  # Each episode looks through all objects that came since.
-    counts = defaultdict(Counter)
+    feed_any_bits(seed)
+    total = Counter()
     for each in range(seed, seed + episodes):
         subject = subjects[each % len(subjects)]
         title = f"{subject[0]} {Path(subject[1]).name}"
-        print(f"seed {each}: {title}", file=sys.stderr, flush=True)
-        counts[title] += run_episode(each, subject, steps)
-    counts["total"] = sum(counts.values(), Counter())
-    for title, count in counts.items():
-        print(f"{title}: {json.dumps(count, sort_keys=True)}", flush=True)
+        print(f"seed {each}, {title}: ", end="", flush=True)
+        print(json.dumps(count := run_episode(each, subject, steps), sort_keys=True), flush=True)
+        total += count
+    print(f"total: {json.dumps(total, sort_keys=True)}", flush=True)
     check_detection(subjects[0])

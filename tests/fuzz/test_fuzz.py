@@ -15,7 +15,7 @@ from tests.fuzz.sanitized import command
 def test_damaged_messages_harm_nothing_and_planted_faults_are_found(tmp_path):
     fuzzer = command(tmp_path, portable_only=True, seed=0, episodes=9, steps=60)
     run = subprocess.run(**fuzzer, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-6000:]
+    assert run.returncode == 0, run.stdout + run.stderr[-6000:]
     lines = dict(line.split(": ", 1) for line in run.stdout.splitlines())
     total = json.loads(lines["total"])
     assert total["damaged_and_ran"] > total["damaged"] / 3
