@@ -172,8 +172,8 @@ class DraftEpisode(Episode):
         return response.outcomes
 
     def is_same(self, response, expected):
-        [ours], [theirs] = response.proposals, expected.proposals
-        return ours.tree.token_ids == theirs.tree.token_ids
+        ours, theirs = ([p.tree.token_ids for p in each.proposals] for each in (response, expected))
+        return ours == theirs  # Both are empty where lookup has no guess.
 
     def check(self, request, response):
         budget = max((item.node_budget for item in request.items), default=0)
