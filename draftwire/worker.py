@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from draftwire.errors import DeviceLost
 from draftwire.inbox import Inbox, Letter
-from draftwire.ledger import Ledger
+from draftwire.ledger import MAX_BATCH_ENTRIES, Ledger
 from draftwire.rpc import Endpoint, Server, Service
 from draftwire.tracing import Tracing, parse_traceparent
 from draftwire.v1 import common_pb2, target_pb2
@@ -20,6 +20,7 @@ from draftwire.watchdog import Watchdog, end_worker
 
 # At most, for word that a step begins to go out. A peer that reads nothing must not hold it up.
 _ANNOUNCE_SECONDS = 0.1
+_MAX_TRACEPARENT_LENGTH = 256
 
 Write = Callable[[Any], Awaitable[None]]
 
@@ -144,8 +145,8 @@ class WorkerHost(Generic[WorkerT]):
 
     def _record_spans(self, request: Any, response: Any, finished_ns: int) -> None:
         started_ns = finished_ns - int(response.timings.compute_seconds * 1e9)
-        for item in request.items:
-            if item.update.traceparent:
+        for item in request.items[:MAX_BATCH_ENTRIES]:
+            if 0 < len(item.update.traceparent) <= _MAX_TRACEPARENT_LENGTH:
                 attributes = {
                     "draftwire.batch.items": len(request.items),
                     "draftwire.new_tokens": len(item.update.token_ids),

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from draftwire.client import DEFAULT_ADDRESS
+from draftwire.ledger import MAX_BATCH_ENTRIES
 from draftwire.rpc import join_address, split_address
 from draftwire.sampling import MAX_TEMPERATURE
 from draftwire.tree import MAX_DRAFT_NODES
@@ -188,7 +189,7 @@ gateway_flags = together(
     flag(
         "--max-num-seqs",
         "Most requests in a round, on each target.",
-        type=POSITIVE,
+        type=click.IntRange(1, MAX_BATCH_ENTRIES),
         default=GatewayOptions.max_num_seqs,
     ),
     flag(

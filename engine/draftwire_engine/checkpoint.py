@@ -11,6 +11,7 @@ import huggingface_hub
 import torch
 import xxhash
 from huggingface_hub.errors import (
+    EntryNotFoundError,
     GatedRepoError,
     HFValidationError,
     LocalEntryNotFoundError,
@@ -24,6 +25,7 @@ from draftwire_engine.parallel.shards import Extent, locate
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_ONLY_SAFETENSORS = "only safetensors beside the config are loaded, and never a pickle"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
@@ -94,10 +96,17 @@ class Checkpoint:
     def _files(self) -> dict[str, str]:
         """The file that holds each tensor."""
         with reading(f"the safetensors weights of {self.name}"):
-            index = self.folder / _INDEX_FILE
-            if index.exists():
-                return dict(json.loads(index.read_bytes())["weight_map"])
-            with safe_open(self._fetch(_SINGLE_FILE), "pt") as file:
+            if (index := self.folder / _INDEX_FILE).exists():
+                files = dict(json.loads(index.read_bytes())["weight_map"])
+                for name in set(files.values()):
+                    if not name.endswith(".safetensors") or Path(name).name != name:
+                        raise ValueError(f"its index names {name!r}; {_ONLY_SAFETENSORS}")
+                return files
+            try:
+                single = safe_open(self._fetch(_SINGLE_FILE), "pt")
+            except (FileNotFoundError, EntryNotFoundError) as error:
+                raise ValueError(f"{_SINGLE_FILE} cannot be found; {_ONLY_SAFETENSORS}") from error
+            with single as file:
                 return dict.fromkeys(file.keys(), _SINGLE_FILE)
 
     def _fetch(self, filename: str) -> Path:

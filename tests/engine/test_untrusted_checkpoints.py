@@ -86,7 +86,15 @@ def repository(request, tiny, tmp_path, monkeypatch):
 
 def test_pickled_weights_are_refused(repository):
     (repository.folder / "model.safetensors").unlink()
-    with pytest.raises(StartupError, match="cannot read the safetensors weights of"):
+    with pytest.raises(StartupError, match="never a pickle"):
+        repository.load()
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "../model.safetensors"])
+def test_an_index_may_name_only_safetensors_beside_it(repository, name):
+    index = repository.folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"model.norm.weight": name}}))
+    with pytest.raises(StartupError, match="its index names"):
         repository.load()
 
 
