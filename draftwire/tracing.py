@@ -2,14 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import (
+    BatchSpanProcessor,
+    ConsoleSpanExporter,
+    SpanExporter,
+    SpanExportResult,
+)
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -19,6 +25,7 @@ Attributes = Mapping[str, str | bool | int | float]
 
 # The default of 10 seconds would hold up every exit while the collector is down.
 _EXPORT_TIMEOUT_SECONDS = 2
+_REST_SECONDS = 5
 
 
 class _PresetIds(RandomIdGenerator):
@@ -29,6 +36,24 @@ class _PresetIds(RandomIdGenerator):
     def generate_span_id(self) -> int:
         span_id, self.preset = self.preset, None
         return span_id or super().generate_span_id()
+
+
+class _Resting(SpanExporter):
+    """Drops spans for a while after a failure. Encoding them for each retry takes the GIL."""
+
+    def __init__(self, exporter: SpanExporter) -> None:
+        self._exporter = exporter
+        self._rest_until = 0.0
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        if time.monotonic() < self._rest_until:
+            return SpanExportResult.FAILURE
+        if (result := self._exporter.export(spans)) is SpanExportResult.FAILURE:
+            self._rest_until = time.monotonic() + _REST_SECONDS
+        return result
+
+    def shutdown(self) -> None:
+        self._exporter.shutdown()
 
 
 class Tracing:
@@ -43,7 +68,7 @@ class Tracing:
             resource = named.merge(OTELResourceDetector().detect())
             self._provider = TracerProvider(resource=resource, id_generator=self._ids)
             for exporter in exporters:
-                self._provider.add_span_processor(BatchSpanProcessor(exporter))
+                self._provider.add_span_processor(BatchSpanProcessor(_Resting(exporter)))
             self.tracer = self._provider.get_tracer("draftwire")
 
     @classmethod

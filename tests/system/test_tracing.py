@@ -1,5 +1,6 @@
 """One trace through three real processes, into a real OTLP receiver."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import grpc
 import pytest
 from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from draftwire import Client, DraftwireError
@@ -103,3 +105,15 @@ def test_a_fallback_names_its_reason_and_an_error_quotes_no_prompt(services, tar
     assert reasons == [None, "draft_down", None]
     assert "INVALID_ARGUMENT" in [span.status.description for span in spans]
     assert not any(SECRET in span.to_json() for span in spans)
+
+
+def test_a_collector_that_fails_is_left_alone_for_a_while(monkeypatch):
+    tries, exporter = [], InMemorySpanExporter()
+    exporter.export = lambda spans: tries.append(spans[0].name) or SpanExportResult.FAILURE
+    tracing, now = Tracing("gateway", exporter), time.monotonic()
+    for name, seconds in (("first", 0), ("soon", 4), ("later", 6)):
+        clock = SimpleNamespace(monotonic=lambda seconds=seconds: now + seconds)
+        monkeypatch.setattr("draftwire.tracing.time", clock)
+        tracing.tracer.start_span(name).end()
+        tracing._provider.force_flush()
+    assert tries == ["first", "later"]
