@@ -37,9 +37,9 @@ class Child:
         ]
         # Our own flags have already taken in the twins that apply.
         env = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
-        if any(option.name == "api_keys" for option in command.params):
+        if values.get("api_keys") and any(option.name == "api_keys" for option in command.params):
             # Anyone can read a command line.
-            env[f"{ENV_PREFIX}API_KEY"] = " ".join(values.get("api_keys", ()))
+            env[f"{ENV_PREFIX}API_KEY"] = " ".join(values["api_keys"])
         # -P keeps files in the working folder from shadowing modules.
         program = [sys.executable, "-P", "-m", "draftwire_cli", self.name]
         self.process = subprocess.Popen(

@@ -1,5 +1,6 @@
 """Flags for API keys and certificates."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,13 @@ def api_key(text: str) -> str:
     return key
 
 
+def _refuse_blank(_: click.Context, option: click.Option, keys: tuple[str, ...]) -> tuple[str, ...]:
+    """click takes a blank variable for an unset one, so a missing secret would open the server."""
+    if not keys and str(option.envvar) in os.environ:
+        raise click.BadParameter("the variable is set but blank. Unset it to serve without a key.")
+    return keys
+
+
 API_KEY: dict[str, Any] = {"type": api_key, "metavar": "KEY"}
 
 identity_flags = together(
@@ -31,6 +39,7 @@ front_flags = together(
         "A key that clients must send. Repeat for more.",
         to="api_keys",
         multiple=True,
+        callback=_refuse_blank,
         **API_KEY,
     ),
     identity_flags,

@@ -3,6 +3,7 @@
 import json
 import ssl
 
+import click
 import grpc
 import httpx
 import openai
@@ -134,3 +135,11 @@ def test_bad_files_and_keys_are_named(certify):
     assert "go together" in command(*gateway, "--mtls-certfile", ours.certfile).stderr
     assert "go together" in command(*gateway, "--ssl-keyfile", ours.keyfile).stderr
     assert "one or more" in command(*gateway, "--api-key", "").stderr
+
+
+@pytest.mark.parametrize("blank", ["", " ", "\r\n"])
+def test_a_blank_secret_does_not_open_the_server(blank):
+    for name, words in (("gateway", ["--target-address", f"{HOST}:1"]), ("serve", ["model"])):
+        runner = CliRunner(env={"DRAFTWIRE_API_KEY": blank})
+        with runner.isolation(), pytest.raises(click.BadParameter, match="set but blank"):
+            main.commands[name].make_context(name, words)
