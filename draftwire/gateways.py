@@ -114,6 +114,8 @@ def _channel_options(address: str) -> list[tuple[str, Any]]:
         *keepalive(2_000, 4_000),
         *QUICK_RECONNECTS,
         ("grpc.service_config", _SHUFFLED),
+        # Or a new client would inherit another's failure to connect, until that one tries again.
+        ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", int(not is_local)),
         ("grpc.max_receive_message_length", -1),  # A long prompt's logprobs come in one message.
     ]

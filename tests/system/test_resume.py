@@ -164,6 +164,17 @@ def test_a_client_does_not_wait_where_waiting_cannot_help(services, tiny):
     assert "no target has been up" in failure(client)
 
 
+def test_a_new_client_does_not_inherit_anothers_failure(services, target, monkeypatch):
+    monkeypatch.setattr(
+        client_gateways, "QUICK_RECONNECTS", [("grpc.initial_reconnect_backoff_ms", 60_000)]
+    )
+    address = f"{HOST}:{(port := free_port())}"
+    with pytest.raises(DraftwireError, match="refused"):
+        services.client(address).info()
+    services.gateway(target, port=port)
+    assert services.client(address).info().targets == 1
+
+
 def test_a_request_that_breaks_every_call_is_given_up(services, plain, monkeypatch):
     calls = []
     monkeypatch.setattr(
