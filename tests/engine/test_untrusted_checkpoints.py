@@ -17,6 +17,7 @@ from draftwire_draft.drafters import load_drafter
 from draftwire_engine.options import EngineOptions
 from draftwire_target.loading import TargetOptions, load_target
 from tests.support.heads import FIXTURES, TARGET
+from tests.support.services import HOST
 
 LOADERS = {
     "target": lambda name: load_target(TargetOptions(model=name, engine=EngineOptions())),
@@ -80,7 +81,7 @@ def repository(request, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda _: "y")
     yield repository
     assert not repository.mark.exists()
-    assert not hosts
+    assert not set(hosts) - {HOST}  # Gateways of other tests keep looking their workers up.
     assert not repository.fetched & {"custom.py", "pytorch_model.bin"}
 
 

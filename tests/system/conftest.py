@@ -1,4 +1,6 @@
+import math
 import threading
+from collections import Counter
 
 import pytest
 
@@ -6,25 +8,28 @@ from draftwire_target.worker import TargetWorker
 
 
 class Brake:
-    """Lets a test decide how many passes the in-process targets run, so that nothing races."""
+    """Lets a test decide how many passes each in-process target runs, so that nothing races."""
 
     def __init__(self):
-        self._passes = threading.Semaphore(0)
-        self._engaged = False
+        self._changed = threading.Condition()
+        self._allowed, self._taken = math.inf, Counter()
 
     def engage(self):
-        self._engaged = True
+        with self._changed:
+            self._allowed, self._taken = 0, Counter()
 
     def allow(self, passes):
-        self._passes.release(passes)
+        with self._changed:
+            self._allowed += passes
+            self._changed.notify_all()
 
     def release(self):
-        self._engaged = False
-        self._passes.release()
+        self.allow(math.inf)
 
-    def wait(self):
-        if self._engaged:
-            assert self._passes.acquire(timeout=60)
+    def wait(self, worker):
+        with self._changed:
+            assert self._changed.wait_for(lambda: self._taken[worker] < self._allowed, timeout=60)
+            self._taken[worker] += 1
 
 
 @pytest.fixture
@@ -33,7 +38,7 @@ def brake(monkeypatch, services):
 
     def braked_run(worker, batches):
         if any(request.items for _, request in batches):
-            brake.wait()
+            brake.wait(worker)
         return run(worker, batches)
 
     monkeypatch.setattr(TargetWorker, "run", braked_run)
