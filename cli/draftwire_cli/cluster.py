@@ -97,6 +97,7 @@ class Cluster:
 
     def drain(self) -> None:
         """Once the gateway has, the workers have nothing left to finish."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._children["gateway"].drain()
 
     def _start(self) -> None:

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 
 from draftwire.errors import StartupError
@@ -17,7 +17,7 @@ from draftwire.tracing import Tracing
 
 # Set by `Cluster`. Stdout then carries one line of JSON, and the end of stdin means "stop".
 SUPERVISED = "_DRAFTWIRE_SUPERVISED"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_EXIT_SECONDS = 3
 
 Serving = Callable[[Tracing], AbstractAsyncContextManager[Service]]
 
@@ -37,7 +37,7 @@ def log_ready(address: str, url: str) -> None:
 
 
 def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
-    """SIGTERM drains it. SIGINT, or a second signal, stops it at once.
+    """SIGTERM drains it, and SIGINT stops it at once.
 
     Call this before anything imports torch.
     """
@@ -46,7 +46,7 @@ def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "1")
     # A load cannot be interrupted, and until it is done there is nothing to tidy.
-    for number in _STOP_SIGNALS:
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
 
     supervised = SUPERVISED in os.environ
@@ -60,23 +60,32 @@ def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
             raise
         print(json.dumps({"error": str(error)}), flush=True)
         sys.exit(1)
+    # Python waits for its threads before it exits, and a step that hangs never ends.
+    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    last_resort.daemon = True
+    last_resort.start()
 
 
 async def _serve(name: str, serving: Serving, drain_timeout: float, supervised: bool) -> None:
     tracing = Tracing.from_environment(name)
-    signals: asyncio.Queue[int] = asyncio.Queue()
+    # A second SIGTERM changes nothing. systemd sends one to each process, and `serve` another.
+    terminated, interrupted = asyncio.Event(), asyncio.Event()
     async with serving(tracing) as service:
-        for number in _STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupted.set)
         gc.freeze()  # Or each full collection would walk all that the libraries imported.
         log_ready(service.address, service.url)
         if supervised:
             print(json.dumps({"address": service.address, "url": service.url}), flush=True)
-        if await signals.get() == signal.SIGTERM:
+        await _first_of(terminated.wait(), interrupted.wait())
+        if not interrupted.is_set():
             logger.info("draining, for %g s at most", drain_timeout)
-            ends = [asyncio.ensure_future(each) for each in (service.drain(), signals.get())]
-            await asyncio.wait(ends, timeout=drain_timeout, return_when=asyncio.FIRST_COMPLETED)
+            await _first_of(service.drain(), interrupted.wait(), asyncio.sleep(drain_timeout))
     await asyncio.to_thread(tracing.shutdown)
+
+
+async def _first_of(*ends: Awaitable[object]) -> None:
+    await asyncio.wait(map(asyncio.ensure_future, ends), return_when=asyncio.FIRST_COMPLETED)
 
 
 def _stop_with_parent() -> None:

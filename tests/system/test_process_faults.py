@@ -1,7 +1,9 @@
 """Faults that take a whole process: crashes, hangs, signals, and a collector that is gone."""
 
 import itertools
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -123,6 +125,35 @@ def test_a_drain_ends_at_its_timeout_and_the_stream_moves(services, fork, tiny, 
     slow.process.terminate()
     assert stream.wait().token_ids == expected
     assert scrape(client.url)[("draftwire_moved_requests_total",)] == 1
+
+
+def test_a_second_sigterm_lets_the_drain_go_on_and_sigint_ends_it(services, brake, fork, target):
+    gateway = fork("gateway", f"--target-address={target.address}", "--port=0", "--grpc-port=0")
+    client = services.client(gateway.address, resume_timeout=0)
+    brake.engage()
+    short, long = client.generate("fox", max_tokens=3), client.generate("fox", **LONG)
+    eventually(lambda: (info := client.info()).running_requests + info.waiting_requests == 2)
+    gateway.process.terminate()
+    eventually(lambda: "draining" in gateway.log)
+    gateway.process.terminate()
+    gateway.process.join(1.5)
+    brake.allow(5)
+    assert len(short.wait().token_ids) == 3
+    os.kill(gateway.process.pid, signal.SIGINT)
+    gateway.process.join(10)
+    assert gateway.process.exitcode == 0
+    with pytest.raises(DraftwireError):
+        long.wait()
+
+
+def test_a_target_whose_step_hangs_can_be_stopped(services, fork, tiny):
+    target = fork("target", tiny, "--port=0", steps=[partial(sabotage.on_pass, 5, sabotage.hang)])
+    client = services.gateway(target)
+    with client.generate("fox", **LONG):
+        eventually(lambda: client.info().targets == 0)
+        os.kill(target.process.pid, signal.SIGINT)
+        target.process.join(30)
+    assert target.process.exitcode == 0
 
 
 def test_a_collector_that_never_answers_holds_up_no_round(services, fork, tiny, expected):
