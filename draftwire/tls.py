@@ -1,7 +1,7 @@
 """Certificates for servers and channels. They are read and tried once, at start."""
 
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
@@ -16,10 +16,15 @@ class Tls:
     certfile: Path | None = None
     keyfile: Path | None = None
     ca_certs: Path | None = None
+    _pems: dict[Path | None, bytes] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         """Given a bad file, gRPC only fails to bind or to connect, and names no cause."""
         self.server_context()
+        for path in filter(None, (self.certfile, self.keyfile, self.ca_certs)):
+            self._pems[path] = path.read_text("utf-8-sig", errors="replace").encode()
 
     def server_context(self) -> ssl.SSLContext:
         return self._load_into(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
@@ -29,12 +34,13 @@ class Tls:
         return self._load_into(bare if self.ca_certs else ssl.create_default_context())
 
     def server_credentials(self) -> grpc.ServerCredentials:
-        identity = (_read(self.keyfile) or b"", _read(self.certfile) or b"")
-        return grpc.ssl_server_credentials([identity], _read(self.ca_certs), bool(self.ca_certs))
+        identity = self._pems[self.keyfile], self._pems[self.certfile]
+        authority = self._pems.get(self.ca_certs)
+        return grpc.ssl_server_credentials([identity], authority, bool(authority))
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(
-            *map(_read, (self.ca_certs, self.keyfile, self.certfile))
+            *map(self._pems.get, (self.ca_certs, self.keyfile, self.certfile))
         )
 
     def _load_into(self, context: ssl.SSLContext) -> ssl.SSLContext:
@@ -52,7 +58,3 @@ class Tls:
         except OSError as error:
             raise StartupError(f"{self.ca_certs} has no PEM certificate: {error}") from error
         return context
-
-
-def _read(path: Path | None) -> bytes | None:
-    return path.read_text("utf-8-sig", errors="replace").encode() if path else None

@@ -1,6 +1,7 @@
 """API keys, TLS on the fronts, and mutual TLS between the services."""
 
 import json
+import shutil
 import ssl
 
 import click
@@ -123,6 +124,12 @@ def test_workers_and_gateways_demand_each_others_certificates(services, certify,
     probe = ("health", "--address", target.address, "--ssl-server-name=localhost")
     identity = ("--ssl-certfile", worker.certfile, "--ssl-keyfile", worker.keyfile)
     assert command(*probe, *identity, "--ssl-ca-certs", worker.ca_certs).exit_code == 0
+
+
+def test_certificates_are_read_only_at_start(services, certify, tiny):
+    worker, gateway = certify(HOST), certify("gateway")
+    shutil.rmtree(gateway.certfile.parent)
+    assert services.gateway(services.target(tiny, tls=worker), worker_tls=gateway).info().targets
 
 
 def test_bad_files_and_keys_are_named(certify):
