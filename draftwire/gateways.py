@@ -71,7 +71,8 @@ class Attempts:
         self._headers = dict(gateways.headers)
         propagate.inject(self._headers)
         self._failures = self._fruitless_starts = 0  # Since the last token.
-        self._give_up_at = 0.0
+        self._has_started = False
+        self._give_up_at: float | None = None  # Counted from the loss of a call that had started.
 
     def call(self, method: str, request: object) -> Any:
         if self._gateways.is_closed:
@@ -82,8 +83,9 @@ class Attempts:
         )
 
     def note_start(self) -> None:
-        self._gateways.has_answered = True
+        self._gateways.has_answered = self._has_started = True
         self._fruitless_starts += 1
+        self._give_up_at = None
 
     def note_tokens(self) -> None:
         self._failures = self._fruitless_starts = 0
@@ -92,9 +94,12 @@ class Attempts:
         """Returns the seconds to pause before the next try, or raises DraftwireError."""
         gateways, now, count = self._gateways, time.monotonic(), len(self._gateways.stubs)
         failure = DraftwireError(error.code(), error.details() or error.code().name)
-        if error.code() not in _BROKEN or self._fruitless_starts >= _MAX_FRUITLESS_STARTS:
+        # A full queue turns a new request away, but must not end one that is under way.
+        must_wait = self._has_started and error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        may_go_on = error.code() in _BROKEN or must_wait
+        if not may_go_on or self._fruitless_starts >= _MAX_FRUITLESS_STARTS:
             raise failure from error
-        if not self._failures:
+        if self._give_up_at is None:
             self._give_up_at = now + gateways.resume_timeout
         self._failures += 1
         self._at = gateways.pass_over(self._at)

@@ -15,7 +15,7 @@ from draftwire import gateways as client_gateways
 from draftwire.options import build_request
 from draftwire.v1 import gateway_pb2_grpc
 from draftwire.v1.gateway_pb2 import Resume
-from draftwire_gateway.errors import Unavailable
+from draftwire_gateway.errors import Overloaded, Unavailable
 from draftwire_gateway.gateway import Gateway
 from draftwire_gateway.generation import Generation
 from tests.support.checkpoints import EOS
@@ -173,6 +173,30 @@ def test_a_new_client_does_not_inherit_anothers_failure(services, target, monkey
         services.client(address).info()
     services.gateway(target, port=port)
     assert services.client(address).info().targets == 1
+
+
+def test_a_stream_under_way_waits_out_each_break_and_a_full_queue(services, plain, monkeypatch):
+    expected, generate = plain.generate("fox", seed=1, **LONG).wait(), Gateway.generate
+    # The seconds that each call waits after its start, and how it then fails.
+    calls = [(0, Unavailable), (None, Overloaded), (1.1, Unavailable)]
+
+    async def troubled(*arguments):
+        seconds, error = calls.pop(0) if calls else (0, None)
+        async with aclosing(generate(*arguments)) as events:
+            if error and seconds is not None:
+                yield await anext(events)
+                await asyncio.sleep(seconds)
+            if error:
+                raise error("trouble")
+            async for event in events:
+                yield event
+
+    monkeypatch.setattr(Gateway, "generate", troubled)
+    client = services.client(plain.address, resume_timeout=1)
+    assert outcome(client.generate("fox", seed=1, **LONG).wait()) == outcome(expected)
+    calls.append((None, Overloaded))
+    with pytest.raises(DraftwireError, match="trouble"):
+        client.generate("fox").wait()
 
 
 def test_a_request_that_breaks_every_call_is_given_up(services, plain, monkeypatch):
