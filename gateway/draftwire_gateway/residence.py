@@ -37,7 +37,7 @@ class Residence:
                 self._drafting.release(ended)
         await self._release(unwanted)
         scheduler.admit(self._target.load)
-        while scheduler.is_short_of_kv and scheduler.parked:
+        while scheduler.parked and (scheduler.is_short_of_kv or self._target.may_starve_others):
             await self._release([scheduler.unpark_one()])
             scheduler.admit(self._target.load)
         if new := [each for each in scheduler.running if not each.is_placed]:

@@ -39,6 +39,12 @@ class Rounds:
         self._masker = Masker(scheduler.max_running, self.wake)
         target.stream.on_close = self.wake
 
+    def add(self, generation: Generation) -> None:
+        self._scheduler.waiting.append(generation)
+        if generation.masking:  # Begun on a lane that has ended.
+            generation.masking.add_done_callback(lambda _: self.wake())
+        self.wake()
+
     def wake(self) -> None:
         self._has_work.set()
 

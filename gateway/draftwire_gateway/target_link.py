@@ -33,6 +33,12 @@ class TargetLink:
         """Those of other gateways."""
         return max(self.load.sequences - len(self._placed), 0)
 
+    @property
+    def may_starve_others(self) -> bool:
+        """Whether another gateway could have a request that the free KV does not hold."""
+        is_shared = bool(self.replica.info and self.replica.info.status.streams > 1)
+        return is_shared and self.load.free_kv_tokens < self.limits.max_model_len
+
     async def verify(self, turns: Sequence[Turn], trace: RoundTrace) -> VerifyHop:
         request = target_pb2.VerifyRequest(alone=turns[0].is_trial)
         for turn in turns:

@@ -120,12 +120,15 @@ def test_a_conversations_kv_outlasts_other_traffic_until_its_timeout(
 
 
 @pytest.mark.parametrize(("length", "answer"), [(300, 10), (10, 300)], ids=["to start", "to grow"])
-def test_an_idle_conversation_gives_way_to_a_request(services, plain, tiny, length, answer):
-    client = services.gateway(services.target(tiny, **kv_for(320)))
+@pytest.mark.parametrize("gateways", [1, 2])
+def test_an_idle_conversation_gives_way_to_a_request(
+    services, plain, tiny, length, answer, gateways
+):
+    client = services.gateway(target := services.target(tiny, **kv_for(320)))
     with client.converse() as conversation:
         conversation.generate(tokens(0, 100), **SAMPLED).wait()
         request = tokens(1, length), {"max_tokens": answer, "timeout": 60}
-        assert_same_as_plain(client, plain, [request])
+        assert_same_as_plain(services.gateway(target) if gateways > 1 else client, plain, [request])
         assert len(conversation.generate("on", **SAMPLED).wait().token_ids) == 24
 
 

@@ -2,13 +2,17 @@
 
 import random
 import socket
+import threading
 import time
 
+import httpx
+import openai
 import pytest
 
 from draftwire import DraftwireError
 from draftwire.errors import StartupError
 from draftwire_draft.drafters.ngram import NgramDrafter
+from draftwire_gateway.constraint import Constraint
 from draftwire_gateway.fleet import replicas
 from draftwire_gateway.fleet.replica import Target
 from draftwire_target.worker import TargetWorker
@@ -154,6 +158,40 @@ def test_streams_of_every_kind_outlive_their_target(services, brake, plain, pair
     eventually(lambda: is_idle(target_info(pair[1].address)))
 
 
+def test_a_request_whose_masks_are_late_outlives_its_target(services, plain, pair, monkeypatch):
+    options = LONG | {"regex": "[a-z]{20}", "timeout": 30}
+    expected, mask = plain.generate("fox", **options).wait(), Constraint.mask
+    may_mask = threading.Event()
+    monkeypatch.setattr(Constraint, "mask", lambda *given: may_mask.wait(30) and mask(*given))
+    stream = services.gateway(pair).generate("fox", **options)
+    eventually(lambda: any(sequences(pair)))
+    first, second = pair if sequences(pair)[0] else pair[::-1]
+    first.stop()
+    eventually(lambda: sequences([second]) == [1])
+    time.sleep(0.1)  # For the new lane to fall idle.
+    may_mask.set()
+    assert outcome(stream.wait()) == outcome(expected)
+
+
+def test_health_says_when_the_only_target_takes_no_work(services, brake, tiny, monkeypatch):
+    target = services.target(tiny)
+    client = services.gateway(target)
+
+    def health():
+        return httpx.get(f"{client.url}/health").status_code
+
+    monkeypatch.setattr(Target, "_patience", lambda *_: 0.05)
+    brake.engage()
+    stream = client.generate("fox", **LONG)
+    eventually(lambda: health() == 503)
+    monkeypatch.setattr(Target, "_patience", lambda *_: 60)
+    eventually(lambda: health() == 200)
+    target.drain()
+    eventually(lambda: health() == 503)
+    brake.release()
+    assert len(stream.wait().token_ids) == LONG["max_tokens"]
+
+
 def test_a_draining_target_finishes_what_it_has_and_gets_no_more(services, brake, plain, pair):
     expected = plain.generate("fox", **LONG).wait().token_ids
     client = services.gateway(pair)
@@ -204,13 +242,13 @@ def test_gateways_share_passes(services, plain, tiny, monkeypatch):
 
 def test_a_request_that_fails_a_shared_pass_fails_alone(services, brake, plain, pair, monkeypatch):
     expected = plain.generate("fox", **LONG).wait().token_ids
-    poisoned, verify = set(), TargetWorker._verify
+    poisoned, verify = [], TargetWorker._verify
 
     def fail_on_poison(worker, admitted):
         if any(
             POISON in each.segment.token_ids[:1] and not each.segment.start for each in admitted
         ):
-            poisoned.add(worker)
+            poisoned.append(worker)
             raise RuntimeError("poison")
         return verify(worker, admitted)
 
@@ -224,7 +262,13 @@ def test_a_request_that_fails_a_shared_pass_fails_alone(services, brake, plain, 
     with pytest.raises(DraftwireError, match="poison"):
         bad.wait()
     assert [each.wait().token_ids for each in others] == [expected] * 6
-    assert len(poisoned) == 1
+    assert len(set(poisoned)) == 1
+    poisoned.clear()
+    with pytest.raises(openai.InternalServerError, match="poison"):
+        openai.OpenAI(base_url=f"{client.url}/v1", api_key="-").completions.create(
+            model="", prompt=[POISON, 1]
+        )
+    assert len(poisoned) == 1, "the client tried again"
 
 
 def test_a_request_that_fails_the_drafter_alone_goes_without_it(services, plain, target):

@@ -44,7 +44,7 @@ class Fleet:
 
     @property
     def has_target(self) -> bool:
-        return any(lane.target.stream.is_open for lane in self.router.lanes)
+        return any(lane.takes_work for lane in self.router.lanes)
 
     @property
     def drafter(self) -> str:
@@ -84,6 +84,8 @@ class Fleet:
             if lane.target.stream.is_open:
                 lane.choose_drafter(self.drafters.taking_work)
                 self._wind_down(lane)
+                if lane.scheduler.parked and lane.target.may_starve_others:
+                    lane.rounds.wake()
         if lanes:
             self._had_lanes_at = time.monotonic()
             # A target's context can depend on its free memory.
@@ -113,7 +115,7 @@ class Fleet:
 
     def _wind_down(self, lane: Lane) -> None:
         replica, scheduler = lane.target.replica, lane.scheduler
-        if replica.is_stalled and any(other.takes_work for other in self.router.lanes):
+        if replica.is_stalled and self.has_target:
             lane.target.stream.close("its step has stalled", as_crash=True)
         elif replica.is_leaving:
             waiting = list(scheduler.waiting)

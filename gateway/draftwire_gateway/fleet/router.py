@@ -72,8 +72,7 @@ class Router:
         while self._waiting and self._outage:
             self._waiting.popleft().fail(NoTarget(self._outage))
         while self._waiting and (lane := self._route(self._waiting[0])):
-            lane.scheduler.waiting.append(self._waiting.popleft())
-            lane.rounds.wake()
+            lane.rounds.add(self._waiting.popleft())
 
     def _route(self, generation: Generation) -> Lane | None:
         lanes = [lane for lane in self.lanes if lane.takes_work]

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from draftwire_gateway.errors import RequestError, Unauthenticated, UnknownModel
+from draftwire_gateway.errors import RequestError, TargetFailure, Unauthenticated, UnknownModel
 
 Json = dict[str, Any]
 
@@ -18,6 +18,11 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circula
 
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _CODES = {UnknownModel: "model_not_found", Unauthenticated: "invalid_api_key"}
+_HEADERS: dict[type[Exception], dict[str, str]] = {
+    Unauthenticated: {"www-authenticate": "Bearer"},
+    # OpenAI's clients would otherwise take the request to more targets.
+    TargetFailure: {"x-should-retry": "false"},
+}
 
 
 def echoed_headers(request: Request) -> dict[str, str]:
@@ -43,9 +48,8 @@ def error_response(request: Request, error: Exception) -> Response:
         text = _error_json(error.status_code, message)
         return json_response(request, text, error.status_code, error.headers)
     # uvicorn drops the connection after any other exception, so the client must not reuse it.
-    headers = None if isinstance(error, RequestError) else {"connection": "close"}
-    if isinstance(error, Unauthenticated):
-        headers = {"www-authenticate": "Bearer"}
+    is_expected = isinstance(error, RequestError)
+    headers = _HEADERS.get(type(error)) if is_expected else {"connection": "close"}
     error = as_request_error(error)
     return json_response(request, error_json(error), error.http_status, headers)
 
