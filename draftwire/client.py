@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, Unpack, cast
 import grpc
 
 from draftwire.conversation import AsyncConversation, Conversation
-from draftwire.gateways import Attempts, Gateways
+from draftwire.gateways import Attempts, Gateways, reply_to
 from draftwire.options import Options, Prompt, build_request
 from draftwire.streams import AsyncStream, Stream
 from draftwire.v1 import gateway_pb2
@@ -79,7 +79,8 @@ class AsyncClient(_Connected):
         attempts = Attempts(self._gateways, timeout)
         while True:
             try:
-                info = await attempts.call("Info", gateway_pb2.GatewayServiceInfoRequest())
+                call = attempts.call("Info", gateway_pb2.GatewayServiceInfoRequest())
+                info = await reply_to(call)
                 attempts.note_start()
                 return cast(gateway_pb2.GatewayServiceInfoResponse, info)
             except grpc.RpcError as error:

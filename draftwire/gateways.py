@@ -1,8 +1,9 @@
 """A client's gateways, and when a call that failed goes on at the next one."""
 
+import asyncio
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, cast
 
 import grpc
@@ -124,3 +125,14 @@ def _channel_options(address: str) -> list[tuple[str, Any]]:
         ("grpc.enable_http_proxy", int(not is_local)),
         ("grpc.max_receive_message_length", -1),  # A long prompt's logprobs come in one message.
     ]
+
+
+async def reply_to(call: Awaitable[Any]) -> Any:
+    """grpc.aio raises CancelledError for a cancelled call too, in a task that nobody cancelled."""
+    try:
+        return await call
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        cause = "the call was cancelled, or its client closed"
+        raise DraftwireError(grpc.StatusCode.CANCELLED, cause) from None

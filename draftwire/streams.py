@@ -9,7 +9,8 @@ from typing import Any, Self, cast
 import grpc
 
 from draftwire.choice import Choice
-from draftwire.gateways import Attempts
+from draftwire.errors import DraftwireError
+from draftwire.gateways import Attempts, reply_to
 from draftwire.v1 import gateway_pb2
 
 
@@ -143,10 +144,8 @@ class AsyncStream(_Answer):
 
     async def _read(self) -> Any:
         try:
-            return await self._call.read()
-        except asyncio.CancelledError:
-            # grpc.aio raises this for a cancelled call too, in a task that nobody cancelled.
-            task = asyncio.current_task()
-            if not self._cancelled or (task and task.cancelling()):
+            return await reply_to(self._call.read())
+        except DraftwireError:
+            if not self._cancelled:
                 raise
             return grpc.aio.EOF

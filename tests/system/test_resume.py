@@ -199,6 +199,20 @@ def test_a_stream_under_way_waits_out_each_break_and_a_full_queue(services, plai
         client.generate("fox").wait()
 
 
+def test_closing_an_async_client_fails_its_readers_without_cancelling_them(services, brake, plain):
+    async def close_while_reading():
+        async with AsyncClient(plain.address) as client:
+            await anext(aiter(stream := client.generate("fox", **LONG)))
+            reading = asyncio.create_task(stream.wait())
+            await asyncio.sleep(0.05)
+        await asyncio.wait([reading])
+        return reading.exception().code
+
+    brake.engage()
+    brake.allow(1)
+    assert services.call(close_while_reading()) == grpc.StatusCode.CANCELLED
+
+
 def test_a_request_that_breaks_every_call_is_given_up(services, plain, monkeypatch):
     calls = []
     monkeypatch.setattr(
