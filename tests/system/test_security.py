@@ -17,7 +17,8 @@ from draftwire.errors import StartupError
 from draftwire.tls import Tls
 from draftwire.v1 import target_pb2, target_pb2_grpc
 from draftwire_cli.main import main
-from tests.support.services import HOST
+from tests.support.processes import free_port
+from tests.support.services import HOST, eventually
 
 KEY = "sk-right"
 
@@ -124,6 +125,18 @@ def test_workers_and_gateways_demand_each_others_certificates(services, certify,
     probe = ("health", "--address", target.address, "--ssl-server-name=localhost")
     identity = ("--ssl-certfile", worker.certfile, "--ssl-keyfile", worker.keyfile)
     assert command(*probe, *identity, "--ssl-ca-certs", worker.ca_certs).exit_code == 0
+
+
+def test_a_bad_certificate_is_logged_though_its_worker_was_absent_first(
+    services, certify, tiny, caplog
+):
+    caplog.set_level("INFO", "draftwire_gateway")
+    good, port = services.target(tiny, tls=certify(HOST)), free_port()
+    services.gateway([good, f"{HOST}:{port}"], worker_tls=certify("gateway"))
+    eventually(lambda: "Connection refused" in caplog.text)
+    services.target(tiny, port=port, tls=certify("elsewhere.test"))
+    eventually(lambda: "Verification" in caplog.text)
+    assert caplog.text.count("Connection refused") <= 2  # At first contact, and by the fleet.
 
 
 def test_certificates_are_read_only_at_start(services, certify, tiny):

@@ -23,6 +23,7 @@ _RESOLVE_SECONDS = 1.0
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 0.2
 _SETTLE_SECONDS = 2.0
+_MAX_CAUSES = 8  # In case their wording never repeats.
 
 
 class Replicas(Generic[ReplicaT]):
@@ -32,14 +33,14 @@ class Replicas(Generic[ReplicaT]):
         names: Sequence[str],
         tls: Tls | None,
         check: Callable[[Any], object],
-        on_news: Callable[[], None] = lambda: None,
+        on_news: Callable[[], None],
     ) -> None:
         """`check` raises Mismatch for the Info of a worker that must not be used."""
         self._kind, self._tls, self._check, self._on_news = kind, tls, check, on_news
         self._by_name: dict[str, dict[str, ReplicaT]] = {name: {} for name in names}
         self._untried: set[object] = set(names)  # Names, and then their replicas.
         self._settled = asyncio.Event()
-        self._told: dict[str, str] = {}  # What was last logged of each name and address.
+        self._told: dict[str, set[str]] = {}  # Of each name and address, since its state changed.
 
     def __iter__(self) -> Iterator[ReplicaT]:
         """In the order of the names."""
@@ -146,7 +147,10 @@ class Replicas(Generic[ReplicaT]):
             self._settled.set()
 
     def _tell(self, subject: str, level: int, news: str) -> None:
-        """Once for each kind of news, since the cause's wording varies from one try to the next."""
-        if self._told.get(subject) != (kind := news.partition(": ")[0]):
-            self._told[subject] = kind
+        """Each cause once, since tries that fail often alternate between a few."""
+        told, state = self._told.setdefault(subject, set()), news.partition(": ")[0]
+        if not all(each.startswith(state) for each in told):
+            told.clear()
+        if news not in told and len(told) < _MAX_CAUSES:
+            told.add(news)
             logger.log(level, "%s", news)
