@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import grpc
 from tokenizers import Tokenizer
 
+from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
 
 _OK = common_pb2.ITEM_STATUS_OK
@@ -30,7 +31,7 @@ class _Target(target_pb2_grpc.TargetServiceServicer):
             max_model_len=1 << 20,
             max_pass_rows=4096,
             load=_LOAD,
-            protocol_version=1,
+            protocol_version=PROTOCOL_VERSION,
         )
 
     async def GetTextConfig(

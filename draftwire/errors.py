@@ -1,5 +1,7 @@
 """The errors that cross package boundaries."""
 
+import signal
+
 import grpc
 
 
@@ -20,3 +22,10 @@ class StartupError(Exception):
 
 class DeviceLost(Exception):
     """A worker's device can run nothing more, so the worker must end."""
+
+
+def describe_status(status: int) -> str:
+    """Of a child process that has ended."""
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return f"ended with status {status}"

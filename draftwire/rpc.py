@@ -14,6 +14,7 @@ from draftwire.tls import Tls
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
+PROTOCOL_VERSION = 2  # See TargetServiceInfoResponse.
 WORKER_MESSAGE_BYTES = 64 << 20
 # The trailer that gRPC's own retries heed.
 DO_NOT_RETRY = ("grpc-retry-pushback-ms", "-1")
@@ -85,14 +86,20 @@ def worker_channel(address: str, name: str, tls: Tls | None) -> grpc.aio.Channel
     return grpc.aio.insecure_channel(address, options)
 
 
-def require_free_port(host: str, port: int) -> None:
-    """gRPC's own failure to bind names no cause, and writes to stderr besides."""
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # As for gRPC, "::" takes IPv4 clients too.
+    both = host == "::" and socket.has_dualstack_ipv6()
     try:
-        socket.create_server((host, port), family=family).close()
+        return socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}") from error
+
+
+def require_free_port(host: str, port: int) -> None:
+    """gRPC's own failure to bind names no cause, and writes to stderr besides."""
+    listen(host, port).close()
 
 
 class Server:

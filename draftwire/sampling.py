@@ -9,6 +9,7 @@ from draftwire.v1 import common_pb2
 MAX_TEMPERATURE = 100.0
 MAX_BIASED_TOKENS = 1024
 MAX_BANNED_TOKENS = 2048  # A request's stop tokens, and the model's own.
+MAX_TOP_LOGITS = 64  # For each node, on a drafter's behalf.
 MAX_TOP_LOGPROBS = 20
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import selectors
-import signal
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from typing import IO, Any, cast
 
 import click
 
-from draftwire.errors import StartupError
+from draftwire.errors import StartupError, describe_status
 from draftwire_cli.flags import ENV_PREFIX
 from draftwire_cli.lifecycle import SUPERVISED
 
@@ -66,10 +65,7 @@ class Child:
         return f"{ended}: {cause}" if cause else ended
 
     def describe_exit(self) -> str:
-        status = self.process.wait()
-        if status == -signal.SIGKILL:
-            return f"the {self.name} process was killed, perhaps for lack of memory"
-        return f"the {self.name} process ended with status {status}"
+        return f"the {self.name} process {describe_status(self.process.wait())}"
 
     def drain(self) -> None:
         self.process.terminate()

@@ -1,14 +1,13 @@
-"""The gateway's side of the draft service. Nothing that comes from it is trusted."""
+"""What a lane tells its drafter, and what it makes of the replies, none of which is trusted."""
 
-import asyncio
-import logging
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
 
+from draftwire.sampling import MAX_TOP_LOGITS
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
+from draftwire_gateway.draft_connection import DraftConnection, ProposeHop
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.features import HeldFeatures
 from draftwire_gateway.fleet.replica import Drafter
@@ -17,18 +16,11 @@ from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.pairing import check_pairing
 from draftwire_gateway.scheduler import Turn, fall_back
 from draftwire_gateway.spans import RoundTrace
-from draftwire_gateway.stream import BatchStream, Hop
 from draftwire_gateway.target_link import TargetLink
 
-logger = logging.getLogger(__name__)
-
-ProposeHop = Hop[draft_pb2.ProposeResponse]
 # For each outcome's tokens, what reads its tree or raises ValueError. One at most is ever read.
 Foreseen = dict[tuple[int, ...], Callable[[], TokenTree]]
 
-_MAX_REST_SECONDS = 30.0
-_MAX_TOP_LOGITS = 64
-_SMOOTHING = 0.2
 _FALLBACK_BY_STATUS = {
     common_pb2.ITEM_STATUS_RESEND: Fallback.DRAFT_BEHIND,
     common_pb2.ITEM_STATUS_NO_ROOM: Fallback.DRAFT_NO_ROOM,
@@ -36,11 +28,10 @@ _FALLBACK_BY_STATUS = {
 
 
 class DraftLink:
-    """A lane's stream to one drafter at a time, or to none."""
+    """It has one drafter at a time, or none."""
 
     def __init__(self, target: TargetLink, options: GatewayOptions) -> None:
-        self.replica: Drafter | None = None
-        self._stream: BatchStream[draft_pb2.ProposeResponse] | None = None
+        self._connection: DraftConnection | None = None
         self._target, self._limits = target, target.limits
         self._timeout = options.draft_timeout
         self._by_rejection = options.accept == "rejection"
@@ -49,31 +40,25 @@ class DraftLink:
         # What the drafter will hold once it has read all that was sent. It says so if it doesn't.
         self._held: dict[int, int] = {}
         self._verified: dict[int, draft_pb2.Verified] = {}  # To go with the next item.
-        self._overdue: asyncio.Future[ProposeHop] | None = None
-        self._rest_seconds = 0.0
-        self._rest_until = 0.0
-        self._wire_seconds = 0.0  # There and back.
 
     def connect(self, replica: Drafter) -> None:
         assert replica.info
-        self.replica, self.info = replica, replica.info
+        self._connection, self.info = DraftConnection(replica), replica.info
         self.features = HeldFeatures(check_pairing(self._limits, self.info))
         self._target.features = self.info.features if self.features.are_wanted else None
         self._held.clear()
         self._verified.clear()
-        self._rest_seconds = self._rest_until = 0.0
-        self._stream = BatchStream(replica.stub.Propose)
-        self._stream.on_close = partial(_note_loss, replica, self._stream)
         replica.info.status.streams += 1  # For the next lane's choice, until it says so itself.
 
     def disconnect(self) -> None:
-        if self._stream:
-            self._stream.on_close = lambda: None
-            self._stream.close("the gateway has left it")
+        if self._connection:
+            self._connection.close()
 
     @property
-    def stream(self) -> BatchStream[draft_pb2.ProposeResponse] | None:
-        return self._stream if self._stream and self._stream.is_open else None
+    def replica(self) -> Drafter | None:
+        """While the stream to it is open."""
+        connection = self._connection
+        return connection.replica if connection and connection.stream.is_open else None
 
     @property
     def is_available(self) -> bool:
@@ -81,7 +66,7 @@ class DraftLink:
 
     @property
     def wanted_top_logits(self) -> int:
-        return min(self.info.top_logits, _MAX_TOP_LOGITS, self._limits.vocab_size)
+        return min(self.info.top_logits, MAX_TOP_LOGITS, self._limits.vocab_size)
 
     @property
     def pass_rows(self) -> int:
@@ -179,7 +164,8 @@ class DraftLink:
         trace: RoundTrace,
     ) -> dict[int, Foreseen]:
         """The next trees for the likeliest outcomes of the turns, which the target is running."""
-        spare_seconds = max(verify_seconds - self._wire_seconds, 0)
+        assert self._connection
+        spare_seconds = max(verify_seconds - self._connection.wire_seconds, 0)
         request = draft_pb2.ProposeRequest(least_chance=least_chance, spare_seconds=spare_seconds)
         for turn in turns:
             rows = turn.end - self._first_to_send(turn)
@@ -203,8 +189,8 @@ class DraftLink:
         for sequence_id in known:
             del self._held[sequence_id]
             self._verified.pop(sequence_id, None)
-        if known and self.stream:
-            self._send(self.stream, draft_pb2.ProposeRequest(released_sequence_ids=known))
+        if known and self._connection:
+            self._connection.send(draft_pb2.ProposeRequest(released_sequence_ids=known))
 
     def _within_context(self, turns: Sequence[Turn]) -> Sequence[Turn]:
         limit = self.info.max_model_len
@@ -215,11 +201,7 @@ class DraftLink:
         return turns
 
     def _obstacle(self) -> Fallback | None:
-        if self.stream is None:
-            return Fallback.DRAFT_DOWN
-        if (self._overdue and not self._overdue.done()) or time.monotonic() < self._rest_until:
-            return Fallback.DRAFT_LATE
-        return None
+        return self._connection.obstacle if self._connection else Fallback.DRAFT_DOWN
 
     def _first_to_send(self, turn: Turn) -> int:
         """With nothing unread it is the last token again, since an update is never empty."""
@@ -258,16 +240,8 @@ class DraftLink:
     ) -> ProposeHop | None:
         if not request.items:
             return None
-        stream = self.stream
         hop = trace.propose_hop = await self._ask(request, turns)
-        if stream and stream.has_crashed:
-            for turn in turns:
-                turn.generation.draft_failures += 1
         if hop.response:
-            self._rest_seconds = 0.0
-            *_, wire_seconds = hop.seconds_by_part()
-            if wire_seconds < hop.seconds:  # The drafter's timings are not trusted either.
-                self._wire_seconds += _SMOOTHING * (wire_seconds - self._wire_seconds)
             asked = {turn.generation.sequence_id: turn for turn in turns}
             for outcome in hop.response.outcomes:
                 if outcome.sequence_id in asked:
@@ -286,27 +260,15 @@ class DraftLink:
     async def _ask(self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn]) -> ProposeHop:
         """The drafter gets as long as the target would take for the same rows, plus the timeout."""
         rows = sum(len(item.update.token_ids) + item.node_budget for item in request.items)
-        sent_ns, patience = time.time_ns(), self._timeout + rows * self._target.seconds_per_row
-        assert self._stream
-        reply = self._send(self._stream, request)
-        await asyncio.wait([reply], timeout=patience)
-        if not reply.done():
-            # A frozen drafter costs one wait, and a slow one ever rarer ones.
-            self._overdue = reply
-            self._rest_seconds = min(2 * (self._rest_seconds or patience), _MAX_REST_SECONDS)
-            self._rest_until = time.monotonic() + self._rest_seconds
-            fall_back(turns, Fallback.DRAFT_LATE)
-            return Hop(None, sent_ns, time.time_ns())
-        if not reply.result().response:
-            fall_back(turns, Fallback.DRAFT_DOWN)
-        return reply.result()
-
-    def _send(
-        self, stream: BatchStream[draft_pb2.ProposeResponse], request: draft_pb2.ProposeRequest
-    ) -> asyncio.Future[ProposeHop]:
-        reply = stream.send(request)
-        reply.add_done_callback(partial(_note_load, self.replica))
-        return reply
+        connection = self._connection
+        assert connection
+        hop = await connection.ask(request, self._timeout + rows * self._target.seconds_per_row)
+        if not hop.response:
+            fall_back(turns, connection.obstacle or Fallback.DRAFT_LATE)
+        if request.items and connection.stream.has_crashed:
+            for turn in turns:
+                turn.generation.draft_failures += 1
+        return hop
 
     def _proposals(
         self, turns: Sequence[Turn], hop: ProposeHop | None
@@ -321,13 +283,3 @@ class DraftLink:
             proposal.tree.ClearField("draws")  # They would change the text.
         tree = TokenTree.from_proto(proposal.tree).prefix(turn.node_budget)
         return tree.within_vocabulary(self._limits.vocab_size)
-
-
-def _note_load(replica: Drafter | None, reply: asyncio.Future[ProposeHop]) -> None:
-    if replica and (response := reply.result().response):
-        replica.load = response.load
-
-
-def _note_loss(replica: Drafter, stream: BatchStream[draft_pb2.ProposeResponse]) -> None:
-    logger.warning("lost the drafter at %s: %r", replica.address, stream.cause)
-    replica.info = None  # Until it has answered again, as itself.

@@ -193,7 +193,7 @@ class Drafting:
         self._collecting = self._link.features  # Another drafter may connect during the verify.
         wanting = [turn for turn in turns if turn.generation.request.max_draft_nodes]
         for turn in wanting:
-            turn.wants_features = self._link.stream is not None
+            turn.wants_features = self._link.replica is not None
         if self._link.features.is_full:
             await self._read_if_drafts_pay(wanting, len(turns))
             self._link.features.trim()

@@ -18,7 +18,7 @@ class TargetLink:
         self.replica, self.limits = replica, replica.info
         self.stream: BatchStream[target_pb2.VerifyResponse] = BatchStream(replica.stub.Verify)
         self.graphs = self.limits.graphs
-        self.seconds_per_row = self.limits.step_seconds  # In the latest pass.
+        self.seconds_per_row = self._per_row(self.limits.step_seconds, 1)  # In the latest pass.
         self.pass_seconds = 0.0
         self.processors = frozenset(self.limits.processors)
         self.features: common_pb2.FeatureSpec | None = None  # Those that the drafter reads.
@@ -88,8 +88,12 @@ class TargetLink:
                 self.graphs = response.graphs
             if response.rows:
                 self.pass_seconds = response.timings.compute_seconds
-                self.seconds_per_row = self.pass_seconds / response.rows
+                self.seconds_per_row = self._per_row(self.pass_seconds, response.rows)
         return hop
+
+    def _per_row(self, seconds: float, rows: int) -> float:
+        """A small pass could have run more rows in the same time."""
+        return seconds / max(rows, self.limits.cheap_rows)
 
 
 def _write_item(item: target_pb2.VerifyItem, turn: Turn, traceparent: str) -> None:

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 from draftwire.ledger import Update, check_token_ids, refusing_bad_values
-from draftwire.sampling import MAX_TOP_LOGPROBS
+from draftwire.sampling import MAX_TOP_LOGITS, MAX_TOP_LOGPROBS
 from draftwire.tree import TokenTree
 from draftwire.v1 import target_pb2
-
-MAX_TOP_LOGITS = 64
 
 
 @dataclass(frozen=True, slots=True)

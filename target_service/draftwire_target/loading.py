@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Engine
@@ -57,7 +58,7 @@ def _serve_on(engine: Engine, checkpoint: Checkpoint, options: TargetOptions) ->
         cheap_rows=engine.ops.cheap_rows,
         step_seconds=time_step(engine, worker.verifier.verify),
         processors=engine.processors,
-        protocol_version=1,
+        protocol_version=PROTOCOL_VERSION,
         shape=engine.config.shape(),
         kernels=engine.ops.name,
     )

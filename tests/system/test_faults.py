@@ -10,8 +10,11 @@ import grpc
 import pytest
 
 from draftwire import DraftwireError
+from draftwire.v1.target_pb2 import TargetServiceInfoResponse
 from draftwire_engine.engine import Engine
+from draftwire_gateway.fleet.replica import Target
 from draftwire_gateway.scheduler import Scheduler
+from draftwire_gateway.target_link import TargetLink
 from draftwire_gateway.text import TextCodec
 from tests.support.drafters import Watched
 from tests.support.processes import draftwire, free_port
@@ -76,6 +79,16 @@ def test_a_frozen_draft_process_is_left_behind_and_taken_back(services, start, t
     draft.send_signal(signal.SIGCONT)
     eventually(lambda: client.generate("fox", max_tokens=9).wait().finish.speculation.rounds < 9)
     eventually(lambda: is_idle(draft_info(draft.address)))
+
+
+def test_a_drafters_deadline_does_not_take_a_whole_pass_for_each_row(services):
+    async def seconds_per_row():
+        replica = Target("", grpc.aio.insecure_channel(f"127.0.0.1:{free_port()}"))
+        replica.info = TargetServiceInfoResponse(cheap_rows=8, step_seconds=0.16)
+        async with replica.channel:
+            return TargetLink(replica).seconds_per_row
+
+    assert services.call(seconds_per_row()) == pytest.approx(0.02)
 
 
 def test_a_late_drafter_is_waited_for_once_not_once_a_round(services, target):
@@ -173,7 +186,7 @@ def test_a_full_queue_refuses_at_once_and_a_cancelled_request_leaves_it(services
     assert len(running.wait().token_ids) == 2
 
 
-def test_a_restarted_target_resumes_the_stream(services, brake, plain, tiny, self_draft):
+def test_a_restarted_target_resumes_the_stream(services, brake, plain, tiny, self_draft, caplog):
     expected = plain.generate("fox", **LONG).wait().token_ids
     target = services.target(tiny)
     client = services.gateway(target, self_draft)
@@ -187,6 +200,7 @@ def test_a_restarted_target_resumes_the_stream(services, brake, plain, tiny, sel
     services.target(tiny, port=target.port, max_model_len=500)
     assert stream.wait().token_ids == expected
     assert client.info().max_model_len == 500
+    assert "the context is now 500" in caplog.text
     assert draftwire("health", "--address", client.address).returncode == 0
 
 

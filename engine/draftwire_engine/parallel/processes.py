@@ -17,7 +17,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import NoReturn
 
-from draftwire.errors import DeviceLost, StartupError
+from draftwire.errors import DeviceLost, StartupError, describe_status
 
 logger = logging.getLogger(__name__)
 
@@ -91,10 +91,7 @@ class RankProcesses:
     def _describe_end(self, index: int) -> str:
         with suppress(EOFError, OSError):
             return f"failed: {self._lifelines[index].recv()}"
-        status = self._processes[index].wait()
-        if status == -signal.SIGKILL:
-            return "was killed, perhaps for lack of memory"
-        return f"ended with status {status}"
+        return describe_status(self._processes[index].wait())
 
 
 def run_rank(follow: Callable[[Connection], NoReturn]) -> NoReturn:

@@ -49,7 +49,7 @@ class Fleet:
     @property
     def drafter(self) -> str:
         links = (lane.draft for lane in self.router.lanes)
-        return next((link.info.drafter for link in links if link.stream), "")
+        return next((link.info.drafter for link in links if link.replica), "")
 
     async def start(self) -> None:
         self._tasks.create_task(self.targets.run())
@@ -88,9 +88,14 @@ class Fleet:
                     lane.rounds.wake()
         if lanes:
             self._had_lanes_at = time.monotonic()
-            # A target's context can depend on its free memory.
-            self._model.info.max_model_len = min(lane.target.limits.max_model_len for lane in lanes)
+            self._offer_context(min(lane.target.limits.max_model_len for lane in lanes))
         self.router.set_outage(None if lanes else self._outage())
+
+    def _offer_context(self, length: int) -> None:
+        """A target's context can depend on its free memory."""
+        if length != self._model.info.max_model_len:
+            logger.warning("the context is now %d tokens, the shortest of the targets'", length)
+            self._model.info.max_model_len = length
 
     def _open(self, target: Target) -> None:
         lane = Lane(target, self._options, self._tracing, self._metrics, self.router.refill)

@@ -70,7 +70,7 @@ class Lane:
     def choose_drafter(self, drafters: Sequence[Drafter]) -> None:
         """Takes the one with the fewest streams, of those that take work."""
         best = min(drafters, key=lambda each: (_streams(each), random.random()), default=None)
-        if (current := self.draft.replica) and self.draft.stream:
+        if current := self.draft.replica:
             is_crowded = best and _streams(current) > _streams(best) + 1
             has_better = current.is_stalled or (is_crowded and random.random() < _MOVE_CHANCE)
             if not (current.is_leaving or (best and has_better)):

@@ -1,7 +1,6 @@
 """uvicorn on the gateway's own event loop, without its handling of signals and logging."""
 
 import asyncio
-import errno
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -12,7 +11,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from draftwire.errors import StartupError
-from draftwire.rpc import Service, join_address
+from draftwire.rpc import Service, join_address, listen
 from draftwire.tls import Tls
 from draftwire_gateway.entrance import Entrance
 from draftwire_gateway.http.routes import Routes
@@ -83,20 +82,15 @@ async def _stop(server: uvicorn.Server) -> None:
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    wanted = DEFAULT_PORT if port is None else port
     try:
-        # As for gRPC, "::" takes IPv4 clients too.
-        both = host == "::" and socket.has_dualstack_ipv6()
-        listener = socket.create_server((host, wanted), family=family, dualstack_ipv6=both)
-    except OSError as error:
-        if port is not None or error.errno != errno.EADDRINUSE:
-            cause = str(error.strerror).partition(" (while")[0]
-            raise StartupError(f"cannot listen on {join_address(host, wanted)}: {cause}") from error
-        listener = _listen(host, 0)
+        listener = listen(host, DEFAULT_PORT if port is None else port)
+    except StartupError:
+        if port is not None:
+            raise
+        listener = listen(host, 0)
         logger.warning(
             "port %d is busy, so HTTP is on port %d; choose one with --port",
-            wanted,
+            DEFAULT_PORT,
             listener.getsockname()[1],
         )
     # Connections inherit it. asyncio sets it only on its own sockets, and tokens would wait 40 ms.
