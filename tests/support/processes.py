@@ -1,10 +1,12 @@
 """Runs the `draftwire` command as a user would."""
 
 import os
+import random
 import re
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,8 +18,11 @@ DRAFTWIRE = [sys.executable, "-m", "draftwire_cli"]
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, so that no server on port 0 takes it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def draftwire(*arguments, env=None, **options):

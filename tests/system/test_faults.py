@@ -75,7 +75,10 @@ def test_a_frozen_draft_process_is_left_behind_and_taken_back(services, start, t
     client = services.gateway(target, draft, draft_timeout=0.2)
     draft.send_signal(signal.SIGSTOP)
     [answer] = assert_same_as_plain(client, plain, [("fox", LONG)])
-    assert answer.finish.speculation.fallback_rounds == {"draft_late": 398}
+    fallbacks = answer.finish.speculation.fallback_rounds
+    # It counts as down from when a ping goes unanswered, which may be within the answer.
+    assert fallbacks["draft_late"] > 0
+    assert fallbacks["draft_late"] + fallbacks["draft_down"] == 398
     draft.send_signal(signal.SIGCONT)
     eventually(lambda: client.generate("fox", max_tokens=9).wait().finish.speculation.rounds < 9)
     eventually(lambda: is_idle(draft_info(draft.address)))
