@@ -243,17 +243,18 @@ def test_a_terminal_shows_progress_and_ctrl_c_keeps_the_finished_runs(peer):
     ours, theirs = pty.openpty()
     flags = [f"--address={peer.url}", "--concurrency=1,2", "--num-prompts=2", "--json"]
     with subprocess.Popen(
-        [*DRAFTWIRE, "bench", *flags],
+        # A test run in the background inherits SIGINT as ignored. preexec_fn would need a true
+        # fork, which is not safe beside gRPC's threads.
+        ["env", "--default-signal=INT", *DRAFTWIRE, "bench", *flags],
         stdout=subprocess.PIPE,
         stderr=theirs,
         env=os.environ | {"TERM": "xterm"},
-        # A test run in the background inherits SIGINT as ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         os.close(theirs)
         shown = b""
-        while b"2/4" not in shown or peer.in_flight < 2:
+        while b"2/4" not in shown:
             shown += os.read(ours, 4096)
+        eventually(lambda: peer.in_flight == 2)
         process.send_signal(signal.SIGINT)
         with suppress(OSError), os.fdopen(ours, "rb") as terminal:
             terminal.read()
