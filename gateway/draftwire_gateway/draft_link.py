@@ -240,7 +240,12 @@ class DraftLink:
     ) -> ProposeHop | None:
         if not request.items:
             return None
+        # A drafter that was gone already cannot have been crashed by these turns.
+        connection = self._connection if self.replica else None
         hop = trace.propose_hop = await self._ask(request, turns)
+        if connection and connection.stream.has_crashed:
+            for turn in turns:
+                turn.generation.draft_failures += 1
         if hop.response:
             asked = {turn.generation.sequence_id: turn for turn in turns}
             for outcome in hop.response.outcomes:
@@ -265,9 +270,6 @@ class DraftLink:
         hop = await connection.ask(request, self._timeout + rows * self._target.seconds_per_row)
         if not hop.response:
             fall_back(turns, connection.obstacle or Fallback.DRAFT_LATE)
-        if request.items and connection.stream.has_crashed:
-            for turn in turns:
-                turn.generation.draft_failures += 1
         return hop
 
     def _proposals(

@@ -1,6 +1,7 @@
 """uvicorn on the gateway's own event loop, without its handling of signals and logging."""
 
 import asyncio
+import errno
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -84,8 +85,8 @@ async def _stop(server: uvicorn.Server) -> None:
 def _listen(host: str, port: int | None) -> socket.socket:
     try:
         listener = listen(host, DEFAULT_PORT if port is None else port)
-    except StartupError:
-        if port is not None:
+    except StartupError as error:
+        if port is not None or getattr(error.__cause__, "errno", None) != errno.EADDRINUSE:
             raise
         listener = listen(host, 0)
         logger.warning(
