@@ -46,7 +46,7 @@ class DraftWorker:
         if sum(len(request.items) for request in requests) > MAX_BATCH_ENTRIES:
             return False  # Found without reading them, however many they are.
         items = [item for request in requests for item in request.items]
-        rows = sum(len(item.update.token_ids) + _tree_rows(item) for item in items)
+        rows = sum(map(_rows, items))
         return rows <= MAX_STEP_ROWS and len({item.HasField("ahead") for item in items}) <= 1
 
     def run(
@@ -80,7 +80,7 @@ class DraftWorker:
             try:
                 update = self.ledger.check(key, item.update, seen, free_rows)
                 job = self._reader.read(update, item, price)
-                rows = len(update.token_ids) + _tree_rows(item)
+                rows = _rows(item)
                 if rows > free_rows or not self._drafter.reserve(job):
                     raise Refusal.no_room()
             except Refusal as refusal:
@@ -129,7 +129,8 @@ class DraftWorker:
         return [next(foreseen) if job.ahead else {(): next(trees)} for job in jobs]
 
 
-def _tree_rows(item: draft_pb2.ProposeItem) -> int:
+def _rows(item: draft_pb2.ProposeItem) -> int:
     """Roughly. Ahead, each outcome has a root and a tree of its own."""
     outcomes = item.ahead.outcomes
-    return len(item.ahead.tree.parents) + outcomes + item.node_budget * max(outcomes, 1)
+    tree_rows = len(item.ahead.tree.parents) + outcomes + item.node_budget * max(outcomes, 1)
+    return len(item.update.token_ids) + tree_rows

@@ -8,8 +8,8 @@ import sysconfig
 from pathlib import Path
 
 from tests.support import checkpoints, heads
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "engine/draftwire_engine/kernels/cpu/csrc"
 FLAGS = [
     *("-shared", "-fPIC", "-O1", "-g1", "-ffp-contract=off"),

@@ -20,7 +20,7 @@ from benchmarks.paced import pace
 from draftwire import DraftwireError
 from tests.support import sabotage
 from tests.support.processes import ROOT
-from tests.support.services import HOST, eventually, scrape
+from tests.support.services import HOST, eventually, scrape, wait_for_requests
 
 LONG = {"max_tokens": 150, "temperature": 0.8, "seed": 5}
 PACED = partial(pace, 0.005)
@@ -132,7 +132,7 @@ def test_a_second_sigterm_lets_the_drain_go_on_and_sigint_ends_it(services, brak
     client = services.client(gateway.address, resume_timeout=0)
     brake.engage()
     short, long = client.generate("fox", max_tokens=3), client.generate("fox", **LONG)
-    eventually(lambda: (info := client.info()).running_requests + info.waiting_requests == 2)
+    wait_for_requests(client, 2)
     gateway.process.terminate()
     eventually(lambda: "draining" in gateway.log)
     gateway.process.terminate()
