@@ -29,6 +29,13 @@ class Ops(Protocol):
     # Rows past which a pass prefills no faster, and only holds other requests up for longer.
     default_pass_rows: int
 
+    @property
+    def tile_rows(self) -> tuple[int, ...]:
+        """Rising row counts whose passes between them use every matmul tile and attention form."""
+
+    def describe_tuning(self) -> str:
+        """One line on what was chosen by timing. Empty if nothing was."""
+
     def bytes_per_weight(self, dtype: torch.dtype) -> float: ...
 
     def kv_bytes_per_token(self, shape: KvShape) -> int: ...
@@ -69,6 +76,9 @@ class Ops(Protocol):
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """[rows, 2 * width] -> [rows, width]."""
+
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
+        """`linear` and then `gated`, which a backend may fuse."""
 
     def rotate_and_store(
         self, qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache

@@ -25,7 +25,11 @@ class ReferenceOps:
     exact = False
     cheap_rows = 6
     default_pass_rows = 144
+    tile_rows: tuple[int, ...] = (1,)
     device = torch.device("cpu")
+
+    def describe_tuning(self) -> str:
+        return ""
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         return dtype.itemsize
@@ -74,6 +78,9 @@ class ReferenceOps:
         if activation is Activation.GELU:
             return functional.gelu(gate, approximate="tanh") * up
         return functional.silu(gate) * up
+
+    def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
+        return self.gated(self.linear(x, weight), activation)
 
     def rotate_and_store(
         self, qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache

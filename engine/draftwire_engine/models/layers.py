@@ -87,13 +87,14 @@ class Mlp:
     def __init__(self, loader: Loader, name: str, config: ModelConfig, layer: LayerConfig) -> None:
         hidden, inner = config.hidden_size, loader.ranks.shard.part(layer.intermediate_size)
         self._ops, self._ranks, self._activation = loader.ops, loader.ranks, config.activation
-        self._gate_up = Projection(
-            loader, hidden, (f"{name}.gate_proj", inner), (f"{name}.up_proj", inner)
+        self._gate_up = loader.matrix(
+            hidden, (f"{name}.gate_proj", inner), (f"{name}.up_proj", inner)
         )
         self._down = Linear(loader, f"{name}.down_proj", inner, hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ranks.sum(self._down(self._ops.gated(self._gate_up(x), self._activation)))
+        inner = self._ops.gated_linear(x, self._gate_up, self._activation)
+        return self._ranks.sum(self._down(inner))
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,12 @@ class TritonOps:
             chip = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         else:
             chip = "interpreter"
+        self.tile_rows = tuple(tile.rows for tile in matmul.TILES)
         self.name = f"triton-{chip}"
         self.numerics = f"{self.name} {triton.__version__} v{_KERNEL_VERSION} exact={self.exact}"
+
+    def describe_tuning(self) -> str:
+        return ""
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         return dtype.itemsize
@@ -97,6 +101,9 @@ class TritonOps:
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return rowwise.gated(gate_up, activation, self._dtype)
+
+    def gated_linear(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+        return self.gated(self.linear(x, weight), activation)
 
 
 def require_interpreter(dtype: torch.dtype) -> None:
