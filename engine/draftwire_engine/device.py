@@ -1,6 +1,7 @@
 """Chooses a worker's device, and does what only CUDA devices need."""
 
 import hashlib
+import logging
 import os
 import platform
 import sys
@@ -12,28 +13,39 @@ from typing import TypeVar
 import torch
 
 from draftwire.errors import DeviceLost, StartupError
+from draftwire_engine.nvidia import unusable_gpu
 from draftwire_engine.options import EngineOptions
+
+logger = logging.getLogger(__name__)
 
 Outputs = TypeVar("Outputs")
 
 # The activations of 2048 rows of an 8B model, with some to spare.
 EAGER_PASS_BYTES = 1 << 30
+# Over twice an H100's L2 cache.
+_FLUSH_BYTES = 128 << 20
+_FLUSHES = 4
 
 
 def rank_devices(options: EngineOptions, ranks: int) -> list[str]:
     """Ranks share the CPU, or take a GPU each from the one that the options name."""
     name = options.device
     if name == "auto":
-        wants_gpu = options.kernels in ("auto", "triton") and torch.cuda.is_available()
-        name = "cuda" if wants_gpu else "cpu"
+        wants_gpu = options.kernels in ("auto", "triton")
+        name = "cuda" if wants_gpu and torch.cuda.is_available() else "cpu"
+        if wants_gpu and (problem := unusable_gpu()):
+            logger.warning("RUNNING ON THE CPU: %s. --device cpu silences this.", problem)
     if name == "cpu":
         return [name] * ranks
 
     first, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if not torch.cuda.is_available():
+        count = 0  # The count comes from NVML, which also lists GPUs that CUDA cannot start on.
     if first + ranks > count:
         missing = name if ranks == 1 else f"cuda:{first + ranks - 1} for rank {ranks - 1}"
         built = "" if torch.version.cuda else "; this torch is built without CUDA"
-        raise StartupError(f"there is no {missing}: torch sees {count} GPUs{built}")
+        cause = unusable_gpu() or f"torch sees {count} GPUs{built}"
+        raise StartupError(f"there is no {missing}: {cause}")
     return [f"cuda:{first + rank}" for rank in range(ranks)]
 
 
@@ -73,6 +85,20 @@ def synchronize(device: torch.device) -> None:
             torch.cuda.synchronize(device)
         except RuntimeError as error:
             raise DeviceLost(str(error)) from error
+
+
+def cold_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """A GPU's time for `work` with nothing in L2, which is how a pass finds its weights."""
+    flush = torch.empty(_FLUSH_BYTES // 4, device=device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # These also keep the GPU busy while Python queues the work, so that the launch is not timed.
+    for _ in range(_FLUSHES):
+        flush.sum()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
 
 
 class CudaCapture:
