@@ -1,5 +1,6 @@
 """Passes at start: so that no request waits for a kernel to compile, and to time a step."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -9,21 +10,33 @@ from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Runtime
 
-# (Sequences, tokens in each): a batch for each of the matmul's tiles, and one for attention's
-# chunk form. A CPU compiles nothing, so one pass does.
-_GPU_BATCHES = ((1, 1), (17, 1), (33, 1), (65, 1), (1, 65))
-_CPU_BATCHES = ((1, 1),)
+# Enough for attention's chunk form.
+_CHUNK_TOKENS = 65
+# A head that drafts a block has logits for all its rows, and more of those might not fit.
+_MAX_BLOCK_SEQUENCES = 65
 _TIMED_STEPS = 3
 
 
 def warm_up(engine: Runtime[object], step: Callable[[Batch], object], scratch: int = 0) -> None:
     """The step may write `scratch` cache entries past a sequence's tokens."""
-    for sequences, tokens in _GPU_BATCHES if engine.device.type == "cuda" else _CPU_BATCHES:
+    for sequences, tokens in _batches(engine, scratch):
         token_ids = [0] * min(tokens, engine.max_model_len)
         with engine.pool.borrowed(len(token_ids) + scratch) as pages:
             prompt = Segment(pages, 0, token_ids, TokenTree(), SamplingOptions())
             step(build_batch([prompt] * sequences, engine.device))
     synchronize(engine.device)
+
+
+def _batches(engine: Runtime[object], scratch: int) -> list[tuple[int, int]]:
+    """(Sequences, tokens in each). A CPU compiles nothing, so one pass does."""
+    if engine.device.type != "cuda":
+        return [(1, 1)]
+    batches = [(1, _CHUNK_TOKENS)]
+    for rows in engine.ops.tile_rows:
+        # One row a sequence takes the output layer through every tile too.
+        sequences = min(rows, _MAX_BLOCK_SEQUENCES) if scratch else rows
+        batches.append((sequences, math.ceil(rows / sequences)))
+    return batches
 
 
 def time_step(

@@ -10,6 +10,7 @@ import json
 import re
 import sys
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 
 import torch
@@ -25,7 +26,7 @@ from draftwire_engine.batch import Draws, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import Activation
 from draftwire_engine.engine import Engine
-from draftwire_engine.kernels.triton import launch, matmul
+from draftwire_engine.kernels.triton import launch, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.loader import Loader
 from draftwire_engine.models import read_family
@@ -37,6 +38,7 @@ POINTERS = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",
+    torch.int32: "*i32",
     torch.int64: "*i64",
 }
 
@@ -51,6 +53,8 @@ def describe(kernel, arguments, settings):
             signature[name], constants[name] = "constexpr", None
         else:
             signature[name] = "fp32" if isinstance(value, float) else "i32"
+            if isinstance(value, int) and value % 16 == 0 and name not in kernel.do_not_specialize:
+                aligned[index,] = [["tt.divisibility", 16]]
     for name in kernel.arg_names[len(arguments) :]:
         signature[name], constants[name] = "constexpr", settings.pop(name)
     return signature, constants, aligned
@@ -61,7 +65,8 @@ def main(folder, capability):
 
     def compile_launch(kernel, grid, *arguments, **settings):
         signature, constants, aligned = describe(kernel, arguments, settings)
-        if (key := f"{kernel.__name__} {constants}") not in compiled:
+        output_type = next(iter(signature.values()))
+        if (key := f"{kernel.__name__} {constants} {output_type} {settings}") not in compiled:
             result = triton.compile(
                 ASTSource(kernel, signature, constants, aligned),
                 target=GPUTarget("cuda", int(capability), 32),
@@ -69,13 +74,15 @@ def main(folder, capability):
             )
             compiled[key] = {
                 "shared": result.metadata.shared,
+                "pipelined": "cp.async" in result.asm["ptx"],
                 "dots": sorted(
                     set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", result.asm["ptx"]))
                 ),
             }
 
     launch.launch = compile_launch
-    matmul.agreeing_tiles = lambda *_: matmul.TILES
+    tiles.is_batch_invariant = lambda *_: True
+    tiles.TunedMatmul.tile = lambda *_: tiles.FIRST
     family = read_family(Checkpoint(folder))
     config, engine = family.config, Engine.__new__(Engine)
     ops = engine.ops = TritonOps(META, config.dtype, exact=True)
@@ -91,8 +98,8 @@ def main(folder, capability):
             [Segment(range(32), 0, [0] * rows, TokenTree(), SamplingOptions())], META
         )
 
-    for tile in matmul.TILES:
-        run_step(engine, Step.VERIFY, batch(tile.rows))
+    for rows in (1, 65):
+        run_step(engine, Step.VERIFY, batch(rows))
     grow_trees(ModelPasses(engine, batch(1)), Growth.fixed(15))
     logits, drawn = engine.logits(batch(1)), torch.empty(1, MAX_DRAW_TOKENS, device=META)
     ops.log_normalizers(logits)
@@ -106,6 +113,11 @@ def main(folder, capability):
     ops.norm_heads(logits, torch.empty(10, 256, device=META), 1e-6)
     ops.gated(logits, Activation.GELU)
     ops.soft_cap(logits, 30.0)
+    # Each tile at its largest: with split-K and the gated epilogue at once.
+    x = torch.empty(1, config.hidden_size, dtype=config.dtype, device=META)
+    for tile in set(chain.from_iterable(tiles.CANDIDATES.values())):
+        tiles.TunedMatmul.tile = lambda *_, tile=tile: tile
+        ops.gated_linear(x, x.new_empty(x.shape[1], x.shape[1]), Activation.SILU)
     print(json.dumps(compiled, indent=1))
 
 

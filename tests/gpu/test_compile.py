@@ -21,6 +21,9 @@ KERNELS = {
     "_attend_chunk",
     "_attend_prefix",
     "_attend_tail",
+    "_range_of_block",
+    "_weigh_block",
+    "_shortlist_block",
     "_find_floors",
     "_best_of_block",
     "_best_of_row",
@@ -41,6 +44,8 @@ def test_every_kernel_compiles_at_the_shapes_of_llama_8b(tmp_path, capability):
 
     assert {key.split()[0] for key in compiled} == KERNELS
     assert max(each["shared"] for each in compiled.values()) <= SHARED_BYTES[capability]
+    # Without asynchronous copies a matmul cannot keep the memory bus busy.
+    assert all(each["pipelined"] for key, each in compiled.items() if key.startswith("_matmul"))
     # The forms of attention can only agree to the bit if they run on the same instructions.
     attention = {key: each["dots"] for key, each in compiled.items() if key.startswith("_attend")}
     for head_dim in (128, 256, 512):

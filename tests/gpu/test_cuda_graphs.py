@@ -45,13 +45,13 @@ def test_rows_keep_their_bits_at_a_real_models_width_and_past_the_last_split(tmp
         num_attention_heads=32,
         num_key_value_heads=8,
         head_dim=128,
-        max_position_embeddings=1024,
+        max_position_embeddings=2048,
         initializer_range=0.02,
     )
     engine = load(save(model, tmp_path), **TRITON | {"kv_cache_memory_bytes": 1 << 26})
-    prompt = random.Random(0).choices(range(300), k=700)
+    prompt = random.Random(0).choices(range(300), k=1200)
     expected = step_by_step(engine, prompt)
-    for length in (17, 33, 65, 200, 513, 700):
+    for length in (17, 33, 65, 200, 513, 1025, 1200):
         assert torch.equal(
             run(engine, segment(engine, 0, 0, prompt[:length]))[0], expected[length - 1]
         )

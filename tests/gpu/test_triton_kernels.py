@@ -12,7 +12,8 @@ from draftwire.tree import nodes_in
 from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.kernels.triton import matmul, rejection, sampling
+from draftwire_engine.kernels.reference_sampling import truncated
+from draftwire_engine.kernels.triton import attention, logit_rows, rejection, sampling, truncation
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.pages import KvShape, LayerCache
 from draftwire_engine.rotary import rotary_table
@@ -35,6 +36,12 @@ def dtype(request):
 @pytest.fixture
 def ops(dtype):
     return TritonOps(DEVICE, dtype, exact=True)
+
+
+@pytest.fixture
+def few_splits(monkeypatch, head_dim):
+    """So that 570 positions reach a split's second block, with 8 splits and with 16."""
+    monkeypatch.setattr(attention, "_MAX_SPLITS", 16 if head_dim == 256 else 8)
 
 
 def assert_near(ours, expected, dtype):
@@ -63,33 +70,6 @@ def padded_batch(segments):
     buffer = BatchBuffer(BatchShape(*(size + 3 for size in BatchShape.of(segments))), DEVICE)
     buffer.fill(segments)
     return buffer.batch
-
-
-@pytest.mark.parametrize("tile", matmul.TILES)
-def test_matmul(dtype, tile):
-    x, weight = torch.randn(133, 300).to(dtype), torch.randn(70, 300).to(dtype)
-    ours = matmul.matmul(x.to(DEVICE), weight.to(DEVICE), tile)
-    assert_close(ours.cpu(), reference.linear(x.float(), weight), atol=1e-3, rtol=1e-4)
-
-
-def test_a_row_of_a_matmul_is_the_same_among_any_rows(ops, dtype):
-    x, weight = (torch.randn(shape).to(DEVICE, dtype) for shape in ((150, 640), (96, 640)))
-    together = ops.linear(x, weight)
-    for rows in (1, 5, 16, 17, 33, 64, 65):
-        assert torch.equal(ops.linear(x[7 : 7 + rows], weight), together[7 : 7 + rows])
-
-
-def test_a_tile_that_rounds_differently_is_not_used(dtype, monkeypatch):
-    exact = matmul.matmul
-    monkeypatch.setattr(matmul, "matmul", lambda x, w, tile: exact(x, w, tile) + (tile.rows == 32))
-    rows = [tile.rows for tile in matmul.agreeing_tiles(DEVICE, dtype)]
-    assert (rows[0], 32 in rows) == (16, False)
-
-
-def test_a_device_whose_matmul_depends_on_the_row_is_not_called_exact(dtype, monkeypatch, caplog):
-    monkeypatch.setattr(matmul, "matmul", lambda x, w, tile: torch.arange(len(x)))
-    assert not TritonOps(DEVICE, dtype, exact=True).exact
-    assert "not exact" in caplog.text
 
 
 @pytest.mark.parametrize("with_delta", [False, True])
@@ -143,6 +123,7 @@ def test_rotate_and_store_which_padding_never_does(ops, dtype, heads, kv_heads, 
     ],
     ids=["trees", "chunks"],
 )
+@pytest.mark.usefixtures("few_splits")
 def test_attention(ops, dtype, shapes, heads, kv_heads, head_dim, window):
     segments = ragged_segments(random.Random(0), shapes, pages=PAGES)
     cache = random_cache(ops, kv_heads, head_dim)
@@ -169,6 +150,7 @@ def attend_as_plain_step(ops, query, cache, pages, entries, window):
     ("heads", "kv_heads", "head_dim", "window"), WINDOWED if ON_GPU else WINDOWED[1::2]
 )
 @pytest.mark.parametrize("start", [0, 61, 573])
+@pytest.mark.usefixtures("few_splits")
 def test_a_node_or_a_prompt_row_has_the_bits_of_a_plain_step(
     ops, dtype, start, heads, kv_heads, head_dim, window
 ):
@@ -195,9 +177,35 @@ def test_a_node_or_a_prompt_row_has_the_bits_of_a_plain_step(
         )
 
 
+def test_attention_has_the_same_bits_with_fewer_programs_than_segments(ops, dtype, monkeypatch):
+    segments = ragged_segments(random.Random(0), [(70, 1, 2), (130, 1, 0), (65, 1, 0)])
+    cache, batch = random_cache(ops, 1, 24), build_batch(segments, DEVICE)
+    queries = torch.randn(5, 2, 24).to(DEVICE, dtype)
+    expected = ops.attend(queries, batch, cache)
+    monkeypatch.setattr(attention, "_MAX_PREFIX_PROGRAMS", 1)
+    assert torch.equal(ops.attend(queries, batch, cache), expected)
+    theirs = reference.attend(queries.cpu().float(), build_batch(segments, CPU), on_host(cache))
+    assert_near(expected, theirs, dtype)
+
+
+@pytest.mark.parametrize("room", [2, 700], ids=["whole row", "shortlist"])
+def test_truncation_keeps_the_references_tokens_in_flat_steep_and_masked_rows(monkeypatch, room):
+    monkeypatch.setattr(logit_rows, "_MAX_BLOCK", 256)
+    monkeypatch.setattr(truncation, "_SHORTLIST", room)
+    rules = [(1, 0, 0.9), (0.7, 40, 0.8), (2, 600, 1), (1, 0, 0.6, 0, 0.01)]
+    options = [SamplingOptions(*rule) for rule in rules] * 3
+    torch.manual_seed(0)
+    logits = torch.randn(12, 700) * torch.tensor([0.01, 30, 2]).repeat_interleave(4)[:, None]
+    logits[8:, 20:690] = -torch.inf
+    floors = truncation.find_floors(logits.to(DEVICE), sampling_of(options, DEVICE)).cpu()
+    for row, floor in enumerate(floors):
+        expected = truncated(logits, sampling_of(options), row).isfinite()
+        assert torch.equal(logits[row] >= floor, expected)
+
+
 @pytest.mark.parametrize("rounded", [False, True], ids=["distinct", "ties"])
 def test_top_tokens_has_the_noise_of_the_cpu(monkeypatch, rounded):
-    monkeypatch.setattr(sampling, "_MAX_BLOCK", 512)
+    monkeypatch.setattr(logit_rows, "_MAX_BLOCK", 512)
     logits, options = sampling_cases(50, 1003, rounded=rounded)
     ours = sampling.top_tokens(logits.to(DEVICE), sampling_of(options, DEVICE), 3)
     token_ids, scores = (each.cpu() for each in ours)
@@ -207,13 +215,13 @@ def test_top_tokens_has_the_noise_of_the_cpu(monkeypatch, rounded):
 
 
 def test_log_normalizers(monkeypatch):
-    monkeypatch.setattr(sampling, "_MAX_BLOCK", 512)
+    monkeypatch.setattr(logit_rows, "_MAX_BLOCK", 512)
     logits, _ = sampling_cases(9, 1003, rounded=False)
     assert_close(sampling.log_normalizers(logits.to(DEVICE)).cpu(), logits.logsumexp(1))
 
 
 def test_residual_logits(monkeypatch):
-    monkeypatch.setattr(sampling, "_MAX_BLOCK", 512)
+    monkeypatch.setattr(logit_rows, "_MAX_BLOCK", 512)
     ours = rejection.residual_logits(*rejection_cases(40, 1003, DEVICE)).cpu()
     expected = reference.residual_logits(*rejection_cases(40, 1003))
     assert_close(ours.softmax(1), expected.softmax(1), atol=1e-4, rtol=1e-3)

@@ -7,21 +7,27 @@ import numpy as np
 from triton.runtime import interpreter
 
 from draftwire_engine import warm_up
-from draftwire_engine.kernels.triton import matmul
+from draftwire_engine.kernels.triton import matmul, tiles
 
-_agreeing_tiles = matmul.agreeing_tiles
+_is_batch_invariant = tiles.is_batch_invariant
+# The smallest depth of any matmul tile.
+_DOT_STEP = 64
 
 
 def dot_like_a_tensor_core(monkeypatch):
     """The interpreter's tl.dot is BLAS, whose rounding depends on a row's place in the tile.
 
     A tensor core's does not. This one does not either, and still depends on the order of the sum.
+    Like a tensor core it adds into its accumulator in fixed steps, whatever the tile's depth.
     """
 
     def create_dot(self, a, b, sums, *_):
         left, right = (np.ascontiguousarray(each.data, np.float32) for each in (a, b))
-        product = np.einsum("mk,kn->mn", left, right)
-        return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
+        total = sums.data
+        for start in range(0, len(right), _DOT_STEP):
+            step = slice(start, start + _DOT_STEP)
+            total = total + np.einsum("mk,kn->mn", left[:, step], right[step])
+        return interpreter.TensorHandle(total, sums.dtype.scalar)
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", create_dot)
 
@@ -48,10 +54,10 @@ def skip_repeated_work(monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
 
     monkeypatch.setattr(warm_up, "_TIMED_STEPS", 1)  # Its times mean nothing.
-    monkeypatch.setattr(matmul, "agreeing_tiles", lambda *which: _tiles_of(matmul.matmul, *which))
+    monkeypatch.setattr(tiles, "is_batch_invariant", lambda *which: _ask(matmul.matmul, *which))
 
 
 @cache
-def _tiles_of(_matmul, device, dtype):
+def _ask(_matmul, device, dtype):
     """Every load asks. Only a test that replaces the matmul can get another answer."""
-    return _agreeing_tiles(device, dtype)
+    return _is_batch_invariant(device, dtype)

@@ -58,6 +58,9 @@ class Ops(Protocol):
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """[rows, inputs] -> [rows, outputs]."""
 
+    def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """`linear`, whose result a backend may round to the weights' type. Not for logits."""
+
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:

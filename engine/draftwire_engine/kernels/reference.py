@@ -53,6 +53,9 @@ class ReferenceOps:
         # Widened in pieces that stay in the CPU's cache.
         return torch.cat([x @ piece.float().T for piece in weight.split(512)], dim=1)
 
+    def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        return self.linear(x, weight)
+
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:

@@ -36,7 +36,13 @@ class Projection:
             self._bias = torch.cat([loader.floats(f"{name}.bias", width) for name, width in parts])
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._ops.linear(x, self._matrix)
+        return self._biased(self._ops.linear(x, self._matrix))
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """For a consumer that takes 16 bits."""
+        return self._biased(self._ops.narrow_linear(x, self._matrix))
+
+    def _biased(self, out: Tensor) -> Tensor:
         if self._bias is not None:
             self._ops.add(out, self._bias)
         return out
@@ -94,7 +100,7 @@ class Mlp:
 
     def __call__(self, x: Tensor) -> Tensor:
         inner = self._ops.gated_linear(x, self._gate_up, self._activation)
-        return self._ranks.sum(self._down(inner))
+        return self._ranks.sum(self._down.narrow(inner))
 
 
 @dataclass(frozen=True)
@@ -140,7 +146,7 @@ class Attention:
 
     def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Writes the rows' KV, if the layer has its own, and returns their queries."""
-        qkv = self._qkv(x)
+        qkv = self._qkv.narrow(x)
         if self._head_norms is not None:
             self._ops.norm_heads(qkv, self._head_norms, self._epsilon)
         if self._absent_kv:
@@ -149,7 +155,8 @@ class Attention:
         return self._ops.rotate_and_store(qkv, self._rotary, batch, cache)
 
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        return self._ranks.sum(self._out(self._ops.attend(queries, batch, cache, self._window)))
+        attended = self._ops.attend(queries, batch, cache, self._window)
+        return self._ranks.sum(self._out.narrow(attended))
 
 
 def _head_norms(

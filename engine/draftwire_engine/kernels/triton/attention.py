@@ -1,9 +1,9 @@
 """Paged tree attention with grouped queries, with the same bits in every form.
 
 Keys come in blocks of TILE positions. Block b belongs to split b % SPLITS; a split folds its
-blocks in order, and the splits are merged in order. Both depend on absolute positions alone, so
-launch grids do not depend on the context's length. A block that a window hides from a query leaves
-its state exactly as it was, so it may be skipped or not.
+blocks in order, and the splits are merged in order. TILE and SPLITS follow from the model's shape,
+so the order depends on absolute positions alone. A block that a window hides, or an empty split,
+leaves a query's state exactly as it was, so it may be skipped or not.
 
 Trees and plain steps take two kernels. `_attend_prefix` reads the blocks below a tree once for all
 its rows, one split to a program. `_attend_tail` gathers the rest of each row's keys, its ancestors
@@ -29,8 +29,17 @@ from draftwire_engine.kernels.triton.softmax_state import (
 )
 from draftwire_engine.pages import PAGE_TOKENS, LayerCache
 
-SPLITS = tl.constexpr(8)
 PAGE = tl.constexpr(PAGE_TOKENS)
+# A tree must span fewer blocks than there are splits.
+_MIN_SPLITS, _MAX_SPLITS = 8, 32
+# KV heads times splits: about one program for each of an H100's SMs, from a single request.
+_REQUEST_PROGRAMS = 128
+# Floats of saved state for a row, past which more splits cost more traffic than they gain.
+_MAX_ROW_STATE = 1 << 16
+# Past this a program takes several segments. Most of a graph's segments are padding.
+_MAX_PREFIX_PROGRAMS = 512
+# Merges are unrolled this far, so that their loads overlap.
+MERGED_AT_ONCE = tl.constexpr(_MIN_SPLITS)
 # Shorter chunks give `_attend_chunk` too few programs.
 _MIN_CHUNK_ROWS = 64
 # TILE is also the (row, query head) pairs in a tile. It is the same in every form, so that every
@@ -77,6 +86,7 @@ def _fold_split(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
     """One split's state over each query's entries from `oldest` to its end, which lie in place."""
     peak, total, sums = empty_state(TILE, queries.shape[1])
@@ -125,6 +135,7 @@ def _attend_chunk(
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
     first_pair, segment, kv_head = tl.program_id(0) * TILE, tl.program_id(1), tl.program_id(2)
@@ -135,7 +146,7 @@ def _attend_chunk(
         ends = tl.load(positions_ptr + row, exists, other=-1).to(tl.int32) + 1
         pages = pages_ptr + tl.load(page_starts_ptr + first_row)
         peak, total, sums = empty_state(TILE, DIM)
-        for split in range(SPLITS):
+        for split in range(tl.minimum(tl.cdiv(tl.max(ends), TILE), SPLITS)):
             split_peak, split_total, split_sums = _fold_split(
                 queries,
                 _oldest(ends - 1, WINDOW),
@@ -149,12 +160,13 @@ def _attend_chunk(
                 KV_HEADS,
                 HEAD_DIM,
                 TILE,
+                SPLITS,
             )
             peak, total, sums = merge(peak, total, sums, split_peak, split_total, split_sums)
         _store_result(out_ptr, heads, exists, total, sums, HEAD_DIM)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["segments"])
 def _attend_prefix(
     stats_ptr,
     sums_ptr,
@@ -167,38 +179,44 @@ def _attend_prefix(
     row_counts_ptr,
     positions_ptr,
     tree_starts_ptr,
+    segments,
     scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
-    split, kv_head, segment = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first_row, rows = tl.load(row_starts_ptr + segment), tl.load(row_counts_ptr + segment)
-    for first_pair in range(0, rows.to(tl.int32) * GROUP, TILE):
-        row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP, TILE)
-        ends = tl.load(tree_starts_ptr + row, exists, other=0).to(tl.int32) // TILE * TILE
-        oldest = _oldest(tl.load(positions_ptr + row, exists, other=0).to(tl.int32), WINDOW)
-        takes_part = ends > split * TILE
-        queries = _load_heads(queries_ptr, heads, takes_part, HEAD_DIM, DIM)
-        pages = pages_ptr + tl.load(page_starts_ptr + first_row)
-        peak, total, sums = _fold_split(
-            queries,
-            oldest,
-            ends,
-            split,
-            keys_ptr,
-            values_ptr,
-            pages,
-            kv_head,
-            scale,
-            KV_HEADS,
-            HEAD_DIM,
-            TILE,
-        )
-        save_state(stats_ptr, sums_ptr, heads * SPLITS + split, takes_part, peak, total, sums, DIM)
+    split, kv_head = tl.program_id(0), tl.program_id(1)
+    for segment in range(tl.program_id(2), segments, tl.num_programs(2)):
+        first_row, rows = tl.load(row_starts_ptr + segment), tl.load(row_counts_ptr + segment)
+        for first_pair in range(0, rows.to(tl.int32) * GROUP, TILE):
+            row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP, TILE)
+            ends = tl.load(tree_starts_ptr + row, exists, other=0).to(tl.int32) // TILE * TILE
+            oldest = _oldest(tl.load(positions_ptr + row, exists, other=0).to(tl.int32), WINDOW)
+            takes_part = ends > split * TILE
+            queries = _load_heads(queries_ptr, heads, takes_part, HEAD_DIM, DIM)
+            pages = pages_ptr + tl.load(page_starts_ptr + first_row)
+            peak, total, sums = _fold_split(
+                queries,
+                oldest,
+                ends,
+                split,
+                keys_ptr,
+                values_ptr,
+                pages,
+                kv_head,
+                scale,
+                KV_HEADS,
+                HEAD_DIM,
+                TILE,
+                SPLITS,
+            )
+            save_state(
+                stats_ptr, sums_ptr, heads * SPLITS + split, takes_part, peak, total, sums, DIM
+            )
 
 
 @triton.jit
@@ -229,6 +247,7 @@ def _attend_tail(
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
 ):
@@ -249,7 +268,7 @@ def _attend_tail(
         cached = _cache_heads(pages, entry, visible, kv_head, KV_HEADS)
         keys = _load_heads(keys_ptr, cached, visible, HEAD_DIM, DIM)
         values = _load_heads(values_ptr, cached, visible, HEAD_DIM, DIM)
-        state = heads * SPLITS + block % SPLITS.value
+        state = heads * SPLITS + block % SPLITS
         begun = tl.where(block >= SPLITS, exists, False)
         peak, total, sums = load_state(stats_ptr, sums_ptr, state, begun, DIM)
         peak, total, sums = fold(peak, total, sums, queries, keys, values, visible[None, :], scale)
@@ -260,15 +279,26 @@ def _attend_tail(
     member = tl.arange(0, GROUP_BLOCK)
     group = (row * KV_HEADS + kv_head) * GROUP + member
     all_peak, all_total, all_sums = empty_state(GROUP_BLOCK, DIM)
-    for split in tl.static_range(SPLITS):
-        present = tl.where(newest >= split * TILE, member < GROUP, False)
-        its_peak, its_total, its_sums = load_state(
-            stats_ptr, sums_ptr, group * SPLITS + split, present, DIM
-        )
-        all_peak, all_total, all_sums = merge(
-            all_peak, all_total, all_sums, its_peak, its_total, its_sums
-        )
+    for first in range(0, tl.minimum(newest // TILE + 1, SPLITS), MERGED_AT_ONCE):
+        for offset in tl.static_range(MERGED_AT_ONCE):
+            split = first + offset
+            present = tl.where(newest >= split * TILE, member < GROUP, False)
+            its_peak, its_total, its_sums = load_state(
+                stats_ptr, sums_ptr, group * SPLITS + split, present, DIM
+            )
+            all_peak, all_total, all_sums = merge(
+                all_peak, all_total, all_sums, its_peak, its_total, its_sums
+            )
     _store_result(out_ptr, group, member < GROUP, all_total, all_sums, HEAD_DIM)
+
+
+def split_count(heads: int, kv_heads: int, dim: int) -> int:
+    splits = _MAX_SPLITS
+    while splits > _MIN_SPLITS and (
+        splits * kv_heads > _REQUEST_PROGRAMS or splits * heads * dim > _MAX_ROW_STATE
+    ):
+        splits //= 2
+    return splits
 
 
 def attend(queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
@@ -281,7 +311,9 @@ def attend(queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) ->
     scale = math.log2(math.e) / math.sqrt(head_dim)  # The kernels use powers of two.
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": head_dim, "DIM": dim}
     tile = max(min(_TILE_ELEMENTS // dim, _MAX_TILE), _MIN_TILE)
-    settings = {**shape, "TILE": tile, "WINDOW": window, "num_warps": 4, "num_stages": 2}
+    splits = split_count(heads, kv_heads, dim)
+    shape |= {"TILE": tile, "SPLITS": splits, "WINDOW": window}
+    settings = {**shape, "num_warps": 4, "num_stages": 2}
 
     if batch.longest_chunk >= _MIN_CHUNK_ROWS:
         grid = (triton.cdiv(batch.longest_chunk * group, tile), segments, kv_heads)
@@ -289,13 +321,13 @@ def attend(queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) ->
         return out
 
     states = [
-        queries.new_empty((rows, heads, SPLITS.value, width), dtype=torch.float32)
-        for width in (2, dim)
+        queries.new_empty((rows, heads, splits, width), dtype=torch.float32) for width in (2, dim)
     ]
-    grid = (SPLITS.value, kv_heads, segments)
-    launch.launch(
-        _attend_prefix, grid, *states, *inputs, *spans, batch.tree_starts, scale, **settings
-    )
+    # No sequence is longer than the batch's pages.
+    used = min(splits, triton.cdiv(batch.pages.shape[0] * PAGE_TOKENS, tile))
+    grid = (used, kv_heads, min(segments, triton.cdiv(_MAX_PREFIX_PROGRAMS, used * kv_heads)))
+    trees = batch.tree_starts, segments
+    launch.launch(_attend_prefix, grid, *states, *inputs, *spans, *trees, scale, **settings)
     launch.launch(
         _attend_tail,
         (rows, kv_heads),

@@ -15,17 +15,18 @@ from draftwire_engine.kernels.interface import Layers, Taps
 from draftwire_engine.kernels.triton import (
     acceptance,
     attention,
-    matmul,
     rejection,
     rowwise,
     sampling,
+    tiles,
 )
+from draftwire_engine.kernels.triton.matmul import Epilogue
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
 
 logger = logging.getLogger(__name__)
 
 # Raise this with any change to the kernels that can move a result by a bit.
-_KERNEL_VERSION = 1
+_KERNEL_VERSION = 2
 
 
 class TritonOps:
@@ -47,20 +48,21 @@ class TritonOps:
         self._dtype = dtype
         if dtype not in (torch.bfloat16, torch.float16):
             raise StartupError("the Triton kernels take 16-bit weights: pass --dtype bfloat16")
-        self._tiles = matmul.agreeing_tiles(device, dtype) if exact else ()
-        self.exact = bool(self._tiles)
+        self.exact = exact and tiles.is_batch_invariant(device, dtype)
         if exact and not self.exact:
             logger.warning("this device's matmul depends on a row's place, so text is not exact")
         if device.type == "cuda":
             chip = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         else:
             chip = "interpreter"
-        self.tile_rows = tuple(tile.rows for tile in matmul.TILES)
+        # 1 row takes attention's tree form, and a prompt of 65 its chunk form.
+        self.tile_rows = tiles.TILE_ROWS
         self.name = f"triton-{chip}"
         self.numerics = f"{self.name} {triton.__version__} v{_KERNEL_VERSION} exact={self.exact}"
+        self._matmul = tiles.TunedMatmul(device, self.numerics)
 
     def describe_tuning(self) -> str:
-        return ""
+        return self._matmul.describe()
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         return dtype.itemsize
@@ -82,11 +84,20 @@ class TritonOps:
         return table.index_select(0, token_ids).float()
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._multiply(x, weight, Epilogue())
+
+    def narrow_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._multiply(x, weight, Epilogue(self._dtype))
+
+    def gated_linear(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+        return self._multiply(x, weight, Epilogue(self._dtype, activation))
+
+    def _multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
         x = x.to(self._dtype)
-        if not self.exact:
-            return functional.linear(x, weight)
-        fitting = (tile for tile in self._tiles if tile.rows >= x.shape[0])
-        return matmul.matmul(x, weight, next(fitting, self._tiles[-1]))
+        if self.exact:
+            return self._matmul(x, weight, epilogue)
+        out = functional.linear(x, weight)
+        return out if epilogue.activation is None else self.gated(out, epilogue.activation)
 
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
@@ -101,9 +112,6 @@ class TritonOps:
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return rowwise.gated(gate_up, activation, self._dtype)
-
-    def gated_linear(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
-        return self.gated(self.linear(x, weight), activation)
 
 
 def require_interpreter(dtype: torch.dtype) -> None:

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from draftwire_engine.batch import Draws, Sampling
 from draftwire_engine.kernels.triton import launch
-from draftwire_engine.kernels.triton.sampling import (
+from draftwire_engine.kernels.triton.logit_rows import (
     block_shape,
-    find_floors,
     load_logits,
     mass_of,
     peak_of,
     scaled,
     survey,
 )
+from draftwire_engine.kernels.triton.truncation import find_floors
 
 
 @triton.jit

@@ -15,7 +15,7 @@ _ROTARY_HEADS = 8
 
 
 @triton.jit
-def _narrow(value, pointer):
+def narrow(value, pointer):
     """Saturates, since an infinity in the cache would reach rows that only mask it out."""
     if pointer.dtype.element_ty == tl.float16:
         value = tl.minimum(tl.maximum(value, -65504.0), 65504.0)
@@ -41,7 +41,7 @@ def _add_norm(
         tl.store(residual_ptr + at, x, inside)
     scale = tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
     weight = tl.load(weight_ptr + column, inside, other=0.0)
-    tl.store(out_ptr + at, _narrow(x * scale * weight, out_ptr), inside)
+    tl.store(out_ptr + at, narrow(x * scale * weight, out_ptr), inside)
 
 
 def add_norm(
@@ -64,13 +64,20 @@ def _norm_heads(
     at = x_ptr + tl.program_id(0).to(tl.int64) * WIDTH + column
     x = tl.load(at, inside, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x) / HEAD_DIM + epsilon)
-    tl.store(at, _narrow(x * scale * tl.load(weights_ptr + column, inside, other=0.0), at), inside)
+    tl.store(at, narrow(x * scale * tl.load(weights_ptr + column, inside, other=0.0), at), inside)
 
 
 def norm_heads(x: Tensor, weights: Tensor, epsilon: float) -> None:
     (rows, width), (heads, head_dim) = x.shape, weights.shape
     shape = {"WIDTH": width, "HEAD_DIM": head_dim, "BLOCK": triton.next_power_of_2(head_dim)}
     launch.launch(_norm_heads, (rows, heads), x, weights, epsilon, **shape, num_warps=1)
+
+
+@triton.jit
+def activate(gate, up, GELU: tl.constexpr):
+    # GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
+    share = tl.sigmoid((1.59576912 + 0.0713548163 * gate * gate) * gate if GELU else gate)
+    return gate * share * up
 
 
 @triton.jit
@@ -81,9 +88,7 @@ def _gated(out_ptr, gate_up_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU:
     gate_at = gate_up_ptr + row * 2 * WIDTH + column
     gate = tl.load(gate_at, inside, other=0.0).to(tl.float32)
     up = tl.load(gate_at + WIDTH, inside, other=0.0).to(tl.float32)
-    # GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
-    share = tl.sigmoid((1.59576912 + 0.0713548163 * gate * gate) * gate if GELU else gate)
-    tl.store(out_ptr + row * WIDTH + column, _narrow(gate * share * up, out_ptr), inside)
+    tl.store(out_ptr + row * WIDTH + column, narrow(activate(gate, up, GELU), out_ptr), inside)
 
 
 def gated(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
@@ -99,7 +104,7 @@ def _soft_cap(x_ptr, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = x_ptr + tl.program_id(0).to(tl.int64) * WIDTH + column
     share = tl.sigmoid(tl.load(at, column < WIDTH, other=0.0).to(tl.float32) * (2 / cap))
-    tl.store(at, _narrow((2 * share - 1) * cap, at), column < WIDTH)
+    tl.store(at, narrow((2 * share - 1) * cap, at), column < WIDTH)
 
 
 def soft_cap(logits: Tensor, cap: float) -> None:
@@ -110,8 +115,8 @@ def soft_cap(logits: Tensor, cap: float) -> None:
 
 @triton.jit
 def _store_halves(at, first, second, mask, HALF: tl.constexpr):
-    tl.store(at, _narrow(first, at), mask)
-    tl.store(at + HALF, _narrow(second, at), mask)
+    tl.store(at, narrow(first, at), mask)
+    tl.store(at + HALF, narrow(second, at), mask)
 
 
 @triton.jit
