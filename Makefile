@@ -39,10 +39,12 @@ test-gpu: $(GPU_SETUP)
 bench-gpu: $(GPU_SETUP)
 	$(GPU_PYTHON) -m benchmarks.gpu
 
+# pip does not take a manylinux_2_N tag to include the older ones, so each is named.
+gpu-wheels: WHEEL_PLATFORMS := manylinux2014 $(foreach n,17 24 26 27 28 31,manylinux_2_$(n))
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest .wheels -c constraints.txt -r scripts/gpu-wheels.txt \
 		--only-binary :all: --python-version 3.12 \
-		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64
+		$(WHEEL_PLATFORMS:%=--platform %_x86_64)
 
 .wheels-installed/done: $(wildcard .wheels/*.whl)
 	rm -rf $(@D)
