@@ -15,6 +15,8 @@ class Workload:
     prompt_tokens: int
     answer_tokens: int
     vocab_size: int
+    temperature: float = 0
+    top_p: float = 1
 
     def prompts(self, count: int) -> list[list[int]]:
         rng = random.Random(0)
@@ -42,7 +44,14 @@ async def measure(address: str, workload: Workload, requests: int) -> Rounds:
     async with AsyncClient(address) as client:
 
         async def ask(prompt: list[int], tokens: int) -> tuple[Stopwatch, gateway_pb2.Finish]:
-            stopwatch, stream = Stopwatch(), client.generate(prompt, max_tokens=tokens)
+            stopwatch = Stopwatch()
+            stream = client.generate(
+                prompt,
+                max_tokens=tokens,
+                temperature=workload.temperature,
+                top_p=workload.top_p,
+                seed=prompt[0],
+            )
             async for chunk in stream:
                 before = stopwatch.decode_seconds
                 stopwatch.count(len(chunk.token_ids))
