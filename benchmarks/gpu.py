@@ -218,7 +218,8 @@ def headlines(results: Results, read_ms: float, theirs: dict[int, float]) -> dic
 
 def show(rows: Sequence[dict[str, Any]]) -> None:
     headings = [name.replace("_", " ") for name in rows[0]]
-    table = Table(headings[0], *(Column(each, justify="right") for each in headings[1:]), box=None)
+    figures = (Column(each, justify="right") for each in headings[1:])
+    table = Table(Column(headings[0], no_wrap=True), *figures, box=None)
     for row in rows:
         table.add_row(*(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row.values()))
     Console(width=170).print(table)
