@@ -119,7 +119,13 @@ class Checkpoint:
 def _download_small_files(name: str) -> Path:
     with reading(f"{name} from the hub"), disable_progress_bars():
         try:
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
+            # The config's commit, as in transformers: a mirror may list one that it lacks.
+            commit = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+            return Path(
+                huggingface_hub.snapshot_download(
+                    name, revision=commit, allow_patterns=_SMALL_FILES
+                )
+            )
         except GatedRepoError as error:
             raise StartupError(f"{name} is gated: ask for access, and set HF_TOKEN") from error
         except (HFValidationError, RepositoryNotFoundError) as error:

@@ -54,7 +54,8 @@ class Repository:
     def load(self):
         return self._load(self.name)
 
-    def snapshot_download(self, name, allow_patterns=None):
+    def snapshot_download(self, name, revision=None, allow_patterns=None):
+        assert revision == self._snapshot.name  # The commit that the config came from.
         names = [path.name for path in self.folder.iterdir()]
         for filename in filter_repo_objects(names, allow_patterns=allow_patterns):
             self.hf_hub_download(name, filename)
