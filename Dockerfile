@@ -30,5 +30,5 @@ RUN if [ -n "$PACKAGES" ]; then \
 COPY --from=build /opt/draftwire /opt/draftwire
 RUN useradd --create-home --uid 10001 draftwire && install -d -o draftwire /models /reports
 USER 10001
-ENV PATH=/opt/draftwire/bin:$PATH HF_HOME=/models TRITON_CACHE_DIR=/models/triton
+ENV PATH=/opt/draftwire/bin:$PATH HF_HOME=/models TRITON_CACHE_DIR=/models/triton XDG_CACHE_HOME=/models/cache
 ENTRYPOINT ["draftwire"]

@@ -15,7 +15,7 @@ setup(
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             # A compiler left to fuse multiplies could round one loop's body and tail differently.
             extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
-            libraries=["m"],
+            libraries=["m", "pthread"],
             py_limited_api=True,
             # Without a compiler the install succeeds, and the engine warns and runs on torch.
             optional=True,

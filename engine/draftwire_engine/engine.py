@@ -55,6 +55,7 @@ class Runtime(Generic[ModelT]):
         with reading(f"the config of {checkpoint.name}"):
             build(census := Census(weights, self.ops, ranks))
         table_bytes = census.bytes_per_position * (options.max_model_len or config.max_positions)
+        self._weight_count = census.count
         plan = plan_kv(
             options,
             usable_memory(options, self.device, config.vocab_size, ranks.shard.size),
@@ -76,6 +77,7 @@ class Runtime(Generic[ModelT]):
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
         self.pool = PagePool(plan.pages, self.copy_page, caching=options.enable_prefix_caching)
         self._digest = weights.digest
+        self.ops.tune()
 
     def copy_page(self, source: int, goal: int) -> None:
         with self.ranks.together("copy_page", source, goal):
@@ -99,6 +101,14 @@ class Engine(Runtime[Model]):
         # A digest for each rank, so the id also tells their number.
         identity = f"{' '.join(ranks.share(self._digest))} {config} {self.ops.numerics}"
         self.numerics_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+    @property
+    def pass_bytes(self) -> int:
+        """Of the weights that a pass reads, on this rank. It only looks embeddings up."""
+        config = self.config
+        embeddings = config.hidden_size * self.ranks.shard.width(config.vocab_size)
+        count = self._weight_count - (0 if config.tied_embeddings else embeddings)
+        return int(count * self.ops.bytes_per_weight(config.dtype))
 
     def forward(self, batch: Batch, taps: Taps) -> tuple[Tensor, list[Tensor]]:
         return self.model.forward(batch, self.cache, taps)

@@ -6,6 +6,7 @@ DTYPES = ("auto", "bfloat16", "float16", "float32")
 KERNELS = (
     "auto",
     "triton",
+    "amx",
     "avx512-bf16",
     "avx512-vnni",
     "avx512",

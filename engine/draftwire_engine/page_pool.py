@@ -132,23 +132,6 @@ class PagePool:
         finally:
             self.release(self)
 
-    @contextmanager
-    def branch(self, owner: Hashable, tokens: int) -> Iterator[list[int] | None]:
-        """Pages for `tokens` that start with the owner's, and can be written past those without
-        changing them. None if there is no room."""
-        holding = self._holdings[owner]
-        whole, rest = divmod(len(holding.token_ids), PAGE_TOKENS)
-        if (needed := pages_for(tokens) - whole) > self._free_pages:
-            yield None
-            return
-        own = [self._take_page() for _ in range(needed)]
-        try:
-            if rest:
-                self._copy_page(holding.pages[whole], own[0])
-            yield holding.pages[:whole] + own
-        finally:
-            self._empty += own
-
     @property
     def _free_pages(self) -> int:
         return len(self._empty) + len(self._idle)

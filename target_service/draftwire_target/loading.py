@@ -1,5 +1,6 @@
 """Loads a target's model, and describes it for gateways."""
 
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +11,12 @@ from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
 from draftwire_engine.warm_up import time_step
+from draftwire_target.invariance import Proof, prove_invariance
 from draftwire_target.parallel import leading_engine
 from draftwire_target.simulation import SimulatedAcceptance
 from draftwire_target.worker import TargetWorker
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +33,7 @@ class LoadedTarget(NamedTuple):
     worker: TargetWorker
     info: target_pb2.TargetServiceInfoResponse  # What does not change.
     text_config: target_pb2.TextConfig
+    proof: Proof | None  # None if the kernels do not claim to be batch-invariant.
 
 
 def load_target(options: TargetOptions) -> LoadedTarget:
@@ -46,10 +51,16 @@ def _serve_on(engine: Engine, checkpoint: Checkpoint, options: TargetOptions) ->
         SimulatedAcceptance(simulated) if simulated else None,
     )
     tokenizer = load_tokenizer(checkpoint)
+    proof, failures = None, []
+    if engine.ops.exact:
+        proof = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
+        if failures := proof.failures:
+            logger.warning("TEXT IS NOT EXACT here: a row's bits differ in %s", ", ".join(failures))
     info = target_pb2.TargetServiceInfoResponse(
         model=options.served_model_name or options.model,
-        numerics_id=engine.numerics_id,
-        exact=engine.ops.exact and not simulated,
+        # It must not stand in for a replica that passed.
+        numerics_id=engine.numerics_id + ("-inexact" if failures else ""),
+        exact=engine.ops.exact and not failures and not simulated,
         simulated_acceptance=simulated,
         tokenizer_fingerprint=fingerprint(tokenizer),
         vocab_size=engine.config.vocab_size,
@@ -62,4 +73,4 @@ def _serve_on(engine: Engine, checkpoint: Checkpoint, options: TargetOptions) ->
         shape=engine.config.shape(),
         kernels=engine.ops.name,
     )
-    return LoadedTarget(worker, info, read_text_config(checkpoint, tokenizer))
+    return LoadedTarget(worker, info, read_text_config(checkpoint, tokenizer), proof)

@@ -13,6 +13,7 @@ import torch
 from draftwire.errors import DeviceLost, StartupError
 from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.cpu_info import usable_threads
 from draftwire_engine.device import rank_devices
 from draftwire_engine.engine import Engine
 from draftwire_engine.models import read_family
@@ -40,7 +41,7 @@ def leading_engine(checkpoint: Checkpoint, options: EngineOptions, size: int) ->
     config = read_family(checkpoint, options.dtype).config
     check_heads(size, config.query_heads, {layer.kv.heads for layer in config.layers})
     own, *others = (replace(options, device=name) for name in rank_devices(options, size))
-    threads = max(torch.get_num_threads() // size, 1)
+    threads = max(usable_threads() // size, 1)
     torch.set_num_threads(threads)
     environment = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
     followers = RankProcesses("draftwire_target.rank", size, environment)

@@ -15,7 +15,7 @@ def wide_build(tmp_path_factory):
     library = tmp_path_factory.mktemp("wide") / "_native.so"
     sources = (Path(__file__).parents[2] / "engine/draftwire_engine/kernels/cpu/csrc").glob("*.c")
     flags = ["-O1", "-w", "-Wno-psabi", "-ffp-contract=off", "-shared", "-fPIC"]
-    portable = [path for path in sources if "avx" not in path.name]
+    portable = [path for path in sources if not path.name.startswith(("isa_avx", "isa_amx"))]
     shape = ["-DLANES=16", "-DTILE_ROWS=12", "-DPORTABLE_ONLY"]
     include = f"-I{sysconfig.get_path('include')}"
     subprocess.run(["cc", *flags, *shape, include, *portable, "-lm", "-o", library], check=True)

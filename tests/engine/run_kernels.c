@@ -10,15 +10,6 @@
 enum { ROWS = 29, DEPTH = 100, HEADS = 2, KV_HEADS = 1, HEAD_DIM = 24, COLUMNS = 96, START = 20 };
 enum { BLOCK_BYTES = 8 * (64 + 4) }; /* Both have panels of 8 columns. */
 
-static int32_t in_order(int64_t begin, int64_t end, int64_t grain,
-                        void (*run)(int64_t, int64_t, void *), void *context) {
-    (void)grain;
-    run(begin, end, context);
-    return 0;
-}
-
-static int32_t one_thread(uint32_t *count) { return !(*count = 1); }
-
 static float *random_floats(int count) {
     float *values = malloc(count * sizeof *values);
     for (int i = 0; i < count; i++) values[i] = (float)(drand48() * 2 - 1);
@@ -70,17 +61,18 @@ static void attend(const struct kernels *isa, float *out, const float *qkv, cons
 }
 
 int main(void) {
-    use_torch_threads(in_order, one_thread);
+    set_thread_count(2);
+    const struct tiling tiling = {12, 2048};
     const struct kernels *both[] = {&neon_kernels, &portable_kernels};
     static float results[2][ROWS * DEPTH], alone[ROWS * DEPTH];
     float *x = random_floats(ROWS * DEPTH);
 
     for (enum dtype dtype = BF16; dtype <= INT8; dtype++) {
         struct matrix matrix = random_matrix(dtype);
-        for (int i = 0; i < 2; i++) require(both[i]->linear(results[i], x, ROWS, &matrix), "memory");
+        for (int i = 0; i < 2; i++) require(both[i]->linear(results[i], x, ROWS, &matrix, tiling), "memory");
         require_near(results, ROWS * COLUMNS, 1e-4f, "linear");
         for (int rows = 1; rows < 14; rows++) {
-            require(neon_kernels.linear(alone, x + 3 * DEPTH, rows, &matrix), "memory");
+            require(neon_kernels.linear(alone, x + 3 * DEPTH, rows, &matrix, tiling), "memory");
             require(!memcmp(alone, results[0] + 3 * COLUMNS, rows * COLUMNS * 4), "a row of linear");
         }
     }

@@ -112,11 +112,11 @@ def test_real_logits(smol, kernels):
     assert (logits - oracle_logits(smol, token_ids)).abs().max() < TOLERANCE[kernels]
 
 
-@pytest.mark.skipif(BF16_KERNELS not in RUNNABLE, reason="needs bf16 dot products")
-def test_bf16_activations_cost_less_than_they_do_in_transformers(smol):
+@pytest.mark.parametrize("kernels", [name for name in BF16_KERNELS if name in RUNNABLE])
+def test_bf16_activations_cost_less_than_they_do_in_transformers(kernels, smol):
     text = "Tides rise and fall twice a day because the Moon pulls the near ocean hardest. " * 4
     token_ids = AutoTokenizer.from_pretrained(SMOL).encode(text)
-    ours = logits_at_every_position(load(SMOL, kernels=BF16_KERNELS, max_model_len=256), token_ids)
+    ours = logits_at_every_position(load(SMOL, kernels=kernels, max_model_len=256), token_ids)
     theirs = oracle_logits(AutoModelForCausalLM.from_pretrained(SMOL, dtype="bfloat16"), token_ids)
     expected = oracle_logits(smol, token_ids)
     assert (ours - expected).abs().max() < (theirs - expected).abs().max() / 2

@@ -13,7 +13,7 @@ from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import KvShape, LayerCache
 from draftwire_engine.rotary import rotary_table
-from tests.support.engines import CPU, GREEDY, PLAIN
+from tests.support.engines import BF16_KERNELS, CPU, GREEDY, PLAIN
 from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
 reference = ReferenceOps()
@@ -30,12 +30,13 @@ def ops(kernels):
 def test_linear_and_embed(ops, dtype, outputs, inputs):
     weights = [torch.randn(count, inputs).to(dtype) for count in outputs]
     packed, whole = ops.pack(weights), reference.pack(weights)
-    x = torch.randn(29, inputs)
+    x = torch.randn(71, inputs)
     together = ops.linear(x, packed)
-    takes_pairs = ops.name == "cpu-avx512-bf16" and dtype is torch.bfloat16 and inputs % 2 == 0
+    step = {"cpu-avx512-bf16": 2, "cpu-amx": 32}.get(ops.name)
+    takes_pairs = step and dtype is torch.bfloat16 and inputs % step == 0
     seen = x.bfloat16().float() if takes_pairs else x
     assert_close(together, reference.linear(seen, whole), atol=2e-4, rtol=1e-5)
-    for rows in range(14):
+    for rows in range(35):
         assert torch.equal(ops.linear(x[3 : 3 + rows], packed), together[3 : 3 + rows])
     token_ids = torch.arange(sum(outputs))
     assert torch.equal(ops.embed(packed, token_ids), reference.embed(whole, token_ids))
@@ -50,7 +51,7 @@ def test_int8_weights_are_within_half_a_step(kernels):
     x = torch.randn(29, 300)
     x[0, :64], x[1, 7] = 0, 30
     together = ops.linear(x, packed)
-    levels = 127 if kernels in ("avx512-vnni", "avx512-bf16") else 32767
+    levels = 127 if kernels in ("avx512-vnni", *BF16_KERNELS) else 32767
     steps = [block.abs().amax(1, keepdim=True) / levels + 1e-30 for block in x.split(64, dim=1)]
     rounded = [(b / s).round() * s for b, s in zip(x.split(64, dim=1), steps, strict=True)]
     assert_close(together, torch.cat(rounded, dim=1) @ held.T, atol=3e-3, rtol=1e-4)

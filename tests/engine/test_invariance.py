@@ -7,6 +7,8 @@ import torch
 
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import build_batch
+from draftwire_engine.kernels.cpu import _native
+from draftwire_engine.kernels.cpu.threads import claim_threads
 from tests.support.checkpoints import FAMILIES, SMOL, random_family, save
 from tests.support.engines import load, random_tree, run, segment, step_by_step
 
@@ -90,12 +92,12 @@ def test_any_kept_path_continues_as_plain_steps_would(engine):
 
 
 def test_the_number_of_threads_changes_nothing():
-    engine, prompt, threads = load(SMOL, max_model_len=64), list(range(40)), torch.get_num_threads()
+    engine, prompt, threads = load(SMOL, max_model_len=64), list(range(40)), claim_threads()
     results = []
     try:
         for count in (1, 2, 5):
-            torch.set_num_threads(count)
+            _native.set_thread_count(count)
             results.append(run(engine, segment(engine, 0, 0, prompt)))
     finally:
-        torch.set_num_threads(threads)
+        _native.set_thread_count(threads)
     assert all(torch.equal(results[0], each) for each in results[1:])

@@ -62,12 +62,13 @@ def feed_any_bits(seed):
     torch.manual_seed(seed)
     hot = Sampling.greedy(64, torch.device("cpu")).untruncated(temperature=1)
     cut = replace(hot, top_ks=hot.top_ks + 5, top_ps=hot.top_ps / 2, gaps=hot.top_ps)
-    for (kernels, _, _), int8 in product(_native.instruction_sets(), (False, True)):
+    for (kernels, _), int8 in product(_native.instruction_sets(), (False, True)):
         ops = CpuOps(kernels, int8_weights=int8)
         bits = torch.randint(-(2**31), 2**31, (64, 100), dtype=torch.int32)
         bits[::2] |= 0x7F800000  # Rows of nothing but NaN.
         x = bits.view(torch.float32)
         ops.linear(x, ops.pack([torch.randn(40, 100, dtype=torch.bfloat16)]))
+        ops.linear(x[:37, :96].contiguous(), ops.pack([torch.randn(40, 96, dtype=torch.bfloat16)]))
         ops.add_norm(x.clone(), x, x[1], 1e-5)
         ops.gated(x, Activation.GELU)
         ops.soft_cap(x.clone(), 5.0)

@@ -99,7 +99,7 @@ class TargetEpisode(Episode):
 
     def __init__(self, rng, model, options):
         rows = rng.choice([48, 144, 400])
-        self.worker, self.info, _ = load_target(
+        self.worker, self.info, *_ = load_target(
             TargetOptions(model=model, engine=options, max_num_batched_tokens=rows)
         )
         self.vocab_size = self.info.vocab_size

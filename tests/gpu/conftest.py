@@ -15,3 +15,4 @@ def interpreter(monkeypatch):
 
         interpreter.dot_like_a_tensor_core(monkeypatch)
         interpreter.skip_repeated_work(monkeypatch)
+        interpreter.shorten_the_invariance_proof(monkeypatch)

@@ -13,9 +13,9 @@ from draftwire_engine.options import EngineOptions
 CPU = torch.device("cpu")
 GREEDY = SamplingOptions()
 PLAIN = TokenTree()
-RUNNABLE = [name for name, _, _ in _native.instruction_sets()]
-BF16_KERNELS = "avx512-bf16"
-F32_KERNELS = next(name for name in RUNNABLE if name != BF16_KERNELS)
+RUNNABLE = [name for name, _ in _native.instruction_sets()]
+BF16_KERNELS = ("amx", "avx512-bf16")  # They round activations.
+F32_KERNELS = next(name for name in RUNNABLE if name not in BF16_KERNELS)
 
 
 def load(name, **options):

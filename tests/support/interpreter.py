@@ -8,6 +8,7 @@ from triton.runtime import interpreter
 
 from draftwire_engine import warm_up
 from draftwire_engine.kernels.triton import matmul, tiles
+from draftwire_target import invariance, loading
 
 _is_batch_invariant = tiles.is_batch_invariant
 # The smallest depth of any matmul tile.
@@ -61,3 +62,10 @@ def skip_repeated_work(monkeypatch):
 def _ask(_matmul, device, dtype):
     """Every load asks. Only a test that replaces the matmul can get another answer."""
     return _is_batch_invariant(device, dtype)
+
+
+def shorten_the_invariance_proof(monkeypatch):
+    """A row takes about a second here, and the kernels' own tests cover every tile."""
+    prove = loading.prove_invariance
+    monkeypatch.setitem(invariance._PROMPT_TOKENS, "cpu", 3)
+    monkeypatch.setattr(loading, "prove_invariance", lambda *given: prove(*given[:2], max_rows=1))

@@ -267,6 +267,7 @@ def test_a_size_that_does_not_divide_the_heads_is_refused(spread, tiny):
 
 
 def test_too_few_gpus_are_refused(spread, tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(StartupError, match="no cuda:2 for rank 1: torch sees 2 GPUs"):
         spread(tiny, 2, device="cuda:1")

@@ -33,6 +33,13 @@ class Ops(Protocol):
     def tile_rows(self) -> tuple[int, ...]:
         """Rising row counts whose passes between them use every matmul tile and attention form."""
 
+    @property
+    def threads(self) -> int:
+        """Of the CPU."""
+
+    def tune(self) -> None:
+        """Times what can be timed once all weights are packed. It changes no result."""
+
     def describe_tuning(self) -> str:
         """One line on what was chosen by timing. Empty if nothing was."""
 

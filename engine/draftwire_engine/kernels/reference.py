@@ -28,6 +28,13 @@ class ReferenceOps:
     tile_rows: tuple[int, ...] = (1,)
     device = torch.device("cpu")
 
+    @property
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def tune(self) -> None:
+        """There is nothing to choose."""
+
     def describe_tuning(self) -> str:
         return ""
 

@@ -1,11 +1,10 @@
 """The ops on the C kernels: weights as stored or in int8, f32 activations, f16 KV."""
 
-import ctypes
+import logging
 import math
 import platform
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVarTuple
 
@@ -15,12 +14,22 @@ from torch import Tensor
 from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import Activation
+from draftwire_engine.cpu_info import cpu_name
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
 from draftwire_engine.kernels.cpu.tape import Buffers, Tape
+from draftwire_engine.kernels.cpu.threads import claim_threads
+from draftwire_engine.kernels.cpu.tuner import (
+    PackedMatrix,
+    Tiling,
+    fastest_tiling,
+    is_batch_invariant,
+)
 from draftwire_engine.kernels.interface import Layers, Taps
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
+
+logger = logging.getLogger(__name__)
 
 # Raise this with any change to csrc/ that can move a result by a bit.
 _KERNEL_VERSION = 2
@@ -28,43 +37,51 @@ _MAX_HEAD_DIM = 512
 # At a time, so that their floats stay in the CPU's cache. A multiple of every panel.
 _PACKED_ROWS = 256
 _DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
-# AVX-512's tile has 12 rows, but many CPUs run it at half width, and more rows find few tokens.
-_MAX_CHEAP_ROWS = 8
 # Beside more rows than this, Python's time is lost in the kernels'.
 _MAX_TAPED_ROWS, _MAX_TAPES = 32, 256
 
 _Arguments = TypeVarTuple("_Arguments")
 
 
-@dataclass(frozen=True, slots=True)
-class PackedMatrix:
-    storage: Tensor
-    outputs: int
-    padded_outputs: int
-    inputs: int
-    struct: tuple[int, ...]
-
-
 class CpuOps(ReferenceOps):
     """The accept walk and the move of its KV touch little data, and stay the reference's."""
 
     exact = True
+    tile_rows: tuple[int, ...] = (1, 13)  # `tune` checks every height of tile.
 
     def __init__(self, instruction_set: str = "auto", *, int8_weights: bool = False) -> None:
         runnable = _native.instruction_sets()
-        names = [name for name, _, _ in runnable]
+        names = [name for name, _ in runnable]
         if instruction_set not in ("auto", *names):
             raise StartupError(f"this CPU runs {', '.join(names)}, not {instruction_set}")
         self._isa = 0 if instruction_set == "auto" else names.index(instruction_set)
-        name, self._panel_columns, tile_rows = runnable[self._isa]
+        name, self._panel_columns = runnable[self._isa]
         self.name = f"cpu-{name}"
         self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION} int8={int8_weights}"
         self._int8_weights = int8_weights
-        self.cheap_rows = min(tile_rows, _MAX_CHEAP_ROWS)
         self._arena, self._buffers = Arena(), Buffers()
         self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()
         self._recording: Tape | None = None
-        _share_torch_threads()
+        self._untuned: list[PackedMatrix] = []
+        self._tiling = Tiling()
+        claim_threads()
+
+    @property
+    def threads(self) -> int:
+        return claim_threads()
+
+    def tune(self) -> None:
+        matrices, self._untuned = self._untuned, []
+        kinds = {matrix.struct[2:]: matrix for matrix in matrices}.values()
+        if not all(is_batch_invariant(self._isa, each, self._panel_columns) for each in kinds):
+            logger.warning("TEXT IS NOT EXACT here: the matmul's bits depend on its tile")
+            self.exact, self.numerics = False, f"{self.numerics} inexact"
+        key = f"{cpu_name()} {self.threads} {self.numerics}"
+        self._tiling = fastest_tiling(self._isa, key, matrices)
+
+    def describe_tuning(self) -> str:
+        rows, distance = self._tiling
+        return f"matmul tiles of up to {rows} rows, prefetching {distance} bytes ahead"
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         inputs = 1024
@@ -97,7 +114,8 @@ class CpuOps(ReferenceOps):
             _native.pack(self._isa, (address, len(source), inputs, code), source.data_ptr())
             address += self._packed_bytes(len(source), inputs, dtype)
         struct = (storage.data_ptr(), outputs, inputs, code)
-        return PackedMatrix(storage, outputs, self._pad(outputs), inputs, struct)
+        self._untuned.append(PackedMatrix(storage, outputs, self._pad(outputs), inputs, struct))
+        return self._untuned[-1]
 
     def _code_of(self, dtype: torch.dtype) -> int:
         return _DTYPE_CODES[torch.int8 if self._int8_weights else dtype]
@@ -135,7 +153,8 @@ class CpuOps(ReferenceOps):
     def linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:
         rows = x.shape[0]
         out = self._empty(rows, weight.padded_outputs)
-        self._call(_native.linear, self._isa, out.data_ptr(), _floats(x), rows, weight.struct)
+        operands = out.data_ptr(), _floats(x), rows, weight.struct
+        self._call(_native.linear, self._isa, *operands, self._tiling)
         if weight.outputs == weight.padded_outputs:
             return out
         trimmed = self._empty(rows, weight.outputs)
@@ -250,16 +269,6 @@ class CpuOps(ReferenceOps):
 
     def _pad(self, columns: int) -> int:
         return -(-columns // self._panel_columns) * self._panel_columns
-
-
-def _share_torch_threads() -> None:
-    # Looking a symbol up in torch's extension also searches the libraries that it links.
-    library = ctypes.CDLL(torch._C.__file__)
-    run, count = (
-        ctypes.cast(function, ctypes.c_void_p).value or 0
-        for function in (library.torch_parallel_for, library.torch_get_num_threads)
-    )
-    _native.use_torch_threads(run, count)
 
 
 def _address(tensor: Tensor, dtype: torch.dtype) -> int:

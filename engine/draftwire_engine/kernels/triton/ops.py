@@ -32,6 +32,7 @@ _KERNEL_VERSION = 2
 class TritonOps:
     cheap_rows = 128
     default_pass_rows = 2048
+    threads = 1
 
     norm_heads = staticmethod(rowwise.norm_heads)
     soft_cap = staticmethod(rowwise.soft_cap)
@@ -60,6 +61,9 @@ class TritonOps:
         self.name = f"triton-{chip}"
         self.numerics = f"{self.name} {triton.__version__} v{_KERNEL_VERSION} exact={self.exact}"
         self._matmul = tiles.TunedMatmul(device, self.numerics)
+
+    def tune(self) -> None:
+        """Each matmul is timed at its first use, when its epilogue is known."""
 
     def describe_tuning(self) -> str:
         return self._matmul.describe()

@@ -35,6 +35,7 @@ TARGET static void prepare_pairs(void *out, const float *x, int rows, int64_t de
         }
 }
 
+#ifdef DOT_BF16
 INLINE void multiply_pairs_fixed(const int rows, const struct product_tile *tile) {
     floats left_sums[TILE_ROWS], right_sums[TILE_ROWS];
     EACH_ROW left_sums[row] = right_sums[row] = (floats){0};
@@ -66,8 +67,12 @@ INLINE void multiply_pairs_fixed(const int rows, const struct product_tile *tile
 TARGET static void multiply_bf16(int rows, const struct product_tile *tile) {
     WITH_FIXED_ROWS(rows, multiply_pairs_fixed, tile);
 }
+#define MULTIPLY_BF16 multiply_bf16
+#else
+#define MULTIPLY_BF16 NULL /* amx.h has its own. */
+#endif
 
 INLINE struct product pair_product(const struct matrix *matrix) {
-    return (struct product){ceil_div(matrix->depth, 2 * LANES) * sizeof(floats),
-                            matrix->depth / 2 * PAIR_ROW_BYTES, prepare_pairs, multiply_bf16};
+    return (struct product){TILE_ROWS, ceil_div(matrix->depth, 2 * LANES) * sizeof(floats),
+                            matrix->depth / 2 * PAIR_ROW_BYTES, prepare_pairs, MULTIPLY_BF16};
 }

@@ -6,7 +6,7 @@
 const struct kernels KERNELS = {
     .name = KERNELS_NAME,
     .panel_columns = PANEL,
-    .tile_rows = TILE_ROWS,
+    .tile_rows = tile_rows,
     .panel_bytes = panel_bytes,
     .pack = pack,
     .embed = embed,

@@ -24,6 +24,12 @@ struct matrix {
     enum dtype dtype;
 };
 
+/* How a product runs. No choice here moves a bit. */
+struct tiling {
+    int rows;           /* At most in a tile, once the rows need more than one. */
+    int prefetch_bytes; /* How far ahead a lone tile reads. */
+};
+
 /* One layer's KV, in f16. Keys are [page][head][head_dim][token], so that a page is a run of
  * panels; values are [page][head][token][value_stride], padded to whole panels. */
 struct layer_cache {
@@ -40,13 +46,14 @@ struct batch {
 
 struct kernels {
     const char *name;
-    int panel_columns, tile_rows;
+    int panel_columns;
+    int64_t (*tile_rows)(const struct matrix *);
     int64_t (*panel_bytes)(const struct matrix *);
     /* `source` is [columns][depth], of the matrix's type; for INT8 it is f32. */
     void (*pack)(const struct matrix *, const char *source);
     void (*embed)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
     /* False when scratch memory ran out. */
-    bool (*linear)(float *out, const float *x, int64_t rows, const struct matrix *);
+    bool (*linear)(float *out, const float *x, int64_t rows, const struct matrix *, struct tiling);
     void (*add_norm)(float *out, float *residual, const float *delta, const float *weight,
                      int64_t rows, int64_t width, float epsilon);
     /* Of each row's `width` floats, the first `heads` heads are normed in place. */
@@ -64,6 +71,10 @@ struct kernels {
 extern const struct kernels portable_kernels;
 #ifdef __x86_64__
 extern const struct kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels, avx512_bf16_kernels;
+#if defined(__linux__) && (__clang_major__ >= 12 || __GNUC__ >= 11)
+#define BUILDS_AMX
+extern const struct kernels amx_kernels;
+#endif
 #elif defined(__aarch64__)
 extern const struct kernels neon_kernels;
 #endif
@@ -87,12 +98,7 @@ struct draws {
 void residual_logits(float *out, const float *logits, int64_t rows, int64_t vocab,
                      const struct sampling *, const struct draws *);
 
-/* torch_parallel_for and torch_get_num_threads, from torch's stable C API. */
-typedef int32_t (*torch_parallel_for_fn)(int64_t, int64_t, int64_t,
-                                         void (*)(int64_t, int64_t, void *), void *);
-typedef int32_t (*torch_get_num_threads_fn)(uint32_t *);
-
-void use_torch_threads(torch_parallel_for_fn, torch_get_num_threads_fn);
+void set_thread_count(int64_t count);
 int64_t thread_count(void);
 
 /* Calls task(job, i) for each i below `count`. Threads take `grain` tasks at a time. */

@@ -52,6 +52,6 @@ TARGET static void multiply_floats(int rows, const struct product_tile *of) {
 }
 
 INLINE struct product float_product(const struct matrix *matrix) {
-    return (struct product){(matrix->depth + ROW_GAP) * sizeof(float),
+    return (struct product){TILE_ROWS, (matrix->depth + ROW_GAP) * sizeof(float),
                             matrix->depth * panel_row_bytes(matrix), prepare_floats, multiply_floats};
 }

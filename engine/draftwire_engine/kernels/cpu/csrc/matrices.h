@@ -3,6 +3,8 @@
 #include "quantized.h"
 #ifdef DOT_BF16
 #include "bf16_pairs.h"
+#elif defined(AMX)
+#include "amx.h"
 #endif
 
 struct format {
@@ -17,12 +19,19 @@ INLINE struct format format_of(const struct matrix *matrix) {
 #ifdef DOT_BF16
     if (matrix->dtype == BF16 && matrix->depth % 2 == 0)
         return (struct format){pack_pairs, read_pairs, pair_product(matrix)};
+#elif defined(AMX)
+    if (matrix->dtype == BF16 && matrix->depth % AMX_DEPTH == 0)
+        return (struct format){pack_pairs, read_pairs, bf16_tile_product(matrix)};
 #endif
     return (struct format){pack_floats, read_floats, float_product(matrix)};
 }
 
 TARGET static int64_t panel_bytes(const struct matrix *matrix) {
     return format_of(matrix).product.panel_bytes;
+}
+
+TARGET static int64_t tile_rows(const struct matrix *matrix) {
+    return format_of(matrix).product.tile_rows;
 }
 
 struct pack_job {
@@ -48,6 +57,7 @@ TARGET static void embed(float *out, const struct matrix *matrix, const int64_t 
         format_of(matrix).read_column(out + row * matrix->depth, matrix, token_ids[row]);
 }
 
-TARGET static bool linear(float *out, const float *x, int64_t rows, const struct matrix *matrix) {
-    return run_product(format_of(matrix).product, out, x, rows, matrix);
+TARGET static bool linear(float *out, const float *x, int64_t rows, const struct matrix *matrix,
+                          struct tiling tiling) {
+    return run_product(format_of(matrix).product, out, x, rows, matrix, tiling);
 }

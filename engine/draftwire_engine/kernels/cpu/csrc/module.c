@@ -5,7 +5,22 @@
 
 #include "kernels.h"
 
-static const struct kernels *runnable[5]; /* Best first. */
+#if defined(BUILDS_AMX) && !defined(PORTABLE_ONLY)
+#include <cpuid.h>
+#include <sys/syscall.h>
+
+/* Linux gives a process the tile registers only when it asks. */
+static bool enable_amx(void) {
+    const unsigned bf16_and_tile = 1 << 22 | 1 << 24;
+    const long request_permission = 0x1023, tile_data = 18;
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+           (edx & bf16_and_tile) == bf16_and_tile &&
+           !syscall(SYS_arch_prctl, request_permission, tile_data);
+}
+#endif
+
+static const struct kernels *runnable[6]; /* Best first. */
 static int runnable_count;
 
 static int address(PyObject *object, void **out) {
@@ -60,16 +75,16 @@ BINDING(instruction_sets) {
     PyObject *list = PyList_New(runnable_count);
     for (int i = 0; list && i < runnable_count; i++) {
         const struct kernels *isa = runnable[i];
-        PyObject *entry = Py_BuildValue("sii", isa->name, isa->panel_columns, isa->tile_rows);
+        PyObject *entry = Py_BuildValue("si", isa->name, isa->panel_columns);
         if (!entry || PyList_SetItem(list, i, entry) < 0) Py_CLEAR(list);
     }
     return list;
 }
 
-BINDING(use_torch_threads) {
-    void *run, *count;
-    PARSE("O&O&", address, &run, address, &count);
-    use_torch_threads((torch_parallel_for_fn)run, (torch_get_num_threads_fn)count);
+BINDING(set_thread_count) {
+    int count;
+    PARSE("i", &count);
+    set_thread_count(count);
     Py_RETURN_NONE;
 }
 
@@ -78,6 +93,13 @@ BINDING(panel_bytes) {
     struct matrix shape;
     PARSE("O&O&", instruction_set, &isa, matrix, &shape);
     return PyLong_FromLongLong(isa->panel_bytes(&shape));
+}
+
+BINDING(tile_rows) {
+    const struct kernels *isa;
+    struct matrix shape;
+    PARSE("O&O&", instruction_set, &isa, matrix, &shape);
+    return PyLong_FromLongLong(isa->tile_rows(&shape));
 }
 
 BINDING(pack) {
@@ -105,9 +127,11 @@ BINDING(linear) {
     struct matrix weight;
     void *out, *x;
     long long rows;
-    PARSE("O&O&O&LO&", instruction_set, &isa, address, &out, address, &x, &rows, matrix, &weight);
+    struct tiling tiling;
+    PARSE("O&O&O&LO&(ii)", instruction_set, &isa, address, &out, address, &x, &rows, matrix, &weight,
+          &tiling.rows, &tiling.prefetch_bytes);
     bool done;
-    WITHOUT_GIL(done = isa->linear(out, x, rows, &weight));
+    WITHOUT_GIL(done = isa->linear(out, x, rows, &weight, tiling));
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
@@ -212,11 +236,11 @@ BINDING(residual_logits) {
 #define METHOD(name) {#name, bind_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(instruction_sets), METHOD(use_torch_threads), METHOD(pack),       METHOD(embed),
+    METHOD(instruction_sets), METHOD(set_thread_count),  METHOD(pack),       METHOD(embed),
     METHOD(linear),           METHOD(add_norm),          METHOD(gated),      METHOD(rotate_and_store),
     METHOD(attend),           METHOD(top_tokens),        METHOD(log_normalizers),
     METHOD(residual_logits),  METHOD(panel_bytes),       METHOD(norm_heads), METHOD(soft_cap),
-    {NULL, NULL, 0, NULL},
+    METHOD(tile_rows),        {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {
@@ -230,9 +254,12 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         if (__builtin_cpu_supports("avx512bw")) {
             bool has_vnni = __builtin_cpu_supports("avx512vnni");
+            bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
+#ifdef BUILDS_AMX
+            if (has_bf16 && enable_amx()) runnable[runnable_count++] = &amx_kernels;
+#endif
             /* AMD's cores run a bf16 dot product as often as a multiply-add. Intel's do not. */
-            if (has_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
-                runnable[runnable_count++] = &avx512_bf16_kernels;
+            if (has_bf16 && __builtin_cpu_is("amd")) runnable[runnable_count++] = &avx512_bf16_kernels;
             if (has_vnni) runnable[runnable_count++] = &avx512_vnni_kernels;
             runnable[runnable_count++] = &avx512_kernels;
         }

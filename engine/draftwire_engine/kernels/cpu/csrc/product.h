@@ -7,7 +7,6 @@
 
 #include "tile.h"
 
-#define PREFETCH_BYTES 2048
 #define MIN_TASK_BYTES (96 << 10)
 #define TASKS_PER_THREAD 16
 
@@ -24,7 +23,7 @@ struct product_tile {
 };
 
 struct product {
-    int64_t row_bytes, panel_bytes;
+    int64_t tile_rows, row_bytes, panel_bytes;
     void (*prepare)(void *out, const float *x, int rows, int64_t depth);
     void (*multiply)(int rows, const struct product_tile *);
 };
@@ -35,7 +34,7 @@ struct product_job {
     float *out; /* [rows][columns rounded up to whole panels] */
     const float *x;
     char *prepared;
-    int64_t rows, tiles;
+    int64_t rows, tiles, prefetch_bytes;
 };
 
 /* Tiles are even, since one with few rows waits on its own chains. */
@@ -61,7 +60,7 @@ TARGET static void multiply_panel(void *context, int64_t panel) {
     };
     /* One tile reads just ahead of itself. Several each fetch a share of the next panel, so that
      * memory is busy during all of them and not only the first. */
-    tile.prefetch = tile.panel + (job->tiles == 1 ? PREFETCH_BYTES : panel_bytes);
+    tile.prefetch = tile.panel + (job->tiles == 1 ? job->prefetch_bytes : panel_bytes);
     for (int64_t index = 0; index < job->tiles; index++) {
         int64_t first = first_row_of(job, index);
         tile.out = job->out + first * tile.out_stride + panel * PANEL;
@@ -72,11 +71,12 @@ TARGET static void multiply_panel(void *context, int64_t panel) {
 }
 
 TARGET static bool run_product(struct product product, float *out, const float *x, int64_t rows,
-                               const struct matrix *matrix) {
+                               const struct matrix *matrix, struct tiling tiling) {
     if (rows == 0) return true;
     char *prepared = aligned_alloc(64, ceil_div(rows * product.row_bytes, 64) * 64);
     if (!prepared) return false;
-    struct product_job job = {product, matrix, out, x, prepared, rows, ceil_div(rows, TILE_ROWS)};
+    int64_t tiles = rows <= product.tile_rows ? 1 : ceil_div(rows, min64(tiling.rows, product.tile_rows));
+    struct product_job job = {product, matrix, out, x, prepared, rows, tiles, tiling.prefetch_bytes};
     run_tasks(prepare_tile, &job, job.tiles, 2);
     int64_t panels = ceil_div(matrix->columns, PANEL);
     run_tasks(multiply_panel, &job, panels,

@@ -89,9 +89,7 @@ TARGET static void prepare_quantized(void *out, const float *x, int rows, int64_
                 memcpy(block->groups + i * LANES / GROUP, &narrowed, sizeof narrowed);
                 sums += (words)rounded[i];
             }
-            uint32_t sum = 0;
-            for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-            block->first_sum = (int32_t)(sum * -WEIGHT_OFFSET);
+            block->first_sum = (int32_t)(sum_words(sums) * -WEIGHT_OFFSET);
         }
 }
 
@@ -133,6 +131,6 @@ TARGET static void multiply_quantized(int rows, const struct product_tile *tile)
 
 INLINE struct product quantized_product(const struct matrix *matrix) {
     int64_t blocks = ceil_div(matrix->depth, BLOCK);
-    return (struct product){blocks * sizeof(struct activation_block),
+    return (struct product){TILE_ROWS, blocks * sizeof(struct activation_block),
                             blocks * sizeof(struct weight_block), prepare_quantized, multiply_quantized};
 }

@@ -1,42 +1,113 @@
-/* Runs tasks on torch's thread pool, so that the process has one pool and one thread setting. */
+/* A pool of threads without a barrier.
+ *
+ * OpenMP ends each parallel region by waiting for every thread, so one busy core costs every small
+ * op a time slice. Here the caller waits only for tasks that another thread has begun.
+ */
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #include "kernels.h"
 
-static torch_parallel_for_fn parallel_for;
-static torch_get_num_threads_fn get_num_threads;
+/* Long enough for the gaps within a pass. The drafter and the target take turns on the cores. */
+#define SPIN_NANOSECONDS 200000
 
-void use_torch_threads(torch_parallel_for_fn run, torch_get_num_threads_fn count) {
-    parallel_for = run;
-    get_num_threads = count;
-}
-
-int64_t thread_count(void) {
-    uint32_t count = 1;
-    get_num_threads(&count);
-    return count;
-}
-
-struct queue {
+static struct {
+    pthread_mutex_t in_use, sleep_lock;
+    pthread_cond_t has_work, is_done;
+    int64_t workers;
     void (*task)(void *, int64_t);
     void *job;
-    int64_t count, grain;
-    _Atomic int64_t next;
-};
+    int64_t count, grain, chunks;
+    /* A thread reads the fields above only after it has claimed a chunk, which keeps them valid. */
+    _Alignas(64) _Atomic int64_t unclaimed;
+    _Alignas(64) _Atomic int64_t unfinished;
+    _Atomic int64_t sleepers;
+} pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
+          PTHREAD_COND_INITIALIZER};
 
-/* torch deals out equal ranges. A shared counter keeps a slowed thread from holding up the rest. */
-static void drain(int64_t begin, int64_t end, void *context) {
-    (void)begin, (void)end;
-    struct queue *queue = context;
-    for (int64_t first; (first = atomic_fetch_add(&queue->next, queue->grain)) < queue->count;)
-        for (int64_t i = first; i < min64(first + queue->grain, queue->count); i++)
-            queue->task(queue->job, i);
+static _Atomic int64_t threads = 1;
+
+void set_thread_count(int64_t count) { threads = count; }
+int64_t thread_count(void) { return threads; }
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
+static bool has_work(void) { return pool.unclaimed > 0; }
+static bool is_done(void) { return pool.unfinished == 0; }
+
+/* Yields as it spins: on a shared core it then loses its turn between tasks, and not within one. */
+static void wait_until(bool (*holds)(void), pthread_cond_t *change) {
+    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; nanoseconds() < end; sched_yield())
+        if (holds()) return;
+    pthread_mutex_lock(&pool.sleep_lock);
+    pool.sleepers++;
+    if (!holds()) pthread_cond_wait(change, &pool.sleep_lock);
+    pool.sleepers--;
+    pthread_mutex_unlock(&pool.sleep_lock);
+}
+
+static void wake(pthread_cond_t *change) {
+    if (!pool.sleepers) return;
+    pthread_mutex_lock(&pool.sleep_lock);
+    pthread_mutex_unlock(&pool.sleep_lock);
+    pthread_cond_broadcast(change);
+}
+
+static void drain(void) {
+    for (int64_t left; has_work() && (left = pool.unclaimed--) > 0;) {
+        int64_t first = (pool.chunks - left) * pool.grain, end = min64(first + pool.grain, pool.count);
+        for (int64_t i = first; i < end; i++) pool.task(pool.job, i);
+        if (--pool.unfinished == 0) wake(&pool.is_done);
+    }
+}
+
+static void *work(void *number) {
+    for (;;) {
+        if ((intptr_t)number < threads) drain();
+        wait_until(has_work, &pool.has_work);
+    }
+    return NULL;
+}
+
+/* A forked child has none of the workers, and their locks may be in any state. */
+static void forget_workers(void) {
+    pool.in_use = pool.sleep_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    pool.has_work = pool.is_done = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    pool.workers = pool.unclaimed = pool.sleepers = 0;
+}
+
+/* Signals stay with Python's threads. If a thread cannot start, the others do its share. */
+static void start_workers(void) {
+    static bool watches_forks;
+    if (!watches_forks) watches_forks = !pthread_atfork(NULL, NULL, forget_workers);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; pool.workers + 1 < threads;)
+        if (!pthread_create(&thread, NULL, work, (void *)(intptr_t)++pool.workers))
+            pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 void run_tasks(void (*task)(void *, int64_t), void *job, int64_t count, int64_t grain) {
-    struct queue queue = {task, job, count, max64(grain, 1), 0};
-    if (count <= queue.grain)
-        drain(0, 1, &queue);
-    else
-        parallel_for(0, ceil_div(count, queue.grain), 1, drain, &queue);
+    grain = max64(grain, 1);
+    if (count <= grain || threads == 1 || pthread_mutex_trylock(&pool.in_use)) {
+        for (int64_t i = 0; i < count; i++) task(job, i);
+        return;
+    }
+    if (pool.workers + 1 < threads) start_workers();
+    pool.task = task, pool.job = job, pool.count = count, pool.grain = grain;
+    pool.unfinished = pool.chunks = ceil_div(count, grain);
+    pool.unclaimed = pool.chunks;
+    wake(&pool.has_work);
+    drain();
+    while (!is_done()) wait_until(is_done, &pool.is_done);
+    pthread_mutex_unlock(&pool.in_use);
 }

@@ -41,13 +41,27 @@ INLINE floats larger(floats a, floats b) {
     return (floats)((a_wins & (words)a) | (~a_wins & (words)b));
 }
 
+/* Swaps each lane with the one `distance` away. */
+INLINE words swap_lanes(words value, const int distance) {
+    words swapped, partners;
+    _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) partners[lane] = lane ^ distance;
+#ifdef __clang__
+    for (int lane = 0; lane < LANES; lane++) swapped[lane] = value[partners[lane]];
+#else
+    swapped = __builtin_shuffle(value, partners);
+#endif
+    return swapped;
+}
+
+#define EACH_DISTANCE _Pragma("GCC unroll 4") for (int distance = LANES / 2; distance; distance /= 2)
+
 INLINE float largest_lane(floats value) {
-    _Pragma("GCC unroll 4") for (int distance = LANES / 2; distance; distance /= 2) {
-        floats swapped;
-        _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
-            swapped[lane] = value[lane ^ distance];
-        value = larger(value, swapped);
-    }
+    EACH_DISTANCE value = larger(value, (floats)swap_lanes((words)value, distance));
+    return value[0];
+}
+
+INLINE uint32_t sum_words(words value) {
+    EACH_DISTANCE value += swap_lanes(value, distance);
     return value[0];
 }
 

@@ -1,0 +1,48 @@
+"""What CPU a worker runs on, and how much of it it may use."""
+
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+
+def cpu_name() -> str:
+    """Virtual machines often hide the name, so it has the family and model too."""
+    path = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\t*: (.*)$", path.read_text(), re.M)) if path.exists() else {}
+    if not {"model name", "cpu family", "model"} <= fields.keys():
+        return f"{platform.machine()} {fields.get('CPU part', platform.processor())}".strip()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def usable_threads() -> int:
+    """torch's choice, within a container's quota unless OMP_NUM_THREADS says otherwise."""
+    quota = math.inf if os.getenv("OMP_NUM_THREADS") else cpu_quota()
+    return math.ceil(min(torch.get_num_threads(), quota))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """In cores: the lowest limit on this process's cgroup or on one above it."""
+    quotas = [math.inf]
+    for folder in _cgroup_folders(root):
+        # Versions 2 and 1 of cgroups, which say "max" and -1 when there is no limit.
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if quota.isdigit():
+                    quotas.append(int(quota) / int(period))
+    return min(quotas)
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents))

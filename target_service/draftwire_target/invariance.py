@@ -1,0 +1,77 @@
+"""Checks at start, on the worker's own device and weights, that the model is batch-invariant."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import TokenTree
+from draftwire_engine.batch import Segment
+from draftwire_engine.engine import Engine
+from draftwire_target.step import Step, Verifier
+
+# Past a page of KV on a CPU, and past a block of attention on a GPU.
+_PROMPT_TOKENS = {"cpu": 34, "cuda": 72}
+_TREE_ROWS, _MAX_TREES, _MAX_TREE_ROWS = 4, 64, 32
+_GREEDY = SamplingOptions()
+
+
+@dataclass
+class Proof:
+    passes: int = 0
+    graphs: int = 0
+    failures: list[str] = field(default_factory=list)  # The passes that gave other bits.
+
+
+class _Pass(NamedTuple):
+    name: str
+    segments: list[Segment]
+    output: int = 0  # Of each segment: the one that follows the whole prompt.
+
+
+def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Proof:
+    """Computes the logits after one prompt by prefill, plain steps and trees, in every tile and
+    graph. The copies of the sequence share their pages, since they write the same KV."""
+    room = engine.pool.load().total_kv_tokens - _MAX_TREE_ROWS + 2
+    length = min(_PROMPT_TOKENS[engine.device.type], room, max(engine.max_model_len, 2))
+    prompt = random.Random(0).choices(range(engine.config.vocab_size), k=length)
+    graphs = [(step, shape.rows) for step, shape in verifier.graphs.shapes() if shape.captured]
+    sizes = [(Step.PLAIN, rows) for rows in engine.ops.tile_rows if rows <= max_rows]
+    sizes = list(dict.fromkeys([*sizes, (Step.VERIFY, _TREE_ROWS), *graphs]))
+    proof, expected = Proof(graphs=len(graphs)), None
+    with engine.pool.borrowed(length - 2 + _MAX_TREE_ROWS) as pages:
+        for name, segments, output in _passes(prompt, pages, sizes):
+            logits = torch.stack([each.logits[output] for each in verifier.verify(segments)])
+            bits = logits.float().view(torch.int32)  # A NaN would not equal itself.
+            expected = bits[0] if expected is None else expected
+            proof.passes += 1
+            if not bool((bits == expected).all()):
+                proof.failures.append(name)
+    return proof
+
+
+def _passes(prompt: list[int], pages: list[int], sizes: list[tuple[Step, int]]) -> Iterator[_Pass]:
+    def ending(start: int, end: int, tree: TokenTree) -> Segment:
+        return Segment(pages, start, prompt[start:end], tree, _GREEDY)
+
+    last = len(prompt) - 1
+    # More rows than any graph takes, since only an eager pass has attention's prefill form.
+    copies = max(rows for _, rows in sizes) // len(prompt) + 1
+    yield _Pass("a prefill", [ending(0, last + 1, TokenTree())] * copies)
+    for step, rows in sizes:
+        if step is Step.PLAIN:
+            yield _Pass(f"{rows} plain rows", [ending(last, last + 1, TokenTree())] * rows)
+        else:
+            count = min(max(rows // _TREE_ROWS, 1), _MAX_TREES)
+            # The last token is the second child where there is room, so its KV is out of place.
+            place = min(rows - 1, 2)
+            trees = (_fan(prompt[last], place, (rows + i) // count - 1) for i in range(count))
+            yield _Pass(f"trees of {rows} rows", [ending(last - 1, last, t) for t in trees], place)
+
+
+def _fan(token: int, place: int, nodes: int) -> TokenTree:
+    token_ids = tuple(token if node == place else int(not token) for node in range(1, nodes + 1))
+    return TokenTree(token_ids, (0,) * nodes, (1.0,) * nodes)
