@@ -7,18 +7,13 @@ from typing import Any
 import torch
 
 from draftwire_draft import search
-from draftwire_draft.drafters import model as model_drafter
 from draftwire_target import step
 
 
 def pace(seconds: float) -> None:
     """A pass, with the choice of its tokens, then lasts at least so long."""
     torch.set_num_threads(1)
-    for module, name in (
-        (step, "run_step"),
-        (search, "likely_children"),
-        (model_drafter, "likely_children"),
-    ):
+    for module, name in ((step, "run_step"), (search, "likely_children")):
         setattr(module, name, _paced(getattr(module, name), seconds))
 
 

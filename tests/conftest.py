@@ -11,10 +11,25 @@ if os.getenv("TEST_ON_GPU") != "1":  # `make test-gpu` sets it.
 
 import pytest
 
+from draftwire_gateway import drafting
+from draftwire_gateway.policy.fixed import Outcome
 from tests.support import checkpoints
 from tests.support.engines import F32_KERNELS
 from tests.support.processes import Process
 from tests.support.services import Services, background_loop
+
+
+@pytest.fixture(scope="session", autouse=True)
+def full_size_passes():
+    """A tiny target is as quick as its drafter, so the policy would seldom speculate. Gateways in
+    this process see each pass take as much longer as a real model's would."""
+
+    def slower(rows, draft_seconds, verify_seconds, trees):
+        return Outcome(rows, draft_seconds, verify_seconds + 1 + rows / 100, trees)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(drafting, "Outcome", slower)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -72,7 +87,7 @@ def plain(lasting_services, tiny):
 
 @pytest.fixture(scope="session")
 def speculative(lasting_services, target, self_draft):
-    return lasting_services.gateway(target, self_draft, num_speculative_tokens=8)
+    return lasting_services.gateway(target, self_draft)
 
 
 @pytest.fixture

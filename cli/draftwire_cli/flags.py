@@ -177,7 +177,7 @@ gateway_flags = together(
     ),
     flag(
         "--overlap/--no-overlap",
-        "Draft while the target verifies, if the two share no core or GPU.",
+        "Prefill the drafter while the target prefills, if the two share no core or GPU.",
         default=GatewayOptions.overlap,
     ),
     flag(

@@ -8,9 +8,8 @@ from draftwire.features import row_bytes
 from draftwire.ledger import Update, refusing_bad_values
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
-from draftwire_draft.drafters.interface import Ahead, DraftJob, Price, Verified
+from draftwire_draft.drafters.interface import DraftJob, Price, Verified
 
-MAX_OUTCOMES = 64
 _BF16_EXPONENT = 0x7F80  # All set in an infinity and in a NaN.
 
 
@@ -29,9 +28,9 @@ class JobReader:
         if item.draw and not (item.vocab_size and update.sampling.temperature):
             raise ValueError("a draw needs a vocab_size, and a temperature above zero")
         if not all(0 <= each < math.inf for each in price):
-            raise ValueError(
-                "tokens_per_second, least_chance and spare_seconds are finite and not negative"
-            )
+            raise ValueError("tokens_per_second and least_chance are finite and not negative")
+        if item.HasField("ahead"):
+            raise ValueError(f"{self._info.drafter} does not draft ahead")
         if self._row_bytes and item.node_budget and update.end == 1:
             raise ValueError("a head cannot draft before the target has run a token")
         return DraftJob(
@@ -41,18 +40,8 @@ class JobReader:
             item.vocab_size if item.draw else 0,
             price,
             _read_verified(item.verified, update) if item.HasField("verified") else None,
-            self._read_ahead(item) if item.HasField("ahead") else None,
             self._read_features(item.features, update),
         )
-
-    def _read_ahead(self, item: draft_pb2.ProposeItem) -> Ahead:
-        if not self._info.drafts_ahead:
-            raise ValueError(f"{self._info.drafter} does not draft ahead")
-        if item.draw or item.ahead.tree.draws:
-            raise ValueError("a drawn tree cannot be drafted ahead")
-        if item.ahead.outcomes > MAX_OUTCOMES:
-            raise ValueError(f"outcomes is at most {MAX_OUTCOMES}")
-        return Ahead(TokenTree.from_proto(item.ahead.tree), item.ahead.outcomes)
 
     def _read_features(self, features: common_pb2.Features, update: Update) -> bytes:
         data, start = features.rows, max(update.start - 1, 0)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Self
 
 # How often a match of at least this many tokens goes on, measured on SmolLM2-1.7B's answers.
 _CHANCE_BY_LENGTH = {1: 0.17, 2: 0.45, 3: 0.55, 4: 0.64, 5: 0.73, 7: 0.85, 12: 0.93}
@@ -24,15 +23,12 @@ def _chance_of(length: int) -> float:
 class History:
     """One sequence's tokens. A `path` is tokens that are assumed to follow them."""
 
-    def __init__(self, text: str = "") -> None:
+    def __init__(self) -> None:
         # A character for each token. Searching a string is quick, and needs no index to be built.
-        self._text = text
+        self._text = ""
 
     def update(self, start: int, token_ids: Sequence[int]) -> None:
         self._text = self._text[:start] + _as_text(token_ids)
-
-    def continued(self, path: Sequence[int]) -> Self:
-        return type(self)(self._text + _as_text(path))
 
     def last(self, tokens: int, end: int | None = None) -> tuple[int, ...]:
         end = len(self._text) if end is None else end

@@ -26,10 +26,6 @@ _LEAST_CHANCE_TO_COPY = 0.2
 _BEST_SHARE = 0.85
 # Where time has no price, another pass must promise this many accepted tokens for each sequence.
 _MIN_GAIN = 0.3
-# Ahead, there is a tree for each outcome, so each is narrow. It takes this many passes even if that
-# is late, upon which the gateway asks for fewer outcomes.
-_WIDTH_AHEAD, _LEAST_PASSES_AHEAD = 3, 3
-_MIN_GAIN_AHEAD = 0.1
 _SMOOTHING = 0.2
 
 
@@ -37,23 +33,19 @@ _SMOOTHING = 0.2
 class Search:
     nodes: int
     price: Price
-    deadline: float | None = None  # When drafting ahead, by time.perf_counter().
 
     @property
     def width(self) -> int:
-        return min(1 + self.nodes // 4, _MAX_WIDTH if self.deadline is None else _WIDTH_AHEAD)
+        return min(1 + self.nodes // 4, _MAX_WIDTH)
 
     @property
     def cache_entries(self) -> int:
         """Needed past the root, for the candidates that run."""
         return min(max(self.nodes - 1, 0) * _RUN_PER_NODE, MAX_DRAFT_NODES)
 
-    def goes_on(self, passes: int, trees: int, gain: float, seconds: float) -> bool:
+    def goes_on(self, trees: int, gain: float, seconds: float) -> bool:
         """Whether to take another pass, which promises `gain` tokens and takes `seconds`."""
-        if self.deadline is None:
-            return gain > (seconds * self.price.tokens_per_second or _MIN_GAIN * trees)
-        is_in_time = time.perf_counter() + seconds < self.deadline
-        return gain > _MIN_GAIN_AHEAD * trees and (is_in_time or passes < _LEAST_PASSES_AHEAD)
+        return gain > (seconds * self.price.tokens_per_second or _MIN_GAIN * trees)
 
 
 @dataclass(eq=False, slots=True)
@@ -159,11 +151,11 @@ class Searcher:
         """The roots' pages have room for `search.cache_entries`."""
         vocab_size = self._engine.config.vocab_size
         trees = [_Tree(search, *each, vocab_size) for each in zip(roots, histories, strict=True)]
-        for passes in range(1, _MAX_PASSES + 1):
+        for _ in range(_MAX_PASSES):
             self._run_pass(trees, adjuster)
             gain = sum(tree.choose_next() for tree in trees)
             seconds = self._seconds_for(sum(len(tree.due) for tree in trees))
-            if not search.goes_on(passes, len(trees), gain, seconds):
+            if not search.goes_on(len(trees), gain, seconds):
                 break
         return [tree.best() for tree in trees]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from draftwire.errors import DeviceLost
 from draftwire.ledger import MAX_BATCH_ENTRIES, Ledger, Refusal, SequenceKey, refuse_oversized
 from draftwire.v1 import common_pb2, draft_pb2
-from draftwire_draft.drafters.interface import Drafter, DraftJob, DraftsAhead, Price, Trees
+from draftwire_draft.drafters.interface import Drafter, DraftJob, Price
 from draftwire_draft.jobs import JobReader
 
 logger = logging.getLogger(__name__)
@@ -26,10 +26,8 @@ class _Admitted(NamedTuple):
 class DraftWorker:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
-        self._forecaster = drafter if isinstance(drafter, DraftsAhead) else None
         self._info = drafter.describe()  # Here, on the thread that has the device.
         self._info.max_model_len = drafter.max_model_len
-        self._info.drafts_ahead = self._forecaster is not None
         self._reader = JobReader(self._info)
         # Only a head knows its target's vocabulary. The others take any token.
         vocab_size = self._info.target_shape.vocab_size or _ANY_TOKEN
@@ -42,12 +40,9 @@ class DraftWorker:
         return info
 
     def fit_one_step(self, requests: Sequence[draft_pb2.ProposeRequest]) -> bool:
-        """Trees that a round waits for do not wait for those that are drafted ahead."""
         if sum(len(request.items) for request in requests) > MAX_BATCH_ENTRIES:
             return False  # Found without reading them, however many they are.
-        items = [item for request in requests for item in request.items]
-        rows = sum(map(_rows, items))
-        return rows <= MAX_STEP_ROWS and len({item.HasField("ahead") for item in items}) <= 1
+        return sum(_rows(item) for request in requests for item in request.items) <= MAX_STEP_ROWS
 
     def run(
         self, batches: Sequence[tuple[int, draft_pb2.ProposeRequest]]
@@ -72,7 +67,7 @@ class DraftWorker:
             return draft_pb2.ProposeResponse(outcomes=[refused])
         lookups = self.ledger.look_up(stream, request.lookups, self._drafter.restore)
         response = draft_pb2.ProposeResponse(lookups=lookups)
-        price = Price(request.tokens_per_second, request.least_chance, request.spare_seconds)
+        price = Price(request.tokens_per_second, request.least_chance)
         seen: set[SequenceKey] = set()
         free_rows = MAX_STEP_ROWS
         for item in request.items:
@@ -97,7 +92,7 @@ class DraftWorker:
 
     def _propose(self, admitted: Sequence[_Admitted]) -> None:
         try:
-            proposed = self._trees([each.job for each in admitted])
+            trees = self._drafter.propose([each.job for each in admitted])
         except DeviceLost:
             raise
         except Exception as error:
@@ -109,28 +104,15 @@ class DraftWorker:
                 outcome.CopyFrom(self.ledger.refuse(job.update.key, Refusal.failed(error)))
             return
 
-        for (job, outcome, response), trees in zip(admitted, proposed, strict=True):
+        for (job, outcome, response), tree in zip(admitted, trees, strict=True):
             key, length = job.update.key, job.update.end
             self._suspects.discard(key)
             outcome.CopyFrom(self.ledger.advance(key, length))
-            for assumed, tree in trees.items():
-                if tree or assumed:
-                    response.proposals.add(
-                        sequence_id=key.sequence_id,
-                        length=length + len(assumed),
-                        assumed_token_ids=assumed,
-                        tree=tree.to_proto(),
-                    )
-
-    def _trees(self, jobs: Sequence[DraftJob]) -> list[Trees]:
-        now, ahead = [job for job in jobs if not job.ahead], [job for job in jobs if job.ahead]
-        trees = iter(self._drafter.propose(now) if now else ())
-        foreseen = iter(self._forecaster.propose_ahead(ahead) if ahead and self._forecaster else ())
-        return [next(foreseen) if job.ahead else {(): next(trees)} for job in jobs]
+            if tree:
+                response.proposals.add(
+                    sequence_id=key.sequence_id, length=length, tree=tree.to_proto()
+                )
 
 
 def _rows(item: draft_pb2.ProposeItem) -> int:
-    """Roughly. Ahead, each outcome has a root and a tree of its own."""
-    outcomes = item.ahead.outcomes
-    tree_rows = len(item.ahead.tree.parents) + outcomes + item.node_budget * max(outcomes, 1)
-    return len(item.update.token_ids) + tree_rows
+    return len(item.update.token_ids) + item.node_budget

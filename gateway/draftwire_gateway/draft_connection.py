@@ -14,7 +14,6 @@ logger = logging.getLogger(__name__)
 ProposeHop = Hop[draft_pb2.ProposeResponse]
 
 _MAX_REST_SECONDS = 30.0
-_SMOOTHING = 0.2
 
 
 class DraftConnection:
@@ -22,7 +21,6 @@ class DraftConnection:
         self.replica = replica
         self.stream: BatchStream[draft_pb2.ProposeResponse] = BatchStream(replica.stub.Propose)
         self.stream.on_close = self._note_loss
-        self.wire_seconds = 0.0  # There and back.
         self._overdue: asyncio.Future[ProposeHop] | None = None
         self._rest_seconds = self._rest_until = 0.0
 
@@ -50,9 +48,6 @@ class DraftConnection:
             return Hop(None, sent_ns, time.time_ns())
         if (hop := reply.result()).response and request.items:
             self._rest_seconds = 0.0
-            *_, wire_seconds = hop.seconds_by_part()
-            if wire_seconds < hop.seconds:  # The drafter's timings are not trusted.
-                self.wire_seconds += _SMOOTHING * (wire_seconds - self.wire_seconds)
         return hop
 
     def close(self) -> None:

@@ -1,8 +1,6 @@
 """What a lane tells its drafter, and what it makes of the replies, none of which is trusted."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import copy
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 
 from draftwire.sampling import MAX_TOP_LOGITS
 from draftwire.tree import TokenTree
@@ -17,9 +15,6 @@ from draftwire_gateway.pairing import check_pairing
 from draftwire_gateway.scheduler import Turn, fall_back
 from draftwire_gateway.spans import RoundTrace
 from draftwire_gateway.target_link import TargetLink
-
-# For each outcome's tokens, what reads its tree or raises ValueError. One at most is ever read.
-Foreseen = dict[tuple[int, ...], Callable[[], TokenTree]]
 
 _FALLBACK_BY_STATUS = {
     common_pb2.ITEM_STATUS_RESEND: Fallback.DRAFT_BEHIND,
@@ -61,8 +56,9 @@ class DraftLink:
         return connection.replica if connection and connection.stream.is_open else None
 
     @property
-    def is_available(self) -> bool:
-        return self._obstacle() is None
+    def obstacle(self) -> Fallback | None:
+        """Why the drafter cannot be asked now."""
+        return self._connection.obstacle if self._connection else Fallback.DRAFT_DOWN
 
     @property
     def wanted_top_logits(self) -> int:
@@ -70,7 +66,7 @@ class DraftLink:
 
     @property
     def pass_rows(self) -> int:
-        """The most tokens that one hop of catching up carries."""
+        """The most tokens that one chunk of draft prefill carries."""
         return min(self._limits.max_pass_rows, self.features.rows_in_a_message)
 
     def pass_on(self, turn: Turn, top_logits: Iterable[common_pb2.TopLogits]) -> None:
@@ -97,7 +93,7 @@ class DraftLink:
     async def place(self, turns: Sequence[Turn]) -> Sequence[Turn]:
         """Starts new sequences from the drafter's prefix cache. Returns the turns that it can
         draft for. Here and below, the others fall back."""
-        if obstacle := self._obstacle():
+        if obstacle := self.obstacle:
             fall_back(turns, obstacle)
             return []
         fall_back([turn for turn in turns if turn.generation.breaks_drafters], Fallback.DRAFT_ERROR)
@@ -114,8 +110,8 @@ class DraftLink:
                 self._held[outcome.sequence_id] = min(outcome.held, len(prefix))
         return turns if response else []
 
-    async def catch_up(self, turns: Sequence[Turn], trace: RoundTrace) -> ProposeHop | None:
-        """Has the drafter read one pass's worth of the tokens that it lacks."""
+    async def prefill(self, turns: Sequence[Turn], trace: RoundTrace) -> ProposeHop | None:
+        """Sends one chunk of the tokens that the drafter lacks."""
         request, spare_rows = draft_pb2.ProposeRequest(), self.pass_rows
         for turn in turns:
             # A root is left for the item that asks for its tree.
@@ -144,7 +140,7 @@ class DraftLink:
                 self._add_item(request, turn, rows, turn.node_budget, trace)
         hop = await self._exchange(request, turns, trace)
         for turn, proposal in self._proposals(turns, hop):
-            if proposal.length == turn.end and not proposal.assumed_token_ids:
+            if proposal.length == turn.end:
                 try:
                     turn.tree = self._read_tree(turn, proposal)
                 except ValueError:
@@ -154,33 +150,6 @@ class DraftLink:
                 hop.response.timings.compute_seconds if hop and hop.response else 0
             )
         return hop
-
-    async def propose_ahead(
-        self,
-        turns: Sequence[Turn],
-        outcomes: int,
-        least_chance: float,
-        verify_seconds: float,
-        trace: RoundTrace,
-    ) -> dict[int, Foreseen]:
-        """The next trees for the likeliest outcomes of the turns, which the target is running."""
-        assert self._connection
-        spare_seconds = max(verify_seconds - self._connection.wire_seconds, 0)
-        request = draft_pb2.ProposeRequest(least_chance=least_chance, spare_seconds=spare_seconds)
-        for turn in turns:
-            rows = turn.end - self._first_to_send(turn)
-            item = self._add_item(request, turn, rows, turn.node_budget, trace)
-            item.ahead.outcomes = outcomes
-            item.ahead.tree.CopyFrom(turn.tree.to_proto())
-        # Copies, since the turns themselves have their trees whatever happens here.
-        turns = [copy(turn) for turn in turns]
-        hop = await self._exchange(request, turns, trace)
-        foreseen: dict[int, Foreseen] = {turn.generation.sequence_id: {} for turn in turns}
-        for turn, proposal in self._proposals(turns, hop):
-            if proposal.length == turn.end + len(proposal.assumed_token_ids):
-                tree = partial(self._read_tree, turn, proposal)
-                foreseen[proposal.sequence_id][tuple(proposal.assumed_token_ids)] = tree
-        return foreseen
 
     def release(self, generations: Sequence[Generation]) -> None:
         for generation in generations:
@@ -200,9 +169,6 @@ class DraftLink:
             return [turn for turn in turns if len(turn.generation.tokens) <= limit]
         return turns
 
-    def _obstacle(self) -> Fallback | None:
-        return self._connection.obstacle if self._connection else Fallback.DRAFT_DOWN
-
     def _first_to_send(self, turn: Turn) -> int:
         """With nothing unread it is the last token again, since an update is never empty."""
         return min(self._held.get(turn.generation.sequence_id, 0), turn.end - 1)
@@ -218,7 +184,7 @@ class DraftLink:
         rows: int,
         nodes: int,
         trace: RoundTrace,
-    ) -> draft_pb2.ProposeItem:
+    ) -> None:
         generation, start = turn.generation, self._first_to_send(turn)
         end = self._held[generation.sequence_id] = start + rows
         item = request.items.add(node_budget=nodes)
@@ -233,7 +199,6 @@ class DraftLink:
             item.chain = True
         elif self.draws_for(turn):
             item.draw, item.vocab_size = True, self._limits.vocab_size
-        return item
 
     async def _exchange(
         self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn], trace: RoundTrace

@@ -69,8 +69,10 @@ class Metrics:
         self.refused = {InvalidRequest: refused("invalid"), Overloaded: refused("overloaded")}
         fallbacks = self._family(Counter, "draftwire_fallback_rounds", "Per answer.", "reason")
         self.fallbacks = {reason: fallbacks(reason.value) for reason in Fallback}
-        ahead = self._family(Counter, "draftwire_drafted_ahead", "Per answer and round.", "outcome")
-        self._ahead_hits, self._ahead_misses = ahead("hit"), ahead("miss")
+        # Kept for the dashboards that read it.
+        ahead = self._family(Counter, "draftwire_drafted_ahead", "Always zero.", "outcome")
+        for outcome in ("hit", "miss"):
+            ahead(outcome)
         passes = self._family(Counter, "draftwire_verified_items", "By how they ran.", "mode")
         self._graph_items, self._eager_items = passes("graph"), passes("eager")
         hops = self._family(
@@ -111,10 +113,6 @@ class Metrics:
             self._accepted_by_position.append(self._at_position(position))
         for counter in self._accepted_by_position[:accepted]:
             counter.inc()
-
-    def count_ahead(self, hits: int, misses: int) -> None:
-        self._ahead_hits.inc(hits)
-        self._ahead_misses.inc(misses)
 
     def count_hop(self, name: str, hop: Hop[Any] | None) -> None:
         if hop and hop.response:

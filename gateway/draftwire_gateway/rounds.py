@@ -65,7 +65,7 @@ class Rounds:
         """Draft, mask, verify, commit."""
         trace, drafting = RoundTrace(self._tracing), self._drafting
         if drafting:
-            turns = await drafting.before_verify(turns, trace)
+            await drafting.before_verify(turns, trace)
         patience = max(_MASK_SECONDS, _MASK_SHARE * self._target.pass_seconds)
         if not (turns := await self._masker.mask(turns, patience)):
             return
@@ -77,7 +77,7 @@ class Rounds:
         if not hop.response:
             return
         if drafting:
-            drafting.after_verify(turns, hop)
+            drafting.after_verify(turns, hop.response)
         if any(r.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM for r in hop.response.results):
             await self._residence.make_room()
 

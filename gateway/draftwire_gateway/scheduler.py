@@ -28,7 +28,7 @@ class Turn:
     yields_tokens: bool  # False for a prompt chunk that has more after it.
     is_trial: bool = False  # Of rows that may have crashed a target. It has its pass to itself.
     node_budget: int = 0
-    proposed: TokenTree = _NO_TREE  # Before the policy pruned it.
+    proposed: TokenTree | None = None  # The drafter's tree, before the policy pruned it.
     tree: TokenTree = _NO_TREE
     masks: Sequence[bytes] = ()
     top_logits: int = 0  # To ask the target for, on the drafter's behalf.

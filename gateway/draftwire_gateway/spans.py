@@ -48,7 +48,7 @@ class RoundTrace:
                 self._record_turn(turn, result, verify_hop, len(turns))
 
     def record_apart(self, turns: Sequence[Turn]) -> None:
-        """For a Propose that is no step of a round: one that catches up, or overlaps a verify."""
+        """For a draft prefill, which is no step of a round."""
         for turn in turns:
             sequence_id, hop = turn.generation.sequence_id, self.propose_hop
             if hop and (span_id := self._span_ids.get(("propose", sequence_id))):

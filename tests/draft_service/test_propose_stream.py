@@ -32,8 +32,7 @@ def outcomes(draft, **request):
     ("fields", "cause"),
     [
         ({"node_budget": 63}, "node_budget"),
-        ({"ahead": {"outcomes": 65}}, "outcomes"),
-        ({"ahead": {"outcomes": 1, "tree": LOOP}}, "parent"),
+        ({"ahead": {"outcomes": 1}}, "does not draft ahead"),
         ({"verified": {"length": 3}}, "root"),
         ({"verified": {"length": 2, "tree": LOOP}}, "parent"),
         ({"verified": {"length": 2, "top_logits": [{}, {}]}}, "one for the root"),
@@ -52,11 +51,6 @@ def test_a_bad_item_names_its_cause_and_harms_no_other(self_draft, fields, cause
 def test_a_price_is_finite_and_not_negative(self_draft, price):
     [outcome] = outcomes(self_draft, items=[item(1)], tokens_per_second=price)
     assert "tokens_per_second" in outcome.detail
-
-
-def test_lookup_does_not_draft_ahead(services):
-    [outcome] = outcomes(services.draft("ngram"), items=[item(1, ahead={"outcomes": 1})])
-    assert outcome.detail == "ngram does not draft ahead"
 
 
 def test_a_request_with_too_many_items_gets_one_refusal(self_draft):

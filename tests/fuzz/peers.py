@@ -142,9 +142,6 @@ class DraftPeer(Peer):
         item.chain = self.chance(0.1)
         if update.sampling.temperature and self.chance(0.3):
             item.draw, item.vocab_size = True, self.vocab_size
-        elif self.info.drafts_ahead and self.chance(0.3):
-            item.ahead.outcomes = rng.choice([0, 1, 2, 4, 64])
-            item.ahead.tree.CopyFrom(self.tree(length))
         if self.info.top_logits and self.chance(0.7):
             item.verified.length = rng.randint(1, length)
             item.verified.tree.CopyFrom(self.tree(item.verified.length))
@@ -157,7 +154,6 @@ class DraftPeer(Peer):
         # At any other price a tree depends on the clock, and a seed would not replay.
         request.tokens_per_second = self.rng.choice([0, 0, 1e-9, 1e9])
         request.least_chance = self.rng.choice([0, 0, 0.02])
-        request.spare_seconds = self.rng.choice([0, 1000])
 
 
 def add_features(item, info):

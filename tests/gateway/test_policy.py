@@ -1,208 +1,152 @@
-"""The policies, on simulated machines and drafters."""
+"""The policies, on simulated machines. `python -m benchmarks.policy` runs the whole grid."""
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import replace
 
 import pytest
 
-from draftwire.tree import TokenTree
+from benchmarks.policy.drafters import DRAFTERS
+from benchmarks.policy.machines import MACHINES, SPELLS, spell
+from benchmarks.policy.simulation import Cell, Simulation, over_best_fixed
+from draftwire.tree import Draw, TokenTree
 from draftwire.v1.common_pb2 import GraphShape
 from draftwire.v1.target_pb2 import TargetServiceInfoResponse
 from draftwire_gateway.policy import policy_for
 from draftwire_gateway.policy.calibration import Calibration
-from draftwire_gateway.policy.cost_curve import CostCurve
-from draftwire_gateway.policy.interface import Load
-from draftwire_gateway.policy.rest import Rest
+from draftwire_gateway.policy.fixed import Load, Outcome
+from draftwire_gateway.policy.pass_times import PassTimes
 
-SHARES = (0.66, 0.15, 0.055, 0.035)  # How often a drafter's first four choices are right.
-CURVES = {
-    "tiles of 6": lambda rows: 0.18 if rows <= 6 else 0.135 * math.ceil(rows / 6),
-    "tiles of 11": lambda rows: 0.1 * math.ceil(rows / 11),
-    "free to 100": lambda rows: 0.1 * max(1, rows / 100),
-    "nothing is free": lambda rows: 0.1 * rows,
-}
+ZEN_5 = Cell(MACHINES["Zen 5"], DRAFTERS["good"], requests=1)
 
 
 def policy(fixed=None, **target):
-    target = {"cheap_rows": 8, "max_pass_rows": 144, "step_seconds": 0.1} | target
-    return policy_for(TargetServiceInfoResponse(**target), fixed)
+    return policy_for(TargetServiceInfoResponse(max_pass_rows=144, **target), fixed)
 
 
-def best_tree(nodes):
-    """Token t is the drafter's choice number t."""
-    found, frontier = [], [(share, 0, token) for token, share in enumerate(SHARES)]
-    while len(found) < nodes:
-        frontier.sort()
-        found.append(frontier.pop())
-        frontier += [(found[-1][0] * s, len(found), token) for token, s in enumerate(SHARES)]
-    chances, parents, token_ids = zip(*found, strict=True)
-    return TokenTree(token_ids, parents, chances)
+def timed(seconds_by_rows, fixed=None):
+    """A policy that has seen these passes."""
+    learner = policy(fixed)
+    for rows, seconds in seconds_by_rows.items():
+        learner.note_round(Load(rows), Outcome(rows, 0, seconds))
+    return learner
 
 
-TREE = best_tree(62)
+def trained(cell, waves=2):
+    simulation = Simulation(cell)
+    simulation.tokens_per_second(waves)
+    return simulation
 
 
-@dataclass
-class World:
-    pass_seconds: object
-    draft_seconds: float = 0.02
-    honesty: float = 1.0  # The share of what it claims that the drafter gets right.
-    requests: int = 1
-
-    def __post_init__(self):
-        self.rng, self.speed, self.rows = random.Random(1), 0.0, []
-
-    def best_rate(self):
-        rates = [self.requests / self.pass_seconds(self.requests)]
-        chances = [0] * 32
-        for node in range(1, 32):
-            depth = TREE.ancestor_masks()[node].bit_count() - 1
-            chances[node] = TREE.chances[node - 1] * self.honesty**depth
-        pooled = sorted(chances * self.requests, reverse=True)
-        for nodes in range(1, min(len(pooled), 144 - self.requests)):
-            seconds = self.pass_seconds(self.requests + nodes) + self.draft_seconds
-            rates.append((self.requests + sum(pooled[:nodes])) / seconds)
-        return max(rates)
-
-    def run(self, learner, rounds):
-        """Tokens a second, as they would be without the noise that the policy sees."""
-        tokens = seconds = 0
-        if not learner.timings.verified_seconds:
-            learner.timings.meet_drafter(self.draft_seconds / 4)
-        for _ in range(rounds):
-            self.speed = 0.98 * self.speed + self.rng.gauss(0, 0.03)
-            load, trees, kept = Load(self.requests), [], []
-            budget, drafted = learner.budget(load), self.requests
-            if not budget.nodes:
-                drafted, budget = learner.probe(load, [0] * self.requests) or (0, None)
-            if budget:
-                trees = [TREE.prefix(budget.candidates)] * drafted
-                kept = learner.prune(load, budget, trees)
-                learner.timings.note_draft(drafted, 0, self.noisy(self.draft_seconds))
-                seconds += self.draft_seconds
-            self.rows.append(self.requests + sum(map(len, kept)))
-            learner.timings.note_verify(self.rows[-1], self.noisy(self.pass_seconds(self.rows[-1])))
-            seconds += self.pass_seconds(self.rows[-1])
-            tokens += self.requests
-            for proposed, tree in zip(trees, kept, strict=True):
-                learner.note_outcome(proposed, self.verify(tree))
-                tokens += self.expected_accepted(tree)
-        return tokens / seconds
-
-    def noisy(self, seconds):
-        hiccup = 5 if self.rng.random() < 0.01 else 1
-        return seconds * hiccup * math.exp(self.speed + self.rng.gauss(0, 0.05))
-
-    def expected_accepted(self, tree):
-        depths = [mask.bit_count() - 1 for mask in tree.ancestor_masks()[1:]]
-        return sum(c * self.honesty**d for c, d in zip(tree.chances, depths, strict=True))
-
-    def verify(self, tree):
-        weights = [share * self.honesty for share in SHARES]
-        children = {
-            pair: n for n, pair in enumerate(zip(tree.parents, tree.token_ids, strict=True), 1)
-        }
-        node, token_ids = 0, []
-        while node is not None:
-            token_ids += self.rng.choices(range(5), [*weights, 1 - sum(weights)])
-            node = children.get((node, token_ids[-1]))
-        return token_ids
-
-
-@pytest.mark.parametrize("requests", [1, 2, 4, 8, 32])
-@pytest.mark.parametrize("curve", CURVES)
-def test_it_comes_close_to_the_best_choice_on_any_machine_at_any_load(curve, requests):
-    world, learner = World(CURVES[curve], requests=requests), policy()
-    world.run(learner, 100)
-    assert world.run(learner, 300) > 0.95 * world.best_rate()
-
-
-@pytest.mark.parametrize(("curve", "tile"), [("tiles of 6", 6), ("tiles of 11", 11)])
-def test_it_finds_the_step_in_the_curve(curve, tile):
-    world = World(CURVES[curve])
-    world.run(policy(), 300)
-    rows = world.rows[100:]
-    # The last row before the step gains too little to be worth the risk of finding it.
-    assert sum(tile - 2 <= each <= tile for each in rows) > 180
-    assert max(set(rows), key=rows.count) >= tile - 1
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize(("requests", "load"), [(1, "quiet"), (1, "busy later"), (4, "quiet")])
+def test_it_matches_the_best_fixed_budget(machine, requests, load):
+    cell = Cell(MACHINES[machine], DRAFTERS["good"], requests, SPELLS[load])
+    assert over_best_fixed(cell, waves=20 if requests == 1 else 8) > 0.95
 
 
 @pytest.mark.parametrize("requests", [1, 4, 32])
-@pytest.mark.parametrize("drafter", [{"honesty": 0}, {"draft_seconds": 2}], ids=str)
-def test_a_useless_or_slow_drafter_costs_little_even_from_the_start(drafter, requests):
-    world = World(CURVES["tiles of 6"], requests=requests, **drafter)
-    assert world.run(policy(), 600) > 0.97 * requests / world.pass_seconds(requests)
+@pytest.mark.parametrize("drafter", ["useless", "oversized"])
+def test_a_bad_drafter_costs_little(drafter, requests):
+    cell = replace(ZEN_5, drafter=DRAFTERS[drafter], requests=requests)
+    ours, plain = (Simulation(cell, nodes).tokens_per_second(20) for nodes in (None, 0))
+    assert ours > 0.97 * plain
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("quiet_waves", [0, 4])
+def test_it_is_back_at_full_speed_as_soon_as_other_load_has_gone(quiet_waves, seed):
+    cell = replace(ZEN_5, seed=seed)
+    simulation = trained(cell, quiet_waves) if quiet_waves else Simulation(cell)
+    simulation.cell = replace(cell, slowdown=spell(0, 1, target=2, draft=17))
+    simulation.tokens_per_second(6)
+    simulation.cell = cell
+    assert simulation.tokens_per_second(12) > 0.95 * Simulation(cell).tokens_per_second(12)
 
 
 @pytest.mark.parametrize(
-    "before", [{"honesty": 0}, {"draft_seconds": 1}, {"requests": 40}], ids=str
+    "before",
+    [
+        {"drafter": DRAFTERS["useless"]},
+        {"slowdown": spell(0, 1, target=1, draft=1000)},
+        {"requests": 40},
+    ],
+    ids=["useless", "drafter stalled", "crowded"],
 )
-def test_it_comes_back_when_speculation_pays_again(before):
-    learner, after = policy(), World(CURVES["tiles of 6"])
-    World(CURVES["tiles of 6"], **before).run(learner, 300)
-    after.run(learner, 1500)
-    assert after.run(learner, 200) > 0.95 * after.best_rate()
+def test_nothing_that_it_learned_outlasts_a_few_minutes(before):
+    simulation = trained(replace(ZEN_5, **before), waves=4)
+    simulation.cell = ZEN_5
+    simulation.tokens_per_second(12)  # Two minutes of plain decoding.
+    assert simulation.tokens_per_second(8) > 0.95 * Simulation(ZEN_5).tokens_per_second(8)
 
 
-def test_a_batch_comes_back_after_a_slow_spell_of_the_drafter():
-    learner, after = policy(), World(CURVES["free to 100"], requests=8)
-    World(CURVES["free to 100"], draft_seconds=0.5).run(learner, 300)
-    for requests, seconds in [(1, 0.3), (8, 1)] * 20:
-        learner.timings.note_draft(requests, 0, seconds)
-        learner.timings.note_verify(8 * requests, 0.1 * requests)
-    after.run(learner, 3000)
-    assert after.run(learner, 200) > 0.95 * after.best_rate()
+def test_the_gateways_own_time_can_stop_speculation():
+    machine = replace(MACHINES["slow gateway"], per_tree=0.004)
+    cell = Cell(machine, DRAFTERS["good"], requests=8)
+    ours, plain, fixed = (Simulation(cell, n).tokens_per_second(8) for n in (None, 0, 15))
+    assert ours > 0.95 * plain > fixed
+
+
+def test_it_times_a_plain_step_before_it_speculates():
+    assert policy().budget(Load(1))[:2] == (0, "timing_plain_step")
+    assert timed({1: 0.1}).budget(Load(1)).nodes
+    assert timed({1: 0.1}).budget(Load(8))[:2] == (0, "timing_plain_step")
 
 
 def test_rows_go_to_the_request_that_can_use_them():
-    learner = policy()
-    World(CURVES["tiles of 6"], requests=2).run(learner, 200)
+    learner = timed({7: 0.2, 6: 0.1, 2: 0.1})
     sure, unsure = TokenTree.chain([1] * 4, [0.9, 0.8, 0.7, 0.6]), TokenTree.chain([1], [0.1])
-    assert learner.prune(Load(2), learner.budget(Load(2)), [unsure, sure]) == [TokenTree(), sure]
+    assert learner.budget(Load(2)).nodes
+    assert learner.prune(Load(2), [unsure, sure]) == [TokenTree(), sure]
 
 
-def test_a_long_prompt_is_not_read_for_a_short_answer():
-    learner = policy()
-    learner.timings.meet_drafter(step_seconds=0.008)
-    budget = learner.budget(Load(1))
-    reading = learner.timings.seconds_to_catch_up(4000)
-    assert learner.catches_up(budget, reading, tokens_left=200)
-    assert not learner.catches_up(budget, reading, tokens_left=5)
-    recalling = learner.timings.seconds_to_catch_up(4000, missing_features=4000)
-    assert not learner.catches_up(budget, recalling, tokens_left=200)
+def test_a_drawn_tree_is_cut_whatever_it_drew():
+    def kept(chance):
+        learner = timed({1: 0.1, 16: 0.5})
+        learner.budget(Load(1))
+        draws = tuple(Draw(node, (1,), (0,)) for node in range(12))
+        tree = replace(TokenTree.chain([1] * 12, [chance] * 12), draws=draws)
+        return len(learner.prune(Load(1), [tree])[0])
+
+    assert 0 < kept(0.99) == kept(0.01) < 12
 
 
-def test_a_drafter_as_slow_as_the_target_is_never_tried():
-    learner = policy()
-    learner.timings.meet_drafter(step_seconds=0.15)
-    assert learner.budget(Load(1))[:2] == (0, "does_not_pay")
+def test_a_long_prompt_is_not_prefilled_for_a_short_answer():
+    learner = trained(ZEN_5).policy
+    assert learner.budget(Load(1)).nodes
+    assert learner.prefill_pays(4000, tokens_left=200)
+    assert not learner.prefill_pays(4000, tokens_left=5)
+    assert not learner.prefill_pays(4000, tokens_left=200, other_seconds=20)
 
 
-def test_drift_and_hiccups_do_not_bend_a_curve():
-    curve, rng = CostCurve(64, lambda sizes: sizes * 0 + 1, 0.08), random.Random(0)
-    for step in range(600):
-        size = rng.choice([4, 5]) if step < 300 else 4
-        curve.note(size, size * 1.005**step * (30 if step % 50 == 7 else 1))
-    assert curve.expected(4) == pytest.approx(4 * 1.005**600, rel=0.1)
-    assert curve.expected(5) / curve.expected(4) == pytest.approx(1.25, rel=0.05)
+def test_drift_and_stalls_do_not_change_how_sizes_compare():
+    times, rng = PassTimes(), random.Random(0)
+    for step in range(400):
+        rows = rng.choice([4, 5]) if step < 200 else 4
+        times.note(rows, rows * 1.005**step * (30 if step % 50 == 7 else 1))
+    four, five = times.seconds([4, 5])
+    assert four == pytest.approx(4 * 1.005**400, rel=0.1)
+    assert five / four == pytest.approx(1.25, rel=0.05)
 
 
 def test_calibration_learns_from_nodes_that_were_never_verified():
-    calibration, tree = Calibration(), TokenTree((7, 8, 9), (0, 0, 1), (0.9, 0.05, 0.36))
+    calibration, tree = Calibration(), TokenTree((7, 8), (0, 1), (0.9, 0.81))
     for index in range(900):
-        calibration.note(tree, [[7, 9], [8], [8]][index % 3])
-    assert calibration.chances(tree) == pytest.approx([1 / 3, 2 / 3, 1 / 3], abs=0.04)
+        calibration.note(tree, [7 if index % 3 == 0 else 9])
+    assert calibration.chances(tree) == pytest.approx([1 / 3, 1 / 9], abs=0.04)
 
 
 @pytest.mark.parametrize("chance", [math.nan, math.inf, -1, 0, 7])
 def test_chances_that_make_no_sense_still_give_a_tree(chance):
-    learner, tree = policy(), TokenTree((1, 2, 3), (0, 1, 2), (chance, 0.5, chance))
+    learner = timed({1: 0.1, 3: 0.11, 4: 0.5})
+    tree = TokenTree((1, 2, 3), (0, 1, 2), (chance, 0.5, chance))
     for _ in range(3):
-        [kept] = learner.prune(Load(1), learner.budget(Load(1)), [tree])
-        learner.note_outcome(tree, [1, 2, 3, 4])
+        budget = learner.budget(Load(1))
+        [kept] = learner.prune(Load(1), [tree])
+        learner.note_round(Load(1), Outcome(3, 0.001, 0.11, [(tree, [1, 2, 3, 4])]))
     assert kept.token_ids == tree.token_ids[: len(kept)]
-    assert math.isfinite(learner.budget(Load(1)).tokens_per_second)
+    assert 0 < budget.tokens_per_second < math.inf
+    assert 0 <= budget.least_chance <= 1
 
 
 @pytest.mark.parametrize(
@@ -224,42 +168,9 @@ def test_a_fixed_budget_gives_way_only_to_a_full_pass(load, expected):
 )
 def test_the_ladder(fixed, requests, expected):
     graphs = [GraphShape(rows=16, sequences=4, captured=True), GraphShape(rows=32, sequences=32)]
-    assert policy(fixed, cheap_rows=128).budget(Load(requests, 0, graphs))[:2] == expected
-
-
-def test_a_prompt_crowds_out_trees_unless_it_has_a_pass_of_its_own():
-    graphs = [GraphShape(rows=8, sequences=8, captured=True)]
-    learner = policy()
-    for requests in (100, 1):
-        World(CURVES["tiles of 6"], requests=requests).run(learner, 40)
-    loads = Load(1, 100), Load(1, 100, graphs)
-    [beside], [apart] = (learner.prune(each, learner.budget(each), [TREE]) for each in loads)
-    assert len(beside) <= 4 < len(apart)
+    learner = timed({requests: 0.1, 128: 0.1}, fixed)
+    assert learner.budget(Load(requests, 0, graphs))[:2] == expected
 
 
 def test_a_simulation_gets_trees_deep_enough_for_its_length():
     assert policy(simulated_acceptance=8.5).budget(Load(1))[:2] == (9, None)
-
-
-@pytest.mark.parametrize(
-    ("pass_seconds", "requests", "rounds"), [(0.02, 8, 15), (0.1, 9, 4), (0.5, 8, 0), (0.02, 7, 0)]
-)
-def test_a_rest_is_short_and_ends_when_the_load_falls(pass_seconds, requests, rounds):
-    rest = Rest()
-    rest.begin(8, pass_seconds)
-    assert [rest.goes_on(requests) for _ in range(20)] == [True] * rounds + [False] * (20 - rounds)
-
-
-def test_probes_try_one_request_often_and_the_whole_batch_rarely():
-    learner, world = policy(), World(CURVES["nothing is free"], honesty=0.1, requests=8)
-    sizes, probe = [], learner.probe
-
-    def noted(*arguments):
-        if found := probe(*arguments):
-            sizes.append(found.requests)
-        return found
-
-    learner.probe = noted
-    world.run(learner, 1500)
-    assert set(sizes) == {1, 8}
-    assert sizes.count(1) > sizes.count(8)

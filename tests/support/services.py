@@ -128,9 +128,7 @@ class Services:
             simulate_acceptance=simulate_acceptance,
         )
         endpoint = Endpoint(host, port, tls)
-        running = self._start(lambda: target_service.serving(options, endpoint, Tracing("target")))
-        running.is_simulated = bool(simulate_acceptance)
-        return running
+        return self._start(lambda: target_service.serving(options, endpoint, Tracing("target")))
 
     def draft(self, drafter, *, port=0, tls=None, target_model=None, **engine):
         """`drafter` is a name, or a drafter of the test's own."""
@@ -151,8 +149,6 @@ class Services:
         """
         targets = _addresses(target)
         options.setdefault("draft_timeout", 30)  # A busy machine must not look like a late drafter.
-        if not getattr(target, "is_simulated", False):
-            options.setdefault("num_speculative_tokens", 5)  # Nor may it change the trees.
         settings = GatewayOptions(
             target_addresses=targets, draft_addresses=_addresses(draft), **options
         )

@@ -95,7 +95,7 @@ def test_a_draft_may_pad_its_vocabulary_differently(services, target, plain, tmp
     client = services.gateway(target, services.draft(save(model, tmp_path)))
     [answer] = assert_same_as_plain(client, plain, [([329, 5], {"max_tokens": 200})])
     assert answer.finish.speculation.accepted_draft_tokens > 0
-    assert not answer.finish.speculation.fallback_rounds
+    assert set(answer.finish.speculation.fallback_rounds) == {"timing_plain_step"}
 
 
 def test_a_draft_with_another_tokenizer_is_refused_at_start(services, target, tmp_path):
@@ -107,8 +107,8 @@ def test_a_draft_with_another_tokenizer_is_refused_at_start(services, target, tm
 @pytest.mark.parametrize("name", ["ngram", "model"])
 def test_a_drafter_runs_once_a_round_and_sees_each_token_once(services, target, tiny_draft, name):
     drafter = Watched(load_drafter(tiny_draft if name == "model" else name, EngineOptions()))
-    client = services.gateway(target, services.draft(drafter))
-    with client.generate([1, 2, 3] * 9, max_tokens=60) as answer:
+    client = services.gateway(target, services.draft(drafter), num_speculative_tokens=5)
+    with client.generate([1, 2, 3] * 5, max_tokens=60) as answer:
         last_chunk = list(answer)[-1]
     # The prompt's round asks for nothing, nor does one that can only yield the last token.
     rounds = answer.finish.speculation.rounds - 1
@@ -117,4 +117,4 @@ def test_a_drafter_runs_once_a_round_and_sees_each_token_once(services, target, 
     )
     sent = [token for [job] in drafter.calls for token in job.update.token_ids]
     looked_up = drafter.calls[0][0].update.start
-    assert sent == ([1, 2, 3] * 9 + answer.token_ids)[looked_up:][: len(sent)]
+    assert sent == ([1, 2, 3] * 5 + answer.token_ids)[looked_up:][: len(sent)]

@@ -20,7 +20,6 @@ from draftwire_engine import device
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.pages import KvShape
 from draftwire_gateway import features as held_features
-from draftwire_gateway.policy.overlap import Overlap
 from draftwire_target import features as target_features
 from draftwire_target.worker import TargetWorker
 from tests.support.checkpoints import random_llama, save
@@ -147,7 +146,7 @@ def test_a_batch_with_chunked_prompts_and_penalties(cluster):
 
 @every_kind
 def test_a_prefix_hit_keeps_the_acceptance_of_a_cold_start(cluster):
-    cluster.start()
+    cluster.start(num_speculative_tokens=5)
     (cold,), (warm,) = (cluster.ask((prompt(0, 100), hot(0))) for _ in range(2))
     assert (cold.cached_tokens, warm.cached_tokens) == (0, 98)
     assert accepted([warm]) == accepted([cold]) > 0
@@ -162,7 +161,7 @@ def test_a_new_drafter_gets_the_features_of_a_prefix_that_only_the_target_has(cl
     cluster.ask((prompt(0, 150), hot(0, num_speculative_tokens=0)))
     [finish] = cluster.ask((prompt(0, 150), hot(0)))
     assert finish.cached_tokens == cluster.metric("draftwire_recalled_tokens_total") == 148
-    assert dict(finish.speculation.fallback_rounds) == {"draft_behind": 3}
+    assert dict(finish.speculation.fallback_rounds) == {"timing_plain_step": 1, "draft_behind": 3}
     cluster.audit.check(10)
 
 
@@ -258,15 +257,14 @@ def test_a_conversation_recalls_no_more_than_its_last_round(cluster):
     with cluster.client.converse() as conversation:
         for seed in range(3):
             turn = conversation.generate([{"role": "user", "content": "fox"}], **hot(seed)).wait()
-            assert not turn.finish.speculation.fallback_rounds
+            assert set(turn.finish.speculation.fallback_rounds) <= {"timing_plain_step"}
     assert turn.finish.cached_tokens > 15
     assert cluster.metric("draftwire_recalled_tokens_total") <= 12
     cluster.audit.check(40)
 
 
-def test_half_batches_overlap(cluster, monkeypatch):
+def test_draft_prefill_beside_the_targets(cluster, monkeypatch):
     monkeypatch.setattr(paged, "processor_names", lambda device: ["another machine"])
-    monkeypatch.setattr(Overlap, "halves_pay", lambda self, requests, nodes: requests > 1)
     cluster.start(target={"max_num_batched_tokens": 48})
     finishes = cluster.ask(*((prompt(seed, 70), hot(seed)) for seed in range(4)))
     assert all(accepted([each]) for each in finishes)
@@ -277,7 +275,7 @@ def test_half_batches_overlap(cluster, monkeypatch):
 def test_on_graphs(cluster, monkeypatch):
     capture, small = Capture(), {"max_cudagraph_capture_size": 16}
     monkeypatch.setattr(device, "graph_capture", lambda _: capture)
-    cluster.start(target=small, draft=small)
+    cluster.start(target=small, draft=small, num_speculative_tokens=5)
     finishes = cluster.ask(*((prompt(seed, 5), hot(seed)) for seed in range(2)))
     assert all(each.speculation.graph_rounds == each.speculation.rounds for each in finishes)
     assert sum(isinstance(kind, Growth) for kind, _ in capture.replayed) > 10

@@ -123,10 +123,12 @@ def test_a_prompt_can_be_scored_without_an_answer(speculative, prompt):
         assert answer.echo.text.startswith(each.token.text, each.text_offset)
 
 
-def test_a_request_can_cap_its_speculation_or_turn_it_off(speculative):
+def test_a_request_can_cap_its_speculation_or_turn_it_off(services, target, self_draft):
+    client = services.gateway(target, self_draft, num_speculative_tokens=8)
+
     def counts(cap):
         options = {"max_tokens": 13, "temperature": 1, "top_k": 1, "num_speculative_tokens": cap}
-        return speculative.generate(PROMPT, **options).wait().finish.speculation
+        return client.generate(PROMPT, **options).wait().finish.speculation
 
     assert (counts(0).proposed_draft_tokens, counts(0).fallback_rounds) == (0, {"request_off": 12})
     assert (counts(2).acceptance_histogram, counts(2).fallback_rounds) == ([0, 0, 4], {})
@@ -159,7 +161,7 @@ def test_any_mix_of_options_cache_states_and_cancellations_equals_plain_and_alon
     memory = {"kv_cache_memory_bytes": kv_tokens * 448}
     target = services.target(tiny, max_num_batched_tokens=rows, **memory)
     draft = services.draft({"self": tiny, "blurred": tiny_draft}.get(drafter, drafter), **memory)
-    client = services.gateway(target, draft, num_speculative_tokens=5)
+    client = services.gateway(target, draft)
     rng, prefixes, finishes = random.Random(seed), [[]], []
     for _ in range(10):
         requests = [any_request(rng, prefixes) for _ in range(rng.randint(1, 12))]

@@ -61,7 +61,7 @@ def test_each_turn_reuses_the_answers_before_it(services, plain, tiny, self_draf
 
 def test_eight_requests_on_kv_for_two_all_finish(services, plain, tiny):
     target, draft = services.target(tiny, **kv_for(256)), services.draft(tiny, **kv_for(256))
-    client = services.gateway(target, draft, num_speculative_tokens=4)
+    client = services.gateway(target, draft)
     options = SAMPLED | {"max_tokens": 100, "logprobs": 1, "echo": True, "frequency_penalty": 0.5}
     assert_same_as_plain(client, plain, [(tokens(seed, 28), options) for seed in range(8)])
 

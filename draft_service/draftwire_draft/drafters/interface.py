@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 from draftwire.ledger import SequenceKey, Update
 from draftwire.tree import TokenTree
@@ -14,7 +14,6 @@ class Price(NamedTuple):
 
     tokens_per_second: float = 0.0
     least_chance: float = 0.0
-    spare_seconds: float = 0.0
 
 
 UNPRICED = Price()
@@ -28,13 +27,6 @@ class Verified(NamedTuple):
     top_logits: Sequence[common_pb2.TopLogits]
 
 
-class Ahead(NamedTuple):
-    """A tree that the target is verifying, and for how many of its outcomes to draft."""
-
-    tree: TokenTree
-    outcomes: int
-
-
 @dataclass(frozen=True, slots=True)
 class DraftJob:
     update: Update
@@ -45,12 +37,7 @@ class DraftJob:
     draw_from: int = 0
     price: Price = UNPRICED
     verified: Verified | None = None
-    ahead: Ahead | None = None
     features: bytes = b""  # A row for each of the update's tokens, but a sequence's first.
-
-
-# A tree for each run of tokens that may follow the update's.
-Trees = dict[tuple[int, ...], TokenTree]
 
 
 class Drafter(Protocol):
@@ -72,9 +59,3 @@ class Drafter(Protocol):
 
     def load(self) -> common_pb2.WorkerLoad:
         """Its KV, if it has any."""
-
-
-@runtime_checkable
-class DraftsAhead(Protocol):
-    def propose_ahead(self, jobs: Sequence[DraftJob]) -> list[Trees]:
-        """Like `propose`, for the jobs that have `ahead`."""

@@ -1,25 +1,19 @@
 """Drafts with a small model of the target's family."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 from draftwire.ledger import SequenceKey
 from draftwire.tree import TokenTree
 from draftwire.v1 import draft_pb2
 from draftwire_draft.batching import grow_in_groups
-from draftwire_draft.chances import likely_children
-from draftwire_draft.drafters.interface import DraftJob, Trees
+from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.drafters.paged import PagedDrafter
 from draftwire_draft.drawing import Spine
 from draftwire_draft.growth import Growth
 from draftwire_draft.lookup import History
-from draftwire_draft.outcomes import likeliest_outcomes
 from draftwire_draft.passes import ModelPasses
 from draftwire_draft.search import Search, Searcher
 from draftwire_engine.adjuster import Adjuster
@@ -34,7 +28,7 @@ Shape = Growth | Search | Spine
 
 
 class _Root(NamedTuple):
-    """Where a tree grows: at the end of a sequence, or of a guess at how the sequence goes on."""
+    """The end of a sequence, where its tree grows."""
 
     job: DraftJob
     pages: list[int]
@@ -63,7 +57,7 @@ class ModelDrafter(PagedDrafter):
 
     def reserve(self, job: DraftJob) -> bool:
         self._engine.pool.rewind(job.update.key, job.update.start)
-        scratch = len(job.ahead.tree) if job.ahead else self._chosen_shape(job).cache_entries
+        scratch = self._chosen_shape(job).cache_entries
         return self._engine.pool.reserve(job.update.key, job.update.end + scratch)
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
@@ -73,27 +67,17 @@ class ModelDrafter(PagedDrafter):
                 self._segment(root, None) for root in roots if not root.job.node_budget
             ]:
                 self._engine.logits(build_batch(advancing, self._engine.device))
-            trees = self._grow(roots)
+            trees = grow_in_groups(
+                jobs,
+                self._chosen_shape,
+                lambda shape, group: self._grow_alike(shape, [roots[index] for index in group]),
+            )
         finally:
             # Finds a lost device, and keeps a pass that returns nothing within its own round.
             synchronize(self._engine.device)
-        self._commit(jobs)
+        for job in jobs:
+            self._engine.pool.commit(job.update.key, job.update.token_ids)
         return trees
-
-    def propose_ahead(self, jobs: Sequence[DraftJob]) -> list[Trees]:
-        deadline = time.perf_counter() + min(job.price.spare_seconds for job in jobs)
-        roots = [self._root(job) for job in jobs]
-        with ExitStack() as stack:
-            stack.callback(synchronize, self._engine.device)
-            outcomes = self._foresee(roots)
-            self._commit(jobs)
-            branches = [
-                {path: branch for path in paths if (branch := self._branch(root, path, stack))}
-                for root, paths in zip(roots, outcomes, strict=True)
-            ]
-            grown = [branch for each in branches for branch in each.values()]
-            trees = iter(self._grow(grown, deadline))
-        return [{path: next(trees) for path in each} for each in branches]
 
     def release(self, key: SequenceKey) -> None:
         self._engine.pool.release(key)
@@ -103,39 +87,6 @@ class ModelDrafter(PagedDrafter):
         history = self._histories[job.update.key]
         history.update(job.update.start, job.update.token_ids)
         return _Root(job, self._engine.pool.pages_of(job.update.key), history)
-
-    def _commit(self, jobs: Sequence[DraftJob]) -> None:
-        for job in jobs:
-            self._engine.pool.commit(job.update.key, job.update.token_ids)
-
-    def _foresee(self, roots: Sequence[_Root]) -> list[list[tuple[int, ...]]]:
-        """One pass over the trees that the target has, with its noise, stands in for its own."""
-        jobs = [root.job for root in roots]
-        aheads = [job.ahead for job in jobs if job.ahead]
-        trees = [ahead.tree.within_vocabulary(self._vocab_size) for ahead in aheads]
-        segments = [self._segment(*each) for each in zip(roots, trees, strict=True)]
-        children = iter(likely_children(self._engine, segments, self._adjuster(jobs)))
-        return [
-            likeliest_outcomes(tree, list(islice(children, 1 + len(tree))), ahead.outcomes)
-            for tree, ahead in zip(trees, aheads, strict=True)
-        ]
-
-    def _branch(self, root: _Root, path: tuple[int, ...], stack: ExitStack) -> _Root | None:
-        """None if there is no room. Its pages last as long as `stack`."""
-        update = replace(root.job.update, start=root.job.update.end, token_ids=list(path))
-        if update.end > self._engine.max_model_len:
-            return None
-        job = replace(root.job, update=update, ahead=None)
-        tokens = update.end + self._chosen_shape(job).cache_entries
-        pages = stack.enter_context(self._engine.pool.branch(update.key, tokens))
-        return _Root(job, pages, root.history.continued(path)) if pages else None
-
-    def _grow(self, roots: Sequence[_Root], deadline: float | None = None) -> list[TokenTree]:
-        return grow_in_groups(
-            [root.job for root in roots],
-            partial(self._chosen_shape, deadline=deadline),
-            lambda shape, group: self._grow_alike(shape, [roots[index] for index in group]),
-        )
 
     def _grow_alike(self, shape: Shape, roots: Sequence[_Root]) -> list[TokenTree]:
         jobs = [root.job for root in roots]
@@ -153,9 +104,9 @@ class ModelDrafter(PagedDrafter):
     def _tokens(self, job: DraftJob) -> Sequence[int]:
         return self._engine.pool.history(job.update.key, job.update.token_ids)
 
-    def _chosen_shape(self, job: DraftJob, deadline: float | None = None) -> Shape:
+    def _chosen_shape(self, job: DraftJob) -> Shape:
         if self._searches and not (job.draw_from or job.chain):
-            return Search(job.node_budget, job.price, deadline)
+            return Search(job.node_budget, job.price)
         return self._shape(job)
 
     def _segment(self, root: _Root, tree: TokenTree | None) -> Segment:
