@@ -17,6 +17,8 @@ from draftwire.tracing import Tracing
 
 # Set by `Cluster`. Stdout then carries one line of JSON, and the end of stdin means "stop".
 SUPERVISED = "_DRAFTWIRE_SUPERVISED"
+# Set by `serve`, whose log has the gateway's periodic line on why rounds fell back.
+LOGS_FALLBACKS = "_DRAFTWIRE_LOGS_FALLBACKS"
 _EXIT_SECONDS = 3
 
 Serving = Callable[[Tracing], AbstractAsyncContextManager[Service]]
@@ -51,6 +53,8 @@ def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
 
     supervised = SUPERVISED in os.environ
     configure_logging(name, logging.WARNING if supervised else logging.INFO)
+    if LOGS_FALLBACKS in os.environ:
+        logging.getLogger("draftwire_gateway.fallback").setLevel(logging.INFO)
     if supervised:
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:

@@ -6,6 +6,7 @@ import click
 
 from draftwire.errors import DraftwireError, StartupError
 from draftwire_cli.bench import bench
+from draftwire_cli.doctor import doctor
 from draftwire_cli.health import health
 from draftwire_cli.run import run
 from draftwire_cli.serve import serve
@@ -23,7 +24,7 @@ class _OneLineErrors(click.Group):
 @click.group(
     "draftwire",
     cls=_OneLineErrors,
-    commands=[run, serve, target, draft, gateway, bench, health],
+    commands=[run, serve, doctor, target, draft, gateway, bench, health],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="draftwire")

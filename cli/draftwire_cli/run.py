@@ -14,6 +14,7 @@ from draftwire.v1 import gateway_pb2
 from draftwire_cli import flags
 from draftwire_cli.cluster import Cluster
 from draftwire_cli.timing import Stopwatch
+from draftwire_gateway.fallback import describe_fallbacks
 
 _REQUEST_FLAGS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 # A model's text must not drive the terminal. Tabs and line ends stay.
@@ -103,7 +104,8 @@ def _answer(client: Client, prompt: Prompt, options: Options, show_drafted: bool
         parts.append("stopped at the length limit")
     if stream.start.simulated_acceptance:
         parts.append("acceptance simulated: this is not the model's text")
-    _note(", ".join(parts))
+    reasons = dict(finish.speculation.fallback_rounds)
+    _note(", ".join(parts) + (f"; {describe_fallbacks(reasons, rounds)}" if reasons else ""))
     return stream.text
 
 

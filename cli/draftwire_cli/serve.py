@@ -1,5 +1,6 @@
 """`draftwire serve`: all three services."""
 
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -7,7 +8,7 @@ import click
 
 from draftwire_cli import flags, security
 from draftwire_cli.cluster import Cluster, Terminated
-from draftwire_cli.lifecycle import configure_logging, log_ready
+from draftwire_cli.lifecycle import LOGS_FALLBACKS, configure_logging, log_ready
 from draftwire_cli.services import http_port_flag
 
 
@@ -22,6 +23,7 @@ from draftwire_cli.services import http_port_flag
 def serve(model: str, host: str, port: int | None, grpc_port: int, **values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""
     configure_logging("serve")
+    os.environ[LOGS_FALLBACKS] = "1"
     security.front_tls(values)  # A bad file is better found before the model loads.
     with (
         suppress(KeyboardInterrupt, Terminated),

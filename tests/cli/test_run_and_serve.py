@@ -29,6 +29,19 @@ def test_run_prints_the_answer_alone_on_stdout(plain, tiny, tiny_draft):
     expected = plain.generate(chat("fox"), max_tokens=30, temperature=0.8, seed=4).wait()
     assert result.stdout.decode() == expected.text + "\n"
     assert re.search(rb"30 tokens, [\d.]+ tokens/s, [\d.]+ tokens a round", result.stderr)
+    assert re.search(rb"rounds fell back: .*timing_plain_step", result.stderr.splitlines()[-1])
+
+
+def test_doctor_reports_on_the_target_and_the_drafter(tiny, tiny_draft):
+    result = draftwire(
+        "doctor", tiny, "--draft", tiny_draft, "--max-num-batched-tokens=40", text=True
+    )
+    assert result.returncode == 0
+    assert "Left out the summarization prompt" in result.stderr
+    for line in (r"Device: .*threads", r"Kernels: +cpu-", r"Exact: +yes", r"Speed-up: +[\d.]+x"):
+        assert re.search(f"^{line}", result.stdout, re.M)
+    rows = re.findall(r"^ +(\d+) +[\d.]+ +[\d.]+$", result.stdout, re.M)
+    assert rows == ["1", "2", "4", "8", "16", "32"]
 
 
 def test_on_a_terminal_run_chats_and_colours_drafted_tokens(plain, tiny):
