@@ -3,7 +3,8 @@
     python benchmarks/race.py ours=127.0.0.1:50051 peer=http://127.0.0.1:8080/v1
 
 Every server answers a wave of prompts before any gets the next, in an order that rotates, so that
-a machine whose speed drifts treats them alike. docs/performance.md has the method.
+a machine whose speed drifts treats them alike. Nothing warms a server up.
+docs/performance.md has the method.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from draftwire_cli import flags
 from draftwire_cli.bench.connect import connect
 from draftwire_cli.bench.flags import prompt_flags
 from draftwire_cli.bench.groups import summarize, summarize_groups
-from draftwire_cli.bench.server import WARM_UP, Access, Measurement, Options, Server
+from draftwire_cli.bench.server import Access, Measurement, Options, Server
 from draftwire_cli.bench.terminal import figure
 from draftwire_cli.prompts import BenchPrompt, read_prompts
 from draftwire_cli.timing import Stopwatch
@@ -60,8 +61,6 @@ async def run_race(
             name: await stack.enter_async_context(connect(Access(addresses[name])))
             for name in names
         }
-        for server in servers.values():
-            await server.measure(WARM_UP, {**options, "max_tokens": 8}, Stopwatch())
         for index, wave in enumerate(waves):
             click.echo(f"wave {index + 1} of {len(waves)}", err=True)
             first = index % len(names)

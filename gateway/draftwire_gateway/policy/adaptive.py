@@ -14,7 +14,7 @@ from draftwire_gateway.policy.pass_times import MEMORY_ROUNDS, PassTimes
 # On graphs a larger tree takes a draft pass more, however unlikely its nodes are.
 _MAX_NODES, _MAX_NODES_ON_GRAPHS = 31, 15
 # The prior: what trees of these sizes usually yield, and its weight in rounds.
-_PRIOR_NODES, _PRIOR_ACCEPTED, _PRIOR_WEIGHT = np.array([1, 3, 9]), np.array([0.7, 1.3, 2]), 5.0
+_PRIOR_NODES, _PRIOR_ACCEPTED, _PRIOR_WEIGHT = np.array([1, 3, 9]), np.array([0.7, 1.3, 2]), 4.0
 _DECAY, _SLOW_DECAY, _SMOOTHING, _OPTIMISM = 0.96, 0.985, 0.15, 3
 # The share of all time that may go to retries, and again to timing plain steps.
 _EXPLORATION = 0.01
@@ -60,11 +60,11 @@ class AdaptivePolicy(FixedPolicy):
 
         self._usual_nodes = self._usual_nodes or float(_PRIOR_NODES[priors.argmax()])
         most = _MAX_NODES_ON_GRAPHS if load.graphs else _MAX_NODES
-        wanted = min(math.ceil(self._usual_nodes * 1.25 + 0.5), most)
+        wanted = min(math.ceil(self._usual_nodes * 1.15 + 0.5), most)
         # The drafter weighs a pass by its own chances, whose error compounds with the depth.
         price = self._speedup * self._plain_rate / max(trust, 0.4) ** 3
         fallback = room.fallback if room.nodes < wanted else None
-        return Budget(min(wanted, room.nodes), fallback, price, 0.7 * self._dropped_chance)
+        return Budget(min(wanted, room.nodes), fallback, price, self._dropped_chance)
 
     def prefill_pays(self, tokens: float, tokens_left: int, other_seconds: float = 0) -> bool:
         # Answers often end before their limit.
