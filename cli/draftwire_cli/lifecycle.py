@@ -43,7 +43,7 @@ def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
 
     Call this before anything imports torch.
     """
-    # Draft and target take turns on the same cores. Idle threads should spin through the gaps
+    # Draft and target take turns on the same cores. torch's idle threads should spin through the gaps
     # within a pass, but not, as they do by default, into the other process's turn.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "1")

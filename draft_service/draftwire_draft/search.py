@@ -26,7 +26,6 @@ _LEAST_CHANCE_TO_COPY = 0.2
 _BEST_SHARE = 0.85
 # Where time has no price, another pass must promise this many accepted tokens for each sequence.
 _MIN_GAIN = 0.3
-_SMOOTHING = 0.2
 
 
 @dataclass(frozen=True)
@@ -133,43 +132,26 @@ def _as_tree(nodes: Sequence[_Node]) -> TokenTree:
     )
 
 
-class Searcher:
-    """It times its passes, so as to take none that costs more than it promises."""
-
-    def __init__(self, engine: Engine, step_seconds: float) -> None:
-        self._engine = engine
-        self._step_seconds = step_seconds
-        self._seconds_by_size: dict[int, float] = {}  # By the bit length of the rows.
-
-    def search(
-        self,
-        search: Search,
-        roots: Sequence[Segment],
-        histories: Sequence[History],
-        adjuster: Adjuster | None,
-    ) -> list[TokenTree]:
-        """The roots' pages have room for `search.cache_entries`."""
-        vocab_size = self._engine.config.vocab_size
-        trees = [_Tree(search, *each, vocab_size) for each in zip(roots, histories, strict=True)]
-        for _ in range(_MAX_PASSES):
-            self._run_pass(trees, adjuster)
-            gain = sum(tree.choose_next() for tree in trees)
-            seconds = self._seconds_for(sum(len(tree.due) for tree in trees))
-            if not search.goes_on(len(trees), gain, seconds):
-                break
-        return [tree.best() for tree in trees]
-
-    def _run_pass(self, trees: Sequence[_Tree], adjuster: Adjuster | None) -> None:
+def search_trees(
+    engine: Engine,
+    search: Search,
+    roots: Sequence[Segment],
+    histories: Sequence[History],
+    adjuster: Adjuster | None,
+) -> list[TokenTree]:
+    """The roots' pages have room for `search.cache_entries`."""
+    vocab_size, cheap_rows = engine.config.vocab_size, engine.ops.cheap_rows
+    trees = [_Tree(search, *each, vocab_size) for each in zip(roots, histories, strict=True)]
+    for _ in range(_MAX_PASSES):
         started, segments = time.perf_counter(), [tree.segment() for tree in trees]
         due = [(tree, node) for tree in trees for node in tree.due]
-        children = likely_children(self._engine, segments, adjuster)
+        children = likely_children(engine, segments, adjuster)
         for (tree, node), shares in zip(due, children, strict=True):
             tree.add_children(node, shares)
-        rows, seconds = sum(each.rows for each in segments), time.perf_counter() - started
-        before = self._seconds_for(rows)
-        # Capped, since a size that one hiccup made dear might never run again.
-        change = _SMOOTHING * min(seconds - before, before)
-        self._seconds_by_size[rows.bit_length()] = before + change
-
-    def _seconds_for(self, rows: int) -> float:
-        return self._seconds_by_size.get(rows.bit_length(), self._step_seconds)
+        gain = sum(tree.choose_next() for tree in trees)
+        # The next pass is priced from this one alone, so that no old timing outlives its load.
+        rows, next_rows = sum(each.rows for each in segments), sum(len(t.due) for t in trees)
+        seconds = (time.perf_counter() - started) * (cheap_rows + next_rows) / (cheap_rows + rows)
+        if not search.goes_on(len(trees), gain, seconds):
+            break
+    return [tree.best() for tree in trees]

@@ -15,7 +15,7 @@ from draftwire_draft.drawing import Spine
 from draftwire_draft.growth import Growth
 from draftwire_draft.lookup import History
 from draftwire_draft.passes import ModelPasses
-from draftwire_draft.search import Search, Searcher
+from draftwire_draft.search import Search, search_trees
 from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
@@ -46,7 +46,6 @@ class ModelDrafter(PagedDrafter):
         super().__init__(engine, info, engine.config.vocab_size)
         self._histories: defaultdict[SequenceKey, History] = defaultdict(History)
         self._warm_up()
-        self._searcher = Searcher(engine, info.step_seconds)
         # Asking whether to go on would make a GPU wait at every level.
         self._searches = engine.device.type == "cpu" and not engine.capture
 
@@ -93,7 +92,7 @@ class ModelDrafter(PagedDrafter):
         segments = [self._segment(root, TokenTree()) for root in roots]
         if isinstance(shape, Search):
             histories = [root.history for root in roots]
-            return self._searcher.search(shape, segments, histories, self._adjuster(jobs))
+            return search_trees(self._engine, shape, segments, histories, self._adjuster(jobs))
         return self._grow_shape(shape, segments, jobs)
 
     def _passes(

@@ -10,7 +10,7 @@ spec:
         - name: draftwire
           image: draftwire:local
           env:
-            # Otherwise torch starts a thread for each of the node's cores.
+            # Without a CPU limit, a worker would start a thread for each of the node's cores.
             - name: OMP_NUM_THREADS
               valueFrom:
                 resourceFieldRef: {resource: requests.cpu}
