@@ -58,7 +58,9 @@ def _examine(values: dict[str, Any]) -> tuple[list[str], bool]:
     configure_logging("doctor")
     engine = flags.options_from(EngineOptions, values)
     report = measure_target(flags.options_from(TargetOptions, values | {"engine": engine}))
-    return _describe(report), bool(report.proof and report.proof.failures)
+    # Kernels that failed their own check of the tiles get no proof either.
+    should_be_exact = engine.exact and report.kernels != "reference"
+    return _describe(report), bool(report.proof.failures) if report.proof else should_be_exact
 
 
 def _describe(report: "Report") -> list[str]:
@@ -80,7 +82,7 @@ def _describe(report: "Report") -> list[str]:
 
 def _describe_proof(proof: "Proof | None") -> str:
     if proof is None:
-        return "no, these kernels are not batch-invariant"
+        return "no, these kernels are not batch-invariant here"
     if proof.failures:
         return f"NO, a row's bits differ in {', '.join(proof.failures)}"
     graphs = f" and {proof.graphs} graphs" if proof.graphs else ""

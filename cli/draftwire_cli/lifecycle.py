@@ -43,8 +43,8 @@ def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
 
     Call this before anything imports torch.
     """
-    # Draft and target take turns on the same cores. torch's idle threads should spin through the gaps
-    # within a pass, but not, as they do by default, into the other process's turn.
+    # Draft and target take turns on the same cores. torch's idle threads should spin through the
+    # gaps within a pass, but not, as they do by default, into the other process's turn.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "1")
     # A load cannot be interrupted, and until it is done there is nothing to tidy.

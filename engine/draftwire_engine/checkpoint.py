@@ -134,3 +134,5 @@ def _download_small_files(name: str) -> Path:
             raise StartupError(
                 f"{name} is not a folder, is not cached, and could not be fetched from the hub"
             ) from error
+        except EntryNotFoundError as error:
+            raise StartupError(f"{name} has no config.json") from error

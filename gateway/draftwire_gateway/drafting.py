@@ -38,6 +38,7 @@ class Drafting:
         self._prefill = DraftPrefill(target, link, tracing, metrics)
         self._fallback_log = FallbackLog()
         self._draft_seconds = self._drafted_at = 0.0  # Of the round under way.
+        self._ended_at = time.perf_counter()
 
     @property
     def overlaps(self) -> bool:
@@ -58,13 +59,13 @@ class Drafting:
         """Gives each decoding turn its tree or its fallback."""
         if self._link.info is not self._known_drafter:
             self._policy, self._known_drafter = self._new_policy(), self._link.info
+        self._policy.note_idle(time.perf_counter() - self._ended_at)
         if self._link.features.are_wanted:
             await self._collect_features(turns)
-        self._draft_seconds = 0.0
         if decoding := [turn for turn in turns if turn.is_decoding]:
             await self._add_trees(decoding, self._load(turns), trace)
             self._fallback_log.note([turn.fallback for turn in decoding])
-        self._drafted_at = time.perf_counter()
+        self._drafted_at = self._ended_at = time.perf_counter()
 
     async def beside_verify(self, turns: Sequence[Turn]) -> None:
         """The drafter prefills the prompts that the target is prefilling."""
@@ -86,6 +87,7 @@ class Drafting:
             verify_seconds = time.perf_counter() - self._drafted_at
             outcome = Outcome(rows, self._draft_seconds, verify_seconds, trees)
             self._policy.note_round(self._load(turns), outcome)
+        self._draft_seconds, self._ended_at = 0.0, time.perf_counter()
 
     async def _add_trees(self, turns: Sequence[Turn], load: Load, trace: RoundTrace) -> None:
         # The drafter's absence is a better reason than the policy's, which knows nothing of it.
@@ -111,7 +113,7 @@ class Drafting:
                 turn.proposed, turn.tree = turn.tree, tree
                 # On graphs they would cost each request a kernel launch and a copy to the host.
                 turn.top_logits = 0 if load.graphs else self._link.wanted_top_logits
-        self._draft_seconds = time.perf_counter() - started
+        self._draft_seconds += time.perf_counter() - started
 
     def _load(self, turns: Sequence[Turn]) -> Load:
         # A prompt's last single row has no tree, but does take a place in the graph.

@@ -52,5 +52,7 @@ def _take(turn: Turn, masking: Masking) -> bool:
         return False
     tree, masks = masking.result()
     turn.tree = tree.prefix(turn.node_budget)
+    if turn.tree and turn.proposed is None:  # It was drafted in an earlier round.
+        turn.proposed = turn.tree
     turn.masks = masks[: 1 + len(turn.tree)]
     return True

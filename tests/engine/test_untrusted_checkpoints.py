@@ -86,6 +86,12 @@ def repository(request, tiny, tmp_path, monkeypatch):
     assert not repository.fetched & {"custom.py", "pytorch_model.bin"}
 
 
+def test_a_missing_config_is_named(repository):
+    (repository.folder / "config.json").unlink()
+    with pytest.raises(StartupError, match="config"):
+        repository.load()
+
+
 def test_pickled_weights_are_refused(repository):
     (repository.folder / "model.safetensors").unlink()
     with pytest.raises(StartupError, match="never a pickle"):

@@ -93,6 +93,38 @@ def test_it_times_a_plain_step_before_it_speculates():
     assert timed({1: 0.1}).budget(Load(8))[:2] == (0, "timing_plain_step")
 
 
+def backed_off():
+    learner = timed({1: 0.1})
+    learner.budget(Load(1))
+    learner.note_round(Load(1), Outcome(1, 60, 0.1, [(TokenTree(), [5])]))
+    assert learner.budget(Load(1)).fallback == "does_not_pay"
+    return learner
+
+
+def test_a_new_batch_size_does_not_restart_draft_prefill_in_a_backoff():
+    assert backed_off().budget(Load(8)).fallback == "does_not_pay"
+
+
+@pytest.mark.parametrize(("idle_seconds", "speculates"), [(1, False), (121, True)])
+def test_a_backoff_runs_out_on_an_idle_server_too(idle_seconds, speculates):
+    learner = backed_off()
+    learner.note_idle(idle_seconds)
+    learner.note_round(Load(1), Outcome(1, 0, 0.1))
+    assert bool(learner.budget(Load(1)).nodes) == speculates
+
+
+def test_one_slow_prefill_is_forgotten_while_other_requests_speculate():
+    learner, tree = timed({1: 0.1}), TokenTree.chain([5], [0.9])
+    learner.budget(Load(1))
+    learner.note_prefill(100, 60)
+    assert not learner.prefill_pays(100, tokens_left=500)
+    for _ in range(1000):
+        is_plain = not learner.budget(Load(1)).nodes
+        outcome = Outcome(1, 0, 0.1) if is_plain else Outcome(2, 0.01, 0.1, [(tree, [5, 6])])
+        learner.note_round(Load(1), outcome)
+    assert learner.prefill_pays(100, tokens_left=500)
+
+
 def test_rows_go_to_the_request_that_can_use_them():
     learner = timed({7: 0.2, 6: 0.1, 2: 0.1})
     sure, unsure = TokenTree.chain([1] * 4, [0.9, 0.8, 0.7, 0.6]), TokenTree.chain([1], [0.1])

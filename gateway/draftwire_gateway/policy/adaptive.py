@@ -38,7 +38,7 @@ class AdaptivePolicy(FixedPolicy):
         self._gained = self._spent = self._draft_cost = 0.0
         self._prior_weight = _PRIOR_WEIGHT
         self._prefill_seconds_per_token = self._lost_seconds = 0.0
-        self._backoff_seconds, self._backoff_scale = math.inf, 0.0
+        self._backoff_seconds, self._slowdown = math.inf, 1.0
 
     def budget(self, load: Load) -> Budget:
         room, requests = super().budget(load), load.requests
@@ -46,7 +46,8 @@ class AdaptivePolicy(FixedPolicy):
             return room
         interval = _MIN_BACKOFF_ROUNDS + max(self._speedup - 1, 0) / _EXPLORATION
         if self._times.age(requests) > min(interval, MEMORY_ROUNDS):
-            return Budget(0, Fallback.TIMING_PLAIN_STEP)
+            is_off = self._speedup < 1
+            return Budget(0, Fallback.DOES_NOT_PAY if is_off else Fallback.TIMING_PLAIN_STEP)
         seconds = self._times.seconds(requests * np.append(1, 1 + _PRIOR_NODES))
         self._step, self._plain_rate = float(seconds[0]), requests / float(seconds[0])
         trust = self._calibration.factor
@@ -97,8 +98,11 @@ class AdaptivePolicy(FixedPolicy):
         self._prefill_seconds_per_token = seconds / tokens
         self._note_loss(seconds)
 
+    def note_idle(self, seconds: float) -> None:
+        self._backoff_seconds -= seconds if self._speedup < 1 else 0
+
     def note_round(self, load: Load, outcome: Outcome) -> None:
-        self._times.note(outcome.rows, outcome.verify_seconds)
+        self._slowdown *= self._times.note(outcome.rows, outcome.verify_seconds)
         # A gain too small to repay a prefill gives way to the prior more slowly than a loss does.
         decay = _DECAY if outcome.trees or self._speedup <= 1 else _SLOW_DECAY
         self._gained, self._spent = self._gained * decay, self._spent * decay
@@ -106,7 +110,7 @@ class AdaptivePolicy(FixedPolicy):
             self._calibration.note(tree, token_ids)
         if not outcome.trees:
             self._backoff_seconds -= outcome.verify_seconds
-            if self._backoff_seconds < 0 or self._times.scale < 0.7 * self._backoff_scale:
+            if self._backoff_seconds < 0 or self._slowdown < 0.7:
                 self._forget()  # The second case: other load has gone.
         elif not load.prompt_rows:
             gained = 1 + sum(len(ids) - 1 for _, ids in outcome.trees) / load.requests
@@ -115,6 +119,7 @@ class AdaptivePolicy(FixedPolicy):
             self._gained, self._spent = self._gained + gained, self._spent + spent
             self._prior_weight = max(self._prior_weight * decay, 1)
             self._draft_cost += (drafting - self._draft_cost) * (0.2 if self._draft_cost else 1)
+            self._prefill_seconds_per_token *= 0.995  # Or one slow chunk could bar all others.
             self._note_loss((spent - gained) * self._step)
 
     def _note_loss(self, seconds: float) -> None:
@@ -122,4 +127,4 @@ class AdaptivePolicy(FixedPolicy):
         self._lost_seconds = max(self._lost_seconds + seconds, 0)
         wait = max(self._lost_seconds / _EXPLORATION, _MIN_BACKOFF_ROUNDS * self._step)
         self._backoff_seconds = min(wait, _MAX_BACKOFF_SECONDS)
-        self._backoff_scale = self._times.scale
+        self._slowdown = 1.0  # Of the target, from now on.

@@ -64,5 +64,8 @@ class FixedPolicy:
     def note_prefill(self, tokens: int, seconds: float) -> None:
         """Takes the time of a draft prefill."""
 
+    def note_idle(self, seconds: float) -> None:
+        """Takes the time between two rounds."""
+
     def note_round(self, load: Load, outcome: Outcome) -> None:
         """Takes every round, plain ones and prefills too."""

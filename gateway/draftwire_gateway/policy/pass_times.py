@@ -10,22 +10,24 @@ _FADE, _DRIFT_SHARE, _MAX_SURPRISE = 0.99, 0.25, 1.25
 
 class PassTimes:
     def __init__(self) -> None:
-        self.scale = 1.0  # Of all times. It rises when the machine slows down.
         self._sizes: dict[int, tuple[float, float, int]] = {}  # Time, weight and latest round.
         self._round = 0
 
-    def note(self, rows: int, seconds: float) -> None:
+    def note(self, rows: int, seconds: float) -> float:
+        """Returns the factor by which all times moved."""
         self._round += 1
-        time, weight, latest = self._sizes.pop(rows, (seconds / self.scale, 1, self._round))
+        time, weight, latest = self._sizes.pop(rows, (seconds, 1, self._round))
         weight *= _FADE ** (self._round - latest)
-        surprise = min(max(seconds / self.scale / time, 1 / _MAX_SURPRISE), _MAX_SURPRISE)
+        surprise = min(max(seconds / time, 1 / _MAX_SURPRISE), _MAX_SURPRISE)
         # Only a change of size tells how sizes compare. Any other surprise is drift.
         is_change = latest < self._round - 1
         own_share = is_change / (weight + 1)
-        self.scale *= surprise ** (_DRIFT_SHARE * (1 - own_share))
+        drift: float = surprise ** (_DRIFT_SHARE * (1 - own_share))
         self._sizes[rows] = time * surprise**own_share, weight + is_change, self._round
+        self._sizes = {size: (t * drift, w, at) for size, (t, w, at) in self._sizes.items()}
         if self._sizes[oldest := next(iter(self._sizes))][2] < self._round - MEMORY_ROUNDS:
             del self._sizes[oldest]
+        return drift
 
     def age(self, rows: int) -> float:
         """Rounds since a pass of about this size, and no larger."""
@@ -35,7 +37,7 @@ class PassTimes:
     def seconds(self, rows: ArrayLike, optimism: float = 1) -> NDArray[np.float64]:
         """Interpolates. `optimism` above 1 prices untried sizes low, so that steps get found."""
         sizes = sorted(self._sizes)
-        times = [self._sizes[each][0] * self.scale for each in sizes]
+        times = [self._sizes[each][0] for each in sizes]
         sizes += [sizes[-1] * 4, sizes[-1] * 1024]
         times += [times[-1] * 1.5, times[-1] * 256]
         rising = np.minimum.accumulate(times[::-1])[::-1]  # Fewer rows never cost more.
