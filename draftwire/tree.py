@@ -29,7 +29,7 @@ class TokenTree:
 
     token_ids: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
-    chances: tuple[float, ...] = ()
+    probs: tuple[float, ...] = ()
     draws: tuple[Draw, ...] = ()  # For rejection sampling, in the order of their nodes.
 
     def __post_init__(self) -> None:
@@ -56,8 +56,8 @@ class TokenTree:
         return len(self.token_ids)
 
     @classmethod
-    def chain(cls, token_ids: Sequence[int], chances: Sequence[float]) -> Self:
-        return cls(tuple(token_ids), tuple(range(len(token_ids))), tuple(chances))
+    def chain(cls, token_ids: Sequence[int], probs: Sequence[float]) -> Self:
+        return cls(tuple(token_ids), tuple(range(len(token_ids))), tuple(probs))
 
     @classmethod
     def from_proto(cls, message: common_pb2.TokenTree) -> Self:
@@ -69,7 +69,7 @@ class TokenTree:
         return common_pb2.TokenTree(
             token_ids=self.token_ids,
             parents=self.parents,
-            chances=self.chances,
+            chances=self.probs,
             draws=[draw._asdict() for draw in self.draws],
         )
 
@@ -93,7 +93,7 @@ class TokenTree:
         return TokenTree(
             tuple(self.token_ids[entry] for entry in entries),
             tuple(renumbered[parent] for parent in parents),
-            tuple(self.chances[entry] for entry in entries),
+            tuple(self.probs[entry] for entry in entries),
             tuple(d._replace(node=renumbered[d.node]) for d in self.draws if d.node in parents),
         )
 
@@ -115,8 +115,9 @@ class TokenTree:
 
 def _check_sizes(tree: TokenTree | common_pb2.TokenTree) -> None:
     nodes = len(tree.token_ids)
-    if not nodes == len(tree.parents) == len(tree.chances):
-        raise ValueError("a tree needs one parent and one chance for each token")
+    probs = tree.probs if isinstance(tree, TokenTree) else tree.chances
+    if not nodes == len(tree.parents) == len(probs):
+        raise ValueError("a tree needs one parent and one probability for each token")
     if nodes > MAX_DRAFT_NODES:
         raise ValueError(f"a tree has at most {MAX_DRAFT_NODES} draft nodes, not {nodes}")
     if len(tree.draws) > nodes:

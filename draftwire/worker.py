@@ -12,8 +12,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from draftwire.errors import DeviceLost
 from draftwire.inbox import Inbox, Letter
-from draftwire.ledger import MAX_BATCH_ENTRIES, Ledger
 from draftwire.rpc import Endpoint, Server, Service
+from draftwire.sequence_table import MAX_BATCH_ENTRIES, SequenceTable
 from draftwire.tracing import Tracing, parse_traceparent
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire.watchdog import Watchdog, end_worker
@@ -26,7 +26,7 @@ Write = Callable[[Any], Awaitable[None]]
 
 
 class Worker(Protocol):
-    ledger: Ledger
+    sequences: SequenceTable
 
     def fit_one_step(self, requests: Sequence[Any]) -> bool:
         """Called between steps, on requests that are not checked yet."""
@@ -93,7 +93,7 @@ class WorkerHost(Generic[WorkerT]):
                 self._record_spans(request, response, finished_ns)
         finally:
             self._inbox.forget(stream)
-            self._thread.submit(worker.ledger.release_stream, stream)
+            self._thread.submit(worker.sequences.release_stream, stream)
             self._status.streams -= 1
             self._stream_ended.set()
 
@@ -158,7 +158,7 @@ class WorkerHost(Generic[WorkerT]):
 def _run_timed(worker: Worker, letters: Sequence[Letter]) -> Sequence[Any]:
     started = time.perf_counter()
     for letter in letters:
-        worker.ledger.release(letter.stream, letter.request.released_sequence_ids)
+        worker.sequences.release(letter.stream, letter.request.released_sequence_ids)
     try:
         responses = worker.run([(letter.stream, letter.request) for letter in letters])
     except DeviceLost as error:

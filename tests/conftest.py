@@ -11,8 +11,8 @@ if os.getenv("TEST_ON_GPU") != "1":  # `make test-gpu` sets it.
 
 import pytest
 
-from draftwire_gateway import drafting
-from draftwire_gateway.policy.fixed import Outcome
+from draftwire_gateway.speculation import speculator as drafting
+from draftwire_gateway.speculation.policy.fixed import Outcome
 from tests.support import checkpoints
 from tests.support.engines import F32_KERNELS
 from tests.support.processes import Process

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from draftwire.tree import TokenTree
-from draftwire_gateway.policy.fixed import Budget
+from draftwire_gateway.speculation.policy.fixed import Budget
 
 POSITIONS = 127
 _CHILDREN, _MAX_PASSES = 4, 12
@@ -49,8 +49,8 @@ def accepted_tokens(tree: TokenTree, position: int, honesty: float, rng: random.
 @cache
 def expected_tokens(tree: TokenTree, honesty: float) -> float:
     """The mean length of `accepted_tokens`."""
-    pairs = zip(tree.ancestor_masks(), (1, *tree.chances), strict=True)
-    return sum(chance * honesty ** (mask.bit_count() - 1) for mask, chance in pairs)
+    pairs = zip(tree.ancestor_masks(), (1, *tree.probs), strict=True)
+    return sum(prob * honesty ** (mask.bit_count() - 1) for mask, prob in pairs)
 
 
 @cache

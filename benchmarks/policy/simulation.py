@@ -15,8 +15,8 @@ from benchmarks.policy.drafters import (
 )
 from benchmarks.policy.machines import SPELLS, Machine, Slowdown
 from draftwire.tree import TokenTree
-from draftwire_gateway.policy.adaptive import AdaptivePolicy
-from draftwire_gateway.policy.fixed import Budget, FixedPolicy, Load, Outcome
+from draftwire_gateway.speculation.policy.adaptive import AdaptivePolicy
+from draftwire_gateway.speculation.policy.fixed import Budget, FixedPolicy, Load, Outcome
 
 FIXED_BUDGETS = (0, 1, 2, 3, 4, 5, 7, 10, 11, 15, 21, 31)
 _PROMPT_TOKENS, _ANSWER_TOKENS = (40, 500, 60, 30), 128

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import click
 
 from draftwire.client import DEFAULT_ADDRESS
-from draftwire.ledger import MAX_BATCH_ENTRIES
 from draftwire.rpc import join_address, split_address
 from draftwire.sampling import MAX_TEMPERATURE
+from draftwire.sequence_table import MAX_BATCH_ENTRIES
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS
 from draftwire_engine.options import DTYPES, KERNELS, LOAD_FORMATS, QUANTIZATIONS, EngineOptions

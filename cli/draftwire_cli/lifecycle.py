@@ -54,7 +54,7 @@ def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
     supervised = SUPERVISED in os.environ
     configure_logging(name, logging.WARNING if supervised else logging.INFO)
     if LOGS_FALLBACKS in os.environ:
-        logging.getLogger("draftwire_gateway.fallback").setLevel(logging.INFO)
+        logging.getLogger("draftwire_gateway.observability.fallbacks").setLevel(logging.INFO)
     if supervised:
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:

@@ -16,7 +16,7 @@ from draftwire_draft.growth import MAX_PASSES
 from draftwire_draft.passes import Passes
 from draftwire_engine.batch import Sampling
 
-# A rough chance that a node's first, second, ... draw is the one accepted. It sets only the shape.
+# Roughly how often a node's first, second, ... draw is accepted. It sets only the tree's shape.
 _CHANCE_BY_RANK = (0.65, 0.12, 0.05, 0.03, 0.02, 0.015, 0.01, 0.005)
 # Odd, so that each multiple gives another key for the noise.
 _KEY_STEP = 0x2545F4914F6CDD1D
@@ -41,10 +41,10 @@ class Spine:
 @cache
 def _places(levels: int) -> tuple[tuple[int, int], ...]:
     places = [(level, rank) for level in range(levels) for rank in range(len(_CHANCE_BY_RANK))]
-    return tuple(sorted(places, key=_chance, reverse=True))
+    return tuple(sorted(places, key=_prob, reverse=True))
 
 
-def _chance(place: tuple[int, int]) -> float:
+def _prob(place: tuple[int, int]) -> float:
     level, rank = place
     return _CHANCE_BY_RANK[0] ** level * _CHANCE_BY_RANK[rank]
 
@@ -84,7 +84,7 @@ def _tree(spine: Spine, levels: list[list[list[float]]]) -> TokenTree:
     return TokenTree(
         tuple(drawn[level][rank][0] for level, rank in places),
         tuple(parents),
-        tuple(map(_chance, places)),
+        tuple(map(_prob, places)),
         tuple(
             Draw(parent, *zip(*drawn[level], strict=True))
             for parent, (level, rank) in zip(parents, places, strict=True)

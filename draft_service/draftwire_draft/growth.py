@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
-from draftwire_draft.chances import CHILDREN, chances_from
 from draftwire_draft.passes import Passes
+from draftwire_draft.probs import CHILDREN, probs_from
 
 MAX_PASSES = 8
 _BLOCK_WIDTH = 2
@@ -61,8 +61,8 @@ class _Candidates:
     """All [sequences, candidates], in the order found, so that parents come first."""
 
     token_ids: Tensor
-    chances: Tensor
-    unexplored: Tensor  # `chances`, or -1 once the candidate has run.
+    probs: Tensor
+    unexplored: Tensor  # `probabilities`, or -1 once the candidate has run.
     parents: Tensor  # Index of a candidate, or -1 for the root.
     depths: Tensor
     ancestors: Tensor  # The cache entries of the candidates above, as in Batch.ancestors.
@@ -75,33 +75,33 @@ class _Candidates:
 def grow_trees(passes: Passes, growth: Growth) -> Tensor:
     """Each root's pages have room for `growth.cache_entries`."""
     one = torch.ones_like(passes.roots.output_rows)[:, None]
-    found = _children(passes, growth, chances=one.float(), parents=-one, depths=one)
+    found = _children(passes, growth, probs=one.float(), parents=-one, depths=one)
     for _ in range(growth.passes - 1):
         chosen = found.unexplored.topk(growth.width).indices
         found.unexplored.scatter_(1, chosen, -1.0)
-        chances, depths = found.chances.gather(1, chosen), found.depths.gather(1, chosen)
+        probs, depths = found.probs.gather(1, chosen), found.depths.gather(1, chosen)
         passes.advance(found.token_ids.gather(1, chosen), depths, found.ancestors.gather(1, chosen))
-        found = found.joined(_children(passes, growth, chances, chosen, depths + 1))
+        found = found.joined(_children(passes, growth, probs, chosen, depths + 1))
     return _best_candidates(found, growth.nodes)
 
 
 def _children(
-    passes: Passes, growth: Growth, chances: Tensor, parents: Tensor, depths: Tensor
+    passes: Passes, growth: Growth, probs: Tensor, parents: Tensor, depths: Tensor
 ) -> _Candidates:
     """Runs the next pass. The other arguments describe its outputs, as [sequences, width]."""
     batch = passes.batch
     token_ids, scores = passes.ops.top_tokens(passes.logits(), batch.sampling, CHILDREN)
-    shares = chances_from(scores, passes.confidences)[:, : growth.children]
+    shares = probs_from(scores, passes.confidences)[:, : growth.children]
     token_ids = token_ids[:, : growth.children]
 
     def per_child(per_output: Tensor) -> Tensor:
         return per_output.view_as(parents).repeat_interleave(growth.children, dim=1)
 
-    chances = per_child(chances) * shares.reshape(len(parents), -1)
+    probs = per_child(probs) * shares.reshape(len(parents), -1)
     return _Candidates(
         token_ids=token_ids.reshape(len(parents), -1),
-        chances=chances,
-        unexplored=chances.clone(),
+        probs=probs,
+        unexplored=probs.clone(),
         parents=per_child(parents),
         depths=per_child(depths),
         ancestors=per_child(batch.ancestors[batch.output_rows]),
@@ -110,18 +110,18 @@ def _children(
 
 def _best_candidates(found: _Candidates, nodes: int) -> Tensor:
     # Stable, so that a parent stays ahead of a child as likely as itself.
-    best = found.chances.argsort(dim=1, descending=True, stable=True)[:, :nodes]
-    columns = [each.gather(1, best) for each in (found.token_ids, found.parents, found.chances)]
+    best = found.probs.argsort(dim=1, descending=True, stable=True)[:, :nodes]
+    columns = [each.gather(1, best) for each in (found.token_ids, found.parents, found.probs)]
     return torch.stack([each.double() for each in (best, *columns)], dim=1)
 
 
 def read_trees(grown: Tensor) -> list[TokenTree]:
     """Copies what `grow_trees` returned to the host, in one go."""
     trees = []
-    for order, token_ids, parents, chances in grown.tolist():
+    for order, token_ids, parents, probs in grown.tolist():
         node_of = {-1: 0} | {candidate: node for node, candidate in enumerate(order, start=1)}
         tree = TokenTree(
-            tuple(map(int, token_ids)), tuple(node_of[each] for each in parents), tuple(chances)
+            tuple(map(int, token_ids)), tuple(node_of[each] for each in parents), tuple(probs)
         )
-        trees.append(tree.prefix(sum(chance > 0 for chance in chances)))
+        trees.append(tree.prefix(sum(prob > 0 for prob in probs)))
     return trees

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from draftwire.features import row_bytes
-from draftwire.ledger import Update, refusing_bad_values
+from draftwire.hidden_states import row_bytes
+from draftwire.sequence_table import Update, refusing_bad_values
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import DraftJob, Price, Verified

@@ -16,8 +16,8 @@ def _as_text(token_ids: Sequence[int]) -> str:
     return "".join([chr(min(token, sys.maxunicode)) for token in token_ids])
 
 
-def _chance_of(length: int) -> float:
-    return max(chance for least, chance in _CHANCE_BY_LENGTH.items() if least <= length)
+def _prob_of(length: int) -> float:
+    return max(prob for least, prob in _CHANCE_BY_LENGTH.items() if least <= length)
 
 
 class History:
@@ -35,23 +35,23 @@ class History:
         return tuple(map(ord, self._text[max(end - tokens, 0) : end]))
 
     def followers(self, path: Sequence[int]) -> dict[int, float]:
-        """The chance of each token that followed a match."""
-        chances: dict[int, float] = {}
+        """The probability of each token that followed a match."""
+        probs: dict[int, float] = {}
         rest, weight = 1.0, 1.0
         for length, follower in self._matches(path, _MATCHES_OF_EACH_LENGTH):
             token, share = ord(self._text[follower]), rest * weight * _CHANCE_BY_LENGTH[length]
-            chances[token] = chances.get(token, 0) + share
+            probs[token] = probs.get(token, 0) + share
             rest, weight = rest - share, _RUNNER_UP_WEIGHT
-        return chances
+        return probs
 
     def copy(self, path: Sequence[int]) -> Iterator[tuple[int, float]]:
-        """The tokens after the best match, each with the chance that it is right so far."""
+        """The tokens after the best match, each with the probability that it is right so far."""
         for length, start in self._matches(path, 1)[:1]:
             # A copy that reaches the end goes on repeating itself.
-            source, chance = self._text[start:] + _as_text(path), 1.0
+            source, prob = self._text[start:] + _as_text(path), 1.0
             for index in count():
-                chance *= _chance_of(length + index)
-                yield ord(source[index % len(source)]), chance
+                prob *= _prob_of(length + index)
+                yield ord(source[index % len(source)]), prob
 
     def _matches(self, path: Sequence[int], each: int) -> list[tuple[int, int]]:
         """Their lengths and the indices of their followers: longest first, and then latest."""

@@ -6,23 +6,23 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import NO_SLOT, Batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.interface import Ops
+from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.pages import PAGE_TOKENS
 
 
 class Passes(ABC):
     """It reads no tensor on the host, so a graph can hold all of its passes."""
 
-    def __init__(self, ops: Ops, roots: Batch, adjuster: Adjuster | None) -> None:
+    def __init__(self, ops: Ops, roots: Batch, processor: LogitsProcessor | None) -> None:
         self.ops = ops
         self.roots = roots
         self.batch = roots  # Of the next pass.
-        # After a pass, if the model tells: the chance that each output's best token is accepted.
+        # If the model predicts it: the probability that each output's best token is accepted.
         self.confidences: Tensor | None = None
-        self._adjuster = adjuster
+        self._processor = processor
         self._nodes = [roots.output_rows[:, None][:, :0]]  # Each pass's tokens: [sequences, width].
 
     @abstractmethod
@@ -31,12 +31,12 @@ class Passes(ABC):
     def logits(self) -> Tensor:
         """Runs the pass. [sequences * width, vocab]."""
         batch, logits = self.batch, self._run()
-        if self._adjuster is None:
+        if self._processor is None:
             return logits
         rows, sequences = len(logits), len(self.roots.output_rows)
         owners = torch.arange(rows, device=logits.device) // (rows // sequences)
         ancestors, node_tokens = batch.ancestors[batch.output_rows], torch.cat(self._nodes, dim=1)
-        return self._adjuster.apply(
+        return self._processor.apply(
             logits, owners, batch.sampling.positions, ancestors, node_tokens
         )
 
@@ -53,8 +53,10 @@ class Passes(ABC):
 
 
 class ModelPasses(Passes):
-    def __init__(self, engine: Engine, roots: Batch, adjuster: Adjuster | None = None) -> None:
-        super().__init__(engine.ops, roots, adjuster)
+    def __init__(
+        self, engine: Engine, roots: Batch, processor: LogitsProcessor | None = None
+    ) -> None:
+        super().__init__(engine.ops, roots, processor)
         self._engine = engine
 
     def _run(self) -> Tensor:

@@ -13,7 +13,7 @@ _WEIGHT_BY_CONTEXT = {2: 0.55, 1: 0.3}
 _MAX_CONTEXTS = 1 << 17
 
 
-class Opinions:
+class RecycledLogits:
     """The target's latest top logits after each token, and after each pair of tokens."""
 
     def __init__(self) -> None:
@@ -33,10 +33,10 @@ class Opinions:
             if len(self._latest) > _MAX_CONTEXTS:
                 self._latest.popitem(last=False)
 
-    def add_followers(self, chances: dict[int, float], context: Sequence[int]) -> None:
-        """Shares out part of what `chances` leaves."""
+    def add_followers(self, probs: dict[int, float], context: Sequence[int]) -> None:
+        """Shares out part of what `probabilities` leaves."""
         for length, weight in _WEIGHT_BY_CONTEXT.items():
             if shares := self._latest.get(tuple(context[-length:])):
-                rest = 1 - sum(chances.values())
+                rest = 1 - sum(probs.values())
                 for token, share in shares.items():
-                    chances[token] = chances.get(token, 0) + rest * weight * share
+                    probs[token] = probs.get(token, 0) + rest * weight * share

@@ -10,19 +10,19 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
-from draftwire_draft.chances import likely_children
 from draftwire_draft.drafters.interface import Price
 from draftwire_draft.lookup import History
-from draftwire_engine.adjuster import Adjuster
+from draftwire_draft.probs import likely_children
 from draftwire_engine.batch import Segment
 from draftwire_engine.engine import Engine
+from draftwire_engine.logits_processor import LogitsProcessor
 
 _MAX_PASSES = 12
 _MAX_WIDTH = 8
 _RUN_PER_NODE = 3
-# Below this chance, a copied token's row costs more than the pass that it may save.
+# Below this probability, a copied token's row costs more than the pass that it may save.
 _LEAST_CHANCE_TO_COPY = 0.2
-# About what a node's best child keeps of its chance.
+# About what a node's best child keeps of its probability.
 _BEST_SHARE = 0.85
 # Where time has no price, another pass must promise this many accepted tokens for each sequence.
 _MIN_GAIN = 0.3
@@ -51,7 +51,7 @@ class Search:
 class _Node:
     path: tuple[int, ...]
     parent: "_Node | None"
-    chance: float = 0.0
+    prob: float = 0.0
     children: dict[int, "_Node"] = field(default_factory=dict)
 
 
@@ -77,20 +77,20 @@ class _Tree:
 
     def add_children(self, node: _Node, shares: dict[int, float]) -> None:
         for token, share in shares.items():
-            if (chance := node.chance * share) > self._search.price.least_chance:
-                self._child(node, token).chance = chance
+            if (prob := node.prob * share) > self._search.price.least_chance:
+                self._child(node, token).prob = prob
 
     def choose_next(self) -> float:
-        """Picks the next pass's nodes. A child gains its chance less that of the node that it
+        """Picks the next pass's nodes. A child gains its probability less that of the node that it
         pushes out of the tree, and this returns the sum of those gains."""
         self._finished, ranked, run = len(self._run), self._ranked(), set(self._run)
         search = self._search
         is_full = len(ranked) >= search.nodes
-        weakest = ranked[search.nodes - 1].chance if is_full else search.price.least_chance
-        worthy = [node for node in ranked if node.chance * _BEST_SHARE > weakest]
+        weakest = ranked[search.nodes - 1].prob if is_full else search.price.least_chance
+        worthy = [node for node in ranked if node.prob * _BEST_SHARE > weakest]
         chosen = [node for node in worthy if node not in run][: min(search.width, self._room)]
         self._run += chosen
-        gain = sum(node.chance * _BEST_SHARE - weakest for node in chosen)
+        gain = sum(node.prob * _BEST_SHARE - weakest for node in chosen)
         return gain + self._copy_after(chosen[0], weakest) if chosen else 0
 
     def best(self) -> TokenTree:
@@ -103,10 +103,10 @@ class _Tree:
     def _copy_after(self, node: _Node, weakest: float) -> float:
         """Adds lookup's guess to the next pass. Returns the gain of its children."""
         most = min(self._search.nodes - 1 - len(node.path), self._room)
-        start, gain = node.chance, 0.0
-        for token, chance in islice(self._history.copy(node.path), max(most, 0)):
-            surplus = start * chance * _BEST_SHARE - weakest
-            if chance < _LEAST_CHANCE_TO_COPY or surplus <= 0 or token >= self._vocab_size:
+        start, gain = node.prob, 0.0
+        for token, prob in islice(self._history.copy(node.path), max(most, 0)):
+            surplus = start * prob * _BEST_SHARE - weakest
+            if prob < _LEAST_CHANCE_TO_COPY or surplus <= 0 or token >= self._vocab_size:
                 break
             self._run.append(node := self._child(node, token))
             gain += surplus
@@ -114,7 +114,7 @@ class _Tree:
 
     def _ranked(self) -> list[_Node]:
         # Stable, so that a parent stays ahead of a child as likely as itself.
-        return sorted((n for n in self._candidates if n.chance), key=lambda node: -node.chance)
+        return sorted((n for n in self._candidates if n.prob), key=lambda node: -node.prob)
 
     def _child(self, parent: _Node, token: int) -> _Node:
         if token not in parent.children:
@@ -128,7 +128,7 @@ def _as_tree(nodes: Sequence[_Node]) -> TokenTree:
     return TokenTree(
         tuple(node.path[-1] for node in nodes),
         tuple(numbers.get(node.parent, 0) for node in nodes),
-        tuple(node.chance for node in nodes),
+        tuple(node.prob for node in nodes),
     )
 
 
@@ -137,7 +137,7 @@ def search_trees(
     search: Search,
     roots: Sequence[Segment],
     histories: Sequence[History],
-    adjuster: Adjuster | None,
+    processor: LogitsProcessor | None,
 ) -> list[TokenTree]:
     """The roots' pages have room for `search.cache_entries`."""
     vocab_size, cheap_rows = engine.config.vocab_size, engine.ops.cheap_rows
@@ -145,7 +145,7 @@ def search_trees(
     for _ in range(_MAX_PASSES):
         started, segments = time.perf_counter(), [tree.segment() for tree in trees]
         due = [(tree, node) for tree in trees for node in tree.due]
-        children = likely_children(engine, segments, adjuster)
+        children = likely_children(engine, segments, processor)
         for (tree, node), shares in zip(due, children, strict=True):
             tree.add_children(node, shares)
         gain = sum(tree.choose_next() for tree in trees)

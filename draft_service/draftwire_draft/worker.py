@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftwire.errors import DeviceLost
-from draftwire.ledger import MAX_BATCH_ENTRIES, Ledger, Refusal, SequenceKey, refuse_oversized
+from draftwire.sequence_table import (
+    MAX_BATCH_ENTRIES,
+    Refusal,
+    SequenceKey,
+    SequenceTable,
+    refuse_oversized,
+)
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import Drafter, DraftJob, Price
 from draftwire_draft.jobs import JobReader
@@ -31,7 +37,7 @@ class DraftWorker:
         self._reader = JobReader(self._info)
         # Only a head knows its target's vocabulary. The others take any token.
         vocab_size = self._info.target_shape.vocab_size or _ANY_TOKEN
-        self.ledger = Ledger(drafter.max_model_len, vocab_size, drafter.release)
+        self.sequences = SequenceTable(drafter.max_model_len, vocab_size, drafter.release)
         self._suspects: set[SequenceKey] = set()  # Of the latest step that failed.
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
@@ -65,7 +71,7 @@ class DraftWorker:
             items=request.items, lookups=request.lookups, releases=request.released_sequence_ids
         ):
             return draft_pb2.ProposeResponse(outcomes=[refused])
-        lookups = self.ledger.look_up(stream, request.lookups, self._drafter.restore)
+        lookups = self.sequences.look_up(stream, request.lookups, self._drafter.restore)
         response = draft_pb2.ProposeResponse(lookups=lookups)
         price = Price(request.tokens_per_second, request.least_chance)
         seen: set[SequenceKey] = set()
@@ -73,13 +79,13 @@ class DraftWorker:
         for item in request.items:
             key, outcome = SequenceKey(stream, item.update.sequence_id), response.outcomes.add()
             try:
-                update = self.ledger.check(key, item.update, seen, free_rows)
+                update = self.sequences.check(key, item.update, seen, free_rows)
                 job = self._reader.read(update, item, price)
                 rows = _rows(item)
                 if rows > free_rows or not self._drafter.reserve(job):
                     raise Refusal.no_room()
             except Refusal as refusal:
-                outcome.CopyFrom(self.ledger.refuse(key, refusal))
+                outcome.CopyFrom(self.sequences.refuse(key, refusal))
             else:
                 admitted.append(_Admitted(job, outcome, response))
                 free_rows -= rows
@@ -87,7 +93,7 @@ class DraftWorker:
 
     def _load(self) -> common_pb2.WorkerLoad:
         load = self._drafter.load()
-        load.sequences = len(self.ledger)
+        load.sequences = len(self.sequences)
         return load
 
     def _propose(self, admitted: Sequence[_Admitted]) -> None:
@@ -101,13 +107,13 @@ class DraftWorker:
             if len(admitted) > 1:
                 self._suspects = {each.job.update.key for each in admitted}
             for job, outcome, _ in admitted:
-                outcome.CopyFrom(self.ledger.refuse(job.update.key, Refusal.failed(error)))
+                outcome.CopyFrom(self.sequences.refuse(job.update.key, Refusal.failed(error)))
             return
 
         for (job, outcome, response), tree in zip(admitted, trees, strict=True):
             key, length = job.update.key, job.update.end
             self._suspects.discard(key)
-            outcome.CopyFrom(self.ledger.advance(key, length))
+            outcome.CopyFrom(self.sequences.advance(key, length))
             if tree:
                 response.proposals.add(
                     sequence_id=key.sequence_id, length=length, tree=tree.to_proto()

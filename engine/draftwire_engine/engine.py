@@ -18,8 +18,8 @@ from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.dummy_weights import DummyWeights
 from draftwire_engine.kernels import select_ops
-from draftwire_engine.kernels.interface import Taps
-from draftwire_engine.loader import Census, Loader
+from draftwire_engine.kernels.interface import AuxLayers
+from draftwire_engine.loader import Loader, WeightCounter
 from draftwire_engine.memory import plan_kv, usable_memory
 from draftwire_engine.models import read_family
 from draftwire_engine.models.family import Model
@@ -53,13 +53,13 @@ class Runtime(Generic[ModelT]):
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
         weights = DummyWeights(self.device) if options.load_format == "dummy" else checkpoint
         with reading(f"the config of {checkpoint.name}"):
-            build(census := Census(weights, self.ops, ranks))
-        table_bytes = census.bytes_per_position * (options.max_model_len or config.max_positions)
-        self._weight_count = census.count
+            build(counter := WeightCounter(weights, self.ops, ranks))
+        table_bytes = counter.bytes_per_position * (options.max_model_len or config.max_positions)
+        self._weight_count = counter.count
         plan = plan_kv(
             options,
             usable_memory(options, self.device, config.vocab_size, ranks.shard.size),
-            weight_bytes=int(census.count * self.ops.bytes_per_weight(config.dtype)) + table_bytes,
+            weight_bytes=int(counter.count * self.ops.bytes_per_weight(config.dtype)) + table_bytes,
             token_bytes=sum(map(self.ops.kv_bytes_per_token, kv_shapes)),
             max_positions=config.max_positions,
         )
@@ -110,8 +110,8 @@ class Engine(Runtime[Model]):
         count = self._weight_count - (0 if config.tied_embeddings else embeddings)
         return int(count * self.ops.bytes_per_weight(config.dtype))
 
-    def forward(self, batch: Batch, taps: Taps) -> tuple[Tensor, list[Tensor]]:
-        return self.model.forward(batch, self.cache, taps)
+    def forward(self, batch: Batch, aux_layers: AuxLayers) -> tuple[Tensor, list[Tensor]]:
+        return self.model.forward(batch, self.cache, aux_layers)
 
     def logits(self, batch: Batch) -> Tensor:
         """Runs one pass, which writes every row's KV. Returns [outputs, vocab]."""

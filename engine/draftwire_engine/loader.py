@@ -42,7 +42,7 @@ class Loader:
         return self._tables[key]
 
 
-class Census(Loader):
+class WeightCounter(Loader):
     """Counts a model's weights and reads none, to learn whether it would fit."""
 
     def __init__(self, weights: Weights, ops: Ops, ranks: Ranks = ALONE) -> None:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from draftwire.errors import StartupError
-from draftwire.ledger import Refusal
+from draftwire.sequence_table import Refusal
 from draftwire.v1 import common_pb2
 from draftwire_engine.pages import PAGE_TOKENS, pages_for
 from draftwire_engine.prefix_tree import CachedPage

@@ -8,10 +8,10 @@ from opentelemetry.trace import Span
 
 from draftwire.choice import Choice
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.core.sequence import Generation
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.gateway import Gateway
-from draftwire_gateway.generation import Generation
-from draftwire_gateway.json_text import read_json_object
+from draftwire_gateway.inputs.json_text import read_json_object
 
 
 class Conversation:

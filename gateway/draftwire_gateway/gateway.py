@@ -13,21 +13,21 @@ from opentelemetry.trace import Span
 
 from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.answer import Answer
-from draftwire_gateway.constraint import Constraint
-from draftwire_gateway.courier import Courier, Events
+from draftwire_gateway.core.sequence import Generation
 from draftwire_gateway.errors import RequestError
-from draftwire_gateway.fleet.first_contact import learn_model
 from draftwire_gateway.fleet.fleet import Fleet
-from draftwire_gateway.generation import Generation
-from draftwire_gateway.intake import Intake
-from draftwire_gateway.logprobs import echo_prompt
-from draftwire_gateway.metrics import Metrics
+from draftwire_gateway.fleet.handshake import learn_model
+from draftwire_gateway.inputs.processor import Intake
+from draftwire_gateway.inputs.validation import Request
+from draftwire_gateway.observability.metrics import Metrics
+from draftwire_gateway.observability.spans import describe_finish, describe_request
+from draftwire_gateway.observability.stats import Tally
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.requests import Request
+from draftwire_gateway.outputs.coalescer import Courier, Events
+from draftwire_gateway.outputs.logprobs import echo_prompt
+from draftwire_gateway.outputs.processor import Answer
 from draftwire_gateway.served_model import ServedModel
-from draftwire_gateway.spans import describe_finish, describe_request
-from draftwire_gateway.tally import Tally
+from draftwire_gateway.structured.constraint import Constraint
 
 logger = logging.getLogger(__name__)
 

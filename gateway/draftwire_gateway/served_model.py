@@ -2,7 +2,7 @@
 
 from draftwire.sampling import SamplingOptions
 from draftwire.v1 import target_pb2
-from draftwire_gateway.text import TextCodec
+from draftwire_gateway.tokenizer import TextCodec
 
 
 class ServedModel:

@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 from draftwire.rpc import Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
-from draftwire_gateway.entrance import Entrance
+from draftwire_gateway.entrypoints.grpc_server import GatewayServicer
+from draftwire_gateway.entrypoints.http.server import serving_http
+from draftwire_gateway.entrypoints.state import Entrance
 from draftwire_gateway.fleet.fleet import Fleet
 from draftwire_gateway.gateway import Gateway
-from draftwire_gateway.grpc_front import GatewayServicer
-from draftwire_gateway.http.server import serving_http
+from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.requests import MAX_REQUEST_BYTES
 
 # For calls that were sent before their client heard that the server takes no more.
 _STRAGGLER_SECONDS = 0.5

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from draftwire.ledger import Update, check_token_ids, refusing_bad_values
 from draftwire.sampling import MAX_TOP_LOGITS, MAX_TOP_LOGPROBS
+from draftwire.sequence_table import Update, check_token_ids, refusing_bad_values
 from draftwire.tree import TokenTree
 from draftwire.v1 import target_pb2
 

@@ -67,7 +67,7 @@ def follow(channel: Connection) -> NoReturn:
     ranks.follow(
         {
             "verify": verifier.verify,
-            "tap": verifier.tap,
+            "keep_aux_layers": verifier.keep_aux_layers,
             "keep_paths": partial(_keep_paths, engine),
             "copy_page": engine.copy_page,
             "read_kv": engine.read_kv,

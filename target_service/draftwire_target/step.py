@@ -14,7 +14,7 @@ from draftwire.v1 import target_pb2
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.graphs import Bucket, Graphs
-from draftwire_engine.kernels.interface import Taps
+from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.warm_up import warm_up
 
 _SMALL_BUCKETS = (1, 2, 4, 8, 16, 32, 48)
@@ -29,16 +29,16 @@ class Step(Enum):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerifyOutput:
     path: list[int]  # The accepted draft nodes.
     token_ids: list[int]  # Their tokens, then the bonus token. Empty for a prompt chunk.
     logits: Tensor  # [segment.outputs, vocab]. Valid until the next pass.
-    states: Tensor  # [segment.rows, taps, hidden], bf16. The same.
+    states: Tensor  # [segment.rows, aux_layers, hidden], bf16. The same.
     on_graph: bool
 
 
 def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[int], list[int]]:
-    """A Verdict's `path` and `token_ids`, from a mask of nodes and the picks from the root's on."""
+    """`path` and `token_ids`, from a bit mask of nodes and the tokens sampled at each node."""
     nodes, tree = nodes_in(path), segment.tree or TokenTree()
     accepted = [tree.token_ids[node - 1] for node in nodes[1:]]
     return nodes[1:], accepted + [picks[leaf] for leaf in nodes[-1:]]
@@ -47,26 +47,26 @@ def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[i
 class StepOutputs(NamedTuple):
     logits: Tensor
     decisions: Tensor  # Each segment's path, and then each output's pick.
-    states: Tensor  # [rows, taps, hidden], bf16.
+    states: Tensor  # [rows, aux_layers, hidden], bf16.
 
 
-def run_step(engine: Engine, step: Step, batch: Batch, taps: Taps = ()) -> StepOutputs:
+def run_step(engine: Engine, step: Step, batch: Batch, aux_layers: AuxLayers = ()) -> StepOutputs:
     """What a graph holds: it never reads a tensor on the host."""
-    logits, states = engine.forward(batch, taps)
+    logits, states = engine.forward(batch, aux_layers)
     picks = engine.ops.top_tokens(logits, batch.sampling, 1)[0].flatten()
     if step is Step.PLAIN:
         paths = batch.output_counts  # 1 is also the mask of the root alone.
     else:
         paths = engine.ops.accept(batch, picks)
         engine.keep_paths(batch, paths)
-    stacked = _new_states(engine, len(batch.token_ids), taps)
+    stacked = _new_states(engine, len(batch.token_ids), aux_layers)
     for index, state in enumerate(states):
         stacked[:, index] = state
     return StepOutputs(logits, torch.cat([paths, picks]), stacked)
 
 
-def _new_states(engine: Engine, rows: int, taps: Taps) -> Tensor:
-    shape = (rows, len(taps), engine.config.hidden_size)
+def _new_states(engine: Engine, rows: int, aux_layers: AuxLayers) -> Tensor:
+    shape = (rows, len(aux_layers), engine.config.hidden_size)
     return torch.empty(shape, dtype=torch.bfloat16, device=engine.device)
 
 
@@ -77,26 +77,26 @@ class Verifier:
         # One home for all graphs' logits. Each keeping its own would take gigabytes.
         rows = engine.options.max_cudagraph_capture_size if engine.capture else 0
         self._graph_logits = torch.empty((rows, engine.config.vocab_size), device=engine.device)
-        self._capture(taps=())
+        self._capture(aux_layers=())
 
-    def tap(self, layers: Sequence[int]) -> None:
+    def keep_aux_layers(self, layers: Sequence[int]) -> None:
         """Makes every later pass keep these layers' states too. A graph's outputs are fixed, so
-        with several gateways the taps only ever grow."""
-        if not set(layers) <= set(self.taps):
-            with self._engine.ranks.together("tap", [*layers]):
-                self._capture(tuple(sorted({*self.taps, *layers})))
+        with several gateways the aux_layers only ever grow."""
+        if not set(layers) <= set(self.aux_layers):
+            with self._engine.ranks.together("keep_aux_layers", [*layers]):
+                self._capture(tuple(sorted({*self.aux_layers, *layers})))
 
-    def _capture(self, taps: Taps) -> None:
-        self.taps = taps
-        self._graph_states = _new_states(self._engine, len(self._graph_logits), taps)
+    def _capture(self, aux_layers: AuxLayers) -> None:
+        self.aux_layers = aux_layers
+        self._graph_states = _new_states(self._engine, len(self._graph_logits), aux_layers)
         buckets = _buckets(self._engine.options.max_cudagraph_capture_size)
         self.graphs: Graphs[Step, StepOutputs] = Graphs(self._engine, buckets, self._graph_step)
 
-    def verify(self, segments: Sequence[Segment]) -> list[Verdict]:
+    def verify(self, segments: Sequence[Segment]) -> list[VerifyOutput]:
         with self._engine.ranks.together("verify", segments):
             return self._verify(segments)
 
-    def _verify(self, segments: Sequence[Segment]) -> list[Verdict]:
+    def _verify(self, segments: Sequence[Segment]) -> list[VerifyOutput]:
         if bucket := self._bucket(segments):
             return self._run(segments, bucket)
         decoding = [each for each in segments if _is_decoding(each)]
@@ -120,34 +120,36 @@ class Verifier:
         return plain or self.graphs.fitting(Step.VERIFY, segments)
 
     def _graph_step(self, step: Step, batch: Batch) -> StepOutputs:
-        logits, decisions, states = run_step(self._engine, step, batch, self.taps)
+        logits, decisions, states = run_step(self._engine, step, batch, self.aux_layers)
         return StepOutputs(
             self._graph_logits[: len(logits)].copy_(logits),
             decisions,
             self._graph_states[: len(states)].copy_(states),
         )
 
-    def _run(self, segments: Sequence[Segment], bucket: Bucket[Step] | None) -> list[Verdict]:
+    def _run(self, segments: Sequence[Segment], bucket: Bucket[Step] | None) -> list[VerifyOutput]:
         if bucket:
             logits, decisions, states = self.graphs.replay(bucket, segments)
         else:
             batch = build_batch(segments, self._engine.device)
             logits, decisions, states = run_step(
-                self._engine, _step_for(segments), batch, self.taps
+                self._engine, _step_for(segments), batch, self.aux_layers
             )
 
         values = decisions.tolist()  # The round's one copy to the host.
         picks = values[bucket.segments if bucket else len(segments) :]
         rows = [each.rows for each in segments]
-        verdicts, first = [], 0
+        outputs, first = [], 0
         for segment, path, own in zip(
             segments, values, states[: sum(rows)].split(rows), strict=False
         ):
             end = first + segment.outputs
             nodes, token_ids = read_path(segment, path, picks[first + segment.scored_rows : end])
-            verdicts.append(Verdict(nodes, token_ids, logits[first:end], own, bucket is not None))
+            outputs.append(
+                VerifyOutput(nodes, token_ids, logits[first:end], own, bucket is not None)
+            )
             first = end
-        return verdicts
+        return outputs
 
 
 def _is_decoding(segment: Segment) -> bool:

@@ -4,19 +4,19 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from draftwire.ledger import Ledger, Refusal, SequenceKey, refuse_oversized
 from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sequence_table import Refusal, SequenceKey, SequenceTable, refuse_oversized
 from draftwire.tree import Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
-from draftwire_target import rules
-from draftwire_target.features import FeatureReader
+from draftwire_target import constrained
+from draftwire_target.hidden_states import HiddenStateReader
 from draftwire_target.items import Item, check_item
 from draftwire_target.logprobs import read_logprobs
 from draftwire_target.simulation import SimulatedAcceptance
-from draftwire_target.step import Step, Verdict, Verifier
+from draftwire_target.step import Step, Verifier, VerifyOutput
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class _Admitted:
     item: Item
     segment: Segment
     result: target_pb2.VerifyResult  # To be filled in.
-    reader: FeatureReader | None  # If it asks for features.
+    reader: HiddenStateReader | None  # If it asks for features.
 
 
 class TargetWorker:
@@ -37,13 +37,15 @@ class TargetWorker:
         self.verifier = Verifier(engine)
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
-        self.ledger = Ledger(engine.max_model_len, engine.config.vocab_size, engine.pool.release)
+        self.sequences = SequenceTable(
+            engine.max_model_len, engine.config.vocab_size, engine.pool.release
+        )
         if engine.capture or engine.device.type == "cuda":
             self._compile_options()
 
     def load(self) -> common_pb2.WorkerLoad:
         load = self.engine.pool.load()
-        load.sequences = len(self.ledger)
+        load.sequences = len(self.sequences)
         return load
 
     def fit_one_step(self, requests: Sequence[target_pb2.VerifyRequest]) -> bool:
@@ -74,7 +76,7 @@ class TargetWorker:
             response.rows = rows
             response.load.CopyFrom(self.load())
             if not response.results:
-                if not len(self.ledger):
+                if not len(self.sequences):
                     self.verifier.graphs.retry_captures()
                 response.graphs.CopyFrom(self.verifier.graph_status())
         return responses
@@ -90,7 +92,7 @@ class TargetWorker:
             releases=request.released_sequence_ids,
         ):
             return target_pb2.VerifyResponse(results=[{"outcome": refused}])
-        lookups = self.ledger.look_up(stream, request.lookups, self.engine.pool.restore)
+        lookups = self.sequences.look_up(stream, request.lookups, self.engine.pool.restore)
         response = target_pb2.VerifyResponse(lookups=lookups)
         reader, why_no_reader = self._feature_reader(request)
         if request.recalls:
@@ -100,13 +102,13 @@ class TargetWorker:
         for message in request.items:
             key, result = SequenceKey(stream, message.update.sequence_id), response.results.add()
             try:
-                update = self.ledger.check(key, message.update, seen, free_rows)
+                update = self.sequences.check(key, message.update, seen, free_rows)
                 item = check_item(update, message, self.engine.config.vocab_size)
                 if item.features and not reader:
                     raise Refusal.invalid(why_no_reader)
                 segment = self._admit(item, free_rows)
             except Refusal as refusal:
-                result.outcome.CopyFrom(self.ledger.refuse(key, refusal))
+                result.outcome.CopyFrom(self.sequences.refuse(key, refusal))
             else:
                 admitted.append(_Admitted(item, segment, result, reader if item.features else None))
                 free_rows -= segment.rows
@@ -114,17 +116,17 @@ class TargetWorker:
 
     def _feature_reader(
         self, request: target_pb2.VerifyRequest
-    ) -> tuple[FeatureReader | None, str]:
+    ) -> tuple[HiddenStateReader | None, str]:
         """Or why there is none. A bad spec harms only the items that ask for features."""
         if not request.HasField("features"):
             return None, "an item that asks for features needs the request's spec of them"
         try:
-            return FeatureReader(self.engine, self.verifier, request.features), ""
+            return HiddenStateReader(self.engine, self.verifier, request.features), ""
         except ValueError as error:
             return None, str(error)
 
     def _recall(
-        self, stream: int, request: target_pb2.VerifyRequest, reader: FeatureReader | None
+        self, stream: int, request: target_pb2.VerifyRequest, reader: HiddenStateReader | None
     ) -> list[common_pb2.Features]:
         try:
             if reader:
@@ -156,8 +158,8 @@ class TargetWorker:
     def _run_pass(self, admitted: list[_Admitted]) -> None:
         try:
             pairs = list(zip(admitted, self._verify(admitted), strict=True))
-            for each, verdict in pairs:
-                self._describe(each, verdict)
+            for each, output in pairs:
+                self._describe(each, output)
             for reader in {each.reader for each in admitted if each.reader}:
                 reader.write(
                     [(a.segment, v, a.result.features) for a, v in pairs if a.reader is reader]
@@ -166,12 +168,12 @@ class TargetWorker:
             synchronize(self.engine.device)
             self._isolate(admitted, error)
             return
-        for each, verdict in pairs:
+        for each, output in pairs:
             update, pool = each.item.update, self.engine.pool
-            held = update.end + len(verdict.path)
+            held = update.end + len(output.path)
             pool.reserve(update.key, held)  # Returns the rejected nodes' pages.
-            pool.commit(update.key, update.token_ids + verdict.token_ids[:-1])
-            each.result.outcome.CopyFrom(self.ledger.advance(update.key, held))
+            pool.commit(update.key, update.token_ids + output.token_ids[:-1])
+            each.result.outcome.CopyFrom(self.sequences.advance(update.key, held))
 
     def _isolate(self, admitted: list[_Admitted], error: Exception) -> None:
         """Runs each half of a failed pass again, so that only an item that fails alone fails."""
@@ -183,40 +185,44 @@ class TargetWorker:
             self._run_pass(admitted[half:])
         else:
             logger.error("a verify step failed", exc_info=error)
-            outcome = self.ledger.refuse(admitted[0].item.update.key, Refusal.failed(error))
+            outcome = self.sequences.refuse(admitted[0].item.update.key, Refusal.failed(error))
             admitted[0].result.outcome.CopyFrom(outcome)
 
-    def _verify(self, admitted: list[_Admitted]) -> list[Verdict]:
+    def _verify(self, admitted: list[_Admitted]) -> list[VerifyOutput]:
         segments = [each.segment for each in admitted]
         if self._simulation and any(each.tree for each in segments):
             depth = self._simulation.draw_depth()
             segments = [replace(each, forced_depth=depth) for each in segments]
-        ruled = {}
+        items = {}
         for index, each in enumerate(admitted):
-            if rules.needs_rules(each.segment, each.item.masks):
+            if constrained.is_constrained(each.segment, each.item.masks):
                 history = self.engine.pool.history(each.item.update.key, each.segment.token_ids)
-                ruled[index] = rules.Ruled(segments[index], history, each.item.masks)
-                segments[index] = rules.undecided(each.segment)
-        verdicts = self.verifier.verify(segments)
-        if ruled:
-            decided = rules.decide(self.engine, [*ruled.values()], [verdicts[i] for i in ruled])
-            for index, verdict in zip(ruled, decided, strict=True):
-                verdicts[index] = verdict
-        return verdicts
+                items[index] = constrained.ConstrainedItem(
+                    segments[index], history, each.item.masks
+                )
+                segments[index] = constrained.undecided(each.segment)
+        outputs = self.verifier.verify(segments)
+        if items:
+            decided = constrained.decide(
+                self.engine, [*items.values()], [outputs[i] for i in items]
+            )
+            for index, output in zip(items, decided, strict=True):
+                outputs[index] = output
+        return outputs
 
-    def _describe(self, admitted: _Admitted, verdict: Verdict) -> None:
+    def _describe(self, admitted: _Admitted, output: VerifyOutput) -> None:
         item, result, root = admitted.item, admitted.result, admitted.segment.scored_rows
-        result.token_ids.extend(verdict.token_ids)
-        result.path.extend(verdict.path)
+        result.token_ids.extend(output.token_ids)
+        result.path.extend(output.path)
         result.verified_nodes = len(admitted.segment.tree or ())
-        result.can_run_cuda_graph = verdict.on_graph
+        result.can_run_cuda_graph = output.on_graph
         if item.top_logits:
-            logits, token_ids = verdict.logits[root:].topk(item.top_logits)
+            logits, token_ids = output.logits[root:].topk(item.top_logits)
             for node_ids, node_logits in zip(token_ids.tolist(), logits.tolist(), strict=True):
                 result.top_logits.add(token_ids=node_ids, logits=node_logits)
-        if item.logprobs is not None and (tokens := item.scored_token_ids + verdict.token_ids):
-            rows = [*range(root + 1), *(root + node for node in verdict.path)][: len(tokens)]
-            logits = verdict.logits[rows].float()
+        if item.logprobs is not None and (tokens := item.scored_token_ids + output.token_ids):
+            rows = [*range(root + 1), *(root + node for node in output.path)][: len(tokens)]
+            logits = output.logits[rows].float()
             result.logprobs.extend(read_logprobs(self.engine.ops, logits, tokens, item.logprobs))
 
     def _compile_options(self) -> None:
@@ -227,4 +233,4 @@ class TargetWorker:
         item = target_pb2.VerifyItem(update=update, tree=tree.to_proto(), logprobs=1)
         self.run([(-1, target_pb2.VerifyRequest(items=[item]))])
         self.engine.pool.rewind(SequenceKey(-1, 0), 0)  # Or it would be cached.
-        self.ledger.release_stream(-1)
+        self.sequences.release_stream(-1)

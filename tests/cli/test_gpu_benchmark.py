@@ -8,7 +8,7 @@ from benchmarks import gpu
 from benchmarks.shapes import LLAMA_3_1_8B, LLAMA_3_2_1B, write_config
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.loader import Census
+from draftwire_engine.loader import WeightCounter
 from draftwire_engine.models import read_family
 
 
@@ -17,8 +17,8 @@ from draftwire_engine.models import read_family
 )
 def test_the_shapes_have_the_published_parameter_counts(tmp_path, shape, parameters):
     checkpoint = Checkpoint(write_config(shape, tmp_path))
-    read_family(checkpoint).build(census := Census(checkpoint, ReferenceOps()))
-    assert census.count == parameters
+    read_family(checkpoint).build(counter := WeightCounter(checkpoint, ReferenceOps()))
+    assert counter.count == parameters
 
 
 def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):

@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from draftwire.ledger import SequenceKey, Update
 from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sequence_table import SequenceKey, Update
 from draftwire.tree import nodes_in
-from draftwire_draft.chances import chances_from
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.drafters.interface import DraftJob
+from draftwire_draft.probs import probs_from
 from draftwire_engine.batch import build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
@@ -56,7 +56,7 @@ def test_lookup_forgets_what_is_rewound_and_never_crosses_sequences(ngram):
 @pytest.mark.parametrize("sampling", [GREEDY, SamplingOptions(0.9, 20, 0.95, seed=3)])
 @pytest.mark.parametrize("budget", [1, 5, 16, 62])
 @pytest.mark.parametrize("searches", [True, False], ids=["on the host", "as in a graph"])
-def test_each_node_has_the_chance_that_a_fresh_pass_gives_it(
+def test_each_node_has_the_probability_that_a_fresh_pass_gives_it(
     model, tiny, sampling, budget, searches
 ):
     """A wrong mask, position or noise in the growth passes would only slow us; this notices."""
@@ -71,14 +71,14 @@ def test_each_node_has_the_chance_that_a_fresh_pass_gives_it(
 
     for prompt, tree in zip(prompts, propose(model, *jobs), strict=True):
         assert 0 < len(tree) <= budget
-        assert list(tree.chances) == sorted(tree.chances, reverse=True)
-        masks, chances = tree.ancestor_masks(), (1, *tree.chances)
-        for token, parent, chance in zip(tree.token_ids, tree.parents, tree.chances, strict=True):
+        assert list(tree.probs) == sorted(tree.probs, reverse=True)
+        masks, probs = tree.ancestor_masks(), (1, *tree.probs)
+        for token, parent, prob in zip(tree.token_ids, tree.parents, tree.probs, strict=True):
             path = [tree.token_ids[node - 1] for node in nodes_in(masks[parent])[1:]]
             batch = build_batch([segment(engine, 0, 0, prompt + path, sampling=sampling)], CPU)
             ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, 8)
-            share = chances_from(scores)[0, ids[0].tolist().index(token)]
-            assert chance == pytest.approx(chances[parent] * float(share), rel=1e-4)
+            share = probs_from(scores)[0, ids[0].tolist().index(token)]
+            assert prob == pytest.approx(probs[parent] * float(share), rel=1e-4)
 
 
 def test_a_sure_model_grows_a_chain_and_wastes_no_node_on_truncated_tokens(model):

@@ -11,9 +11,9 @@ from draftwire.errors import StartupError
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2, target_pb2
-from draftwire_draft.chances import CHILDREN, chances_from
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.heads.passes import HeadPasses
+from draftwire_draft.probs import CHILDREN, probs_from
 from draftwire_draft.worker import DraftWorker
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.options import EngineOptions
@@ -82,9 +82,11 @@ def worst_error(monkeypatch):
             ours, theirs = (x[x.isfinite()] for x in (torch.stack(seen), expected["logits"][index]))
             errors.append((ours - theirs).abs().max() / theirs.std())
             assert torch.stack(seen).gather(1, drafts[:, None]).isfinite().all()
-            if "confidences" in expected:  # They are the chances that the gateway's policy gets.
+            if (
+                "confidences" in expected
+            ):  # They are the probabilities that the gateway's policy gets.
                 survival = (expected["confidences"][index] * 0.99).cumprod(0)
-                errors.append((torch.tensor(tree.chances) - survival).abs().max() * 5)
+                errors.append((torch.tensor(tree.probs) - survival).abs().max() * 5)
         return max(errors)
 
     run = HeadPasses._run
@@ -214,7 +216,7 @@ def test_it_reads_only_the_tensors_that_it_borrows(monkeypatch):
 
 @pytest.mark.parametrize("name", ["eagle3-specforge", "dspark-speculators"])
 def test_each_node_of_a_tree_starts_from_its_own_parent(monkeypatch, name):
-    """Its chance is the same as on a chain that is steered down its path."""
+    """Its probability is the same as on a chain that is steered down its path."""
     tokens, run = expected_of(name)["tokens"].tolist(), HeadPasses._run
     advance, warm = HeadPasses.advance, SamplingOptions(3, seed=1)
     tree = Pair(FIXTURES / name).tree(tokens, 30, sampling=warm)
@@ -222,14 +224,14 @@ def test_each_node_of_a_tree_starts_from_its_own_parent(monkeypatch, name):
     for parent, token in zip(tree.parents, tree.token_ids, strict=True):
         paths.append((*paths[parent], token))
     assert len({path[:2] for path in paths if len(path) > 2}) > 1
-    for path, chance in list(zip(paths[1:], tree.chances, strict=True))[::3]:
+    for path, prob in list(zip(paths[1:], tree.probs, strict=True))[::3]:
         shares, ahead = [], iter(path)
 
         def noted(passes, shares=shares, path=path):
             logits = run(passes)
             best, scores = passes.ops.top_tokens(logits, passes.batch.sampling, CHILDREN)
             rank = best[0].tolist().index(path[len(shares)])
-            shares.append(chances_from(scores, passes.confidences)[0, rank].item())
+            shares.append(probs_from(scores, passes.confidences)[0, rank].item())
             return logits
 
         def steered(passes, token_ids, *rest, ahead=ahead):
@@ -240,7 +242,7 @@ def test_each_node_of_a_tree_starts_from_its_own_parent(monkeypatch, name):
             patch.setattr(HeadPasses, "_run", noted)
             patch.setattr(HeadPasses, "advance", steered)
             pair.tree(tokens, len(path), sampling=warm, chain=True)
-        assert chance == pytest.approx(math.prod(shares), rel=1e-3)
+        assert prob == pytest.approx(math.prod(shares), rel=1e-3)
 
 
 def test_its_noise_is_the_targets():
@@ -279,6 +281,6 @@ def test_its_cache_tells_apart_sequences_that_differ_in_the_first_token_or_the_l
 
 @pytest.mark.parametrize("confidence", [0.05, 0.5, 0.999])
 def test_a_confidence_never_lets_a_worse_token_overtake_the_best(confidence):
-    [chances] = chances_from(-torch.arange(8.0)[None] * 2, torch.tensor([confidence])).tolist()
-    assert chances == sorted(chances, reverse=True)
-    assert (chances[0], sum(chances) <= 1) == (pytest.approx(0.99 * confidence), True)
+    [probs] = probs_from(-torch.arange(8.0)[None] * 2, torch.tensor([confidence])).tolist()
+    assert probs == sorted(probs, reverse=True)
+    assert (probs[0], sum(probs) <= 1) == (pytest.approx(0.99 * confidence), True)

@@ -25,7 +25,7 @@ def taught(logits=(2.0, 0.0), **sharing):
 def test_a_rejected_nodes_logits_draft_for_its_token_later():
     [tree] = propose(taught(), job([7], 2, start=3))
     assert (tree.token_ids, tree.parents) == ((8, 9), (0, 0))
-    assert tree.chances[0] / tree.chances[1] == pytest.approx(math.exp(2))
+    assert tree.probs[0] / tree.probs[1] == pytest.approx(math.exp(2))
 
 
 @pytest.mark.parametrize(("shares", "expected"), [(False, ()), (True, (8, 9))])

@@ -84,10 +84,10 @@ def test_the_taps_are_the_hidden_states_of_transformers(tmp_path, family):
     folder, token_ids = save(random_family(family), tmp_path, corpus=None), list(range(1, 20))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = model(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
-    engine, taps = load(folder, kernels=F32_KERNELS), (0, 1, len(expected) - 1)
+    engine, aux_layers = load(folder, kernels=F32_KERNELS), (0, 1, len(expected) - 1)
     batch = build_batch([segment(engine, 0, 0, token_ids)], engine.device)
     for _ in range(2):  # The second pass replays the first one's calls.
-        for layer, states in zip(taps, engine.forward(batch, taps)[1], strict=True):
+        for layer, states in zip(aux_layers, engine.forward(batch, aux_layers)[1], strict=True):
             assert (states - expected[layer][0]).abs().max() < 0.01 * expected[layer].abs().max()
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from draftwire.ledger import Refusal
+from draftwire.sequence_table import Refusal
 from draftwire_engine.page_pool import PagePool
 
 

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 
-from draftwire.ledger import SequenceKey
+from draftwire.sequence_table import SequenceKey
 from draftwire_engine import device
 from draftwire_engine.batch import Sampling
 from draftwire_engine.config import Activation

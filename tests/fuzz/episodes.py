@@ -27,17 +27,17 @@ class Episode:
         self._mutator = Mutator(rng, [self.vocab_size, CONTEXT])
         self._script = self.rehearse()  # Requests, each with its answer.
         self._line = 0
-        self.worker.ledger.release_stream(BYSTANDER)
+        self.worker.sequences.release_stream(BYSTANDER)
 
     def run(self, steps):
         rng, peers = self.rng, {stream: self.new_peer() for stream in (1, 2, 3)}
         for _ in range(steps):
             self._step(dict(rng.sample(list(peers.items()), rng.choice([1, 1, 2, 3]))))
             if rng.random() < 0.05:
-                self.worker.ledger.release_stream(stream := rng.choice(list(peers)))
+                self.worker.sequences.release_stream(stream := rng.choice(list(peers)))
                 peers[stream] = self.new_peer()
         for stream in (BYSTANDER, *peers):
-            self.worker.ledger.release_stream(stream)
+            self.worker.sequences.release_stream(stream)
         load = self.alone(self.peer_type.request_type()).load
         assert (load.sequences, load.free_kv_tokens) == (0, load.total_kv_tokens), load
 
@@ -79,7 +79,7 @@ class Episode:
         if sharing := [request for request in requests.values() if request.items]:
             self.worker.fit_one_step(sharing)
         for stream, request in requests.items():
-            self.worker.ledger.release(stream, request.released_sequence_ids)
+            self.worker.sequences.release(stream, request.released_sequence_ids)
         return dict(zip(requests, self.worker.run(list(requests.items())), strict=True))
 
     def _check_bystander(self, response):
@@ -180,7 +180,7 @@ class DraftEpisode(Episode):
         for proposal in response.proposals:
             tree = TokenTree.from_proto(proposal.tree)
             assert len(tree) <= budget, proposal
-            assert all(0 <= chance <= 1 for chance in tree.chances), proposal
+            assert all(0 <= prob <= 1 for prob in tree.probs), proposal
 
 
 def _vocab_size(name):

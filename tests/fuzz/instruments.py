@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from draftwire import ledger
+from draftwire import sequence_table
 from draftwire_engine import engine
 from draftwire_engine.batch import BatchBuffer
 from draftwire_engine.kernels.cpu import arena, ops, tape
@@ -51,7 +51,7 @@ def kv_pages(pages):
 
 
 def unchecked_token_ids():
-    return patch.object(ledger, "check_token_ids", lambda *_: None)
+    return patch.object(sequence_table, "check_token_ids", lambda *_: None)
 
 
 def a_short_kv_cache():

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from draftwire.features import row_bytes
+from draftwire.hidden_states import row_bytes
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire.v1.common_pb2 import FeatureSpec
@@ -141,7 +141,7 @@ def eager_and_replayed(engine, step, buffer, replay, segments):
 )
 def test_the_targets_step(engine, kind, batches):
     def step(batch):
-        return run_step(engine, kind, batch, taps=(0, 1))
+        return run_step(engine, kind, batch, aux_layers=(0, 1))
 
     rng, options = random.Random(0), [GREEDY, SamplingOptions(0.8, 9, 0.9, seed=2**63 + 1)]
     buffer, replay = captured(engine, BatchShape(12, 3, 12, 16), step)
@@ -202,7 +202,7 @@ def test_a_heads_growth_which_also_equals_that_on_the_reference_ops(name, tmp_pa
         read_trees(step(theirs, build_batch(segments, CPU))),
     )
     assert tree.token_ids == expected.token_ids
-    assert tree.chances == pytest.approx(expected.chances, rel=0.03)
+    assert tree.probs == pytest.approx(expected.probs, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,9 @@ def test_every_bucket_is_captured_and_gives_eager_bits(tiny):
             trees = [random_tree(rng, min(nodes, 62), 300) for _ in range(sequences)]
             segments = [segment(engine, i, 0, [i], tree) for i, tree in enumerate(trees)]
             expected = run(engine, *segments)
-            verdicts = verifier.verify(segments)
-            assert all(verdict.on_graph for verdict in verdicts)
-            assert torch.equal(torch.cat([verdict.logits for verdict in verdicts]), expected)
+            outputs = verifier.verify(segments)
+            assert all(output.on_graph for output in outputs)
+            assert torch.equal(torch.cat([output.logits for output in outputs]), expected)
 
 
 def test_rows_keep_their_bits_at_a_real_models_width_and_past_the_last_split(tmp_path):

@@ -46,8 +46,8 @@ def joint_distribution(folder, prompt, length, allowed=None, **options):
     joint = {(): 1.0}
     for _ in range(length):
         joint = {
-            (*prefix, token): chance * share
-            for prefix, chance in joint.items()
+            (*prefix, token): prob * share
+            for prefix, prob in joint.items()
             for token, share in shares(prefix)
             if share
         }

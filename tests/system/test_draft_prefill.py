@@ -6,7 +6,7 @@ import pytest
 
 from draftwire_draft.drafters import load_drafter, paged
 from draftwire_engine.options import EngineOptions
-from draftwire_gateway.policy.adaptive import AdaptivePolicy
+from draftwire_gateway.speculation.policy.adaptive import AdaptivePolicy
 from tests.support.drafters import Watched
 from tests.support.services import draft_info, eventually, is_idle, target_info
 from tests.support.workloads import any_request, assert_same_as_plain, mixed_requests

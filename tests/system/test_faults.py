@@ -12,10 +12,10 @@ import pytest
 from draftwire import DraftwireError
 from draftwire.v1.target_pb2 import TargetServiceInfoResponse
 from draftwire_engine.engine import Engine
-from draftwire_gateway.fleet.replica import Target
-from draftwire_gateway.scheduler import Scheduler
-from draftwire_gateway.target_link import TargetLink
-from draftwire_gateway.text import TextCodec
+from draftwire_gateway.core.scheduler import Scheduler
+from draftwire_gateway.tokenizer import TextCodec
+from draftwire_gateway.workers.replica import Target
+from draftwire_gateway.workers.target_client import TargetLink
 from tests.support.drafters import Watched
 from tests.support.processes import draftwire, free_port
 from tests.support.services import draft_info, eventually, is_idle, target_info

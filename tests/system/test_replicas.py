@@ -12,9 +12,9 @@ import pytest
 from draftwire import DraftwireError
 from draftwire.errors import StartupError
 from draftwire_draft.drafters.ngram import NgramDrafter
-from draftwire_gateway.constraint import Constraint
-from draftwire_gateway.fleet import replicas
-from draftwire_gateway.fleet.replica import Target
+from draftwire_gateway.fleet import discovery as replicas
+from draftwire_gateway.structured.constraint import Constraint
+from draftwire_gateway.workers.replica import Target
 from draftwire_target.worker import TargetWorker
 from tests.support.services import (
     HOST,

@@ -15,9 +15,9 @@ from draftwire import gateways as client_gateways
 from draftwire.options import build_request
 from draftwire.v1 import gateway_pb2_grpc
 from draftwire.v1.gateway_pb2 import Resume
+from draftwire_gateway.core.sequence import Generation
 from draftwire_gateway.errors import Overloaded, Unavailable
 from draftwire_gateway.gateway import Gateway
-from draftwire_gateway.generation import Generation
 from tests.support.checkpoints import EOS
 from tests.support.processes import free_port
 from tests.support.services import HOST, eventually, wait_for_requests

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from draftwire import DraftwireError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
-from draftwire_gateway import grammar_trial
-from draftwire_gateway.constraint import Constraint
+from draftwire_gateway.structured import sandbox
+from draftwire_gateway.structured.constraint import Constraint
 from tests.support.checkpoints import EOS, with_tools
 from tests.support.workloads import assert_same_as_plain, calls_of, outcome
 
@@ -52,7 +52,7 @@ def test_a_json_object_is_one(speculative, plain, tiny):
         assert isinstance(json.loads(answer.text), dict)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Constraint, "mask"), (grammar_trial, "survives")])
+@pytest.mark.parametrize(("owner", "name"), [(Constraint, "mask"), (sandbox, "survives")])
 def test_a_hard_grammar_holds_up_nobody_else(speculative, plain, monkeypatch, owner, name):
     options = {"regex": f"[a-z ]{{40}}{name}", "max_tokens": 20}
     known = {"regex": "[a-z ]{99}", "max_tokens": 50, "timeout": 30} if name == "survives" else {}

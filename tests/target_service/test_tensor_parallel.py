@@ -21,8 +21,8 @@ from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel import collectives, lockstep
-from draftwire_target import parallel, rules
-from draftwire_target.features import FeatureReader
+from draftwire_target import constrained, parallel
+from draftwire_target.hidden_states import HiddenStateReader
 from draftwire_target.step import Verifier
 from tests.support.checkpoints import FAMILIES, random_family, random_llama, save
 from tests.support.engines import F32_KERNELS, load, random_tree, segment
@@ -173,21 +173,23 @@ def test_the_numerics_id_tells_the_size_and_every_ranks_weights(spread, tiny, tm
     assert again == different[1]
 
 
-@pytest.mark.parametrize("has_rules", [False, True])
-def test_every_rank_keeps_the_accepted_path(spread, tiny, has_rules):
+@pytest.mark.parametrize("is_constrained", [False, True])
+def test_every_rank_keeps_the_accepted_path(spread, tiny, is_constrained):
     engine, verifier = target = spread(tiny, 2)
     [first] = verify(target, "plain", 0, PROMPT).token_ids
     [second] = verify(target, "plain", len(PROMPT), [first]).token_ids
     expected = verify(target, "plain", len(PROMPT) + 1, [second]).logits
 
     tree = segment(engine, "tree", 0, PROMPT, TokenTree((first + 1, first), (0, 0), (1, 1)))
-    if has_rules:
-        ruled = replace(tree, sampling=SamplingOptions(adjustment=Adjustment()))
-        undecided = verifier.verify([rules.undecided(ruled)])
-        [verdict] = rules.decide(engine, [rules.Ruled(ruled, PROMPT, [])], undecided)
+    if is_constrained:
+        adjusted = replace(tree, sampling=SamplingOptions(adjustment=Adjustment()))
+        undecided = verifier.verify([constrained.undecided(adjusted)])
+        [output] = constrained.decide(
+            engine, [constrained.ConstrainedItem(adjusted, PROMPT, [])], undecided
+        )
     else:
-        [verdict] = verifier.verify([tree])
-    assert (verdict.path, verdict.token_ids) == ([2], [first, second])
+        [output] = verifier.verify([tree])
+    assert (output.path, output.token_ids) == ([2], [first, second])
     assert torch.equal(verify(target, "tree", len(PROMPT) + 1, [second]).logits, expected)
 
 
@@ -206,11 +208,11 @@ def test_a_heads_features_are_whole_on_graphs_too(spread, tmp_path, monkeypatch,
     for size in (1, 2):
         engine, verifier = spread(folder, size, max_cudagraph_capture_size=4)
         spec = common_pb2.FeatureSpec(state_layers=[1, 2], kv_layers=[0, 1])
-        reader, message = FeatureReader(engine, verifier, spec), common_pb2.Features()
+        reader, message = HiddenStateReader(engine, verifier, spec), common_pb2.Features()
         prompt = segment(engine, 0, 0, PROMPT[::14])
-        [verdict] = verifier.verify([prompt])
-        reader.write([(prompt, verdict, message)])
-        assert verdict.on_graph
+        [output] = verifier.verify([prompt])
+        reader.write([(prompt, output, message)])
+        assert output.on_graph
         features.append(torch.frombuffer(bytearray(message.rows), dtype=torch.bfloat16))
     torch.testing.assert_close(*features, rtol=0.02, atol=0.01)
 

@@ -13,7 +13,7 @@ def load_drafter(
     share_recycled_tokens: bool = False,
 ) -> Drafter:
     if name == NgramDrafter.name:
-        return NgramDrafter(options.max_model_len, shares_opinions=share_recycled_tokens)
+        return NgramDrafter(options.max_model_len, shares_recycled=share_recycled_tokens)
     # Imported here because they bring torch, which lookup does without.
     from draftwire_draft.drafters.head import HeadDrafter
     from draftwire_draft.drafters.model import ModelDrafter

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import StartupError
-from draftwire.features import VALUE_BYTES, row_bytes
-from draftwire.ledger import SequenceKey
+from draftwire.hidden_states import VALUE_BYTES, row_bytes
+from draftwire.sequence_table import SequenceKey
 from draftwire.tree import TokenTree
 from draftwire.v1 import draft_pb2
 from draftwire_draft.batching import grow_in_groups
@@ -20,12 +20,12 @@ from draftwire_draft.heads.interface import Head, HeadKind
 from draftwire_draft.heads.loading import load_head
 from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.heads.sequences import Sequences, first_entry
-from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Runtime
 from draftwire_engine.graphs import Bucket
+from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer
 
@@ -91,7 +91,7 @@ class HeadDrafter(PagedDrafter):
         return self._grow_shape(shape, [self._segment(job) for job in alike], alike)
 
     def _passes(
-        self, roots: Batch, jobs: Sequence[DraftJob], adjuster: Adjuster | None = None
+        self, roots: Batch, jobs: Sequence[DraftJob], processor: LogitsProcessor | None = None
     ) -> HeadPasses:
         if jobs:
             features = self._features(jobs)
@@ -99,7 +99,7 @@ class HeadDrafter(PagedDrafter):
             features = self._graph_features[:rows]
         else:
             features = self._zeros(rows)
-        return HeadPasses(self._runtime, roots, features, adjuster)
+        return HeadPasses(self._runtime, roots, features, processor)
 
     def _replay(
         self, bucket: Bucket[Growth], segments: Sequence[Segment], jobs: Sequence[DraftJob]

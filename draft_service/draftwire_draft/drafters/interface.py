@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from draftwire.ledger import SequenceKey, Update
+from draftwire.sequence_table import SequenceKey, Update
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from draftwire.ledger import SequenceKey
+from draftwire.sequence_table import SequenceKey
 from draftwire.tree import TokenTree
 from draftwire.v1 import draft_pb2
 from draftwire_draft.batching import grow_in_groups
@@ -16,11 +16,11 @@ from draftwire_draft.growth import Growth
 from draftwire_draft.lookup import History
 from draftwire_draft.passes import ModelPasses
 from draftwire_draft.search import Search, search_trees
-from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
+from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer
 
@@ -92,13 +92,13 @@ class ModelDrafter(PagedDrafter):
         segments = [self._segment(root, TokenTree()) for root in roots]
         if isinstance(shape, Search):
             histories = [root.history for root in roots]
-            return search_trees(self._engine, shape, segments, histories, self._adjuster(jobs))
+            return search_trees(self._engine, shape, segments, histories, self._processor(jobs))
         return self._grow_shape(shape, segments, jobs)
 
     def _passes(
-        self, roots: Batch, jobs: Sequence[DraftJob], adjuster: Adjuster | None = None
+        self, roots: Batch, jobs: Sequence[DraftJob], processor: LogitsProcessor | None = None
     ) -> ModelPasses:
-        return ModelPasses(self._engine, roots, adjuster)
+        return ModelPasses(self._engine, roots, processor)
 
     def _tokens(self, job: DraftJob) -> Sequence[int]:
         return self._engine.pool.history(job.update.key, job.update.token_ids)

@@ -4,12 +4,12 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from draftwire.ledger import SequenceKey
+from draftwire.sequence_table import SequenceKey
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import DraftJob, Verified
 from draftwire_draft.lookup import History
-from draftwire_draft.recycling import CONTEXT_TOKENS, TOP_LOGITS, Opinions
+from draftwire_draft.recycling import CONTEXT_TOKENS, TOP_LOGITS, RecycledLogits
 
 _MAX_TOKENS = 1 << 21  # Each round searches all of a sequence.
 
@@ -17,12 +17,12 @@ _MAX_TOKENS = 1 << 21  # Each round searches all of a sequence.
 class NgramDrafter:
     name = "ngram"
 
-    def __init__(self, max_model_len: int | None = None, *, shares_opinions: bool = False) -> None:
+    def __init__(self, max_model_len: int | None = None, *, shares_recycled: bool = False) -> None:
         self.max_model_len = max_model_len or _MAX_TOKENS
         self._histories: defaultdict[SequenceKey, History] = defaultdict(History)
-        common = Opinions()
-        self._opinions: defaultdict[SequenceKey, Opinions] = defaultdict(
-            (lambda: common) if shares_opinions else Opinions
+        common = RecycledLogits()
+        self._recycled: defaultdict[SequenceKey, RecycledLogits] = defaultdict(
+            (lambda: common) if shares_recycled else RecycledLogits
         )
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
@@ -38,7 +38,7 @@ class NgramDrafter:
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
         trees = []
         for job in jobs:
-            history, opinions = self._histories[job.update.key], self._opinions[job.update.key]
+            history, opinions = self._histories[job.update.key], self._recycled[job.update.key]
             history.update(job.update.start, job.update.token_ids)
             if job.verified:
                 _learn(opinions, history, job.verified)
@@ -47,13 +47,13 @@ class NgramDrafter:
 
     def release(self, key: SequenceKey) -> None:
         self._histories.pop(key, None)
-        self._opinions.pop(key, None)
+        self._recycled.pop(key, None)
 
     def load(self) -> common_pb2.WorkerLoad:
         return common_pb2.WorkerLoad()
 
 
-def _learn(opinions: Opinions, history: History, verified: Verified) -> None:
+def _learn(opinions: RecycledLogits, history: History, verified: Verified) -> None:
     contexts = [history.last(CONTEXT_TOKENS, verified.length)]
     for token, parent in zip(verified.tree.token_ids, verified.tree.parents, strict=True):
         contexts.append((*contexts[parent], token)[-CONTEXT_TOKENS:])
@@ -62,13 +62,13 @@ def _learn(opinions: Opinions, history: History, verified: Verified) -> None:
         opinions.note(context, top)
 
 
-def _grow(job: DraftJob, history: History, opinions: Opinions) -> TokenTree:
+def _grow(job: DraftJob, history: History, opinions: RecycledLogits) -> TokenTree:
     """Best first."""
     token_ids: list[int] = []
     parents: list[int] = []
-    chances: list[float] = []
-    frontier: list[tuple[float, int, tuple[int, ...]]] = []  # Minus the chance, parent, path.
-    chance, ending = 1.0, history.last(CONTEXT_TOKENS)
+    probs: list[float] = []
+    frontier: list[tuple[float, int, tuple[int, ...]]] = []  # Minus the probability, parent, path.
+    prob, ending = 1.0, history.last(CONTEXT_TOKENS)
     path: tuple[int, ...] = ()
     while len(token_ids) < job.node_budget:
         shares = history.followers(path)
@@ -76,13 +76,13 @@ def _grow(job: DraftJob, history: History, opinions: Opinions) -> TokenTree:
         if job.chain:
             frontier.clear()
         for token, share in shares.items():
-            if chance * share > job.price.least_chance:
-                heapq.heappush(frontier, (-chance * share, len(token_ids), (*path, token)))
+            if prob * share > job.price.least_chance:
+                heapq.heappush(frontier, (-prob * share, len(token_ids), (*path, token)))
         if not frontier:
             break
-        chance, parent, path = heapq.heappop(frontier)
-        chance = -chance
+        prob, parent, path = heapq.heappop(frontier)
+        prob = -prob
         token_ids.append(path[-1])
         parents.append(parent)
-        chances.append(chance)
-    return TokenTree(tuple(token_ids), tuple(parents), tuple(chances))
+        probs.append(prob)
+    return TokenTree(tuple(token_ids), tuple(parents), tuple(probs))

@@ -12,11 +12,11 @@ from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.drawing import Spine, draw_trees
 from draftwire_draft.growth import MAX_PASSES, Growth, grow_trees, read_trees
 from draftwire_draft.passes import Passes
-from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.device import processor_names
 from draftwire_engine.engine import Runtime
 from draftwire_engine.graphs import Bucket, Graphs
+from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.warm_up import time_step, warm_up
 
 _GRAPH_SEQUENCES = (1, 2, 4, 8, 16, 32, 64)
@@ -35,7 +35,7 @@ class PagedDrafter(ABC):
 
     @abstractmethod
     def _passes(
-        self, roots: Batch, jobs: Sequence[DraftJob], adjuster: Adjuster | None = None
+        self, roots: Batch, jobs: Sequence[DraftJob], processor: LogitsProcessor | None = None
     ) -> Passes:
         """Without jobs it is for a graph, or for warming up."""
 
@@ -75,7 +75,7 @@ class PagedDrafter(ABC):
         if isinstance(shape, Growth) and (bucket := self._graphs.fitting(shape, segments)):
             return read_trees(self._replay(bucket, segments, jobs)[: len(segments)])
         roots = build_batch(segments, self._runtime.device)
-        passes = self._passes(roots, jobs, self._adjuster(jobs))
+        passes = self._passes(roots, jobs, self._processor(jobs))
         if isinstance(shape, Spine):
             return draw_trees(passes, shape)
         return read_trees(grow_trees(passes, shape))
@@ -88,11 +88,11 @@ class PagedDrafter(ABC):
     def _graph_step(self, growth: Growth, roots: Batch) -> Tensor:
         return grow_trees(self._passes(roots, ()), growth)
 
-    def _adjuster(self, jobs: Sequence[DraftJob]) -> Adjuster | None:
+    def _processor(self, jobs: Sequence[DraftJob]) -> LogitsProcessor | None:
         if not any(adjustments := [job.update.sampling.adjustment for job in jobs]):
             return None
         histories = [self._tokens(job) for job in jobs]
-        return Adjuster(adjustments, histories, self._vocab_size, self._runtime.device)
+        return LogitsProcessor(adjustments, histories, self._vocab_size, self._runtime.device)
 
     def _graph_buckets(self, most_rows: int) -> list[Bucket[Growth]]:
         """The first pass has room for a whole accepted path and its bonus token."""

@@ -8,11 +8,11 @@ from torch import Tensor
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind
 from draftwire_draft.heads.layouts import (
+    default_aux_layers,
     is_speculators,
     layer_config,
     refuse_last_output,
     settings_of,
-    usual_taps,
 )
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_draft.passes import below_roots
@@ -39,7 +39,9 @@ class DFlash(HeadKind):
         self.shares_window = is_speculators(fields)
         if is_speculators(fields):
             windows = [window and window + 1 for window in windows]
-            self.state_layers = settings.get("aux_hidden_state_layer_ids") or usual_taps(target)
+            self.state_layers = settings.get("aux_hidden_state_layer_ids") or default_aux_layers(
+                target
+            )
             refuse_last_output(self.state_layers, target)
             is_causal = not settings.get("sliding_window_non_causal")
             self.causal = [is_causal and bool(window) for window in windows]

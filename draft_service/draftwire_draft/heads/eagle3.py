@@ -6,11 +6,11 @@ from torch import Tensor
 from draftwire_draft.heads.eagle import Eagle, OneLayer
 from draftwire_draft.heads.interface import Fields, Guess, Head
 from draftwire_draft.heads.layouts import (
+    default_aux_layers,
     is_speculators,
     refuse_last_output,
     settings_of,
     style_of,
-    usual_taps,
 )
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_engine.loader import Loader
@@ -26,7 +26,7 @@ class Eagle3(Eagle):
         # Under `eagle_config` an id names a layer's output, and at the top level its input.
         outputs = (fields.get("eagle_config") or {}).get(_LAYER_IDS) or ()
         self.state_layers = (
-            [each + 1 for each in outputs] or fields.get(_LAYER_IDS) or usual_taps(target)
+            [each + 1 for each in outputs] or fields.get(_LAYER_IDS) or default_aux_layers(target)
         )
         refuse_last_output(self.state_layers, target)
 
@@ -36,15 +36,17 @@ class Eagle3(Eagle):
 
 class _Eagle3(OneLayer):
     def __init__(self, kind: Eagle3, own: Loader, targets: Loader) -> None:
-        config, settings, taps = kind.config, settings_of(kind.fields), len(kind.state_layers)
+        config, settings, aux_layers = kind.config, settings_of(kind.fields), len(kind.state_layers)
         hidden, wide = config.hidden_size, kind.target.config.hidden_size
         self._vocabulary = Vocabulary(kind, own, targets)
         self._feature_norms = []
         if settings.get("norm_before_fc"):
-            self._feature_norms = [Norm(own, "input_norm", config, taps * wide)]
+            self._feature_norms = [Norm(own, "input_norm", config, aux_layers * wide)]
         elif settings.get("fc_norm"):
-            self._feature_norms = [Norm(own, f"fc_norm.{i}", config, wide) for i in range(taps)]
-        self._mix = Linear(own, "fc", taps * wide, hidden)
+            self._feature_norms = [
+                Norm(own, f"fc_norm.{i}", config, wide) for i in range(aux_layers)
+            ]
+        self._mix = Linear(own, "fc", aux_layers * wide, hidden)
         is_listed = is_speculators(kind.fields) or own.weights.has("layers.0.hidden_norm.weight")
         name = "layers.0" if is_listed else "midlayer"
         self._token_norm = Norm(own, f"{name}.input_layernorm", config)

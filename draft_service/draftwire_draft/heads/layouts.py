@@ -37,14 +37,14 @@ def layer_config(fields: Fields, target: Family) -> PreTrainedConfig:
     return config
 
 
-def usual_taps(target: Family) -> list[int]:
+def default_aux_layers(target: Family) -> list[int]:
     layers = len(target.config.layers)
     return [2, layers // 2, layers - 3]
 
 
-def refuse_last_output(taps: Sequence[int], target: Family) -> None:
+def refuse_last_output(aux_layers: Sequence[int], target: Family) -> None:
     """A target sends that state only after its final norm, which is not what these heads mean."""
-    refuse_if("the last layer's output, before its norm", len(target.config.layers) in taps)
+    refuse_if("the last layer's output, before its norm", len(target.config.layers) in aux_layers)
 
 
 def style_of(loader: Loader, layer: str) -> AttentionStyle:

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from draftwire_draft.heads.interface import Head
 from draftwire_draft.passes import Passes
-from draftwire_engine.adjuster import Adjuster
 from draftwire_engine.batch import Batch
 from draftwire_engine.engine import Runtime
+from draftwire_engine.logits_processor import LogitsProcessor
 
 
 class HeadPasses(Passes):
@@ -16,9 +16,9 @@ class HeadPasses(Passes):
         runtime: Runtime[Head],
         roots: Batch,
         features: Tensor,
-        adjuster: Adjuster | None = None,
+        processor: LogitsProcessor | None = None,
     ) -> None:
-        super().__init__(runtime.ops, roots, adjuster)
+        super().__init__(runtime.ops, roots, processor)
         self._guess, self._extend = runtime.model.begin(roots, features.float(), runtime.cache)
         self._states = self._guess.states[:, None]  # [sequences, nodes that have run, ...]
 

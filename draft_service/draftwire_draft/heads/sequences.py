@@ -4,7 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
-from draftwire.ledger import Refusal, SequenceKey, Update
+from draftwire.sequence_table import Refusal, SequenceKey, Update
 from draftwire_engine.page_pool import PagePool
 
 

@@ -13,8 +13,8 @@ from draftwire_engine.pages import KvCache, KvShape, KvStack, LayerCache
 # A weight matrix in the layout of the backend that packed it.
 Matrix: TypeAlias = Any
 # Rising indices of the layers whose input is wanted. One past the last is the final, normed state.
-Taps: TypeAlias = tuple[int, ...]
-Layers: TypeAlias = Callable[[Batch, KvCache, Taps], list[Tensor]]
+AuxLayers: TypeAlias = tuple[int, ...]
+Layers: TypeAlias = Callable[[Batch, KvCache, AuxLayers], list[Tensor]]
 
 
 class Ops(Protocol):
@@ -52,7 +52,9 @@ class Ops(Protocol):
     def pack(self, weights: Sequence[Tensor]) -> Matrix:
         """Copies [outputs, inputs] weights into one matrix, whose outputs are theirs in turn."""
 
-    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
+    def run_layers(
+        self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
+    ) -> list[Tensor]:
         """Calls `layers`, or repeats the ops that it called for another batch of this size.
 
         So it must touch tensors through the ops from `embed` to `attend` alone. The results last

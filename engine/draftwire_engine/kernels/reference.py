@@ -14,7 +14,7 @@ from draftwire.tree import nodes_in
 from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Draws, Sampling
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels import reference_rejection
-from draftwire_engine.kernels.interface import Layers, Matrix, Taps
+from draftwire_engine.kernels.interface import AuxLayers, Layers, Matrix
 from draftwire_engine.kernels.reference_sampling import noisy_scores
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache, pages_for
 
@@ -50,8 +50,10 @@ class ReferenceOps:
     def pack(self, weights: Sequence[Tensor]) -> Matrix:
         return torch.cat(list(weights))
 
-    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
-        return layers(batch, cache, taps)
+    def run_layers(
+        self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
+    ) -> list[Tensor]:
+        return layers(batch, cache, aux_layers)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         return functional.embedding(token_ids, table).float()

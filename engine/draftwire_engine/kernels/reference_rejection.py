@@ -1,7 +1,7 @@
 """Rejection sampling at one node, in plain torch.
 
 The node's children were drawn in turn, without replacement, from the draft's distribution q. Each
-is accepted with chance p / q. After a rejection p becomes what it has beyond q, and q loses the
+is accepted with probability p / q. A rejection makes p what it has beyond q, and q loses the
 child. The pick is the accepted child, or else a sample of the last p, and is distributed as the
 first p. With one child this is the rule of Leviathan et al. (2023).
 """

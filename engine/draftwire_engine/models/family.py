@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import ModelConfig, stored_dtype
-from draftwire_engine.kernels.interface import Taps
+from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.layers import Linear, vocabulary_table
 from draftwire_engine.pages import KvCache
@@ -17,7 +17,9 @@ from draftwire_engine.pages import KvCache
 
 class Model(ABC):
     @abstractmethod
-    def forward(self, batch: Batch, cache: KvCache, taps: Taps) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, batch: Batch, cache: KvCache, aux_layers: AuxLayers
+    ) -> tuple[Tensor, list[Tensor]]:
         """Writes every row's KV. Returns logits [outputs, vocab], and each tap's [rows, hidden]."""
 
 

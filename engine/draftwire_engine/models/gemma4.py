@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig, ModelConfig, refuse_if, windows_by_type
-from draftwire_engine.kernels.interface import Taps
+from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family, Model
 from draftwire_engine.models.layers import (
@@ -143,11 +143,13 @@ class _Decoder(Model):
         has_inputs = family.layer_input_width
         self._layer_inputs = _LayerInputs(loader, family) if has_inputs else None
 
-    def forward(self, batch: Batch, cache: KvCache, taps: Taps) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, batch: Batch, cache: KvCache, aux_layers: AuxLayers
+    ) -> tuple[Tensor, list[Tensor]]:
         x, states = self._embedding.rows(batch.token_ids) * self._scale, []
         inputs = self._layer_inputs(batch.token_ids, x) if self._layer_inputs else None
         for index, layer in enumerate(self._layers):
-            if index in taps:
+            if index in aux_layers:
                 states.append(x)
             source = self._config.layers[index].kv_source
             kv = cache.layers[index if source is None else source]
@@ -156,4 +158,4 @@ class _Decoder(Model):
         logits = self._output(final.index_select(0, batch.output_rows))
         if cap := self._config.logit_cap:
             self._ops.soft_cap(logits, float(cap))
-        return logits, [*states, final][: len(taps)]
+        return logits, [*states, final][: len(aux_layers)]

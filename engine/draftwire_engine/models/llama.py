@@ -4,7 +4,7 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import ModelConfig, alike_layers
-from draftwire_engine.kernels.interface import Taps
+from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family, Model
 from draftwire_engine.models.layers import AttentionStyle, Block, Norm
@@ -39,20 +39,22 @@ class _Decoder(Model):
             for index, layer in enumerate(config.layers)
         ]
 
-    def forward(self, batch: Batch, cache: KvCache, taps: Taps) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, batch: Batch, cache: KvCache, aux_layers: AuxLayers
+    ) -> tuple[Tensor, list[Tensor]]:
         if self._is_alone:
-            *states, final = self._ops.run_layers(self._states, batch, cache, taps)
+            *states, final = self._ops.run_layers(self._states, batch, cache, aux_layers)
         else:  # A backend can repeat its own ops, but not the exchanges between them.
-            *states, final = self._states(batch, cache, taps)
+            *states, final = self._states(batch, cache, aux_layers)
         logits = self._output(final.index_select(0, batch.output_rows))
-        return logits, [*states, final][: len(taps)]
+        return logits, [*states, final][: len(aux_layers)]
 
-    def _states(self, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
+    def _states(self, batch: Batch, cache: KvCache, aux_layers: AuxLayers) -> list[Tensor]:
         """The tapped layers' inputs, and the final state."""
         residual, delta, states = self._embedding.rows(batch.token_ids), None, []
         for index, (norm, block) in enumerate(self._layers):
             x = norm(residual, delta)
-            if index in taps:
+            if index in aux_layers:
                 states.append(self._ops.copy(residual))
             delta = block.feed_forward(residual, block.attention(x, batch, cache.layers[index]))
         return [*states, self._final_norm(residual, delta)]

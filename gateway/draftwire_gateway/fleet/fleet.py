@@ -7,14 +7,14 @@ from functools import partial
 
 from draftwire.errors import StartupError
 from draftwire.tracing import Tracing
-from draftwire_gateway.fleet.lane import Lane
-from draftwire_gateway.fleet.replica import Drafter, Target
-from draftwire_gateway.fleet.replicas import Replicas
+from draftwire_gateway.fleet.discovery import Replicas
 from draftwire_gateway.fleet.router import Router
-from draftwire_gateway.metrics import Metrics
+from draftwire_gateway.fleet.session import Lane
+from draftwire_gateway.observability.metrics import Metrics
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.pairing import check_pairing, check_replica
 from draftwire_gateway.served_model import ServedModel
+from draftwire_gateway.workers.compatibility import check_pairing, check_replica
+from draftwire_gateway.workers.replica import Drafter, Target
 
 logger = logging.getLogger(__name__)
 

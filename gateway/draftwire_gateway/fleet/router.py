@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import xxhash
 
+from draftwire_gateway.core.sequence import Generation
 from draftwire_gateway.errors import NoTarget
-from draftwire_gateway.fleet.lane import Lane
 from draftwire_gateway.fleet.prefixes import prefix_keys
-from draftwire_gateway.generation import Generation
+from draftwire_gateway.fleet.session import Lane
 
 # A cached prefix of this length outweighs one more sequence on a target, and each doubling of it
 # one more again. So a prompt that everyone shares still spreads.

@@ -25,7 +25,7 @@ from draftwire_engine.kernels.cpu.tuner import (
     fastest_tiling,
     is_batch_invariant,
 )
-from draftwire_engine.kernels.interface import Layers, Taps
+from draftwire_engine.kernels.interface import AuxLayers, Layers
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
 
@@ -124,17 +124,19 @@ class CpuOps(ReferenceOps):
         panel_bytes = _native.panel_bytes(self._isa, (0, outputs, inputs, self._code_of(dtype)))
         return self._pad(outputs) // self._panel_columns * panel_bytes
 
-    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
+    def run_layers(
+        self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
+    ) -> list[Tensor]:
         if len(batch.positions) > _MAX_TAPED_ROWS:
-            return layers(batch, cache, taps)
-        key = layers, cache, taps, Tape.size_of(batch)
+            return layers(batch, cache, aux_layers)
+        key = layers, cache, aux_layers, Tape.size_of(batch)
         if tape := self._tapes.get(key):
             self._tapes.move_to_end(key)
             return tape.replay(batch)
         tape = self._recording = Tape(batch)
         try:
             # Aliases, so that their buffers are reused.
-            tape.outputs = [each.detach() for each in layers(tape.batch, cache, taps)]
+            tape.outputs = [each.detach() for each in layers(tape.batch, cache, aux_layers)]
         finally:
             self._recording = None
         self._tapes[key] = tape

@@ -11,7 +11,7 @@ from torch.nn import functional
 from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import Activation
-from draftwire_engine.kernels.interface import Layers, Taps
+from draftwire_engine.kernels.interface import AuxLayers, Layers
 from draftwire_engine.kernels.triton import (
     acceptance,
     attention,
@@ -81,8 +81,10 @@ class TritonOps:
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
         return torch.cat([weight.to(self.device) for weight in weights])
 
-    def run_layers(self, layers: Layers, batch: Batch, cache: KvCache, taps: Taps) -> list[Tensor]:
-        return layers(batch, cache, taps)
+    def run_layers(
+        self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
+    ) -> list[Tensor]:
+        return layers(batch, cache, aux_layers)
 
     def embed(self, table: Tensor, token_ids: Tensor) -> Tensor:
         return table.index_select(0, token_ids).float()

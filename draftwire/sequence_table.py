@@ -1,0 +1,173 @@
+"""A worker's record of how much of each sequence it holds, and the checks on updates to it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from draftwire.sampling import SamplingOptions
+from draftwire.v1 import common_pb2
+
+# Far above any gateway's needs. A message has room for millions, which would stall every stream.
+MAX_BATCH_ENTRIES = 8192
+MAX_LOOKUP_TOKENS = 1 << 23  # In one request. Past them, lookups find nothing.
+MAX_SEQUENCES = 1 << 16  # An empty sequence takes no KV, so KV does not limit them.
+
+
+class SequenceKey(NamedTuple):
+    """Gateways number their sequences independently, so an id belongs to its stream."""
+
+    stream: int
+    sequence_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """A checked SequenceUpdate: `token_ids` go at positions `start` and up."""
+
+    key: SequenceKey
+    start: int
+    token_ids: list[int]
+    sampling: SamplingOptions
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Refusal(Exception):
+    """An item that will not run. The rest of its batch does."""
+
+    def __init__(
+        self, status: common_pb2.ItemStatus, detail: str = "", held: int | None = None
+    ) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.held = held  # Set when the worker has less than its table says.
+
+    @classmethod
+    def resend(cls, held: int) -> "Refusal":
+        return cls(common_pb2.ITEM_STATUS_RESEND, held=held)
+
+    @classmethod
+    def invalid(cls, detail: object) -> "Refusal":
+        return cls(common_pb2.ITEM_STATUS_INVALID, str(detail))
+
+    @classmethod
+    def no_room(cls) -> "Refusal":
+        return cls(common_pb2.ITEM_STATUS_NO_ROOM)
+
+    @classmethod
+    def failed(cls, error: Exception) -> "Refusal":
+        return cls(common_pb2.ITEM_STATUS_FAILED, f"{type(error).__name__}: {error}")
+
+
+@contextmanager
+def refusing_bad_values() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Refusal.invalid(error) from error
+
+
+def check_token_ids(token_ids: Iterable[int], vocab_size: int) -> None:
+    if max(token_ids, default=0) >= vocab_size:
+        raise Refusal.invalid(f"token ids must be below {vocab_size}")
+
+
+def refuse_oversized(**lists: Sized) -> common_pb2.ItemOutcome | None:
+    """The one outcome that answers a whole request, if any of these lists in it is too long."""
+    for name, entries in lists.items():
+        if len(entries) > MAX_BATCH_ENTRIES:
+            detail = f"a request has at most {MAX_BATCH_ENTRIES} {name}, not {len(entries)}"
+            return common_pb2.ItemOutcome(status=common_pb2.ITEM_STATUS_INVALID, detail=detail)
+    return None
+
+
+class SequenceTable:
+    def __init__(
+        self, max_length: int, vocab_size: int, on_release: Callable[[SequenceKey], None]
+    ) -> None:
+        self._max_length, self._vocab_size = max_length, vocab_size
+        self._on_release = on_release
+        self._held: dict[SequenceKey, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def check(
+        self,
+        key: SequenceKey,
+        message: common_pb2.SequenceUpdate,
+        seen: set[SequenceKey],
+        free_rows: int,
+    ) -> Update:
+        """Raises Refusal unless the update fits. `seen` gathers the batch's sequences."""
+        if key in seen:
+            raise Refusal.invalid("a batch has at most one item for each sequence")
+        seen.add(key)
+        if not message.token_ids:
+            raise Refusal.invalid("an update needs at least one token")
+        if message.held + len(message.token_ids) > self._max_length:
+            raise Refusal.invalid(f"the sequence would pass the limit of {self._max_length} tokens")
+        if message.held > self._held.get(key, 0):
+            raise Refusal(common_pb2.ITEM_STATUS_RESEND)
+        if len(message.token_ids) > free_rows:
+            raise Refusal.no_room()
+        with refusing_bad_values():
+            sampling = SamplingOptions.from_proto(message.sampling)
+        return Update(key, message.held, self._admit(key, message.token_ids), sampling)
+
+    def look_up(
+        self,
+        stream: int,
+        lookups: Iterable[common_pb2.PrefixLookup],
+        restore: Callable[[SequenceKey, list[int]], int],
+    ) -> list[common_pb2.ItemOutcome]:
+        """`restore` starts a sequence from what is cached, and says how many tokens that is."""
+        outcomes, spare_tokens = [], MAX_LOOKUP_TOKENS
+        for lookup in lookups:
+            key = SequenceKey(stream, lookup.sequence_id)
+            token_ids = lookup.token_ids[: min(self._max_length, spare_tokens)]
+            spare_tokens -= len(token_ids)
+            try:
+                outcomes.append(self.advance(key, restore(key, self._admit(key, token_ids))))
+            except Refusal as refusal:
+                outcomes.append(self.refuse(key, refusal))
+        return outcomes
+
+    def advance(self, key: SequenceKey, held: int) -> common_pb2.ItemOutcome:
+        self._held[key] = held
+        return common_pb2.ItemOutcome(
+            sequence_id=key.sequence_id, status=common_pb2.ITEM_STATUS_OK, held=held
+        )
+
+    def refuse(self, key: SequenceKey, refusal: Refusal) -> common_pb2.ItemOutcome:
+        if refusal.status == common_pb2.ITEM_STATUS_FAILED:
+            self._release(key)  # The step may have half-written it.
+        elif refusal.held is not None:
+            self._held[key] = refusal.held
+        return common_pb2.ItemOutcome(
+            sequence_id=key.sequence_id,
+            status=refusal.status,
+            held=self._held.get(key, 0),
+            detail=str(refusal),
+        )
+
+    def release(self, stream: int, sequence_ids: Sequence[int]) -> None:
+        for sequence_id in sequence_ids[:MAX_SEQUENCES]:
+            self._release(SequenceKey(stream, sequence_id))
+
+    def release_stream(self, stream: int) -> None:
+        for key in [key for key in self._held if key.stream == stream]:
+            self._release(key)
+
+    def _release(self, key: SequenceKey) -> None:
+        self._held.pop(key, None)
+        self._on_release(key)
+
+    def _admit(self, key: SequenceKey, token_ids: Iterable[int]) -> list[int]:
+        if key not in self._held and len(self._held) >= MAX_SEQUENCES:
+            raise Refusal.no_room()
+        check_token_ids(checked := list(token_ids), self._vocab_size)
+        return checked

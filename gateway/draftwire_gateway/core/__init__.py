@@ -1,0 +1,1 @@
+"""The sequence, the scheduler and the engine loop."""

@@ -1,0 +1,1 @@
+"""The gRPC and HTTP APIs: wire formats in and out, and nothing else."""

@@ -1,0 +1,53 @@
+"""The gateway's gRPC service."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing
+
+from draftwire.rpc import DO_NOT_RETRY, Context
+from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
+from draftwire_gateway.conversation import Conversation
+from draftwire_gateway.entrypoints.state import Entrance
+from draftwire_gateway.errors import NoTarget, RequestError, Unavailable
+
+
+class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
+    def __init__(self, entrance: Entrance) -> None:
+        self._entrance = entrance
+
+    async def Info(
+        self, request: object, context: Context
+    ) -> gateway_pb2.GatewayServiceInfoResponse:
+        async with self._call(context):
+            return self._entrance.gateway.info()
+
+    async def Generate(self, request: gateway_pb2.GenerateRequest, context: Context) -> None:
+        async with self._call(context) as headers:
+            gateway = self._entrance.gateway
+            with self._entrance.span(headers) as span:
+                async with aclosing(gateway.generate(request, span)) as events:
+                    async for event in events:
+                        await context.write(event)
+
+    async def Converse(
+        self, requests: AsyncIterator[gateway_pb2.ConverseRequest], context: Context
+    ) -> None:
+        async with self._call(context) as headers:
+            with closing(Conversation(self._entrance.gateway)) as conversation:
+                async for request in requests:
+                    if self._entrance.is_draining:
+                        raise Unavailable("the gateway is stopping")
+                    with self._entrance.span(headers) as span:
+                        async with aclosing(conversation.answer(request.turn, span)) as events:
+                            async for event in events:
+                                await context.write(gateway_pb2.ConverseResponse(response=event))
+
+    @asynccontextmanager
+    async def _call(self, context: Context) -> AsyncIterator[dict[str, str | bytes]]:
+        """Yields the headers of a caller that may enter, and gives each error its status."""
+        headers = dict(context.invocation_metadata() or ())
+        try:
+            self._entrance.check_key(headers)
+            yield headers
+        except RequestError as error:
+            trailers = (DO_NOT_RETRY,) if isinstance(error, NoTarget) else ()
+            await context.abort(error.grpc_status, error.detail, trailers)

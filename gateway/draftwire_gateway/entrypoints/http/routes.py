@@ -1,0 +1,159 @@
+"""The HTTP front's paths."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from prometheus_client.exposition import choose_encoder
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.body import parse, read_body
+from draftwire_gateway.entrypoints.http.chat_request import ChatRequest
+from draftwire_gateway.entrypoints.http.choices import ChatChoice, Choice, TextChoice
+from draftwire_gateway.entrypoints.http.completion import Completion
+from draftwire_gateway.entrypoints.http.completion_request import CompletionRequest
+from draftwire_gateway.entrypoints.http.options import Options
+from draftwire_gateway.entrypoints.http.responses import (
+    Json,
+    echoed_headers,
+    error_response,
+    json_response,
+    to_json,
+)
+from draftwire_gateway.entrypoints.http.tokenizing import DetokenizeRequest, TokenizeRequest
+from draftwire_gateway.entrypoints.state import Entrance
+from draftwire_gateway.errors import RequestError, Unavailable, UnknownModel
+
+Result = TypeVar("Result")
+Handler = Callable[[Request], Awaitable[Response]]
+
+# Below this, parsing takes about as long as a trip to another thread.
+_MAX_INLINE_BYTES = 16 << 10
+
+
+class Routes:
+    def __init__(self, entrance: Entrance) -> None:
+        self._entrance = entrance
+        self._created = int(time.time())
+        self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # Big bodies take turns, or they would fill the pool in which every request is validated.
+        self._threads = asyncio.Semaphore(2)
+
+    def app(self) -> Starlette:
+        keyed = self._keyed
+        routes = [
+            Route("/v1/chat/completions", keyed(self._chat), methods=["POST"]),
+            Route("/v1/completions", keyed(self._text), methods=["POST"]),
+            Route("/v1/models", keyed(self._models)),
+            Route("/v1/models/{name:path}", keyed(self._model)),
+            Route("/tokenize", keyed(self._tokenize), methods=["POST"]),
+            Route("/detokenize", keyed(self._detokenize), methods=["POST"]),
+            Route("/health", self._health),
+            Route("/metrics", self._metrics),
+        ]
+        handlers = dict.fromkeys((RequestError, HTTPException, Exception), _on_error)
+        return Starlette(routes=routes, exception_handlers=handlers)
+
+    def stop(self) -> None:
+        """Ends every running completion with an error that its client can retry."""
+        self._stopping.set_result(None)
+
+    def _keyed(self, handler: Handler) -> Handler:
+        async def checked(request: Request) -> Response:
+            self._entrance.check_key(request.headers)
+            return await handler(request)
+
+        return checked
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._complete(request, ChatRequest, ChatChoice)
+
+    async def _text(self, request: Request) -> Response:
+        return await self._complete(request, CompletionRequest, TextChoice)
+
+    async def _complete(
+        self, request: Request, schema: type[Options], kind: type[Choice]
+    ) -> Response:
+        model = self._entrance.gateway.model
+        raw = await read_body(request)
+
+        def translate() -> tuple[Options, list[gateway_pb2.GenerateRequest]]:
+            body = parse(raw, schema)
+            self._check_name(body.model)
+            return body, body.to_requests(model.max_new_tokens)
+
+        is_small = len(raw) <= _MAX_INLINE_BYTES
+        body, messages = translate() if is_small else await self._in_thread(translate)
+        return Completion(self._entrance, request, body, messages, kind, self._stopping)
+
+    async def _tokenize(self, request: Request) -> Response:
+        return await self._convert(request, TokenizeRequest)
+
+    async def _detokenize(self, request: Request) -> Response:
+        return await self._convert(request, DetokenizeRequest)
+
+    async def _convert(
+        self, request: Request, schema: type[TokenizeRequest | DetokenizeRequest]
+    ) -> Response:
+        model = self._entrance.gateway.model
+        raw = await read_body(request)
+
+        def convert() -> str:
+            body = parse(raw, schema)
+            self._check_name(body.model)
+            return to_json(body.answer(model))
+
+        return json_response(request, await self._in_thread(convert))
+
+    async def _models(self, request: Request) -> Response:
+        return json_response(request, to_json({"object": "list", "data": [self._card()]}))
+
+    async def _model(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        if not name:
+            return await self._models(request)
+        self._check_name(name)
+        return json_response(request, to_json(self._card()))
+
+    async def _health(self, request: Request) -> Response:
+        if not self._entrance.gateway.fleet.has_target:
+            raise Unavailable("the gateway has no target")
+        return json_response(request, to_json({"status": "ok"}))
+
+    async def _metrics(self, request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        text = encode(self._entrance.gateway.metrics.registry)
+        return Response(text, headers={**echoed_headers(request), "content-type": content_type})
+
+    def _card(self) -> Json:
+        info = self._entrance.gateway.model.info
+        return {
+            "id": info.model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "draftwire",
+            "root": info.model,
+            "max_model_len": info.max_model_len,
+        }
+
+    def _check_name(self, name: str) -> None:
+        served = self._entrance.gateway.model.info.model
+        if name and name != served:
+            raise UnknownModel(
+                f"the model {name[:200]!r} is not served here; {served!r} is", param="model"
+            )
+
+    async def _in_thread(self, work: Callable[[], Result]) -> Result:
+        async with self._threads:
+            return await asyncio.to_thread(work)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    """Starlette would run a plain function in a thread."""
+    return error_response(request, error)

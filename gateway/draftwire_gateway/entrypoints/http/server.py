@@ -1,0 +1,121 @@
+"""uvicorn on the gateway's own event loop, without its handling of signals and logging."""
+
+import asyncio
+import errno
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from draftwire.errors import StartupError
+from draftwire.rpc import Service, join_address, listen
+from draftwire.tls import Tls
+from draftwire_gateway.entrypoints.http.routes import Routes
+from draftwire_gateway.entrypoints.state import Entrance
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_PORT = 8000
+MAX_HEAD_BYTES = 64 << 10
+# Longer than clients and proxies keep an idle connection, so that none reuses one as it closes.
+_KEEP_ALIVE_SECONDS = 120
+_STOP_GRACE_SECONDS = 0.5
+
+
+@asynccontextmanager
+async def serving_http(
+    entrance: Entrance, host: str, port: int | None, tls: Tls | None
+) -> AsyncIterator[Service]:
+    """Serves during the block. Port None prefers DEFAULT_PORT to any other."""
+    routes = Routes(entrance)
+    config = uvicorn.Config(
+        routes.app(),
+        http=_BoundedHead,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    config.load()
+    config.ssl = tls.server_context() if tls else None
+    # `Server.serve` would take over the signals, and stop only by polling.
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    listener = _listen(host, port)
+    await server.startup([listener])
+    clock = asyncio.create_task(server.main_loop())  # It keeps the Date header current.
+    address = join_address(host, listener.getsockname()[1])
+    try:
+        yield Service(address, partial(_drain, server), f"{'https' if tls else 'http'}://{address}")
+    finally:
+        clock.cancel()
+        routes.stop()
+        await _stop(server)
+
+
+async def _drain(server: uvicorn.Server) -> None:
+    """A connection closes after the answer that it carries."""
+    for listening in server.servers:
+        listening.close()
+    state = server.server_state
+    for connection in list(state.connections):
+        connection.shutdown()
+    while state.tasks:
+        await asyncio.wait(state.tasks)
+
+
+async def _stop(server: uvicorn.Server) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_STOP_GRACE_SECONDS):
+            await _drain(server)
+    state = server.server_state
+    for connection in list(state.connections):
+        connection.transport.abort()
+    if state.tasks:
+        await asyncio.wait(state.tasks, timeout=_STOP_GRACE_SECONDS)
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    try:
+        listener = listen(host, DEFAULT_PORT if port is None else port)
+    except StartupError as error:
+        if port is not None or getattr(error.__cause__, "errno", None) != errno.EADDRINUSE:
+            raise
+        listener = listen(host, 0)
+        logger.warning(
+            "port %d is busy, so HTTP is on port %d; choose one with --port",
+            DEFAULT_PORT,
+            listener.getsockname()[1],
+        )
+    # Connections inherit it. asyncio sets it only on its own sockets, and tokens would wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _BoundedHead(HttpToolsProtocol):
+    """httptools by itself buffers a URL or a header of any length."""
+
+    _in_head = True
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        if self._in_head:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"the headers are longer than {MAX_HEAD_BYTES} bytes")
+
+    def on_headers_complete(self) -> None:
+        self._in_head, self._head_bytes = False, 0
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._in_head = True
+        super().on_message_complete()

@@ -1,0 +1,1 @@
+"""Detokenizing, stop strings, logprobs and tool calls."""

@@ -1,0 +1,1 @@
+"""How much to speculate, and getting each round its draft trees."""

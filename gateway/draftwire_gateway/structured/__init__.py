@@ -1,0 +1,1 @@
+"""Structured output: compiled grammars and their token masks."""

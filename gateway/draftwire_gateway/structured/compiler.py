@@ -1,0 +1,46 @@
+"""Compiles grammars off the event loop, each only once while it is in use."""
+
+import asyncio
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLTokenizer
+
+from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.inputs.grammar import describe_error
+from draftwire_gateway.structured import sandbox
+
+_THREADS = 16
+_CACHED_GRAMMARS = 32
+
+
+class GrammarCompiler:
+    def __init__(self, vocabulary: LLTokenizer) -> None:
+        self._vocabulary = vocabulary
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
+        # Clients send the same few schemas over and over. A refusal is kept as its message.
+        self._cache: OrderedDict[str, asyncio.Future[LLMatcher | str]] = OrderedDict()
+
+    async def compile(self, source: str) -> LLMatcher:
+        """The matcher is shared, so work on a copy."""
+        loop = asyncio.get_running_loop()
+        job = self._cache.pop(source, None)
+        if job is None or (job.done() and job.exception()):
+            job = loop.run_in_executor(self._threads, self._compile, source)
+        self._cache[source] = job
+        if len(self._cache) > _CACHED_GRAMMARS:
+            self._cache.popitem(last=False)
+        if isinstance(compiled := await asyncio.shield(job), str):
+            raise InvalidRequest(compiled)
+        return compiled
+
+    def _compile(self, source: str) -> LLMatcher | str:
+        if not sandbox.survives(source):
+            return (
+                f"the schema or regex takes over {sandbox.CPU_SECONDS} s or "
+                f"{sandbox.MEMORY_BYTES >> 20} MiB to compile, "
+                "or its references nest too deep"
+            )
+        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=sandbox.LIMITS)
+        matcher.compute_bitmask()  # Some faults show only here.
+        return describe_error(matcher) if matcher.is_error() else matcher

@@ -1,0 +1,58 @@
+"""One answer's place in its grammar, and the masks for a tree that grows from there."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from draftwire.tree import TokenTree
+from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.inputs.grammar import describe_error
+
+
+class MaskedTree(NamedTuple):
+    tree: TokenTree
+    masks: list[bytes]  # For the root and each node.
+
+
+class Constraint:
+    """Used by one thread at a time, off the event loop."""
+
+    def __init__(self, grammar: LLMatcher, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self._grammar = grammar
+        self._mask_bytes = -(-vocab_size // 8)
+        self._eos_token_ids = eos_token_ids
+        self._matcher: LLMatcher | None = None
+        self._answer: list[int] = []
+
+    @property
+    def length(self) -> int:
+        return len(self._answer)
+
+    def mask(self, new_token_ids: Sequence[int], tree: TokenTree) -> MaskedTree:
+        """Moves on by the tokens that were emitted, and masks `tree`. Raises InvalidRequest."""
+        matcher = self._matcher = self._matcher or self._grammar.deep_copy()
+        self._answer += new_token_ids
+        matcher.consume_tokens(list(new_token_ids))
+        masks = self._masks_below(matcher, tree, 0)
+        if matcher.is_error() and tree:
+            # A mere guess may be what passed the parser's limits, and must not fail the request.
+            answer, self._answer, self._matcher = self._answer, [], None
+            return self.mask(answer, TokenTree())
+        if matcher.is_error():
+            raise InvalidRequest(describe_error(matcher))
+        if tree.draws:  # A forbidden draw has to be tried and rejected, or the sample is biased.
+            return MaskedTree(tree, [masks.get(node, b"") for node in range(1 + len(tree))])
+        nodes = sorted(masks)
+        return MaskedTree(tree.keeping(nodes[1:]), [masks[node] for node in nodes])
+
+    def _masks_below(self, matcher: LLMatcher, tree: TokenTree, node: int) -> dict[int, bytes]:
+        """For `node`, where the matcher stands, and the nodes that the grammar allows under it."""
+        mask = matcher.compute_bitmask()[: self._mask_bytes]
+        masks = {node: mask}
+        for child, (token, parent) in enumerate(zip(tree.token_ids, tree.parents, strict=True), 1):
+            is_allowed = parent == node and mask[token // 8] >> token % 8 & 1
+            if is_allowed and token not in self._eos_token_ids and matcher.consume_token(token):
+                masks |= self._masks_below(matcher, tree, child)
+                matcher.rollback(1)
+        return masks

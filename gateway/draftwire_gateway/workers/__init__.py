@@ -1,0 +1,1 @@
+"""The target's client and the drafter's."""

@@ -1,0 +1,61 @@
+"""Checks that a worker can serve the gateway's model."""
+
+import math
+
+from google.protobuf.text_format import MessageToString
+
+from draftwire.hidden_states import row_bytes
+from draftwire.rpc import PROTOCOL_VERSION
+from draftwire.v1 import draft_pb2, target_pb2
+
+# Replicas must agree on these, or a request that moves would change its text.
+_IDENTITY = ("numerics_id", "tokenizer_fingerprint", "simulated_acceptance")
+
+
+class Mismatch(Exception):
+    """The worker that answered is not one that this gateway can use."""
+
+
+def check_protocol(target: target_pb2.TargetServiceInfoResponse) -> None:
+    if target.protocol_version < PROTOCOL_VERSION:
+        raise Mismatch("it is of an older release than the gateway; upgrade it")
+
+
+def check_replica(
+    served: target_pb2.TargetServiceInfoResponse, replica: target_pb2.TargetServiceInfoResponse
+) -> None:
+    check_protocol(replica)
+    for name in _IDENTITY:
+        if (theirs := getattr(replica, name)) != (ours := getattr(served, name)):
+            raise Mismatch(
+                f"its {name} is {theirs!r} ({replica.model!r} on {replica.kernels!r}), and this "
+                f"gateway serves {ours!r} ({served.model!r} on {served.kernels!r})"
+            )
+
+
+def check_pairing(
+    target: target_pb2.TargetServiceInfoResponse, draft: draft_pb2.DraftServiceInfoResponse
+) -> int:
+    """Raises Mismatch, or returns the bytes of features that the drafter reads for a token."""
+    ours, theirs = target.tokenizer_fingerprint, draft.tokenizer_fingerprint
+    if ours and theirs and ours != theirs:
+        raise Mismatch(f"{draft.drafter} has a different tokenizer from {target.model}")
+    if 0 < draft.max_depth < math.ceil(target.simulated_acceptance) - 1:
+        raise Mismatch(
+            f"{draft.drafter} drafts {draft.max_depth} tokens deep, which cannot give the "
+            f"simulated {target.simulated_acceptance:g} tokens a round"
+        )
+    if not draft.HasField("features"):
+        return 0
+    if draft.target_shape != target.shape:
+        expected, found = (
+            MessageToString(each, as_one_line=True, use_short_repeated_primitives=True)
+            for each in (draft.target_shape, target.shape)
+        )
+        raise Mismatch(
+            f"{draft.drafter} was loaded for ({expected}), but {target.model} is ({found})"
+        )
+    try:
+        return row_bytes(draft.features, target.shape)
+    except ValueError as error:
+        raise Mismatch(str(error)) from error

@@ -1,0 +1,79 @@
+"""Gathers what a drafter's head reads of the target: states, and some layers' KV."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from draftwire.hidden_states import MAX_HIDDEN_STATE_BYTES, row_bytes
+from draftwire.sampling import SamplingOptions
+from draftwire.sequence_table import SequenceKey
+from draftwire.v1 import common_pb2, target_pb2
+from draftwire_engine.batch import Segment
+from draftwire_engine.engine import Engine
+from draftwire_target.step import Verifier, VerifyOutput
+
+
+class HiddenStateReader:
+    """For one request and its response."""
+
+    def __init__(self, engine: Engine, verifier: Verifier, spec: common_pb2.FeatureSpec) -> None:
+        """Raises ValueError if the model has no such features."""
+        self._engine, self._verifier, self._spec = engine, verifier, spec
+        self._row_bytes = row_bytes(spec, engine.config.shape())
+        self._spare_rows = MAX_HIDDEN_STATE_BYTES // self._row_bytes
+        verifier.keep_aux_layers(spec.state_layers)
+
+    def write(self, wanted: Sequence[tuple[Segment, VerifyOutput, common_pb2.Features]]) -> None:
+        """Fills in each message from the latest pass, in one copy to the host."""
+        gathered = []
+        for segment, output, message in wanted:
+            if (count := len(segment.token_ids) + len(output.path)) <= self._spare_rows:
+                self._spare_rows -= count
+                message.start = segment.start
+                gathered.append((message, self._gather(segment, output)))
+        if gathered:
+            on_host = torch.cat([rows for _, rows in gathered]).cpu().view(torch.uint8)
+            pieces = on_host.split([len(rows) for _, rows in gathered])
+            for (message, _), piece in zip(gathered, pieces, strict=True):
+                message.rows = piece.numpy().tobytes()
+
+    def recall(
+        self, stream: int, recalls: Sequence[target_pb2.Recall], most_rows: int
+    ) -> list[common_pb2.Features]:
+        pool, spare_rows = self._engine.pool, min(most_rows, self._spare_rows)
+        messages, segments = [common_pb2.Features() for _ in recalls], {}
+        for index, recall in enumerate(recalls):
+            key = SequenceKey(stream, recall.sequence_id)
+            token_ids = pool.tokens_of(key)[recall.start : recall.end]
+            if 0 < len(token_ids) <= spare_rows:
+                spare_rows -= len(token_ids)
+                segments[index] = Segment(
+                    pool.pages_of(key),
+                    recall.start,
+                    token_ids,
+                    None,
+                    SamplingOptions(),
+                    writes_kv=False,
+                )
+        if segments:
+            outputs = self._verifier.verify([*segments.values()])
+            self.write(
+                [
+                    (segments[i], each, messages[i])
+                    for i, each in zip(segments, outputs, strict=True)
+                ]
+            )
+        return messages
+
+    def _gather(self, segment: Segment, output: VerifyOutput) -> Tensor:
+        """[committed and accepted rows, values]"""
+        committed, aux_layers = len(segment.token_ids), self._verifier.aux_layers
+        rows = [*range(committed), *(committed - 1 + node for node in output.path)]
+        states = output.states[rows]
+        parts = [states[:, aux_layers.index(layer)] for layer in self._spec.state_layers]
+        # The accepted nodes' KV is in position order by now.
+        positions = range(segment.start, segment.start + len(rows))
+        for layer in self._spec.kv_layers:
+            parts.append(self._engine.read_kv(layer, segment.pages, positions))
+        return torch.cat(parts, dim=1)
