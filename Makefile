@@ -22,7 +22,7 @@ GPU_PATH := .wheels-installed . engine draft_service target_service gateway cli
 GPU_PYTHON := PYTHONPATH="$$(printf '%s:' $(GPU_PATH:%="$$PWD/%"))" $(PYTHON)
 endif
 
-.PHONY: run serve test lint protos released-protos install test-gpu bench-gpu gpu-wheels
+.PHONY: run serve test lint protos released-protos released-surface install test-gpu bench-gpu gpu-wheels
 
 run: install
 	@$(BIN)/draftwire run "$$MODEL" --draft "$$DRAFT" -- "$$PROMPT"
@@ -64,6 +64,10 @@ protos:
 
 released-protos: install
 	$(BIN)/buf build protos --exclude-source-info --output $(RELEASED_PROTOS)
+
+# At a release, records what later versions must keep.
+released-surface: released-protos
+	$(BIN)/python -m tests.released_surface
 
 install: $(VENV)/installed
 
