@@ -27,17 +27,18 @@ class Child:
     ) -> None:
         """Passes on those of `values` that `command` has a flag for."""
         self.name = str(command.name)
-        self.address = self.url = ""
+        self.address = self.url = self._error = ""
+        self._has_reported = False
         flags = [
             word
             for option in command.params
             if isinstance(option, click.Option) and option.name != "api_keys"
             for word in _words(option, values.get(str(option.name)))
         ]
-        # Our own flags have already taken in the twins that apply.
+        # `values` already has the DRAFTWIRE_* variables that apply to this child.
         env = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
         if values.get("api_keys") and any(option.name == "api_keys" for option in command.params):
-            # Anyone can read a command line.
+            # In the environment, since other users can read a command line.
             env[f"{ENV_PREFIX}API_KEY"] = " ".join(values["api_keys"])
         # -P keeps files in the working folder from shadowing modules.
         program = [sys.executable, "-P", "-m", "draftwire_cli", self.name]
@@ -51,28 +52,32 @@ class Child:
         self.reports = cast(IO[bytes], self.process.stdout)
 
     def read_report(self) -> None:
-        line = self.reports.readline()
-        report = json.loads(line) if line else {"error": self.describe_exit()}
-        if "error" in report:
-            raise StartupError(report["error"])
-        self.address, self.url = report["address"], report["url"]
+        """Waits for the one line in which the child gives its address, or why it cannot start."""
+        self._take_report()
+        if not self.address:
+            raise StartupError(self._error or self.describe_exit())
 
-    def describe_failure(self) -> str:
-        """Why it ended, with the cause from a report that nobody waited for."""
-        ended = self.describe_exit()
-        line = b"" if self.address else self.reports.readline()
-        cause = json.loads(line).get("error") if line else None
-        return f"{ended}: {cause}" if cause else ended
+    def is_ready(self) -> bool:
+        """Whether it has reported its address. Does not wait."""
+        if not self._has_reported:
+            with selectors.DefaultSelector() as selector:
+                selector.register(self.reports, selectors.EVENT_READ)
+                if selector.select(0):
+                    self._take_report()
+        return bool(self.address)
+
+    def _take_report(self) -> None:
+        report = json.loads(self.reports.readline() or "{}")
+        self.address, self.url = report.get("address", ""), report.get("url", "")
+        self._error, self._has_reported = report.get("error", ""), True
 
     def describe_exit(self) -> str:
-        return f"the {self.name} process {describe_status(self.process.wait())}"
-
-    def drain(self) -> None:
-        self.process.terminate()
-        self.process.wait()
+        """Waits for the exit. Includes the child's own error, if it could not start."""
+        ended = f"the {self.name} process {describe_status(self.process.wait())}"
+        return f"{ended}: {self._error}" if not self.is_ready() and self._error else ended
 
     def stop(self) -> None:
-        """By the end of its input. A signal could come while Python still has its own handler."""
+        """Closes its stdin. A signal could arrive before the child has set its handlers."""
         try:
             self.process.communicate(timeout=_STOP_SECONDS)
         except subprocess.TimeoutExpired:

@@ -1,29 +1,28 @@
 """Runs the three services as child processes, none of which outlives this one."""
 
-import logging
+import math
 import signal
-import time
+import threading
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import click
 
-from draftwire.errors import DraftwireError
+from draftwire.errors import DraftwireError, StartupError
 from draftwire.rpc import require_free_port
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
 from draftwire_cli.flags import NO_DRAFT, check_sharing
-
-logger = logging.getLogger(__name__)
+from draftwire_cli.supervisor import Supervisor, TargetSupervisor
 
 _LOOPBACK = "127.0.0.1"
-# Of --gpu-memory-utilization, when a draft model shares the target's GPU.
+# A draft model's part of --gpu-memory-utilization, when it is on the target's GPU.
 _DRAFT_SHARE = 0.2
 _POLL_SECONDS = 0.2
-_MAX_RESTART_PAUSE_SECONDS = 60
 
 
 class Terminated(SystemExit):
-    """SIGTERM. Unlike Ctrl-C, it ends a chat and not just the answer."""
+    """Raised on SIGTERM. Unlike Ctrl-C, it ends a whole chat and not just the current answer."""
 
 
 def _raise_terminated(number: int, _: object) -> NoReturn:
@@ -38,15 +37,25 @@ class Cluster:
         grpc_port: int,
         values: dict[str, Any],
         http_port: int | None = 0,
+        *,
+        restart_workers: bool = False,
     ) -> None:
-        """With an `http_port` of None, the gateway chooses."""
+        """With an `http_port` of None, the gateway chooses. Without `restart_workers`, the
+        target's exit ends the cluster, and the drafter's leaves it decoding plainly."""
         self._model = model
         self._host = host
         self._grpc_port = grpc_port
         self._http_port = http_port
         self._values, self._draft_values = divide_flags(values)
         self._draft_values["target_model"] = model
+        self._restart_workers = restart_workers
         self._children: dict[str, Child] = {}
+        self._supervisors: list[Supervisor] = []
+        # A thread, because the caller may be blocked on a stream that waits for the target.
+        self._monitor = threading.Thread(target=self._monitor_children, daemon=True)
+        self._stopping, self._monitor_ended = threading.Event(), threading.Event()
+        self._is_draining = False
+        self._failure: Exception | None = None
 
     @property
     def address(self) -> str:
@@ -69,59 +78,84 @@ class Cluster:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
             if isinstance(error, DraftwireError):
-                time.sleep(_POLL_SECONDS)  # A process's sockets close before it can be reaped.
-                self.require_alive()  # A dead child explains the error better than a client can.
+                # A process's sockets close before its exit can be seen.
+                self._monitor_ended.wait(3 * _POLL_SECONDS)
+                if self._failure:  # It explains the error better than a client can.
+                    raise self._failure
         finally:
             self._stop()
 
-    def require_alive(self) -> None:
-        """The loss of the target or the gateway is the end of all."""
-        for name in ("target", "gateway"):
-            if self._children[name].process.poll() is not None:
-                raise click.ClickException(self._children[name].describe_exit())
-
-    def supervise(self) -> NoReturn:
-        """Restarts a lost drafter on its old port, ever less often if it keeps failing."""
-        draft = self._children.get("draft")
-        port = int(draft.address.rpartition(":")[2]) if draft else 0
-        restart_at, pause = 0.0, 1.0
-        while True:
-            time.sleep(_POLL_SECONDS)
-            self.require_alive()
-            if draft and draft.process.poll() is not None and time.monotonic() >= restart_at:
-                logger.warning("%s; starting it again", draft.describe_failure())
-                draft.stop()
-                draft = self._spawn_draft(port)
-                pause = min(2 * pause, _MAX_RESTART_PAUSE_SECONDS)
-                restart_at = time.monotonic() + pause
+    def wait(self) -> None:
+        """Returns when a drain is over, and raises the cause if the cluster fails."""
+        self._monitor_ended.wait()
+        if self._failure:
+            raise self._failure
 
     def drain(self) -> None:
-        """Once the gateway has, the workers have nothing left to finish."""
+        """Drains only the gateway, after which the workers have nothing left to finish."""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        self._children["gateway"].drain()
+        self._is_draining = True
+        self._children["gateway"].process.terminate()
+        self.wait()
 
     def _start(self) -> None:
         require_free_port(self._host, self._grpc_port)
         if self._http_port:
             require_free_port(self._host, self._http_port)
-        self._spawn(services.target, self._model, host=_LOOPBACK, port=0)
-        if self._values["draft"] != NO_DRAFT:
-            self._spawn_draft(port=0)
+        spawn_target = partial(self._spawn_worker, services.target, self._model, {})
+        spawn_draft = partial(
+            self._spawn_worker, services.draft, self._values["draft"], self._draft_values
+        )
+        target = spawn_target(0)
+        draft = spawn_draft(0) if self._values["draft"] != NO_DRAFT else None
         wait_until_ready(self._children.values())
+        if self._restart_workers:
+            self._supervisors.append(TargetSupervisor(target, spawn_target))
+            if draft:
+                self._supervisors.append(Supervisor(draft, spawn_draft))
         addresses = {f"{name}_addresses": [child.address] for name, child in self._children.items()}
-        # Nothing will restart the target, so there is no use in waiting for it.
         self._spawn(
             services.gateway,
             None,
-            target_timeout=0,
+            # Only this process can tell a paused or loading target from one that is gone for good.
+            target_timeout=math.inf,
             host=self._host,
             grpc_port=self._grpc_port,
             port=self._http_port,
             **addresses,
         )
         wait_until_ready(self._children.values())
+        self._monitor.start()
+
+    def _monitor_children(self) -> None:
+        gateway = self._children["gateway"]
+        try:
+            while not self._stopping.wait(_POLL_SECONDS):
+                if gateway.process.poll() is None:
+                    self._check_workers()
+                elif self._is_draining:
+                    return
+                else:
+                    raise StartupError(gateway.describe_exit())
+        except Exception as error:
+            self._failure = error
+            gateway.process.send_signal(signal.SIGINT)  # Fails the streams that are waiting.
+        finally:
+            self._monitor_ended.set()
+
+    def _check_workers(self) -> None:
+        target = self._children["target"]
+        if not self._restart_workers and target.process.poll() is not None:
+            raise StartupError(target.describe_exit())
+        for supervisor in self._supervisors:
+            # An init system sends SIGTERM to the workers too, and they then drain by themselves.
+            if not (self._is_draining and supervisor.child.process.poll() == 0):
+                supervisor.check()
 
     def _stop(self) -> None:
+        self._stopping.set()
+        if self._monitor.is_alive():
+            self._monitor.join()
         # The gateway first, so that it does not report its workers lost.
         while self._children:
             self._children.popitem()[1].stop()
@@ -131,9 +165,10 @@ class Cluster:
         self._children[child.name] = child
         return child
 
-    def _spawn_draft(self, port: int) -> Child:
-        drafter = self._values["draft"]
-        return self._spawn(services.draft, drafter, host=_LOOPBACK, port=port, **self._draft_values)
+    def _spawn_worker(
+        self, command: click.Command, model: str, overrides: dict[str, Any], port: int
+    ) -> Child:
+        return self._spawn(command, model, host=_LOOPBACK, port=port, **overrides)
 
 
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -34,7 +34,7 @@ def read_prompts(path: Path, per_group: int | None = None) -> list[BenchPrompt]:
         raise click.ClickException(f"{path} is not UTF-8 text; save it as UTF-8") from error
     if "\0" in text:
         raise click.ClickException(f"{path} has NUL bytes, as UTF-16 does; save it as UTF-8")
-    # Not splitlines(): a JSON string may hold U+2028 as it is.
+    # splitlines() would also split at U+2028, which a JSON string may hold unescaped.
     lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
     if not lines:
         raise click.ClickException(f"{path} has no prompts")

@@ -14,14 +14,14 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def api_key(text: str) -> str:
-    """A key that was read from a file often brings its line end along."""
+    """Strips the newline and byte order mark that a key read from a file may have."""
     if not re.fullmatch(r"[!-~]+", key := text.strip().removeprefix("\ufeff")):
         raise ValueError("a key is one or more ASCII characters, without spaces.")
     return key
 
 
 def _refuse_blank(_: click.Context, option: click.Option, keys: tuple[str, ...]) -> tuple[str, ...]:
-    """click takes a blank variable for an unset one, so a missing secret would open the server."""
+    """click treats a blank variable as unset, so an empty secret would turn authentication off."""
     if not keys and str(option.envvar) in os.environ:
         raise click.BadParameter("the variable is set but blank. Unset it to serve without a key.")
     return keys

@@ -24,12 +24,12 @@ def serve(model: str, host: str, port: int | None, grpc_port: int, **values: Any
     """Serve MODEL, a hub id or a folder, from three processes."""
     configure_logging("serve")
     os.environ[LOGS_FALLBACKS] = "1"
-    security.front_tls(values)  # A bad file is better found before the model loads.
+    security.front_tls(values)  # Fails on a bad certificate before the model loads.
     with (
         suppress(KeyboardInterrupt, Terminated),
-        Cluster(model, host, grpc_port, values, port) as cluster,
+        Cluster(model, host, grpc_port, values, port, restart_workers=True) as cluster,
     ):
         log_ready(cluster.address, cluster.url)
         with suppress(Terminated):
-            cluster.supervise()
+            cluster.wait()
         cluster.drain()

@@ -102,8 +102,8 @@ def draft(
 @flags.gateway_flags
 @flags.flag(
     "--target-timeout",
-    "Seconds that requests wait when no target is left.",
-    type=flags.Number(0, 3600),
+    "Seconds that requests wait when no target is left; inf for no limit.",
+    type=flags.Number(0),
     default=GatewayOptions.target_timeout,
 )
 @security.front_flags

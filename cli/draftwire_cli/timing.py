@@ -4,7 +4,7 @@ import time
 
 
 class Stopwatch:
-    """Decoding is what comes after the first tokens arrive."""
+    """Splits an answer's time into the time to first token and the decode time after it."""
 
     def __init__(self, started: float | None = None) -> None:
         """`started` is a reading of time.perf_counter(), by default now."""

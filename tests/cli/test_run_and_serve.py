@@ -66,7 +66,7 @@ def assert_all_end(serve, children, status):
     assert "Traceback" not in serve.log
 
 
-@pytest.mark.parametrize("end", [signal.SIGINT, signal.SIGKILL, "target", "gateway"])
+@pytest.mark.parametrize("end", [signal.SIGINT, signal.SIGKILL, "gateway"])
 def test_serve_leaves_no_process_behind(start, tiny, end):
     serve = start("serve", tiny, "--port=0", "--grpc-port=0")
     with Client(serve.address) as client:
