@@ -17,7 +17,7 @@ COPY draft_service draft_service
 COPY target_service target_service
 COPY gateway gateway
 COPY cli cli
-# The extension is optional to pip, but an image without it would be slow and not exact.
+# pip succeeds without the C kernels, but the image would then be slow and not batch-invariant.
 RUN pip install -c constraints.txt . && python -P -c "import draftwire_engine.kernels.cpu._native"
 
 FROM python:3.12-slim
@@ -31,4 +31,6 @@ COPY --from=build /opt/draftwire /opt/draftwire
 RUN useradd --create-home --uid 10001 draftwire && install -d -o draftwire /models /reports
 USER 10001
 ENV PATH=/opt/draftwire/bin:$PATH HF_HOME=/models TRITON_CACHE_DIR=/models/triton XDG_CACHE_HOME=/models/cache
+# GKE mounts the NVIDIA driver here without running ldconfig, so torch and Triton need the path.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENTRYPOINT ["draftwire"]

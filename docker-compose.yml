@@ -1,7 +1,7 @@
 # The three services and Jaeger, on a CPU. MODEL and DRAFT choose the checkpoints.
-#   docker compose up --scale target=2 --scale draft=2
+#   docker compose up --build --scale target=2 --scale draft=2
 # Gateways need a port each:
-#   HTTP_PORT=8000-8001 GRPC_PORT=50051-50052 docker compose up --scale gateway=2
+#   HTTP_PORT=8000-8001 GRPC_PORT=50051-50052 docker compose up --build --scale gateway=2
 name: draftwire
 
 x-unprivileged: &unprivileged
@@ -103,7 +103,7 @@ services:
       DRAFTWIRE_NUM_PROMPTS:
       DRAFTWIRE_TEMPERATURE:
     volumes:
-      # Not a folder of the host's, which the image's user could not write to.
+      # A volume, since the image's user could not write to a folder of the host's.
       - reports:/reports
     depends_on:
       gateway:

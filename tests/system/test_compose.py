@@ -1,5 +1,6 @@
 """docker-compose.yml's commands and health checks, run as local processes."""
 
+import re
 import shlex
 from pathlib import PurePosixPath
 
@@ -113,3 +114,20 @@ def test_the_gpu_file_gives_each_worker_a_device_of_its_own():
     for name, service in overrides.items():
         twins = {option.envvar for option in main.commands[name].params}
         assert service["environment"].keys() <= twins
+
+
+def test_the_gpu_images_have_names_of_their_own_and_every_gpu_command_builds():
+    text = (ROOT / "docker-compose.gpu.yml").read_text()
+    # Compose names an image after its project and service, unless the file says otherwise.
+    cpu = {each.get("image", f"draftwire-{name}") for name, each in SERVICES.items()}
+    gpu = {each["image"] for each in yaml.safe_load(text)["services"].values()}
+    assert len(gpu - cpu) == 2
+    manual = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    commands = re.findall(r"gpu\.yml up.*", text + manual)
+    assert commands
+    assert all("--build" in each for each in commands)
+
+
+def test_the_image_finds_the_driver_that_gke_mounts():
+    last_stage = (ROOT / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    assert re.search(r"^ENV .*LD_LIBRARY_PATH=/usr/local/nvidia/lib64", last_stage, re.M)

@@ -9,7 +9,7 @@ spec:
       terminationGracePeriodSeconds: 45
       # As PID 1, a service that is still loading would never see SIGTERM.
       shareProcessNamespace: true
-      # Their variables start with DRAFTWIRE_, as the flags' do.
+      # Service links would add DRAFTWIRE_* variables, the prefix that sets our flags.
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
@@ -22,7 +22,7 @@ spec:
         - name: draftwire
           envFrom:
             - configMapRef: {name: draftwire}
-          # Not gRPC health: a restart helps no service that is loading, draining or without a target.
+          # gRPC health also fails while loading, draining or without a target, which no restart helps.
           livenessProbe:
             tcpSocket: {port: grpc}
             timeoutSeconds: 5
