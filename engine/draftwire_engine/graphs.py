@@ -1,11 +1,12 @@
-"""Steps captured as graphs, each over static buffers of one shape."""
+"""CUDA graphs of a step: one for each bucket of batch sizes, over static input buffers."""
 
 import logging
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -16,6 +17,7 @@ from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment
 from draftwire_engine.device import Outputs, synchronize
 from draftwire_engine.engine import Runtime
 from draftwire_engine.pages import pages_for
+from draftwire_engine.parallel.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ Kind = TypeVar("Kind")
 
 @dataclass(frozen=True)
 class Bucket(Generic[Kind]):
-    """Takes any batch of its kind that is no larger. The rest of it is padding."""
+    """A capture size. A smaller batch of the same kind is padded up to it."""
 
     kind: Kind
     rows: int
@@ -49,6 +51,8 @@ class Graphs(Generic[Kind, Outputs]):
         self._graphs: dict[Bucket[Kind], tuple[BatchBuffer, Callable[[], Outputs]]] = {}
         self._short_of_memory: list[Bucket[Kind]] = []
         self._retry_at = 0.0
+        if engine.ranks.shard.size > 1:
+            weakref.finalize(self, _free_graphs, self._graphs, engine.ranks)
         self._capture(self._buckets)
 
     def fitting(self, kind: Kind, segments: Sequence[Segment]) -> Bucket[Kind] | None:
@@ -71,7 +75,7 @@ class Graphs(Generic[Kind, Outputs]):
         """The outputs have the bucket's size, and last until the next replay."""
         buffer, replay = self._graphs[bucket]
         buffer.fill(segments)
-        return replay()
+        return self._engine.ranks.replay(replay)
 
     def shapes(self) -> Iterator[tuple[Kind, common_pb2.GraphShape]]:
         for bucket in self._buckets:
@@ -79,12 +83,12 @@ class Graphs(Generic[Kind, Outputs]):
             yield bucket.kind, common_pb2.GraphShape(**size, captured=bucket in self._graphs)
 
     def retry_captures(self) -> None:
-        """Memory that another process held may be free now. Call it when nothing is waiting."""
+        """Retries the captures that ran out of memory. Call it only when the worker is idle."""
         if self._short_of_memory and time.monotonic() >= self._retry_at:
             self._capture(self._short_of_memory)
 
     def _capture(self, buckets: Sequence[Bucket[Kind]]) -> None:
-        # The largest first, so that the rest fit in the memory that it leaves in their pool.
+        # The largest first, so that the smaller ones reuse its memory in the shared pool.
         failures: dict[Bucket[Kind], str] = {}
         self._short_of_memory = []
         for bucket in sorted(buckets, key=lambda bucket: -bucket.rows):
@@ -93,7 +97,7 @@ class Graphs(Generic[Kind, Outputs]):
             except Exception as error:
                 synchronize(self._engine.device)
                 failures[bucket] = f"{type(error).__name__}: {error}".partition("\n")[0]
-                if self._engine.ranks.shard.size > 1:  # The others may be waiting within it.
+                if self._engine.ranks.shard.size > 1:  # Other ranks may be stuck in a collective.
                     raise DeviceLost(
                         f"could not capture a graph of {bucket.rows} rows ({failures[bucket]}); "
                         "lower --max-cudagraph-capture-size or pass --enforce-eager"
@@ -119,3 +123,9 @@ class Graphs(Generic[Kind, Outputs]):
         buffer = BatchBuffer(shape, engine.device)
         buffer.fill([])  # All padding, so capturing touches no KV.
         return buffer, engine.capture(partial(self._step, bucket.kind, buffer.batch))
+
+
+def _free_graphs(graphs: dict[Any, Any], ranks: Ranks) -> None:
+    """Runs at collection or at exit. Destroying an NCCL communicator blocks while a graph holds its
+    collectives, so `ranks` is passed only to keep the process group alive until here."""
+    graphs.clear()

@@ -1,4 +1,4 @@
-"""Spreads a target over ranks. Rank 0 serves, and the others repeat its work on the model."""
+"""A tensor-parallel target. Rank 0 serves, and the others run its calls on their own shards."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,8 +33,8 @@ class _Assignment(NamedTuple):
 
 @contextmanager
 def leading_engine(checkpoint: Checkpoint, options: EngineOptions, size: int) -> Iterator[Engine]:
-    """Rank 0's engine, whose Verifier the block must make. The other ranks outlive the block,
-    unless it fails."""
+    """Starts the other ranks and yields rank 0's engine. They build a Verifier next, whose warm-up
+    has collectives, so the block must build one too. They keep running unless the block raises."""
     if size == 1:
         yield Engine(checkpoint, options)
         return

@@ -1,4 +1,4 @@
-"""The program of a target's ranks after the first."""
+"""The entry point of a target's ranks 1 and up."""
 
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -7,7 +7,7 @@ from draftwire_engine.parallel.processes import run_rank
 
 
 def _follow(channel: Connection) -> NoReturn:
-    from draftwire_target.parallel import follow  # Torch, once the lifeline is watched.
+    from draftwire_target.parallel import follow  # Late, since importing torch is slow.
 
     follow(channel)
 

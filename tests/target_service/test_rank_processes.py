@@ -23,9 +23,11 @@ from draftwire_engine.parallel.processes import RankProcesses
 ranks = RankProcesses("idle_rank", 3, {})
 ranks.watch()
 print(*(channel.recv() for channel in ranks.channels), flush=True)
-if sys.stdin.readline():
-    ranks.channels[1].send("out of luck")
-    sys.stdin.read()
+for line in sys.stdin:
+    if line == "hang\\n":
+        ranks.replay_deadline = 0
+    else:
+        ranks.channels[1].send("out of luck")
 """
 IDLE_RANK = """
 import os
@@ -73,6 +75,14 @@ def test_a_rank_that_fails_is_quoted(idle):
     print("fail", file=first.stdin, flush=True)
     assert first.wait(20) == 1
     assert "since rank 2 failed: ValueError: out of luck" in first.stderr.read()
+    assert not any(each.is_running() for each in others)
+
+
+def test_a_replay_past_its_deadline_ends_the_replica(idle):
+    first, others = idle
+    print("hang", file=first.stdin, flush=True)
+    assert first.wait(20) == 1
+    assert "since a CUDA graph's replay timed out" in first.stderr.read()
     assert not any(each.is_running() for each in others)
 
 

@@ -1,8 +1,12 @@
-"""A model over several ranks. They are threads here, over real gloo, as processes are slow to
-start. test_rank_processes.py has those."""
+"""A model over several ranks, which use real gloo. They are threads here, since processes are slow
+to start. test_rank_processes.py runs them as processes."""
 
+import gc
+import math
 import random
 import threading
+import time
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Pipe
@@ -33,7 +37,7 @@ PROMPT = list(range(5, 330, 8))  # Some of every rank's part of the vocabulary.
 
 
 class Aborted(BaseException):
-    """Stands for the end of the replica."""
+    """Raised where a real replica would exit."""
 
 
 class RankThreads:
@@ -111,7 +115,7 @@ def assert_a_tree_in_a_batch_equals_plain_steps(target, nodes=6):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_agrees_with_transformers_and_keeps_a_rows_bits(spread, tmp_path, family):
+def test_every_family_agrees_with_transformers_and_is_batch_invariant(spread, tmp_path, family):
     folder = save(random_family(family), tmp_path, corpus=None)
     target = spread(folder, 2)
     assert_agrees_with_transformers(target, folder)
@@ -125,7 +129,9 @@ def test_every_family_agrees_with_transformers_and_keeps_a_rows_bits(spread, tmp
         (4, {"num_attention_heads": 8}),  # Two ranks for each KV head, and an uneven vocabulary.
     ],
 )
-def test_so_do_more_ranks_whichever_way_they_add(spread, tmp_path, monkeypatch, size, config):
+def test_three_and_four_ranks_do_too_with_either_all_reduce(
+    spread, tmp_path, monkeypatch, size, config
+):
     monkeypatch.setattr(collectives, "_LARGE_SUM", 10 * 72)  # A prompt is large, and a step is not.
     folder = save(random_llama(**config), tmp_path, corpus=None)
     target = spread(folder, size)
@@ -202,7 +208,7 @@ def test_every_rank_copies_a_cached_page(spread, tiny):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma4-large"])  # The second has a lone KV head.
-def test_a_heads_features_are_whole_on_graphs_too(spread, tmp_path, monkeypatch, family):
+def test_auxiliary_hidden_states_are_gathered_on_graphs_too(spread, tmp_path, monkeypatch, family):
     monkeypatch.setattr(device, "graph_capture", lambda _: Capture())
     folder, features = save(random_family(family), tmp_path, corpus=None), []
     for size in (1, 2):
@@ -223,6 +229,39 @@ def test_a_graph_that_cannot_be_captured_stops_the_start(spread, tiny, monkeypat
     monkeypatch.setattr(device, "graph_capture", lambda _: capture)
     with pytest.raises(StartupError, match=r"could not capture .* out of memory.*--enforce-eager"):
         spread(tiny, 2)
+
+
+def test_a_replay_has_a_deadline_until_the_device_has_finished(spread, tiny, monkeypatch):
+    monkeypatch.setattr(device, "graph_capture", lambda _: Capture())
+    target, left = spread(tiny, 2, max_cudagraph_capture_size=2), []
+    followers = target[0].ranks._followers
+    monkeypatch.setattr(
+        lockstep, "synchronize", lambda _: left.append(followers.replay_deadline - time.monotonic())
+    )
+    assert verify(target, 0, 0, PROMPT[:1]).on_graph
+    assert left == [pytest.approx(120, abs=10)]
+    assert followers.replay_deadline == math.inf
+
+
+def test_graphs_are_freed_before_the_process_group(spread, tiny, monkeypatch):
+    freed, open_backend = [], collectives._open_backend
+
+    def tracked(thing, name):
+        if threading.current_thread().name != "rank 1":
+            weakref.finalize(thing, freed.append, name)
+        return thing
+
+    def capture(step):
+        outputs = step()
+        return tracked(lambda: outputs, "graph")  # Like a CUDA graph, it does not hold `step`.
+
+    monkeypatch.setattr(device, "graph_capture", lambda _: capture)
+    monkeypatch.setattr(collectives, "_open_backend", lambda *a: tracked(open_backend(*a), "group"))
+    spread(tiny, 2, max_cudagraph_capture_size=2)
+    gc.collect()
+    gc.collect()
+    assert freed[-1] == "group"
+    assert set(freed[:-1]) == {"graph"}
 
 
 def fail_on(patch, *threads):

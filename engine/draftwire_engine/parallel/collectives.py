@@ -1,7 +1,7 @@
-"""Tensors between ranks, over NCCL or gloo.
+"""All-gather and a batch-invariant all-reduce, over NCCL or gloo.
 
-The libraries only move data. Their own reductions pick an order by the message's size, which would
-make a row's bits depend on its batch.
+The libraries only move data. Their own all-reduce picks its order of additions by the message's
+size, which would make a row's result depend on its batch.
 """
 
 import os
@@ -19,14 +19,14 @@ from draftwire.errors import DeviceLost
 from draftwire_engine.parallel.shards import Shard
 
 _LOOPBACK = "127.0.0.1"
-# Idle ranks wait elsewhere, so this bounds only how far one may lag within a pass.
-_TIMEOUT = timedelta(seconds=120)
-# Values in one rank's partial sum, from which bandwidth costs more than a second exchange.
+# How long a collective waits for a slow rank. Idle ranks wait on their pipes, without a limit.
+TIMEOUT = timedelta(seconds=120)
+# From this many values on, the bandwidth that a reduce-scatter saves is worth a second collective.
 _LARGE_SUM = 1 << 18
 
 
 def open_store() -> TCPStore:
-    """Where the ranks meet. Left to bind for itself, it would listen on every interface."""
+    """The rendezvous. It is given a socket, or it would listen on every interface."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return TCPStore(
@@ -34,52 +34,52 @@ def open_store() -> TCPStore:
         port,
         is_master=True,
         wait_for_workers=False,
-        timeout=_TIMEOUT,
+        timeout=TIMEOUT,
         master_listen_fd=listener.detach(),
     )
 
 
 def join_store(port: int) -> TCPStore:
-    return TCPStore(_LOOPBACK, port, timeout=_TIMEOUT)
+    return TCPStore(_LOOPBACK, port, timeout=TIMEOUT)
 
 
 def _open_backend(store: Store, rank: int, size: int, device: torch.device) -> Any:
-    """Not by `init_process_group`, whose state is global and whose gloo binds the host's name."""
+    """Avoids `init_process_group`, whose state is global and whose gloo binds the host name."""
     options: Any
     if device.type == "cuda":
-        os.environ["NCCL_SOCKET_IFNAME"] = "=lo"  # It has no other way to be told.
+        os.environ["NCCL_SOCKET_IFNAME"] = "=lo"  # Loopback only. NCCL has no option for this.
         options = distributed.ProcessGroupNCCL.Options()
-        options._timeout = _TIMEOUT
+        options._timeout = TIMEOUT
         return distributed.ProcessGroupNCCL(store, rank, size, options)
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
-    options._timeout, options._devices = _TIMEOUT, [gloo.create_device(hostname=_LOOPBACK)]
+    options._timeout, options._devices = TIMEOUT, [gloo.create_device(hostname=_LOOPBACK)]
     options._threads = 1
     return gloo(store, rank, size, options)
 
 
 class Collectives:
-    """On a GPU these only enqueue work, so a graph can hold them."""
+    """On a GPU these only enqueue work, so a CUDA graph can capture them."""
 
     def __init__(self, store: Store, shard: Shard, device: torch.device) -> None:
         """Waits for the other ranks."""
         self._size, self.exchanges = shard.size, 0
         with self._exchange():
             self._backend = _open_backend(store, shard.rank, shard.size, device)
-        self.stack(torch.zeros(1, device=device))  # NCCL takes its memory before KV is planned.
+        self.stack(torch.zeros(1, device=device))  # So NCCL allocates before KV is sized.
 
     def stack(self, x: Tensor) -> Tensor:
-        """Every rank's `x`: [ranks, *x.shape]."""
+        """All-gather: [ranks, *x.shape]."""
         out = x.new_empty((self._size, *x.shape))
         with self._exchange():
             self._backend._allgather_base(out.view(-1), x.contiguous().view(-1)).wait()
         return out
 
     def sum(self, x: Tensor) -> Tensor:
-        """In f32, and in rank order. Both ways do the same additions."""
+        """All-reduce, in f32 and in rank order. Both branches do the same additions."""
         if self._size == 2 or x.numel() < _LARGE_SUM or x.numel() % self._size:
             return _add_in_order(self.stack(x))
-        # Each rank adds up one piece, and so receives twice `x` instead of once for each rank.
+        # Reduce-scatter, then all-gather: a rank receives 2 times `x`'s size, not `ranks` times.
         pieces = x.new_empty((self._size, x.numel() // self._size))
         with self._exchange():
             self._backend.alltoall_base(pieces.view(-1), x.contiguous().view(-1), [], []).wait()
@@ -91,7 +91,7 @@ class Collectives:
         try:
             yield
         except RuntimeError as error:
-            raise DeviceLost(f"the ranks lost touch: {error}") from error
+            raise DeviceLost(f"a collective failed: {error}") from error
 
 
 def _add_in_order(parts: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
-"""Keeps ranks in step: rank 0 gives orders, and the others carry them out in turn.
+"""Keeps ranks in step: rank 0 broadcasts each call, like vLLM's `collective_rpc`.
 
-An order that fails at the same point on every rank is just an error. Any other failure leaves some
-rank in an exchange that will never finish, or with other KV than the rest, and so ends them all.
+A call that raises at the same point on every rank is an ordinary error. Any other failure leaves a
+rank in a collective that will never finish, or with different KV, and so ends all the ranks.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -13,7 +15,8 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import DeviceLost, StartupError
-from draftwire_engine.parallel.collectives import Collectives, join_store, open_store
+from draftwire_engine.device import synchronize
+from draftwire_engine.parallel.collectives import TIMEOUT, Collectives, join_store, open_store
 from draftwire_engine.parallel.processes import one_line
 from draftwire_engine.parallel.ranks import Ranks, Value
 from draftwire_engine.parallel.shards import Shard
@@ -24,16 +27,17 @@ _AGREEMENT_SECONDS = 3.0
 
 class Followers(Protocol):
     channels: list[Connection]  # To rank 1, 2 and so on.
+    replay_deadline: float  # By time.monotonic(). Past it, all the ranks are ended.
 
     def cause_of_loss(self) -> str | None:
-        """Why a follower ended, if one has or does in a moment."""
+        """Why a follower exited, or None if none has. Waits briefly for one that is exiting."""
 
     def abort(self, reason: str) -> NoReturn: ...
 
 
 class _Failure(NamedTuple):
     kind: str
-    exchanges: int
+    exchanges: int  # Collectives so far, which tells where in the call it failed.
 
 
 class _Member(Ranks):
@@ -55,6 +59,7 @@ class Leader(_Member):
         self._followers = followers
 
     def connect(self, device: torch.device) -> None:
+        self._device = device
         store = open_store()
         self.share(store.port)
         self._collectives = Collectives(store, self.shard, device)
@@ -62,29 +67,39 @@ class Leader(_Member):
     def share(self, value: Value) -> list[Value]:
         try:
             values = [value, *(channel.recv() for channel in self._followers.channels)]
-            self._tell(values)
+            self._broadcast(values)
         except (EOFError, OSError) as error:
             raise StartupError(self._followers.cause_of_loss() or "a rank ended") from error
         return values
 
-    @contextmanager
-    def together(self, order: str, *arguments: object) -> Iterator[None]:
+    def replay(self, graph: Callable[[], Value]) -> Value:
+        """torch's NCCL watchdog does not track captured collectives, so they are timed here."""
+        self._followers.replay_deadline = time.monotonic() + TIMEOUT.total_seconds()
         try:
-            self._tell((order, arguments))
+            outputs = graph()
+            synchronize(self._device)
+        finally:
+            self._followers.replay_deadline = math.inf
+        return outputs
+
+    @contextmanager
+    def together(self, method: str, *arguments: object) -> Iterator[None]:
+        try:
+            self._broadcast((method, arguments))
             yield
         except Exception as error:
-            if isinstance(error, DeviceLost) or not self._all_had(self._failure(error)):
+            if isinstance(error, DeviceLost) or not self._all_failed_alike(self._failure(error)):
                 self._followers.abort(f"rank 0 failed: {one_line(error)}")
             raise
 
-    def _all_had(self, failure: _Failure) -> bool:
+    def _all_failed_alike(self, failure: _Failure) -> bool:
         with suppress(EOFError, OSError):
-            self._tell(failure)
+            self._broadcast(failure)
             channels = self._followers.channels
             return all(each.poll(_AGREEMENT_SECONDS) and each.recv() for each in channels)
         return False
 
-    def _tell(self, message: object) -> None:
+    def _broadcast(self, message: object) -> None:
         for channel in self._followers.channels:
             channel.send(message)
 
@@ -100,18 +115,18 @@ class Follower(_Member):
         self._channel.send(value)
         return list(self._channel.recv())
 
-    def follow(self, orders: Mapping[str, Callable[..., object]]) -> NoReturn:
-        """Raises when this rank must end."""
+    def follow(self, methods: Mapping[str, Callable[..., object]]) -> NoReturn:
+        """Runs rank 0's calls, and raises when this rank must exit."""
         while True:
             message = self._channel.recv()
             if isinstance(message, _Failure):
                 self._channel.send(False)
                 continue
-            order, arguments = message
+            method, arguments = message
             try:
-                orders[order](*arguments)
+                methods[method](*arguments)
             except Exception as error:
-                # The wait also lets rank 0 see first the end of a rank that caused this error.
+                # If another rank's exit caused this error, the wait lets rank 0 name that rank.
                 heard = self._channel.poll(_AGREEMENT_SECONDS) and self._channel.recv()
                 if heard != self._failure(error):
                     raise

@@ -1,5 +1,6 @@
-"""What an engine asks of the other ranks."""
+"""An engine's interface to its tensor-parallel group."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """A rank that is alone. lockstep.py has those that are not.
+    """A group of one rank. lockstep.py has the subclasses for larger groups.
 
     Every rank must make the same calls in the same order.
     """
@@ -20,22 +21,26 @@ class Ranks:
     shard = Shard()
 
     def connect(self, device: torch.device) -> None:
-        """Comes before any exchange of tensors."""
+        """Creates the process group. Call it before `stack` or `sum`."""
 
     def share(self, value: Value) -> list[Value]:
-        """Every rank's value. Only for use at start."""
+        """All-gather of a Python value. Only for use at start."""
         return [value]
 
     def stack(self, x: Tensor) -> Tensor:
-        """Every rank's tensor: [ranks, *x.shape]."""
+        """All-gather: [ranks, *x.shape]."""
         return x[None]
 
     def sum(self, x: Tensor) -> Tensor:
-        """Of every rank's tensor, in rank order."""
+        """All-reduce, adding in rank order."""
         return x
 
-    def together(self, order: str, *arguments: object) -> AbstractContextManager[None]:
-        """Rank 0 has the others carry out this order, while it does the same in the block."""
+    def replay(self, graph: Callable[[], Value]) -> Value:
+        """Replays a CUDA graph that may hold collectives."""
+        return graph()
+
+    def together(self, method: str, *arguments: object) -> AbstractContextManager[None]:
+        """On rank 0, has the other ranks call `method` while the block does the same here."""
         return nullcontext()
 
 

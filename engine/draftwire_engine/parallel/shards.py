@@ -35,7 +35,7 @@ class Shard:
     size: int = 1
 
     def width(self, count: int) -> int:
-        """How many each rank holds, though the last one's `part` may be less."""
+        """`count` over the ranks, rounded up. The last rank's `part` may be shorter."""
         return -(-count // self.size)
 
     def part(self, count: int) -> Extent:
@@ -47,7 +47,7 @@ class Shard:
         return self._extent(self.rank * width, min((self.rank + 1) * width, count), count)
 
     def heads(self, count: int, head_dim: int) -> Extent:
-        """With fewer heads than ranks, neighbours hold the same one."""
+        """With fewer heads than ranks, each is replicated on neighbouring ranks."""
         first = self.rank * count // self.size
         return self._extent(
             first * head_dim, (first + self.width(count)) * head_dim, count * head_dim
@@ -58,7 +58,7 @@ class Shard:
 
 
 def check_heads(size: int, query_heads: int, kv_heads: set[int]) -> None:
-    """Each rank needs as many queries as the next, and the KV heads that they read."""
+    """Every rank needs the same number of query heads, and the whole KV heads that they read."""
     fitting = [
         each
         for each in range(1, query_heads + 1)
