@@ -1,9 +1,9 @@
-"""Strikes a loaded cluster with seeded faults, and fails if an answer changes or anything leaks.
+"""Injects seeded faults into a cluster under load. Fails if an answer changes or anything leaks.
 
     python -m benchmarks.chaos
 
 Two targets, two drafters and two gateways run as real processes. By default their models are a
-tiny random one and a blurred copy, whose passes are padded to 20 and 3 ms.
+tiny random one and a noisy copy of it, whose passes are padded to 20 and 3 ms.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from rich.table import Column, Table
 
 from benchmarks.chaos import network
 from benchmarks.chaos.cluster import Cluster
-from benchmarks.chaos.faults import NETWORK_FAULTS, PROCESS_FAULTS, Fault, draw_episodes, inflict
+from benchmarks.chaos.faults import NETWORK_FAULTS, PROCESS_FAULTS, Fault, draw_episodes, inject
 from benchmarks.chaos.traffic import Traffic, draw_questions
 from benchmarks.tiny_pair import add_tokenizer, write_tiny_pair
 from draftwire_cli import flags
@@ -30,10 +30,10 @@ from draftwire_cli import flags
 Pauses = dict[str, list[float]]
 
 
-async def strike(
+async def run_episodes(
     cluster: Cluster, traffic: Traffic, episodes: Sequence[Sequence[Fault]], streams: int, seed: int
 ) -> Pauses:
-    await traffic.learn_answers()
+    await traffic.record_answers()
     pauses: Pauses = defaultdict(list)
     async with asyncio.TaskGroup() as tasks:
         for number in range(streams):
@@ -43,9 +43,9 @@ async def strike(
         await asyncio.sleep(3)
         pauses["none"].append(await traffic.take_longest_wait())
         for faults in episodes:
-            await asyncio.gather(*(asyncio.to_thread(inflict, f, cluster.nodes) for f in faults))
-            await asyncio.to_thread(cluster.wait_until_whole)
-            await asyncio.sleep(0.5)  # For work to reach the replica that is back.
+            await asyncio.gather(*(asyncio.to_thread(inject, f, cluster.nodes) for f in faults))
+            await asyncio.to_thread(cluster.wait_until_recovered)
+            await asyncio.sleep(0.5)  # Lets requests reach the replica that has come back.
             name = f"{faults[0].role} {faults[0].kind}" if len(faults) == 1 else "several at once"
             pauses[name].append(await traffic.take_longest_wait())
             click.echo(f"{pauses[name][-1]:5.2f} s: {', '.join(map(str, faults))}", err=True)
@@ -96,7 +96,7 @@ def main(
             add_tokenizer(pair[0])
         cluster = Cluster(*pair, folder, stack, in_namespaces=in_namespaces)
         traffic = Traffic(cluster.addresses, draw_questions(rng, max(faults, 2 * streams)))
-        pauses = asyncio.run(strike(cluster, traffic, episodes, streams, seed))
+        pauses = asyncio.run(run_episodes(cluster, traffic, episodes, streams, seed))
         cluster.wait_until_idle()
         said = "".join(path.read_text() for path in folder.glob("*.log"))
 

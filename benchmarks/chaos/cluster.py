@@ -17,7 +17,7 @@ from draftwire import Client, DraftwireError
 ROLES = ("target", "draft", "gateway")
 REPLICAS = 2
 _PASS_SECONDS = {"target": 0.02, "draft": 0.003}
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _GAUGES: Sequence[tuple[str, dict[str, str]]] = (
     ("vllm:num_requests_running", {}),
     ("vllm:num_requests_waiting", {}),
@@ -71,12 +71,12 @@ class Cluster:
         start("target", model, *engine)
         start("draft", draft, *engine)
         workers = [f"--{node.role}-address={node.address}" for node in self.nodes]
-        # Fixed, so that a lost drafter is always one that was in use.
+        # A fixed budget keeps speculation on, so a lost drafter is always one that was in use.
         start("gateway", *workers, "--num-speculative-tokens=3")
         self.gateways = self.nodes[-REPLICAS:]
         self.addresses = [node.address for node in self.gateways]
 
-    def wait_until_whole(self) -> None:
+    def wait_until_recovered(self) -> None:
         _wait(self._missing_replicas)
 
     def wait_until_idle(self) -> None:
@@ -105,7 +105,7 @@ class Cluster:
 
 
 def _wait(complaint: Callable[[], str | None]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while cause := complaint():
         if time.monotonic() > deadline:
             raise click.ClickException(cause)

@@ -1,4 +1,4 @@
-"""Draws faults from a seed, and inflicts them."""
+"""Draws faults from a seed, and injects them."""
 
 import itertools
 import os
@@ -14,9 +14,9 @@ from benchmarks.chaos.cluster import REPLICAS, ROLES, Node
 
 PROCESS_FAULTS = ("kill", "freeze", "restart")
 NETWORK_FAULTS = ("partition", "delay")
-# Both shorter and longer than it takes to notice a silent peer, which for a client is 6 s.
+# Faults last both less and more than keepalive takes to notice them: 2 s, or 6 s for a client.
 _LONGEST_SECONDS = {"target": 5, "draft": 5, "gateway": 9}
-_PILE_UP_CHANCE = 0.15
+_OVERLAP_PROBABILITY = 0.15
 _DELAY_MILLISECONDS = (5, 100)
 
 
@@ -33,20 +33,20 @@ class Fault(NamedTuple):
 
 
 def draw_episodes(rng: random.Random, count: int, kinds: Sequence[str]) -> list[list[Fault]]:
-    """An episode's faults strike at once, and may leave a role without any replica."""
+    """An episode's faults happen together, and may leave a role without any replica."""
     episodes: list[list[Fault]] = []
-    for kind, role in itertools.islice(_shuffled_decks(rng, kinds), count):
+    for kind, role in itertools.islice(_shuffled_faults(rng, kinds), count):
         longest = _LONGEST_SECONDS[role] if kind in ("freeze", "partition") else 2
         replica, seconds = rng.randrange(REPLICAS), rng.uniform(0.3, longest)
-        struck = [(each.role, each.replica) for each in episodes[-1]] if episodes else []
-        if not struck or (role, replica) in struck or rng.random() > _PILE_UP_CHANCE:
+        affected = [(each.role, each.replica) for each in episodes[-1]] if episodes else []
+        if not affected or (role, replica) in affected or rng.random() > _OVERLAP_PROBABILITY:
             episodes.append([])
         episodes[-1].append(Fault(kind, role, replica, seconds, rng.randint(*_DELAY_MILLISECONDS)))
     return episodes
 
 
-def inflict(fault: Fault, nodes: Sequence[Node]) -> None:
-    """Returns once its cause is gone."""
+def inject(fault: Fault, nodes: Sequence[Node]) -> None:
+    """Returns when the fault is over: the process runs again, or the link is restored."""
     node = [each for each in nodes if each.role == fault.role][fault.replica]
     service = node.service
     match fault.kind, node.host:
@@ -72,8 +72,8 @@ def inflict(fault: Fault, nodes: Sequence[Node]) -> None:
                 time.sleep(fault.seconds)
 
 
-def _shuffled_decks(rng: random.Random, kinds: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """So that even a short run has every kind of fault in every role."""
+def _shuffled_faults(rng: random.Random, kinds: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Draws without replacement, so that even a short run has every fault in every role."""
     deck = list(itertools.product(kinds, ROLES))
     while True:
         yield from rng.sample(deck, len(deck))

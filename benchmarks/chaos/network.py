@@ -1,4 +1,4 @@
-"""Hosts on a network of their own, whose links can be cut and delayed. It takes root, on Linux."""
+"""Hosts on a network of their own, whose links can be cut and delayed. Needs root, on Linux."""
 
 import ctypes
 import os
@@ -31,13 +31,13 @@ def obstacle() -> str | None:
 
 
 def isolate() -> None:
-    """Moves this thread, and all that it starts, to a network that leads nowhere else."""
+    """Moves this thread, and all that it starts, to a network namespace with no route out."""
     _call_libc("unshare", _CLONE_NEWNET)
     _ip("link set lo up", "link add hub up type bridge", "address add 198.18.0.254/24 dev hub")
 
 
 class Host:
-    """A namespace that lasts as long as `stack`, plugged into the hub."""
+    """A network namespace on the shared bridge, which lasts as long as `stack`."""
 
     def __init__(self, number: int, folder: Path, stack: ExitStack) -> None:
         self._number, self._folder = number, folder
@@ -53,7 +53,7 @@ class Host:
 
     @property
     def enter(self) -> Callable[[], None]:
-        """For a new process to call."""
+        """A function that moves the calling process into this namespace."""
         return partial(_enter, self._namespace)
 
     @contextmanager
@@ -66,7 +66,7 @@ class Host:
 
     @contextmanager
     def delayed(self, milliseconds: int) -> Iterator[None]:
-        """Each way. The packets go through a user-space wire, since not all kernels have netem."""
+        """Delays both directions, with VDE's wirefilter, since not all kernels have netem."""
         link, side, near, far = (f"{name}{self._number}" for name in ("host", "side", "a", "b"))
         switch = self._folder / f"switch-{time.monotonic_ns()}"
         _ip(
@@ -90,7 +90,7 @@ class Host:
 
 @contextmanager
 def _running(*command: str) -> Iterator[subprocess.Popen[bytes]]:
-    """Each of these programs ends with its input too, and so with this process."""
+    """These programs also exit when their stdin closes, so none outlives this process."""
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as process:
         try:

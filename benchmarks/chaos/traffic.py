@@ -1,4 +1,4 @@
-"""Streams that ask for known answers over and over, and note each wait and each difference."""
+"""Streams that ask for known answers over and over, and record pauses and changed answers."""
 
 import asyncio
 import random
@@ -51,8 +51,8 @@ class Traffic:
     _waiting_since: dict[int, float] = field(default_factory=dict)
     _longest_wait: float = 0
 
-    async def learn_answers(self) -> None:
-        """By plain decoding, before any fault."""
+    async def record_answers(self) -> None:
+        """Records the expected answers, with plain decoding and before any fault."""
         async with AsyncClient(self.addresses) as client:
             asked = (
                 self._ask(client, each, -1, num_speculative_tokens=0) for each in self.questions
@@ -74,7 +74,7 @@ class Traffic:
         del self._waiting_since[number]
 
     async def take_longest_wait(self) -> float:
-        """Since the last call, for a first token or a next one. Waits for those that go on."""
+        """The longest wait for a token since the last call. Lets the current waits end first."""
         now = time.monotonic()
         while min(self._waiting_since.values()) < now:
             if time.monotonic() > now + 60:
