@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from draftwire_draft import search
+from draftwire_draft.trees import search
 from draftwire_target import step
 
 

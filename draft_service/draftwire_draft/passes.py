@@ -1,4 +1,4 @@
-"""A drafter's passes over one batch of sequences: first their roots, then nodes below."""
+"""A drafter's forward passes over a batch: first the roots, then nodes of their trees."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -9,52 +9,43 @@ from torch import Tensor
 from draftwire_engine.batch import NO_SLOT, Batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.interface import Ops
-from draftwire_engine.logits_processor import LogitsProcessor
+from draftwire_engine.logits_processor import NO_PROCESSING, LogitsProcessor
 from draftwire_engine.pages import PAGE_TOKENS
 
 
 class Passes(ABC):
-    """It reads no tensor on the host, so a graph can hold all of its passes."""
+    """Never syncs with the host, so that one CUDA graph can hold all of the passes."""
 
-    def __init__(self, ops: Ops, roots: Batch, processor: LogitsProcessor | None) -> None:
+    def __init__(self, ops: Ops, roots: Batch, processor: LogitsProcessor) -> None:
         self.ops = ops
         self.roots = roots
-        self.batch = roots  # Of the next pass.
+        self.batch = roots  # The next pass's inputs.
         # If the model predicts it: the probability that each output's best token is accepted.
         self.confidences: Tensor | None = None
         self._processor = processor
-        self._nodes = [roots.output_rows[:, None][:, :0]]  # Each pass's tokens: [sequences, width].
+        self._next_node = 1
 
     @abstractmethod
     def _run(self) -> Tensor: ...
 
     def logits(self) -> Tensor:
         """Runs the pass. [sequences * width, vocab]."""
-        batch, logits = self.batch, self._run()
-        if self._processor is None:
-            return logits
-        rows, sequences = len(logits), len(self.roots.output_rows)
-        owners = torch.arange(rows, device=logits.device) // (rows // sequences)
-        ancestors, node_tokens = batch.ancestors[batch.output_rows], torch.cat(self._nodes, dim=1)
-        return self._processor.apply(
-            logits, owners, batch.sampling.positions, ancestors, node_tokens
-        )
+        return self._processor.apply(self._run(), self.batch)
 
     def advance(self, token_ids: Tensor, depths: Tensor, above: Tensor) -> None:
         """Sets up a pass over these nodes [sequences, width], in the next free cache entries.
 
         `above` has the ancestor masks of their parents.
         """
-        first = 1 + sum(each.shape[1] for each in self._nodes)
-        nodes = torch.arange(first, first + token_ids.shape[1], device=token_ids.device)
-        self._nodes.append(token_ids)
+        first, self._next_node = self._next_node, self._next_node + token_ids.shape[1]
+        nodes = torch.arange(first, self._next_node, device=token_ids.device)
         ancestors = above | torch.ones_like(nodes) << nodes
         self.batch = below_roots(self.roots, token_ids, nodes, depths, ancestors)
 
 
 class ModelPasses(Passes):
     def __init__(
-        self, engine: Engine, roots: Batch, processor: LogitsProcessor | None = None
+        self, engine: Engine, roots: Batch, processor: LogitsProcessor = NO_PROCESSING
     ) -> None:
         super().__init__(engine.ops, roots, processor)
         self._engine = engine
@@ -66,7 +57,7 @@ class ModelPasses(Passes):
 def below_roots(
     roots: Batch, token_ids: Tensor, nodes: Tensor, depths: Tensor, ancestors: Tensor
 ) -> Batch:
-    """A few rows for each root. `nodes` is [width], and the rest [sequences, width]."""
+    """A batch of `width` nodes for each root. `nodes` is [width], the rest [sequences, width]."""
     width = token_ids.shape[1]
     rows = torch.arange(token_ids.numel(), device=token_ids.device)
     live = roots.row_counts > 0  # A padded segment must stay padding.

@@ -38,7 +38,7 @@ class Segment:
     # Rows that run again, for their states alone, must leave shared pages as they are.
     writes_kv: bool = True
     # How far the tokens lie ahead of their rows' positions. A head's lie one ahead.
-    lead: int = 0
+    shift: int = 0
 
     @property
     def rows(self) -> int:
@@ -260,4 +260,4 @@ def _append(columns: dict[str, list[float]], segment: Segment) -> None:
     columns["gaps"] += [gap] * outputs
     columns["seeds"] += [options.seed] * outputs
     picking = node_positions[len(masks) - tree_outputs :]
-    columns["pick_positions"] += [0] * scored + [each + 1 + segment.lead for each in picking]
+    columns["pick_positions"] += [0] * scored + [each + 1 + segment.shift for each in picking]

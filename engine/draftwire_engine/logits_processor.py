@@ -1,6 +1,6 @@
 """Bans, bias and penalties, for the rows of several sequences' trees at once.
 
-Every step is elementwise or adds whole numbers, so a row's result is the same bits in any batch.
+Every step is elementwise or adds whole numbers, so the result is batch-invariant.
 """
 
 from collections.abc import Sequence
@@ -11,19 +11,27 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from draftwire.sampling import Adjustment
+from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine.batch import Batch, Segment
 
 
 class LogitsProcessor:
+    """For one round of one batch. It does nothing if no sequence has such options."""
+
     def __init__(
         self,
-        adjustments: Sequence[Adjustment | None],
+        segments: Sequence[Segment],
         histories: Sequence[Sequence[int]],
         vocab_size: int,
         device: torch.device,
     ) -> None:
         """Each sequence's history is its committed tokens, the root included."""
+        adjustments = [segment.sampling.adjustment for segment in segments]
+        self._is_active = any(adjustments)
+        if not self._is_active:
+            return
         self._vocab_size, self._device = vocab_size, device
+        self._node_tokens = torch.zeros(len(segments), 1 + MAX_DRAFT_NODES, device=device).long()
         each = [adjustment or Adjustment() for adjustment in adjustments]
         pairs = list(zip(each, histories, strict=True))
         self._in_prompt = self._table([history[: a.prompt_length] for a, history in pairs]) > 0
@@ -38,18 +46,22 @@ class LogitsProcessor:
             device=device,
         )
 
-    def apply(
-        self,
-        logits: Tensor,  # [rows, vocab]
-        owners: Tensor,  # [rows]: the sequence.
-        positions: Tensor,  # [rows]: of the token to be picked.
-        ancestors: Tensor,  # [rows]: as in Batch.
-        node_tokens: Tensor,  # [sequences, draft nodes]
-    ) -> Tensor:
-        """A node's penalties count the node itself and its ancestors as generated."""
-        nodes = torch.arange(1, node_tokens.shape[1] + 1, device=self._device)
-        on_path = (ancestors[:, None] >> nodes & 1).float()
-        counts = self._counts[owners].scatter_add_(1, node_tokens[owners], on_path)
+    def apply(self, logits: Tensor, batch: Batch) -> Tensor:
+        """`logits` is [outputs, vocab], for an unpadded batch with a segment for each sequence.
+
+        A node's penalties count the node and its ancestors as generated. So each ancestor must be
+        an output of this batch, or of one in an earlier call.
+        """
+        if not self._is_active:
+            return logits
+        owners = torch.repeat_interleave(batch.output_counts, output_size=len(logits))
+        nodes = torch.arange(1 + MAX_DRAFT_NODES, device=self._device)
+        on_path = batch.ancestors[batch.output_rows, None] >> nodes & 1
+        own_nodes = (on_path * nodes).amax(1)  # Each mask's highest bit.
+        self._node_tokens[owners, own_nodes] = batch.token_ids[batch.output_rows]
+        # The root is left out, since the history has it.
+        node_tokens = self._node_tokens[owners, 1:]
+        counts = self._counts[owners].scatter_add_(1, node_tokens, on_path[:, 1:].float())
         generated = counts > 0
         repetition, frequency, presence = self._penalties[owners].chunk(3, dim=1)
 
@@ -57,24 +69,8 @@ class LogitsProcessor:
         penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(self._in_prompt[owners] | generated, penalized, logits)
         logits = logits - frequency * counts - presence * generated
-        is_early = positions[:, None] < self._banned_until[owners]
+        is_early = batch.sampling.positions[:, None] < self._banned_until[owners]
         return logits.masked_fill_(self._banned[owners] & is_early, -torch.inf)
-
-    def apply_to_segments(
-        self, logits: Tensor, batch: Batch, segments: Sequence[Segment]
-    ) -> Tensor:
-        """For a batch of these segments, one for each sequence, less any that have no rows."""
-        owners = [index for index, each in enumerate(segments) for _ in range(each.outputs)]
-        nodes = [each.tree.token_ids if each.tree else () for each in segments]
-        most = max(map(len, nodes))
-        padded = [[*token_ids, *[0] * (most - len(token_ids))] for token_ids in nodes]
-        return self.apply(
-            logits,
-            torch.tensor(owners, device=self._device),
-            batch.sampling.positions,
-            batch.ancestors[batch.output_rows],
-            torch.tensor(padded, dtype=torch.int64, device=self._device),
-        )
 
     def _table(self, token_lists: Sequence[ArrayLike], values: ArrayLike | None = None) -> Tensor:
         """[sequences, vocab]: the sum of each token's values, or its count."""
@@ -90,3 +86,6 @@ class LogitsProcessor:
         table = torch.zeros(len(token_lists) * width, device=self._device)
         table.index_add_(0, *(torch.as_tensor(each).to(self._device) for each in (places, amounts)))
         return table.view(-1, width)[:, :-1]
+
+
+NO_PROCESSING = LogitsProcessor((), (), 0, torch.device("cpu"))

@@ -48,10 +48,9 @@ def decide(
     segments = [replace(each.segment, scored_rows=0) for each in items]
     batch = build_batch(segments, engine.device)
     logits = torch.cat([v.logits[each.segment.scored_rows :] for each, v in pairs]).float()
-    if any(adjustments := [each.sampling.adjustment for each in segments]):
-        histories = [each.history for each in items]
-        processor = LogitsProcessor(adjustments, histories, logits.shape[1], engine.device)
-        logits = processor.apply_to_segments(logits, batch, segments)
+    histories = [each.history for each in items]
+    processor = LogitsProcessor(segments, histories, logits.shape[1], engine.device)
+    logits = processor.apply(logits, batch)
     if any(each.masks for each in items):
         logits.masked_fill_(_forbidden(items, logits), -torch.inf)
 

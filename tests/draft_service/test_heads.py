@@ -13,7 +13,7 @@ from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2, target_pb2
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.heads.passes import HeadPasses
-from draftwire_draft.probs import CHILDREN, probs_from
+from draftwire_draft.trees.probs import CHILDREN, probs_from
 from draftwire_draft.worker import DraftWorker
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.options import EngineOptions

@@ -20,8 +20,8 @@ from triton.compiler import ASTSource
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
-from draftwire_draft.growth import Growth, grow_trees
 from draftwire_draft.passes import ModelPasses
+from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Draws, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import Activation
@@ -100,7 +100,7 @@ def main(folder, capability):
 
     for rows in (1, 65):
         run_step(engine, Step.VERIFY, batch(rows))
-    grow_trees(ModelPasses(engine, batch(1)), Growth.fixed(15))
+    BestFirst.fixed(15).run(ModelPasses(engine, batch(1)))
     logits, drawn = engine.logits(batch(1)), torch.empty(1, MAX_DRAW_TOKENS, device=META)
     ops.log_normalizers(logits)
     ops.top_tokens(drawn, batch(1).sampling, MAX_DRAW_TOKENS)

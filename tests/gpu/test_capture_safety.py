@@ -19,11 +19,11 @@ from draftwire.hidden_states import row_bytes
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire.v1.common_pb2 import FeatureSpec
-from draftwire_draft.growth import Growth, grow_trees, read_trees
 from draftwire_draft.heads import head_kind
 from draftwire_draft.heads.loading import load_head
 from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.passes import ModelPasses
+from draftwire_draft.trees.best_first import BestFirst, read_trees
 from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kernels.triton import launch
@@ -160,7 +160,7 @@ def test_the_targets_step(engine, kind, batches):
 
 def test_the_drafts_growth(engine):
     def step(batch):
-        return grow_trees(ModelPasses(engine, batch), Growth(nodes=6, passes=3, width=2))
+        return BestFirst(nodes=6, passes=3, width=2).run(ModelPasses(engine, batch))
 
     buffer, replay = captured(engine, BatchShape(6, 2, 2, 16), step)
     for seed, shapes in enumerate([[(58, 3, 0), (5, 1, 0)], [(70, 2, 0)]]):
@@ -190,12 +190,10 @@ def test_a_heads_growth_which_also_equals_that_on_the_reference_ops(name, tmp_pa
     features = torch.randn(4, row_bytes(spec, loaded.target.config.shape()) // 2)
 
     def step(runtime, batch):
-        return grow_trees(
-            HeadPasses(runtime, batch, features[: len(batch.token_ids)]), Growth.chain(2)
-        )
+        return BestFirst.chain(2).run(HeadPasses(runtime, batch, features[: len(batch.token_ids)]))
 
     buffer, replay = captured(ours, BatchShape(4, 2, 2, 4), partial(step, ours))
-    segments = [Segment([1], 0, [3, 4, 5], TokenTree(), GREEDY, lead=1)]
+    segments = [Segment([1], 0, [3, 4, 5], TokenTree(), GREEDY, shift=1)]
     buffer.fill(segments)
     [tree], [expected] = (
         read_trees(replay()[:1]),

@@ -15,7 +15,7 @@ from draftwire.sequence_table import SequenceKey
 from draftwire.v1 import target_pb2
 from draftwire_draft.drafters import load_drafter, paged
 from draftwire_draft.drafters.head import HeadDrafter
-from draftwire_draft.growth import Growth
+from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine import device
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.pages import KvShape
@@ -278,7 +278,7 @@ def test_on_graphs(cluster, monkeypatch):
     cluster.start(target=small, draft=small, num_speculative_tokens=5)
     finishes = cluster.ask(*((prompt(seed, 5), hot(seed)) for seed in range(2)))
     assert all(each.speculation.graph_rounds == each.speculation.rounds for each in finishes)
-    assert sum(isinstance(kind, Growth) for kind, _ in capture.replayed) > 10
+    assert sum(isinstance(kind, BestFirst) for kind, _ in capture.replayed) > 10
     cluster.audit.check(20)
 
 

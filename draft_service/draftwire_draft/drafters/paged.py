@@ -1,107 +1,147 @@
-"""What a draft model and a head share: paged KV, and trees grown in passes, on graphs or not."""
+"""The drafter for a draft model or a head. Their subclasses only load it and run its passes."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
+from draftwire.sequence_table import SequenceKey
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import DraftJob
-from draftwire_draft.drawing import Spine, draw_trees
-from draftwire_draft.growth import MAX_PASSES, Growth, grow_trees, read_trees
+from draftwire_draft.drafters.sequences import Sequences
 from draftwire_draft.passes import Passes
+from draftwire_draft.trees.best_first import MAX_PASSES, BestFirst, read_trees
+from draftwire_draft.trees.interface import Roots, TreeBuilder
+from draftwire_draft.trees.spine import Spine
 from draftwire_engine.batch import Batch, Segment, build_batch
-from draftwire_engine.device import processor_names
+from draftwire_engine.device import processor_names, synchronize
 from draftwire_engine.engine import Runtime
 from draftwire_engine.graphs import Bucket, Graphs
-from draftwire_engine.logits_processor import LogitsProcessor
+from draftwire_engine.logits_processor import NO_PROCESSING, LogitsProcessor
 from draftwire_engine.warm_up import time_step, warm_up
 
 _GRAPH_SEQUENCES = (1, 2, 4, 8, 16, 32, 64)
-_ONE_STEP = Growth.chain(1)
 
 
 class PagedDrafter(ABC):
     def __init__(
-        self, runtime: Runtime[object], info: draft_pb2.DraftServiceInfoResponse, vocab_size: int
+        self,
+        runtime: Runtime[object],
+        info: draft_pb2.DraftServiceInfoResponse,
+        vocab_size: int,
+        shift: int = 0,
+        block_rows: int = 0,
     ) -> None:
+        """`shift` is as in Sequences, and `block_rows` as in HeadKind."""
         self._runtime, self._info, self._vocab_size = runtime, info, vocab_size
+        self._sequences, self._block_rows = Sequences(runtime.pool, vocab_size, shift), block_rows
         self.max_model_len = runtime.max_model_len
         self._depth = info.max_depth or MAX_DRAFT_NODES
         self._buckets = self._graph_buckets(runtime.options.max_cudagraph_capture_size)
         info.processors.extend(processor_names(runtime.device))
 
     @abstractmethod
-    def _passes(
-        self, roots: Batch, jobs: Sequence[DraftJob], processor: LogitsProcessor | None = None
-    ) -> Passes:
-        """Without jobs it is for a graph, or for warming up."""
+    def _prefill(self, batch: Batch, jobs: Sequence[DraftJob]) -> None:
+        """Writes the batch's KV."""
 
     @abstractmethod
-    def _tokens(self, job: DraftJob) -> Sequence[int]:
-        """A copy of the sequence's, the update's included."""
+    def _passes(self, roots: Batch, jobs: Sequence[DraftJob], processor: LogitsProcessor) -> Passes:
+        """`jobs` is empty during warm-up and graph capture."""
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
         info = draft_pb2.DraftServiceInfoResponse(graphs=[s for _, s in self._graphs.shapes()])
         info.MergeFrom(self._info)
         return info
 
+    def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
+        return self._sequences.restore(key, token_ids)
+
+    def reserve(self, job: DraftJob) -> bool:
+        scratch = max(self._builder(job).cache_entries, self._block_rows) if job.node_budget else 0
+        return self._sequences.reserve(job.update, scratch)
+
+    def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
+        trees, device = [TokenTree()] * len(jobs), self._runtime.device
+        # Usually one group: budgets differ only when a request is about to end.
+        groups: defaultdict[TreeBuilder | None, list[int]] = defaultdict(list)
+        for index, job in enumerate(jobs):
+            groups[self._builder(job) if job.node_budget else None].append(index)
+        try:
+            for builder, indices in groups.items():
+                group, tree = [jobs[index] for index in indices], TokenTree() if builder else None
+                segments = [self._sequences.segment(job.update, tree) for job in group]
+                if builder:
+                    for index, tree in zip(
+                        indices, self._grow(builder, segments, group), strict=True
+                    ):
+                        trees[index] = tree.prefix(jobs[index].node_budget)
+                elif segments := [each for each in segments if each.rows]:
+                    self._prefill(build_batch(segments, device), group)
+        finally:
+            # A prefill reads nothing back, so its time and its errors would land in the next round.
+            synchronize(device)
+        for job in jobs:
+            self._sequences.commit(job.update)
+        return trees
+
+    def release(self, key: SequenceKey) -> None:
+        self._sequences.release(key)
+
     def load(self) -> common_pb2.WorkerLoad:
         return self._runtime.pool.load()
 
-    def _warm_up(self, scratch: int = 0) -> None:
-        warm_up(self._runtime, partial(self._graph_step, _ONE_STEP), scratch)
-        self._graphs = Graphs(self._runtime, self._buckets, self._graph_step)
-        self._info.step_seconds = time_step(
-            self._runtime, partial(self._grow_shape, _ONE_STEP, jobs=()), scratch
-        )
+    def _warm_up(self) -> None:
+        runtime, one_pass, scratch = self._runtime, BestFirst.chain(1), self._block_rows
+        warm_up(runtime, partial(self._graph_step, one_pass), scratch)
+        self._graphs = Graphs(runtime, self._buckets, self._graph_step)
+        self._info.step_seconds = time_step(runtime, partial(self._grow, one_pass), scratch)
 
-    def _shape(self, job: DraftJob) -> Growth | Spine:
+    def _builder(self, job: DraftJob) -> TreeBuilder:
         if job.draw_from:
             return Spine.of(job.node_budget, job.draw_from, self._depth)
         if job.chain:
-            return Growth.chain(min(job.node_budget, self._depth))
-        return self._growth(job.node_budget)
+            return BestFirst.chain(min(job.node_budget, self._depth))
+        return self._best_first(job.node_budget)
 
-    def _growth(self, nodes: int) -> Growth:
-        return Growth.of_block(nodes, self._depth) if self._info.max_depth else Growth.fixed(nodes)
+    def _best_first(self, nodes: int) -> BestFirst:
+        is_block = self._info.max_depth
+        return BestFirst.of_block(nodes, self._depth) if is_block else BestFirst.fixed(nodes)
 
-    def _grow_shape(
-        self, shape: Growth | Spine, segments: Sequence[Segment], jobs: Sequence[DraftJob]
+    def _grow(
+        self, builder: TreeBuilder, segments: Sequence[Segment], jobs: Sequence[DraftJob] = ()
     ) -> list[TokenTree]:
-        # A graph guesses without penalties, which costs less than giving up the graph would.
-        if isinstance(shape, Growth) and (bucket := self._graphs.fitting(shape, segments)):
+        # A graph drafts without penalties. That loses less than running eagerly would.
+        if isinstance(builder, BestFirst) and (bucket := self._graphs.fitting(builder, segments)):
             return read_trees(self._replay(bucket, segments, jobs)[: len(segments)])
-        roots = build_batch(segments, self._runtime.device)
-        passes = self._passes(roots, jobs, self._processor(jobs))
-        if isinstance(shape, Spine):
-            return draw_trees(passes, shape)
-        return read_trees(grow_trees(passes, shape))
+        device = self._runtime.device
+        histories = [self._sequences.histories[job.update.key] for job in jobs]
+        token_ids = [each.token_ids for each in histories]
+        processor = LogitsProcessor(segments, token_ids, self._vocab_size, device)
+
+        def start_passes() -> Passes:
+            return self._passes(build_batch(segments, device), jobs, processor)
+
+        return builder.grow(Roots(segments, histories, processor, start_passes))
 
     def _replay(
-        self, bucket: Bucket[Growth], segments: Sequence[Segment], jobs: Sequence[DraftJob]
+        self, bucket: Bucket[BestFirst], segments: Sequence[Segment], jobs: Sequence[DraftJob]
     ) -> Tensor:
         return self._graphs.replay(bucket, segments)
 
-    def _graph_step(self, growth: Growth, roots: Batch) -> Tensor:
-        return grow_trees(self._passes(roots, ()), growth)
+    def _graph_step(self, builder: BestFirst, roots: Batch) -> Tensor:
+        return builder.run(self._passes(roots, (), NO_PROCESSING))
 
-    def _processor(self, jobs: Sequence[DraftJob]) -> LogitsProcessor | None:
-        if not any(adjustments := [job.update.sampling.adjustment for job in jobs]):
-            return None
-        histories = [self._tokens(job) for job in jobs]
-        return LogitsProcessor(adjustments, histories, self._vocab_size, self._runtime.device)
-
-    def _graph_buckets(self, most_rows: int) -> list[Bucket[Growth]]:
-        """The first pass has room for a whole accepted path and its bonus token."""
-        chains = [Growth.chain(nodes) for nodes in range(1, min(self._depth, MAX_PASSES) + 1)]
-        growths = dict.fromkeys(chains + [self._growth(n) for n in range(1, MAX_DRAFT_NODES + 1)])
+    def _graph_buckets(self, most_rows: int) -> list[Bucket[BestFirst]]:
+        """A graph's first pass has rows for a whole accepted path and its bonus token."""
+        chains = [BestFirst.chain(nodes) for nodes in range(1, min(self._depth, MAX_PASSES) + 1)]
+        trees = [self._best_first(nodes) for nodes in range(1, MAX_DRAFT_NODES + 1)]
         return [
-            Bucket(growth, sequences * (growth.passes + 1), sequences, sequences)
-            for growth in growths
+            Bucket(builder, sequences * (builder.passes + 1), sequences, sequences)
+            for builder in dict.fromkeys(chains + trees)
             for sequences in _GRAPH_SEQUENCES
-            # Left out if its smallest batch of its smallest trees is more rows than that already.
-            if (sequences // 2 + 1) * (growth.nodes // 2 + 2) <= most_rows
+            # Skips a graph if even its smallest batch would take over `most_rows` rows to verify.
+            if (sequences // 2 + 1) * (builder.nodes // 2 + 2) <= most_rows
         ]

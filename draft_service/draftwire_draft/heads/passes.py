@@ -1,4 +1,4 @@
-"""A head's passes, in which each node starts from the state that its parent left."""
+"""A head's passes, in which each node takes its parent's hidden state as input."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from draftwire_draft.heads.interface import Head
 from draftwire_draft.passes import Passes
 from draftwire_engine.batch import Batch
 from draftwire_engine.engine import Runtime
-from draftwire_engine.logits_processor import LogitsProcessor
+from draftwire_engine.logits_processor import NO_PROCESSING, LogitsProcessor
 
 
 class HeadPasses(Passes):
@@ -15,11 +15,11 @@ class HeadPasses(Passes):
         self,
         runtime: Runtime[Head],
         roots: Batch,
-        features: Tensor,
-        processor: LogitsProcessor | None = None,
+        aux_states: Tensor,
+        processor: LogitsProcessor = NO_PROCESSING,
     ) -> None:
         super().__init__(runtime.ops, roots, processor)
-        self._guess, self._extend = runtime.model.begin(roots, features.float(), runtime.cache)
+        self._guess, self._extend = runtime.model.begin(roots, aux_states.float(), runtime.cache)
         self._states = self._guess.states[:, None]  # [sequences, nodes that have run, ...]
 
     def _run(self) -> Tensor:

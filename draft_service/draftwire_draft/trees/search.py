@@ -1,7 +1,7 @@
 """Grows trees on a CPU, where the host can decide after each pass what the next should run.
 
-Lookup and the draft model make one tree. Where the sequence repeats itself, a pass runs the whole
-copy, which saves a pass for each of its tokens that the model agrees with.
+It also uses prompt lookup. Where the sequence repeats itself, one pass runs the whole copied
+continuation, which saves a pass for each of its tokens that the model agrees with.
 """
 
 import time
@@ -12,24 +12,26 @@ from itertools import islice
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire_draft.drafters.interface import Price
 from draftwire_draft.lookup import History
-from draftwire_draft.probs import likely_children
-from draftwire_engine.batch import Segment
+from draftwire_draft.trees.interface import Roots
+from draftwire_draft.trees.probs import CHILDREN, probs_from
+from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor
 
 _MAX_PASSES = 12
 _MAX_WIDTH = 8
-_RUN_PER_NODE = 3
+_ENTRIES_PER_NODE = 3
 # Below this probability, a copied token's row costs more than the pass that it may save.
-_LEAST_CHANCE_TO_COPY = 0.2
-# About what a node's best child keeps of its probability.
+_MIN_COPY_PROB = 0.2
+# The typical probability of a node's best child, relative to the node's.
 _BEST_SHARE = 0.85
-# Where time has no price, another pass must promise this many accepted tokens for each sequence.
+# If the gateway sends no price, another pass must add this many expected tokens per sequence.
 _MIN_GAIN = 0.3
 
 
 @dataclass(frozen=True)
 class Search:
+    engine: Engine
     nodes: int
     price: Price
 
@@ -39,12 +41,24 @@ class Search:
 
     @property
     def cache_entries(self) -> int:
-        """Needed past the root, for the candidates that run."""
-        return min(max(self.nodes - 1, 0) * _RUN_PER_NODE, MAX_DRAFT_NODES)
+        return min(max(self.nodes - 1, 0) * _ENTRIES_PER_NODE, MAX_DRAFT_NODES)
 
-    def goes_on(self, trees: int, gain: float, seconds: float) -> bool:
-        """Whether to take another pass, which promises `gain` tokens and takes `seconds`."""
-        return gain > (seconds * self.price.tokens_per_second or _MIN_GAIN * trees)
+    def grow(self, roots: Roots) -> list[TokenTree]:
+        trees = [_Tree(self, *each) for each in zip(roots.segments, roots.histories, strict=True)]
+        cheap = self.engine.ops.cheap_rows
+        for _ in range(_MAX_PASSES):
+            started, segments = time.perf_counter(), [tree.segment() for tree in trees]
+            due = [(tree, node) for tree in trees for node in tree.due]
+            children = likely_children(self.engine, segments, roots.processor)
+            for (tree, node), shares in zip(due, children, strict=True):
+                tree.add_children(node, shares)
+            gain = sum(tree.choose_next() for tree in trees)
+            # Estimates the next pass's time from this one alone, since the machine's load changes.
+            rows, next_rows = sum(each.rows for each in segments), sum(len(t.due) for t in trees)
+            seconds = (time.perf_counter() - started) * (cheap + next_rows) / (cheap + rows)
+            if gain <= (seconds * self.price.tokens_per_second or _MIN_GAIN * len(trees)):
+                break
+        return [tree.best() for tree in trees]
 
 
 @dataclass(eq=False, slots=True)
@@ -58,12 +72,12 @@ class _Node:
 class _Tree:
     """One sequence's candidates. Parents come first in both lists."""
 
-    def __init__(self, search: Search, root: Segment, history: History, vocab_size: int) -> None:
+    def __init__(self, search: Search, root: Segment, history: History) -> None:
         self._search, self._root, self._history = search, root, history
-        self._vocab_size = vocab_size
+        self._vocab_size = search.engine.config.vocab_size
         self._candidates: list[_Node] = []
         self._run = [_Node((), None, 1.0)]  # In the order of their cache entries.
-        self._finished = 0  # How many of those earlier passes have run.
+        self._finished = 0  # How many of `_run` have been through a pass.
         self._copy_after(self._run[0], search.price.least_chance)
 
     @property
@@ -81,8 +95,10 @@ class _Tree:
                 self._child(node, token).prob = prob
 
     def choose_next(self) -> float:
-        """Picks the next pass's nodes. A child gains its probability less that of the node that it
-        pushes out of the tree, and this returns the sum of those gains."""
+        """Picks the next pass's nodes, and returns the accepted tokens that it should add.
+
+        A new child adds its probability, less that of the node that it pushes out of the tree.
+        """
         self._finished, ranked, run = len(self._run), self._ranked(), set(self._run)
         search = self._search
         is_full = len(ranked) >= search.nodes
@@ -101,19 +117,19 @@ class _Tree:
         return self._search.cache_entries + 1 - len(self._run)
 
     def _copy_after(self, node: _Node, weakest: float) -> float:
-        """Adds lookup's guess to the next pass. Returns the gain of its children."""
+        """Adds lookup's continuation of `node` to the next pass. Returns the expected gain."""
         most = min(self._search.nodes - 1 - len(node.path), self._room)
         start, gain = node.prob, 0.0
         for token, prob in islice(self._history.copy(node.path), max(most, 0)):
             surplus = start * prob * _BEST_SHARE - weakest
-            if prob < _LEAST_CHANCE_TO_COPY or surplus <= 0 or token >= self._vocab_size:
+            if prob < _MIN_COPY_PROB or surplus <= 0 or token >= self._vocab_size:
                 break
             self._run.append(node := self._child(node, token))
             gain += surplus
         return gain
 
     def _ranked(self) -> list[_Node]:
-        # Stable, so that a parent stays ahead of a child as likely as itself.
+        # Stable, so that a parent stays ahead of an equally likely child.
         return sorted((n for n in self._candidates if n.prob), key=lambda node: -node.prob)
 
     def _child(self, parent: _Node, token: int) -> _Node:
@@ -132,26 +148,14 @@ def _as_tree(nodes: Sequence[_Node]) -> TokenTree:
     )
 
 
-def search_trees(
-    engine: Engine,
-    search: Search,
-    roots: Sequence[Segment],
-    histories: Sequence[History],
-    processor: LogitsProcessor | None,
-) -> list[TokenTree]:
-    """The roots' pages have room for `search.cache_entries`."""
-    vocab_size, cheap_rows = engine.config.vocab_size, engine.ops.cheap_rows
-    trees = [_Tree(search, *each, vocab_size) for each in zip(roots, histories, strict=True)]
-    for _ in range(_MAX_PASSES):
-        started, segments = time.perf_counter(), [tree.segment() for tree in trees]
-        due = [(tree, node) for tree in trees for node in tree.due]
-        children = likely_children(engine, segments, processor)
-        for (tree, node), shares in zip(due, children, strict=True):
-            tree.add_children(node, shares)
-        gain = sum(tree.choose_next() for tree in trees)
-        # The next pass is priced from this one alone, so that no old timing outlives its load.
-        rows, next_rows = sum(each.rows for each in segments), sum(len(t.due) for t in trees)
-        seconds = (time.perf_counter() - started) * (cheap_rows + next_rows) / (cheap_rows + rows)
-        if not search.goes_on(len(trees), gain, seconds):
-            break
-    return [tree.best() for tree in trees]
+def likely_children(
+    engine: Engine, segments: Sequence[Segment], processor: LogitsProcessor
+) -> list[dict[int, float]]:
+    """Runs a pass. For each of its outputs, the probabilities of the likeliest next tokens."""
+    batch = build_batch(segments, engine.device)
+    logits = processor.apply(engine.logits(batch), batch)
+    token_ids, scores = engine.ops.top_tokens(logits, batch.sampling, CHILDREN)
+    return [
+        {token: share for token, share in zip(*row, strict=True) if share}
+        for row in zip(token_ids.tolist(), probs_from(scores).tolist(), strict=True)
+    ]

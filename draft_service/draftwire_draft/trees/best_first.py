@@ -1,8 +1,8 @@
-"""Grows token trees best first, for a whole batch at once, without the host, so that a graph can.
+"""Grows a batch's trees best first, with no host sync, so that it can be a CUDA graph.
 
-Each pass runs the likeliest candidates that have not run yet, wherever they are in the tree, and
-their best continuations become candidates. The tree is the likeliest candidates at the end. A
-child is never likelier than its parent, so those always form a tree.
+Each pass runs the likeliest candidates that have not run yet, at any depth, and adds their best
+children as candidates. The likeliest candidates at the end form a tree, because a child is never
+likelier than its parent.
 """
 
 from dataclasses import dataclass, fields
@@ -13,20 +13,21 @@ from torch import Tensor
 
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire_draft.passes import Passes
-from draftwire_draft.probs import CHILDREN, probs_from
+from draftwire_draft.trees.interface import Roots
+from draftwire_draft.trees.probs import CHILDREN, probs_from
 
 MAX_PASSES = 8
 _BLOCK_WIDTH = 2
 
 
 @dataclass(frozen=True)
-class Growth:
-    """Fixed before the first pass, so that a graph can hold all of them."""
+class BestFirst:
+    """The number and width of the passes are fixed, as a graph needs."""
 
     nodes: int  # At most. A smaller budget takes a prefix of the tree.
     passes: int  # The first runs the root.
     width: int  # Candidates that each later pass runs.
-    children: int = CHILDREN  # Candidates that each of those adds.
+    children: int = CHILDREN  # Candidates that each node adds when it runs.
 
     @classmethod
     def chain(cls, nodes: int) -> Self:
@@ -34,7 +35,7 @@ class Growth:
 
     @classmethod
     def fixed(cls, nodes: int) -> Self:
-        """For graphs, which always run every pass, and of which there can be only a few."""
+        """Rounds the budget up to one of a few sizes, since each size needs graphs of its own."""
         if nodes < 4:
             return cls.chain(nodes)
         bits = nodes.bit_length()
@@ -42,7 +43,7 @@ class Growth:
 
     @classmethod
     def of_block(cls, nodes: int, depth: int) -> Self:
-        """Where one pass has scored a whole block, each level costs little."""
+        """For a head that scores a whole block at once, where depth costs little."""
         most = cls.fixed(nodes).nodes
         return cls(
             most,
@@ -52,8 +53,26 @@ class Growth:
 
     @property
     def cache_entries(self) -> int:
-        """Needed past the root, for the candidates that run."""
         return max(self.passes - 1, 0) * self.width
+
+    def grow(self, roots: Roots) -> list[TokenTree]:
+        return read_trees(self.run(roots.start_passes()))
+
+    def run(self, passes: Passes) -> Tensor:
+        """The part that a graph captures. `read_trees` decodes its result."""
+        one = torch.ones_like(passes.roots.output_rows)[:, None]
+        found = _children(passes, self.children, probs=one.float(), parents=-one, depths=one)
+        for _ in range(self.passes - 1):
+            chosen = found.unexplored.topk(self.width).indices
+            found.unexplored.scatter_(1, chosen, -1.0)
+            probs, depths = found.probs.gather(1, chosen), found.depths.gather(1, chosen)
+            above = found.ancestors.gather(1, chosen)
+            passes.advance(found.token_ids.gather(1, chosen), depths, above)
+            found = found.joined(_children(passes, self.children, probs, chosen, depths + 1))
+        # Stable, so that a parent stays ahead of an equally likely child.
+        best = found.probs.argsort(dim=1, descending=True, stable=True)[:, : self.nodes]
+        columns = [each.gather(1, best) for each in (found.token_ids, found.parents, found.probs)]
+        return torch.stack([each.double() for each in (best, *columns)], dim=1)
 
 
 @dataclass(frozen=True)
@@ -62,7 +81,7 @@ class _Candidates:
 
     token_ids: Tensor
     probs: Tensor
-    unexplored: Tensor  # `probabilities`, or -1 once the candidate has run.
+    unexplored: Tensor  # `probs`, or -1 once the candidate has run.
     parents: Tensor  # Index of a candidate, or -1 for the root.
     depths: Tensor
     ancestors: Tensor  # The cache entries of the candidates above, as in Batch.ancestors.
@@ -72,30 +91,17 @@ class _Candidates:
         return _Candidates(*(torch.cat(pair, dim=1) for pair in pairs))
 
 
-def grow_trees(passes: Passes, growth: Growth) -> Tensor:
-    """Each root's pages have room for `growth.cache_entries`."""
-    one = torch.ones_like(passes.roots.output_rows)[:, None]
-    found = _children(passes, growth, probs=one.float(), parents=-one, depths=one)
-    for _ in range(growth.passes - 1):
-        chosen = found.unexplored.topk(growth.width).indices
-        found.unexplored.scatter_(1, chosen, -1.0)
-        probs, depths = found.probs.gather(1, chosen), found.depths.gather(1, chosen)
-        passes.advance(found.token_ids.gather(1, chosen), depths, found.ancestors.gather(1, chosen))
-        found = found.joined(_children(passes, growth, probs, chosen, depths + 1))
-    return _best_candidates(found, growth.nodes)
-
-
 def _children(
-    passes: Passes, growth: Growth, probs: Tensor, parents: Tensor, depths: Tensor
+    passes: Passes, count: int, probs: Tensor, parents: Tensor, depths: Tensor
 ) -> _Candidates:
     """Runs the next pass. The other arguments describe its outputs, as [sequences, width]."""
     batch = passes.batch
     token_ids, scores = passes.ops.top_tokens(passes.logits(), batch.sampling, CHILDREN)
-    shares = probs_from(scores, passes.confidences)[:, : growth.children]
-    token_ids = token_ids[:, : growth.children]
+    shares = probs_from(scores, passes.confidences)[:, :count]
+    token_ids = token_ids[:, :count]
 
     def per_child(per_output: Tensor) -> Tensor:
-        return per_output.view_as(parents).repeat_interleave(growth.children, dim=1)
+        return per_output.view_as(parents).repeat_interleave(count, dim=1)
 
     probs = per_child(probs) * shares.reshape(len(parents), -1)
     return _Candidates(
@@ -108,15 +114,8 @@ def _children(
     )
 
 
-def _best_candidates(found: _Candidates, nodes: int) -> Tensor:
-    # Stable, so that a parent stays ahead of a child as likely as itself.
-    best = found.probs.argsort(dim=1, descending=True, stable=True)[:, :nodes]
-    columns = [each.gather(1, best) for each in (found.token_ids, found.parents, found.probs)]
-    return torch.stack([each.double() for each in (best, *columns)], dim=1)
-
-
 def read_trees(grown: Tensor) -> list[TokenTree]:
-    """Copies what `grow_trees` returned to the host, in one go."""
+    """Copies the result of `BestFirst.run` to the host, in one transfer."""
     trees = []
     for order, token_ids, parents, probs in grown.tolist():
         node_of = {-1: 0} | {candidate: node for node, candidate in enumerate(order, start=1)}
