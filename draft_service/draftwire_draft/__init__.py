@@ -1,1 +1,1 @@
-"""The draft service: guesses token trees."""
+"""The draft service: proposes token trees."""

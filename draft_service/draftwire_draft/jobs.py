@@ -1,4 +1,4 @@
-"""Checks a ProposeItem, so that nothing unchecked reaches a drafter."""
+"""Validates a ProposeItem and turns it into a DraftJob."""
 
 import math
 

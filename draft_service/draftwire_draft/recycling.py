@@ -1,4 +1,4 @@
-"""Token recycling (Luo et al., 2024): what the target expected when it last saw a token."""
+"""Token recycling (Luo et al., 2024): drafts from the target's logits of earlier rounds."""
 
 import math
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from draftwire.v1 import common_pb2
 
 TOP_LOGITS = 6
 CONTEXT_TOKENS = 2
-# How well an opinion carries over to another place, by the number of tokens that the two share.
+# The weight of recycled logits, by how many tokens of their context match the current one.
 _WEIGHT_BY_CONTEXT = {2: 0.55, 1: 0.3}
 _MAX_CONTEXTS = 1 << 17
 
@@ -34,7 +34,7 @@ class RecycledLogits:
                 self._latest.popitem(last=False)
 
     def add_followers(self, probs: dict[int, float], context: Sequence[int]) -> None:
-        """Shares out part of what `probabilities` leaves."""
+        """Adds candidates to `probs`, from the probability mass that it has not assigned."""
         for length, weight in _WEIGHT_BY_CONTEXT.items():
             if shares := self._latest.get(tuple(context[-length:])):
                 rest = 1 - sum(probs.values())

@@ -1,4 +1,4 @@
-"""Checks the items that gateways send and hands them to the drafter, all at once."""
+"""Validates the gateways' items and runs them through the drafter as one batch."""
 
 import logging
 from collections.abc import Sequence
@@ -18,27 +18,27 @@ from draftwire_draft.jobs import JobReader
 
 logger = logging.getLogger(__name__)
 
-# No gateway asks for as many. It bounds the memory and the time that one step can take.
+# Bounds one step's memory and time. A gateway stays well below it.
 MAX_STEP_ROWS = 1 << 15
 _ANY_TOKEN = 1 << 32
 
 
 class _Admitted(NamedTuple):
     job: DraftJob
-    outcome: common_pb2.ItemOutcome  # To be filled in, as is the response with its trees.
+    outcome: common_pb2.ItemOutcome  # Filled in after the step, like `response`.
     response: draft_pb2.ProposeResponse
 
 
 class DraftWorker:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
-        self._info = drafter.describe()  # Here, on the thread that has the device.
+        self._info = drafter.describe()  # Read once, on the model thread.
         self._info.max_model_len = drafter.max_model_len
         self._reader = JobReader(self._info)
         # Only a head knows its target's vocabulary. The others take any token.
         vocab_size = self._info.target_shape.vocab_size or _ANY_TOKEN
         self.sequences = SequenceTable(drafter.max_model_len, vocab_size, drafter.release)
-        self._suspects: set[SequenceKey] = set()  # Of the latest step that failed.
+        self._suspects: set[SequenceKey] = set()  # Those in the last batch that failed.
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
         info = draft_pb2.DraftServiceInfoResponse(load=self._load())
@@ -47,7 +47,7 @@ class DraftWorker:
 
     def fit_one_step(self, requests: Sequence[draft_pb2.ProposeRequest]) -> bool:
         if sum(len(request.items) for request in requests) > MAX_BATCH_ENTRIES:
-            return False  # Found without reading them, however many they are.
+            return False  # Checked first, so that a huge request is never iterated.
         return sum(_rows(item) for request in requests for item in request.items) <= MAX_STEP_ROWS
 
     def run(
@@ -66,7 +66,7 @@ class DraftWorker:
     def _take(
         self, stream: int, request: draft_pb2.ProposeRequest, admitted: list[_Admitted]
     ) -> draft_pb2.ProposeResponse:
-        """Answers all but the items that can run, which it adds to `admitted`."""
+        """Adds the items that can run to `admitted`, and answers the rest."""
         if refused := refuse_oversized(
             items=request.items, lookups=request.lookups, releases=request.released_sequence_ids
         ):
@@ -103,7 +103,8 @@ class DraftWorker:
             raise
         except Exception as error:
             logger.exception("a draft step failed")
-            # Their state may be half written, so they start again, and then each runs alone.
+            # Their KV may be half written, so they are released. When they come back each runs
+            # alone, so that the one at fault cannot fail the others again.
             if len(admitted) > 1:
                 self._suspects = {each.job.update.key for each in admitted}
             for job, outcome, _ in admitted:

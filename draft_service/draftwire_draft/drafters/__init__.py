@@ -14,7 +14,7 @@ def load_drafter(
 ) -> Drafter:
     if name == NgramDrafter.name:
         return NgramDrafter(options.max_model_len, shares_recycled=share_recycled_tokens)
-    # Imported here because they bring torch, which lookup does without.
+    # Imported here because they import torch, which ngram does not need.
     from draftwire_draft.drafters.head import HeadDrafter
     from draftwire_draft.drafters.model import ModelDrafter
     from draftwire_draft.heads import head_kind

@@ -1,4 +1,4 @@
-"""What a drafter provides. A drafter can be wrong in any way; only speed depends on it."""
+"""What a drafter provides. A wrong proposal costs speed, and never changes the text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from draftwire.v1 import common_pb2, draft_pb2
 
 
 class Price(NamedTuple):
-    """What the gateway's policy will pay for. ProposeRequest explains the fields."""
+    """The policy's thresholds for another pass and another node. See ProposeRequest."""
 
     tokens_per_second: float = 0.0
     least_chance: float = 0.0
@@ -20,7 +20,7 @@ UNPRICED = Price()
 
 
 class Verified(NamedTuple):
-    """An earlier round's tree, and the target's opinion at its root and at each node."""
+    """An earlier round's tree, and the target's top logits at its root and at each node."""
 
     length: int
     tree: TokenTree
@@ -30,27 +30,28 @@ class Verified(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class DraftJob:
     update: Update
-    node_budget: int  # Zero only advances the sequence.
+    node_budget: int  # Zero only prefills the update's tokens.
     chain: bool = False
-    # For rejection sampling, when not zero: draw from this many tokens, with noise of our own.
-    # A drafter whose guesses do not depend on the noise can ignore it.
+    # Not zero under rejection sampling: the vocabulary size to sample from, with noise that is
+    # independent of the target's. A drafter that uses no noise can ignore it.
     draw_from: int = 0
     price: Price = UNPRICED
     verified: Verified | None = None
-    features: bytes = b""  # A row for each of the update's tokens, but a sequence's first.
+    # Auxiliary hidden states, bf16: a row for each of the update's tokens, except at position 0.
+    features: bytes = b""
 
 
 class Drafter(Protocol):
     max_model_len: int
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
-        """The fields that are particular to it. The service fills in the rest."""
+        """The drafter's own fields. The service fills in the rest."""
 
     def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
-        """Starts a sequence from as many of its tokens as cost no pass. Returns that number."""
+        """Starts a sequence from its longest cached prefix. Returns that prefix's length."""
 
     def reserve(self, job: DraftJob) -> bool:
-        """Makes room for the job, or says no. It may raise Refusal."""
+        """Allocates the job's KV. False if there is no room. It may raise Refusal."""
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
         """Applies each job's update and returns its tree. Called at most once for a batch."""
@@ -58,4 +59,4 @@ class Drafter(Protocol):
     def release(self, key: SequenceKey) -> None: ...
 
     def load(self) -> common_pb2.WorkerLoad:
-        """Its KV, if it has any."""
+        """Its KV cache usage, if it has a cache."""

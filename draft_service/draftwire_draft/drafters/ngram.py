@@ -11,7 +11,7 @@ from draftwire_draft.drafters.interface import DraftJob, Verified
 from draftwire_draft.lookup import History
 from draftwire_draft.recycling import CONTEXT_TOKENS, TOP_LOGITS, RecycledLogits
 
-_MAX_TOKENS = 1 << 21  # Each round searches all of a sequence.
+_MAX_TOKENS = 1 << 21  # Bounds a round's time, since lookup scans the whole sequence.
 
 
 class NgramDrafter:
@@ -38,11 +38,11 @@ class NgramDrafter:
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
         trees = []
         for job in jobs:
-            history, opinions = self._histories[job.update.key], self._recycled[job.update.key]
+            history, recycled = self._histories[job.update.key], self._recycled[job.update.key]
             history.update(job.update.start, job.update.token_ids)
             if job.verified:
-                _learn(opinions, history, job.verified)
-            trees.append(_grow(job, history, opinions))
+                _learn(recycled, history, job.verified)
+            trees.append(_grow(job, history, recycled))
         return trees
 
     def release(self, key: SequenceKey) -> None:
@@ -53,17 +53,17 @@ class NgramDrafter:
         return common_pb2.WorkerLoad()
 
 
-def _learn(opinions: RecycledLogits, history: History, verified: Verified) -> None:
+def _learn(recycled: RecycledLogits, history: History, verified: Verified) -> None:
     contexts = [history.last(CONTEXT_TOKENS, verified.length)]
     for token, parent in zip(verified.tree.token_ids, verified.tree.parents, strict=True):
         contexts.append((*contexts[parent], token)[-CONTEXT_TOKENS:])
-    # The likelier a node, the more its context is like real text, so it has the last word.
+    # In reverse, so that the likeliest node wins where two have the same context.
     for context, top in reversed(list(zip(contexts, verified.top_logits, strict=False))):
-        opinions.note(context, top)
+        recycled.note(context, top)
 
 
-def _grow(job: DraftJob, history: History, opinions: RecycledLogits) -> TokenTree:
-    """Best first."""
+def _grow(job: DraftJob, history: History, recycled: RecycledLogits) -> TokenTree:
+    """Best first, merging the candidates of lookup and of token recycling."""
     token_ids: list[int] = []
     parents: list[int] = []
     probs: list[float] = []
@@ -72,7 +72,7 @@ def _grow(job: DraftJob, history: History, opinions: RecycledLogits) -> TokenTre
     path: tuple[int, ...] = ()
     while len(token_ids) < job.node_budget:
         shares = history.followers(path)
-        opinions.add_followers(shares, ending + path)
+        recycled.add_followers(shares, ending + path)
         if job.chain:
             frontier.clear()
         for token, share in shares.items():

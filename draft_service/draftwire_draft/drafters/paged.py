@@ -71,12 +71,11 @@ class PagedDrafter(ABC):
             groups[self._builder(job) if job.node_budget else None].append(index)
         try:
             for builder, indices in groups.items():
-                group, tree = [jobs[index] for index in indices], TokenTree() if builder else None
-                segments = [self._sequences.segment(job.update, tree) for job in group]
+                group, root = [jobs[index] for index in indices], TokenTree() if builder else None
+                segments = [self._sequences.segment(job.update, root) for job in group]
                 if builder:
-                    for index, tree in zip(
-                        indices, self._grow(builder, segments, group), strict=True
-                    ):
+                    grown = self._grow(builder, segments, group)
+                    for index, tree in zip(indices, grown, strict=True):
                         trees[index] = tree.prefix(jobs[index].node_budget)
                 elif segments := [each for each in segments if each.rows]:
                     self._prefill(build_batch(segments, device), group)

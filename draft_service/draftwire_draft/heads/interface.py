@@ -1,7 +1,7 @@
-"""What a head provides: a small model that drafts from the target's features.
+"""What a head provides: a small model that drafts from the target's auxiliary hidden states.
 
-Row j of a sequence has the features of position j, and token j + 1. So the last row, the root, has
-the newest token, which the target has yet to run.
+Row j of a sequence takes the hidden states of position j, and token j + 1. So the last row, the
+root, has the newest token, which the target has not run yet.
 """
 
 from abc import ABC, abstractmethod
@@ -20,10 +20,10 @@ Fields: TypeAlias = dict[str, Any]
 
 
 class Guess(NamedTuple):
-    """For each output of a pass."""
+    """A pass's results, with a row for each output."""
 
     logits: Tensor  # Over the target's vocabulary.
-    states: Tensor  # What its children start from.
+    states: Tensor  # The hidden state that its children take as input.
     confidences: Tensor | None = None
 
 
@@ -32,15 +32,15 @@ Extend: TypeAlias = Callable[[Batch, Tensor], Guess]
 
 
 class Head(ABC):
-    """`features` is [rows, values], f32."""
+    """`features` is the auxiliary hidden states: [rows, values], f32."""
 
     @abstractmethod
     def read(self, batch: Batch, features: Tensor, cache: KvCache) -> None:
-        """Stores the rows' KV."""
+        """Prefill: only stores the rows' KV."""
 
     @abstractmethod
     def begin(self, roots: Batch, features: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
-        """Stores the rows' KV too, and guesses what follows each root."""
+        """Stores the rows' KV, and predicts the token after each root."""
 
 
 class HeadKind(ABC):
@@ -50,7 +50,7 @@ class HeadKind(ABC):
     config: ModelConfig
     state_layers: Sequence[int]
     kv_layers: Sequence[int] = ()
-    # If one pass scores several positions: how many, and the cache entries that it takes.
+    # If one pass scores several positions: how many, and the KV entries that the pass needs.
     block_depth, block_rows = 0, 0
 
     def __init__(self, fields: Fields, target: Family) -> None:

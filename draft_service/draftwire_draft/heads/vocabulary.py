@@ -34,7 +34,7 @@ class Vocabulary:
         return self._embedding.rows(token_ids)
 
     def widen(self, scores: Tensor) -> Tensor:
-        """To the target's token ids, by which the shared noise is keyed."""
+        """Maps scores to the target's token ids, since the sampling noise is keyed by those."""
         if self._token_ids is None:
             return scores
         logits = scores.new_full((len(scores), self._whole), -torch.inf)
