@@ -1,13 +1,16 @@
-"""The inputs of one forward pass, as flat tensors. The shape of a tree is data in them."""
+"""The inputs of one forward pass, as flat tensors. Trees of any shape use the same tensors."""
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
@@ -31,13 +34,13 @@ class Segment:
     sampling: SamplingOptions
     # Simulated acceptance: accept a path this deep, whatever the target picks.
     forced_depth: int = NOT_FORCED
-    # This many rows from the first, all before the root, yield logits too.
+    # For prompt logprobs: this many leading rows, all before the root, yield logits too.
     scored_rows: int = 0
-    # This many rows from the first have run before, and are left out. Only a drafter skips any.
+    # Leading rows that ran in an earlier pass, and are left out. Only a drafter skips any.
     skipped_rows: int = 0
-    # Rows that run again, for their states alone, must leave shared pages as they are.
+    # False when rows are recomputed only for their hidden states, since their pages may be shared.
     writes_kv: bool = True
-    # How far the tokens lie ahead of their rows' positions. A head's lie one ahead.
+    # A token's position minus its row's. It is 1 for a head.
     shift: int = 0
 
     @property
@@ -55,14 +58,14 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Sampling:
-    """How to pick from each row of logits. All [outputs]."""
+    """The sampling options for each row of logits. All [outputs]."""
 
     temperatures: torch.Tensor  # f64
     top_ks: torch.Tensor
     top_ps: torch.Tensor  # f64
     gaps: torch.Tensor  # f64. Min-p keeps the logits that are at most this far below the highest.
     seeds: torch.Tensor
-    positions: torch.Tensor  # Of the token to be picked.
+    positions: torch.Tensor  # Of the token to be sampled. With the seed, it keys the noise.
 
     @staticmethod
     def greedy(rows: int, device: torch.device) -> "Sampling":
@@ -73,7 +76,7 @@ class Sampling:
         return Sampling(*(change(getattr(self, each.name)) for each in fields(self)))
 
     def untruncated(self, temperature: float) -> "Sampling":
-        """With the same noise."""
+        """Without top-k, top-p or min-p, and with the same noise."""
         ones = torch.ones_like(self.seeds, dtype=torch.float64)
         return replace(
             self,
@@ -108,14 +111,14 @@ class Batch:
     slots: torch.Tensor  # page * PAGE_TOKENS + offset, where the row's KV goes.
     tree_starts: torch.Tensor
     ancestors: torch.Tensor
-    page_starts: torch.Tensor  # Where in `pages` the row's sequence starts.
+    page_starts: torch.Tensor  # Where the row's page table starts in `pages`.
     # [segments]
     row_starts: torch.Tensor
     row_counts: torch.Tensor
     output_starts: torch.Tensor  # The root's place among the outputs. Its nodes follow it.
     output_counts: torch.Tensor
     forced_depths: torch.Tensor
-    # The segments' page lists, end to end.
+    # The segments' page tables. There may be unused entries between them.
     pages: torch.Tensor
     # [outputs]
     output_rows: torch.Tensor
@@ -145,45 +148,53 @@ class BatchShape(NamedTuple):
         )
 
 
-# Each column's dimension, type and padding. A padded row has no slot, so it writes no KV, and a
-# padded segment has no rows. The pages come last, as only their used part is copied.
-_COLUMNS: dict[str, tuple[str, type[np.generic], int]] = {
-    "token_ids": ("rows", np.int64, 0),
-    "positions": ("rows", np.int64, 0),
-    "slots": ("rows", np.int64, NO_SLOT),
-    "tree_starts": ("rows", np.int64, 0),
-    "ancestors": ("rows", np.int64, 1),
-    "page_starts": ("rows", np.int64, 0),
-    "row_starts": ("segments", np.int64, 0),
-    "row_counts": ("segments", np.int64, 0),
-    "output_starts": ("segments", np.int64, 0),
-    "output_counts": ("segments", np.int64, 0),
-    "forced_depths": ("segments", np.int64, NOT_FORCED),
-    "output_rows": ("outputs", np.int64, 0),
-    "temperatures": ("outputs", np.float64, 0),
-    "top_ks": ("outputs", np.int64, 0),
-    "top_ps": ("outputs", np.float64, 1),
-    "gaps": ("outputs", np.float64, 0),
-    "seeds": ("outputs", np.uint64, 0),
-    "pick_positions": ("outputs", np.int64, 0),
-    "pages": ("pages", np.int64, 0),
+# Each column's dimension and padding. A padded row has no slot, so it writes no KV, and a padded
+# segment has no rows. Columns that change in every pass come first, to keep the upload short.
+_COLUMNS = {
+    "token_ids": ("rows", 0),
+    "positions": ("rows", 0),
+    "slots": ("rows", NO_SLOT),
+    "tree_starts": ("rows", 0),
+    "pick_positions": ("outputs", 0),
+    "ancestors": ("rows", 1),
+    "page_starts": ("rows", 0),
+    "row_starts": ("segments", 0),
+    "row_counts": ("segments", 0),
+    "output_starts": ("segments", 0),
+    "output_counts": ("segments", 0),
+    "forced_depths": ("segments", NOT_FORCED),
+    "output_rows": ("outputs", 0),
 }
+# An output's temperature, top-k, top-p, gap and seed, in the order of Sampling's fields.
+_OPTIONS = struct.Struct("dqddQ")
+_OPTION_COLUMNS = ("temperatures", "top_ks", "top_ps", "gaps", "seeds")
+_PADDING_OPTIONS = _OPTIONS.pack(0, 0, 1, 0, 0)
 
 
 class BatchBuffer:
-    """A batch whose tensors are views of one buffer, so that filling it is one copy."""
+    """A batch whose tensors are views of one buffer. A graph keeps one, and refills it each pass.
+
+    `fill` compares its inputs with the last ones, and writes and uploads only what changed. So
+    nothing else may write to the batch's tensors.
+    """
 
     def __init__(self, shape: BatchShape, device: torch.device, longest_chunk: int = 0) -> None:
+        lengths = {name: getattr(shape, dimension) for name, (dimension, _) in _COLUMNS.items()}
+        lengths |= dict.fromkeys(_OPTION_COLUMNS, shape.outputs) | {"pages": shape.pages}
         spans, size = {}, 0
-        for name, (dimension, _, _) in _COLUMNS.items():
-            length = getattr(shape, dimension)
+        for name, length in lengths.items():
             spans[name] = slice(size, size + length)
             size += length + length % 2  # Triton compiles anew for each alignment below 16 bytes.
-        self._pages_start = spans["pages"].start
-        self._host = torch.zeros(size, dtype=torch.int64)
-        self._device = self._host.to(device)
-        words = self._host.numpy()
-        self._columns = {name: words[spans[name]].view(_COLUMNS[name][1]) for name in spans}
+        self._shape, self._spans = shape, spans
+        self._host = np.zeros(size, np.int64)
+        host = torch.from_numpy(self._host)
+        self._device = _device_buffer(host, device)
+        self._is_shared = self._device is host
+        # What the last fill wrote. A page table is kept with its place in `pages`.
+        self._columns: dict[str, list[int]] = {}
+        self._options = b""
+        self._tables: list[tuple[int, list[int]]] = []
+        self._is_current = False  # Whether the device has all that. Not after a fill that raised.
 
         views = {name: self._device[span] for name, span in spans.items()}
         sampling = Sampling(
@@ -197,17 +208,90 @@ class BatchBuffer:
         self.batch = Batch(**views, sampling=sampling, longest_chunk=longest_chunk)
 
     def fill(self, segments: Sequence[Segment]) -> None:
-        values: dict[str, list[float]] = {name: [] for name in _COLUMNS}
-        for segment in segments:
-            _append(values, segment)
-        for name, (_, _, padding) in _COLUMNS.items():
-            column, used = self._columns[name], len(values[name])
-            column[:used] = values[name]
-            if name != "pages" and used < len(column):
-                column[used:] = padding
-        if self._device is not self._host:
-            end = self._pages_start + len(values["pages"])
-            self._device[:end].copy_(self._host[:end])
+        """It does not wait for the device. The upload is ordered on the current stream."""
+        was_current, self._is_current = self._is_current, False
+        if not was_current:
+            self._columns, self._options, self._tables = {}, b"", []
+        page_starts = self._page_starts(segments)
+        columns, options = _inputs(segments, page_starts)
+        end = max(self._write_columns(columns), self._write_options(options))
+        new_pages = self._write_tables(segments, page_starts)
+        if not was_current:
+            end, new_pages = len(self._host), []
+        if not self._is_shared:
+            self._upload(end, new_pages)
+        self._is_current = True
+
+    def _upload(self, end: int, new_pages: list[tuple[int, int]]) -> None:
+        if end:
+            self._device[:end].copy_(self._staged(self._host[:end]), non_blocking=True)
+        if new_pages:
+            # These are scattered, and one kernel is cheaper than a copy for each table.
+            places = np.concatenate([np.arange(*each) for each in new_pages])
+            staged = self._staged(np.stack([places, self._host[places]]))
+            self._device.index_copy_(0, *staged.to(self._device.device, non_blocking=True))
+
+    def _staged(self, words: NDArray[np.int64]) -> torch.Tensor:
+        """A new pinned copy for each upload, so that a later fill cannot overwrite one in flight.
+
+        Torch's caching host allocator reuses a block only once the copies from it have finished.
+        """
+        tensor = torch.from_numpy(words)
+        return tensor.pin_memory() if self._device.is_cuda else tensor
+
+    def _page_starts(self, segments: Sequence[Segment]) -> Sequence[int]:
+        """Tables get equal shares of `pages` if they all fit, so that one can grow in place."""
+        lengths = [len(each.pages) for each in segments]
+        share = self._shape.pages // max(self._shape.segments, 1)
+        if max(lengths, default=0) <= share:
+            lengths = [share] * len(lengths)
+        return list(accumulate(lengths, initial=0))[:-1]
+
+    def _write_columns(self, columns: dict[str, list[int]]) -> int:
+        """Returns where in the buffer the last changed column ends, or zero."""
+        end = 0
+        for name, values in columns.items():
+            if values != (last := self._columns.get(name)):
+                column, end = self._host[self._spans[name]], self._spans[name].stop
+                column[: len(values)] = values
+                if len(values) < len(column if last is None else last):
+                    column[len(values) :] = _COLUMNS[name][1]
+        self._columns = columns
+        return end
+
+    def _write_options(self, options: bytes) -> int:
+        """Returns the same as `_write_columns`."""
+        outputs = self._shape.outputs
+        options += _PADDING_OPTIONS * (outputs - len(options) // _OPTIONS.size)
+        if options == self._options:
+            return 0
+        self._options = options
+        start, end = self._spans[_OPTION_COLUMNS[0]].start, self._spans["pages"].start
+        columns = self._host[start:end].reshape(len(_OPTION_COLUMNS), -1)
+        columns[:, :outputs] = np.frombuffer(options, np.int64).reshape(-1, len(columns)).T
+        return end
+
+    def _write_tables(
+        self, segments: Sequence[Segment], starts: Sequence[int]
+    ) -> list[tuple[int, int]]:
+        """Returns the ranges of the buffer that changed."""
+        changed, tables, base = [], self._tables, self._spans["pages"].start
+        tables[len(segments) :] = []
+        tables += [(0, [])] * (len(segments) - len(tables))
+        for index, (segment, start) in enumerate(zip(segments, starts, strict=True)):
+            (last_start, last), pages = tables[index], segment.pages
+            if start == last_start and pages == last:
+                continue
+            pages = list(pages)  # The page pool changes its own list in place.
+            kept = min(len(pages), len(last))
+            if start != last_start or pages[:kept] != last[:kept]:
+                kept = 0
+            if kept < len(pages):
+                first, end = base + start + kept, base + start + len(pages)
+                self._host[first:end] = pages[kept:]
+                changed.append((first, end))
+            tables[index] = start, pages
+        return changed
 
 
 def build_batch(segments: Sequence[Segment], device: torch.device) -> Batch:
@@ -219,45 +303,61 @@ def build_batch(segments: Sequence[Segment], device: torch.device) -> Batch:
     return buffer.batch
 
 
-def _append(columns: dict[str, list[float]], segment: Segment) -> None:
-    tree, options = segment.tree or TokenTree(), segment.sampling
-    rows, scored, outputs = segment.rows, segment.scored_rows, segment.outputs
-    tree_outputs = outputs - scored
-    masks = tree.ancestor_masks()
-    root = segment.start + len(segment.token_ids) - 1
-    before_root = range(segment.start, root)
-    node_positions = [root + mask.bit_count() - 1 for mask in masks]
-    first_row = len(columns["token_ids"])
+def _device_buffer(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return host if device.type == "cpu" else torch.empty_like(host, device=device)
 
-    kept, first_entry = slice(segment.skipped_rows, None), segment.start + segment.skipped_rows
-    columns["token_ids"] += [*segment.token_ids, *tree.token_ids][kept]
-    columns["positions"] += [*before_root, *node_positions][kept]
-    columns["slots"] += (
-        [
-            segment.pages[entry // PAGE_TOKENS] * PAGE_TOKENS + entry % PAGE_TOKENS
-            for entry in range(first_entry, first_entry + rows)
-        ]
-        if segment.writes_kv
-        else [NO_SLOT] * rows
-    )
-    columns["tree_starts"] += [*before_root, *[root] * len(masks)][kept]
-    columns["ancestors"] += ([1] * len(before_root) + masks)[kept]
-    columns["page_starts"] += [len(columns["pages"])] * rows
-    columns["pages"] += segment.pages
 
-    columns["row_starts"].append(first_row)
-    columns["row_counts"].append(rows)
-    columns["output_starts"].append(len(columns["output_rows"]) + scored)
-    columns["output_counts"].append(tree_outputs)
-    columns["forced_depths"].append(segment.forced_depth)
+def _inputs(
+    segments: Sequence[Segment], page_starts: Sequence[int]
+) -> tuple[dict[str, list[int]], bytes]:
+    """The values of _COLUMNS, and each output's packed _OPTIONS. Neither is padded."""
+    columns: dict[str, list[int]] = {name: [] for name in _COLUMNS}
+    options = []
+    for segment, page_start in zip(segments, page_starts, strict=True):
+        tree, pages, scored = segment.tree, segment.pages, segment.scored_rows
+        first_row, root = len(columns["slots"]), segment.start + len(segment.token_ids) - 1
+        token_ids, ancestors = [*segment.token_ids], [1] * len(segment.token_ids)
+        positions = tree_starts = [*range(segment.start, root + 1)]
+        nodes = 0 if tree is None else len(tree.token_ids)
+        if tree is not None and nodes:
+            masks = tree.ancestor_masks()[1:]
+            token_ids += tree.token_ids
+            ancestors += masks
+            positions = positions + [root - 1 + mask.bit_count() for mask in masks]
+            tree_starts = tree_starts + [root] * nodes
+        if skipped := segment.skipped_rows:
+            token_ids, ancestors = token_ids[skipped:], ancestors[skipped:]
+            positions, tree_starts = positions[skipped:], tree_starts[skipped:]
+        rows = len(token_ids)
+        outputs = 0 if tree is None else min(1 + nodes, rows)
 
-    columns["output_rows"] += range(first_row, first_row + scored)
-    columns["output_rows"] += range(first_row + rows - tree_outputs, first_row + rows)
-    columns["temperatures"] += [0] * scored + [options.temperature] * tree_outputs
-    columns["top_ks"] += [options.top_k] * outputs
-    columns["top_ps"] += [options.top_p] * outputs
-    gap = -options.temperature * math.log(options.min_p) if options.min_p else math.inf
-    columns["gaps"] += [gap] * outputs
-    columns["seeds"] += [options.seed] * outputs
-    picking = node_positions[len(masks) - tree_outputs :]
-    columns["pick_positions"] += [0] * scored + [each + 1 + segment.shift for each in picking]
+        columns["token_ids"] += token_ids
+        columns["positions"] += positions
+        columns["tree_starts"] += tree_starts
+        columns["ancestors"] += ancestors
+        columns["page_starts"] += [page_start] * rows
+        columns["slots"] += (
+            [
+                pages[entry // PAGE_TOKENS] * PAGE_TOKENS + entry % PAGE_TOKENS
+                for entry in range(segment.start + skipped, root + 1 + nodes)
+            ]
+            if segment.writes_kv
+            else [NO_SLOT] * rows
+        )
+        columns["row_starts"].append(first_row)
+        columns["row_counts"].append(rows)
+        columns["output_starts"].append(len(columns["output_rows"]) + scored)
+        columns["output_counts"].append(outputs)
+        columns["forced_depths"].append(segment.forced_depth)
+
+        sampling, ahead = segment.sampling, 1 + segment.shift
+        gap = -sampling.temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
+        others = sampling.top_k, sampling.top_p, gap, sampling.seed
+        if scored:
+            columns["output_rows"] += range(first_row, first_row + scored)
+            columns["pick_positions"] += [0] * scored
+            options.append(_OPTIONS.pack(0, *others) * scored)
+        columns["output_rows"] += range(first_row + rows - outputs, first_row + rows)
+        columns["pick_positions"] += [each + ahead for each in positions[rows - outputs :]]
+        options.append(_OPTIONS.pack(sampling.temperature, *others) * outputs)
+    return columns, b"".join(options)

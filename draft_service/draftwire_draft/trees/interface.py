@@ -1,0 +1,35 @@
+"""What every way to grow a tree provides.
+
+- BestFirst runs a fixed number of passes without a host sync, so it can be a CUDA graph.
+- Search decides on the host after each pass whether another pays. A draft model uses it on a CPU.
+- Spine samples its tokens into a fixed shape, as rejection sampling needs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from draftwire.tree import TokenTree
+from draftwire_draft.lookup import History
+from draftwire_draft.passes import Passes
+from draftwire_engine.batch import Segment
+from draftwire_engine.logits_processor import LogitsProcessor
+
+
+class Roots(NamedTuple):
+    """A batch of sequences. Each one's tree grows from its last token."""
+
+    segments: Sequence[Segment]
+    histories: Sequence[History]
+    processor: LogitsProcessor
+    start_passes: Callable[[], Passes]
+
+
+class TreeBuilder(Protocol):
+    """Hashable. Jobs whose builders are equal run as one batch."""
+
+    @property
+    def cache_entries(self) -> int:
+        """KV entries that each sequence needs past its root."""
+
+    def grow(self, roots: Roots) -> list[TokenTree]:
+        """A tree for each root, its likeliest nodes first. The caller cuts it to the budget."""
