@@ -82,7 +82,7 @@ def trace_sink() -> Iterator[dict[str, str]]:
 
 
 def take_turns(contenders: dict[str, Contender], turns: int) -> Results:
-    """They alternate, so that a drift in clock speed reaches all. Each keeps its median turn."""
+    """Interleaves the contenders, so that clock drift affects all alike. Keeps each median."""
     results: Results = {name: {} for name in contenders}
     for requests in LOADS:
         taken: dict[str, list[Rounds]] = {
@@ -95,7 +95,7 @@ def take_turns(contenders: dict[str, Contender], turns: int) -> Results:
         for name, rounds in taken.items():
             middle = sorted(rounds, key=lambda each: each.median_round_ms)[turns // 2]
             results[name][requests] = middle
-            # At once, so that a run which is cut short has still said what it found.
+            # Printed now, so that an interrupted run still shows its results.
             click.echo(f"{name} at {requests}: {middle}", err=True)
     return results
 
@@ -116,7 +116,7 @@ class Services:
         self._draft_address = ""
 
     def run(self) -> Results:
-        # One at a time, so that none times its tiles beside another's work.
+        # One at a time, so that one's load does not disturb another's autotuning.
         with started(self._worker(services.draft, self._setup.draft)) as (draft,):
             self._draft_address = draft.address
             return self._exact_and_not() | self._simulated()

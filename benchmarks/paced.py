@@ -11,7 +11,7 @@ from draftwire_target import step
 
 
 def pace(seconds: float) -> None:
-    """A pass, with the choice of its tokens, then lasts at least so long."""
+    """Each pass, sampling included, then takes at least `seconds`."""
     torch.set_num_threads(1)
     for module, name in ((step, "run_step"), (search, "likely_children")):
         setattr(module, name, _paced(getattr(module, name), seconds))

@@ -21,7 +21,7 @@ class Choice:
 
     @property
     def finish(self) -> gateway_pb2.Finish:
-        """The finish reason and the counts. There once the stream is read to its end."""
+        """The finish reason and the counts. Available once the stream is read to its end."""
         return cast(gateway_pb2.Finish, self._event("finish"))
 
     def _event(self, kind: str) -> object:

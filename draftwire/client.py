@@ -28,7 +28,7 @@ class _Connected:
         credentials: grpc.ChannelCredentials | None = None,
         resume_timeout: float = 30,
     ) -> None:
-        """A call that breaks goes on at the next address. When all have failed, they are tried
+        """A call that breaks resumes at the next address. When all have failed, they are tried
         again for `resume_timeout` seconds. `credentials` turns TLS on."""
         self._gateways = Gateways(self._api, address, api_key, credentials, resume_timeout)
 
@@ -51,7 +51,7 @@ class Client(_Connected):
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Stream:
-        """Starts an answer. `timeout` is in seconds, for the whole of it."""
+        """Starts an answer. `timeout` is in seconds, for the whole answer."""
         attempts = Attempts(self._gateways, timeout)
         return Stream(build_request(prompt, options), partial(attempts.call, "Generate"), attempts)
 
@@ -89,7 +89,7 @@ class AsyncClient(_Connected):
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncStream:
-        """Starts an answer. `timeout` is in seconds, for the whole of it."""
+        """Starts an answer. `timeout` is in seconds, for the whole answer."""
         attempts, request = Attempts(self._gateways, timeout), build_request(prompt, options)
         return AsyncStream(request, partial(attempts.call, "Generate"), attempts)
 

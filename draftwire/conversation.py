@@ -20,7 +20,7 @@ Put = Callable[[gateway_pb2.ConverseRequest | None], None]
 
 
 class _Turn:
-    """Looks like a Generate call to a stream."""
+    """One turn of a Converse call, with the interface of a Generate call."""
 
     def __init__(self, call: Any, replayed_turns: int) -> None:
         self._call = call
@@ -51,7 +51,7 @@ class _Turn:
 
 
 class _Turns(ABC):
-    """A new call is told the earlier turns, each resumed after its last token, so none runs."""
+    """After a failover, it resends the earlier turns with their tokens, so none is regenerated."""
 
     def __init__(self, gateways: Gateways) -> None:
         self._gateways = gateways
@@ -70,7 +70,7 @@ class _Turns(ABC):
 
     @abstractmethod
     def _outbox(self) -> tuple[object, Put]:
-        """A call's requests, and what adds to them. None ends them."""
+        """A call's request iterator, and a function that adds to it. Adding None ends it."""
 
     def _start(self, kind: type[StreamT], prompt: Prompt, options: Options) -> StreamT:
         request, latest = build_request(prompt, options), self._latest
@@ -80,8 +80,8 @@ class _Turns(ABC):
             cause = "the conversation has ended" if has_ended else "the last turn is unread"
             raise DraftwireError(grpc.StatusCode.FAILED_PRECONDITION, cause)
         if latest:
-            self._earlier.append(latest._rest())
-            self._earlier[-1].resume.ClearField("prompt_token_ids")  # The turns before have them.
+            self._earlier.append(latest._resume_request())
+            self._earlier[-1].resume.ClearField("prompt_token_ids")  # The server rebuilds them.
         attempts = Attempts(self._gateways)
         self._latest = stream = kind(request, partial(self._send, attempts), attempts)
         return stream

@@ -1,4 +1,4 @@
-"""A client's gateways, and when a call that failed goes on at the next one."""
+"""A client's gateways, and the rules for failing over among them."""
 
 import asyncio
 import random
@@ -15,17 +15,17 @@ from draftwire.v1 import gateway_pb2_grpc
 
 # A server that stops cancels its calls.
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-_PAUSE_SECONDS = 0.2  # After each gateway has had its try.
-# Not for good, or a rolling restart would leave every client at one gateway.
-_AWAY_SECONDS = 5
-# A request that gateways take up and then never answer may be what ends them.
-_MAX_FRUITLESS_STARTS = 4
-# Or every client of a name would connect to its first address.
+_PAUSE_SECONDS = 0.2  # After every gateway has been tried once.
+# A client returns to its own gateway after this, or a rolling restart would move all to one.
+_FALLBACK_SECONDS = 5
+# A request that keeps starting and never gets a token may be what crashes the gateways.
+_MAX_STARTS_WITHOUT_TOKENS = 4
+# Without it, every client of a DNS name would connect to that name's first address.
 _SHUFFLED = '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'
 
 
 class Gateways:
-    """A client's calls start at its home, which is drawn at random, unless one just failed."""
+    """Calls start at one gateway, chosen at random, or at a fallback shortly after a failure."""
 
     def __init__(
         self,
@@ -51,27 +51,27 @@ class Gateways:
         self.headers = {"authorization": f"Bearer {key}"} if key else {}
         self.resume_timeout = resume_timeout
         self.has_answered = self.is_closed = False
-        self._stand_in, self._home_at = 0, 0.0
+        self._fallback, self._fallback_until = 0, 0.0
 
     @property
     def current(self) -> int:
-        return self._stand_in if time.monotonic() < self._home_at else 0
+        return self._fallback if time.monotonic() < self._fallback_until else 0
 
     def pass_over(self, failed: int) -> int:
-        self._stand_in = following = (failed + 1) % len(self.stubs)
-        self._home_at = time.monotonic() + _AWAY_SECONDS
+        self._fallback = following = (failed + 1) % len(self.stubs)
+        self._fallback_until = time.monotonic() + _FALLBACK_SECONDS
         return following
 
 
 class Attempts:
-    """The tries at one call."""
+    """The retry state of one call."""
 
     def __init__(self, gateways: Gateways, timeout: float | None = None) -> None:
         self._gateways, self._at = gateways, gateways.current
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._headers = dict(gateways.headers)
         propagate.inject(self._headers)
-        self._failures = self._fruitless_starts = 0  # Since the last token.
+        self._failures = self._starts_without_tokens = 0  # Since the last token.
         self._has_started = False
         self._give_up_at: float | None = None  # Counted from the loss of a call that had started.
 
@@ -85,20 +85,20 @@ class Attempts:
 
     def note_start(self) -> None:
         self._gateways.has_answered = self._has_started = True
-        self._fruitless_starts += 1
+        self._starts_without_tokens += 1
         self._give_up_at = None
 
     def note_tokens(self) -> None:
-        self._failures = self._fruitless_starts = 0
+        self._failures = self._starts_without_tokens = 0
 
     def move_on(self, error: grpc.RpcError) -> float:
         """Returns the seconds to pause before the next try, or raises DraftwireError."""
         gateways, now, count = self._gateways, time.monotonic(), len(self._gateways.stubs)
         failure = DraftwireError(error.code(), error.details() or error.code().name)
-        # A full queue turns a new request away, but must not end one that is under way.
+        # A full queue rejects a new request, but must not end one that is being resumed.
         must_wait = self._has_started and error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         may_go_on = error.code() in _BROKEN or must_wait
-        if not may_go_on or self._fruitless_starts >= _MAX_FRUITLESS_STARTS:
+        if not may_go_on or self._starts_without_tokens >= _MAX_STARTS_WITHOUT_TOKENS:
             raise failure from error
         if self._give_up_at is None:
             self._give_up_at = now + gateways.resume_timeout
@@ -120,7 +120,7 @@ def _channel_options(address: str) -> list[tuple[str, Any]]:
         *keepalive(2_000, 4_000),
         *QUICK_RECONNECTS,
         ("grpc.service_config", _SHUFFLED),
-        # Or a new client would inherit another's failure to connect, until that one tries again.
+        # With the global pool, a new client would inherit another's reconnect backoff.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", int(not is_local)),
         ("grpc.max_receive_message_length", -1),  # A long prompt's logprobs come in one message.

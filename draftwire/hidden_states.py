@@ -1,16 +1,16 @@
-"""The size of the features that a target sends to a drafter's head."""
+"""The size of the auxiliary hidden states that a target sends to a drafter's head."""
 
 from collections.abc import Sequence
 
 from draftwire.v1 import common_pb2
 
-# In one message, which leaves a quarter of it for everything else.
+# Per message. It leaves a quarter of the gRPC size limit for everything else.
 MAX_HIDDEN_STATE_BYTES = 48 << 20
 VALUE_BYTES = 2
 
 
 def row_bytes(spec: common_pb2.FeatureSpec, shape: common_pb2.ModelShape) -> int:
-    """For one token. Raises ValueError unless a model of that shape has those features."""
+    """For one token. Raises ValueError unless a model of that shape has those layers."""
     _require_rising("state_layers", spec.state_layers, shape.layers + 1)
     _require_rising("kv_layers", spec.kv_layers, len(shape.kv_widths))
     kv_values = sum(2 * shape.kv_widths[layer] for layer in spec.kv_layers)

@@ -1,4 +1,4 @@
-"""What the Python client takes, and the GenerateRequest that it makes of it."""
+"""The Python client's keyword options, and the GenerateRequest built from them."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The client's view of one request's events, which go on across gateways."""
+"""The client's view of one request's events, which resumes on another gateway after a failure."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from draftwire.v1 import gateway_pb2
 
 
 class _Answer(Choice):
-    """What a stream has delivered so far. It is its own first choice."""
+    """What a stream has delivered so far. Its own fields are those of the first choice."""
 
     def __init__(
         self,
@@ -35,16 +35,16 @@ class _Answer(Choice):
 
     @property
     def start(self) -> gateway_pb2.Start:
-        """The seed and the prompt's ids. There from the first chunk on."""
+        """The seed and the prompt's ids. Available from the first chunk on."""
         return cast(gateway_pb2.Start, self._event("start"))
 
     @property
     def echo(self) -> gateway_pb2.Echo:
-        """The prompt's text and logprobs, if asked for. There from the first chunk on."""
+        """The prompt's text and logprobs, if asked for. Available from the first chunk on."""
         return cast(gateway_pb2.Echo, self._event("echo"))
 
     def cancel(self) -> None:
-        """Stops generation and frees the request's place on the server. Iteration then ends."""
+        """Stops generation and frees the request on the server. Iteration then ends."""
         self._cancelled = True
         self._call.cancel()
 
@@ -53,8 +53,8 @@ class _Answer(Choice):
         finished = [each for each in self.choices if "finish" in each._events]
         return self._cancelled or len(finished) == (self._request.n or 1)
 
-    def _rest(self) -> gateway_pb2.GenerateRequest:
-        """The request for what has not arrived."""
+    def _resume_request(self) -> gateway_pb2.GenerateRequest:
+        """A request that resumes after the last token received."""
         request = deepcopy(self._request)
         if "start" in self._events:
             request.seed, resume = self.start.seed, request.resume
@@ -66,12 +66,12 @@ class _Answer(Choice):
         return request
 
     def _resume(self) -> None:
-        self._call = self._send(self._rest())
-        if self._cancelled:  # Meanwhile, by another thread.
+        self._call = self._send(self._resume_request())
+        if self._cancelled:  # Another thread may have cancelled meanwhile.
             self._call.cancel()
 
     def _take(self, response: gateway_pb2.GenerateResponse) -> bool:
-        """Notes one event, and says whether it was a chunk."""
+        """Records one event, and returns whether it was a chunk."""
         kind = response.WhichOneof("event")
         if kind == "chunk":
             self._choice(response.chunk.choice)._add(response.chunk)

@@ -1,4 +1,4 @@
-"""Certificates for servers and channels. They are read and tried once, at start."""
+"""Certificates for servers and channels. They are read and validated once, at startup."""
 
 import ssl
 from dataclasses import dataclass, field

@@ -25,7 +25,7 @@ Attributes = Mapping[str, str | bool | int | float]
 
 # The default of 10 seconds would hold up every exit while the collector is down.
 _EXPORT_TIMEOUT_SECONDS = 2
-_REST_SECONDS = 5
+_BACKOFF_SECONDS = 5
 
 
 class _PresetIds(RandomIdGenerator):
@@ -38,18 +38,18 @@ class _PresetIds(RandomIdGenerator):
         return span_id or super().generate_span_id()
 
 
-class _Resting(SpanExporter):
+class _BackoffExporter(SpanExporter):
     """Drops spans for a while after a failure. Encoding them for each retry takes the GIL."""
 
     def __init__(self, exporter: SpanExporter) -> None:
         self._exporter = exporter
-        self._rest_until = 0.0
+        self._retry_at = 0.0
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        if time.monotonic() < self._rest_until:
+        if time.monotonic() < self._retry_at:
             return SpanExportResult.FAILURE
         if (result := self._exporter.export(spans)) is SpanExportResult.FAILURE:
-            self._rest_until = time.monotonic() + _REST_SECONDS
+            self._retry_at = time.monotonic() + _BACKOFF_SECONDS
         return result
 
     def shutdown(self) -> None:
@@ -68,7 +68,7 @@ class Tracing:
             resource = named.merge(OTELResourceDetector().detect())
             self._provider = TracerProvider(resource=resource, id_generator=self._ids)
             for exporter in exporters:
-                self._provider.add_span_processor(BatchSpanProcessor(_Resting(exporter)))
+                self._provider.add_span_processor(BatchSpanProcessor(_BackoffExporter(exporter)))
             self.tracer = self._provider.get_tracer("draftwire")
 
     @classmethod

@@ -40,10 +40,10 @@ class JobReader:
             item.vocab_size if item.draw else 0,
             price,
             _read_verified(item.verified, update) if item.HasField("verified") else None,
-            self._read_features(item.features, update),
+            self._read_aux_states(item.features, update),
         )
 
-    def _read_features(self, features: common_pb2.Features, update: Update) -> bytes:
+    def _read_aux_states(self, features: common_pb2.Features, update: Update) -> bytes:
         data, start = features.rows, max(update.start - 1, 0)
         if data and not self._row_bytes:
             raise ValueError(f"{self._info.drafter} reads no features")

@@ -12,7 +12,7 @@ import torch
 
 
 def cpu_name() -> str:
-    """Virtual machines often hide the name, so it has the family and model too."""
+    """Includes the family and model numbers, since virtual machines often hide the name."""
     path = Path("/proc/cpuinfo")
     fields = dict(re.findall(r"^(.+?)\t*: (.*)$", path.read_text(), re.M)) if path.exists() else {}
     if not {"model name", "cpu family", "model"} <= fields.keys():
@@ -21,7 +21,7 @@ def cpu_name() -> str:
 
 
 def usable_threads() -> int:
-    """torch's choice, within a container's quota unless OMP_NUM_THREADS says otherwise."""
+    """torch's default, capped by a container's CPU quota unless OMP_NUM_THREADS is set."""
     quota = math.inf if os.getenv("OMP_NUM_THREADS") else cpu_quota()
     return math.ceil(min(torch.get_num_threads(), quota))
 

@@ -1,4 +1,4 @@
-"""Chooses a worker's device, and does what only CUDA devices need."""
+"""Chooses a worker's device, and holds the CUDA-only helpers for timing and graphs."""
 
 import hashlib
 import logging
@@ -64,7 +64,7 @@ def claim_device(options: EngineOptions) -> torch.device:
 
 
 def processor_names(device: torch.device) -> list[str]:
-    """Names that two workers have in common only if they compute on the same GPU or core."""
+    """Ids of the GPU or cores in use, so that a gateway can tell if two workers share any."""
     if device.type == "cuda":
         return [f"gpu-{torch.cuda.get_device_properties(device).uuid}"]
     if sys.platform != "linux":
@@ -104,7 +104,7 @@ def cold_seconds(work: Callable[[], object], device: torch.device) -> float:
 class CudaCapture:
     """Turns a function of static tensors into one that replays its kernels.
 
-    The graphs share memory, so one's outputs last only until another is replayed.
+    The graphs share memory, so one's outputs are valid only until another is replayed.
     """
 
     def __init__(self) -> None:
@@ -113,7 +113,7 @@ class CudaCapture:
 
     def __call__(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         graph = torch.cuda.CUDAGraph()
-        # Held meanwhile, so that graphs never take the memory that a long prompt's pass needs.
+        # Held during capture, so that graphs never take the memory that a long prefill needs.
         _headroom = torch.empty(EAGER_PASS_BYTES, dtype=torch.uint8, device="cuda")
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):

@@ -1,4 +1,4 @@
-"""Decides whether a model fits, and how much KV it gets."""
+"""Decides whether a model fits, and how large its KV cache is."""
 
 import logging
 import resource
@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 # Leaves room for the other worker, which often shares the machine.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
 _MAX_USEFUL_CONTEXTS = 64
-# Logits are held by the graphs' shared buffer, their pool and eager passes. This also leaves some
-# room for the CUDA context.
+# The graphs' output buffer, their memory pool and eager passes each hold logits. The rest of this
+# allowance is for the CUDA context.
 _LOGIT_COPIES = 8
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -36,14 +36,14 @@ class KvPlan:
 @dataclass(frozen=True)
 class Memory:
     free: int  # Bytes for the weights and the KV cache.
-    kv_share: float  # Of what the weights leave.
+    kv_share: float  # The KV cache's share of what the weights leave free.
     where: str = "is free"
 
 
 def usable_memory(
     options: EngineOptions, device: torch.device, vocab_size: int, ranks: int
 ) -> Memory:
-    """For one rank, before any has loaded."""
+    """For one rank, before any rank has loaded its weights."""
     if device.type != "cuda":
         where = "is free" if ranks == 1 else f"is free for each of {ranks} ranks"
         return Memory(_free_host_memory(ranks), _KV_SHARE_OF_FREE_MEMORY, where)
@@ -103,7 +103,8 @@ def plan_kv(
             )
         length = pages * PAGE_TOKENS
         if options.kv_cache_memory_bytes is None:
-            length = 1 << length.bit_length() - 1  # Free memory varies; the context should not.
+            # A power of two, so that small changes in free memory do not change the context.
+            length = 1 << length.bit_length() - 1
         logger.warning("the KV cache limits the context to %d of %d tokens", length, max_positions)
     return KvPlan(pages, length)
 

@@ -15,7 +15,7 @@ _FIRST_DRIVERS = {12: 525, 13: 580}
 
 class _Driver(NamedTuple):
     version: str
-    cuda: int  # The newest major version that it runs.
+    cuda: int  # The newest major version of CUDA that it supports.
     gpus: int
 
 

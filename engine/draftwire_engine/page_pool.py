@@ -1,4 +1,4 @@
-"""Who holds which KV pages, and the prefix cache that keeps them once nobody does.
+"""The KV page allocator and prefix cache. A page is what vLLM calls a block.
 
 A full page of committed tokens never changes, so sequences share it. A prefix that ends within a
 page is copied, which makes a cache hit exact to the token.
@@ -18,13 +18,13 @@ from draftwire_engine.prefix_tree import CachedPage
 
 
 @dataclass(slots=True)
-class _Holding:
+class _Allocation:
     token_ids: "array[int]" = field(default_factory=lambda: array("q"))  # Committed, with KV.
     pages: list[int] = field(default_factory=list)
-    shared: list[CachedPage] = field(default_factory=list)  # The first of `pages`.
+    shared: list[CachedPage] = field(default_factory=list)  # The leading pages, once cached.
 
     def unshared_tokens(self) -> tuple[int, ...]:
-        """Those of the first page that is not shared."""
+        """The tokens in the first page that is not in the prefix cache."""
         start = len(self.shared) * PAGE_TOKENS
         return tuple(self.token_ids[start : start + PAGE_TOKENS])
 
@@ -34,12 +34,12 @@ class PagePool:
         self._pages = pages
         self._copy_page = copy_page
         self._caching = caching
-        # A stack: reusing the latest pages leaves the rest untouched, and so not resident.
+        # A stack: reusing the latest pages leaves the rest untouched, so the OS never maps them.
         self._empty = list(reversed(range(pages)))
         self._root = CachedPage(-1, ())
         # Cached pages without users, oldest first. A page always comes before its parent.
         self._idle: OrderedDict[CachedPage, None] = OrderedDict()
-        self._holdings: dict[Hashable, _Holding] = {}
+        self._allocations: dict[Hashable, _Allocation] = {}
 
     def load(self) -> common_pb2.WorkerLoad:
         return common_pb2.WorkerLoad(
@@ -50,79 +50,80 @@ class PagePool:
         )
 
     def pages_of(self, owner: Hashable) -> list[int]:
-        return self._holdings[owner].pages
+        return self._allocations[owner].pages
 
     def tokens_of(self, owner: Hashable) -> Sequence[int]:
-        return self._holdings[owner].token_ids if owner in self._holdings else ()
+        return self._allocations[owner].token_ids if owner in self._allocations else ()
 
     def history(self, owner: Hashable, new_token_ids: Sequence[int]) -> Sequence[int]:
-        """The owner's committed tokens and then these, in a form that numpy reads at no cost."""
-        return self._holdings[owner].token_ids + array("q", new_token_ids)
+        """The owner's committed tokens and then these, as an array that numpy need not convert."""
+        return self._allocations[owner].token_ids + array("q", new_token_ids)
 
     def restore(self, owner: Hashable, token_ids: Sequence[int]) -> int:
-        """Starts the owner anew from the longest cached prefix. Returns its length."""
+        """Restarts the owner from the longest cached prefix. Returns its length."""
         self.release(owner)
-        holding = self._holdings[owner] = _Holding()
+        allocation = self._allocations[owner] = _Allocation()
         held = 0
         while True:
             wanted = tuple(token_ids[held : held + PAGE_TOKENS])
-            cached, common = self._tip(holding).closest_child(wanted)
+            cached, common = self._last_shared(allocation).closest_child(wanted)
             if common < PAGE_TOKENS:
                 break
-            holding.pages.append(cached.page)
-            self._share(holding, cached)
+            allocation.pages.append(cached.page)
+            self._share(allocation, cached)
             held += PAGE_TOKENS
         if common and self._free_pages:
-            holding.pages.append(self._take_page())  # If this evicts `cached`, it is that page.
-            self._copy_page(cached.page, holding.pages[-1])
+            # If this evicts `cached`, it reuses its page.
+            allocation.pages.append(self._take_page())
+            self._copy_page(cached.page, allocation.pages[-1])
             held += common
-        holding.token_ids.extend(token_ids[:held])
+        allocation.token_ids.extend(token_ids[:held])
         return held
 
     def rewind(self, owner: Hashable, length: int) -> None:
         """Drops the owner's tokens past `length`, before others are written there."""
-        holding = self._holdings.get(owner) or _Holding()
-        if length < len(holding.shared) * PAGE_TOKENS:
-            held = self.restore(owner, holding.token_ids[:length])
+        allocation = self._allocations.get(owner) or _Allocation()
+        if length < len(allocation.shared) * PAGE_TOKENS:
+            held = self.restore(owner, allocation.token_ids[:length])
         else:
-            del holding.token_ids[length:]
-            held = len(holding.token_ids)
+            del allocation.token_ids[length:]
+            held = len(allocation.token_ids)
         if held < length:
             raise Refusal.resend(held)
 
     def reserve(self, owner: Hashable, tokens: int) -> bool:
-        """Grows or shrinks the owner's pages to hold `tokens`, or changes nothing and says no."""
-        holding, needed = self._holdings.get(owner) or _Holding(), pages_for(tokens)
-        if needed - len(holding.pages) > self._free_pages:
+        """Grows or shrinks the owner's pages to hold `tokens`, or returns False with no change."""
+        allocation, needed = self._allocations.get(owner) or _Allocation(), pages_for(tokens)
+        if needed - len(allocation.pages) > self._free_pages:
             return False
-        self._holdings[owner] = holding
-        while len(holding.pages) < needed:
-            holding.pages.append(self._take_page())
-        while len(holding.pages) > needed:
-            self._empty.append(holding.pages.pop())
+        self._allocations[owner] = allocation
+        while len(allocation.pages) < needed:
+            allocation.pages.append(self._take_page())
+        while len(allocation.pages) > needed:
+            self._empty.append(allocation.pages.pop())
         return True
 
     def commit(self, owner: Hashable, token_ids: Sequence[int]) -> None:
-        """Notes that these tokens' KV now follows the owner's, and shares the pages they fill."""
-        holding = self._holdings[owner]
-        holding.token_ids.extend(token_ids)
-        while self._caching and len(holding.token_ids) // PAGE_TOKENS > len(holding.shared):
-            self._cache_next_page(holding)
+        """Appends tokens whose KV has been written, and caches each page that they fill."""
+        allocation = self._allocations[owner]
+        allocation.token_ids.extend(token_ids)
+        while self._caching and len(allocation.token_ids) // PAGE_TOKENS > len(allocation.shared):
+            self._cache_next_page(allocation)
 
     def release(self, owner: Hashable) -> None:
-        if (holding := self._holdings.pop(owner, None)) is None:
+        if (allocation := self._allocations.pop(owner, None)) is None:
             return
-        if self._caching and holding.unshared_tokens():
-            self._cache_next_page(holding)
-        self._empty.extend(reversed(holding.pages[len(holding.shared) :]))
-        for cached in reversed(holding.shared):
+        if self._caching and allocation.unshared_tokens():
+            self._cache_next_page(allocation)
+        self._empty.extend(reversed(allocation.pages[len(allocation.shared) :]))
+        for cached in reversed(allocation.shared):
             cached.users -= 1
             if not cached.users:
                 self._idle[cached] = None
 
     @contextmanager
     def borrowed(self, tokens: int) -> Iterator[list[int]]:
-        """Pages for a pass at start, when all are free."""
+        """Temporary pages for a warm-up pass, before any request holds one."""
         if not self.reserve(self, tokens):
             raise StartupError(
                 f"the KV cache cannot take {tokens} tokens: raise --kv-cache-memory-bytes"
@@ -136,23 +137,23 @@ class PagePool:
     def _free_pages(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def _tip(self, holding: _Holding) -> CachedPage:
-        return holding.shared[-1] if holding.shared else self._root
+    def _last_shared(self, allocation: _Allocation) -> CachedPage:
+        return allocation.shared[-1] if allocation.shared else self._root
 
-    def _share(self, holding: _Holding, cached: CachedPage) -> None:
-        holding.shared.append(cached)
+    def _share(self, allocation: _Allocation, cached: CachedPage) -> None:
+        allocation.shared.append(cached)
         cached.users += 1
         self._idle.pop(cached, None)
 
-    def _cache_next_page(self, holding: _Holding) -> None:
-        index, token_ids = len(holding.shared), holding.unshared_tokens()
-        cached, common = self._tip(holding).closest_child(token_ids)
-        if common == len(token_ids):  # Another sequence got there first, and one copy will do.
-            self._empty.append(holding.pages[index])
-            holding.pages[index] = cached.page
+    def _cache_next_page(self, allocation: _Allocation) -> None:
+        index, token_ids = len(allocation.shared), allocation.unshared_tokens()
+        cached, common = self._last_shared(allocation).closest_child(token_ids)
+        if common == len(token_ids):  # Already cached by another sequence, so free our copy.
+            self._empty.append(allocation.pages[index])
+            allocation.pages[index] = cached.page
         else:
-            cached = self._tip(holding).add_child(holding.pages[index], token_ids)
-        self._share(holding, cached)
+            cached = self._last_shared(allocation).add_child(allocation.pages[index], token_ids)
+        self._share(allocation, cached)
 
     def _take_page(self) -> int:
         if self._empty:

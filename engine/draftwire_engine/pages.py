@@ -35,13 +35,13 @@ class KvStack:
 
 class KvCache:
     def __init__(self, shapes: Sequence[KvShape], new: Callable[[int, KvShape], KvStack]) -> None:
-        """`new` makes a stack of that many layers."""
+        """`new` allocates a stack, given its number of layers and their shape."""
         stacks = {shape: new(count, shape) for shape, count in Counter(shapes).items()}
         self.stacks = list(stacks.values())
         supply = {shape: map(LayerCache, each.keys, each.values) for shape, each in stacks.items()}
         self.layers = [next(supply[shape]) for shape in shapes]
 
-    def copy_page(self, source: int, goal: int) -> None:
-        for stack in self.stacks if source != goal else ():
+    def copy_page(self, source: int, destination: int) -> None:
+        for stack in self.stacks if source != destination else ():
             for stored in (stack.keys, stack.values):
-                stored[:, goal] = stored[:, source]
+                stored[:, destination] = stored[:, source]

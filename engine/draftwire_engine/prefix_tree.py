@@ -1,4 +1,4 @@
-"""The pages of the prefix cache, arranged by the tokens that they hold."""
+"""The pages of the prefix cache, as a trie of their tokens."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ _BY_TOKENS = attrgetter("token_ids")
 
 @dataclass(eq=False, slots=True)
 class CachedPage:
-    """Holds the KV of `token_ids` as they follow those of its ancestors. The root holds nothing."""
+    """Holds the KV of `token_ids`, which follow its ancestors' tokens. The root is empty."""
 
     page: int
     token_ids: tuple[int, ...]
@@ -18,7 +18,7 @@ class CachedPage:
     users: int = 0
 
     def closest_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
-        """The child that starts with the most of `token_ids`, and how many that is."""
+        """The child with the longest common prefix with `token_ids`, and that prefix's length."""
         place = bisect_left(self.children, token_ids, key=_BY_TOKENS)
         neighbours = self.children[max(place - 1, 0) : place + 1]
         matches = ((child, _common_length(child.token_ids, token_ids)) for child in neighbours)

@@ -1,4 +1,4 @@
-"""Passes at start: so that no request waits for a kernel to compile, and to time a step."""
+"""Passes at startup that compile every kernel before the first request, and time a step."""
 
 import math
 import time
@@ -10,9 +10,9 @@ from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Runtime
 
-# Enough for attention's chunk form.
+# Enough to reach the prefill attention kernel.
 _CHUNK_TOKENS = 65
-# A head that drafts a block has logits for all its rows, and more of those might not fit.
+# A block head computes logits for every row of its block, so more sequences might not fit.
 _MAX_BLOCK_SEQUENCES = 65
 _TIMED_STEPS = 3
 
@@ -33,7 +33,7 @@ def _batches(engine: Runtime[object], scratch: int) -> list[tuple[int, int]]:
         return [(1, 1)]
     batches = [(1, _CHUNK_TOKENS)]
     for rows in engine.ops.tile_rows:
-        # One row a sequence takes the output layer through every tile too.
+        # With one row per sequence, the LM head also runs with every matmul tile.
         sequences = min(rows, _MAX_BLOCK_SEQUENCES) if scratch else rows
         batches.append((sequences, math.ceil(rows / sequences)))
     return batches
@@ -42,7 +42,7 @@ def _batches(engine: Runtime[object], scratch: int) -> list[tuple[int, int]]:
 def time_step(
     engine: Runtime[object], step: Callable[[list[Segment]], object], scratch: int = 0
 ) -> float:
-    """Of one row. The best of a few, since another worker may be loading beside this one."""
+    """Seconds for one row. The best of a few, since another worker may be loading meanwhile."""
     times = []
     with engine.pool.borrowed(1 + scratch) as pages:
         for _ in range(_TIMED_STEPS):

@@ -1,7 +1,7 @@
-"""Decides the trees whose picks take more than plain sampling: masks, penalties or rejection.
+"""Constrained sampling, for trees with grammar masks, penalties or rejection sampling.
 
-Their rows run in the same pass, or graph, as everyone's. That pass leaves their trees alone, and
-they are decided here from its logits, so other requests pay nothing for these options.
+Their rows run in the same pass or graph as all others, which accepts none of their nodes. They are
+then sampled and verified here from that pass's logits, so other requests pay nothing for this.
 """
 
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def undecided(segment: Segment) -> Segment:
 def decide(
     engine: Engine, items: Sequence[ConstrainedItem], outputs: Sequence[VerifyOutput]
 ) -> list[VerifyOutput]:
-    """`outputs` are those of the undecided segments."""
+    """Samples and verifies the trees. `outputs` are from the pass over `undecided` segments."""
     pairs, ops = list(zip(items, outputs, strict=True)), engine.ops
     segments = [replace(each.segment, scored_rows=0) for each in items]
     batch = build_batch(segments, engine.device)

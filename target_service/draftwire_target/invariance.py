@@ -1,4 +1,4 @@
-"""Checks at start, on the worker's own device and weights, that the model is batch-invariant."""
+"""Checks at startup, on the worker's own device and weights, that the model is batch-invariant."""
 
 import random
 from collections.abc import Iterator
@@ -23,13 +23,13 @@ _GREEDY = SamplingOptions()
 class Proof:
     passes: int = 0
     graphs: int = 0
-    failures: list[str] = field(default_factory=list)  # The passes that gave other bits.
+    failures: list[str] = field(default_factory=list)  # The passes whose logits differed.
 
 
 class _Pass(NamedTuple):
     name: str
     segments: list[Segment]
-    output: int = 0  # Of each segment: the one that follows the whole prompt.
+    output: int = 0  # Which output of each segment follows the whole prompt.
 
 
 def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Proof:
@@ -58,7 +58,7 @@ def _passes(prompt: list[int], pages: list[int], sizes: list[tuple[Step, int]]) 
         return Segment(pages, start, prompt[start:end], tree, _GREEDY)
 
     last = len(prompt) - 1
-    # More rows than any graph takes, since only an eager pass has attention's prefill form.
+    # More rows than any graph takes, since only an eager pass uses the prefill attention kernel.
     copies = max(rows for _, rows in sizes) // len(prompt) + 1
     yield _Pass("a prefill", [ending(0, last + 1, TokenTree())] * copies)
     for step, rows in sizes:

@@ -1,4 +1,4 @@
-"""Logprobs from a pass's raw logits. Like the logits, they are the same bits in any batch."""
+"""Logprobs from a pass's raw logits. Like the logits, they are batch-invariant."""
 
 from collections.abc import Sequence
 
@@ -19,11 +19,8 @@ def read_logprobs(
     chosen = logits.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])
     results = [target_pb2.RawLogprobs(logprob=each) for [each] in (chosen - normalizers).tolist()]
     if top:
-        # Always the most, so that a GPU compiles one kernel.
-        count, greedy = (
-            min(MAX_TOP_LOGPROBS, logits.shape[1]),
-            Sampling.greedy(len(logits), logits.device),
-        )
+        count = min(MAX_TOP_LOGPROBS, logits.shape[1])  # Fixed, so that a GPU compiles one kernel.
+        greedy = Sampling.greedy(len(logits), logits.device)
         best, scores = (each[:, :top] for each in ops.top_tokens(logits, greedy, count))
         rows = zip(results, best.tolist(), (scores - normalizers).tolist(), strict=True)
         for result, top_token_ids, top_logprobs in rows:

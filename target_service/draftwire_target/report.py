@@ -23,7 +23,7 @@ from draftwire_target.loading import TargetOptions, load_target
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
 _TREE_ROWS, _CONTEXT, _TURNS = 32, 256, 5
-# Far more than any cache holds, and little enough for a worker's reserve.
+# Larger than any CPU or GPU cache, and within the memory that a worker leaves free.
 _MAX_READ_BYTES = 1 << 30
 
 
@@ -35,7 +35,7 @@ class Report:
     numerics_id: str
     proof: Proof | None
     weight_bytes: int
-    read_seconds: float  # For that many bytes.
+    read_seconds: float  # To read that many bytes from memory.
     pass_seconds: dict[int, float]  # By rows.
 
 
@@ -44,13 +44,13 @@ def measure_target(options: TargetOptions) -> Report:
     engine = worker.engine
     context = max(min(_CONTEXT, engine.max_model_len - _TREE_ROWS), 0)
     size = min(engine.pass_bytes, _MAX_READ_BYTES)
-    with engine.pool.borrowed(context + _TREE_ROWS) as pages, _reading(engine, size) as read:
+    with engine.pool.borrowed(context + _TREE_ROWS) as pages, _memory_reader(engine, size) as read:
         passes = {
             rows: partial(worker.verifier.verify, _chains(pages, context, rows))
             for rows in _ROWS
             if rows <= worker.max_pass_rows
         }
-        # They take turns, so that a change in the machine's speed reaches all of them.
+        # Interleaved, so that a change in the machine's speed affects all of them alike.
         works: list[Callable[[], object]] = [read, *passes.values()]
         turns = [[_seconds(each) for each in works] for _ in range(_TURNS)]
     read_seconds, *pass_seconds = map(statistics.median, zip(*turns, strict=True))
@@ -73,7 +73,7 @@ def _chains(pages: list[int], context: int, rows: int) -> list[Segment]:
 
 
 @contextmanager
-def _reading(engine: Engine, size: int) -> Iterator[Callable[[], None]]:
+def _memory_reader(engine: Engine, size: int) -> Iterator[Callable[[], None]]:
     """On a CPU it uses huge pages and the kernels' number of threads, as a pass does."""
     if engine.device.type == "cpu":
         words = Arena().take(size).view(torch.float32).fill_(1)

@@ -1,4 +1,4 @@
-"""Simulated acceptance: measures a deployment as if its drafter reached a given length."""
+"""Simulated acceptance: measures a deployment as if its drafter had a given acceptance length."""
 
 import logging
 import random
@@ -7,7 +7,7 @@ logger = logging.getLogger(__name__)
 
 
 class SimulatedAcceptance:
-    """`length` is the mean tokens a round, the bonus token included."""
+    """`length` is the mean number of tokens per round, the bonus token included."""
 
     def __init__(self, length: float) -> None:
         logger.warning(

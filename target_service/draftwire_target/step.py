@@ -1,4 +1,4 @@
-"""The verify step: one pass over every tree and prompt chunk, then sampling and acceptance."""
+"""The verify step: one pass over every tree and prefill chunk, then sampling and acceptance."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,14 +31,14 @@ class Step(Enum):
 @dataclass(frozen=True)
 class VerifyOutput:
     path: list[int]  # The accepted draft nodes.
-    token_ids: list[int]  # Their tokens, then the bonus token. Empty for a prompt chunk.
+    token_ids: list[int]  # Their tokens, then the bonus token. Empty for a prefill chunk.
     logits: Tensor  # [segment.outputs, vocab]. Valid until the next pass.
-    states: Tensor  # [segment.rows, aux_layers, hidden], bf16. The same.
+    states: Tensor  # [segment.rows, aux_layers, hidden], bf16. Valid as long.
     on_graph: bool
 
 
 def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[int], list[int]]:
-    """`path` and `token_ids`, from a bit mask of nodes and the tokens sampled at each node."""
+    """VerifyOutput's `path` and `token_ids`, from a node mask and each node's sampled token."""
     nodes, tree = nodes_in(path), segment.tree or TokenTree()
     accepted = [tree.token_ids[node - 1] for node in nodes[1:]]
     return nodes[1:], accepted + [picks[leaf] for leaf in nodes[-1:]]
@@ -46,12 +46,12 @@ def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[i
 
 class StepOutputs(NamedTuple):
     logits: Tensor
-    decisions: Tensor  # Each segment's path, and then each output's pick.
+    decisions: Tensor  # Each segment's path, and then each output's sampled token.
     states: Tensor  # [rows, aux_layers, hidden], bf16.
 
 
 def run_step(engine: Engine, step: Step, batch: Batch, aux_layers: AuxLayers = ()) -> StepOutputs:
-    """What a graph holds: it never reads a tensor on the host."""
+    """The part that a CUDA graph captures. It never syncs with the host."""
     logits, states = engine.forward(batch, aux_layers)
     picks = engine.ops.top_tokens(logits, batch.sampling, 1)[0].flatten()
     if step is Step.PLAIN:
@@ -74,14 +74,16 @@ class Verifier:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         warm_up(engine, partial(run_step, engine, Step.VERIFY))
-        # One home for all graphs' logits. Each keeping its own would take gigabytes.
+        # All graphs share one logits buffer. One for each would take gigabytes.
         rows = engine.options.max_cudagraph_capture_size if engine.capture else 0
         self._graph_logits = torch.empty((rows, engine.config.vocab_size), device=engine.device)
         self._capture(aux_layers=())
 
     def keep_aux_layers(self, layers: Sequence[int]) -> None:
-        """Makes every later pass keep these layers' states too. A graph's outputs are fixed, so
-        with several gateways the aux_layers only ever grow."""
+        """Makes later passes also return these layers' hidden states, by recapturing the graphs.
+
+        The set only grows, since another gateway may still need the earlier layers.
+        """
         if not set(layers) <= set(self.aux_layers):
             with self._engine.ranks.together("keep_aux_layers", [*layers]):
                 self._capture(tuple(sorted({*self.aux_layers, *layers})))
@@ -102,7 +104,7 @@ class Verifier:
         decoding = [each for each in segments if _is_decoding(each)]
         if not (bucket := self._bucket(decoding)):
             return self._run(segments, None)
-        # The prompt chunks are what did not fit. Their pass is eager even if they would fit alone,
+        # The prefill chunks are what did not fit. Their pass is eager even if they would fit alone,
         # since a second replay would overwrite the first one's logits.
         decoded = iter(self._run(decoding, bucket))
         prefilled = iter(self._run([each for each in segments if not _is_decoding(each)], None))

@@ -10,6 +10,7 @@ from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.trees.probs import probs_from
 from draftwire_engine.batch import build_batch
 from draftwire_engine.engine import Engine
+from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.options import EngineOptions
 from tests.support.engines import CPU, GREEDY, load, segment
 
@@ -53,13 +54,16 @@ def test_lookup_forgets_what_is_rewound_and_never_crosses_sequences(ngram):
     assert propose(ngram, job([1], 1, start=3))[0].token_ids == (2,)
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, SamplingOptions(0.9, 20, 0.95, seed=3)])
+PENALIZED = SamplingOptions(adjustment=Adjustment(repetition_penalty=1.2, frequency_penalty=-0.1))
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SamplingOptions(0.9, 20, 0.95, seed=3), PENALIZED])
 @pytest.mark.parametrize("budget", [1, 5, 16, 62])
 @pytest.mark.parametrize("searches", [True, False], ids=["on the host", "as in a graph"])
 def test_each_node_has_the_probability_that_a_fresh_pass_gives_it(
     model, tiny, sampling, budget, searches
 ):
-    """A wrong mask, position or noise in the growth passes would only slow us; this notices."""
+    """A wrong mask, position, noise or penalty would lower acceptance and change no text."""
     rng, engine = random.Random(budget), load(tiny)
     model._searches = searches
     # The second repeats itself, so that lookup has something to copy.
@@ -75,8 +79,11 @@ def test_each_node_has_the_probability_that_a_fresh_pass_gives_it(
         masks, probs = tree.ancestor_masks(), (1, *tree.probs)
         for token, parent, prob in zip(tree.token_ids, tree.parents, tree.probs, strict=True):
             path = [tree.token_ids[node - 1] for node in nodes_in(masks[parent])[1:]]
-            batch = build_batch([segment(engine, 0, 0, prompt + path, sampling=sampling)], CPU)
-            ids, scores = engine.ops.top_tokens(engine.logits(batch), batch.sampling, 8)
+            whole = [segment(engine, 0, 0, prompt + path, sampling=sampling)]
+            batch = build_batch(whole, CPU)
+            processor = LogitsProcessor(whole, [prompt + path], engine.config.vocab_size, CPU)
+            logits = processor.apply(engine.logits(batch), batch)
+            ids, scores = engine.ops.top_tokens(logits, batch.sampling, 8)
             share = probs_from(scores)[0, ids[0].tolist().index(token)]
             assert prob == pytest.approx(probs[parent] * float(share), rel=1e-4)
 

@@ -21,7 +21,7 @@ from draftwire_target.worker import TargetWorker
 from tests.support.engines import F32_KERNELS, load
 from tests.support.heads import FIXTURES, SAVED_HEADS, TARGET, edited, gemma_with_assistant
 
-# Of the logits' spread. Features cross the wire in bf16, and KV is held in f16.
+# Of the logits' spread. Hidden states cross the wire in bf16, and KV is held in f16.
 TOLERANCE = 0.1
 PRECISE = {"dtype": "bfloat16", "kernels": F32_KERNELS}
 
@@ -71,7 +71,7 @@ def worst_error(monkeypatch):
             seen, drafts = [], expected["drafts"][index]
 
             def steered(passes, seen=seen, drafts=drafts):
-                """Follows the library's chain, so that a near-tie cannot part the two."""
+                """Follows the library's chain, so that a near-tie cannot make the two diverge."""
                 logits = run(passes)
                 seen.append(logits[0].clone())
                 return logits.index_fill(1, drafts[len(seen) - 1], 1e4)
@@ -82,9 +82,7 @@ def worst_error(monkeypatch):
             ours, theirs = (x[x.isfinite()] for x in (torch.stack(seen), expected["logits"][index]))
             errors.append((ours - theirs).abs().max() / theirs.std())
             assert torch.stack(seen).gather(1, drafts[:, None]).isfinite().all()
-            if (
-                "confidences" in expected
-            ):  # They are the probabilities that the gateway's policy gets.
+            if "confidences" in expected:  # They become the tree's probabilities.
                 survival = (expected["confidences"][index] * 0.99).cumprod(0)
                 errors.append((torch.tensor(tree.probs) - survival).abs().max() * 5)
         return max(errors)
@@ -263,7 +261,7 @@ def test_its_noise_is_the_targets():
         (lambda item: item.update.token_ids.__setitem__(2, 96), "below 96"),
     ],
 )
-def test_an_item_with_the_wrong_features_is_refused(damage, cause):
+def test_an_item_with_the_wrong_hidden_states_is_refused(damage, cause):
     pair = Pair(FIXTURES / "eagle1")
     damage(item := pair.item([1, 2, 3, 4, 5], 3))
     [outcome] = pair.propose(item).outcomes

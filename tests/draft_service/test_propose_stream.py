@@ -81,7 +81,7 @@ def test_a_drawn_spine_ends_where_every_token_is_banned(self_draft):
     ],
     ids=["short", "misplaced", "infinite", "nan"],
 )
-def test_a_head_checks_its_features(head, features, cause):
+def test_a_head_checks_its_hidden_states(head, features, cause):
     largest = {"rows": b"\x7f\x7f" * 32}
     bad, good = outcomes(head, items=[item(1, features=features), item(2, features=largest)])
     assert (cause in bad.detail, good.status) == (True, common_pb2.ITEM_STATUS_OK)

@@ -1,4 +1,4 @@
-"""Drafting from what the target thought in earlier rounds."""
+"""Drafting from the target's logits of earlier rounds."""
 
 import math
 from dataclasses import replace
@@ -14,10 +14,10 @@ from tests.draft_service.test_drafters import job, propose
 
 
 def taught(logits=(2.0, 0.0), **sharing):
-    """After [1, 2] the target turned down node 7, after which it would have said 8, or else 9."""
+    """After [1, 2] the target rejected node 7, whose own best tokens were 8 and 9."""
     drafter = load_drafter("ngram", EngineOptions(), **sharing)
-    opinions = [TopLogits(token_ids=[3], logits=[0]), TopLogits(token_ids=[8, 9], logits=logits)]
-    verified = Verified(2, TokenTree.chain([7], [0.5]), opinions)
+    top_logits = [TopLogits(token_ids=[3], logits=[0]), TopLogits(token_ids=[8, 9], logits=logits)]
+    verified = Verified(2, TokenTree.chain([7], [0.5]), top_logits)
     propose(drafter, replace(job([1, 2, 3], 0), verified=verified))
     return drafter
 

@@ -1,4 +1,4 @@
-"""A position's logits are the same bits however they are computed."""
+"""A position's logits are bitwise equal however they are computed."""
 
 import random
 

@@ -15,7 +15,7 @@ SOURCES = ROOT / "engine/draftwire_engine/kernels/cpu/csrc"
 @pytest.mark.skipif(
     not all(map(shutil.which, (COMPILER, EMULATOR))), reason=f"needs {COMPILER} and {EMULATOR}"
 )
-def test_neon_agrees_with_the_portable_kernels_and_keeps_a_rows_bits(tmp_path):
+def test_neon_agrees_with_the_portable_kernels_and_is_batch_invariant(tmp_path):
     files = [SOURCES / name for name in ("isa_neon.c", "isa_portable.c", "threads.c")]
     files.append(Path(__file__).with_name("run_kernels.c"))
     flags = ["-O3", "-ffp-contract=off", "-static", f"-I{SOURCES}"]

@@ -79,7 +79,7 @@ def test_no_tiling_moves_a_bit_or_the_numerics(kernels, int8, monkeypatch):
     assert "8192 bytes" in ops.describe_tuning()
 
 
-def test_a_tile_with_other_bits_makes_the_engine_inexact(tiny, monkeypatch, caplog):
+def test_a_tile_that_is_not_batch_invariant_makes_the_engine_inexact(tiny, monkeypatch, caplog):
     exact, linear = load(tiny), tuner._native.linear
 
     def one_bit_off(isa, out, x, rows, matrix, tiling):

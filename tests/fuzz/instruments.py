@@ -72,8 +72,8 @@ def a_page_too_few_in_a_batch():
 
 def a_rewind_that_writes_shared_pages():
     def rewind(pool, owner, length):
-        if holding := pool._holdings.get(owner):
-            del holding.token_ids[length:]
+        if allocation := pool._allocations.get(owner):
+            del allocation.token_ids[length:]
 
     return patch.object(PagePool, "rewind", rewind)
 

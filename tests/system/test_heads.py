@@ -73,7 +73,7 @@ class Audit:
             request = target_pb2.VerifyRequest(items=[item], features=drafter.describe().features)
             rows = worker.run([(0, request)])[0].results[0].features.rows
             job = replace(
-                job, update=replace(job.update, key=key, start=0, token_ids=tokens), features=rows
+                job, update=replace(job.update, key=key, start=0, token_ids=tokens), aux_states=rows
             )
             assert drafter.reserve(job)
             [again] = self._propose(drafter, [job])

@@ -1,4 +1,4 @@
-"""A target checks at start that a row's bits do not depend on its pass, and tells if they do."""
+"""A target checks at startup that its model is batch-invariant, and reports it if not."""
 
 import pytest
 import torch
@@ -44,7 +44,7 @@ def test_it_passes_and_frees_its_pages(tiny, options):
         (lambda batch: batch.longest_chunk > 1, "1 plain rows"),
     ],
 )
-def test_other_bits_are_reported_to_clients(
+def test_differing_logits_are_reported_to_clients(
     services, plain, tiny, monkeypatch, caplog, is_spoiled, cause
 ):
     spoil_attention(monkeypatch, is_spoiled)

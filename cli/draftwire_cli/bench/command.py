@@ -1,4 +1,4 @@
-"""Chooses between timing one request at a time and a sweep, and prints what came of it."""
+"""Chooses between timing one request at a time and a sweep, and prints the results."""
 
 import asyncio
 import json
@@ -128,7 +128,7 @@ async def _load_test(settings: _Settings, plan: Plan) -> None:
                 async for run in sweep(server, plan, progress):
                     results.finished.append(run)
         finally:
-            if results.finished:  # After Ctrl-C too.
+            if results.finished:  # Also after Ctrl-C.
                 _publish(settings, results)
     if failed := sum(run.figures.failed for run in results.finished):
         sent = sum(run.figures.requests for run in results.finished)

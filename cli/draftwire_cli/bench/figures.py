@@ -117,6 +117,6 @@ def _round_ms(done: Sequence[Measurement]) -> RoundTime | None:
     whole = sum(watch.decode_seconds for watch, _ in timed)
     draft = sum(counts.draft_seconds for _, counts in timed)
     verify = sum(counts.verify_seconds for _, counts in timed)
-    # A first token that is read late shortens `whole`, even to less than its parts.
+    # If the first token is read late, `whole` can be less than its parts.
     rest = max(whole - draft - verify, 0)
     return RoundTime(*(seconds / rounds * 1e3 for seconds in (draft, verify, rest)))

@@ -1,4 +1,4 @@
-"""Sums up requests that ran one at a time, by their group of prompts."""
+"""Summarizes requests that ran one at a time, by their group of prompts."""
 
 import statistics
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ class Models(BaseModel):
 
 class Delta(BaseModel):
     content: str | None = None
-    # Servers differ in what they call a model's thinking. It is tokens all the same.
+    # Servers differ in their name for the reasoning field. Its tokens count as output.
     reasoning: str | None = None
     reasoning_content: str | None = None
 

@@ -1,4 +1,4 @@
-"""Measures answers from a gateway's gRPC front."""
+"""Measures answers over a gateway's gRPC API."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -60,7 +60,7 @@ class GrpcServer:
 @asynccontextmanager
 async def connect(access: Access) -> AsyncIterator[GrpcServer]:
     credentials = access.tls.channel_credentials() if access.tls else None
-    # A failure is to be counted, not waited out.
+    # No retries, so that a failure is counted.
     async with AsyncClient(
         access.address, api_key=access.api_key, credentials=credentials, resume_timeout=0
     ) as client:

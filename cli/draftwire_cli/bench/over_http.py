@@ -77,7 +77,7 @@ class HttpServer:
             raise RequestFailed("bad reply", "the stream ended without an answer and its usage")
         # A chunk may hold several tokens. Crediting all but one to decoding favours the server.
         stopwatch.decode_tokens = max(usage.completion_tokens - 1, 0)
-        if metrics and metrics.draftwire:  # Over HTTP, only an answer says so.
+        if metrics and metrics.draftwire:  # Over HTTP, only a response reports simulation.
             simulated = metrics.draftwire.simulated_acceptance
             self.served = Served(self.served.model, simulated_acceptance=simulated)
         details = usage.prompt_tokens_details
@@ -158,5 +158,5 @@ def _translated_errors() -> Iterator[None]:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the reply"
         raise RequestFailed("bad reply", f"{where}: {first['msg']}") from error
-    except (HttpProcessingError, ValueError) as error:  # A line that is too long, for one.
+    except (HttpProcessingError, ValueError) as error:  # Such as a line that is too long.
         raise RequestFailed("bad reply", str(error)) from error

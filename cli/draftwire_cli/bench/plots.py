@@ -32,7 +32,7 @@ class Plot:
     x_title: str
     labels: Sequence[str]
     series: Sequence[Series]
-    reference: float = 0  # A value to rule a line at.
+    reference: float = 0  # Where to draw a horizontal line.
 
     @property
     def drawn(self) -> list[Series]:

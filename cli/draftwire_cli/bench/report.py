@@ -1,4 +1,4 @@
-"""Renders a sweep as one HTML page that needs nothing but itself."""
+"""Renders a sweep as one self-contained HTML page."""
 
 from collections.abc import Callable
 from dataclasses import astuple

@@ -1,4 +1,4 @@
-"""A finished sweep, and what the terminal, the JSON and the page all say of it."""
+"""A finished sweep, and the summaries that the terminal, JSON and HTML outputs share."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -34,7 +34,7 @@ class Results:
 
     @property
     def runs(self) -> list[Run]:
-        """By level, and on before off, whichever ran first."""
+        """Sorted by level, with speculation on before off."""
         levels = self.plan.levels
         return sorted(self.finished, key=lambda run: (levels.index(run.level), not run.speculation))
 
@@ -55,7 +55,7 @@ class Results:
         return next((run.figures for run in found), None)
 
     def speedup(self, level: Level) -> float | None:
-        """Output tokens a second, on over off. Errors would make the two runs unlike."""
+        """Throughput with speculation, divided by that without. None if either had errors."""
         on, off = self.figures(level, True), self.figures(level, False)
         if not on or not off or on.failed or off.failed or not off.output_tokens:
             return None
@@ -84,7 +84,7 @@ class Results:
 
 
 def number(value: float | None) -> str:
-    """Three figures or so, in few columns."""
+    """About three significant digits, in few columns."""
     if value is None:
         return "-"
     return f"{value:.{0 if value >= 100 or not value else 1 if value >= 10 else 2}f}"

@@ -18,7 +18,7 @@ Options = Mapping[str, Any]
 
 
 def printable(text: str) -> str:
-    """Keeps a file's or a server's text from steering the terminal."""
+    """Keeps control characters in a file's or a server's text from reaching the terminal."""
     return text if text.isprintable() else ascii(text)
 
 
@@ -32,7 +32,7 @@ class RequestFailed(click.ClickException):
 
 @dataclass(frozen=True)
 class Served:
-    """None stands for what the protocol does not tell."""
+    """A field is None if the protocol does not report it."""
 
     model: str
     drafter: str | None = None

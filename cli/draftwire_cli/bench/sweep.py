@@ -1,4 +1,4 @@
-"""Runs each level of load in turn, so that no run profits from the ones before it."""
+"""Runs each level of load in turn, without one run warming the cache for the next."""
 
 import itertools
 import math
@@ -86,7 +86,7 @@ async def sweep(server: Server, plan: Plan, progress: Progress) -> AsyncIterator
 
 
 def _never_seen(prompt: BenchPrompt) -> BenchPrompt:
-    # Not from the seed: the server's cache outlives this process.
+    # Unseeded, since the server's prefix cache outlives this process.
     return replace(prompt, text=f"[{secrets.randbelow(10**9):09}] {prompt.text}")
 
 

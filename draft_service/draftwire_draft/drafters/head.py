@@ -72,7 +72,7 @@ class HeadDrafter(PagedDrafter):
         return super()._replay(bucket, segments, jobs)
 
     def _states(self, jobs: Sequence[DraftJob]) -> Tensor:
-        data = bytearray().join(job.features for job in jobs)
+        data = bytearray().join(job.aux_states for job in jobs)
         rows = torch.frombuffer(data, dtype=torch.bfloat16).view(-1, self._row_values)
         return rows.to(self._runtime.device)
 

@@ -38,7 +38,7 @@ class DraftJob:
     price: Price = UNPRICED
     verified: Verified | None = None
     # Auxiliary hidden states, bf16: a row for each of the update's tokens, except at position 0.
-    features: bytes = b""
+    aux_states: bytes = b""
 
 
 class Drafter(Protocol):

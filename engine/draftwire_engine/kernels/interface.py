@@ -12,7 +12,8 @@ from draftwire_engine.pages import KvCache, KvShape, KvStack, LayerCache
 
 # A weight matrix in the layout of the backend that packed it.
 Matrix: TypeAlias = Any
-# Rising indices of the layers whose input is wanted. One past the last is the final, normed state.
+# Ascending ids of the layers whose input is an auxiliary hidden state. The id after the last layer
+# stands for the final, normed state.
 AuxLayers: TypeAlias = tuple[int, ...]
 Layers: TypeAlias = Callable[[Batch, KvCache, AuxLayers], list[Tensor]]
 
@@ -22,26 +23,26 @@ class Ops(Protocol):
     device: torch.device
     # Changes whenever results may change by a bit.
     numerics: str
-    # Whether a row's results are the same bits in any batch, tree or prompt chunk.
+    # Batch invariance: a row's results are bitwise equal in any batch, tree or prefill chunk.
     exact: bool
     # Rows up to which a pass costs about as much as one row.
     cheap_rows: int
-    # Rows past which a pass prefills no faster, and only holds other requests up for longer.
+    # The default token budget of a pass. More rows prefill no faster, and delay other requests.
     default_pass_rows: int
 
     @property
     def tile_rows(self) -> tuple[int, ...]:
-        """Rising row counts whose passes between them use every matmul tile and attention form."""
+        """Ascending row counts that together reach every matmul tile and attention kernel."""
 
     @property
     def threads(self) -> int:
-        """Of the CPU."""
+        """The CPU threads that the kernels use."""
 
     def tune(self) -> None:
-        """Times what can be timed once all weights are packed. It changes no result."""
+        """Autotunes, once all weights are packed. It changes no result."""
 
     def describe_tuning(self) -> str:
-        """One line on what was chosen by timing. Empty if nothing was."""
+        """One line on what autotuning chose. Empty if it chose nothing."""
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float: ...
 
@@ -50,15 +51,15 @@ class Ops(Protocol):
     def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack: ...
 
     def pack(self, weights: Sequence[Tensor]) -> Matrix:
-        """Copies [outputs, inputs] weights into one matrix, whose outputs are theirs in turn."""
+        """Concatenates [outputs, inputs] weights along their outputs, in the backend's layout."""
 
     def run_layers(
         self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
     ) -> list[Tensor]:
-        """Calls `layers`, or repeats the ops that it called for another batch of this size.
+        """Calls `layers`, or replays the ops that it called for an earlier batch of this size.
 
-        So it must touch tensors through the ops from `embed` to `attend` alone. The results last
-        until the next call.
+        So `layers` may touch tensors only through the ops from `embed` to `attend`. The results
+        are valid until the next call.
         """
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ class Ops(Protocol):
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
         """Attention over what each row sees, read from the cache. [rows, heads * head_dim].
 
-        A `window` hides the positions that lie that far, or further, behind the row's own.
+        A sliding `window` hides the positions that far, or further, behind the row's own.
         """
 
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
@@ -110,7 +111,7 @@ class Ops(Protocol):
         """
 
     def log_normalizers(self, logits: Tensor) -> Tensor:
-        """[rows], f32: the log of the sum of each row's exponentials."""
+        """[rows], f32: each row's logsumexp."""
 
     def residual_logits(self, logits: Tensor, sampling: Sampling, draws: Draws) -> Tensor:
         """Tries each row's children by rejection sampling. Every temperature is above zero.

@@ -1,7 +1,7 @@
 """Every op in plain torch: the definition that the kernels are tested against.
 
 It also runs models where no kernel was built. torch picks its order of summation by shape, so a
-row's last bits depend on its batch, and text made here is not exact.
+row's last bits depend on its batch, which means that these ops are not batch-invariant.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class ReferenceOps:
         return torch.get_num_threads()
 
     def tune(self) -> None:
-        """There is nothing to choose."""
+        """There is nothing to tune."""
 
     def describe_tuning(self) -> str:
         return ""
@@ -59,7 +59,7 @@ class ReferenceOps:
         return functional.embedding(token_ids, table).float()
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        # Widened in pieces that stay in the CPU's cache.
+        # Converted to f32 in pieces that stay in the CPU's cache.
         return torch.cat([x @ piece.float().T for piece in weight.split(512)], dim=1)
 
     def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
@@ -175,7 +175,7 @@ def _visible_entries(tree_starts: Tensor, ancestors: Tensor) -> Tensor:
 
 
 def _accepted_path(nodes: Sequence[tuple[int, ...]], forced_depth: int) -> int:
-    """The shared-noise rule: a node is accepted when its parent is, and picked its token.
+    """The shared-noise rule: a node is accepted if its parent is, and sampled the node's token.
 
     Each node is (token, ancestor mask, pick). Of equally deep paths the first wins.
     """

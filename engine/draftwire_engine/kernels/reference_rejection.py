@@ -1,9 +1,9 @@
 """Rejection sampling at one node, in plain torch.
 
 The node's children were drawn in turn, without replacement, from the draft's distribution q. Each
-is accepted with probability p / q. A rejection makes p what it has beyond q, and q loses the
-child. The pick is the accepted child, or else a sample of the last p, and is distributed as the
-first p. With one child this is the rule of Leviathan et al. (2023).
+is accepted with probability p / q. A rejection replaces p with the normalized max(p - q, 0), and
+removes the child from q. The result is the accepted child, or else a sample of the last p, and is
+distributed as the first p. With one child this is the rule of Leviathan et al. (2023).
 """
 
 import torch

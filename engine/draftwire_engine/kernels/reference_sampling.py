@@ -2,7 +2,7 @@
 
 A token's score is `logit + temperature * gumbel(seed, position, token_id)`, and the best score
 among the tokens that min-p, top-k and top-p leave is an exact sample (the Gumbel-max trick). The
-noise depends on nothing else, so a drafter can add the same and guess the sample itself.
+noise depends on nothing else, so a drafter can add the same noise and predict the sample.
 """
 
 import torch
@@ -42,7 +42,7 @@ def gumbel(seed: int, position: int, vocab_size: int) -> Tensor:
     zeros = torch.zeros_like(blocks)
     words = torch.stack(philox((blocks, zeros + position, zeros, zeros), seed), dim=1)
     uniform = (words.flatten()[:vocab_size].double() + 0.5) / 2**32
-    # 1 - u is as uniform as u, and this way the rare large noise is the finely resolved end.
+    # Uses 1 - u, so that the rare large values come from small u, where floats are finest.
     return -(-(-uniform).log1p()).log().float()
 
 

@@ -1,4 +1,4 @@
-"""Times kernels that give the same bits, and remembers the fastest in a cache."""
+"""Autotuning: times kernels with bitwise equal results, and caches the fastest on disk."""
 
 import hashlib
 import logging
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 Candidate = TypeVar("Candidate")
 
 _TURNS = 7
-# The first candidate is the default, and another must beat it by this in most turns.
+# The first candidate is the default. Another must take under _MARGIN of its time, in _WINS turns.
 _MARGIN, _WINS = 0.98, 6
 # A median this far above the best time means other load, so the result is not kept.
 _MAX_SPREAD = 1.25
@@ -25,7 +25,7 @@ def fastest(
 ) -> Candidate:
     """`key` names the device, the kernel version and the job. `seconds` times one run.
 
-    The candidates must give the same bits, and each must have a stable repr of its own.
+    The candidates must give bitwise equal results, and each must have a stable, unique repr.
     """
     if len(candidates) == 1:
         return candidates[0]
@@ -35,7 +35,7 @@ def fastest(
     if (cached := _read(path)) in by_name:
         return by_name[cached]
 
-    # They take turns, so that a change in the machine's speed reaches all of them.
+    # Interleaved, so that a change in the machine's speed affects all candidates alike.
     turns = [[seconds(each) for each in candidates] for _ in range(_TURNS)]
     ratios = [sorted(turn[index] / turn[0] for turn in turns) for index in range(len(candidates))]
     winners = [index for index, each in enumerate(ratios) if each[_WINS - 1] < _MARGIN]

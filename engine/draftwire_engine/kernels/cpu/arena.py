@@ -10,7 +10,7 @@ _CACHE_LINE = 64
 
 
 class Arena:
-    """Packs allocations end to end on huge pages: a pass reads too much for 4 KB pages' TLB."""
+    """Packs allocations end to end on huge pages: with 4 KB pages, a pass thrashes the TLB."""
 
     def __init__(self) -> None:
         self._spare = torch.empty(0, dtype=torch.uint8)
@@ -28,6 +28,6 @@ def _map(size: int) -> torch.Tensor:
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError from error
-    with suppress(AttributeError, OSError):  # Only Linux has the advice, and not every kernel.
+    with suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
         block.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(block, dtype=torch.uint8)

@@ -34,20 +34,20 @@ logger = logging.getLogger(__name__)
 # Raise this with any change to csrc/ that can move a result by a bit.
 _KERNEL_VERSION = 2
 _MAX_HEAD_DIM = 512
-# At a time, so that their floats stay in the CPU's cache. A multiple of every panel.
+# Rows packed at a time, so that they stay in the CPU's cache. A multiple of every panel width.
 _PACKED_ROWS = 256
 _DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
-# Beside more rows than this, Python's time is lost in the kernels'.
+# With more rows than this, Python's overhead is negligible, so no tape is recorded.
 _MAX_TAPED_ROWS, _MAX_TAPES = 32, 256
 
 _Arguments = TypeVarTuple("_Arguments")
 
 
 class CpuOps(ReferenceOps):
-    """The accept walk and the move of its KV touch little data, and stay the reference's."""
+    """`accept` and `keep_paths` touch little data, so they are inherited from the reference."""
 
     exact = True
-    tile_rows: tuple[int, ...] = (1, 13)  # `tune` checks every height of tile.
+    tile_rows: tuple[int, ...] = (1, 13)  # `tune` checks every tile height.
 
     def __init__(self, instruction_set: str = "auto", *, int8_weights: bool = False) -> None:
         runnable = _native.instruction_sets()
@@ -135,7 +135,7 @@ class CpuOps(ReferenceOps):
             return tape.replay(batch)
         tape = self._recording = Tape(batch)
         try:
-            # Aliases, so that their buffers are reused.
+            # Keeps aliases and drops the originals, so that other tapes can reuse the buffers.
             tape.outputs = [each.detach() for each in layers(tape.batch, cache, aux_layers)]
         finally:
             self._recording = None

@@ -1,7 +1,7 @@
-"""A pass's calls of the kernels, kept so that the next pass of its size can repeat them.
+"""The CPU's counterpart of a CUDA graph: a pass's kernel calls, recorded for replay.
 
 Allocating tensors and reading their addresses takes a quarter of a small model's pass. The calls
-and their order are the same either way, so no bit can differ.
+and their order are the same either way, so the results are bitwise equal.
 """
 
 import math
@@ -36,7 +36,7 @@ class Buffers:
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def take(self, shape: tuple[int, ...]) -> Tensor:
-        """It is handed out again once the tensor is dropped, but never freed."""
+        """The memory is reused once the tensor is dropped. It is never freed."""
         size = math.prod(shape)
         free = self._free[size.bit_length()]
         buffer = free.pop() if free else torch.empty(1 << size.bit_length())
@@ -46,7 +46,7 @@ class Buffers:
 
 
 class Tape:
-    """Its calls read `batch`, which is its own, and leave their results in `outputs`."""
+    """The recorded calls read the tape's own copy of the batch, and write to `outputs`."""
 
     def __init__(self, first: Batch) -> None:
         columns: dict[str, Any] = {name: getattr(first, name).clone() for name in _COLUMNS}

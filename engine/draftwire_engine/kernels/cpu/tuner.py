@@ -14,7 +14,7 @@ from draftwire_engine.kernels import tuning
 from draftwire_engine.kernels.cpu import _native
 
 _PREFETCH_BYTES = (2048, 1024, 4096, 8192)
-# Rows as in a small tree, and tiles as in a prefill. Each timing reads this much of the weights.
+# The two timed workloads, a small tree and a prefill, and the weight bytes that each run reads.
 _FEW_ROWS, _FEW_ROWS_BYTES = 6, 192 << 20
 _MANY_TILES, _MANY_ROWS_BYTES = 4, 32 << 20
 _CHECKED_PANELS = 2
@@ -37,15 +37,15 @@ class Tiling(NamedTuple):
 def fastest_tiling(isa: int, key: str, matrices: Sequence[PackedMatrix]) -> Tiling:
     most = _native.tile_rows(isa, matrices[0].struct)
     if sum(each.storage.nbytes for each in matrices) < _MANY_ROWS_BYTES:
-        return Tiling(most)  # They stay in the CPU's cache, and their time is lost in Python's.
+        return Tiling(most)  # The weights fit in the CPU's cache, so tuning gains nothing.
     key = f"{key} {sorted({each.struct[1:] for each in matrices})}"
     many_rows = max(_MANY_TILES * most, _FEW_ROWS)
     x = torch.randn(many_rows * max(each.inputs for each in matrices), generator=_seeded())
     out = torch.zeros(many_rows * max(each.padded_outputs for each in matrices))
-    supply = cycle(matrices)  # In turn, so that they come from memory as in a pass.
+    supply = cycle(matrices)  # So that weights come from memory and not cache, as in a pass.
 
     def seconds(rows: int, size: int, tiling: Tiling) -> float:
-        """For each byte."""
+        """Per byte of weights."""
         started, done = time.perf_counter(), 0
         while done < size:
             matrix = next(supply)
@@ -60,7 +60,7 @@ def fastest_tiling(isa: int, key: str, matrices: Sequence[PackedMatrix]) -> Tili
 
 
 def is_batch_invariant(isa: int, matrix: PackedMatrix, panel_columns: int) -> bool:
-    """Whether a row has the same bits in a tile of every height as it has alone."""
+    """Whether a row gives bitwise equal results alone and in a tile of any height."""
     address, _, inputs, dtype = matrix.struct
     columns = min(matrix.padded_outputs, _CHECKED_PANELS * panel_columns)
     most = _native.tile_rows(isa, matrix.struct)

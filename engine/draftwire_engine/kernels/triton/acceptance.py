@@ -1,4 +1,4 @@
-"""The accept walk, and the move of the accepted path's KV."""
+"""Finds each tree's accepted path, and moves that path's KV into place."""
 
 import torch
 import triton
@@ -24,7 +24,7 @@ def _accept(
     output_counts_ptr,
     forced_depths_ptr,
 ):
-    """Judges every node at once: one is reached unless it, or an ancestor, was not picked."""
+    """Checks all nodes at once. A node is reached if it and all its ancestors were sampled."""
     segment, node = tl.program_id(0), tl.arange(0, NODES)
     first = tl.load(output_starts_ptr + segment)
     exists = node < tl.load(output_counts_ptr + segment)
@@ -82,7 +82,7 @@ def _keep_paths(
     rest = tl.load(paths_ptr + segment)
     node = tl.zeros((), tl.int32)
     depth = tl.zeros((), tl.int32)
-    # Downwards from the root, a node's goal is never the source of a later move.
+    # Downwards from the root, a node's destination is never the source of a later move.
     while rest != 0:
         if (rest & 1) != 0:
             if node != depth:

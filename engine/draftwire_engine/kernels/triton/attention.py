@@ -1,4 +1,4 @@
-"""Paged tree attention with grouped queries, with the same bits in every form.
+"""Batch-invariant paged attention with grouped queries, for prefill, decode and trees.
 
 Keys come in blocks of TILE positions. Block b belongs to split b % SPLITS; a split folds its
 blocks in order, and the splits are merged in order. TILE and SPLITS follow from the model's shape,
@@ -7,7 +7,7 @@ leaves a query's state exactly as it was, so it may be skipped or not.
 
 Trees and plain steps take two kernels. `_attend_prefix` reads the blocks below a tree once for all
 its rows, one split to a program. `_attend_tail` gathers the rest of each row's keys, its ancestors
-among them, into position order, folds those and merges. Prompt chunks take `_attend_chunk`, which
+among them, into position order, folds those and merges. Prefill chunks take `_attend_chunk`, which
 does the same folds and merges in one program, and so saves no states.
 """
 
@@ -42,8 +42,8 @@ _MAX_PREFIX_PROGRAMS = 512
 MERGED_AT_ONCE = tl.constexpr(_MIN_SPLITS)
 # Shorter chunks give `_attend_chunk` too few programs.
 _MIN_CHUNK_ROWS = 64
-# TILE is also the (row, query head) pairs in a tile. It is the same in every form, so that every
-# dot is one instruction mix. Wide heads get a smaller one, which fits in shared memory.
+# TILE is also the (row, query head) pairs in a tile. It is the same in every kernel, so that all
+# dots compile alike. Wide heads get a smaller one, which fits in shared memory.
 _MAX_TILE, _MIN_TILE, _TILE_ELEMENTS = 64, 16, 64 * 128
 
 

@@ -1,8 +1,8 @@
-"""The one way that kernels are started."""
+"""Every Triton kernel is launched through here."""
 
 from typing import Any
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **settings: object) -> None:
-    # Left to fuse multiplies, the compiler could round one formula differently in two kernels.
+    # With FMA fusion on, the compiler could round one formula differently in two kernels.
     kernel[grid](*arguments, enable_fp_fusion=False, **settings)

@@ -1,4 +1,4 @@
-"""Reads and weighs a row of logits, for the kernels that sample."""
+"""Loads a row of logits and sums its probability mass, for the kernels that sample."""
 
 import triton
 import triton.language as tl

@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 
 class Epilogue(NamedTuple):
     dtype: torch.dtype = torch.float32
-    # With one, the matrix holds gates and then ups, and the result is half as wide.
+    # If set, the matrix holds gates and then ups, and the result is half as wide.
     activation: Activation | None = None
 
 
@@ -106,7 +106,7 @@ def _matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    # Row tiles vary fastest, so programs that share weights run together and meet in L2.
+    # Row tiles vary fastest, so programs that share weights run together and hit in L2.
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     has_row, has_column = row < rows, column < outputs
@@ -131,7 +131,7 @@ def _matmul(
         tl.debug_barrier()  # One thread counts the arrival, and releases all threads' stores.
         arrivals_at = arrivals_ptr + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         if tl.atomic_add(arrivals_at, 1, sem="acq_rel", scope="gpu") == SPLITS - 1:
-            # Whichever program is last adds in split order. It reads past L1, which is per SM.
+            # Whichever program is last adds in split order. It bypasses L1, which is per SM.
             for split in tl.static_range(SPLITS):
                 sums += tl.load(partials_at + split * outputs, inside, 0.0, cache_modifier=".cg")
             _finish(out_ptr, sums, row, has_row, outputs, GATED, GELU)

@@ -56,7 +56,7 @@ class TritonOps:
             chip = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         else:
             chip = "interpreter"
-        # 1 row takes attention's tree form, and a prompt of 65 its chunk form.
+        # One row reaches the tree attention kernels, and 65 rows the prefill kernel.
         self.tile_rows = tiles.TILE_ROWS
         self.name = f"triton-{chip}"
         self.numerics = f"{self.name} {triton.__version__} v{_KERNEL_VERSION} exact={self.exact}"

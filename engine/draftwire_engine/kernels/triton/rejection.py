@@ -1,6 +1,7 @@
 """Rejection sampling by the rule in reference_rejection.py.
 
-The draft's distribution covers a few tokens, so only their weights change; the rest is one number.
+The draft's distribution covers a few tokens, so only their weights change. All other tokens share
+one total.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""The arithmetic of attention, which every form of the kernel shares.
+"""Online softmax, which all the attention kernels share.
 
 A query's state is (peak, total, sums): its highest score so far, and the sum of its weights and
 of its weighted values, both relative to that peak. Every sum here is a tl.dot and all else is

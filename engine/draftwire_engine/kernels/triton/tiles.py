@@ -1,8 +1,8 @@
 """Chooses the matmul's tile for each matrix shape and range of rows.
 
-The first tile defines the bits. All add in the same order, but Hopper runs the larger ones on other
-tensor-core instructions, and nothing promises that those round alike. So the device is asked, and
-only tiles that agree with the first are timed.
+The first tile is the reference. All add in the same order, but Hopper runs the larger ones on other
+tensor-core instructions, and nothing promises that those round alike. So each is checked on the
+device, and only those whose results are bitwise equal to the first's are timed.
 """
 
 import logging
@@ -21,7 +21,7 @@ from draftwire_engine.kernels.triton.matmul import Epilogue, Tile
 
 logger = logging.getLogger(__name__)
 
-# By the most rows of a range, default first. The last range has no end, and is timed at its key.
+# Keyed by a range's most rows, default tile first. The last range also takes all larger batches.
 # Each tile fits the 99 KB of shared memory that the smallest sm_8x chips have.
 CANDIDATES = {
     16: (Tile(16, 64, 128, 4, 4, True), Tile(16, 32, 128, 2, 6, True)),
@@ -40,7 +40,7 @@ _SHIFT = 5
 
 
 def is_batch_invariant(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the first tile gives a row the same bits at any place in it."""
+    """Whether the first tile gives a row bitwise equal results at any place in it."""
     x, weight = _probe(FIRST.rows + FIRST.columns, 1024, device, dtype).split(
         [FIRST.rows, FIRST.columns]
     )
@@ -48,7 +48,7 @@ def is_batch_invariant(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class TunedMatmul:
-    """Chooses at a shape's first use, which warm-up and the eager run before a capture bring on."""
+    """Tunes at a shape's first use: in warm-up, or in the eager run before a graph capture."""
 
     def __init__(self, device: torch.device, numerics: str) -> None:
         self._device, self._numerics = device, numerics
@@ -112,7 +112,7 @@ def _agreeing(
 
 
 def _probe(rows: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Of widely different sizes, so that another order of addition shows."""
+    """Values of widely different magnitudes, so that a different summation order shows."""
     values = torch.randn(rows, inputs, generator=torch.Generator().manual_seed(0))
     return (values * torch.logspace(-2, 1, inputs)).to(device, dtype)
 

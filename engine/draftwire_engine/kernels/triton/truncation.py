@@ -30,7 +30,7 @@ _SHORTLIST = 16384
 
 @triton.jit
 def _rule(options, VOCAB: tl.constexpr):
-    """The row's temperature, top-k, top-p and min-p gap. A greedy row's cut nothing."""
+    """The row's temperature, top-k, top-p and min-p gap. For a greedy row they cut nothing."""
     temperatures_ptr, top_ks_ptr, top_ps_ptr, gaps_ptr = options
     row = tl.program_id(0)
     temperature, top_k = tl.load(temperatures_ptr + row).to(tl.float32), tl.load(top_ks_ptr + row)

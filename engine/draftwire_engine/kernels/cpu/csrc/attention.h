@@ -3,7 +3,7 @@
  * A tile of queries reads each page once. A score is a chain over the head's dimensions, so it is
  * the same in any lane. Each query then moves its ancestors' scores into position order, and sums
  * its softmax and its values in that order: exactly as if its path had been decoded step by step.
- * Positions before its window get a weight of zero, so whether a tile skips them moves no bit.
+ * Positions before its window get a weight of zero, so a tile may skip them or not.
  */
 #include <math.h>
 #include <stdatomic.h>
@@ -120,7 +120,7 @@ TARGET static void add_values(int count, float *sums, const float *weights, int6
     }
 }
 
-/* Adds one query's values from position `from` on, where the tile's queries part ways. */
+/* Adds one query's values from position `from` on, where the tile's queries' paths diverge. */
 TARGET static void add_own_values(float *sums, const float *weights, struct head_pages at,
                                   struct view view, int64_t from) {
     int64_t position = in_place_count(view);

@@ -1,6 +1,6 @@
 /* What the bindings and the per-instruction-set builds of the kernels share.
  *
- * Every kernel keeps one rule: a row's result is a fixed sequence of operations on that row's
+ * Every kernel is batch-invariant: a row's result is a fixed sequence of operations on that row's
  * inputs. It never depends on the other rows, on tiling or on the number of threads.
  */
 #ifndef DRAFTWIRE_KERNELS_H
@@ -24,10 +24,10 @@ struct matrix {
     enum dtype dtype;
 };
 
-/* How a product runs. No choice here moves a bit. */
+/* A matmul's tunable settings. None changes the result. */
 struct tiling {
-    int rows;           /* At most in a tile, once the rows need more than one. */
-    int prefetch_bytes; /* How far ahead a lone tile reads. */
+    int rows;           /* The most rows per tile, if there are several tiles. */
+    int prefetch_bytes; /* The prefetch distance, if there is one tile. */
 };
 
 /* One layer's KV, in f16. Keys are [page][head][head_dim][token], so that a page is a run of

@@ -17,7 +17,7 @@ struct product_tile {
     const void *x;
     const char *panel;
     const struct matrix *matrix;
-    /* It should prefetch from here on, at this fraction of the pace at which it reads. */
+    /* Where to prefetch from, and how many times slower than the panel is read. */
     const char *prefetch;
     int64_t prefetch_divisor;
 };
@@ -37,7 +37,7 @@ struct product_job {
     int64_t rows, tiles, prefetch_bytes;
 };
 
-/* Tiles are even, since one with few rows waits on its own chains. */
+/* Tiles get equal numbers of rows, since a short one stalls on multiply-add latency. */
 INLINE int64_t first_row_of(const struct product_job *job, int64_t tile) {
     return tile * job->rows / job->tiles;
 }

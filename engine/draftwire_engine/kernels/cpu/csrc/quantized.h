@@ -1,7 +1,7 @@
 /* Matrices in int8, multiplied in integers.
  *
  * Weights and activations are cut into blocks along the depth, each with a scale of its own. A
- * block's sum is exact, and blocks are added in order, so a row's bits do not depend on its tile.
+ * block's sum is exact, and blocks are added in order, so the result is batch-invariant.
  * Activations take 8 bits where the CPU has a dot product of bytes, and otherwise 16.
  */
 #include "product.h"
@@ -97,7 +97,7 @@ INLINE void multiply_blocks(const int rows, const struct product_tile *tile) {
     const struct weight_block *block = (const void *)tile->panel;
     const struct activation_block *x = tile->x;
     const char *prefetch = tile->prefetch;
-    const int lines = (GROUP * PANEL + 63) / 64; /* That each group takes. */
+    const int lines = (GROUP * PANEL + 63) / 64; /* Cache lines per group. */
     int64_t prefetch_stride = ceil_div(sizeof *block, GROUPS * lines * tile->prefetch_divisor);
     floats totals[TILE_ROWS][2];
     EACH_ROW totals[row][0] = totals[row][1] = (floats){0};

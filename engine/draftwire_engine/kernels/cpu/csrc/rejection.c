@@ -1,5 +1,5 @@
 /* Rejection sampling by the rule in reference_rejection.py. The draft's distribution covers a few
- * tokens, so only their weights change; the rest is one number. */
+ * tokens, so only their weights change. All other tokens share one total. */
 #include "truncation.h"
 
 struct residual_job {
@@ -11,7 +11,7 @@ struct residual_job {
 };
 
 /* Tries the first of the `count` tokens that the draft had left. Unless it is accepted, `weights`
- * become what they have beyond the draft's distribution. */
+ * become the residual max(p - q, 0). */
 static bool try_child(double *weights, double rest, const float *draft, int count, float threshold) {
     double q[MAX_DRAW_TOKENS], peak = -INFINITY, draft_total = 0, total = rest, beyond = rest;
     for (int i = 0; i < count; i++) peak = fmax(peak, draft[i]), total += weights[i];

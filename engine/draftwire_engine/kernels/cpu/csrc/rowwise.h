@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-/* Fewer floats than this are done sooner than a second thread can be told of them. */
+/* Below this many floats, waking a second thread costs more than it saves. */
 #define MIN_TASK_FLOATS 8192
 #define F16_MAX 65504.f
 

@@ -11,7 +11,7 @@
 
 #include "kernels.h"
 
-/* Long enough for the gaps within a pass. The drafter and the target take turns on the cores. */
+/* Covers the gaps within a pass. Longer would take the cores from the other worker. */
 #define SPIN_NANOSECONDS 200000
 
 static struct {
@@ -42,7 +42,7 @@ static int64_t nanoseconds(void) {
 static bool has_work(void) { return pool.unclaimed > 0; }
 static bool is_done(void) { return pool.unfinished == 0; }
 
-/* Yields as it spins: on a shared core it then loses its turn between tasks, and not within one. */
+/* Yields as it spins: on a shared core it is then preempted between tasks, not within one. */
 static void wait_until(bool (*holds)(void), pthread_cond_t *change) {
     for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; nanoseconds() < end; sched_yield())
         if (holds()) return;

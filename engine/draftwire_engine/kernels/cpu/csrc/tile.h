@@ -1,6 +1,6 @@
 /* The inner loop of the matmul and of attention: a few rows of activations times one panel.
  *
- * Each output is one multiply-add chain over the depth, in order. That is why its bits do not
+ * Each output is one multiply-add chain over the depth, in order. That is why its value does not
  * depend on how many rows share the tile.
  */
 #ifndef DRAFTWIRE_TILE_H
@@ -9,7 +9,7 @@
 #include "vector.h"
 
 #define PANEL (2 * LANES)
-/* Floats between rows, which a power of two apart would all fall into one set of the cache. */
+/* Padding between rows, in floats. Rows a power of two apart would share one cache set. */
 #define ROW_GAP 16
 
 /* Strides of `out` and `x` are in floats; the others are in bytes. */
