@@ -18,7 +18,8 @@ def test_nothing_that_was_released_is_gone_or_changed(start, target, self_draft)
     with Client(gateway.address) as client:
         eventually(lambda: client.info().drafter)
     current = read_surface(gateway.address, gateway.url, SURFACE["routes"])
-    assert list(breaks(SURFACE, current)) == []
+    broken = list(breaks(SURFACE, current))
+    assert not broken, "\n".join(broken)
 
 
 @pytest.mark.parametrize(

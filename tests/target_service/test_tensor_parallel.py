@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Pipe
 
+import numpy
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -252,8 +253,9 @@ def test_graphs_are_freed_before_the_process_group(spread, tiny, monkeypatch):
         return thing
 
     def capture(step):
-        outputs = step()
-        return tracked(lambda: outputs, "graph")  # Like a CUDA graph, it does not hold `step`.
+        # The collector ignores arrays, so this one's finalizer runs only when it is really freed.
+        outputs, graph = step(), tracked(numpy.empty(0), "graph")
+        return lambda graph=graph: outputs  # Like a CUDA graph, it does not hold `step`.
 
     monkeypatch.setattr(device, "graph_capture", lambda _: capture)
     monkeypatch.setattr(collectives, "_open_backend", lambda *a: tracked(open_backend(*a), "group"))
