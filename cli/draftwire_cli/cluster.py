@@ -12,7 +12,7 @@ from draftwire.errors import DraftwireError, StartupError
 from draftwire.rpc import require_free_port
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
-from draftwire_cli.flags import NO_DRAFT, check_sharing
+from draftwire_cli.flags import NO_DRAFT, check_revision, check_sharing
 from draftwire_cli.supervisor import Supervisor, TargetSupervisor
 
 _LOOPBACK = "127.0.0.1"
@@ -174,6 +174,7 @@ class Cluster:
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags for the target and the gateway, and those that differ for the drafter."""
     check_sharing(values["draft"], values["share_recycled_tokens"])
+    check_revision("--draft-revision", values["draft_revision"], values["draft"])
     device, whole = values["device"], values["gpu_memory_utilization"]
     draft_device = values["draft_device"] or device
     draft_part, target_part = values["draft_gpu_memory_utilization"] or whole, whole
@@ -188,6 +189,8 @@ def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
                 "on one GPU, --draft-gpu-memory-utilization must be below --gpu-memory-utilization"
             )
     return values | {"gpu_memory_utilization": target_part}, {
+        "revision": values["draft_revision"],
+        "target_revision": values["revision"],
         "device": draft_device,
         "gpu_memory_utilization": draft_part,
         # The limit is the target's. A draft model with a shorter context drafts as far as it can.

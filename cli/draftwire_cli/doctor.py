@@ -1,4 +1,4 @@
-"""`draftwire doctor`: what this machine gives a model."""
+"""`draftwire doctor`: checks and times a model on this machine."""
 
 import multiprocessing
 from collections import Counter
@@ -46,7 +46,7 @@ def doctor(model: str, **values: Any) -> None:
             Cluster(model, "127.0.0.1", 0, values) as cluster,
             Client(cluster.address, resume_timeout=0) as client,
         ):
-            click.echo("\n".join(_race(client)))
+            click.echo("\n".join(_measure_speed_up(client)))
     if has_failed:
         raise click.ClickException("the model is not batch-invariant on this device")
 
@@ -58,7 +58,7 @@ def _examine(values: dict[str, Any]) -> tuple[list[str], bool]:
     configure_logging("doctor")
     engine = flags.options_from(EngineOptions, values)
     report = measure_target(flags.options_from(TargetOptions, values | {"engine": engine}))
-    # Kernels that failed their own check of the tiles get no proof either.
+    # There is no proof if the kernels' tile sizes already disagreed during tuning.
     should_be_exact = engine.exact and report.kernels != "reference"
     return _describe(report), bool(report.proof.failures) if report.proof else should_be_exact
 
@@ -91,7 +91,7 @@ def _describe_proof(proof: "Proof | None") -> str:
 
 @dataclass
 class _Totals:
-    """Of several answers, after their first tokens."""
+    """Sums over several answers, without each one's first token."""
 
     tokens: int = 0
     rounds: int = 0
@@ -108,7 +108,7 @@ class _Totals:
         self.fallbacks.update(dict(stream.finish.speculation.fallback_rounds))
 
 
-def _race(client: Client) -> list[str]:
+def _measure_speed_up(client: Client) -> list[str]:
     """Answers one prompt of each group plainly and then with speculation, greedily."""
     info, plain, ours = client.info(), _Totals(), _Totals()
     for each in read_prompts(DEFAULT_PROMPTS, per_group=1):

@@ -52,7 +52,7 @@ SHARE = Number(0, 1, min_open=True)
 
 
 def flag(name: str, help: str, *, to: str = "", **settings: Any) -> Callable[[Command], Command]:
-    """`to` names the value, where the flag's own name will not do."""
+    """`to` names the command's parameter, if that differs from the flag."""
     twin = ENV_PREFIX + name.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", True)
     return click.option(
@@ -94,9 +94,14 @@ watchdog_flag = flag(
 
 share_flag = flag(
     "--share-recycled-tokens",
-    "Let ngram draft for each request from what the target thought in all the others.",
+    "Let ngram draft for each request from the target's logits in all the others.",
     is_flag=True,
 )
+
+
+def check_revision(flag_name: str, revision: str | None, model: str | None) -> None:
+    if revision and model in (None, NO_DRAFT, "ngram"):
+        raise click.UsageError(f"{flag_name} needs a model from the hub to apply to")
 
 
 def check_sharing(drafter: str, share_recycled_tokens: bool) -> None:
@@ -106,6 +111,7 @@ def check_sharing(drafter: str, share_recycled_tokens: bool) -> None:
 
 draft_flags = together(
     flag("--draft", f"A draft model or head, ngram or {NO_DRAFT}.", default="ngram"),
+    flag("--draft-revision", "The draft's branch, tag or commit on the hub. Default: main."),
     share_flag,
     flag("--draft-device", "Where a draft model runs. Default: --device.", **DEVICE),
     flag(
@@ -116,8 +122,9 @@ draft_flags = together(
 )
 
 engine_flags = together(
+    flag("--revision", "The model's branch, tag or commit on the hub. Default: main."),
     flag("--device", "Where the model runs. auto prefers a GPU.", default="auto", **DEVICE),
-    flag("--dtype", "How to hold the weights.", type=click.Choice(DTYPES), default="auto"),
+    flag("--dtype", "The weights' type in memory.", type=click.Choice(DTYPES), default="auto"),
     flag(
         "--quantization",
         "Quantize the weights at load. CPU only.",
@@ -141,13 +148,13 @@ engine_flags = together(
     flag("--enforce-eager", "Use no CUDA graphs.", is_flag=True),
     flag(
         "--max-cudagraph-capture-size",
-        "Rows in the largest CUDA graph.",
+        "Tokens in the largest CUDA graph.",
         type=click.IntRange(2, 2048),
         default=EngineOptions.max_cudagraph_capture_size,
     ),
     flag(
         "--load-format",
-        "dummy makes random weights from the config alone.",
+        "auto falls back from safetensors to pytorch_model.bin. dummy makes random weights.",
         type=click.Choice(LOAD_FORMATS),
         default="auto",
     ),
@@ -161,7 +168,9 @@ target_flags = together(
         type=click.IntRange(1, 64),
         default=1,
     ),
-    flag("--max-num-batched-tokens", "Most rows in one pass of the target.", type=POSITIVE),
+    flag(
+        "--max-num-batched-tokens", "Most tokens in one forward pass of the target.", type=POSITIVE
+    ),
     flag(
         "--simulate-acceptance",
         "Accept drafts unchecked, at this many tokens a round. The text is then not the model's.",
@@ -172,7 +181,7 @@ target_flags = together(
 gateway_flags = together(
     flag(
         "--num-speculative-tokens",
-        "Draft nodes for each request and round. Default: as many as pay.",
+        "Draft tokens for each request and round. Default: chosen each round, for speed.",
         type=click.IntRange(0, MAX_DRAFT_NODES),
     ),
     flag(

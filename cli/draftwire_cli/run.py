@@ -17,7 +17,7 @@ from draftwire_cli.timing import Stopwatch
 from draftwire_gateway.observability.fallbacks import describe_fallbacks
 
 _REQUEST_FLAGS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
-# A model's text must not drive the terminal. Tabs and line ends stay.
+# A model's text must not send escape sequences to the terminal. Tabs and line ends stay.
 _CONTROL_CHARACTERS = dict.fromkeys(set(range(0x20)) - {0x09, 0x0A} | set(range(0x7F, 0xA0)))
 
 

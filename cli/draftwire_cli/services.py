@@ -47,7 +47,8 @@ def target(host: str, port: int, **values: Any) -> None:
 @click.argument("drafter", default="ngram")
 @flags.host_flag
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50053)
-@flags.flag("--target-model", "For a head, which is checked against it and borrows its tensors.")
+@flags.flag("--target-model", "The model that a head drafts for, and borrows tensors from.")
+@flags.flag("--target-revision", "The branch, tag or commit of --target-model. Default: main.")
 @flags.share_flag
 @flags.engine_flags
 @flags.watchdog_flag
@@ -64,6 +65,8 @@ def draft(
     if drafter == flags.NO_DRAFT:
         raise click.UsageError("to decode plainly, start the gateway without --draft-address")
     flags.check_sharing(drafter, share_recycled_tokens)
+    flags.check_revision("--revision", values["revision"], drafter)
+    flags.check_revision("--target-revision", values["target_revision"], target_model)
     endpoint = Endpoint(host, port, security.mutual_tls(values))
 
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[Service]:
@@ -92,7 +95,7 @@ def draft(
 )
 @flags.flag(
     "--draft-address",
-    "Likewise. Without one, decoding is plain.",
+    "A drafter, in the same form. Without one, decoding is plain.",
     to="draft_addresses",
     **flags.ADDRESSES,
 )

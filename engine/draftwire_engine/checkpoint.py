@@ -1,32 +1,29 @@
 """Finds a checkpoint's files, in a folder or on the hub, and reads its tensors."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-import huggingface_hub
 import torch
 import xxhash
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    GatedRepoError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-)
-from huggingface_hub.utils.tqdm import disable_progress_bars
-from safetensors import safe_open
 
 from draftwire.errors import StartupError
+from draftwire_engine import hub
+from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Extent, locate
+from draftwire_engine.weight_files import WeightFile, open_weights
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
-_ONLY_SAFETENSORS = "only safetensors beside the config are loaded, and never a pickle"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# In transformers' order of preference.
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_INTEGERS = ("int32", "int64")
+_LFS_POINTER = b"version https://git-lfs."
+_COMPARED_ROWS = 8192
 
 
 @contextmanager
@@ -37,102 +34,167 @@ def reading(what: str) -> Iterator[None]:
     except (StartupError, MemoryError):
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise StartupError(f"cannot read {what}: {cause}") from error
 
 
 class Weights(Protocol):
+    @property
+    def digest(self) -> str: ...
+
     def has(self, name: str) -> bool: ...
 
+    def is_copy(self, name: str, original: str) -> bool: ...
+
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor: ...
+
+    def refuse_unread(self, unneeded: str) -> None: ...
 
 
 class Checkpoint:
     """A shard is downloaded on first use, so a model that we cannot run is refused before."""
 
-    def __init__(self, name: str, folder: Path | None = None) -> None:
-        """Given the `folder` of another Checkpoint of this name, it has the same revision."""
-        self.name = name
-        self._on_hub = not Path(name).expanduser().is_dir()
-        self.folder = folder or (
-            _download_small_files(name) if self._on_hub else Path(name).expanduser()
-        )
+    def __init__(
+        self, name: str, options: EngineOptions | None = None, folder: Path | None = None
+    ) -> None:
+        """Given the `folder` of another Checkpoint of this name, it has the same commit."""
+        options = options or EngineOptions()
+        self.name, path = name, Path(name).expanduser()
+        self._on_hub = not path.is_dir()
+        if options.revision and not self._on_hub:
+            raise StartupError(f"{name} is a folder, so it has no revision {options.revision}")
+        with reading(f"{name} from the hub"):
+            self.folder = folder or (
+                hub.download_small_files(name, options.revision) if self._on_hub else path
+            )
+        self._candidates = _SAFETENSORS + (() if options.load_format == "safetensors" else _PICKLES)
         self._digest = xxhash.xxh3_128()
-        self._read: set[str] = set()
+        self._opened: dict[str, WeightFile] = {}
+        self._read: set[tuple[str, str]] = set()  # A file, and a tensor in it.
+        self._copies: dict[tuple[str, str], bool] = {}
+
+    def small_file(self, filename: str) -> Path | None:
+        """A config or a tokenizer's file, if there is one. All are downloaded at the start."""
+        if not (path := self.folder / filename).exists():
+            return None
+        with reading(f"{filename} of {self.name}"), path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise StartupError(
+                    f"{filename} of {self.name} is a Git LFS pointer, not the file itself: "
+                    "install git-lfs and run `git lfs pull` there"
+                )
+        return path
+
+    def fetch(self, filename: str) -> Path | None:
+        """Any file, if there is one."""
+        if self._on_hub and not (self.folder / filename).exists():
+            with reading(f"{filename} of {self.name}"):
+                hub.download(self.name, self.folder, filename)
+        return self.small_file(filename)
 
     @property
     def digest(self) -> str:
-        """A hash of the tensors read so far."""
+        """A hash of the tensors read so far, as they are stored."""
         return self._digest.hexdigest()
 
-    @property
-    def unread(self) -> list[str]:
-        return sorted(self._files.keys() - self._read)
-
     def has(self, name: str) -> bool:
-        return name in self._files
+        return name in self._index and name in self._open(self._index[name]).headers
+
+    def is_copy(self, name: str, original: str) -> bool:
+        """Whether two matrices hold the same values. If so, `name` counts as read."""
+        if (name, original) not in self._copies:
+            ours, theirs = self._file_of(name), self._file_of(original)
+            shape = ours.headers[name].shape
+            with reading(f"{name} of {self.name}"):
+                parts = [
+                    (slice(i, i + _COMPARED_ROWS),) for i in range(0, shape[0], _COMPARED_ROWS)
+                ]
+                self._copies[name, original] = shape == theirs.headers[original].shape and all(
+                    torch.equal(ours.read(name, part).float(), theirs.read(original, part).float())
+                    for part in parts
+                )
+            if self._copies[name, original]:
+                self._read.add((self._index[name], name))
+        return self._copies[name, original]
 
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor:
         """Reads only the part that `shape` names."""
-        whole, part = locate(shape)
-        if name not in self._files:
-            raise StartupError(f"{self.name} has no tensor {name}")
-        # Opened anew each time: a mapping kept open would hold every page that was read.
-        with (
-            reading(f"{name} of {self.name}"),
-            safe_open(self._fetch(self._files[name]), "pt") as file,
-        ):
-            stored = file.get_slice(name)
-            if (found := tuple(stored.get_shape())) != whole:
-                raise StartupError(
-                    f"{name} of {self.name} has shape {found}; its config says {whole}"
-                )
-            tensor: torch.Tensor = stored[part].to(dtype).contiguous()
-        self._read.add(name)
-        self._digest.update(tensor.view(torch.uint8).numpy().data)
-        return tensor
+        file, (whole, part) = self._file_of(name), locate(shape)
+        header = file.headers[name]
+        if header.dtype not in (allowed := _FLOATS if dtype.is_floating_point else _INTEGERS):
+            raise StartupError(
+                f"{name} of {self.name} is stored as {header.dtype}, not as {', '.join(allowed)}; "
+                "draftwire does not support quantized weights"
+            )
+        if header.shape != whole:
+            raise StartupError(
+                f"{name} of {self.name} has shape {header.shape}; its config says {whole}"
+            )
+        with reading(f"{name} of {self.name}"):
+            stored = file.read(name, part).contiguous()
+            if stored.dtype != dtype:  # The same bytes are other values in another type.
+                self._digest.update(header.dtype.encode())
+            self._digest.update(stored.view(torch.uint8).numpy().data)
+        self._read.add((self._index[name], name))
+        return stored.to(dtype)
+
+    def refuse_unread(self, unneeded: str) -> None:
+        """A tensor that was not read, such as a bias or a scale, means that the files hold another
+        model than the one we built. `unneeded` is a regex for those known to be harmless."""
+        stored = {(file, name) for name, file in self._index.items() if file not in self._opened}
+        stored |= {(file, name) for file, each in self._opened.items() for name in each.headers}
+        unread = sorted(
+            name if self._index.get(name, file) == file else f"a second {name} in {file}"
+            for file, name in stored - self._read
+            if not re.search(unneeded, name)
+        )
+        if unread:
+            more = f", and {len(unread) - 8} more" if len(unread) > 8 else ""
+            raise StartupError(
+                f"{self.name} has tensors that its config has no use for: "
+                f"{', '.join(unread[:8])}{more}"
+            )
 
     @cached_property
-    def _files(self) -> dict[str, str]:
+    def _index(self) -> dict[str, str]:
         """The file that holds each tensor."""
-        with reading(f"the safetensors weights of {self.name}"):
-            if (index := self.folder / _INDEX_FILE).exists():
-                files = dict(json.loads(index.read_bytes())["weight_map"])
-                for name in set(files.values()):
-                    if not name.endswith(".safetensors") or Path(name).name != name:
-                        raise ValueError(f"its index names {name!r}; {_ONLY_SAFETENSORS}")
-                return files
-            try:
-                single = safe_open(self._fetch(_SINGLE_FILE), "pt")
-            except (FileNotFoundError, EntryNotFoundError) as error:
-                raise ValueError(f"{_SINGLE_FILE} cannot be found; {_ONLY_SAFETENSORS}") from error
-            with single as file:
-                return dict.fromkeys(file.keys(), _SINGLE_FILE)
+        with reading(f"the weights of {self.name}"):
+            config = json.loads((self.folder / "config.json").read_bytes())
+            named = config.get("transformers_weights")
+            candidates = [named] if named else self._candidates
+            if named:
+                _require_beside(named, "config", ".safetensors", ".safetensors.index.json")
+            for filename in candidates:
+                if not (path := self.fetch(filename)):
+                    continue
+                if path.suffix != ".json":
+                    return dict.fromkeys(self._open(filename).headers, filename)
+                shards = dict(json.loads(path.read_bytes())["weight_map"])
+                for shard in set(shards.values()):
+                    _require_beside(shard, "index", path.suffixes[-3])
+                return shards
+        raise self._missing(f"the weights ({', '.join(candidates)})")
 
-    def _fetch(self, filename: str) -> Path:
-        if not self._on_hub or (self.folder / filename).exists():
-            return self.folder / filename
-        # A snapshot's folder is named after its commit, so all files come from one revision.
-        return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.folder.name))
+    def _missing(self, what: str) -> StartupError:
+        where = " in the cache or, if it can be reached, on the hub" if self._on_hub else ""
+        return StartupError(f"cannot find {what} of {self.name}{where}")
+
+    def _file_of(self, name: str) -> WeightFile:
+        if not self.has(name):
+            where = f" in {self._index[name]}, where its index says" if name in self._index else ""
+            raise StartupError(f"{self.name} has no tensor {name}{where}")
+        return self._open(self._index[name])
+
+    def _open(self, filename: str) -> WeightFile:
+        if filename not in self._opened:
+            if not (path := self.fetch(filename)):
+                raise self._missing(filename)
+            with reading(f"{filename} of {self.name}"):
+                self._opened[filename] = open_weights(path)
+        return self._opened[filename]
 
 
-def _download_small_files(name: str) -> Path:
-    with reading(f"{name} from the hub"), disable_progress_bars():
-        try:
-            # The config's commit, as in transformers: a mirror may list one that it lacks.
-            commit = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
-            return Path(
-                huggingface_hub.snapshot_download(
-                    name, revision=commit, allow_patterns=_SMALL_FILES
-                )
-            )
-        except GatedRepoError as error:
-            raise StartupError(f"{name} is gated: ask for access, and set HF_TOKEN") from error
-        except (HFValidationError, RepositoryNotFoundError) as error:
-            raise StartupError(f"{name} is neither a folder nor a model on the hub") from error
-        except LocalEntryNotFoundError as error:
-            raise StartupError(
-                f"{name} is not a folder, is not cached, and could not be fetched from the hub"
-            ) from error
-        except EntryNotFoundError as error:
-            raise StartupError(f"{name} has no config.json") from error
+def _require_beside(filename: str, source: str, *endings: str) -> None:
+    """A checkpoint must not name a file outside its folder, or a pickle among safetensors."""
+    if Path(filename).name != filename or not filename.endswith(endings):
+        raise ValueError(f"its {source} names {filename!r}, not a {endings[0]} file beside it")

@@ -1,5 +1,6 @@
 """The part of a checkpoint's config that the engine uses."""
 
+import json
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self, cast
@@ -11,6 +12,7 @@ from draftwire.errors import StartupError
 from draftwire.v1 import common_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.pages import KvShape
+from draftwire_engine.rotary import scaled_context
 
 
 class Activation(IntEnum):
@@ -20,7 +22,12 @@ class Activation(IntEnum):
     GELU = 1  # In its tanh form.
 
 
-_ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu_pytorch_tanh": Activation.GELU,
+    "gelu_new": Activation.GELU,
+}
 
 
 @dataclass(frozen=True)
@@ -28,17 +35,21 @@ class LayerConfig:
     kv: KvShape
     intermediate_size: int
     rope: dict[str, Any]
-    window: int = 0  # In positions, the row's own included. Zero means no limit.
+    window: int = 0  # The sliding window, which includes the token itself. Zero means none.
     kv_source: int | None = None  # The layer whose KV it reads, if it has none of its own.
 
     def __post_init__(self) -> None:
-        """The kernels trust these."""
+        """The kernels do not check these."""
         refuse_if(
             f"a sliding window of {self.window}", type(self.window) is not int or self.window < 0
         )
         refuse_if(
             f"heads of {self.kv.head_dim} values", self.kv.head_dim < 2 or self.kv.head_dim % 2
         )
+        # For these families vLLM rotates a part of each head, and transformers all of it.
+        share = self.rope.get("partial_rotary_factor")
+        is_partial = share not in (None, 1) and self.rope.get("rope_type") != "proportional"
+        refuse_if(f"partial_rotary_factor {share}", is_partial)
 
 
 @dataclass(frozen=True)
@@ -53,15 +64,22 @@ class ModelConfig:
     max_positions: int
     tied_embeddings: bool
     logit_cap: float | None
-    dtype: torch.dtype  # Of the weights, as we hold them.
+    dtype: torch.dtype  # The weights are converted to it.
 
     @classmethod
     def of(cls, config: PreTrainedConfig, layers: list[LayerConfig]) -> Self:
-        activation = getattr(config, "hidden_activation", None) or config.hidden_act
+        activation = _declared(config, "hidden_activation") or config.hidden_act
         refuse_if(f"the activation {activation}", activation not in _ACTIVATIONS)
         refuse_if("no layers", not layers)
-        refuse_if("attention_bias", getattr(config, "attention_bias", False))
-        refuse_if("mlp_bias", getattr(config, "mlp_bias", False))
+        refuse_if("attention_bias", _declared(config, "attention_bias"))
+        refuse_if("mlp_bias", _declared(config, "mlp_bias"))
+        for name in config.per_layer_attributes or ():
+            refuse_if(
+                f"{name} in per_layer_config", name not in ("head_dim", "num_key_value_heads")
+            )
+        for layer in layers:
+            heads, kv_heads = config.num_attention_heads, layer.kv.heads
+            refuse_if(f"{heads} query heads over {kv_heads} KV heads", heads % kv_heads)
         return cls(
             family=config.model_type,
             vocab_size=config.vocab_size,
@@ -70,15 +88,17 @@ class ModelConfig:
             layers=tuple(layers),
             activation=_ACTIVATIONS[activation],
             norm_epsilon=config.rms_norm_eps,
-            max_positions=config.max_position_embeddings,
+            max_positions=min(
+                scaled_context(layer.rope, config.max_position_embeddings) for layer in layers
+            ),
             tied_embeddings=config.tie_word_embeddings,
-            logit_cap=getattr(config, "final_logit_softcapping", None),
+            logit_cap=_declared(config, "final_logit_softcapping"),
             dtype=stored_dtype(config) or torch.float32,
         )
 
     @property
     def kv_shapes(self) -> list[KvShape]:
-        """Of the cache's layers. Those with KV of their own come first, so the indices agree."""
+        """One for each layer that owns KV. Those come first, so the cache's indices agree."""
         return [layer.kv for layer in self.layers if layer.kv_source is None]
 
     def shape(self) -> common_pb2.ModelShape:
@@ -91,6 +111,11 @@ class ModelConfig:
         )
 
 
+def _declared(config: PreTrainedConfig, name: str) -> Any:
+    """None for a stray key, which the family's config class lacks and its model never reads."""
+    return getattr(config, name) if hasattr(type(config), name) else None
+
+
 def stored_dtype(config: PreTrainedConfig) -> torch.dtype | None:
     return cast(torch.dtype | None, config.dtype)  # transformers has parsed any name by now.
 
@@ -100,7 +125,6 @@ def alike_layers(config: PreTrainedConfig, windows: list[int]) -> list[LayerConf
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv, rope = KvShape(config.num_key_value_heads, head_dim), dict(config.rope_parameters)
-    refuse_if(f"{heads} query heads over {kv.heads} KV heads", heads % kv.heads)
     return [LayerConfig(kv, config.intermediate_size, rope, window) for window in windows]
 
 
@@ -112,19 +136,27 @@ def windows_by_type(config: PreTrainedConfig) -> list[int]:
 
 
 def refuse_if(feature: str, is_used: object) -> None:
-    """Within `reading`, which adds the name of the checkpoint."""
+    """Call it within `reading`, which adds the name of the checkpoint."""
     if is_used:
         raise ValueError(f"it uses {feature}, which draftwire does not support")
 
 
 def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
     """The config as it was written, since transformers may not know its kind."""
-    if not (checkpoint.folder / "config.json").exists():
+    if not checkpoint.small_file("config.json"):
         raise StartupError(f"{checkpoint.name} has no config.json")
     with reading(f"the config of {checkpoint.name}"):
         fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
-        if quantization := fields.get("quantization_config"):
-            refuse_if(f"quantized weights ({quantization.get('quant_method', 'unnamed')})", True)
+        for each in (fields, fields.get("text_config") or {}):
+            if quantization := each.get("quantization_config"):
+                method = quantization.get("quant_method", "unnamed")
+                refuse_if(f"quantized weights ({method})", True)
+        if modelopt := checkpoint.small_file("hf_quant_config.json"):
+            method = json.loads(modelopt.read_bytes()).get("quantization", {}).get("quant_algo")
+            refuse_if(f"quantized weights ({method or 'unnamed'}, in {modelopt.name})", True)
+        # transformers would apply it on top of the weights.
+        adapter = checkpoint.small_file("adapter_config.json")
+        refuse_if("an adapter that is not merged (adapter_config.json)", adapter)
     return fields
 
 

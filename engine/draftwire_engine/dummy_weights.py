@@ -10,15 +10,21 @@ _SCALE = 0.02
 
 
 class DummyWeights:
-    """The same in every process on the same kind of device."""
+    """Seeded by name, so every process on the same kind of device gets the same weights."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.digest = f"dummy {device.type} torch-{torch.__version__}"
 
     def has(self, name: str) -> bool:
-        """Of a tensor that a checkpoint may do without."""
+        """Only optional tensors are asked about, and dummy weights have none."""
         return False
+
+    def is_copy(self, name: str, original: str) -> bool:
+        return False
+
+    def refuse_unread(self, unneeded: str) -> None:
+        """A tensor exists only once it is read."""
 
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor:
         whole, part = locate(shape)

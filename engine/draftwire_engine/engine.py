@@ -34,7 +34,10 @@ ModelT = TypeVar("ModelT", covariant=True)
 
 
 class Runtime(Generic[ModelT]):
-    """Holds whatever `build` makes. Not thread-safe: a service keeps it on its model thread."""
+    """A language model or a head, with its kernels and KV cache.
+
+    Not thread-safe: a service keeps it on its model thread.
+    """
 
     def __init__(
         self,
@@ -43,8 +46,10 @@ class Runtime(Generic[ModelT]):
         config: ModelConfig,
         kv_shapes: Sequence[KvShape],
         build: Callable[[Loader], ModelT],
+        unneeded: str,
         ranks: Ranks = ALONE,
     ) -> None:
+        """`unneeded` is a regex for the checkpoint's tensors that `build` may leave unread."""
         self.options, self.config, self.ranks = options, config, ranks
         self.device = devices.claim_device(options)
         ranks.connect(self.device)
@@ -75,6 +80,7 @@ class Runtime(Generic[ModelT]):
             self.cache = KvCache(kv_shapes, partial(self.ops.new_kv, plan.pages))
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
+        weights.refuse_unread(unneeded)
         self.pool = PagePool(plan.pages, self.copy_page, caching=options.enable_prefix_caching)
         self._digest = weights.digest
         self.ops.tune()
@@ -92,19 +98,21 @@ class Engine(Runtime[Model]):
     ) -> None:
         family = read_family(checkpoint, options.dtype)
         config = family.config
-        super().__init__(checkpoint, options, config, config.kv_shapes, family.build, ranks)
-        # Every rank samples for itself, and they must pick alike.
+        super().__init__(
+            checkpoint, options, config, config.kv_shapes, family.build, family.unneeded, ranks
+        )
+        # Every rank samples for itself, so all must compute the same bits.
         if len(kernels := set(ranks.share(self.ops.numerics))) > 1:
             raise StartupError(f"the ranks' devices differ: {' and '.join(sorted(kernels))}")
         names = ranks.share(devices.processor_names(self.device))
         self.processors = list(dict.fromkeys(chain.from_iterable(names)))
-        # A digest for each rank, so the id also tells their number.
+        # One digest for each rank, so the id also depends on the tensor-parallel size.
         identity = f"{' '.join(ranks.share(self._digest))} {config} {self.ops.numerics}"
         self.numerics_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     @property
     def pass_bytes(self) -> int:
-        """Of the weights that a pass reads, on this rank. It only looks embeddings up."""
+        """Bytes of weights that a forward pass reads on this rank, without the input embedding."""
         config = self.config
         embeddings = config.hidden_size * self.ranks.shard.width(config.vocab_size)
         count = self._weight_count - (0 if config.tied_embeddings else embeddings)
@@ -122,7 +130,7 @@ class Engine(Runtime[Model]):
             self.ops.keep_paths(batch, paths, stack)
 
     def read_kv(self, layer: int, pages: Sequence[int], positions: range) -> Tensor:
-        """Of one sequence: [positions, every head's key and then every head's value], bf16."""
+        """One sequence's KV: [positions, all heads' keys and then all heads' values], bf16."""
         held = [pages[position // PAGE_TOKENS] for position in positions]
         offsets = [position % PAGE_TOKENS for position in positions]
         kv = self.cache.layers[layer]

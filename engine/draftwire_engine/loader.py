@@ -24,8 +24,12 @@ class Loader:
     def reading_from(self, weights: Weights) -> "Loader":
         return Loader(weights, self.ops, self._dtype, self._positions, self.ranks)
 
+    def stores(self, name: str) -> bool:
+        """For a choice among tensors that seldom changes the model's size."""
+        return self.weights.has(name)
+
     def matrix(self, inputs: Extent, *parts: tuple[str, Extent]) -> Matrix:
-        """Each part is a module's name and its outputs. The matrix has them all, in turn."""
+        """Fuses the weights of modules with one input. Each part is a name and an output size."""
         shapes = ((f"{name}.weight", (outputs, inputs)) for name, outputs in parts)
         return self.ops.pack([self.weights.tensor(*each, self._dtype) for each in shapes])
 
@@ -43,7 +47,7 @@ class Loader:
 
 
 class WeightCounter(Loader):
-    """Counts a model's weights and reads none, to learn whether it would fit."""
+    """Counts a model's weights without loading them, to learn whether it would fit."""
 
     def __init__(self, weights: Weights, ops: Ops, ranks: Ranks = ALONE) -> None:
         super().__init__(weights, ops, torch.float32, positions=1, ranks=ranks)
@@ -55,6 +59,9 @@ class WeightCounter(Loader):
 
     def reading_from(self, weights: Weights) -> Loader:
         return self
+
+    def stores(self, name: str) -> bool:
+        return False  # Asking would download weights that may not fit.
 
     def matrix(self, inputs: Extent, *parts: tuple[str, Extent]) -> Matrix:
         self.count += length(inputs) * sum(length(outputs) for _, outputs in parts)

@@ -21,6 +21,8 @@ LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
+    revision: str | None = None
+    target_revision: str | None = None  # Of the target whose tensors a head borrows.
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
@@ -32,7 +34,7 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
-    max_cudagraph_capture_size: int = 256  # In rows.
+    max_cudagraph_capture_size: int = 256  # In tokens.
     # A draft cannot change the text, so its "auto" dtype may give up precision for speed.
     is_draft: bool = False
 

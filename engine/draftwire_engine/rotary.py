@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftwire.errors import StartupError
+
+def scaled_context(rope: dict[str, Any], max_positions: int) -> int:
+    """The context that rope scaling gives. A config's `max_position_embeddings` may be the length
+    before scaling, as in Qwen's instructions for YaRN, or the length after."""
+    if rope["rope_type"] not in ("linear", "yarn"):
+        return max_positions
+    original = rope.get("original_max_position_embeddings") or max_positions
+    return max(max_positions, int(original * (rope.get("factor") or 1)))
 
 
 def rotary_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
@@ -34,11 +41,11 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
             turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             return torch.lerp(stretched, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
-        case "yarn" if rope.get("factor") and not rope.get("mscale"):
+        case "yarn" if rope.get("factor"):
             first, last = _yarn_blend(rope, head_dim)
             share = (pairs - first) / max(last - first, 1e-3)
             return torch.lerp(frequencies, stretched, share.clamp(0, 1))
-    raise StartupError(f"rope type {rope['rope_type']} is not supported with these settings")
+    raise ValueError(f"it uses the rope settings {rope}, which draftwire does not support")
 
 
 def _yarn_blend(rope: dict[str, Any], head_dim: int) -> tuple[float, float]:
@@ -54,4 +61,10 @@ def _yarn_blend(rope: dict[str, Any], head_dim: int) -> tuple[float, float]:
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:
-    return float(rope.get("attention_factor") or 1 + 0.1 * math.log(max(rope["factor"], 1)))
+    """What YaRN multiplies queries and keys by."""
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth

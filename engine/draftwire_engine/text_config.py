@@ -2,23 +2,64 @@
 
 import hashlib
 import json
+import logging
 
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, TokenizersBackend
+from transformers.utils.chat_template_utils import render_jinja_template
 
+from draftwire.errors import StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+logger = logging.getLogger(__name__)
+
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json")
+# Tekken, Mistral's tokenizer, reserves this many ids. Its byte-level vocabulary follows.
+_TEKKEN_SPECIAL_TOKENS = 1000
+_ZERO_BYTE = "\u0100"
+# Settings that change what transformers generates, and the values at which they do not.
+_UNAPPLIED_SETTINGS: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
+}
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> TokenizersBackend | None:
-    if not any((checkpoint.folder / name).exists() for name in _TOKENIZER_FILES):
+    if not any(map(checkpoint.small_file, _VOCABULARY_FILES)):
         return None
+    checkpoint.small_file("tokenizer_config.json")  # Refuses a Git LFS pointer by name.
     with reading(f"the tokenizer of {checkpoint.name}"):
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        if not isinstance(tokenizer, TokenizersBackend):
-            raise TypeError(f"{type(tokenizer).__name__} has no form in the tokenizers library")
+        tokenizer = _load(checkpoint, fix_mistral_regex=False)
+        # Tekken was published with the wrong regex. transformers applies its fix to any large
+        # tokenizer of a Mistral model, which would break one that is not Tekken.
+        is_tekken = tokenizer.backend_tokenizer.token_to_id(_ZERO_BYTE) == _TEKKEN_SPECIAL_TOKENS
+        return _load(checkpoint, fix_mistral_regex=True) if is_tekken else tokenizer
+
+
+def _load(checkpoint: Checkpoint, *, fix_mistral_regex: bool) -> TokenizersBackend:
+    tokenizer = AutoTokenizer.from_pretrained(
+        checkpoint.folder,
+        trust_remote_code=False,
+        mistral_format=False,  # Or, where mistral-common is installed, it returns that library's.
+        fix_mistral_regex=fix_mistral_regex,
+    )
+    if not isinstance(tokenizer, TokenizersBackend):
+        raise TypeError(f"{type(tokenizer).__name__} has no form in the tokenizers library")
     return tokenizer
 
 
@@ -35,6 +76,9 @@ def read_text_config(
 ) -> target_pb2.TextConfig:
     with reading(f"the generation config of {checkpoint.name}"):
         generation = _generation_config(checkpoint)
+        for name, neutral in _UNAPPLIED_SETTINGS.items():
+            if getattr(generation, name, None) not in (None, neutral):
+                logger.warning("%s in the generation config is not applied", name)
         eos = generation.eos_token_id
         text = target_pb2.TextConfig(
             eos_token_ids=[eos] if isinstance(eos, int) else eos,
@@ -46,13 +90,27 @@ def read_text_config(
         text.special_tokens.update(tokenizer.special_tokens_map)
         template = tokenizer.chat_template or ""
         text.chat_template = template.get("default", "") if isinstance(template, dict) else template
+        _check_template(checkpoint, text.chat_template)
         if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in text.eos_token_ids:
             text.eos_token_ids.append(tokenizer.eos_token_id)
     return text
 
 
+def _check_template(checkpoint: Checkpoint, template: str) -> None:
+    """Otherwise each chat request would fail, as if by its own fault."""
+    checkpoint.small_file("chat_template.jinja")  # A Git LFS pointer is a valid template.
+    what = f"the chat template of {checkpoint.name}"
+    with reading(what):
+        try:
+            render_jinja_template(conversations=[], chat_template=template)
+        except TemplateSyntaxError as error:
+            raise StartupError(
+                f"{what} does not parse, at line {error.lineno}: {error.message}"
+            ) from error
+
+
 def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:
-    if (checkpoint.folder / "generation_config.json").exists():
+    if checkpoint.small_file("generation_config.json"):
         return GenerationConfig.from_pretrained(checkpoint.folder)
     fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
     return GenerationConfig(

@@ -8,6 +8,7 @@ from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Engine
+from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
 from draftwire_engine.warm_up import time_step
@@ -31,26 +32,34 @@ class TargetOptions:
 
 class LoadedTarget(NamedTuple):
     worker: TargetWorker
-    info: target_pb2.TargetServiceInfoResponse  # What does not change.
+    info: target_pb2.TargetServiceInfoResponse  # The fields that never change while it serves.
     text_config: target_pb2.TextConfig
     proof: Proof | None  # None if the kernels do not claim to be batch-invariant.
 
 
 def load_target(options: TargetOptions) -> LoadedTarget:
     """Call it on the thread that will run the worker."""
-    checkpoint = Checkpoint(options.model)
+    checkpoint = Checkpoint(options.model, options.engine)
+    # Before the weights, which may take minutes. A fault of the config is named first.
+    read_family(checkpoint, options.engine.dtype)
+    tokenizer = load_tokenizer(checkpoint)
+    text_config = read_text_config(checkpoint, tokenizer)
     with leading_engine(checkpoint, options.engine, options.tensor_parallel_size) as engine:
-        return _serve_on(engine, checkpoint, options)
+        return _serve_on(engine, options, text_config, fingerprint(tokenizer))
 
 
-def _serve_on(engine: Engine, checkpoint: Checkpoint, options: TargetOptions) -> LoadedTarget:
+def _serve_on(
+    engine: Engine,
+    options: TargetOptions,
+    text_config: target_pb2.TextConfig,
+    tokenizer_fingerprint: str,
+) -> LoadedTarget:
     simulated = options.simulate_acceptance
     worker = TargetWorker(
         engine,
         options.max_num_batched_tokens or engine.ops.default_pass_rows,
         SimulatedAcceptance(simulated) if simulated else None,
     )
-    tokenizer = load_tokenizer(checkpoint)
     proof, failures = None, []
     if engine.ops.exact:
         proof = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
@@ -58,11 +67,11 @@ def _serve_on(engine: Engine, checkpoint: Checkpoint, options: TargetOptions) ->
             logger.warning("TEXT IS NOT EXACT here: a row's bits differ in %s", ", ".join(failures))
     info = target_pb2.TargetServiceInfoResponse(
         model=options.served_model_name or options.model,
-        # It must not stand in for a replica that passed.
+        # So that a gateway never fails over to it from a replica that is batch-invariant.
         numerics_id=engine.numerics_id + ("-inexact" if failures else ""),
         exact=engine.ops.exact and not failures and not simulated,
         simulated_acceptance=simulated,
-        tokenizer_fingerprint=fingerprint(tokenizer),
+        tokenizer_fingerprint=tokenizer_fingerprint,
         vocab_size=engine.config.vocab_size,
         max_model_len=engine.max_model_len,
         max_pass_rows=worker.max_pass_rows,
@@ -73,4 +82,4 @@ def _serve_on(engine: Engine, checkpoint: Checkpoint, options: TargetOptions) ->
         shape=engine.config.shape(),
         kernels=engine.ops.name,
     )
-    return LoadedTarget(worker, info, read_text_config(checkpoint, tokenizer), proof)
+    return LoadedTarget(worker, info, text_config, proof)

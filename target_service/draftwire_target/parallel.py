@@ -62,7 +62,7 @@ def leading_engine(checkpoint: Checkpoint, options: EngineOptions, size: int) ->
 def follow(channel: Connection) -> NoReturn:
     shard, model, folder, options = channel.recv()
     ranks = Follower(shard, channel)
-    engine = Engine(Checkpoint(model, folder), options, ranks)
+    engine = Engine(Checkpoint(model, options, folder), options, ranks)
     verifier = Verifier(engine)
     ranks.follow(
         {

@@ -17,7 +17,8 @@ def test_serve_has_every_flag_of_the_services_that_it_starts():
         options = (each for name in commands for each in main.commands[name].params)
         return {each.name for each in options if isinstance(each, click.Option)}
 
-    chosen_by_serve = {"target_addresses", "draft_addresses", "target_timeout", "target_model"}
+    chosen_by_serve = {"target_addresses", "draft_addresses", "target_timeout"}
+    chosen_by_serve |= {"target_model", "target_revision"}
     between_machines = {"mtls_certfile", "mtls_keyfile", "mtls_ca_certs"}
     missing = names("target", "draft", "gateway") - names("serve")
     assert missing == chosen_by_serve | between_machines
@@ -30,6 +31,20 @@ def test_a_bad_value_is_refused_by_name(flag):
     result = CliRunner().invoke(main, ["serve", "model", flag])
     assert result.exit_code == 2
     assert flag.partition("=")[0] in result.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["serve", "model", "--draft-revision=v1"],
+        ["draft", "ngram", "--revision=v1"],
+        ["draft", "head", "--target-revision=v1"],
+    ],
+)
+def test_a_revision_of_no_model_is_refused(words):
+    result = CliRunner().invoke(main, words)
+    assert result.exit_code == 2
+    assert f"{words[-1].partition('=')[0]} needs a model" in result.stderr
 
 
 @pytest.mark.parametrize(

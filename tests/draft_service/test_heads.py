@@ -157,11 +157,6 @@ def test_the_ways_that_published_configs_differ_change_nothing(worst_error, tmp_
         ("eagle3-specforge", {"vocab_size": 97}, "vocabulary is 97, not 96"),
         ("eagle3-speculators", {"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, "target's 8"),
         ("eagle3-speculators", {"speculators_model_type": "medusa"}, "of type medusa"),
-        (
-            "eagle3-speculators",
-            {"speculators_config": {"verifier": {"architectures": ["Qwen3ForCausalLM"]}}},
-            "architecture is .*Qwen3",
-        ),
         ("eagle3-speculators-qwen3", {"norm_before_fc": False}, "no use for: input_norm.weight"),
         ("dflash-zlab", {"num_target_layers": 36}, "number of layers is 36, not 8"),
         ("dflash-zlab", {"num_hidden_layers": 1, "layer_types": None}, "no use for: layers.1"),

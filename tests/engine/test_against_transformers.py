@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -8,7 +9,16 @@ from transformers import (
 
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import build_batch
-from tests.support.checkpoints import FAMILIES, SMOL, random_family, random_llama, save
+from tests.support.checkpoints import (
+    FAMILIES,
+    SMOL,
+    edit_json,
+    edit_tensors,
+    random_family,
+    random_llama,
+    save,
+    to_pickle,
+)
 from tests.support.engines import BF16_KERNELS, F32_KERNELS, RUNNABLE, load, run, segment
 
 # The C kernels keep KV in f16; the reference ops keep everything in f32.
@@ -27,6 +37,17 @@ YARN_ROPE = {
     "factor": 2.0,
     "original_max_position_embeddings": 256,
 }
+TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWERS = {
+    "gemma4": {
+        "vision_config": TOWER | {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8},
+        "audio_config": TOWER,
+    },
+    "gemma4_unified": {
+        "vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4},
+        "audio_config": {},
+    },
+}
 VARIANTS = {
     "untied": ({}, {}),
     "tied": ({"tie_word_embeddings": True}, {}),
@@ -36,6 +57,7 @@ VARIANTS = {
     "f32": ({}, {"dtype": torch.float32}),
     "llama3-rope": ({"rope_parameters": LLAMA3_ROPE}, {}),
     "yarn-rope": ({"rope_parameters": YARN_ROPE}, {}),
+    "yarn-mscale": ({"rope_parameters": YARN_ROPE | {"mscale": 2.0, "mscale_all_dim": 0.5}}, {}),
     "linear-rope": (
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 9, "factor": 4.0}},
         {},
@@ -63,6 +85,57 @@ def test_small_checkpoints(tmp_path, variant):
     assert_agrees(save(random_llama(**config), tmp_path, corpus=None, **saving))
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"model_type": "mistral", "sliding_window": 20}),
+        ("llama", {"hidden_activation": "gelu_pytorch_tanh", "final_logit_softcapping": 2.0}),
+        ("llama", {"hidden_act": "gelu_new", "partial_rotary_factor": 1.0, "pretraining_tp": 2}),
+        ("llama", {"sliding_window": 4096, "unsloth_fixed": True, "quantization_config": None}),
+        ("llama", {"rope_scaling": YARN_ROPE, "original_max_position_embeddings": 32}),
+        ("llama", {"max_position_embeddings": 64, "rope_scaling": {"type": "yarn", "factor": 4.0}}),
+        ("qwen2", {"attention_bias": True}),
+        ("gemma4-unified", {"final_logit_softcapping": 2.0, "partial_rotary_factor": 1.0}),
+    ],
+)
+def test_a_config_means_what_it_does_to_transformers(tmp_path, family, changes):
+    folder = save(
+        random_llama() if family == "llama" else random_family(family), tmp_path, corpus=None
+    )
+    edit_json(tmp_path / "config.json", **changes)
+    assert_agrees(folder)
+
+
+@pytest.mark.parametrize("stored", ["a copy", "another matrix", "only lm_head"])
+def test_a_tied_model_that_stores_its_lm_head(tmp_path, stored):
+    folder = save(random_llama(tie_word_embeddings=True), tmp_path, corpus=None)
+    embedding = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
+    tensors = {
+        "lm_head.weight": embedding.flip(0) if stored == "another matrix" else embedding,
+        "model.embed_tokens.weight": None if stored == "only lm_head" else embedding,
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(12),
+    }
+    edit_tensors(folder, tensors)
+    assert_agrees(folder)
+
+
+@pytest.mark.parametrize("newer", ["model.safetensors", "named.safetensors"])
+def test_of_several_sets_of_weights_it_takes_the_one_that_transformers_does(tmp_path, newer):
+    folder = to_pickle(save(random_llama(initializer_range=0.1), tmp_path, corpus=None))
+    save(random_llama(initializer_range=0.15), tmp_path, corpus=None, max_shard_size="40KB")
+    save(random_llama(), tmp_path / "new", corpus=None)
+    (tmp_path / "new/model.safetensors").rename(tmp_path / newer)
+    if newer != "model.safetensors":
+        edit_json(tmp_path / "config.json", transformers_weights=newer)
+    assert_agrees(folder)
+
+
+@pytest.mark.parametrize(("shard_size", "is_zip"), [("40KB", True), ("1GB", False)])
+def test_pickled_weights(tmp_path, shard_size, is_zip):
+    save(random_llama(), tmp_path, corpus=None, max_shard_size=shard_size)
+    assert_agrees(to_pickle(tmp_path, _use_new_zipfile_serialization=is_zip))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_other_families(tmp_path, family):
     assert_agrees(save(random_family(family), tmp_path, corpus=None))
@@ -73,14 +146,16 @@ def test_the_other_families(tmp_path, family):
 )
 def test_the_text_model_of_a_multimodal_gemma(tmp_path, family, whole):
     text = random_family(family)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(whole, text_config=text.config))
+    config = AutoConfig.for_model(whole, text_config=text.config, **TOWERS[whole])
+    model = AutoModelForCausalLM.from_config(config)
+    assert any("vision" in name for name in model.state_dict())
     model.model.language_model.load_state_dict(text.model.state_dict())
     assert type(model).__name__.endswith("ForConditionalGeneration")
     assert_agrees(save(model, tmp_path, corpus=None))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma4-small"])
-def test_the_taps_are_the_hidden_states_of_transformers(tmp_path, family):
+def test_the_auxiliary_hidden_states_are_those_of_transformers(tmp_path, family):
     folder, token_ids = save(random_family(family), tmp_path, corpus=None), list(range(1, 20))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = model(torch.tensor([token_ids]), output_hidden_states=True).hidden_states

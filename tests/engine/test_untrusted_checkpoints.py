@@ -1,4 +1,4 @@
-"""A checkpoint is data. Its pickles and Python files are neither run nor fetched."""
+"""A checkpoint is data. No code in its Python files or its pickles is run."""
 
 import json
 import pickle
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 
@@ -16,13 +17,14 @@ from draftwire.errors import StartupError
 from draftwire_draft.drafters import load_drafter
 from draftwire_engine.options import EngineOptions
 from draftwire_target.loading import TargetOptions, load_target
+from tests.support.checkpoints import edit_json, to_pickle
 from tests.support.heads import FIXTURES, TARGET
 from tests.support.services import HOST
 
 LOADERS = {
-    "target": lambda name: load_target(TargetOptions(model=name, engine=EngineOptions())),
-    "draft": lambda name: load_drafter(name, EngineOptions()),
-    "head": lambda name: load_drafter(name, EngineOptions(), target_model=TARGET),
+    "target": lambda name, options: load_target(TargetOptions(model=name, engine=options)),
+    "draft": load_drafter,
+    "head": lambda name, options: load_drafter(name, options, target_model=TARGET),
 }
 
 
@@ -42,17 +44,14 @@ class Repository:
         self.mark, self._snapshot = folder / "mark", folder / "snapshot"
         self._snapshot.mkdir()
         (self.folder / "custom.py").write_text(f"open({str(self.mark)!r}, 'w')\nclass Own: ...\n")
-        (self.folder / "pytorch_model.bin").write_bytes(pickle.dumps(Touch(self.mark)))
+        (self.folder / "pytorch_model.bin").write_bytes(pickle.dumps(Touch(self.mark), 2))
         self.fetched, self.name = set(), str(self.folder)
 
     def edit(self, filename, **fields):
-        path = self.folder / filename
-        path.write_text(
-            json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields)
-        )
+        edit_json(self.folder / filename, **fields)
 
-    def load(self):
-        return self._load(self.name)
+    def load(self, **options):
+        return self._load(self.name, EngineOptions(**options))
 
     def snapshot_download(self, name, revision=None, allow_patterns=None):
         assert revision == self._snapshot.name  # The commit that the config came from.
@@ -83,7 +82,7 @@ def repository(request, tiny, tmp_path, monkeypatch):
     yield repository
     assert not repository.mark.exists()
     assert not set(hosts) - {HOST}  # Gateways of other tests keep looking their workers up.
-    assert not repository.fetched & {"custom.py", "pytorch_model.bin"}
+    assert "custom.py" not in repository.fetched
 
 
 def test_a_missing_config_is_named(repository):
@@ -92,14 +91,27 @@ def test_a_missing_config_is_named(repository):
         repository.load()
 
 
-def test_pickled_weights_are_refused(repository):
+@pytest.mark.parametrize("writer", ["pickle", "torch"])
+def test_a_pickle_that_holds_code_is_refused(repository, writer, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     (repository.folder / "model.safetensors").unlink()
-    with pytest.raises(StartupError, match="never a pickle"):
+    if writer == "torch":
+        torch.save({"fc.weight": Touch(repository.mark)}, repository.folder / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="never a pickle's code"):
         repository.load()
+
+
+def test_a_pickle_of_tensors_loads_unless_only_safetensors_are_allowed(repository):
+    to_pickle(repository.folder)
+    with pytest.raises(StartupError, match="cannot find the weights"):
+        repository.load(load_format="safetensors")
+    assert "pytorch_model.bin" not in repository.fetched
+    assert repository.load()
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "../model.safetensors"])
 def test_an_index_may_name_only_safetensors_beside_it(repository, name):
+    (repository.folder / "model.safetensors").unlink()
     index = repository.folder / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {"model.norm.weight": name}}))
     with pytest.raises(StartupError, match="its index names"):
@@ -108,7 +120,7 @@ def test_an_index_may_name_only_safetensors_beside_it(repository, name):
 
 def test_a_pickle_under_the_name_of_safetensors_is_refused(repository):
     (repository.folder / "pytorch_model.bin").replace(repository.folder / "model.safetensors")
-    with pytest.raises(StartupError, match="cannot read the safetensors weights of"):
+    with pytest.raises(StartupError, match=r"cannot read model\.safetensors of"):
         repository.load()
 
 
@@ -117,6 +129,7 @@ def test_a_known_model_loads_without_the_code_that_it_names(repository, own):
     repository.edit("config.json", auto_map={"AutoConfig": own, "AutoModelForCausalLM": own})
     repository.edit("tokenizer_config.json", auto_map={"AutoTokenizer": [own, own]})
     assert repository.load()
+    assert "pytorch_model.bin" not in repository.fetched
 
 
 def test_a_model_that_needs_its_own_code_is_refused(repository):

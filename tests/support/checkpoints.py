@@ -1,6 +1,10 @@
 """Small random checkpoints, saved by transformers itself."""
 
+import json
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -134,6 +138,35 @@ def save(model, folder, *, corpus=CORPUS, dtype=torch.bfloat16, **save_options):
         PreTrainedTokenizerFast(
             tokenizer_object=train_tokenizer(corpus), eos_token="<eos>", chat_template=CHAT_TEMPLATE
         ).save_pretrained(folder)
+    return str(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def edit_tensors(folder, changes, filename="model.safetensors"):
+    """A tensor of None is left out."""
+    path = Path(folder, filename)
+    tensors = load_file(path) | changes
+    tensors = {name: each.clone() for name, each in tensors.items() if each is not None}
+    save_file(tensors, path, {"format": "pt"})
+
+
+def to_pickle(folder, **options):
+    """Replaces the safetensors files, and any index, with their `pytorch_model.bin` forms."""
+
+    def renamed(name):
+        return "pytorch_" + name.replace(".safetensors", ".bin")
+
+    for path in list(Path(folder).glob("model*.safetensors*")):
+        if path.suffix == ".json":
+            shards = json.loads(path.read_text())["weight_map"]
+            weight_map = {name: renamed(shard) for name, shard in shards.items()}
+            edit_json(path.with_name(renamed(path.name)), metadata={}, weight_map=weight_map)
+        else:
+            torch.save(load_file(path), path.with_name(renamed(path.name)), **options)
+        path.unlink()
     return str(folder)
 
 

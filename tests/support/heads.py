@@ -1,11 +1,9 @@
 """Small random heads, and what the libraries that saved them compute."""
 
-import json
 import shutil
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.checkpoints import (
@@ -13,6 +11,8 @@ from tests.support.checkpoints import (
     FULL,
     SLIDING,
     VOCAB_SIZE,
+    edit_json,
+    edit_tensors,
     random_family,
     randomized,
     save,
@@ -27,10 +27,8 @@ LENGTHS = [9, 10, 13, 34, 38]
 def edited(name, folder, tensors=None, **fields):
     """A copy of a fixture. A tensor of None is left out."""
     folder = Path(shutil.copytree(FIXTURES / name, folder / name))
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
-    weights = load_file(FIXTURES / name / "model.safetensors") | (tensors or {})
-    save_file({k: v for k, v in weights.items() if v is not None}, folder / "model.safetensors")
+    edit_json(folder / "config.json", **fields)
+    edit_tensors(folder, tensors or {})
     return str(folder)
 
 

@@ -20,7 +20,7 @@ def load_drafter(
     from draftwire_draft.heads import head_kind
     from draftwire_engine.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint(name)
+    checkpoint = Checkpoint(name, options)
     if kind := head_kind(checkpoint, options):
         return HeadDrafter(checkpoint, kind, target_model, options)
     return ModelDrafter(checkpoint, options)

@@ -1,6 +1,7 @@
 """Drafts with a head, from the target's auxiliary hidden states. `heads/` has the kinds."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ class HeadDrafter(PagedDrafter):
     ) -> None:
         if target_model is None:
             raise StartupError(f"{checkpoint.name} is a head, so it needs --target-model")
-        target = Checkpoint(target_model)
+        target = Checkpoint(target_model, replace(options, revision=options.target_revision))
         head, runtime = load_head(checkpoint, kind, target, options)
         info = draft_pb2.DraftServiceInfoResponse(
             drafter=checkpoint.name,

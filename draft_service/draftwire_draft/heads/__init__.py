@@ -1,4 +1,4 @@
-"""The kinds of head, and how a checkpoint's own is told."""
+"""The kinds of head, and which one a checkpoint is."""
 
 from draftwire.errors import StartupError
 from draftwire_draft.heads.dflash import DFlash
@@ -21,16 +21,21 @@ _BY_ARCHITECTURE: dict[str, type[HeadKind]] = {
     "EagleLlamaForCausalLM": Eagle,
     "LlamaForCausalLMEagle3": Eagle3,
     "Eagle3LlamaForCausalLM": Eagle3,
+    "Eagle3Qwen3ForCausalLM": Eagle3,
+    "Qwen3Eagle3Model": Eagle3,
+    "Gemma4Eagle3Model": Eagle3,
     "DFlashDraftModel": DFlash,
     "DSparkDraftModel": DSpark,
     "Qwen3DSparkModel": DSpark,
+    "Gemma4DSparkModel": DSpark,
     "Gemma4AssistantForCausalLM": FrozenKvMtp,
     "Gemma4UnifiedAssistantForCausalLM": FrozenKvMtp,
 }
-_DISGUISES = ("LlamaForCausalLM", "Qwen2ForCausalLM")
+_PLAIN_MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
 
 def head_kind(checkpoint: Checkpoint, options: EngineOptions) -> type[HeadKind] | None:
+    """None for a whole draft model."""
     fields = read_fields(checkpoint)
     if name := fields.get("speculators_model_type"):
         if str(name) not in _BY_SPECULATORS_TYPE:
@@ -42,7 +47,7 @@ def head_kind(checkpoint: Checkpoint, options: EngineOptions) -> type[HeadKind] 
     architecture = architecture_in(fields)
     # EAGLE's authors give their heads the config of a whole model, so only the tensors tell.
     if (
-        architecture in _DISGUISES
+        architecture in _PLAIN_MODELS
         and options.load_format != "dummy"
         and checkpoint.has("fc.weight")
     ):

@@ -1,4 +1,4 @@
-"""DFlash: one pass scores a block of masked positions, over KV made from the target's states."""
+"""DFlash: one pass scores a block of masked positions, attending to auxiliary hidden states."""
 
 from dataclasses import replace
 
@@ -8,31 +8,32 @@ from torch import Tensor
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind
 from draftwire_draft.heads.layouts import (
+    Layers,
     default_aux_layers,
     is_speculators,
-    layer_config,
     refuse_last_output,
     settings_of,
 )
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_draft.passes import below_roots
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import ModelConfig, alike_layers, windows_by_type
+from draftwire_engine.config import windows_by_type
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.layers import Block, Linear, Norm
+from draftwire_engine.models.layers import Linear, Norm
 from draftwire_engine.models.qwen import Qwen3
 from draftwire_engine.pages import KvCache
 
 
 class DFlash(HeadKind):
-    # Whether a row scores the next position, the newest token's row included, and not its own.
-    usually_scores_next = False
+    # The default of `sample_from_anchor`: each row predicts the next token, not its own masked one.
+    predicts_next = False
 
     def __init__(self, fields: Fields, target: Family) -> None:
         super().__init__(fields, target)
         self.settings = settings = settings_of(fields)
-        source = layer_config(fields, target)
+        self.layers = Layers(fields, target)
+        source = self.layers.source
         has_types = getattr(source, "layer_types", None)
         windows = windows_by_type(source) if has_types else [0] * source.num_hidden_layers
         # In speculators a block's rows share one window, which ends before the block.
@@ -50,11 +51,12 @@ class DFlash(HeadKind):
                 len(windows), len(target.config.layers)
             )
             self.state_layers = [each + 1 for each in outputs]
-            self.causal = [settings.get("is_causal", bool(window)) for window in windows]
-        self.config = ModelConfig.of(source, alike_layers(source, windows))
+            override = settings.get("is_causal", settings.get("causal"))
+            self.causal = [bool(window if override is None else override) for window in windows]
+        self.config = self.layers.config(windows)
         self.block_rows = settings.get("block_size", 8 if is_speculators(fields) else 16)
-        scores_next = settings.get("sample_from_anchor", self.usually_scores_next)
-        self.block_depth = self.block_rows - (not scores_next)
+        predicts_next = settings.get("sample_from_anchor", self.predicts_next)
+        self.block_depth = self.block_rows - (not predicts_next)
         if type(self.block_rows) is not int or not 2 <= self.block_rows <= MAX_DRAFT_NODES:
             raise ValueError(
                 f"a block_size of {self.block_rows} is not from 2 to {MAX_DRAFT_NODES}"
@@ -63,11 +65,19 @@ class DFlash(HeadKind):
         if type(self.mask_token) is not int or not 0 <= self.mask_token < self.config.vocab_size:
             raise ValueError("it names no mask_token_id within the vocabulary")
 
+    def embedding_scale(self, is_borrowed: bool) -> float:
+        """Z Lab's heads take the output of the target's embedding module, which Gemma scales.
+        speculators trains on a plain copy of its weights."""
+        takes_module = is_borrowed and not is_speculators(self.fields)
+        default = self.target.embedding_scale if takes_module else self.layers.embedding_scale
+        return float(self.settings.get("input_embedding_scale", default))
+
     def build(self, own: Loader, targets: Loader) -> Head:
         return BlockHead(self, own, targets)
 
 
 def _spread(count: int, target_layers: int) -> list[int]:
+    """Z Lab's default layer ids: one for each of the head's layers, evenly spaced."""
     if count == 1:
         return [target_layers // 2]
     return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
@@ -79,8 +89,9 @@ class BlockHead(Head):
     def __init__(self, kind: DFlash, own: Loader, targets: Loader) -> None:
         config, self._kind, self._ops = kind.config, kind, own.ops
         self._vocabulary = Vocabulary(kind, own, targets)
-        features = len(kind.state_layers) * kind.target.config.hidden_size
-        self._mix = Linear(own, "fc", features, config.hidden_size)
+        self._embedding_scale = kind.embedding_scale(not own.weights.has("embed_tokens.weight"))
+        inputs = len(kind.state_layers) * kind.target.config.hidden_size
+        self._fc = Linear(own, "fc", inputs, config.hidden_size)
         self._context_norm, self._final_norm = (
             Norm(own, "hidden_norm", config),
             Norm(own, "norm", config),
@@ -88,19 +99,21 @@ class BlockHead(Head):
         self._layers = [
             (
                 Norm(own, f"layers.{index}.input_layernorm", config),
-                Block(own, f"layers.{index}", config, layer, Qwen3.style),
+                kind.layers.build(own, f"layers.{index}", config, index, Qwen3.style),
             )
-            for index, layer in enumerate(config.layers)
+            for index in range(len(config.layers))
         ]
 
-    def read(self, batch: Batch, features: Tensor, cache: KvCache) -> None:
-        context = self._context_norm(self._mix(features))
+    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
+        context = self._context_norm(self._fc(aux_states))
         for (_, block), kv in zip(self._layers, cache.layers, strict=True):
             block.attention.store(context, batch, kv)
 
-    def begin(self, roots: Batch, features: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
         kind, newest = self._kind, roots.token_ids[roots.output_rows]
-        states = self._run_block(roots, newest, features, cache).unflatten(0, (-1, kind.block_rows))
+        states = self._run_block(roots, newest, aux_states, cache).unflatten(
+            0, (-1, kind.block_rows)
+        )
         states = states[:, -kind.block_depth :].flatten(0, 1).contiguous()
         scores = self._vocabulary.score(states)
         if (multiplier := kind.settings.get("output_multiplier", 1)) != 1:
@@ -121,9 +134,11 @@ class BlockHead(Head):
         """The scores, and any confidences, once the token before each position is known."""
         return scores, None
 
-    def _run_block(self, roots: Batch, newest: Tensor, features: Tensor, cache: KvCache) -> Tensor:
-        """The context's new rows go through each layer's matrix with the block's, in one read."""
-        kind, context = self._kind, self._context_norm(self._mix(features))
+    def _run_block(
+        self, roots: Batch, newest: Tensor, aux_states: Tensor, cache: KvCache
+    ) -> Tensor:
+        """The new context rows share each layer's QKV matmul with the block's rows."""
+        kind, context = self._kind, self._context_norm(self._fc(aux_states))
         token_ids = newest.new_full((len(newest), kind.block_rows), kind.mask_token)
         token_ids[:, 0] = newest
         nodes = torch.arange(1, kind.block_rows + 1, device=newest.device)
@@ -140,14 +155,13 @@ class BlockHead(Head):
             causal, ancestors=torch.full_like(causal.ancestors, (2 << kind.block_rows) - 1)
         )
 
-        scale = kind.settings.get("input_embedding_scale", 1)
-        residual, delta = self._vocabulary.embed(causal.token_ids) * scale, None
+        x = self._vocabulary.embed(causal.token_ids) * self._embedding_scale
         for (norm, block), kv, is_causal in zip(
             self._layers, cache.layers, kind.causal, strict=True
         ):
-            queries = block.attention.store(torch.cat([context, norm(residual, delta)]), both, kv)
+            queries = block.attention.store(torch.cat([context, norm(x)]), both, kv)
             attended = block.attention.attend(
                 queries[len(context) :], causal if is_causal else whole, kv
             )
-            delta = block.feed_forward(residual, attended)
-        return self._final_norm(residual, delta)
+            x = block.finish(x, attended)
+        return self._final_norm(x)

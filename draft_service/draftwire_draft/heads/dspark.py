@@ -1,4 +1,4 @@
-"""DSpark: DFlash, with scores that heed the token before, and an estimate of its own success."""
+"""DSpark: DFlash, plus a Markov head on the previous token and a head that predicts acceptance."""
 
 import torch
 from torch import Tensor
@@ -13,19 +13,20 @@ from draftwire_engine.models.layers import Linear
 
 
 class DSpark(DFlash):
-    usually_scores_next = True
+    predicts_next = True
 
     def __init__(self, fields: Fields, target: Family) -> None:
         super().__init__(fields, target)
-        settings, has_all = self.settings, is_speculators(fields)
-        self.rank = settings.get("markov_rank", 256 if has_all else 0)
+        # In speculators both extra heads are on by default, and elsewhere they are off.
+        settings, on_by_default = self.settings, is_speculators(fields)
+        self.rank = settings.get("markov_rank", 256 if on_by_default else 0)
         form = settings.get("markov_head_type", "vanilla")
         refuse_if(f"the Markov head {form}", self.rank and form not in ("vanilla", "gated"))
         self.is_gated = form == "gated"
-        is_trained = has_all or settings.get("confidence_head_alpha", 0) > 0
+        is_trained = on_by_default or settings.get("confidence_head_alpha", 0) > 0
         self.has_confidence = settings.get("enable_confidence_head", is_trained)
         self.confidence_rank = (
-            self.rank if settings.get("confidence_head_with_markov", has_all) else 0
+            self.rank if settings.get("confidence_head_with_markov", on_by_default) else 0
         )
 
     def build(self, own: Loader, targets: Loader) -> Head:

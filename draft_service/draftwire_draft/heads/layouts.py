@@ -1,14 +1,34 @@
 """Reads the configs that the libraries for training heads write."""
 
+import logging
 from collections.abc import Sequence
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from draftwire_draft.heads.interface import Fields, require_same
-from draftwire_engine.config import refuse_if
+from draftwire_engine.config import ModelConfig, alike_layers, architecture_in, refuse_if
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.layers import AttentionStyle
+from draftwire_engine.models.gemma4 import Gemma4, GemmaLayer
+from draftwire_engine.models.layers import AttentionStyle, Block
+
+logger = logging.getLogger(__name__)
+
+# Settings that change a head's arithmetic in vLLM or SpecForge, and the values that we implement.
+_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
+    "add_swa_attention_sink_bias": (False,),
+    "attention_mode": ("gqa", "mha"),
+    "attention_sink_bias": (False,),
+    "attention_value_scale": (1,),
+    "attn_logit_softcapping": (),
+    "is_neox_style": (True,),
+    "logit_scale": (1,),
+    "projector_type": ("dspark",),
+    "pure_draft_prefix_len": (0,),
+    "swa_window_size": (),
+    "use_aux_hidden_state": (True,),
+    "use_swa": (False,),
+}
 
 
 def is_speculators(fields: Fields) -> bool:
@@ -16,39 +36,83 @@ def is_speculators(fields: Fields) -> bool:
 
 
 def settings_of(fields: Fields) -> Fields:
-    """Those of the head, wherever they are nested. A null one counts as absent."""
+    """A head's settings, wherever its config nests them. A null one counts as absent."""
     places = fields, fields.get("eagle_config") or {}, fields.get("dflash_config") or {}
     return {key: value for each in places for key, value in each.items() if value is not None}
 
 
-def layer_config(fields: Fields, target: Family) -> PreTrainedConfig:
-    """That of the head's own layers, once all that it says of its target has been checked."""
-    own = fields["transformer_layer_config"] if is_speculators(fields) else fields
-    kind = "qwen3" if own.get("model_type") == "qwen3" else "llama"
-    config = AutoConfig.for_model(kind, **{key: own[key] for key in own.keys() - {"model_type"}})
-    settings, actual = settings_of(fields), target.config
-    verifier = settings.get("speculators_config", {}).get("verifier") or {}
-    require_same("architecture", verifier.get("architectures") or None, target.architectures)
-    require_same(
-        "hidden size", settings.get("target_hidden_size", config.hidden_size), actual.hidden_size
-    )
-    require_same("vocabulary", config.vocab_size, actual.vocab_size)
+class Layers:
+    """A head's own decoder layers: those of Llama, of Qwen3 or, from DeepSpec, of Gemma 4."""
+
+    def __init__(self, fields: Fields, target: Family) -> None:
+        own = dict(fields["transformer_layer_config"] if is_speculators(fields) else fields)
+        model_type = own.pop("model_type", None)
+        is_gemma = architecture_in(fields).startswith("Gemma4")
+        if not is_gemma and model_type != "qwen3":
+            model_type = "llama"
+        self.source = source = AutoConfig.for_model(model_type, **own)
+        source.standardize_rope_params()
+        settings = settings_of(fields)
+        for name, supported in _SUPPORTED_VALUES.items():
+            if name in settings:
+                refuse_if(f"{name} {settings[name]}", settings[name] not in supported)
+        _check_target(settings, source, target)
+        self._gemma = None
+        if is_gemma:
+            for name in ("num_kv_shared_layers", "hidden_size_per_layer_input"):
+                refuse_if(name, getattr(source, name, 0))
+            self._gemma = Gemma4(source, "auto")
+        self.embedding_scale = self._gemma.embedding_scale if self._gemma else 1.0
+
+    def config(self, windows: list[int]) -> ModelConfig:
+        if self._gemma:
+            return self._gemma.config
+        return ModelConfig.of(self.source, alike_layers(self.source, windows))
+
+    def build(
+        self,
+        loader: Loader,
+        name: str,
+        config: ModelConfig,
+        index: int,
+        style: AttentionStyle,
+        attention_inputs: int = 0,
+    ) -> Block | GemmaLayer:
+        if self._gemma:
+            return GemmaLayer(loader, name, self._gemma, index, attention_inputs)
+        return Block(loader, name, config, config.layers[index], style, attention_inputs)
+
+
+def _check_target(settings: Fields, source: PreTrainedConfig, target: Family) -> None:
+    actual = target.config
+    hidden_size = settings.get("target_hidden_size", source.hidden_size)
+    require_same("hidden size", hidden_size, actual.hidden_size)
+    require_same("vocabulary", source.vocab_size, actual.vocab_size)
     require_same("number of layers", settings.get("num_target_layers"), len(actual.layers))
-    return config
+    # speculators' older training script wrote LlamaForCausalLM here, whatever the target was.
+    verifier = settings.get("speculators_config", {}).get("verifier") or {}
+    if (named := verifier.get("architectures")) and named != target.architectures:
+        logger.warning(
+            "the head's config names its target as %s, not %s; its shapes fit, so it is loaded, "
+            "but it will draft badly if it was trained for another model",
+            named,
+            target.architectures,
+        )
 
 
 def default_aux_layers(target: Family) -> list[int]:
+    """EAGLE-3's choice: a low, a middle and a high layer."""
     layers = len(target.config.layers)
     return [2, layers // 2, layers - 3]
 
 
 def refuse_last_output(aux_layers: Sequence[int], target: Family) -> None:
-    """A target sends that state only after its final norm, which is not what these heads mean."""
+    """A target sends its last hidden state after the final norm; these heads expect it before."""
     refuse_if("the last layer's output, before its norm", len(target.config.layers) in aux_layers)
 
 
 def style_of(loader: Loader, layer: str) -> AttentionStyle:
-    """By the tensors, since a head for a Qwen often calls itself a Llama."""
+    """Read from the tensors, since a head with Qwen's layers often has a Llama's config."""
     return AttentionStyle(
         has_bias=loader.weights.has(f"{layer}.self_attn.q_proj.bias"),
         norms_heads=loader.weights.has(f"{layer}.self_attn.q_norm.weight"),

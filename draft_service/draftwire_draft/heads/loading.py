@@ -3,17 +3,17 @@
 from dataclasses import replace
 from itertools import pairwise
 
-from draftwire.errors import StartupError
 from draftwire_draft.heads.interface import Head, HeadKind
 from draftwire_engine.checkpoint import Checkpoint, reading
-from draftwire_engine.config import read_fields
+from draftwire_engine.config import read_fields, refuse_if
 from draftwire_engine.engine import Runtime
 from draftwire_engine.loader import Loader
 from draftwire_engine.models import read_family
+from draftwire_engine.models.family import ROTARY_BUFFERS
 from draftwire_engine.options import EngineOptions
 
-# These follow from other tensors, or from the config.
-_REDUNDANT = ("t2d", "rotary_emb.inv_freq")
+# t2d is the inverse of d2t, and speculators needs the target's last modules only for its loss.
+_UNNEEDED = rf"{ROTARY_BUFFERS}|^t2d$|^verifier_(lm_head|norm)\.weight$"
 
 
 def load_head(
@@ -25,20 +25,19 @@ def load_head(
         layers = [-1, *head.state_layers, len(family.config.layers) + 1]
         if any(type(later) is not int or earlier >= later for earlier, later in pairwise(layers)):
             raise ValueError(
-                f"it reads the states that enter layers {head.state_layers}, which must rise "
-                f"and lie within the target's {len(family.config.layers)}"
+                f"it reads the hidden states that enter layers {head.state_layers}, which must "
+                f"rise and lie within the target's {len(family.config.layers)}"
             )
+        # vLLM would embed the mask token with it.
+        refuse_if("mask_embedding.pt", head.block_rows and checkpoint.fetch("mask_embedding.pt"))
     is_dummy = options.load_format == "dummy"
 
     def build(loader: Loader) -> Head:
         return head.build(loader, loader if is_dummy else loader.reading_from(target))
 
-    # Training often leaves a head in f32, and with a context that only says how long its data was.
+    # A head is often saved in f32, and with the length of its training data as its context.
     config = replace(
         head.config, dtype=family.config.dtype, max_positions=family.config.max_positions
     )
-    runtime = Runtime(checkpoint, replace(options, is_draft=True), config, head.kv_shapes, build)
-    if unused := [] if is_dummy else [n for n in checkpoint.unread if not n.endswith(_REDUNDANT)]:
-        names = ", ".join(unused[:8])
-        raise StartupError(f"{checkpoint.name} has tensors that its config has no use for: {names}")
-    return head, runtime
+    options = replace(options, is_draft=True)
+    return head, Runtime(checkpoint, options, config, head.kv_shapes, build, _UNNEEDED)

@@ -1,4 +1,4 @@
-"""Frozen-KV MTP: Gemma 4's assistant, whose queries read a mirror of two of the target's layers."""
+"""Frozen-KV MTP: Gemma 4's assistant, which attends to a copy of two target layers' KV."""
 
 from dataclasses import replace
 from functools import partial
@@ -22,13 +22,12 @@ class _Assistant(Gemma4):
     def __init__(self, source: PreTrainedConfig, target: Gemma4) -> None:
         self._target = target
         super().__init__(source, "auto")
-        # Its queries stand one past the newest key, and transformers lets them see one key more.
+        # Its queries are one position past the newest key, and transformers' mask for them covers
+        # `sliding_window` + 1 keys.
         layers = (
             replace(each, window=each.window and each.window + 2) for each in self.config.layers
         )
-        self.config = replace(
-            self.config, layers=tuple(layers), tied_embeddings=source.tie_word_embeddings
-        )
+        self.config = replace(self.config, layers=tuple(layers))
 
     def last_layer_with_kv(self, kind: str) -> int:
         return self._target.last_layer_with_kv(kind)
@@ -64,40 +63,48 @@ class _Mtp(Head):
         self._embedding = kind.target.load_embedding(targets)
         self._down = Linear(own, "pre_projection", 2 * self._wide, config.hidden_size)
         self._up = Linear(own, "post_projection", config.hidden_size, self._wide)
-        self._layers = [GemmaLayer(own, kind.family, index) for index in range(len(config.layers))]
+        self._layers = [
+            GemmaLayer(own, f"model.layers.{index}", kind.family, index)
+            for index in range(len(config.layers))
+        ]
         self._norm = Norm(own, "model.norm", config)
         self._output = kind.family.load_output(own)
         self._clusters = (
             _Clusters(kind, own, self._output) if kind.source.use_ordered_embeddings else None
         )
         cos_sin = torch.tensor([[1.0, 0.0]], device=own.ops.device)
-        self._no_turn = [cos_sin.repeat_interleave(dim // 2, dim=1) for _, dim in kind.kv_shapes]
+        self._no_rotation = [
+            cos_sin.repeat_interleave(dim // 2, dim=1) for _, dim in kind.kv_shapes
+        ]
         self._scale = kind.target.embedding_scale
 
-    def read(self, batch: Batch, features: Tensor, cache: KvCache) -> None:
-        """The keys are rotated already, so they are stored as at position zero."""
-        unturned = replace(batch, positions=torch.zeros_like(batch.positions))
+    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
+        """The target has applied RoPE to the keys, so they are stored with no rotation."""
+        unrotated = replace(batch, positions=torch.zeros_like(batch.positions))
         widths = [2 * heads * dim for heads, dim in self._kind.kv_shapes]
         layers = zip(
-            features[:, self._wide :].split(widths, dim=1), self._no_turn, cache.layers, strict=True
+            aux_states[:, self._wide :].split(widths, dim=1),
+            self._no_rotation,
+            cache.layers,
+            strict=True,
         )
         for kv, rotary, layer in layers:
             stand_in_queries = kv[:, : kv.shape[1] // 2]
             self._ops.rotate_and_store(
-                torch.cat([stand_in_queries, kv], dim=1), rotary, unturned, layer
+                torch.cat([stand_in_queries, kv], dim=1), rotary, unrotated, layer
             )
 
-    def begin(self, roots: Batch, features: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
-        self.read(roots, features, cache)
+    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+        self.read(roots, aux_states, cache)
         newest = roots.token_ids[roots.output_rows, None]
         zeros = torch.zeros_like(newest)
         first = below_roots(roots, newest, zeros[0], zeros, zeros)
-        return self._step(cache, first, features[roots.output_rows, : self._wide]), partial(
+        return self._step(cache, first, aux_states[roots.output_rows, : self._wide]), partial(
             self._step, cache
         )
 
     def _step(self, cache: KvCache, nodes: Batch, states: Tensor) -> Guess:
-        """Every node stands at the newest token's position, and sees the target's KV alone."""
+        """Every node is at the newest token's position, and sees the target's KV alone."""
         nodes = replace(
             nodes, positions=nodes.tree_starts + 1, ancestors=torch.ones_like(nodes.ancestors)
         )

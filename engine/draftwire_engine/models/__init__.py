@@ -1,10 +1,11 @@
-"""Model families, by the architecture that a checkpoint's config names."""
+"""The model families, and which one a checkpoint belongs to."""
 
 from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import Checkpoint, reading
-from draftwire_engine.config import architecture_in, read_fields
+from draftwire_engine.config import architecture_in, read_fields, refuse_if
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4, MultimodalGemma4
 from draftwire_engine.models.llama import Llama
@@ -14,6 +15,7 @@ from draftwire_engine.models.qwen import Qwen2, Qwen3
 _FAMILIES: dict[str, type[Family]] = {
     "LlamaForCausalLM": Llama,
     "MistralForCausalLM": Mistral,
+    "MinistralForCausalLM": Mistral,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Gemma4ForCausalLM": Gemma4,
@@ -32,4 +34,9 @@ def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
         )
     with reading(f"the config of {checkpoint.name}"):
         source = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        # Where the two disagree, transformers goes by `model_type` and not by `architectures`.
+        architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.model_type, "")
+        refuse_if(f"the model_type {source.model_type}", architecture not in _FAMILIES)
+        text = source.get_text_config()
+        refuse_if("bidirectional attention (is_causal)", not getattr(text, "is_causal", True))
         return _FAMILIES[architecture](source, dtype)

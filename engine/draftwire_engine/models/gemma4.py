@@ -1,6 +1,6 @@
 """Gemma 4's text model, without experts.
 
-Between the ops it uses torch's own sums and products, which round alike in any batch.
+Between kernels it uses torch's elementwise sums and products, which are batch-invariant.
 """
 
 import math
@@ -53,8 +53,15 @@ class Gemma4(Family):
         return _Decoder(self, loader)
 
     @property
+    def unneeded(self) -> str:
+        """Layers that share KV are published with key and value weights that nothing reads."""
+        layers = enumerate(self.config.layers)
+        sharing = "|".join(str(index) for index, each in layers if each.kv_source is not None)
+        return rf"{super().unneeded}|\.layers\.({sharing})\.self_attn\.[kv]_(proj|norm)\.weight$"
+
+    @property
     def layer_input_width(self) -> int:
-        """The Unified models have no such inputs, and are otherwise the same."""
+        """The size of a per-layer input. The Unified models differ only in having none."""
         return getattr(self.source, "hidden_size_per_layer_input", 0)
 
     @property
@@ -67,6 +74,11 @@ class MultimodalGemma4(Gemma4):
 
     prefix = "model.language_model"
 
+    @property
+    def unneeded(self) -> str:
+        towers = "vision_tower|audio_tower|embed_vision|embed_audio|vision_embedder"
+        return rf"{super().unneeded}|^model\.({towers})\."
+
 
 def _root(size: int, dtype: torch.dtype) -> float:
     """Rounded to the weights' type, as transformers does."""
@@ -74,15 +86,19 @@ def _root(size: int, dtype: torch.dtype) -> float:
 
 
 class GemmaLayer:
-    def __init__(self, loader: Loader, family: Gemma4, index: int) -> None:
-        config, name = family.config, f"{family.prefix}.layers.{index}"
+    def __init__(
+        self, loader: Loader, name: str, family: Gemma4, index: int, attention_inputs: int = 0
+    ) -> None:
+        config = family.config
         layer, hidden = config.layers[index], config.hidden_size
-        is_one = family.source.attention_k_eq_v and not layer.window
+        k_eq_v = family.source.attention_k_eq_v and not layer.window
         style = AttentionStyle(
-            norms_heads=True, norms_values=True, is_unscaled=True, values_from_keys=is_one
+            norms_heads=True, norms_values=True, is_unscaled=True, values_from_keys=k_eq_v
         )
         self._ops, self._activation = loader.ops, config.activation
-        self._attention = Attention(loader, f"{name}.self_attn", config, layer, style)
+        self.attention = Attention(
+            loader, f"{name}.self_attn", config, layer, style, attention_inputs
+        )
         self._mlp = Mlp(loader, f"{name}.mlp", config, layer)
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             Norm(loader, f"{name}.{part}_layernorm", config)
@@ -90,18 +106,24 @@ class GemmaLayer:
         )
         self._scale = loader.floats(f"{name}.layer_scalar", 1)
         if width := family.layer_input_width:
-            self._own_gate = Linear(loader, f"{name}.per_layer_input_gate", hidden, width)
-            self._own_out = Linear(loader, f"{name}.per_layer_projection", width, hidden)
-            self._after_own = Norm(loader, f"{name}.post_per_layer_input_norm", config)
+            self._input_gate = Linear(loader, f"{name}.per_layer_input_gate", hidden, width)
+            self._input_projection = Linear(loader, f"{name}.per_layer_projection", width, hidden)
+            self._after_input = Norm(loader, f"{name}.post_per_layer_input_norm", config)
 
     def __call__(
-        self, x: Tensor, batch: Batch, cache: LayerCache, own_input: Tensor | None = None
+        self, x: Tensor, batch: Batch, cache: LayerCache, layer_input: Tensor | None = None
     ) -> Tensor:
-        x = x + self._after_attention(self._attention(self._before_attention(x), batch, cache))
+        return self.finish(x, self.attention(self._before_attention(x), batch, cache), layer_input)
+
+    def finish(self, x: Tensor, attended: Tensor, layer_input: Tensor | None = None) -> Tensor:
+        """The rest of the layer, from its input and its attention's output."""
+        x = x + self._after_attention(attended)
         x += self._after_mlp(self._mlp(self._before_mlp(x)))
-        if own_input is not None:
-            gate_up = torch.cat([self._own_gate(x), own_input], dim=1)
-            x += self._after_own(self._own_out(self._ops.gated(gate_up, self._activation)))
+        if layer_input is not None:
+            gate_up = torch.cat([self._input_gate(x), layer_input], dim=1)
+            x += self._after_input(
+                self._input_projection(self._ops.gated(gate_up, self._activation))
+            )
         return x.mul_(self._scale)
 
 
@@ -139,7 +161,10 @@ class _Decoder(Model):
         self._embedding = family.load_embedding(loader)
         self._output = family.load_output(loader, self._embedding)
         self._final_norm = Norm(loader, f"{family.prefix}.norm", family.config)
-        self._layers = [GemmaLayer(loader, family, i) for i in range(len(family.config.layers))]
+        self._layers = [
+            GemmaLayer(loader, f"{family.prefix}.layers.{index}", family, index)
+            for index in range(len(family.config.layers))
+        ]
         has_inputs = family.layer_input_width
         self._layer_inputs = _LayerInputs(loader, family) if has_inputs else None
 

@@ -1,4 +1,4 @@
-"""The parts that every family and every drafter's head is made of, on any kernel backend."""
+"""The parts that model families and draft heads are made of, on any kernel backend."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Norm:
 
 
 class Projection:
-    """Modules with one input, as one matrix. Each part is a module's name and its outputs."""
+    """Linear modules with one input, fused. Each part is a module's name and its output size."""
 
     def __init__(
         self, loader: Loader, inputs: Extent, *parts: tuple[str, Extent], has_bias: bool = False
@@ -39,7 +39,7 @@ class Projection:
         return self._biased(self._ops.linear(x, self._matrix))
 
     def narrow(self, x: Tensor) -> Tensor:
-        """For a consumer that takes 16 bits."""
+        """The same, but a backend may return 16-bit values."""
         return self._biased(self._ops.narrow_linear(x, self._matrix))
 
     def _biased(self, out: Tensor) -> Tensor:
@@ -55,12 +55,12 @@ class Linear(Projection):
         super().__init__(loader, inputs, (name, outputs), has_bias=has_bias)
 
     def rows(self, indices: Tensor) -> Tensor:
-        """As an embedding."""
+        """Looks rows of the weight up, as an embedding does."""
         return self._ops.embed(self._matrix, indices)
 
 
 class _SplitVocabulary(Linear):
-    """Each rank holds some of the tokens' rows, and all get the whole result."""
+    """Vocabulary-parallel: each rank holds some tokens' rows, and all get the whole result."""
 
     def __init__(self, loader: Loader, name: str, inputs: int, tokens: Span) -> None:
         super().__init__(loader, name, inputs, tokens)
@@ -88,7 +88,7 @@ def vocabulary_table(loader: Loader, name: str, width: int, vocab_size: int) -> 
 
 
 class Mlp:
-    """Each rank has a part of the inner width."""
+    """A gated MLP. Tensor parallelism splits its intermediate size."""
 
     def __init__(self, loader: Loader, name: str, config: ModelConfig, layer: LayerConfig) -> None:
         hidden, inner = config.hidden_size, loader.ranks.shard.part(layer.intermediate_size)
@@ -106,14 +106,14 @@ class Mlp:
 @dataclass(frozen=True)
 class AttentionStyle:
     has_bias: bool = False  # On queries, keys and values.
-    norms_heads: bool = False  # Those of queries and keys.
-    norms_values: bool = False  # Without weights. It needs `norms_heads`, as does `is_unscaled`.
-    is_unscaled: bool = False  # Scores are not divided by the root of the head's size.
-    values_from_keys: bool = False  # One projection makes both.
+    norms_heads: bool = False  # An RMSNorm on each query and key head.
+    norms_values: bool = False  # One without weights on each value head. Needs `norms_heads`.
+    is_unscaled: bool = False  # Scores are not divided by sqrt(head_dim). Needs `norms_heads`.
+    values_from_keys: bool = False  # k_proj makes the values too.
 
 
 class Attention:
-    """Each rank has some of the heads."""
+    """Tensor parallelism splits its heads."""
 
     def __init__(
         self,
@@ -165,7 +165,7 @@ def _head_norms(
     """A row of weights for each head that is normed."""
     query_heads, kv_heads = map(loader.ranks.shard.width, (config.query_heads, layer.kv.heads))
     dim = layer.kv.head_dim
-    # The kernels always scale, so the queries undo it.
+    # The kernels always divide scores by sqrt(head_dim), so the query norm's weights undo that.
     gain = math.sqrt(dim) if style.is_unscaled else 1
     rows = [loader.floats(f"{name}.q_norm.weight", dim) * gain] * query_heads
     if layer.kv_source is None:
@@ -175,7 +175,7 @@ def _head_norms(
 
 
 class Block:
-    """A Llama layer. Its caller runs the attention, as heads feed that in their own ways."""
+    """A Llama layer. The caller runs its attention, since draft heads vary in its input."""
 
     def __init__(
         self,
@@ -193,5 +193,10 @@ class Block:
         self._mlp = Mlp(loader, f"{name}.mlp", config, layer)
 
     def feed_forward(self, residual: Tensor, attended: Tensor) -> Tensor:
-        """Adds `attended` into `residual`, and returns what is still to be added."""
+        """Adds `attended` into `residual`, and returns the MLP's output, not yet added."""
         return self._mlp(self._mlp_norm(residual, attended))
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The rest of the layer, from its input and its attention's output. Overwrites `x`."""
+        delta = self.feed_forward(x, attended)
+        return x + delta

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import ModelConfig, alike_layers
+from draftwire_engine.config import ModelConfig, alike_layers, refuse_if
 from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family, Model
@@ -18,7 +18,12 @@ class Llama(Family):
         return ModelConfig.of(self.source, alike_layers(self.source, self._windows()))
 
     def _windows(self) -> list[int]:
-        return [0] * int(self.source.num_hidden_layers)
+        source = self.source
+        # transformers' Llama ignores these in a prefill, but its KV cache then obeys them.
+        for name in ("sliding_window", "attention_chunk_size"):
+            span = getattr(source, "use_sliding_window", True) and getattr(source, name, None)
+            refuse_if(f"{name} in a Llama", span and span < source.max_position_embeddings)
+        return [0] * int(source.num_hidden_layers)
 
     def build(self, loader: Loader) -> Model:
         return _Decoder(self, loader)
@@ -44,13 +49,13 @@ class _Decoder(Model):
     ) -> tuple[Tensor, list[Tensor]]:
         if self._is_alone:
             *states, final = self._ops.run_layers(self._states, batch, cache, aux_layers)
-        else:  # A backend can repeat its own ops, but not the exchanges between them.
+        else:  # `run_layers` replays recorded ops, and cannot record collectives.
             *states, final = self._states(batch, cache, aux_layers)
         logits = self._output(final.index_select(0, batch.output_rows))
         return logits, [*states, final][: len(aux_layers)]
 
     def _states(self, batch: Batch, cache: KvCache, aux_layers: AuxLayers) -> list[Tensor]:
-        """The tapped layers' inputs, and the final state."""
+        """The auxiliary hidden states, and then the final one."""
         residual, delta, states = self._embedding.rows(batch.token_ids), None, []
         for index, (norm, block) in enumerate(self._layers):
             x = norm(residual, delta)

@@ -1,0 +1,52 @@
+"""Downloads a checkpoint's files, all from one commit."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from draftwire.errors import StartupError
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def download_small_files(name: str, revision: str | None) -> Path:
+    """Returns the snapshot's folder, which is named after its commit."""
+    pinned = f" at revision {revision}" if revision else ""
+    with disable_progress_bars():
+        try:
+            # The config's commit, as in transformers: a mirror may list one that it lacks.
+            config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
+            return Path(
+                huggingface_hub.snapshot_download(
+                    name, revision=config.parent.name, allow_patterns=_SMALL_FILES
+                )
+            )
+        except GatedRepoError as error:
+            raise StartupError(f"{name} is gated: ask for access, and set HF_TOKEN") from error
+        except (HFValidationError, RepositoryNotFoundError) as error:
+            raise StartupError(f"{name} is neither a folder nor a model on the hub") from error
+        except RevisionNotFoundError as error:
+            raise StartupError(f"{name} has no revision {revision or 'main'}") from error
+        except LocalEntryNotFoundError as error:
+            raise StartupError(
+                f"{name} is not a folder, is not cached{pinned}, and could not be fetched from "
+                "the hub"
+            ) from error
+        except EntryNotFoundError as error:
+            raise StartupError(f"{name} has no config.json{pinned}") from error
+
+
+def download(name: str, snapshot: Path, filename: str) -> None:
+    """Adds the file to the snapshot, unless the commit has none or the hub is out of reach."""
+    with suppress(EntryNotFoundError):
+        huggingface_hub.hf_hub_download(name, filename, revision=snapshot.name)
