@@ -32,14 +32,14 @@ Extend: TypeAlias = Callable[[Batch, Tensor], Guess]
 
 
 class Head(ABC):
-    """`features` is the auxiliary hidden states: [rows, values], f32."""
+    """`aux_states` is the auxiliary hidden states: [rows, values], f32."""
 
     @abstractmethod
-    def read(self, batch: Batch, features: Tensor, cache: KvCache) -> None:
+    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
         """Prefill: only stores the rows' KV."""
 
     @abstractmethod
-    def begin(self, roots: Batch, features: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
         """Stores the rows' KV, and predicts the token after each root."""
 
 
