@@ -9,6 +9,10 @@ export PYTHON MODEL DRAFT PROMPT
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 KERNELS := engine/draftwire_engine/kernels/cpu
+# Those that start no process and compile no kernel.
+QUICK_TESTS := tests/draftwire tests/gateway tests/draft_service \
+	tests/target_service/test_verify_stream.py tests/test_released_surface.py \
+	$(patsubst %,tests/system/test_%.py,metrics multi_step prefix_cache)
 RELEASED_PROTOS := protos/released.binpb
 
 # With .wheels/ from `make gpu-wheels`, the GPU targets need no network: they run the checkout on
@@ -22,7 +26,7 @@ GPU_PATH := .wheels-installed . engine draft_service target_service gateway cli
 GPU_PYTHON := PYTHONPATH="$$(printf '%s:' $(GPU_PATH:%="$$PWD/%"))" $(PYTHON)
 endif
 
-.PHONY: run serve test lint protos released-protos released-surface install test-gpu bench-gpu gpu-wheels
+.PHONY: run serve test test-quick lint protos released-protos released-surface install test-gpu bench-gpu gpu-wheels
 
 run: install
 	@$(BIN)/draftwire run "$$MODEL" --draft "$$DRAFT" -- "$$PROMPT"
@@ -32,6 +36,9 @@ serve: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS)
 
 test-gpu: $(GPU_SETUP)
 	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu

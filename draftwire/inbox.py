@@ -1,98 +1,118 @@
-"""A worker's waiting batches, and which of them share its next step."""
+"""A worker's pending batches, and which of them share its next step."""
 
-import asyncio
+import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-# Two gateways that take turns would never be waiting at once. So a step is held back, by up to this
-# share of the last one's time, for a stream that is about to return.
+# Two gateways that alternate would never have batches pending at the same time. So a step is
+# delayed, by up to this share of the last one's time, for a stream whose next batch is about due.
 _LINGER_SHARE = 0.3
 
 
-@dataclass(eq=False)
-class Letter:
+class PendingBatch:
     """One ProposeRequest or VerifyRequest. A stream has at most one in the inbox."""
 
-    stream: int
-    request: Any
-    # Set if it wants its step to itself, and word that the step begins.
-    announce: Callable[[], Awaitable[None]] | None = None
-    arrived: float = field(default_factory=time.perf_counter)
-    reply: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+    def __init__(self, stream: int, request: Any, reply: Callable[[Any], object]) -> None:
+        self.stream, self.request, self.reply = stream, request, reply
+        self.arrived = time.perf_counter()
+        # Only for a batch that runs alone. See VerifyRequest.alone.
+        self.begun_written = threading.Event() if getattr(request, "alone", False) else None
+        self.has_steps = getattr(request, "steps", 0) > 1 and not self.begun_written
+        self.is_interrupted = False  # See VerifyRequest.steps.
 
     @property
     def may_share(self) -> bool:
-        return bool(self.request.items) and not self.announce
+        return bool(self.request.items) and not self.begun_written
+
+
+class Work(NamedTuple):
+    batches: list[PendingBatch]
+    ended_streams: list[int]
 
 
 class Inbox:
+    """Any thread puts, and the model thread takes."""
+
     def __init__(self, fit_one_step: Callable[[Sequence[Any]], bool]) -> None:
         self._fit_one_step = fit_one_step
-        self._letters: list[Letter] = []
-        self._arrival = asyncio.Event()
-        self._answered_at: dict[int, float] = {}  # For the streams that are away.
-        self._away_seconds: dict[int, float] = {}  # For how long each was, last time.
+        self._changed = threading.Condition()
+        self._batches: list[PendingBatch] = []
+        self._ended_streams: list[int] = []
+        self._is_closed = False
+        self._answered_at: dict[int, float] = {}  # For the streams that have not sent since.
+        self._turnaround: dict[int, float] = {}  # From a stream's last answer to its next batch.
         self._step_ended = self._linger_seconds = 0.0
 
-    def put(self, letter: Letter) -> None:
-        if letter.request.items and letter.stream in self._answered_at:
-            self._away_seconds[letter.stream] = letter.arrived - self._answered_at.pop(
-                letter.stream
-            )
-        self._letters.append(letter)
-        self._arrival.set()
+    def put(self, batch: PendingBatch) -> None:
+        with self._changed:
+            if batch.request.items and batch.stream in self._answered_at:
+                self._turnaround[batch.stream] = batch.arrived - self._answered_at.pop(batch.stream)
+            self._batches.append(batch)
+            self._changed.notify()
 
-    def forget(self, stream: int) -> None:
-        self._letters = [each for each in self._letters if each.stream != stream]
-        self._answered_at.pop(stream, None)
-        self._away_seconds.pop(stream, None)
+    def end_stream(self, stream: int) -> None:
+        with self._changed:
+            self._ended_streams.append(stream)
+            self._changed.notify()
 
-    def note_step(self, letters: Sequence[Letter], seconds: float) -> None:
-        if letters[0].request.items:
-            self._step_ended, self._linger_seconds = time.perf_counter(), _LINGER_SHARE * seconds
-            for letter in letters:
-                if not letter.reply.cancelled():
-                    self._answered_at[letter.stream] = self._step_ended
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
 
-    async def take(self) -> list[Letter]:
-        """The oldest batch, and those that fit in one step with it."""
-        while True:
-            self._arrival.clear()
-            letters, patience = self._choose()
-            if letters:
-                self._letters = [each for each in self._letters if each not in letters]
-                return letters
-            with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await self._arrival.wait()
+    def note_step(self, batches: Sequence[PendingBatch], seconds: float) -> None:
+        if batches[0].request.items:
+            with self._changed:
+                self._step_ended = time.perf_counter()
+                self._linger_seconds = _LINGER_SHARE * seconds
+                for batch in batches:
+                    self._answered_at[batch.stream] = self._step_ended
 
-    def _choose(self) -> tuple[list[Letter], float | None]:
-        """The letters to run now, or else for how long to wait for another."""
-        if not self._letters:
+    def take(self) -> Work | None:
+        """Waits for the oldest batch and those that fit one step with it. None once closed."""
+        with self._changed:
+            while not self._is_closed:
+                if self._ended_streams:
+                    return Work([], self._forget_ended_streams())
+                batches, timeout = self._choose()
+                if batches:
+                    self._batches = [each for each in self._batches if each not in batches]
+                    return Work(batches, [])
+                self._changed.wait(timeout)
+            return None
+
+    def _forget_ended_streams(self) -> list[int]:
+        ended, self._ended_streams = self._ended_streams, []
+        self._batches = [each for each in self._batches if each.stream not in ended]
+        for stream in ended:
+            self._answered_at.pop(stream, None)
+            self._turnaround.pop(stream, None)
+        return ended
+
+    def _choose(self) -> tuple[list[PendingBatch], float | None]:
+        """The batches to run now, or else how long to wait for another."""
+        if not self._batches:
             return [], None
-        first, *others = self._letters
+        first, *others = self._batches
         if not first.may_share:
             return [first], None
         together, is_full = [first], False
-        for letter in filter(lambda each: each.may_share, others):
-            if self._fit_one_step([each.request for each in (*together, letter)]):
-                together.append(letter)
+        for batch in filter(lambda each: each.may_share, others):
+            if self._fit_one_step([each.request for each in (*together, batch)]):
+                together.append(batch)
             else:
                 is_full = True
-        if is_full or not (patience := self._patience(first)):
+        if is_full or not (linger := self._linger(first)):
             return together, None
-        # Releases and lookups, which the awaited stream may have to get through first.
-        return [each for each in others if not each.request.items][:1], patience
+        # The awaited stream may have a request without items to get through first.
+        return [each for each in others if not each.request.items][:1], linger
 
-    def _patience(self, first: Letter) -> float:
+    def _linger(self, first: PendingBatch) -> float:
+        if not self._answered_at:
+            return 0
         now = time.perf_counter()
         deadline = max(first.arrived, self._step_ended) + self._linger_seconds
-        returns = (
-            answered + self._away_seconds.get(stream, 0)
-            for stream, answered in self._answered_at.items()
-        )
-        is_worth_it = any(now - self._linger_seconds < each < deadline for each in returns)
-        return max(deadline - now, 0) if is_worth_it else 0
+        due = (at + self._turnaround.get(stream, 0) for stream, at in self._answered_at.items())
+        is_due_soon = any(now - self._linger_seconds < each < deadline for each in due)
+        return max(deadline - now, 0) if is_due_soon else 0

@@ -1,8 +1,8 @@
 """A worker's record of how much of each sequence it holds, and the checks on updates to it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from draftwire.sampling import SamplingOptions
@@ -12,6 +12,7 @@ from draftwire.v1 import common_pb2
 MAX_BATCH_ENTRIES = 8192
 MAX_LOOKUP_TOKENS = 1 << 23  # In one request. Past them, lookups find nothing.
 MAX_SEQUENCES = 1 << 16  # An empty sequence takes no KV, so KV does not limit them.
+_MAX_CACHED_SAMPLING_BYTES = 1024
 
 
 class SequenceKey(NamedTuple):
@@ -21,7 +22,7 @@ class SequenceKey(NamedTuple):
     sequence_id: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Update:
     """A checked SequenceUpdate: `token_ids` go at positions `start` and up."""
 
@@ -43,7 +44,7 @@ class Refusal(Exception):
     ) -> None:
         super().__init__(detail)
         self.status = status
-        self.held = held  # Set when the worker has less than its table says.
+        self.held = held  # Set when the worker has less than this table says.
 
     @classmethod
     def resend(cls, held: int) -> "Refusal":
@@ -60,14 +61,6 @@ class Refusal(Exception):
     @classmethod
     def failed(cls, error: Exception) -> "Refusal":
         return cls(common_pb2.ITEM_STATUS_FAILED, f"{type(error).__name__}: {error}")
-
-
-@contextmanager
-def refusing_bad_values() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise Refusal.invalid(error) from error
 
 
 def check_token_ids(token_ids: Iterable[int], vocab_size: int) -> None:
@@ -102,31 +95,31 @@ class SequenceTable:
         seen: set[SequenceKey],
         free_rows: int,
     ) -> Update:
-        """Raises Refusal unless the update fits. `seen` gathers the batch's sequences."""
+        """Raises Refusal or ValueError. `seen` gathers the batch's sequences."""
         if key in seen:
             raise Refusal.invalid("a batch has at most one item for each sequence")
         seen.add(key)
-        if not message.token_ids:
+        held, token_ids = message.held, message.token_ids
+        if not token_ids:
             raise Refusal.invalid("an update needs at least one token")
-        if message.held + len(message.token_ids) > self._max_length:
+        if held + len(token_ids) > self._max_length:
             raise Refusal.invalid(f"the sequence would pass the limit of {self._max_length} tokens")
-        if message.held > self._held.get(key, 0):
+        if held > self._held.get(key, 0):
             raise Refusal(common_pb2.ITEM_STATUS_RESEND)
-        if len(message.token_ids) > free_rows:
+        if len(token_ids) > free_rows:
             raise Refusal.no_room()
-        with refusing_bad_values():
-            sampling = SamplingOptions.from_proto(message.sampling)
-        return Update(key, message.held, self._admit(key, message.token_ids), sampling)
+        sampling = _read_sampling(message.sampling)
+        return Update(key, held, self._admit(key, token_ids[:]), sampling)
 
     def look_up(
         self,
         stream: int,
-        lookups: Iterable[common_pb2.PrefixLookup],
+        lookups: Sequence[common_pb2.PrefixLookup],
         restore: Callable[[SequenceKey, list[int]], int],
     ) -> list[common_pb2.ItemOutcome]:
         """`restore` starts a sequence from what is cached, and says how many tokens that is."""
         outcomes, spare_tokens = [], MAX_LOOKUP_TOKENS
-        for lookup in lookups:
+        for lookup in lookups[:]:
             key = SequenceKey(stream, lookup.sequence_id)
             token_ids = lookup.token_ids[: min(self._max_length, spare_tokens)]
             spare_tokens -= len(token_ids)
@@ -142,7 +135,8 @@ class SequenceTable:
             sequence_id=key.sequence_id, status=common_pb2.ITEM_STATUS_OK, held=held
         )
 
-    def refuse(self, key: SequenceKey, refusal: Refusal) -> common_pb2.ItemOutcome:
+    def refuse(self, key: SequenceKey, cause: Refusal | ValueError) -> common_pb2.ItemOutcome:
+        refusal = cause if isinstance(cause, Refusal) else Refusal.invalid(cause)
         if refusal.status == common_pb2.ITEM_STATUS_FAILED:
             self._release(key)  # The step may have half-written it.
         elif refusal.held is not None:
@@ -166,8 +160,20 @@ class SequenceTable:
         self._held.pop(key, None)
         self._on_release(key)
 
-    def _admit(self, key: SequenceKey, token_ids: Iterable[int]) -> list[int]:
+    def _admit(self, key: SequenceKey, token_ids: list[int]) -> list[int]:
         if key not in self._held and len(self._held) >= MAX_SEQUENCES:
             raise Refusal.no_room()
-        check_token_ids(checked := list(token_ids), self._vocab_size)
-        return checked
+        check_token_ids(token_ids, self._vocab_size)
+        return token_ids
+
+
+def _read_sampling(message: common_pb2.SamplingOptions) -> SamplingOptions:
+    """A sequence sends the same options in every step, so the usual small ones are cached."""
+    if len(serialized := message.SerializeToString()) > _MAX_CACHED_SAMPLING_BYTES:
+        return SamplingOptions.from_proto(message)
+    return _parse_sampling(serialized)
+
+
+@lru_cache(maxsize=1024)
+def _parse_sampling(serialized: bytes) -> SamplingOptions:
+    return SamplingOptions.from_proto(common_pb2.SamplingOptions.FromString(serialized))

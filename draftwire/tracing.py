@@ -1,6 +1,7 @@
 """OpenTelemetry set-up from the standard OTEL_* variables, and spans built from recorded times."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -75,6 +76,10 @@ class Tracing:
     def from_environment(cls, service: str) -> Self:
         return cls(service, *_exporters_from_environment())
 
+    @property
+    def is_enabled(self) -> bool:
+        return self._provider is not None
+
     def new_span_id(self) -> int:
         return self._ids.generate_span_id()
 
@@ -107,6 +112,12 @@ def parse_traceparent(traceparent: str) -> Context:
 
 def format_traceparent(trace_id: int, span_id: int) -> str:
     return f"00-{trace_id:032x}-{span_id:016x}-01"
+
+
+def next_traceparent(traceparent: str) -> str:
+    """The same sampled trace with the next span id, or else nothing."""
+    parts = re.fullmatch("00-([0-9a-f]{32})-([0-9a-f]{16})-01", traceparent)
+    return format_traceparent(int(parts[1], 16), int(parts[2], 16) + 1) if parts else ""
 
 
 def _otlp_setting(name: str) -> str | None:

@@ -1,9 +1,10 @@
 """Token trees: what a drafter proposes and a target verifies."""
 
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from draftwire.v1 import common_pb2
 
@@ -33,8 +34,8 @@ class TokenTree:
     draws: tuple[Draw, ...] = ()  # For rejection sampling, in the order of their nodes.
 
     def __post_init__(self) -> None:
-        _check_sizes(self)
-        if not all(0 <= parent <= index for index, parent in enumerate(self.parents)):
+        _check_sizes(self.token_ids, self.parents, self.probs, self.draws)
+        if not all(map(operator.le, self.parents, range(len(self.parents)))):
             raise ValueError("a tree lists each parent before its children")
         if self.draws:
             self._check_draws()
@@ -60,23 +61,30 @@ class TokenTree:
         return cls(tuple(token_ids), tuple(range(len(token_ids))), tuple(probs))
 
     @classmethod
-    def from_proto(cls, message: common_pb2.TokenTree) -> Self:
-        _check_sizes(message)  # Before anything is copied.
-        draws = tuple(Draw(d.node, tuple(d.token_ids), tuple(d.logits)) for d in message.draws)
-        return cls(tuple(message.token_ids), tuple(message.parents), tuple(message.chances), draws)
+    def from_proto(cls, message: common_pb2.TokenTree) -> "TokenTree":
+        if not message.ByteSize():
+            return NO_TREE
+        token_ids, parents, probs = message.token_ids, message.parents, message.chances
+        _check_sizes(token_ids, parents, probs, message.draws)  # Before anything is copied.
+        # Slices, since protobuf is several times slower to iterate over a repeated field.
+        draws = tuple(Draw(d.node, tuple(d.token_ids), tuple(d.logits)) for d in message.draws[:])
+        return cls(tuple(token_ids[:]), tuple(parents[:]), tuple(probs[:]), draws)
 
     def to_proto(self) -> common_pb2.TokenTree:
-        return common_pb2.TokenTree(
-            token_ids=self.token_ids,
-            parents=self.parents,
-            chances=self.probs,
-            draws=[draw._asdict() for draw in self.draws],
-        )
+        self.write_to(message := common_pb2.TokenTree())
+        return message
+
+    def write_to(self, message: common_pb2.TokenTree) -> None:
+        message.token_ids.extend(self.token_ids)
+        message.parents.extend(self.parents)
+        message.chances.extend(self.probs)
+        for draw in self.draws:
+            message.draws.add(**draw._asdict())
 
     @property
     def highest_token(self) -> int:
-        drawn = (token for draw in self.draws for token in draw.token_ids)
-        return max((*self.token_ids, *drawn), default=0)
+        drawn = [token for draw in self.draws for token in draw.token_ids]
+        return max([0, *self.token_ids, *drawn])
 
     def child_tokens(self, node: int) -> tuple[int, ...]:
         pairs = zip(self.token_ids, self.parents, strict=True)
@@ -88,6 +96,8 @@ class TokenTree:
     def keeping(self, nodes: Iterable[int]) -> "TokenTree":
         """The tree of just these draft nodes, which rise and include their parents."""
         entries = [node - 1 for node in nodes]
+        if len(entries) == len(self):
+            return self
         renumbered = {0: 0} | {entry + 1: node for node, entry in enumerate(entries, start=1)}
         parents = [self.parents[entry] for entry in entries]
         return TokenTree(
@@ -113,18 +123,20 @@ class TokenTree:
         return masks
 
 
-def _check_sizes(tree: TokenTree | common_pb2.TokenTree) -> None:
-    nodes = len(tree.token_ids)
-    probs = tree.probs if isinstance(tree, TokenTree) else tree.chances
-    if not nodes == len(tree.parents) == len(probs):
-        raise ValueError("a tree needs one parent and one probability for each token")
+def _check_sizes(token_ids: Sized, parents: Sized, probs: Sized, draws: Sequence[Any]) -> None:
+    nodes = len(token_ids)
+    if not nodes == len(parents) == len(probs):
+        raise ValueError("a tree needs one parent and one chance for each token")
     if nodes > MAX_DRAFT_NODES:
         raise ValueError(f"a tree has at most {MAX_DRAFT_NODES} draft nodes, not {nodes}")
-    if len(tree.draws) > nodes:
+    if len(draws) > nodes:
         raise ValueError("a tree has at most one draw for each of its parents")
-    for draw in tree.draws:
+    for draw in draws[:]:
         if not len(draw.token_ids) == len(draw.logits) <= MAX_DRAW_TOKENS:
             raise ValueError(f"a draw has up to {MAX_DRAW_TOKENS} tokens, each with a logit")
+
+
+NO_TREE = TokenTree()
 
 
 def nodes_in(mask: int) -> list[int]:

@@ -4,14 +4,12 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT_SECONDS = 120.0
-_FADING = 0.99  # For each step, so that one slow step does not blunt it for good.
+_DECAY = 0.99  # Of the longest step, so that one slow step is forgotten in time.
 
 
 class Watchdog:
@@ -23,19 +21,24 @@ class Watchdog:
     @property
     def overdue_seconds(self) -> float:
         """See WorkerStatus."""
-        return max(time.monotonic() - self._started - 2 * self._longest, 0) if self._started else 0
+        return max(self._running_seconds - 2 * self._longest, 0)
 
-    @contextmanager
-    def watching_step(self) -> Iterator[None]:
-        cause = f"a step has run for {self._timeout:g} s, which is --watchdog-timeout"
-        alarm = asyncio.get_running_loop().call_later(self._timeout, end_worker, cause)
-        self._started = started = time.monotonic()
-        try:
-            yield
-        finally:
-            alarm.cancel()
-            self._started = None
-            self._longest = max(time.monotonic() - started, _FADING * self._longest)
+    def start_step(self) -> None:
+        self._started = time.monotonic()
+
+    def end_step(self) -> None:
+        self._longest = max(self._running_seconds, _DECAY * self._longest)
+        self._started = None
+
+    async def run(self) -> None:
+        while (seconds_left := self._timeout - self._running_seconds) > 0:
+            await asyncio.sleep(seconds_left)
+        end_worker(f"a step has run for {self._timeout:g} s, which is --watchdog-timeout")
+
+    @property
+    def _running_seconds(self) -> float:
+        started = self._started  # Read once, since the model thread sets it.
+        return time.monotonic() - started if started else 0
 
 
 def end_worker(cause: str) -> NoReturn:

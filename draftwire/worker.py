@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -11,15 +12,18 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from draftwire.errors import DeviceLost
-from draftwire.inbox import Inbox, Letter
+from draftwire.inbox import Inbox, PendingBatch
+from draftwire.outbox import Outbox, Reply
 from draftwire.rpc import Endpoint, Server, Service
 from draftwire.sequence_table import MAX_BATCH_ENTRIES, SequenceTable
 from draftwire.tracing import Tracing, parse_traceparent
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire.watchdog import Watchdog, end_worker
 
-# At most, for word that a step begins to go out. A peer that reads nothing must not hold it up.
-_ANNOUNCE_SECONDS = 0.1
+logger = logging.getLogger(__name__)
+
+# The longest that a step waits for its `begun` to be written, in case the peer reads nothing.
+_BEGUN_SECONDS = 0.1
 _MAX_TRACEPARENT_LENGTH = 256
 
 Write = Callable[[Any], Awaitable[None]]
@@ -41,15 +45,21 @@ WorkerT = TypeVar("WorkerT", bound=Worker)
 class WorkerHost(Generic[WorkerT]):
     """Loads a worker and runs its batches, all on one thread.
 
-    The worker then needs no locks, and OpenMP keeps one team of threads instead of one per caller.
+    The worker then needs no locks. The event loop only reads and writes the streams, beside the
+    next step.
     """
 
     def __init__(
-        self, load: Callable[[], WorkerT], tracing: Tracing, span_name: str, watchdog: Watchdog
+        self,
+        load: Callable[[], WorkerT],
+        tracing: Tracing,
+        span_name: str,
+        watchdog: Watchdog,
+        next_step: Callable[[Any, Any], Any] = lambda request, response: None,
     ) -> None:
-        self._load = load
-        self._tracing = tracing
-        self._span_name = span_name
+        """`next_step` may return a request that follows from a response without the gateway."""
+        self._load, self._next_step = load, next_step
+        self._tracing, self._span_name = tracing, span_name
         self._watchdog = watchdog
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         self._loaded: asyncio.Future[WorkerT] = asyncio.get_running_loop().create_future()
@@ -62,15 +72,19 @@ class WorkerHost(Generic[WorkerT]):
     async def serving(self, server: Server, endpoint: Endpoint) -> AsyncIterator[Service]:
         """Listens before it loads, so that a busy port fails at once and probes get an answer."""
         address = await server.start(endpoint)
-        steps = asyncio.create_task(self._run_steps())
+        watching = asyncio.create_task(self._watchdog.run())
         try:
             self._loaded.set_result(await asyncio.wrap_future(self._thread.submit(self._load)))
+            self._thread.submit(self._run_steps, self._loaded.result())
             await server.set_serving(True)
             yield Service(address, partial(self._drain, server))
         finally:
             self._status.draining = True
-            await server.stop()
-            steps.cancel()
+            try:
+                await server.stop()
+            finally:
+                self._inbox.close()
+                watching.cancel()
 
     async def worker(self) -> WorkerT:
         """Waits for the load, which a cancelled caller must not cancel."""
@@ -82,58 +96,80 @@ class WorkerHost(Generic[WorkerT]):
 
     async def answer(self, requests: AsyncIterator[Any], write: Write) -> None:
         """Serves one stream, and frees its sequences however it ends."""
-        worker = await self.worker()
-        stream = next(self._stream_numbers)
+        await self.worker()
+        stream, requests = next(self._stream_numbers), aiter(requests)
+        outbox, reading = Outbox(), None
         self._status.streams += 1
         try:
-            async for request in requests:
-                response = await self._wait_for_step(stream, request, write)
-                finished_ns = time.time_ns()
-                await write(response)
-                self._record_spans(request, response, finished_ns)
+            while request := await (reading or anext(requests, None)):
+                batch, reading = PendingBatch(stream, request, outbox.put), None
+                self._inbox.put(batch)
+                if batch.has_steps:  # The next request interrupts them.
+                    reading = asyncio.create_task(_read_next(requests, batch))
+                await self._write_replies(batch, outbox, write)
         finally:
-            self._inbox.forget(stream)
-            self._thread.submit(worker.sequences.release_stream, stream)
+            if reading:
+                reading.cancel()
+            self._inbox.end_stream(stream)
             self._status.streams -= 1
             self._stream_ended.set()
 
-    async def _wait_for_step(self, stream: int, request: Any, write: Write) -> Any:
-        letter, writing = Letter(stream, request), list[asyncio.Future[None]]()
-
-        async def announce() -> None:
-            begun = target_pb2.VerifyResponse(batch_id=request.batch_id, begun=True)
-            writing.append(asyncio.ensure_future(write(begun)))
-            await asyncio.wait(writing, timeout=_ANNOUNCE_SECONDS)
-
-        if isinstance(request, target_pb2.VerifyRequest) and request.alone:
-            letter.announce = announce
-        self._inbox.put(letter)
-        response = await letter.reply
-        for each in writing:  # Writes must not overlap.
-            await each
-        return response
-
-    async def _run_steps(self) -> None:
-        worker, loop = await self.worker(), asyncio.get_running_loop()
+    async def _write_replies(self, batch: PendingBatch, outbox: Outbox, write: Write) -> None:
+        # One step's hidden states can fill a message.
+        may_join = batch.has_steps and not batch.request.HasField("features")
         while True:
-            letters = await self._inbox.take()
-            if announce := letters[0].announce:
-                await announce()
-                if letters[0].reply.cancelled():  # Its stream has been released.
-                    continue
-            with self._watchdog.watching_step():
-                step = loop.run_in_executor(self._thread, _run_timed, worker, letters)
-                await asyncio.wait([step])
-            error = step.exception()
-            if not error:
-                self._inbox.note_step(letters, step.result()[0].timings.compute_seconds)
-            for index, letter in enumerate(letters):
-                if letter.reply.cancelled():
-                    continue
-                if error:
-                    letter.reply.set_exception(error)
-                else:
-                    letter.reply.set_result(step.result()[index])
+            replies = await outbox.take(all_ready=may_join)
+            if isinstance(last := replies[-1].response, Exception):
+                raise last
+            if replies[1:]:
+                replies[0].response.later.extend(each.response for each in replies[1:])
+            await write(replies[0].response)
+            if batch.begun_written and last.begun:
+                batch.begun_written.set()
+                continue
+            for reply in replies:
+                self._record_spans(*reply)
+            if not getattr(last, "more", False):
+                return
+
+    def _run_steps(self, worker: WorkerT) -> None:
+        """The model thread's loop."""
+        try:
+            while work := self._inbox.take():
+                for stream in work.ended_streams:
+                    worker.sequences.release_stream(stream)
+                if work.batches:
+                    self._step(worker, work.batches)
+        except DeviceLost as error:
+            end_worker(f"the device is lost: {error}")
+        except Exception:
+            logger.exception("the model thread failed")
+            end_worker("it has no model thread")
+
+    def _step(self, worker: WorkerT, batches: list[PendingBatch]) -> None:
+        if written := (first := batches[0]).begun_written:
+            begun = target_pb2.VerifyResponse(batch_id=first.request.batch_id, begun=True)
+            first.reply(Reply(first.request, begun, 0))
+            written.wait(_BEGUN_SECONDS)
+        self._watchdog.start_step()
+        try:
+            responses = _run_timed(worker, batches)
+        except DeviceLost:
+            raise
+        except Exception as error:
+            for batch in batches:
+                batch.reply(Reply(batch.request, error, 0))
+            return
+        finally:
+            self._watchdog.end_step()
+        self._inbox.note_step(batches, responses[0].timings.compute_seconds)
+        for batch, response in zip(batches, responses, strict=True):
+            request, may_go_on = batch.request, batch.has_steps and not batch.is_interrupted
+            if following := may_go_on and self._next_step(request, response):
+                response.more = True
+                batch.request, batch.arrived = following, time.perf_counter()
+                self._inbox.put(batch)
+            batch.reply(Reply(request, response, time.time_ns()))
 
     async def _drain(self, server: Server) -> None:
         """Gateways read the status, and close their streams when their requests are done."""
@@ -144,6 +180,8 @@ class WorkerHost(Generic[WorkerT]):
             await self._stream_ended.wait()
 
     def _record_spans(self, request: Any, response: Any, finished_ns: int) -> None:
+        if not self._tracing.is_enabled:
+            return
         started_ns = finished_ns - int(response.timings.compute_seconds * 1e9)
         for item in request.items[:MAX_BATCH_ENTRIES]:
             if 0 < len(item.update.traceparent) <= _MAX_TRACEPARENT_LENGTH:
@@ -155,17 +193,20 @@ class WorkerHost(Generic[WorkerT]):
                 self._tracing.record(self._span_name, parent, started_ns, finished_ns, attributes)
 
 
-def _run_timed(worker: Worker, letters: Sequence[Letter]) -> Sequence[Any]:
+async def _read_next(requests: AsyncIterator[Any], running: PendingBatch) -> Any:
+    request = await anext(requests, None)
+    running.is_interrupted = request is not None
+    return request
+
+
+def _run_timed(worker: Worker, batches: Sequence[PendingBatch]) -> Sequence[Any]:
     started = time.perf_counter()
-    for letter in letters:
-        worker.sequences.release(letter.stream, letter.request.released_sequence_ids)
-    try:
-        responses = worker.run([(letter.stream, letter.request) for letter in letters])
-    except DeviceLost as error:
-        end_worker(f"the device is lost: {error}")
+    for batch in batches:
+        worker.sequences.release(batch.stream, batch.request.released_sequence_ids)
+    responses = worker.run([(batch.stream, batch.request) for batch in batches])
     seconds = time.perf_counter() - started
-    for letter, response in zip(letters, responses, strict=True):
-        response.batch_id = letter.request.batch_id
-        response.timings.queue_seconds = started - letter.arrived
+    for batch, response in zip(batches, responses, strict=True):
+        response.batch_id = batch.request.batch_id
+        response.timings.queue_seconds = started - batch.arrived
         response.timings.compute_seconds = seconds
     return responses

@@ -11,7 +11,7 @@ if os.getenv("TEST_ON_GPU") != "1":  # `make test-gpu` sets it.
 
 import pytest
 
-from draftwire_gateway.speculation import speculator as drafting
+from draftwire_gateway.speculation import speculator
 from draftwire_gateway.speculation.policy.fixed import Outcome
 from tests.support import checkpoints
 from tests.support.engines import F32_KERNELS
@@ -28,7 +28,7 @@ def full_size_passes():
         return Outcome(rows, draft_seconds, verify_seconds + 1 + rows / 100, trees)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(drafting, "Outcome", slower)
+        patch.setattr(speculator, "Outcome", slower)
         yield
 
 

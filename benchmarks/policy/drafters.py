@@ -82,7 +82,7 @@ def draft(
 ) -> tuple[list[TokenTree], int]:
     """The trees and their passes. As in the draft service, a graph's passes are set by the budget,
     and a CPU takes another only if that promises more than it costs."""
-    nodes, least = budget.nodes, 0 if on_graphs else min(round(budget.least_chance, 2), 0.99)
+    nodes, least = budget.nodes, 0 if on_graphs else min(round(budget.min_prob, 2), 0.99)
     growths = [_growth(each, nodes, tree_width(nodes), least) for each in positions]
     if on_graphs:
         passes = min(nodes, max(4, nodes.bit_length()))

@@ -17,7 +17,7 @@ class Machine:
     draft: Callable[[int], float]  # One pass, by rows.
     max_rows: int = 144
     graphs: tuple[GraphShape, ...] = ()
-    hop: float = 0.001  # The gateway's and the wire's, as is the next.
+    rpc: float = 0.001  # The gateway's and the wire's, as is the next.
     per_tree: float = 0.0001
 
 
@@ -49,7 +49,7 @@ MACHINES = {
         lambda rows: 0.002 + rows * 0.0002,
     ),
     "slow gateway": Machine(
-        lambda rows: 0.004 + rows * 2e-5, lambda rows: 0.0005, hop=0.002, per_tree=0.001
+        lambda rows: 0.004 + rows * 2e-5, lambda rows: 0.0005, rpc=0.002, per_tree=0.001
     ),
 }
 

@@ -16,7 +16,13 @@ from benchmarks.policy.drafters import (
 from benchmarks.policy.machines import SPELLS, Machine, Slowdown
 from draftwire.tree import TokenTree
 from draftwire_gateway.speculation.policy.adaptive import AdaptivePolicy
-from draftwire_gateway.speculation.policy.fixed import Budget, FixedPolicy, Load, Outcome
+from draftwire_gateway.speculation.policy.fixed import (
+    Budget,
+    FixedPolicy,
+    Load,
+    Outcome,
+    VerifiedTrees,
+)
 
 FIXED_BUDGETS = (0, 1, 2, 3, 4, 5, 7, 10, 11, 15, 21, 31)
 _PROMPT_TOKENS, _ANSWER_TOKENS = (40, 500, 60, 30), 128
@@ -40,6 +46,7 @@ class Simulation:
         self.policy = AdaptivePolicy(rows) if nodes is None else FixedPolicy(rows, nodes)
         self._rng, self._drift = random.Random(cell.seed), 0.0
         self._slower, self._seconds = (1.0, 1.0), 0.0
+        self._verified: VerifiedTrees = []
         self._positions = itertools.cycle(range(POSITIONS))
 
     def tokens_per_second(self, waves: int) -> float:
@@ -61,18 +68,20 @@ class Simulation:
     def _round(self, unread: list[int], tokens_left: int) -> float:
         machine, policy, requests = self.cell.machine, self.policy, self.cell.requests
         budget = policy.budget(load := Load(requests, 0, machine.graphs))
+        policy.note_trees(self._verified)  # The last round's, one budget late as in the gateway.
+        self._verified = []
         drafted = self._prefill(unread, tokens_left) if budget.nodes else 0
         positions = [next(self._positions) for _ in range(drafted)]
         proposed, draft_seconds = self._draft(positions, budget) if drafted else ([], 0.0)
         trees = policy.prune(load, proposed) if drafted else []
         rows = requests + sum(map(len, trees))
-        verify_seconds = self._spend(machine.hop + machine.target(rows) * self._slower[0])
+        verify_seconds = self._spend(machine.rpc + machine.target(rows) * self._slower[0])
         honesty = self.cell.drafter.honesty
         if isinstance(policy, AdaptivePolicy):
             pairs = zip(trees, positions, strict=True)
             paths = (accepted_tokens(*each, honesty, self._rng) for each in pairs)
-            outcomes = list(zip(proposed, paths, strict=True))
-            policy.note_round(load, Outcome(rows, draft_seconds, verify_seconds, outcomes))
+            self._verified = list(zip(proposed, paths, strict=True))
+            policy.note_round(load, Outcome(rows, draft_seconds, verify_seconds, self._verified))
         return requests + sum(expected_tokens(tree, honesty) - 1 for tree in trees)
 
     def _prefill(self, unread: list[int], tokens_left: int) -> int:
@@ -85,14 +94,14 @@ class Simulation:
                     unread[index], tokens = count - taken, tokens + taken
             if not tokens:
                 return unread.count(0)
-            seconds = self.cell.machine.hop + self._draft_pass(tokens)
+            seconds = self.cell.machine.rpc + self._draft_pass(tokens)
             self.policy.note_prefill(tokens, self._spend(seconds))
 
     def _draft(self, positions: list[int], budget: Budget) -> tuple[list[TokenTree], float]:
         machine = self.cell.machine
         each = self._draft_pass(len(positions) * tree_width(budget.nodes))
         trees, passes = draft(positions, budget, each, on_graphs=bool(machine.graphs))
-        return trees, self._spend(machine.hop + machine.per_tree * len(trees) + passes * each)
+        return trees, self._spend(machine.rpc + machine.per_tree * len(trees) + passes * each)
 
     def _draft_pass(self, rows: int) -> float:
         return self.cell.machine.draft(rows) * self.cell.drafter.slowness * self._slower[1]

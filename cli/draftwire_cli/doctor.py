@@ -18,7 +18,7 @@ from draftwire_cli.lifecycle import configure_logging
 from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
 from draftwire_cli.timing import Stopwatch
 from draftwire_engine.options import EngineOptions
-from draftwire_gateway.observability.fallbacks import describe_fallbacks
+from draftwire_gateway.fallback import describe_fallbacks
 
 if TYPE_CHECKING:
     from draftwire_target.invariance import Proof

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 
+import uvloop
+
 from draftwire.errors import StartupError
 from draftwire.rpc import Service
 from draftwire.tracing import Tracing
@@ -56,9 +58,12 @@ def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
     if LOGS_FALLBACKS in os.environ:
         logging.getLogger("draftwire_gateway.observability.fallbacks").setLevel(logging.INFO)
     if supervised:
+        # Native libraries print to stdout, as NCCL does with NCCL_DEBUG. Only the report may.
+        sys.stdout = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        asyncio.run(_serve(name, serving, drain_timeout, supervised))
+        uvloop.run(_serve(name, serving, drain_timeout, supervised))
     except StartupError as error:
         if not supervised:
             raise

@@ -14,7 +14,7 @@ from draftwire.v1 import gateway_pb2
 from draftwire_cli import flags
 from draftwire_cli.cluster import Cluster
 from draftwire_cli.timing import Stopwatch
-from draftwire_gateway.observability.fallbacks import describe_fallbacks
+from draftwire_gateway.fallback import describe_fallbacks
 
 _REQUEST_FLAGS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 # A model's text must not send escape sequences to the terminal. Tabs and line ends stay.

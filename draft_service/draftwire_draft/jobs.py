@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from draftwire.hidden_states import row_bytes
-from draftwire.sequence_table import Update, refusing_bad_values
+from draftwire.sequence_table import Update
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import DraftJob, Price, Verified
@@ -21,8 +21,8 @@ class JobReader:
         is_head = info.HasField("features")
         self._row_bytes = row_bytes(info.features, info.target_shape) if is_head else 0
 
-    @refusing_bad_values()
     def read(self, update: Update, item: draft_pb2.ProposeItem, price: Price) -> DraftJob:
+        """Raises ValueError."""
         if item.node_budget > MAX_DRAFT_NODES:
             raise ValueError(f"node_budget is at most {MAX_DRAFT_NODES}")
         if item.draw and not (item.vocab_size and update.sampling.temperature):

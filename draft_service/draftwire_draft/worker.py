@@ -76,7 +76,7 @@ class DraftWorker:
         price = Price(request.tokens_per_second, request.least_chance)
         seen: set[SequenceKey] = set()
         free_rows = MAX_STEP_ROWS
-        for item in request.items:
+        for item in request.items[:]:
             key, outcome = SequenceKey(stream, item.update.sequence_id), response.outcomes.add()
             try:
                 update = self.sequences.check(key, item.update, seen, free_rows)
@@ -84,7 +84,7 @@ class DraftWorker:
                 rows = _rows(item)
                 if rows > free_rows or not self._drafter.reserve(job):
                     raise Refusal.no_room()
-            except Refusal as refusal:
+            except (Refusal, ValueError) as refusal:
                 outcome.CopyFrom(self.sequences.refuse(key, refusal))
             else:
                 admitted.append(_Admitted(job, outcome, response))
@@ -116,9 +116,8 @@ class DraftWorker:
             self._suspects.discard(key)
             outcome.CopyFrom(self.sequences.advance(key, length))
             if tree:
-                response.proposals.add(
-                    sequence_id=key.sequence_id, length=length, tree=tree.to_proto()
-                )
+                proposal = response.proposals.add(sequence_id=key.sequence_id, length=length)
+                tree.write_to(proposal.tree)
 
 
 def _rows(item: draft_pb2.ProposeItem) -> int:

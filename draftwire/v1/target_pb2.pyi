@@ -90,7 +90,7 @@ class TextConfig(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.SamplingOptions, _Mapping]] = ..., max_new_tokens: _Optional[int] = ...) -> None: ...
 
 class VerifyRequest(_message.Message):
-    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "features", "recalls", "alone")
+    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "features", "recalls", "alone", "prefill_rows", "steps")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +98,8 @@ class VerifyRequest(_message.Message):
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     RECALLS_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     items: _containers.RepeatedCompositeFieldContainer[VerifyItem]
     released_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -105,7 +107,9 @@ class VerifyRequest(_message.Message):
     features: _common_pb2.FeatureSpec
     recalls: _containers.RepeatedCompositeFieldContainer[Recall]
     alone: bool
-    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[VerifyItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., recalls: _Optional[_Iterable[_Union[Recall, _Mapping]]] = ..., alone: bool = ...) -> None: ...
+    prefill_rows: int
+    steps: int
+    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[VerifyItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., recalls: _Optional[_Iterable[_Union[Recall, _Mapping]]] = ..., alone: bool = ..., prefill_rows: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Recall(_message.Message):
     __slots__ = ("sequence_id", "start", "end")
@@ -118,7 +122,7 @@ class Recall(_message.Message):
     def __init__(self, sequence_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class VerifyItem(_message.Message):
-    __slots__ = ("update", "tree", "top_logits", "masks", "logprobs", "scored_token_ids", "features")
+    __slots__ = ("update", "tree", "top_logits", "masks", "logprobs", "scored_token_ids", "features", "stop_token_ids")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     TREE_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +130,7 @@ class VerifyItem(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     update: _common_pb2.SequenceUpdate
     tree: _common_pb2.TokenTree
     top_logits: int
@@ -133,10 +138,11 @@ class VerifyItem(_message.Message):
     logprobs: int
     scored_token_ids: _containers.RepeatedScalarFieldContainer[int]
     features: bool
-    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ..., features: bool = ...) -> None: ...
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ..., features: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class VerifyResponse(_message.Message):
-    __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups", "recalled", "begun")
+    __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups", "recalled", "begun", "more", "later")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +152,8 @@ class VerifyResponse(_message.Message):
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
     RECALLED_FIELD_NUMBER: _ClassVar[int]
     BEGUN_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    LATER_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     results: _containers.RepeatedCompositeFieldContainer[VerifyResult]
     timings: _common_pb2.StepTimings
@@ -155,7 +163,9 @@ class VerifyResponse(_message.Message):
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.ItemOutcome]
     recalled: _containers.RepeatedCompositeFieldContainer[_common_pb2.Features]
     begun: bool
-    def __init__(self, batch_id: _Optional[int] = ..., results: _Optional[_Iterable[_Union[VerifyResult, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., rows: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., recalled: _Optional[_Iterable[_Union[_common_pb2.Features, _Mapping]]] = ..., begun: bool = ...) -> None: ...
+    more: bool
+    later: _containers.RepeatedCompositeFieldContainer[VerifyResponse]
+    def __init__(self, batch_id: _Optional[int] = ..., results: _Optional[_Iterable[_Union[VerifyResult, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., rows: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., recalled: _Optional[_Iterable[_Union[_common_pb2.Features, _Mapping]]] = ..., begun: bool = ..., more: bool = ..., later: _Optional[_Iterable[_Union[VerifyResponse, _Mapping]]] = ...) -> None: ...
 
 class VerifyResult(_message.Message):
     __slots__ = ("outcome", "token_ids", "path", "verified_nodes", "top_logits", "can_run_cuda_graph", "logprobs", "features")

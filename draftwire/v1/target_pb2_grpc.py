@@ -71,8 +71,8 @@ class TargetServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Verify(self, request_iterator, context):
-        """One long-lived stream per gateway. Each request gets one response, in order. Requests of
-        several streams may share a pass.
+        """One long-lived stream per gateway. Requests are answered in order, each by one response unless
+        it sets `alone` or `steps`. Requests of several streams may share a pass.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,4 +1,4 @@
-"""Turns that each continue the one before, whose KV is held in between."""
+"""A Converse call: each turn continues the one before, whose KV is held in between."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -8,10 +8,11 @@ from opentelemetry.trace import Span
 
 from draftwire.choice import Choice
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.core.sequence import Generation
+from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.gateway import Gateway
 from draftwire_gateway.inputs.json_text import read_json_object
+from draftwire_gateway.outputs.processor import OutputProcessor
 
 
 class Conversation:
@@ -21,7 +22,8 @@ class Conversation:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._messages: list[gateway_pb2.ChatMessage] = []
-        self._latest: Generation | None = None
+        self._latest: Sequence | None = None
+        self._output: OutputProcessor | None = None  # Of the latest turn.
         self._timer: asyncio.TimerHandle | None = None
 
     async def answer(
@@ -37,7 +39,8 @@ class Conversation:
             turn.chat.ClearField("messages")
             turn.chat.messages.extend(self._messages)
 
-        earlier = previous.tokens if previous and not is_chat else ()
+        last = None if is_chat else self._output
+        earlier = [*last.request.prompt, *last.token_ids] if last else []
         chunks = []
         events = self._gateway.generate(turn, span, earlier=earlier, on_start=self._hold)
         try:
@@ -47,8 +50,8 @@ class Conversation:
                     yield event
         finally:
             self._release(previous)
-        if is_chat and self._latest:
-            self._messages.append(_reply([self._latest.answer.replayed, *chunks]))
+        if is_chat and self._output:
+            self._messages.append(_reply([self._output.replayed, *chunks]))
         timeout = self._gateway.options.conversation_timeout
         self._timer = asyncio.get_running_loop().call_later(timeout, self.close)
 
@@ -57,14 +60,14 @@ class Conversation:
         self._cancel_timer()
         self._release(self._latest)
 
-    def _hold(self, generation: Generation) -> None:
+    def _hold(self, sequence: Sequence, output: OutputProcessor) -> None:
         self._cancel_timer()
-        generation.continues = self._latest.sequence_id if self._latest else None
-        self._latest, generation.keeps_kv = generation, True
+        sequence.continues = self._latest.id if self._latest else None
+        self._latest, self._output, sequence.keeps_kv = sequence, output, True
 
-    def _release(self, generation: Generation | None) -> None:
-        if generation:
-            self._gateway.fleet.router.unpark(generation)
+    def _release(self, sequence: Sequence | None) -> None:
+        if sequence:
+            self._gateway.fleet.router.unpark(sequence)
 
     def _cancel_timer(self) -> None:
         if self._timer:

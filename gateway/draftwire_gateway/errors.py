@@ -1,4 +1,4 @@
-"""Why a request can fail, and the status that each front gives it."""
+"""Why a request can fail, and the status that each API gives it."""
 
 from grpc import StatusCode
 

@@ -1,53 +1,43 @@
-"""The request path that every front shares: validate, queue, stream."""
+"""The request path that every API shares: validate, queue, stream."""
 
 import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
-from functools import partial
+from collections.abc import AsyncGenerator, Callable, Collection
 from typing import Self
 
-from llguidance import LLMatcher
 from opentelemetry.trace import Span
 
 from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.core.sequence import Generation
+from draftwire_gateway.context import Context
+from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.errors import RequestError
 from draftwire_gateway.fleet.fleet import Fleet
-from draftwire_gateway.fleet.handshake import learn_model
-from draftwire_gateway.inputs.processor import Intake
-from draftwire_gateway.inputs.validation import Request
+from draftwire_gateway.fleet.handshake import handshake
+from draftwire_gateway.inputs.processor import InputProcessor
 from draftwire_gateway.observability.metrics import Metrics
 from draftwire_gateway.observability.spans import describe_finish, describe_request
-from draftwire_gateway.observability.stats import Tally
+from draftwire_gateway.observability.stats import SequenceStats
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.outputs.coalescer import Courier, Events
+from draftwire_gateway.outputs.choice_stream import ChoiceStream
+from draftwire_gateway.outputs.coalescer import Coalescer, Events
 from draftwire_gateway.outputs.logprobs import echo_prompt
-from draftwire_gateway.outputs.processor import Answer
-from draftwire_gateway.served_model import ServedModel
-from draftwire_gateway.structured.constraint import Constraint
+from draftwire_gateway.outputs.processor import OutputProcessor
+from draftwire_gateway.request import Request
 
 logger = logging.getLogger(__name__)
 
 
 class Gateway:
-    def __init__(
-        self,
-        options: GatewayOptions,
-        model: ServedModel,
-        tracing: Tracing,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
-        self.options = options
-        self.model = model
-        self.metrics = Metrics(model.info.model)
-        self.fleet = Fleet(options, model, tracing, self.metrics, tasks)
+    def __init__(self, context: Context, tasks: asyncio.TaskGroup) -> None:
+        self.options, self.model, self.metrics = context.options, context.model, context.metrics
+        self.fleet = Fleet(context, tasks)
         self._router = self.fleet.router
-        self._intake = Intake(model, self._router, options, self.metrics)
-        self._exact = model.info.exact and options.accept != "rejection"
-        self._courier = Courier()
+        self._inputs = InputProcessor(context, self._router)
+        self._exact = self.model.info.exact and self.options.accept != "rejection"
+        self._coalescer = Coalescer()
         self._sequence_ids = itertools.count(1)
         self._watch()
 
@@ -56,12 +46,12 @@ class Gateway:
         cls, options: GatewayOptions, tracing: Tracing, tasks: asyncio.TaskGroup
     ) -> Self:
         """Waits for a target for as long as it takes, and for the other workers only briefly."""
-        model = await learn_model(options)
+        model = await handshake(options)
         if simulated := model.info.simulated_acceptance:
             logger.warning(
                 "the target simulates %g tokens a round; its text is not real", simulated
             )
-        gateway = cls(options, model, tracing, tasks)
+        gateway = cls(Context(options, model, tracing, Metrics(model.info.model)), tasks)
         await gateway.fleet.start()
         return gateway
 
@@ -72,13 +62,13 @@ class Gateway:
             numerics_id=target.numerics_id,
             exact=self._exact,
             max_model_len=target.max_model_len,
-            has_chat_template=self.model.codec.has_chat_template,
+            has_chat_template=bool(self.model.codec.chat_template),
             drafter=self.fleet.drafter,
             kernels=target.kernels,
             simulated_acceptance=target.simulated_acceptance,
             running_requests=self._router.running,
             waiting_requests=self._router.waiting,
-            targets=sum(lane.takes_work for lane in self._router.lanes),
+            targets=sum(each.takes_work for each in self._router.sessions),
             drafters=len(self.fleet.drafters.taking_work),
         )
 
@@ -87,28 +77,39 @@ class Gateway:
         message: gateway_pb2.GenerateRequest,
         span: Span,
         *,
-        earlier: Sequence[int] = (),
-        on_start: Callable[[Generation], None] = lambda _: None,
+        earlier: Collection[int] = (),
+        on_start: Callable[[Sequence, OutputProcessor], None] = lambda *_: None,
     ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
         """Raises RequestError. Closing the generator cancels the request.
 
-        The keywords are for conversations: the tokens before the prompt, and a look at the answer.
+        The keywords are for conversations: the tokens before the prompt, and a look at the first
+        sequence before it is queued.
         """
         arrived, events = time.monotonic(), Events()
-        request, answers, grammar = await self._intake.admit(message, earlier)
+        first, *others = await self._inputs.process(message, earlier, span)
+        request, finishes = first.request, list[gateway_pb2.Finish]()
         describe_request(span, self.model.info.model, request, is_chat=message.HasField("chat"))
-        start_choice = partial(self._start_choice, request, grammar, arrived, events, span)
-        first = start_choice(answers[0])
-        generations, finishes = [first], list[gateway_pb2.Finish]()
+        choices: list[tuple[Sequence, ChoiceStream]] = []
+
+        def start(processor: OutputProcessor) -> None:
+            stats = SequenceStats(self.metrics, len(request.prompt), arrived)
+            stream = ChoiceStream(processor, stats, self._coalescer, events)
+            sequence = Sequence(next(self._sequence_ids), processor.request, stream.take)
+            choices.append((sequence, stream))
+            on_start(sequence, processor)
+            if stream.is_open:
+                self._router.add(sequence)
+
         try:
-            on_start(first)
+            start(first)
             # The other choices wait until the prompt is in the prefix cache.
-            with self._intake.expecting(request.choices - 1):
+            with self._inputs.expecting(len(others)):
                 yield gateway_pb2.GenerateResponse(start=self._describe_start(request))
                 event = await events.get()
-            generations += map(start_choice, answers[1:])
+            for processor in others:
+                start(processor)
             if request.echo and not isinstance(event, RequestError):
-                yield await self._echo(first, "" if earlier else message.text)
+                yield await self._echo(choices[0][1], "" if earlier else message.text)
             while not isinstance(event, RequestError):
                 if event.HasField("finish"):
                     finishes.append(event.finish)
@@ -120,32 +121,9 @@ class Gateway:
                 event = await events.get()
             raise event
         finally:
-            for generation in generations:
-                self._router.cancel(generation)
-
-    def _start_choice(
-        self,
-        request: Request,
-        grammar: LLMatcher | None,
-        arrived: float,
-        events: Events,
-        span: Span,
-        answer: Answer,
-    ) -> Generation:
-        model = self.model
-        generation = Generation(
-            next(self._sequence_ids),
-            request,
-            answer,
-            Constraint(grammar, model.info.vocab_size, model.eos_token_ids) if grammar else None,
-            Tally(self.metrics, len(request.prompt), answer.length, arrived),
-            self._courier,
-            events,
-            span,
-        )
-        if not generation.done:
-            self._router.add(generation)
-        return generation
+            for sequence, stream in choices:
+                stream.close("abort")
+                self._router.abort(sequence)
 
     def _describe_start(self, request: Request) -> gateway_pb2.Start:
         return gateway_pb2.Start(
@@ -156,16 +134,16 @@ class Gateway:
             simulated_acceptance=self.model.info.simulated_acceptance,
         )
 
-    async def _echo(self, generation: Generation, text: str) -> gateway_pb2.GenerateResponse:
-        request = generation.request
-        scores = None if request.logprobs is None else generation.prompt_logprobs
+    async def _echo(self, stream: ChoiceStream, text: str) -> gateway_pb2.GenerateResponse:
+        request = stream.processor.request
+        scores = None if request.logprobs is None else stream.prompt_logprobs
         echo = await asyncio.to_thread(echo_prompt, self.model.codec, request.prompt, text, scores)
         return gateway_pb2.GenerateResponse(echo=echo)
 
     def _watch(self) -> None:
         metrics, router, fleet = self.metrics, self._router, self.fleet
         metrics.watch("vllm:num_requests_running", "In rounds.", lambda: router.running)
-        metrics.watch("vllm:num_requests_waiting", "In the queue.", self._intake.waiting)
+        metrics.watch("vllm:num_requests_waiting", "In the queue.", self._inputs.waiting)
         metrics.watch("draftwire_held_conversations", "With KV.", lambda: router.parked)
         metrics.watch_targets(self.model.info.load, fleet.targets.loads)
         if self.options.draft_addresses:

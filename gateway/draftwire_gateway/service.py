@@ -1,4 +1,4 @@
-"""Starts, drains and stops a gateway: its fronts and its fleet."""
+"""Starts, drains and stops a gateway: its gRPC and HTTP servers, and its fleet."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,7 +9,7 @@ from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
 from draftwire_gateway.entrypoints.grpc_server import GatewayServicer
 from draftwire_gateway.entrypoints.http.server import serving_http
-from draftwire_gateway.entrypoints.state import Entrance
+from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.fleet.fleet import Fleet
 from draftwire_gateway.gateway import Gateway
 from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
@@ -28,10 +28,10 @@ async def serving(
     options: GatewayOptions, endpoint: Endpoint, http_port: int | None, tracing: Tracing
 ) -> AsyncIterator[Service]:
     """Serves during the block, which is entered once a target has answered."""
-    entrance = Entrance(tracing, options.api_keys)
+    state = ServerState(tracing, options.api_keys)
     server = Server(
         gateway_pb2.DESCRIPTOR.services_by_name["GatewayService"],
-        GatewayServicer(entrance),
+        GatewayServicer(state),
         gateway_pb2_grpc.add_GatewayServiceServicer_to_server,
         max_request_bytes=MAX_REQUEST_BYTES,
     )
@@ -39,22 +39,22 @@ async def serving(
     address = await server.start(endpoint)
     try:
         async with (
-            serving_http(entrance, endpoint.host, http_port, endpoint.tls) as http,
+            serving_http(state, endpoint.host, http_port, endpoint.tls) as http,
             _background_tasks() as tasks,
         ):
             gateway = await Gateway.connect(options, tracing, tasks)
-            entrance.open(gateway)
+            state.open(gateway)
             await server.set_serving(True)
             tasks.create_task(_mirror_health(gateway.fleet, server))
 
             async def drain() -> None:
-                entrance.is_draining = True
+                state.is_draining = True
                 # Its end is not awaited, since idle conversations and health watches delay it.
                 refusing = tasks.create_task(server.refuse_new_calls())
                 await asyncio.gather(
                     http.drain(), asyncio.wait([refusing], timeout=_STRAGGLER_SECONDS)
                 )
-                await entrance.emptied()
+                await state.emptied()
 
             yield Service(address, drain, http.url)
     finally:
@@ -63,7 +63,7 @@ async def serving(
 
 @asynccontextmanager
 async def _background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
-    """A task that crashes ends the block, so a gateway never serves on without its round loop."""
+    """A task that crashes ends the block, so a gateway never serves on without its engine loop."""
     try:
         async with asyncio.TaskGroup() as tasks:
             yield tasks
@@ -74,7 +74,7 @@ async def _background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 async def _mirror_health(fleet: Fleet, server: Server) -> None:
-    async with fleet.reviewed:
+    async with fleet.changed:
         while True:
             await server.set_serving(fleet.has_target)
-            await fleet.reviewed.wait()
+            await fleet.changed.wait()

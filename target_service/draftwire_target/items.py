@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from draftwire.sampling import MAX_TOP_LOGITS, MAX_TOP_LOGPROBS
-from draftwire.sequence_table import Update, check_token_ids, refusing_bad_values
+from draftwire.sampling import MAX_BANNED_TOKENS, MAX_TOP_LOGITS, MAX_TOP_LOGPROBS
+from draftwire.sequence_table import Update, check_token_ids
 from draftwire.tree import TokenTree
 from draftwire.v1 import target_pb2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Item:
     update: Update
     tree: TokenTree | None  # None for a prompt chunk.
@@ -19,24 +19,26 @@ class Item:
     features: bool
 
 
-@refusing_bad_values()
 def check_item(update: Update, message: target_pb2.VerifyItem, vocab_size: int) -> Item:
+    """Raises Refusal or ValueError."""
     tree = TokenTree.from_proto(message.tree)
     _check_outputs(message, vocab_size)
-    _check_masks(message, vocab_size)
+    if message.masks:
+        _check_masks(message, vocab_size)
     if tree.draws and not update.sampling.temperature:
         raise ValueError("draws need a temperature above zero")
-    token_ids = [*message.scored_token_ids, tree.highest_token]
+    scored_token_ids = message.scored_token_ids[:]
+    token_ids = [*scored_token_ids, tree.highest_token]
     if adjustment := update.sampling.adjustment:
         token_ids += [*adjustment.banned_token_ids, *adjustment.logit_bias]
     check_token_ids(token_ids, vocab_size)
     return Item(
         update,
         tree if message.HasField("tree") else None,
-        list(message.masks),
+        message.masks[:],
         message.top_logits,
         message.logprobs if message.HasField("logprobs") else None,
-        list(message.scored_token_ids),
+        scored_token_ids,
         message.features,
     )
 
@@ -46,6 +48,8 @@ def _check_outputs(message: target_pb2.VerifyItem, vocab_size: int) -> None:
         raise ValueError(f"top_logits is at most {most}")
     if message.logprobs > MAX_TOP_LOGPROBS:
         raise ValueError(f"logprobs is at most {MAX_TOP_LOGPROBS}")
+    if len(message.stop_token_ids) > MAX_BANNED_TOKENS:
+        raise ValueError(f"an item has at most {MAX_BANNED_TOKENS} stop tokens")
     before_root = len(message.update.token_ids) - message.HasField("tree")
     if len(message.scored_token_ids) > (before_root if message.HasField("logprobs") else 0):
         raise ValueError("scored tokens need logprobs, and each a row before the root")
@@ -53,7 +57,7 @@ def _check_outputs(message: target_pb2.VerifyItem, vocab_size: int) -> None:
 
 def _check_masks(message: target_pb2.VerifyItem, vocab_size: int) -> None:
     masks, mask_bytes = message.masks, -(-vocab_size // 8)
-    if masks and len(masks) != message.HasField("tree") + len(message.tree.parents):
+    if len(masks) != message.HasField("tree") + len(message.tree.parents):
         raise ValueError("masks come one for the root and one for each node")
     if any(len(mask) not in (0, mask_bytes) for mask in masks):
         raise ValueError(f"a mask has {mask_bytes} bytes, or none")

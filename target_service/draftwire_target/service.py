@@ -9,6 +9,7 @@ from draftwire.v1 import target_pb2, target_pb2_grpc
 from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
 from draftwire.worker import WorkerHost
 from draftwire_target.loading import TargetOptions, load_target
+from draftwire_target.multi_step import next_step
 from draftwire_target.worker import TargetWorker
 
 _PIECE_BYTES = 1 << 20
@@ -19,7 +20,7 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
         self._options = options
         self._info = target_pb2.TargetServiceInfoResponse()
         self._text_config = b""
-        self.host = WorkerHost(self._load, tracing, "target.verify", watchdog)
+        self.host = WorkerHost(self._load, tracing, "target.verify", watchdog, next_step)
 
     def _load(self) -> TargetWorker:
         worker, self._info, text_config, _ = load_target(self._options)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftwire.tree import TokenTree, nodes_in
+from draftwire.tree import NO_TREE, nodes_in
 from draftwire.v1 import target_pb2
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.engine import Engine
@@ -39,7 +39,7 @@ class VerifyOutput:
 
 def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[int], list[int]]:
     """VerifyOutput's `path` and `token_ids`, from a node mask and each node's sampled token."""
-    nodes, tree = nodes_in(path), segment.tree or TokenTree()
+    nodes, tree = nodes_in(path), segment.tree or NO_TREE
     accepted = [tree.token_ids[node - 1] for node in nodes[1:]]
     return nodes[1:], accepted + [picks[leaf] for leaf in nodes[-1:]]
 

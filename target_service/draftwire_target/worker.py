@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.sequence_table import Refusal, SequenceKey, SequenceTable, refuse_oversized
-from draftwire.tree import Draw, TokenTree
+from draftwire.tree import NO_TREE, Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
 from draftwire_engine.device import synchronize
@@ -15,13 +15,14 @@ from draftwire_target import constrained
 from draftwire_target.hidden_states import HiddenStateReader
 from draftwire_target.items import Item, check_item
 from draftwire_target.logprobs import read_logprobs
+from draftwire_target.prefill import most_uncached_tokens, with_uncached_tokens
 from draftwire_target.simulation import SimulatedAcceptance
 from draftwire_target.step import Step, Verifier, VerifyOutput
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Admitted:
     item: Item
     segment: Segment
@@ -54,7 +55,8 @@ class TargetWorker:
             return False  # Found without reading them, however many they are.
         items = [item for request in requests for item in request.items]
         nodes = sum(len(item.tree.parents) for item in items)
-        if nodes + sum(len(item.update.token_ids) for item in items) > self.max_pass_rows:
+        tokens = sum(len(item.update.token_ids) for item in items)
+        if nodes + tokens + sum(map(most_uncached_tokens, requests)) > self.max_pass_rows:
             return False
         roots = sum(len(item.update.token_ids) == 1 for item in items)
         shapes = [
@@ -99,7 +101,7 @@ class TargetWorker:
             response.recalled.extend(self._recall(stream, request, reader))
         free_rows = self.max_pass_rows - sum(each.segment.rows for each in admitted)
         seen: set[SequenceKey] = set()
-        for message in request.items:
+        for message in with_uncached_tokens(request, response.lookups, free_rows):
             key, result = SequenceKey(stream, message.update.sequence_id), response.results.add()
             try:
                 update = self.sequences.check(key, message.update, seen, free_rows)
@@ -107,7 +109,7 @@ class TargetWorker:
                 if item.features and not reader:
                     raise Refusal.invalid(why_no_reader)
                 segment = self._admit(item, free_rows)
-            except Refusal as refusal:
+            except (Refusal, ValueError) as refusal:
                 result.outcome.CopyFrom(self.sequences.refuse(key, refusal))
             else:
                 admitted.append(_Admitted(item, segment, result, reader if item.features else None))
@@ -141,9 +143,9 @@ class TargetWorker:
         update, pool = item.update, self.engine.pool
         pool.rewind(update.key, update.start)
         most_nodes = min(free_rows - len(update.token_ids), self.engine.max_model_len - update.end)
-        tree = (item.tree or TokenTree()).prefix(most_nodes)
+        tree = (item.tree or NO_TREE).prefix(most_nodes)
         if not pool.reserve(update.key, update.end + len(tree)):
-            tree = TokenTree()
+            tree = NO_TREE
             if not pool.reserve(update.key, update.end):
                 raise Refusal.no_room()
         return Segment(

@@ -136,7 +136,9 @@ class TargetEpisode(Episode):
     def check(self, request, response):
         for item, result in zip(request.items, response.results, strict=False):
             if result.outcome.status == OK:
-                assert len(result.token_ids) == len(result.path) + item.HasField("tree"), result
+                was_cut = request.HasField("prefill_rows") and not result.token_ids
+                samples = item.HasField("tree") and not was_cut
+                assert len(result.token_ids) == len(result.path) + samples, result
                 assert max(result.token_ids, default=0) < self.vocab_size, result
                 assert result.outcome.held <= CONTEXT, result
 

@@ -21,10 +21,10 @@ class Peer:
     def request(self):
         rng, request = self.rng, self.request_type()
         for sequence_id in range(SEQUENCES):
-            if self.prob(0.06):
+            if self.flip(0.06):
                 request.released_sequence_ids.append(sequence_id)
                 self.held.pop(sequence_id, None)
-            if self.prob(0.06):
+            if self.flip(0.06):
                 token_ids = self._tokens(0, rng.randrange(CONTEXT))
                 request.lookups.add(sequence_id=sequence_id, token_ids=token_ids)
         for sequence_id in rng.sample(range(SEQUENCES), rng.choice([0, 1, 1, 1, 2, 2, 3, 4])):
@@ -35,12 +35,12 @@ class Peer:
     def note(self, outcomes):
         self.held |= {each.sequence_id: each.held for each in outcomes}
 
-    def prob(self, share):
+    def flip(self, share):
         return self.rng.random() < share
 
     def _update(self, sequence_id):
         rng, held = self.rng, self.held.get(sequence_id, 0)
-        if held >= CONTEXT or self.prob(0.15):
+        if held >= CONTEXT or self.flip(0.15):
             held = rng.choice([rng.randrange(min(held + 1, CONTEXT)), max(held - 1, 0)])
         to_page_end = 32 - held % 32
         count = rng.choice([1, 1, 1, 1, 2, 5, to_page_end, to_page_end + 1, CONTEXT])
@@ -52,7 +52,7 @@ class Peer:
         )
 
     def _tokens(self, start, count):
-        if self.prob(0.8):
+        if self.flip(0.8):
             return self.text[start : start + count]
         return self.rng.choices(self._some_tokens(5), k=count)
 
@@ -61,7 +61,7 @@ class Peer:
 
     def _sampling(self):
         rng = self.rng
-        if self.prob(0.5):
+        if self.flip(0.5):
             return SAMPLING
         adjustment = Adjustment(
             rng.randrange(CONTEXT),
@@ -76,7 +76,7 @@ class Peer:
             rng.choice([1, 1, 0.9, 1e-44]),
             rng.getrandbits(64),
             rng.choice([0, 0, 1e-44, 0.1, 1]),
-            adjustment if self.prob(0.5) else None,
+            adjustment if self.flip(0.5) else None,
         )
 
     def tree(self, length, *, drawn=False):
@@ -84,7 +84,7 @@ class Peer:
         for _ in range(rng.choice([0, 1, 3, 8, 8, 20, MAX_DRAFT_NODES])):
             parent = rng.choice([len(nodes), rng.randint(0, len(nodes))])
             right = self.text[(length + depths[parent]) % len(self.text)]
-            node = parent, right if self.prob(0.6) else rng.randrange(self.vocab_size)
+            node = parent, right if self.flip(0.6) else rng.randrange(self.vocab_size)
             if node not in nodes:
                 nodes[node] = None
                 depths.append(depths[parent] + 1)
@@ -102,25 +102,31 @@ class TargetPeer(Peer):
 
     def fill(self, item):
         rng, update = self.rng, item.update
-        if has_tree := self.prob(0.8):
-            drawn = update.sampling.temperature and self.prob(0.2)
+        if has_tree := self.flip(0.8):
+            drawn = update.sampling.temperature and self.flip(0.2)
             item.tree.CopyFrom(self.tree(update.held + len(update.token_ids), drawn=drawn))
             item.tree.SetInParent()
-        if has_tree and self.prob(0.2):
+        if has_tree and self.flip(0.2):
             size = -(-self.vocab_size // 8)
             item.masks.extend(
                 rng.choice([b"", rng.randbytes(size), (1 << token).to_bytes(size, "little")])
                 for token in [*item.tree.token_ids, 0]
             )
-        if self.prob(0.25):
+        if self.flip(0.25):
             item.logprobs = rng.choice([0, 1, 20])
             scored = rng.randint(0, len(update.token_ids) - has_tree)
             item.scored_token_ids.extend(rng.choices(range(self.vocab_size), k=scored))
-        item.top_logits, item.features = rng.choice([0, 0, 6, 64]), self.prob(0.25)
+        item.top_logits, item.features = rng.choice([0, 0, 6, 64]), self.flip(0.25)
 
     def finish(self, request):
         rng, shape = self.rng, self.info.shape
-        while self.prob(0.15):
+        if self.flip(0.3):
+            request.prefill_rows = rng.choice([0, 5, CONTEXT])
+            for update in (item.update for item in request.items):
+                request.lookups.add(
+                    sequence_id=update.sequence_id, token_ids=self.text[: update.held]
+                )
+        while self.flip(0.15):
             start, end = sorted(rng.choices(range(rng.choice([30, CONTEXT + 1])), k=2))
             request.recalls.add(sequence_id=rng.randrange(SEQUENCES), start=start, end=end)
         if request.recalls or any(item.features for item in request.items):
@@ -139,10 +145,10 @@ class DraftPeer(Peer):
         add_features(item, self.info)
         if length > 1:
             item.node_budget = rng.choice([0, 1, 2, 3, 4, 8, 8, 20, MAX_DRAFT_NODES])
-        item.chain = self.prob(0.1)
-        if update.sampling.temperature and self.prob(0.3):
+        item.chain = self.flip(0.1)
+        if update.sampling.temperature and self.flip(0.3):
             item.draw, item.vocab_size = True, self.vocab_size
-        if self.info.top_logits and self.prob(0.7):
+        if self.info.top_logits and self.flip(0.7):
             item.verified.length = rng.randint(1, length)
             item.verified.tree.CopyFrom(self.tree(item.verified.length))
             for _ in range(1 + len(item.verified.tree.parents)):

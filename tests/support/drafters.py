@@ -38,7 +38,7 @@ class Hostile(NgramDrafter):
     def propose(self, jobs):
         if self._rng.random() < 0.05:
             raise RuntimeError("no")
-        return [SimpleNamespace(to_proto=self._garbage) for _ in jobs]
+        return [SimpleNamespace(write_to=lambda m: m.CopyFrom(self._garbage())) for _ in jobs]
 
     def _garbage(self):
         rng = self._rng

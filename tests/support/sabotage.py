@@ -19,7 +19,7 @@ def hang():
 
 
 def on_poison(fail):
-    _before_passes(lambda items: any(i.update.token_ids[:2] == [POISON, 1] for i in items), fail)
+    _before_passes(lambda updates: any(u.token_ids[:2] == [POISON, 1] for u in updates), fail)
 
 
 def on_pass(number, fail):
@@ -32,12 +32,11 @@ def set_environment(settings):
 
 
 def _before_passes(is_due, fail):
-    run = TargetWorker.run
+    run_pass = TargetWorker._run_pass
 
-    def sabotaged(worker, batches):
-        items = [item for _, request in batches for item in request.items]
-        if items and is_due(items):
+    def sabotaged(worker, admitted):
+        if is_due([each.item.update for each in admitted]):
             fail()
-        return run(worker, batches)
+        run_pass(worker, admitted)
 
-    TargetWorker.run = sabotaged
+    TargetWorker._run_pass = sabotaged

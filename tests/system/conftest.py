@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from draftwire_gateway.outputs.coalescer import Coalescer
 from draftwire_target.worker import TargetWorker
 
 
@@ -34,13 +35,13 @@ class Brake:
 
 @pytest.fixture
 def brake(monkeypatch, services):
-    brake, run = Brake(), TargetWorker.run
+    brake, run_pass = Brake(), TargetWorker._run_pass
 
-    def braked_run(worker, batches):
-        if any(request.items for _, request in batches):
-            brake.wait(worker)
-        return run(worker, batches)
+    def braked(worker, admitted):
+        brake.wait(worker)
+        run_pass(worker, admitted)
 
-    monkeypatch.setattr(TargetWorker, "run", braked_run)
+    monkeypatch.setattr(TargetWorker, "_run_pass", braked)
+    monkeypatch.setattr(Coalescer, "send_soon", Coalescer.send)  # One chunk for each pass.
     yield brake
     brake.release()

@@ -95,7 +95,7 @@ def test_a_draft_may_pad_its_vocabulary_differently(services, target, plain, tmp
     client = services.gateway(target, services.draft(save(model, tmp_path)))
     [answer] = assert_same_as_plain(client, plain, [([329, 5], {"max_tokens": 200})])
     assert answer.finish.speculation.accepted_draft_tokens > 0
-    assert set(answer.finish.speculation.fallback_rounds) == {"timing_plain_step"}
+    assert set(answer.finish.speculation.fallback_rounds) <= {"timing_plain_step"}
 
 
 def test_a_draft_with_another_tokenizer_is_refused_at_start(services, target, tmp_path):

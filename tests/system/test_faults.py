@@ -12,13 +12,12 @@ import pytest
 from draftwire import DraftwireError
 from draftwire.v1.target_pb2 import TargetServiceInfoResponse
 from draftwire_engine.engine import Engine
-from draftwire_gateway.core.scheduler import Scheduler
 from draftwire_gateway.tokenizer import TextCodec
 from draftwire_gateway.workers.replica import Target
-from draftwire_gateway.workers.target_client import TargetLink
+from draftwire_gateway.workers.target_client import TargetClient
 from tests.support.drafters import Watched
 from tests.support.processes import draftwire, free_port
-from tests.support.services import draft_info, eventually, is_idle, target_info
+from tests.support.services import draft_info, eventually, is_idle, scrape, target_info
 from tests.support.workloads import assert_same_as_plain, mixed_requests
 
 LONG = {"max_tokens": 400, "temperature": 0.8, "seed": 5}
@@ -89,7 +88,7 @@ def test_a_drafters_deadline_does_not_take_a_whole_pass_for_each_row(services):
         replica = Target("", grpc.aio.insecure_channel(f"127.0.0.1:{free_port()}"))
         replica.info = TargetServiceInfoResponse(cheap_rows=8, step_seconds=0.16)
         async with replica.channel:
-            return TargetLink(replica).seconds_per_row
+            return TargetClient(replica).seconds_per_row
 
     assert services.call(seconds_per_row()) == pytest.approx(0.02)
 
@@ -122,17 +121,13 @@ def test_a_drafter_past_its_limits_falls_back(services, target, plain, tiny, lim
 
 
 def test_requests_that_outgrow_the_kv_are_preempted_and_all_finish(
-    services, plain, tiny, self_draft, monkeypatch
+    services, plain, tiny, self_draft
 ):
-    preemptions, preempt = [], Scheduler.preempt_youngest
-    monkeypatch.setattr(
-        Scheduler, "preempt_youngest", lambda s: preemptions.append(1) or preempt(s)
-    )
     target = services.target(tiny, kv_cache_memory_bytes=320 * KV_BYTES_PER_TOKEN)
     client = services.gateway(target, self_draft, num_speculative_tokens=4)
     requests = mixed_requests(random.Random(0), 12, longest_prompt=30, most_tokens=250)
     assert_same_as_plain(client, plain, requests)
-    assert preemptions
+    assert scrape(client.url)[("vllm:num_preemptions_total",)]
     eventually(lambda: is_idle(target_info(target.address)))
 
 

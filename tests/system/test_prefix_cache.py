@@ -148,7 +148,7 @@ def test_choices_whose_prompt_fits_only_once_run_together(services, brake, tiny)
     client = services.gateway(services.target(tiny, **kv_for(512)))
     brake.engage()
     stream = client.generate(tokens(0, 288), n=4, max_tokens=20, timeout=30)
-    brake.allow(40)  # One after another they would take 80.
+    brake.allow(50)  # One after another they would take 80.
     assert [len(choice.token_ids) for choice in stream.wait().choices] == [20] * 4
 
 

@@ -12,7 +12,7 @@ import pytest
 from draftwire import DraftwireError
 from draftwire.errors import StartupError
 from draftwire_draft.drafters.ngram import NgramDrafter
-from draftwire_gateway.fleet import discovery as replicas
+from draftwire_gateway.fleet import discovery
 from draftwire_gateway.structured.constraint import Constraint
 from draftwire_gateway.workers.replica import Target
 from draftwire_target.worker import TargetWorker
@@ -33,9 +33,9 @@ POISON = 329
 
 @pytest.fixture(autouse=True)
 def _quick_looks(monkeypatch):
-    monkeypatch.setattr(replicas, "_RESOLVE_SECONDS", 0.05)
-    monkeypatch.setattr(replicas, "_POLL_SECONDS", 0.05)
-    monkeypatch.setattr(Target, "_patience", lambda *_: 60)  # Or the brake would be a stall.
+    monkeypatch.setattr(discovery, "_RESOLVE_SECONDS", 0.05)
+    monkeypatch.setattr(discovery, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(Target, "_stall_seconds", lambda *_: 60)  # Or the brake would be a stall.
 
 
 @pytest.fixture
@@ -50,9 +50,9 @@ def sequences(targets):
 def test_requests_spread_by_load_that_of_other_gateways_too(services, brake, pair):
     brake.engage()
     first_only, both = services.gateway(pair[0]), services.gateway(pair)
-    streams = [first_only.generate([1], **LONG)]
+    streams = [first_only.generate([1, 1], **LONG)]
     eventually(lambda: scrape(both.url)["draftwire_worker_sequences", "target"] == 1)
-    streams.append(both.generate([2], **LONG))
+    streams.append(both.generate([2, 2], **LONG))
     eventually(lambda: sequences(pair) == [1, 1])
     streams += [both.generate([token], **LONG) for token in range(3, 11)]
     wait_for_requests(both, 9)
@@ -158,17 +158,22 @@ def test_streams_of_every_kind_outlive_their_target(services, brake, plain, pair
     eventually(lambda: is_idle(target_info(pair[1].address)))
 
 
-def test_a_request_whose_masks_are_late_outlives_its_target(services, plain, pair, monkeypatch):
+def test_a_request_whose_masks_are_late_outlives_its_target(
+    services, plain, pair, tiny, monkeypatch
+):
     options = LONG | {"regex": "[a-z]{20}", "timeout": 30}
     expected, mask = plain.generate("fox", **options).wait(), Constraint.mask
     may_mask = threading.Event()
     monkeypatch.setattr(Constraint, "mask", lambda *given: may_mask.wait(30) and mask(*given))
-    stream = services.gateway(pair).generate("fox", **options)
-    eventually(lambda: any(sequences(pair)))
-    first, second = pair if sequences(pair)[0] else pair[::-1]
-    first.stop()
-    eventually(lambda: sequences([second]) == [1])
-    time.sleep(0.1)  # For the new lane to fall idle.
+    pair[1].stop()
+    client = services.gateway(pair)
+    stream = client.generate("fox", **options)
+    eventually(lambda: client.info().running_requests)
+    services.target(tiny, port=pair[1].port)
+    pair[0].stop()
+    eventually(lambda: scrape(client.url)[("draftwire_moved_requests_total",)])
+    eventually(lambda: client.info().running_requests)
+    time.sleep(0.1)  # For the new session to fall idle.
     may_mask.set()
     assert outcome(stream.wait()) == outcome(expected)
 
@@ -180,11 +185,11 @@ def test_health_says_when_the_only_target_takes_no_work(services, brake, tiny, m
     def health():
         return httpx.get(f"{client.url}/health").status_code
 
-    monkeypatch.setattr(Target, "_patience", lambda *_: 0.05)
+    monkeypatch.setattr(Target, "_stall_seconds", lambda *_: 0.05)
     brake.engage()
     stream = client.generate("fox", **LONG)
     eventually(lambda: health() == 503)
-    monkeypatch.setattr(Target, "_patience", lambda *_: 60)
+    monkeypatch.setattr(Target, "_stall_seconds", lambda *_: 60)
     eventually(lambda: health() == 200)
     target.drain()
     eventually(lambda: health() == 503)

@@ -15,8 +15,8 @@ from draftwire import gateways as client_gateways
 from draftwire.options import build_request
 from draftwire.v1 import gateway_pb2_grpc
 from draftwire.v1.gateway_pb2 import Resume
-from draftwire_gateway.core.sequence import Generation
 from draftwire_gateway.errors import Overloaded, Unavailable
+from draftwire_gateway.fleet.router import Router
 from draftwire_gateway.gateway import Gateway
 from tests.support.checkpoints import EOS
 from tests.support.processes import free_port
@@ -215,9 +215,7 @@ def test_closing_an_async_client_fails_its_readers_without_cancelling_them(servi
 
 def test_a_request_that_breaks_every_call_is_given_up(services, plain, monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        Generation, "commit", lambda g, *_: calls.append(g.fail(Unavailable("broken")))
-    )
+    monkeypatch.setattr(Router, "add", lambda _, s: calls.append(s.abort(Unavailable("broken"))))
     with pytest.raises(DraftwireError, match="broken"):
         services.client(plain.address).generate("fox", timeout=20).wait()
     assert len(calls) == 4

@@ -221,3 +221,40 @@ def test_a_bad_spec_harms_only_the_items_that_ask_for_features(connect, target, 
         True,
     )
     assert other.token_ids
+
+
+def passes(verify, first):
+    """The responses to one request, given its first."""
+    responses = [first, *first.later]
+    while responses[-1].more:
+        responses += [response := next(verify._replies), *response.later]
+    return responses
+
+
+def test_steps_give_what_one_request_for_each_would_and_end_at_a_stop_token(connect, target, plain):
+    options = {"max_tokens": 9, "ignore_eos": True, "frequency_penalty": 2}
+    expected = plain.generate(PROMPT, **options).wait().token_ids
+    verify, sampling = connect(target), adjusted(frequency_penalty=2, prompt_length=3)
+    for stops, count in (([], 9), ([expected[4]], expected.index(expected[4]) + 1)):
+        first = verify(item(sampling=sampling, stop_token_ids=stops), item(sequence=2), steps=9)
+        responses = passes(verify, first)
+        assert [each.results[0].token_ids[0] for each in responses] == expected[:count]
+        assert responses[-1].results[1].outcome.held == len(PROMPT) + count - 1
+    assert not verify(item(nodes=None), steps=9).more
+
+
+def test_a_lookup_and_its_prefill_share_a_request(connect, services, tiny, plain):
+    prompt, verify = list(range(1, 101)), connect(services.target(tiny))
+    verify(item(prompt[:64]))
+
+    def look_up(sequences, **fields):
+        lookups = [{"sequence_id": n, "token_ids": prompt[:-1]} for n in sequences]
+        items = [item(prompt[-1:], sequence=n, held=99) for n in sequences]
+        return verify(*items, lookups=lookups, **fields)
+
+    assert look_up([2]).results[0].outcome.status == common.ITEM_STATUS_RESEND
+    response = look_up([3, 4, 5], prefill_rows=40)
+    assert [each.held for each in response.lookups] == [64] * 3
+    assert [each.outcome.held for each in response.results] == [100, 70, 65]
+    first = plain.generate(prompt, max_tokens=1).wait().token_ids
+    assert [each.token_ids for each in response.results] == [first, [], []]

@@ -1,107 +1,119 @@
-"""One target's round loop. It alone changes what the target holds, so nothing can race a round."""
+"""The rounds of one target: schedule, propose, verify, commit."""
 
 import asyncio
-import sys
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable
 
-from draftwire.tracing import Tracing
-from draftwire.v1 import common_pb2, target_pb2
-from draftwire_gateway.core.residence import Residence
-from draftwire_gateway.core.scheduler import Scheduler, Turn
-from draftwire_gateway.core.sequence import Generation
-from draftwire_gateway.errors import TargetFailure
-from draftwire_gateway.observability.metrics import Metrics
+from draftwire.v1 import common_pb2
+from draftwire_gateway.batch import Batch, Step
+from draftwire_gateway.context import Context
+from draftwire_gateway.core.publisher import Publisher
+from draftwire_gateway.core.scheduler import Scheduler
+from draftwire_gateway.core.sequence import Sequence
+from draftwire_gateway.errors import RequestError
 from draftwire_gateway.observability.spans import RoundTrace
-from draftwire_gateway.speculation.speculator import Drafting
+from draftwire_gateway.speculation.speculator import PlainDecoding
 from draftwire_gateway.structured.masker import Masker
-from draftwire_gateway.workers.target_client import TargetLink, VerifyHop
+from draftwire_gateway.workers.target_client import TargetClient
 
-# Long enough for the next request to be on its way to a worker.
-_SPAN_DELAY_SECONDS = 0.001
-# A round waits for masks this long, or for this share of a pass, and then goes on without.
-_MASK_SECONDS, _MASK_SHARE = 0.002, 0.1
+# The longest pause between looks at a target whose KV other gateways fill.
+_NO_ROOM_PAUSE_SECONDS = 0.2
 
 
-class Rounds:
+class EngineLoop:
     def __init__(
         self,
+        context: Context,
         scheduler: Scheduler,
-        target: TargetLink,
-        drafting: Drafting | None,
-        tracing: Tracing,
-        metrics: Metrics,
-        on_retire: Callable[[Sequence[Generation]], None],
+        target: TargetClient,
+        speculator: PlainDecoding,
+        on_finished: Callable[[list[Sequence]], None],
     ) -> None:
-        self._scheduler, self._target, self._drafting = scheduler, target, drafting
-        self._tracing, self._metrics = tracing, metrics
-        self._residence = Residence(scheduler, target, drafting, metrics, on_retire)
-        self._has_work = asyncio.Event()
-        self._masker = Masker(scheduler.max_running, self.wake)
-        target.stream.on_close = self.wake
-
-    def add(self, generation: Generation) -> None:
-        self._scheduler.waiting.append(generation)
-        if generation.masking:  # Begun on a lane that has ended.
-            generation.masking.add_done_callback(lambda _: self.wake())
-        self.wake()
-
-    def wake(self) -> None:
-        self._has_work.set()
+        """`on_finished` may add sequences in place of those that it is given."""
+        self._scheduler, self._target, self._speculator = scheduler, target, speculator
+        self._context, self._on_finished = context, on_finished
+        self._masker = Masker(context.model, scheduler.max_running, self.wake, self._fail)
+        self._publisher = Publisher(context.metrics, self.wake)
+        self._has_news = asyncio.Event()
+        target.stream.on_close = self._has_news.set
 
     async def run(self) -> None:
         """Until the target's stream ends."""
-        scheduler, drafting = self._scheduler, self._drafting
         while self._target.stream.is_open:
-            self._has_work.clear()
-            await self._residence.admit()
-            if turns := scheduler.plan(drafting.most_rows if drafting else sys.maxsize):
-                await self._round(turns)
-            elif scheduler.waiting and not scheduler.running:
-                await self._residence.wait_for_other_gateways()
-            elif not any(each.done for each in scheduler.running):
-                await self._has_work.wait()
+            if (batch := self._schedule()).sequences:
+                await self._round(batch)
+            else:
+                self._publisher.flush()
+                await self._wait_for_work()
+        self._publisher.flush()
 
-    async def _round(self, turns: list[Turn]) -> None:
-        """Draft, mask, verify, commit."""
-        trace, drafting = RoundTrace(self._tracing), self._drafting
-        if drafting:
-            await drafting.before_verify(turns, trace)
-        patience = max(_MASK_SECONDS, _MASK_SHARE * self._target.pass_seconds)
-        if not (turns := await self._masker.mask(turns, patience)):
-            return
-        verifying = self._verify_and_commit(turns, trace)
-        if drafting and drafting.overlaps:
-            hop, _ = await asyncio.gather(verifying, drafting.beside_verify(turns))
+    async def _round(self, batch: Batch) -> None:
+        trace = RoundTrace(self._context.tracing)
+        proposals = await self._speculator.propose(batch, self._masker.has_tree, trace)
+        running = self._scheduler.running  # A stop string may have ended one by now.
+        proposals = [p for p in proposals if not running[p.sequence.sequence_id].is_finished]
+        proposals = await self._masker.mask(proposals, self._target.pass_seconds)
+        max_steps = 1 if self._has_news.is_set() else batch.max_steps
+        self._publisher.flush()
+        step = None
+        async for step in self._target.verify(batch, proposals, max_steps, trace):
+            outputs = self._scheduler.commit(step)
+            self._speculator.note_step(step)
+            self._publisher.add(step, outputs, trace)
+        await self._speculator.end_round()
+        if step:
+            await self._recover(step)
+
+    def add(self, sequence: Sequence) -> None:
+        self._scheduler.waiting.append(sequence)
+        self.wake()
+
+    def wake(self) -> None:
+        """Has the loop schedule again, as soon as the target's current pass is over."""
+        self._has_news.set()
+        self._target.interrupt()
+
+    def _schedule(self) -> Batch:
+        scheduler, target, masker = self._scheduler, self._target, self._masker
+        if finished := scheduler.retire():
+            self._on_finished(finished)
+        self._has_news.clear()
+        most_rows = self._speculator.max_prefill_rows
+        batch = scheduler.schedule(target.load, target.kv_reserve, most_rows, masker.busy())
+        if (released := scheduler.take_released()) or finished:
+            target.release(released)
+            # A parked sequence keeps KV only on the target. The drafter's is too small for that.
+            ended = [*released, *(each.id for each in finished)]
+            self._speculator.release(ended)
+            masker.release(ended)
+        return batch
+
+    def _fail(self, sequence_id: int, error: RequestError) -> None:
+        self._scheduler.running[sequence_id].abort(error)
+
+    async def _recover(self, step: Step) -> None:
+        """From a target that crashed or ran out of KV."""
+        scheduler, target = self._scheduler, self._target
+        if target.stream.has_crashed and not step.results:
+            scheduled = (each.sequence for each in step.proposals)
+            scheduler.suspect(scheduled, ran_alone=target.was_running_alone)
+        elif any(each.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM for each in step.results):
+            if len(scheduler.running) == 1 and not scheduler.can_free_kv:
+                # Another gateway holds the rest, and may be stuck too. Only one should give way.
+                free_before = target.load.free_kv_tokens
+                await self._wait_for_other_gateways()
+                if target.load.free_kv_tokens > free_before:
+                    return
+            self._context.metrics.preemptions.inc(scheduler.make_room())
+
+    async def _wait_for_work(self) -> None:
+        if self._target.has_unsent_releases:
+            await self._target.sync()
+        elif self._scheduler.waiting and not self._scheduler.running:
+            await self._wait_for_other_gateways()
         else:
-            hop = await verifying
-        if not hop.response:
-            return
-        if drafting:
-            drafting.after_verify(turns, hop.response)
-        if any(r.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM for r in hop.response.results):
-            await self._residence.make_room()
+            await self._has_news.wait()
 
-    async def _verify_and_commit(self, turns: list[Turn], trace: RoundTrace) -> VerifyHop:
-        hop = await self._target.verify(turns, trace)
-        self._metrics.count_hop("verify", hop)
-        if trace.is_sampled:
-            asyncio.get_running_loop().call_later(_SPAN_DELAY_SECONDS, trace.record, turns, hop)
-        if response := hop.response:
-            self._metrics.count_pass(response.results)
-            for turn, result in zip(turns, response.results, strict=True):
-                _commit(turn, result, response.timings.compute_seconds)
-        return hop
-
-
-def _commit(turn: Turn, result: target_pb2.VerifyResult, verify_seconds: float) -> None:
-    generation, outcome = turn.generation, result.outcome
-    generation.target_held, status = outcome.held, outcome.status
-    if turn.is_trial and outcome.held >= generation.suspected_rows.stop:
-        generation.suspected_rows = range(0)
-    if status in (common_pb2.ITEM_STATUS_INVALID, common_pb2.ITEM_STATUS_FAILED):
-        generation.fail(TargetFailure(f"the target could not run the request: {outcome.detail}"))
-    elif not generation.done:
-        if chunk := generation.commit(turn.start, result):
-            seconds = turn.draft_seconds, verify_seconds
-            generation.tally.count_round(result, chunk, len(turn.tree), turn.fallback, seconds)
-        generation.finish_if_over()
+    async def _wait_for_other_gateways(self) -> None:
+        await asyncio.sleep(random.uniform(0, _NO_ROOM_PAUSE_SECONDS))
+        await self._target.sync()

@@ -1,80 +1,30 @@
-"""Picks each round's requests and prompt chunks. No tensors and no I/O."""
+"""Admits sequences to one target's KV cache, and picks each round's rows. No I/O."""
 
-import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Container, Iterable
 
-from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2
-from draftwire_gateway.core.sequence import Generation
-from draftwire_gateway.observability.fallbacks import Fallback
+from draftwire_gateway.batch import MAX_STEPS, Batch, ScheduledSequence, Step
+from draftwire_gateway.core.sequence import Sequence, SequenceOutput
+from draftwire_gateway.errors import TargetFailure
 
-# Kept free for each running request, so that admitting one does not soon preempt another.
+# Kept free for each running sequence, so that admitting one does not soon preempt another.
 _KV_HEADROOM_TOKENS = 32
-# Each takes a row of logits on the target.
+# Each prompt logprob takes a row of logits on the target.
 _MAX_SCORED_ROWS = 256
-_NO_TREE = TokenTree()
-
-
-@dataclass(slots=True, eq=False)
-class Turn:
-    """One request's part in one round. The scheduler makes it, and each stage fills in its own."""
-
-    generation: Generation
-    start: int  # The target runs `generation.tokens[start:end]`.
-    end: int
-    yields_tokens: bool  # False for a prompt chunk that has more after it.
-    is_trial: bool = False  # Of rows that may have crashed a target. It has its pass to itself.
-    node_budget: int = 0
-    proposed: TokenTree | None = None  # The drafter's tree, before the policy pruned it.
-    tree: TokenTree = _NO_TREE
-    masks: Sequence[bytes] = ()
-    top_logits: int = 0  # To ask the target for, on the drafter's behalf.
-    wants_features: bool = False  # The same.
-    fallback: Fallback | None = None
-    draft_seconds: float = 0.0
-
-    @property
-    def is_single_step(self) -> bool:
-        return self.yields_tokens and self.end - self.start == 1
-
-    @property
-    def is_decoding(self) -> bool:
-        """The prompt's own pass carries no tree, which would only delay the first token."""
-        return self.is_single_step and self.generation.emitted > 0
-
-    @property
-    def useful_nodes(self) -> int:
-        """The bonus token comes free, so the last token is never drafted."""
-        return min(self.generation.tokens_left - 1, self.generation.request.max_draft_nodes)
-
-    @property
-    def precedes_drafting(self) -> bool:
-        """Whether it is part of a prompt whose answer has a token to draft."""
-        wants_drafts = self.generation.request.max_draft_nodes and self.generation.tokens_left > 2
-        return bool(wants_drafts) and not self.is_decoding
-
-
-def fall_back(turns: Sequence[Turn], reason: Fallback) -> None:
-    for turn in turns:
-        if turn.node_budget:
-            turn.node_budget, turn.tree, turn.fallback = 0, _NO_TREE, reason
+_FAILED = (common_pb2.ITEM_STATUS_INVALID, common_pb2.ITEM_STATUS_FAILED)
 
 
 class Scheduler:
-    """First come, first served. `running` and `parked` are ordered by age."""
+    """First come, first served, with chunked prefill. `running` and `parked` are oldest first."""
 
     def __init__(self, max_running: int, max_rows: int) -> None:
         self.max_running = min(max_running, max_rows)
         self._max_rows = max_rows
-        self.running: list[Generation] = []
-        self.waiting: deque[Generation] = deque()
-        self.parked: list[Generation] = []  # Finished, and keeping their KV for a next turn.
-
-    def __iter__(self) -> Iterator[Generation]:
-        return chain(self.running, self.waiting)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[int, Sequence] = {}
+        self.parked: list[Sequence] = []  # Finished, and keeping KV for a conversation's next turn.
+        self._released: list[int] = []
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
@@ -83,83 +33,146 @@ class Scheduler:
     def has_place(self) -> bool:
         return len(self) < self.max_running
 
+    def retire(self) -> list[Sequence]:
+        """Parks or releases the finished sequences, and returns them."""
+        finished = [each for each in self.running.values() if each.is_finished]
+        for sequence in finished:
+            self.parked.append(self.running.pop(sequence.id))
+        self._unpark([each for each in self.parked if not each.keeps_kv])
+        return finished
+
+    def take_released(self) -> list[int]:
+        """The sequences whose KV the target must now free."""
+        released, self._released = self._released, []
+        return released
+
+    def schedule(
+        self, kv: common_pb2.WorkerLoad, kv_reserve: int, most_rows: int, blocked: Container[int]
+    ) -> Batch:
+        """Every running sequence gets one row, and the oldest prefills share the rest.
+
+        Parked sequences give way if fewer than `kv_reserve` tokens of KV are free.
+        """
+        shortfall = self._admit(kv) if self.waiting else 0
+        if self.parked and not self._released:  # Or `kv` is about to change.
+            self._free_parked(max(shortfall, kv_reserve - kv.free_kv_tokens))
+        spare_rows = max(min(self._max_rows, most_rows) - len(self.running), 0)
+        # With KV about to be freed, the next round may admit a sequence.
+        steps = 1 if shortfall and self._released else MAX_STEPS
+        scheduled, misses = [], 0
+        for sequence in self.running.values():
+            if sequence.id in blocked:
+                continue
+            rows, is_trial = _next_rows(sequence, spare_rows)
+            if is_trial:
+                return Batch([rows], spare_rows - (rows.end - rows.start - 1), is_trial=True)
+            scheduled.append(rows)
+            spare_rows -= rows.end - rows.start - 1
+            steps = min(steps, 1 if sequence.suspected_rows else sequence.tokens_left)
+            if rows.needs_lookup:
+                misses += max(rows.start - sequence.expected_hit, 0)
+        return Batch(scheduled, spare_rows, min(misses, spare_rows), max(steps, 1))
+
+    def commit(self, step: Step) -> list[tuple[Sequence, SequenceOutput]]:
+        outputs = []
+        seconds = step.rpc.response.timings.compute_seconds if step.rpc.response else 0
+        for proposal, result in zip(step.proposals, step.results, strict=False):
+            sequence = self.running[proposal.sequence.sequence_id]
+            if result.outcome.status in _FAILED:
+                detail = result.outcome.detail
+                sequence.abort(TargetFailure(f"the target could not run the request: {detail}"))
+            elif not sequence.is_finished:
+                hit = step.cache_hits.get(sequence.id, 0)
+                outputs.append((sequence, sequence.commit(proposal, result, hit, seconds)))
+        return outputs
+
+    def suspect(self, scheduled: Iterable[ScheduledSequence], *, ran_alone: bool) -> None:
+        """After a crash. Each sequence's rows are tried alone on the next target."""
+        for each in scheduled:
+            sequence = self.running[each.sequence_id]
+            if ran_alone:
+                cause = "the request crashed two targets, so it is not tried again"
+                sequence.abort(TargetFailure(cause))
+            elif not sequence.suspected_rows:
+                # A target that takes several steps may crash before it has sent the last result.
+                end = max(each.end, sequence.num_computed + 2)
+                sequence.suspected_rows = range(sequence.num_computed, end)
+
+    def evict_all(self) -> list[Sequence]:
+        """After the target is lost. Returns the unfinished sequences, oldest first."""
+        unfinished = [s for s in (*self.running.values(), *self.waiting) if not s.is_finished]
+        for sequence in unfinished:
+            sequence.evict()
+        return unfinished
+
     @property
-    def is_short_of_kv(self) -> bool:
-        """Whether a request waits though there is a place, which after `admit` means for KV."""
-        return bool(self.waiting) and len(self.running) < self.max_running
+    def can_free_kv(self) -> bool:
+        """Without a preemption."""
+        return bool(self.parked) or any(each.is_finished for each in self.running.values())
 
-    def retire(self) -> list[Generation]:
-        """Parks or drops the finished requests. Returns those whose KV is no longer wanted."""
-        ended = self.parked + [each for each in self.running if each.done]
-        self.running = [each for each in self.running if not each.done]
-        self.parked = [each for each in ended if each.keeps_kv]
-        return [each for each in ended if not each.keeps_kv]
+    def make_room(self) -> bool:
+        """For a target that is out of KV. Returns whether it preempted the youngest sequence."""
+        if any(each.is_finished for each in self.running.values()):
+            return False
+        if self.parked:
+            self._free_parked(1)
+            return False
+        _, youngest = self.running.popitem()
+        youngest.evict()
+        self.waiting.appendleft(youngest)
+        self._released.append(youngest.id)
+        return True
 
-    def admit(self, kv: common_pb2.WorkerLoad) -> None:
-        if not self.waiting:
-            return
-        free = kv.free_kv_tokens - sum(map(_kv_still_needed, self.running))
-        while self.is_short_of_kv:
-            free -= _kv_still_needed(self.waiting[0]) - self._shared_tokens(self.waiting[0], kv)
-            # A lone request does without headroom, and an empty target can get no emptier.
+    def _admit(self, kv: common_pb2.WorkerLoad) -> int:
+        """Returns the tokens of KV that the next waiting sequence lacks."""
+        free = kv.free_kv_tokens - sum(map(_kv_still_needed, self.running.values()))
+        while self.waiting and len(self.running) < self.max_running:
+            sequence = self.waiting[0]
+            free -= _kv_still_needed(sequence) - self._shared_tokens(sequence, kv.page_tokens)
+            # A lone sequence does without headroom, and an empty target can get no emptier.
             fits_alone = free + _KV_HEADROOM_TOKENS >= 0 or kv.free_kv_tokens == kv.total_kv_tokens
             if free < 0 and (self.running or not fits_alone):
-                break
-            self.running.append(self.waiting.popleft())
+                return -free
+            self.running[sequence.id] = self.waiting.popleft()
+            # Only a released sequence's last page is in the prefix cache.
+            self._unpark([each for each in self.parked if each.id == sequence.continues])
+        return 0
 
-    def _shared_tokens(self, generation: Generation, kv: common_pb2.WorkerLoad) -> int:
+    def _shared_tokens(self, sequence: Sequence, page_tokens: int) -> int:
         """Those in the full pages of a prompt that another of the request's choices holds."""
-        if not (generation.follows_sibling and kv.page_tokens):
+        if not (sequence.follows_sibling and page_tokens):
             return 0
-        held = (each.target_held for each in self.running if each.request is generation.request)
-        shared = min(max(held, default=0), len(generation.tokens) - 1)
-        return shared - shared % kv.page_tokens
+        prompt, running = sequence.request.prompt, self.running.values()
+        held = (each.num_computed for each in running if each.request.prompt is prompt)
+        shared = min(max(held, default=0), len(sequence.tokens) - 1)
+        return shared - shared % page_tokens
 
-    def unpark_one(self) -> Generation:
-        """The oldest, unless the next request in the queue is about to take one's place."""
+    def _free_parked(self, tokens: int) -> None:
+        """Oldest first, after the one that the next waiting sequence would release anyway."""
         continued = self.waiting[0].continues if self.waiting else None
-        own = (index for index, each in enumerate(self.parked) if each.sequence_id == continued)
-        return self.parked.pop(next(own, 0))
+        for sequence in sorted(self.parked, key=lambda each: each.id != continued):
+            if tokens > 0:
+                self._unpark([sequence])
+                tokens -= sequence.num_computed
 
-    def unpark_continued(self) -> list[Generation]:
-        """Removes and returns the turns whose successors are about to look for their KV."""
-        if not self.parked:
-            return []
-        continued = {each.continues for each in self.running}
-        unparked = [each for each in self.parked if each.sequence_id in continued]
-        self.parked = [each for each in self.parked if each.sequence_id not in continued]
-        return unparked
-
-    def plan(self, most_rows: int = sys.maxsize) -> list[Turn]:
-        # Every running request gets one row, and the oldest prompts share the rest. A trial is a
-        # round of its own.
-        spare_rows = max(min(self._max_rows, most_rows) - len(self.running), 0)
-        turns = []
-        for generation in self.running:
-            if generation.done or generation.awaits_masks:
-                continue
-            start, length = generation.target_held, len(generation.tokens)
-            end = min(length, start + 1 + spare_rows)
-            if generation.is_scoring_prompt:
-                # The last token's row is only for generating.
-                end = min(end, start + _MAX_SCORED_ROWS, length - (not generation.tokens_left))
-            if suspected := generation.suspected_rows:
-                if start >= suspected.start:
-                    return [
-                        Turn(generation, start, end, yields_tokens=end == length, is_trial=True)
-                    ]
-                end = min(end, suspected.start)
-            spare_rows -= end - start - 1
-            turns.append(Turn(generation, start, end, yields_tokens=end == length))
-        return turns
-
-    def preempt_youngest(self) -> Generation:
-        generation = self.running.pop()
-        generation.evict()
-        if not generation.done:
-            self.waiting.appendleft(generation)
-        return generation
+    def _unpark(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self.parked.remove(sequence)
+            self._released.append(sequence.id)
 
 
-def _kv_still_needed(generation: Generation) -> int:
-    return len(generation.tokens) - generation.target_held + _KV_HEADROOM_TOKENS
+def _next_rows(sequence: Sequence, spare_rows: int) -> tuple[ScheduledSequence, bool]:
+    """Also whether they are suspected of a crash."""
+    start, end, suspected = sequence.num_computed, len(sequence.tokens), sequence.suspected_rows
+    is_trial = bool(suspected) and start >= suspected.start
+    if suspected and not is_trial:
+        end = min(end, suspected.start)
+    if sequence.scores_prompt:  # Every row has to run. The last token's is only for sampling.
+        end = min(end, start + _MAX_SCORED_ROWS, len(sequence.tokens) - (not sequence.tokens_left))
+    elif sequence.needs_lookup:
+        start = end - 1
+    return sequence.scheduled(start, min(end, start + 1 + spare_rows)), is_trial
+
+
+def _kv_still_needed(sequence: Sequence) -> int:
+    return len(sequence.tokens) - sequence.num_computed + _KV_HEADROOM_TOKENS

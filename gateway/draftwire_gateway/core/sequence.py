@@ -1,150 +1,89 @@
-"""One answer's state while it is served."""
+"""One choice of one request, as the scheduler sees it: tokens, and no text."""
 
-import asyncio
-from dataclasses import replace
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
-import xxhash
-from opentelemetry.trace import Span
-
-from draftwire.v1 import common_pb2, gateway_pb2, target_pb2
-from draftwire_gateway.errors import RequestError, TargetFailure
-from draftwire_gateway.inputs.validation import Request
-from draftwire_gateway.observability.stats import Tally
-from draftwire_gateway.outputs.coalescer import Courier, Events, Outlet
-from draftwire_gateway.outputs.processor import Answer
-from draftwire_gateway.structured.constraint import Constraint, MaskedTree
+from draftwire.v1 import target_pb2
+from draftwire_gateway.batch import Proposal, ScheduledSequence, defer
+from draftwire_gateway.errors import RequestError
+from draftwire_gateway.request import Request
 
 
-class Generation:
-    """`tokens` is the truth: the prompt, then what was emitted.
+class SequenceOutput(NamedTuple):
+    """What one step gave one sequence."""
 
-    The target has KV for `tokens[:target_held]`, and `target_held < len(tokens)` until the end,
-    since the last token is the next tree's root. `evict` is all that preemption or a lost target
-    takes.
+    proposal: Proposal
+    result: target_pb2.VerifyResult
+    token_ids: list[int]  # They may run past a stop or `max_tokens`.
+    verify_seconds: float
+    is_last: bool
+    scheduled_at: float
+    cached_tokens: int
+
+
+# Returns False to abort the sequence, as at a stop string.
+Listener = Callable[[SequenceOutput | RequestError], bool]
+
+
+class Sequence:
+    """The target has KV for `tokens[:num_computed]`, which leaves out at least the last token.
+
+    Workers hold only a cache, so `evict` is all that preemption or a lost target takes.
     """
 
-    def __init__(
-        self,
-        sequence_id: int,
-        request: Request,
-        answer: Answer,
-        constraint: Constraint | None,
-        tally: Tally,
-        courier: Courier,
-        events: Events,
-        span: Span,
-    ) -> None:
-        self.sequence_id = sequence_id
-        self.request = request
-        self.constraint = constraint
-        self.masking: asyncio.Future[MaskedTree] | None = None
-        self.tally = tally
-        self.span = span
-        self.tokens = [*request.prompt, *answer.replayed.token_ids]
-        self.target_held = 0
-        self.is_placed = False  # Whether the target has looked for it in its prefix cache.
-        self.follows_sibling = answer.choice > 0  # Which may hold the prompt's pages already.
+    def __init__(self, sequence_id: int, request: Request, listener: Listener) -> None:
+        self.id, self.request, self.listener = sequence_id, request, listener
+        self.tokens = [*request.prompt, *request.resumed_tokens]
+        self.num_computed = 0
+        self.is_finished = False
+        self.needs_lookup = True  # In the prefix cache of the target that it is on.
+        self.expected_hit = 0  # The router's guess at what that lookup will find.
+        self.follows_sibling = request.choice > 0  # Whose prompt pages it can share.
         self.keeps_kv = False  # Once finished, for a conversation's next turn.
         self.continues: int | None = None  # The sequence of a conversation's last turn.
-        self.done = False
         self.suspected_rows = range(0)  # They were in a pass when its target crashed.
-        self.draft_failures = 0  # In a row.
-        self.prompt_logprobs: list[target_pb2.RawLogprobs] = []
-        is_scored = request.echo and request.logprobs is not None and answer.choice == 0
-        self._prompt_scores_wanted = len(request.prompt) - 1 if is_scored else 0
-        self.answer = answer
-        self._courier, self._outlet = courier, Outlet(events, answer.choice)
-        sampling = replace(request.sampling, seed=_seed_of(request.sampling.seed, answer.choice))
-        self._adjusted_sampling = sampling.to_proto()
-        self._plain_sampling = replace(sampling, adjustment=None).to_proto()
-        self.finish_if_over()
-
-    @property
-    def emitted(self) -> int:
-        return self.answer.length
+        self._max_length = len(request.prompt) + request.max_tokens
+        self._scored_until = request.num_prompt_logprobs
+        self._scheduled_at = 0.0
+        self._cached_tokens: int | None = None
 
     @property
     def tokens_left(self) -> int:
-        return self.request.max_tokens - self.answer.length
+        return self._max_length - len(self.tokens)
 
     @property
-    def is_scoring_prompt(self) -> bool:
-        return len(self.prompt_logprobs) < self._prompt_scores_wanted
+    def scores_prompt(self) -> bool:
+        return self.num_computed < self._scored_until
 
-    @property
-    def awaits_masks(self) -> bool:
-        return self.masking is not None and not self.masking.done()
+    def scheduled(self, start: int, end: int) -> ScheduledSequence:
+        self._scheduled_at = self._scheduled_at or time.monotonic()
+        state = start > self.num_computed, self.scores_prompt, self._cached_tokens or 0
+        tokens = self.tokens
+        return ScheduledSequence(self.id, self.request, tokens, len(tokens), start, end, *state)
 
-    @property
-    def breaks_drafters(self) -> bool:
-        """The first failure may have been another request's doing."""
-        return self.draft_failures >= 2
-
-    def lookup(self) -> common_pb2.PrefixLookup:
-        """Leaves out the tokens whose rows have to run for their logits."""
-        end = len(self.prompt_logprobs) if self.is_scoring_prompt else -1
-        return common_pb2.PrefixLookup(sequence_id=self.sequence_id, token_ids=self.tokens[:end])
-
-    def place(self, held: int) -> None:
-        self.target_held, self.is_placed = held, True
-        self.tally.admit(held)
+    def commit(
+        self, proposal: Proposal, result: target_pb2.VerifyResult, hit: int, seconds: float
+    ) -> SequenceOutput:
+        """The only place where tokens and KV are added. `hit` is what a lookup found."""
+        if self._cached_tokens is None:  # After a preemption it would find its own tokens.
+            self._cached_tokens = min(hit, len(self.request.prompt))
+        self.tokens += (token_ids := result.token_ids[:])
+        self.num_computed, self.needs_lookup = result.outcome.held, False
+        if self.num_computed >= self.suspected_rows.stop:
+            self.suspected_rows = range(0)
+        if not self.scores_prompt:
+            self._scored_until = 0  # Or an eviction would score it again.
+            has_stopped = not self.request.stop_token_ids.isdisjoint(token_ids)
+            self.is_finished = has_stopped or len(self.tokens) >= self._max_length
+        admission = self._scheduled_at, self._cached_tokens
+        return SequenceOutput(proposal, result, token_ids, seconds, self.is_finished, *admission)
 
     def evict(self) -> None:
-        self.target_held, self.is_placed, self.follows_sibling = 0, False, False
+        self.num_computed = self.expected_hit = 0
+        self.needs_lookup, self.follows_sibling = True, False
 
-    def suspect(self, rows: range, *, is_certain: bool) -> None:
-        """The rows are tried alone on the next target. It is certain if they crash that one too."""
-        if is_certain:
-            self.fail(TargetFailure("the request crashed two targets, so it is not tried again"))
-        elif not self.suspected_rows:
-            self.suspected_rows = rows
-
-    def write_update(self, update: common_pb2.SequenceUpdate, held: int, end: int) -> None:
-        adjustment = self.request.sampling.adjustment
-        is_adjusted = adjustment and end == len(self.tokens) and adjustment.acts_at(end)
-        update.sequence_id, update.held = self.sequence_id, held
-        update.token_ids.extend(self.tokens[held:end])
-        update.sampling.CopyFrom(self._adjusted_sampling if is_adjusted else self._plain_sampling)
-
-    def commit(self, start: int, result: target_pb2.VerifyResult) -> gateway_pb2.Chunk | None:
-        """Takes the result of the rows from `start`. Returns what was emitted, if anything."""
-        token_ids, logprobs, chunk = result.token_ids[:], result.logprobs[:], None
-        if scored := len(logprobs) and len(logprobs) - len(token_ids):
-            self.prompt_logprobs[start : start + scored] = logprobs[:scored]
-        if token_ids:
-            response = self.answer.commit(token_ids, logprobs[scored:])
-            chunk = response.chunk
-            self.tokens += chunk.token_ids
-            is_first = self.emitted == len(token_ids)
-            send = self._courier.send if is_first or result.path else self._courier.send_soon
-            send(self._outlet, response)
-        return chunk
-
-    def fail(self, error: RequestError) -> None:
-        if not self.done:
-            self.done = True
-            self.tally.end("error")
-            self._courier.send(self._outlet, error)
-
-    def cancel(self) -> None:
-        if not self.done:
-            self.done = True
-            self.tally.end("abort")
-
-    def finish_if_over(self) -> None:
-        if (reason := self.answer.finish_reason) and not self.is_scoring_prompt:
-            self.done = True
-            self.tally.end("length" if reason == gateway_pb2.FINISH_REASON_LENGTH else "stop")
-            finish = gateway_pb2.Finish(
-                choice=self.answer.choice,
-                reason=reason,
-                usage=self.tally.usage(),
-                speculation=self.tally.counts,
-                cached_tokens=self.tally.cached_tokens,
-            )
-            self._courier.send(self._outlet, gateway_pb2.GenerateResponse(finish=finish))
-
-
-def _seed_of(seed: int, choice: int) -> int:
-    """Hashed, since with `seed + choice` neighbouring seeds would share most of their answers."""
-    return xxhash.xxh64_intdigest(str(choice).encode(), seed) if choice else seed
+    def abort(self, error: RequestError | None = None) -> None:
+        if error and not self.is_finished:
+            defer(self.listener, error)  # Behind the outputs that are on their way.
+        self.is_finished = True

@@ -6,24 +6,25 @@ from contextlib import aclosing, asynccontextmanager, closing
 from draftwire.rpc import DO_NOT_RETRY, Context
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
 from draftwire_gateway.conversation import Conversation
-from draftwire_gateway.entrypoints.state import Entrance
+from draftwire_gateway.entrypoints.auth import check_api_key
+from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.errors import NoTarget, RequestError, Unavailable
 
 
 class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
-    def __init__(self, entrance: Entrance) -> None:
-        self._entrance = entrance
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
 
     async def Info(
         self, request: object, context: Context
     ) -> gateway_pb2.GatewayServiceInfoResponse:
         async with self._call(context):
-            return self._entrance.gateway.info()
+            return self._state.gateway.info()
 
     async def Generate(self, request: gateway_pb2.GenerateRequest, context: Context) -> None:
         async with self._call(context) as headers:
-            gateway = self._entrance.gateway
-            with self._entrance.span(headers) as span:
+            gateway = self._state.gateway
+            with self._state.span(headers) as span:
                 async with aclosing(gateway.generate(request, span)) as events:
                     async for event in events:
                         await context.write(event)
@@ -32,11 +33,11 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
         self, requests: AsyncIterator[gateway_pb2.ConverseRequest], context: Context
     ) -> None:
         async with self._call(context) as headers:
-            with closing(Conversation(self._entrance.gateway)) as conversation:
+            with closing(Conversation(self._state.gateway)) as conversation:
                 async for request in requests:
-                    if self._entrance.is_draining:
+                    if self._state.is_draining:
                         raise Unavailable("the gateway is stopping")
-                    with self._entrance.span(headers) as span:
+                    with self._state.span(headers) as span:
                         async with aclosing(conversation.answer(request.turn, span)) as events:
                             async for event in events:
                                 await context.write(gateway_pb2.ConverseResponse(response=event))
@@ -46,7 +47,7 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
         """Yields the headers of a caller that may enter, and gives each error its status."""
         headers = dict(context.invocation_metadata() or ())
         try:
-            self._entrance.check_key(headers)
+            check_api_key(headers, self._state.api_keys)
             yield headers
         except RequestError as error:
             trailers = (DO_NOT_RETRY,) if isinstance(error, NoTarget) else ()

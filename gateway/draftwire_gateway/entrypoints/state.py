@@ -1,7 +1,6 @@
-"""What both fronts do before the request path: check the key, find the gateway, open a span."""
+"""What the gRPC and HTTP servers share: the gateway, and the requests under way."""
 
 import asyncio
-import hmac
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -9,15 +8,15 @@ from opentelemetry import propagate
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from draftwire.tracing import Tracing
-from draftwire_gateway.errors import RequestError, Unauthenticated, Unavailable
+from draftwire_gateway.errors import RequestError, Unavailable
 from draftwire_gateway.gateway import Gateway
 
 
-class Entrance:
-    """The fronts listen before the target has answered, and so before there is a gateway."""
+class ServerState:
+    """The servers listen before the target has answered, and so before there is a gateway."""
 
     def __init__(self, tracing: Tracing, api_keys: Sequence[str]) -> None:
-        self._api_keys = [key.encode() for key in api_keys]
+        self.api_keys = api_keys
         self._tracer = tracing.tracer
         self._gateway: Gateway | None = None
         self._requests = 0
@@ -32,14 +31,6 @@ class Entrance:
         if self._gateway is None:
             raise Unavailable("the gateway is waiting for its target")
         return self._gateway
-
-    def check_key(self, headers: Mapping[str, str | bytes]) -> None:
-        if self._api_keys:
-            scheme, _, key = str(headers.get("authorization", "")).partition(" ")
-            if scheme.lower() != "bearer":
-                raise Unauthenticated("send the API key as `authorization: Bearer KEY`")
-            if not any(hmac.compare_digest(key.strip().encode(), own) for own in self._api_keys):
-                raise Unauthenticated("the API key is wrong")
 
     async def emptied(self) -> None:
         while self._requests:

@@ -1,1 +1,1 @@
-"""The workers that a gateway has: finding them, judging them, and sharing requests out."""
+"""The replicas: discovery, routing and failover."""

@@ -1,4 +1,4 @@
-"""The replicas behind some names. gRPC would never look a working name up again, so this does."""
+"""Finds and polls the replicas behind some names. gRPC never resolves a working name again."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ _RESOLVE_SECONDS = 1.0
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 0.2
 _SETTLE_SECONDS = 2.0
-_MAX_CAUSES = 8  # In case their wording never repeats.
+_MAX_CAUSES = 8  # To log for one address, in case each is worded differently.
 
 
 class Replicas(Generic[ReplicaT]):
@@ -33,14 +33,14 @@ class Replicas(Generic[ReplicaT]):
         names: Sequence[str],
         tls: Tls | None,
         check: Callable[[Any], object],
-        on_news: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
         """`check` raises Mismatch for the Info of a worker that must not be used."""
-        self._kind, self._tls, self._check, self._on_news = kind, tls, check, on_news
+        self._kind, self._tls, self._check, self._on_change = kind, tls, check, on_change
         self._by_name: dict[str, dict[str, ReplicaT]] = {name: {} for name in names}
         self._untried: set[object] = set(names)  # Names, and then their replicas.
         self._settled = asyncio.Event()
-        self._told: dict[str, set[str]] = {}  # Of each name and address, since its state changed.
+        self._logged: dict[str, set[str]] = {}  # For each address, since its state changed.
 
     def __iter__(self) -> Iterator[ReplicaT]:
         """In the order of the names."""
@@ -95,7 +95,7 @@ class Replicas(Generic[ReplicaT]):
                 host, port, type=socket.SOCK_STREAM
             )
         except (OSError, UnicodeError) as error:
-            self._tell(name, logging.WARNING, f"cannot resolve {host}: {error}")
+            self._log_once(name, logging.WARNING, f"cannot resolve {host}: {error}")
             return set()
         return {join_address(str(address[0]), port) for *_, address in found}
 
@@ -104,11 +104,11 @@ class Replicas(Generic[ReplicaT]):
             while replica.is_listed or replica.info:
                 await self._poll(replica)
                 self._note_tried(replica)
-                self._on_news()
+                self._on_change()
                 await asyncio.sleep(_POLL_SECONDS if replica.info else _RETRY_SECONDS)
         finally:
             del siblings[replica.address]
-            self._told.pop(replica.address, None)
+            self._logged.pop(replica.address, None)
             await replica.channel.close()
 
     async def _poll(self, replica: ReplicaT) -> None:
@@ -123,7 +123,7 @@ class Replicas(Generic[ReplicaT]):
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 refusal = f"it is not a {replica.role} service"
             else:
-                self._tell(
+                self._log_once(
                     replica.address, logging.INFO, f"cannot reach {who}: {error.details()!r}"
                 )
             info = None
@@ -132,9 +132,9 @@ class Replicas(Generic[ReplicaT]):
         replica.info = None if info is None or self._is_known_elsewhere(replica, info) else info
         replica.refusal = refusal and f"cannot use {who}: {refusal}"
         if replica.refusal:
-            self._tell(replica.address, logging.ERROR, replica.refusal)
+            self._log_once(replica.address, logging.ERROR, replica.refusal)
         elif replica.info:
-            self._tell(replica.address, logging.INFO, f"found {who}")
+            self._log_once(replica.address, logging.INFO, f"found {who}")
 
     def _is_known_elsewhere(self, replica: ReplicaT, info: Any) -> bool:
         """A name such as localhost leads to one worker by two addresses."""
@@ -146,11 +146,11 @@ class Replicas(Generic[ReplicaT]):
         if not self._untried:
             self._settled.set()
 
-    def _tell(self, subject: str, level: int, news: str) -> None:
+    def _log_once(self, subject: str, level: int, message: str) -> None:
         """Each cause once, since tries that fail often alternate between a few."""
-        told, state = self._told.setdefault(subject, set()), news.partition(": ")[0]
-        if not all(each.startswith(state) for each in told):
-            told.clear()
-        if news not in told and len(told) < _MAX_CAUSES:
-            told.add(news)
-            logger.log(level, "%s", news)
+        logged, state = self._logged.setdefault(subject, set()), message.partition(": ")[0]
+        if not all(each.startswith(state) for each in logged):
+            logged.clear()
+        if message not in logged and len(logged) < _MAX_CAUSES:
+            logged.add(message)
+            logger.log(level, "%s", message)

@@ -1,4 +1,4 @@
-"""Keeps a lane open to each target that takes work, and hands on the requests of one that ends."""
+"""Keeps a session with each target that takes work, and moves the sequences of one that ends."""
 
 import asyncio
 import logging
@@ -6,50 +6,40 @@ import time
 from functools import partial
 
 from draftwire.errors import StartupError
-from draftwire.tracing import Tracing
+from draftwire_gateway.context import Context
 from draftwire_gateway.fleet.discovery import Replicas
 from draftwire_gateway.fleet.router import Router
-from draftwire_gateway.fleet.session import Lane
-from draftwire_gateway.observability.metrics import Metrics
-from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.served_model import ServedModel
-from draftwire_gateway.workers.compatibility import check_pairing, check_replica
+from draftwire_gateway.fleet.session import ReplicaSession
+from draftwire_gateway.workers.compatibility import check_drafter, check_replica
 from draftwire_gateway.workers.replica import Drafter, Target
 
 logger = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(
-        self,
-        options: GatewayOptions,
-        model: ServedModel,
-        tracing: Tracing,
-        metrics: Metrics,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
-        self._options, self._model, self._tasks = options, model, tasks
-        self._tracing, self._metrics = tracing, metrics
-        self._news = asyncio.Event()
-        self._had_lanes_at = time.monotonic()
+    def __init__(self, context: Context, tasks: asyncio.TaskGroup) -> None:
+        options, model = context.options, context.model
+        self._context, self._options, self._model, self._tasks = context, options, model, tasks
+        self._replicas_changed = asyncio.Event()
+        self._had_target_at = time.monotonic()
         self.router = Router()
-        self.reviewed = asyncio.Condition()
-        tls, wake = options.worker_tls, self._news.set
+        self.changed = asyncio.Condition()
+        tls, wake = options.worker_tls, self._replicas_changed.set
         self.targets = Replicas(
             Target, options.target_addresses, tls, partial(check_replica, model.info), wake
         )
         self.drafters = Replicas(
-            Drafter, options.draft_addresses, tls, partial(check_pairing, model.info), wake
+            Drafter, options.draft_addresses, tls, partial(check_drafter, model.info), wake
         )
 
     @property
     def has_target(self) -> bool:
-        return any(lane.takes_work for lane in self.router.lanes)
+        return any(session.takes_work for session in self.router.sessions)
 
     @property
     def drafter(self) -> str:
-        links = (lane.draft for lane in self.router.lanes)
-        return next((link.info.drafter for link in links if link.replica), "")
+        clients = (session.drafter for session in self.router.sessions)
+        return next((each.info.drafter for each in clients if each.replica), "")
 
     async def start(self) -> None:
         self._tasks.create_task(self.targets.run())
@@ -60,36 +50,43 @@ class Fleet:
                 raise StartupError(self.drafters.refusal)
             names = ", ".join(self._options.draft_addresses)
             logger.warning("decoding plainly until a drafter at %s answers", names)
-        self._review()
-        # So that no request waits for the graphs that keep a head's features.
+        self._reconcile()
+        # So that no request waits for the graphs that return a head's hidden states.
         await asyncio.gather(
-            *(lane.target.refresh_load() for lane in self.router.lanes if lane.target.features)
+            *(
+                session.target.sync()
+                for session in self.router.sessions
+                if session.target.hidden_state_spec
+            )
         )
-        self._tasks.create_task(self._review_news())
+        self._tasks.create_task(self._reconcile_on_change())
 
-    async def _review_news(self) -> None:
+    async def _reconcile_on_change(self) -> None:
         while True:
-            await self._news.wait()
-            self._news.clear()
-            self._review()
-            async with self.reviewed:
-                self.reviewed.notify_all()
+            await self._replicas_changed.wait()
+            self._replicas_changed.clear()
+            self._reconcile()
+            async with self.changed:
+                self.changed.notify_all()
 
-    def _review(self) -> None:
-        lanes = self.router.lanes
+    def _reconcile(self) -> None:
+        sessions = self.router.sessions
         for target in self.targets.taking_work:
-            if not any(lane.target.replica is target for lane in lanes):
+            if not any(session.target.replica is target for session in sessions):
                 self._open(target)
-        for lane in lanes:
-            if lane.target.stream.is_open:
-                lane.choose_drafter(self.drafters.taking_work)
-                self._wind_down(lane)
-                if lane.scheduler.parked and lane.target.may_starve_others:
-                    lane.rounds.wake()
-        if lanes:
-            self._had_lanes_at = time.monotonic()
-            self._offer_context(min(lane.target.limits.max_model_len for lane in lanes))
-        self.router.set_outage(None if lanes else self._outage())
+        for session in sessions:
+            if session.target.stream.is_open:
+                session.choose_drafter(self.drafters.taking_work)
+                self._wind_down(session)
+                if (
+                    session.scheduler.parked
+                    and session.target.load.free_kv_tokens < session.target.kv_reserve
+                ):
+                    session.engine.wake()
+        if sessions:
+            self._had_target_at = time.monotonic()
+            self._offer_context(min(session.target.info.max_model_len for session in sessions))
+        self.router.set_outage(None if sessions else self._outage())
 
     def _offer_context(self, length: int) -> None:
         """A target's context can depend on its free memory."""
@@ -98,39 +95,41 @@ class Fleet:
             self._model.info.max_model_len = length
 
     def _open(self, target: Target) -> None:
-        lane = Lane(target, self._options, self._tracing, self._metrics, self.router.refill)
-        self.router.lanes.append(lane)
-        self._tasks.create_task(self._run(lane))
+        session = ReplicaSession(target, self._context, self.router.refill)
+        self.router.sessions.append(session)
+        self._tasks.create_task(self._run(session))
 
-    async def _run(self, lane: Lane) -> None:
-        unfinished = await lane.run()
+    async def _run(self, session: ReplicaSession) -> None:
+        unfinished = await session.run()
         logger.log(
-            logging.WARNING if unfinished or not lane.target.replica.is_leaving else logging.INFO,
+            logging.WARNING
+            if unfinished or not session.target.replica.is_leaving
+            else logging.INFO,
             "left the target at %s with %d requests unfinished: %r",
-            lane.target.replica.address,
+            session.target.replica.address,
             len(unfinished),
-            lane.target.stream.cause,
+            session.target.stream.cause,
         )
-        lane.target.replica.info = None  # Until it has answered again, as itself.
-        self._had_lanes_at = time.monotonic()
-        self._metrics.moved.inc(len(unfinished))
-        self.router.lanes.remove(lane)
+        session.target.replica.info = None  # Until it has answered again, and been checked again.
+        self._had_target_at = time.monotonic()
+        self._context.metrics.moved.inc(len(unfinished))
+        self.router.sessions.remove(session)
         self.router.take_back(unfinished)
-        self._news.set()
+        self._replicas_changed.set()
 
-    def _wind_down(self, lane: Lane) -> None:
-        replica, scheduler = lane.target.replica, lane.scheduler
+    def _wind_down(self, session: ReplicaSession) -> None:
+        replica, scheduler = session.target.replica, session.scheduler
         if replica.is_stalled and self.has_target:
-            lane.target.stream.close("its step has stalled", as_crash=True)
+            session.target.stream.close("its step has stalled", as_crash=True)
         elif replica.is_leaving:
             waiting = list(scheduler.waiting)
             scheduler.waiting.clear()
             self.router.take_back(waiting)
             if not scheduler.running:
-                lane.target.stream.close("it has drained")
+                session.target.stream.close("it has drained")
 
     def _outage(self) -> str | None:
         timeout = self._options.target_timeout
-        if time.monotonic() < self._had_lanes_at + timeout:
+        if time.monotonic() < self._had_target_at + timeout:
             return None
         return self.targets.refusal or f"no target has been up for {timeout:g} s"

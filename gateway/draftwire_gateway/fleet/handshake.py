@@ -17,11 +17,11 @@ from draftwire_gateway.workers.replica import Target
 logger = logging.getLogger(__name__)
 
 
-async def learn_model(options: GatewayOptions) -> ServedModel:
+async def handshake(options: GatewayOptions) -> ServedModel:
     """Waits for as long as it takes. Of the targets that answer, the first one listed decides."""
-    news = asyncio.Event()
+    changed = asyncio.Event()
     targets = Replicas(
-        Target, options.target_addresses, options.worker_tls, check_protocol, news.set
+        Target, options.target_addresses, options.worker_tls, check_protocol, changed.set
     )
     watching = asyncio.create_task(targets.run())
     try:
@@ -34,8 +34,8 @@ async def learn_model(options: GatewayOptions) -> ServedModel:
                     return await _read_model(target)
             if targets.refusal and not targets.up:
                 raise StartupError(targets.refusal)
-            news.clear()
-            await news.wait()
+            changed.clear()
+            await changed.wait()
     finally:
         watching.cancel()
         await asyncio.wait([watching])

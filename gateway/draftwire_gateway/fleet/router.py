@@ -1,96 +1,98 @@
-"""The gateway's queue, and which lane each request goes to."""
+"""The gateway's queue, and which target each sequence goes to."""
 
 import math
 from collections import deque
-from collections.abc import Sequence
 
 import xxhash
 
-from draftwire_gateway.core.sequence import Generation
+from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.errors import NoTarget
 from draftwire_gateway.fleet.prefixes import prefix_keys
-from draftwire_gateway.fleet.session import Lane
+from draftwire_gateway.fleet.session import ReplicaSession
 
 # A cached prefix of this length outweighs one more sequence on a target, and each doubling of it
-# one more again. So a prompt that everyone shares still spreads.
+# one more again. So a prompt that everyone shares still spreads over the targets.
 _TOKENS_FOR_A_SEQUENCE = 32
 
 
 class Router:
-    """A request waits here until a lane has a place, so that a new replica shortens the queue."""
+    """A sequence waits here until a target has a place, so a new replica shortens the queue."""
 
     def __init__(self) -> None:
-        self.lanes: list[Lane] = []
-        self._waiting: deque[Generation] = deque()
+        self.sessions: list[ReplicaSession] = []
+        self._waiting: deque[Sequence] = deque()
         self._outage: str | None = None
 
     @property
     def running(self) -> int:
-        return sum(len(lane.scheduler.running) for lane in self.lanes)
+        return sum(len(each.scheduler.running) for each in self.sessions)
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting) + sum(len(lane.scheduler.waiting) for lane in self.lanes)
+        return len(self._waiting) + sum(len(each.scheduler.waiting) for each in self.sessions)
 
     @property
     def parked(self) -> int:
-        return sum(len(lane.scheduler.parked) for lane in self.lanes)
+        return sum(len(each.scheduler.parked) for each in self.sessions)
 
-    def add(self, generation: Generation) -> None:
-        self._waiting.append(generation)
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
         self.dispatch()
 
-    def take_back(self, generations: Sequence[Generation]) -> None:
-        self._waiting.extendleft(reversed(generations))
+    def take_back(self, sequences: list[Sequence]) -> None:
+        self._waiting.extendleft(reversed(sequences))
         self.dispatch()
 
-    def cancel(self, generation: Generation) -> None:
-        """A running request leaves after the round in flight."""
-        if not generation.done:
-            for queue in (self._waiting, *(lane.scheduler.waiting for lane in self.lanes)):
-                if generation in queue:
-                    queue.remove(generation)
-            generation.cancel()
+    def abort(self, sequence: Sequence) -> None:
+        """A running sequence leaves after the target's current pass."""
+        if not sequence.is_finished:
+            sequence.abort()
+            for queue in (self._waiting, *(each.scheduler.waiting for each in self.sessions)):
+                if sequence in queue:
+                    queue.remove(sequence)
+            for session in self.sessions:
+                if sequence.id in session.scheduler.running:
+                    session.engine.wake()
 
-    def unpark(self, generation: Generation) -> None:
-        if generation.keeps_kv:
-            generation.keeps_kv = False
-            for lane in self.lanes:
-                lane.rounds.wake()
+    def unpark(self, sequence: Sequence) -> None:
+        sequence.keeps_kv = False
+        for session in self.sessions:
+            if sequence in session.scheduler.parked:
+                session.engine.wake()
 
-    def refill(self, lane: Lane, ended: Sequence[Generation]) -> None:
-        for generation in ended:  # A chat's next turn starts with the answer too.
-            lane.prefixes.note(prefix_keys(generation.tokens))
+    def refill(self, session: ReplicaSession, finished: list[Sequence]) -> None:
+        for sequence in finished:  # A chat's next turn starts with the answer too.
+            session.prefixes.note(prefix_keys(sequence.tokens))
         self.dispatch()
 
     def set_outage(self, cause: str | None) -> None:
-        """While there is one, requests fail instead of waiting."""
+        """While there is one, sequences fail instead of waiting."""
         self._outage = cause
         self.dispatch()
 
     def dispatch(self) -> None:
         while self._waiting and self._outage:
-            self._waiting.popleft().fail(NoTarget(self._outage))
-        while self._waiting and (lane := self._route(self._waiting[0])):
-            lane.rounds.add(self._waiting.popleft())
+            self._waiting.popleft().abort(NoTarget(self._outage))
+        while self._waiting and (sessions := self._candidates(self._waiting[0])):
+            sequence = self._waiting.popleft()
+            keys = prefix_keys(sequence.tokens)
+            _, chosen = min((_cost(each, sequence, keys), i) for i, each in enumerate(sessions))
+            sequence.expected_hit = sessions[chosen].prefixes.cached_tokens(keys)
+            sessions[chosen].prefixes.note(keys)
+            sessions[chosen].engine.add(sequence)
 
-    def _route(self, generation: Generation) -> Lane | None:
-        lanes = [lane for lane in self.lanes if lane.takes_work]
-        length = len(generation.tokens) + generation.tokens_left
-        lanes = [lane for lane in lanes if length <= lane.target.limits.max_model_len] or lanes
-        if not (lanes := [lane for lane in lanes if lane.scheduler.has_place]):
-            return None
-        keys = prefix_keys(generation.tokens)
-        chosen = min(lanes, key=lambda lane: _cost(lane, generation, keys))
-        chosen.prefixes.note(keys)
-        return chosen
+    def _candidates(self, sequence: Sequence) -> list[ReplicaSession]:
+        sessions = [each for each in self.sessions if each.takes_work]
+        length = len(sequence.tokens) + sequence.tokens_left
+        long_enough = [each for each in sessions if length <= each.target.info.max_model_len]
+        return [each for each in long_enough or sessions if each.scheduler.has_place]
 
 
-def _cost(lane: Lane, generation: Generation, keys: Sequence[int]) -> tuple[bool, float, int]:
-    cached, target = lane.prefixes.cached_tokens(keys), lane.target
-    lacks_kv = len(generation.tokens) - cached > target.load.free_kv_tokens
-    busyness = lane.sequences - math.log2(1 + cached / _TOKENS_FOR_A_SEQUENCE)
-    # Gateways break a tie the same way, so that they agree on a prefix's home without talking.
-    opening = keys[0] if keys else generation.sequence_id
-    rank = xxhash.xxh64_intdigest(f"{opening} {target.limits.status.worker_id}".encode())
-    return lacks_kv, busyness, rank
+def _cost(session: ReplicaSession, sequence: Sequence, keys: list[int]) -> tuple[bool, float, int]:
+    cached, target = session.prefixes.cached_tokens(keys), session.target
+    lacks_kv = len(sequence.tokens) - cached > target.load.free_kv_tokens
+    load = session.num_sequences - math.log2(1 + cached / _TOKENS_FOR_A_SEQUENCE)
+    # Rendezvous hashing: gateways break a tie the same way, so they agree on a prefix's target.
+    opening = keys[0] if keys else sequence.id
+    rank = xxhash.xxh64_intdigest(f"{opening} {target.info.status.worker_id}".encode())
+    return lacks_kv, load, rank

@@ -1,83 +1,71 @@
-"""One stream to one target, the rounds that run on it, and the drafter that serves them."""
+"""One stream to one target replica, with its scheduler, its engine loop and its drafter."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
-from draftwire.tracing import Tracing
-from draftwire_gateway.core.engine_loop import Rounds
+from draftwire_gateway.context import Context
+from draftwire_gateway.core.engine_loop import EngineLoop
 from draftwire_gateway.core.scheduler import Scheduler
-from draftwire_gateway.core.sequence import Generation
+from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.fleet.prefixes import Prefixes
-from draftwire_gateway.observability.metrics import Metrics
-from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.speculation.speculator import Drafting
-from draftwire_gateway.workers.draft_client import DraftLink
+from draftwire_gateway.speculation.speculator import PlainDecoding, Speculator
+from draftwire_gateway.workers.draft_client import DraftClient
 from draftwire_gateway.workers.replica import Drafter, Target
-from draftwire_gateway.workers.target_client import TargetLink
+from draftwire_gateway.workers.target_client import TargetClient
 
-# At each look. Every gateway sees the same idle drafter, and they must not all move to it.
-_MOVE_CHANCE = 0.1
+# At each poll. Every gateway sees the same idle drafter, and they must not all move to it at once.
+_MOVE_PROBABILITY = 0.1
 
 
-class Lane:
+class ReplicaSession:
     """It ends with its stream. A target that comes back gets a new one."""
 
     def __init__(
         self,
         target: Target,
-        options: GatewayOptions,
-        tracing: Tracing,
-        metrics: Metrics,
-        on_retire: Callable[["Lane", Sequence[Generation]], None],
+        context: Context,
+        on_finished: Callable[["ReplicaSession", list[Sequence]], None],
     ) -> None:
-        self.target = TargetLink(target)
-        self.draft = DraftLink(self.target, options)
-        self.scheduler = Scheduler(options.max_num_seqs, self.target.limits.max_pass_rows)
+        self.target, options = TargetClient(target), context.options
+        self.drafter = DraftClient(self.target, options)
+        self.scheduler = Scheduler(options.max_num_seqs, self.target.info.max_pass_rows)
         self.prefixes = Prefixes(target.load.total_kv_tokens)
-        drafting = None
+        speculator = PlainDecoding()
         if options.draft_addresses and options.num_speculative_tokens != 0:
-            drafting = Drafting(options, self.target, self.draft, tracing, metrics)
-        self.rounds = Rounds(
-            self.scheduler,
-            self.target,
-            drafting,
-            tracing,
-            metrics,
-            lambda ended: on_retire(self, ended),
-        )
+            speculator = Speculator(context, self.target, self.drafter)
+        refill = partial(on_finished, self)
+        self.engine = EngineLoop(context, self.scheduler, self.target, speculator, refill)
 
     @property
     def takes_work(self) -> bool:
         return self.target.stream.is_open and self.target.replica.takes_work
 
     @property
-    def sequences(self) -> int:
+    def num_sequences(self) -> int:
         """All that the target has to serve, for other gateways too."""
         return len(self.scheduler) + self.target.foreign_sequences
 
-    async def run(self) -> list[Generation]:
-        """Returns the requests that were left unfinished, oldest first."""
+    async def run(self) -> list[Sequence]:
+        """Returns the sequences that were left unfinished, oldest first."""
         try:
-            await self.rounds.run()
+            await self.engine.run()
         finally:
             self.target.stream.close("the gateway is stopping")
-            self.draft.disconnect()
-        unfinished = [each for each in self.scheduler if not each.done]
-        for generation in unfinished:
-            generation.evict()
-        return unfinished
+            self.drafter.disconnect()
+        return self.scheduler.evict_all()
 
-    def choose_drafter(self, drafters: Sequence[Drafter]) -> None:
+    def choose_drafter(self, drafters: list[Drafter]) -> None:
         """Takes the one with the fewest streams, of those that take work."""
         best = min(drafters, key=lambda each: (_streams(each), random.random()), default=None)
-        if current := self.draft.replica:
+        if current := self.drafter.replica:
             is_crowded = best and _streams(current) > _streams(best) + 1
-            has_better = current.is_stalled or (is_crowded and random.random() < _MOVE_CHANCE)
+            has_better = current.is_stalled or (is_crowded and random.random() < _MOVE_PROBABILITY)
             if not (current.is_leaving or (best and has_better)):
                 return
-            self.draft.disconnect()
+            self.drafter.disconnect()
         if best:
-            self.draft.connect(best)
+            self.drafter.connect(best)
 
 
 def _streams(drafter: Drafter) -> int:

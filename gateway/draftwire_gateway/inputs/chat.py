@@ -1,12 +1,15 @@
-"""Checks a chat, and turns it into what a chat template takes."""
+"""Checks a chat, and renders it with the chat template."""
 
 import re
 from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.json_text import read_json_object
 from draftwire_gateway.outputs import tool_calls
+from draftwire_gateway.tokenizer import TextCodec
 
 MAX_CHAT_MESSAGES = 4096
 MAX_TOOLS = 512
@@ -25,7 +28,22 @@ _RESERVED_VARIABLES = frozenset(
 )
 
 
-def check_chat(chat: gateway_pb2.Chat) -> None:
+def encode_chat(chat: gateway_pb2.Chat, codec: TextCodec) -> list[int]:
+    if not codec.chat_template:
+        raise InvalidRequest("this model has no chat template; send text or token ids")
+    _check_chat(chat)
+    if chat.tools and tool_calls.OPEN not in codec.chat_template:
+        raise InvalidRequest(f"tools need a chat template that writes {tool_calls.OPEN} tags")
+    inputs: dict[str, Any] = codec.template_tokens | _template_inputs(chat)
+    try:
+        rendered = render_jinja_template(chat_template=codec.chat_template, **inputs)
+        rendered[0][0].encode()  # An escape in JSON text can make half a surrogate pair.
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise InvalidRequest(f"the chat template refused the messages: {error}") from error
+    return codec.encode(rendered[0][0], add_special_tokens=False)
+
+
+def _check_chat(chat: gateway_pb2.Chat) -> None:
     if (count := len(chat.messages)) > MAX_CHAT_MESSAGES:
         raise InvalidRequest(f"a request may have {MAX_CHAT_MESSAGES} chat messages, not {count}")
     if not chat.messages or not all(turn.role for turn in chat.messages):
@@ -57,7 +75,7 @@ def parameters_of(tool: gateway_pb2.Tool) -> dict[str, Any]:
     return read_json_object(f"the schema of {tool.name}", tool.parameters)
 
 
-def template_inputs(chat: gateway_pb2.Chat) -> dict[str, Any]:
+def _template_inputs(chat: gateway_pb2.Chat) -> dict[str, Any]:
     """Keyword arguments of transformers' renderer."""
     variables = read_json_object("template_variables", chat.template_variables or "{}")
     if reserved := _RESERVED_VARIABLES & variables.keys():

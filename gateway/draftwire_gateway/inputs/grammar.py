@@ -1,7 +1,6 @@
 """Writes what a request's answer must match as an llguidance grammar."""
 
 import json
-import re
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
@@ -17,12 +16,6 @@ MAX_REGEX_LENGTH = 256 << 10
 
 # Unbounded, a model that would rather not go on can write spaces until it runs out of tokens.
 _JSON_STYLE = {"whitespace_pattern": r"[ \n\r\t]{1,40}"}
-_MAX_ERROR_LENGTH = 300
-_PLAIN_WORDS = {
-    "<non-verbose/>": "",
-    "NoExtensionBias": "no text can match it",
-    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf.",
-}
 
 
 def needs_grammar(message: gateway_pb2.GenerateRequest) -> bool:
@@ -44,15 +37,6 @@ def write_grammar(message: gateway_pb2.GenerateRequest, codec: TextCodec) -> str
     else:
         grammar = LLMatcher.grammar_from_lark(f"start: {_answer_json(message)}")
     return grammar
-
-
-def describe_error(matcher: LLMatcher) -> str:
-    # Less the place in our own wrapping of it, and the listing or backtrace that follows.
-    error = re.split(r"\n +\d+ \||<backtrace>", matcher.get_error())[0]
-    for internal, plain in _PLAIN_WORDS.items():
-        error = error.replace(internal, plain)
-    cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", error).split())
-    return f"cannot follow the schema or regex: {cause[:_MAX_ERROR_LENGTH]}"
 
 
 def _has_structure(message: gateway_pb2.GenerateRequest) -> bool:

@@ -1,38 +1,38 @@
-"""Lets requests in: refuses them when the queue is full, and validates them out of others' way."""
+"""Refuses requests when the queue is full, and tokenizes large ones off the event loop."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
 
-from llguidance import LLMatcher
+from opentelemetry.trace import Span
 
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.context import Context
 from draftwire_gateway.errors import InvalidRequest, Overloaded
 from draftwire_gateway.fleet.router import Router
-from draftwire_gateway.inputs.validation import Request, validate
-from draftwire_gateway.observability.metrics import Metrics
-from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.outputs.processor import Answer
-from draftwire_gateway.served_model import ServedModel
+from draftwire_gateway.inputs.grammar import needs_grammar, write_grammar
+from draftwire_gateway.inputs.validation import validate
+from draftwire_gateway.outputs.processor import OutputProcessor
 from draftwire_gateway.structured.compiler import GrammarCompiler
 
 # Below this, tokenizing takes about as long as handing the request to a thread.
 _SMALL_REQUEST_BYTES = 1024
 _THREADS = 8
 
+T = TypeVar("T")
 
-class Intake:
-    def __init__(
-        self, model: ServedModel, router: Router, options: GatewayOptions, metrics: Metrics
-    ) -> None:
-        self._model = model
-        self._router = router
-        self._limit = options.max_waiting_requests
-        self._metrics = metrics
+
+class InputProcessor:
+    def __init__(self, context: Context, router: Router) -> None:
+        self._model, self._metrics, self._router = context.model, context.metrics, router
+        self._limit = context.options.max_waiting_requests
         self._expected = 0  # On their way to the router's queue.
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tokenize")
-        self._compiler = GrammarCompiler(model.codec.vocabulary) if model.codec.vocabulary else None
+        vocabulary = context.model.codec.vocabulary
+        self._compiler = GrammarCompiler(vocabulary) if vocabulary else None
 
     def waiting(self) -> int:
         return self._router.waiting + self._expected
@@ -45,29 +45,35 @@ class Intake:
         finally:
             self._expected -= count
 
-    async def admit(
-        self, message: gateway_pb2.GenerateRequest, earlier: Sequence[int]
-    ) -> tuple[Request, list[Answer], LLMatcher | None]:
-        """Returns the request, an answer for each choice, and the compiled grammar."""
+    async def process(
+        self, message: gateway_pb2.GenerateRequest, earlier: Collection[int], span: Span
+    ) -> list[OutputProcessor]:
+        """Returns an output processor, with its frozen request, for each choice."""
         try:
             if self.waiting() >= self._limit:
                 raise Overloaded(f"{self._limit} requests are waiting already; try again later")
             with self.expecting(1):
-                request, answers = await self._validate(message, earlier)
-                if request.grammar and self._compiler:
-                    return request, answers, await self._compiler.compile(request.grammar)
-                return request, answers, None
+                return await self._process(message, earlier, span)
         except (InvalidRequest, Overloaded) as error:
             self._metrics.refused[Overloaded if type(error) is Overloaded else InvalidRequest].inc()
             raise
 
-    async def _validate(
-        self, message: gateway_pb2.GenerateRequest, earlier: Sequence[int]
-    ) -> tuple[Request, list[Answer]]:
-        def work() -> tuple[Request, list[Answer]]:
-            request = validate(message, self._model, earlier)
-            return request, [Answer(request, self._model.codec, i) for i in range(request.choices)]
+    async def _process(
+        self, message: gateway_pb2.GenerateRequest, earlier: Collection[int], span: Span
+    ) -> list[OutputProcessor]:
+        async def run(work: Callable[[], T]) -> T:
+            if message.ByteSize() < _SMALL_REQUEST_BYTES:
+                return work()
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-        if message.ByteSize() < _SMALL_REQUEST_BYTES:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        codec = self._model.codec
+        request = await run(lambda: validate(message, self._model, earlier))
+        if needs_grammar(message):
+            source = await run(lambda: write_grammar(message, codec))
+            assert self._compiler
+            request = replace(request, grammar=await self._compiler.compile(source))
+        if span.is_recording() and span.get_span_context().trace_flags.sampled:
+            request = replace(request, span=span)
+        processors = (OutputProcessor(request.for_choice(i), codec) for i in range(request.choices))
+        # A resumed request has tokens to replay, which takes time.
+        return await run(lambda: list(processors)) if request.resumed_answers else list(processors)

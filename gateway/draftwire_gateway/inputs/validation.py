@@ -1,16 +1,17 @@
 """Validates a request once, at the edge, into a frozen type."""
 
 import secrets
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest, OtherNumerics
-from draftwire_gateway.inputs.chat import may_call_tools
-from draftwire_gateway.inputs.grammar import needs_grammar, write_grammar
+from draftwire_gateway.inputs.chat import encode_chat, may_call_tools
+from draftwire_gateway.inputs.grammar import needs_grammar
+from draftwire_gateway.request import Request
 from draftwire_gateway.served_model import ServedModel
 
 MAX_REQUEST_BYTES = 4 << 20
@@ -20,26 +21,8 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: tuple[int, ...]
-    sampling: SamplingOptions
-    max_tokens: int  # Already cut to what the context has room for, so it may be zero.
-    stop_strings: tuple[str, ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    min_tokens: int = 0
-    choices: int = 1
-    logprobs: int | None = None
-    echo: bool = False
-    grammar: str = ""
-    reads_tool_calls: bool = False
-    single_tool_call: bool = False
-    max_draft_nodes: int = MAX_DRAFT_NODES
-    resumed_answers: tuple[tuple[int, ...], ...] = ()  # By choice.
-
-
 def validate(
-    message: gateway_pb2.GenerateRequest, model: ServedModel, earlier: Sequence[int] = ()
+    message: gateway_pb2.GenerateRequest, model: ServedModel, earlier: Collection[int] = ()
 ) -> Request:
     """Tokenizes last, since that is the costly part.
 
@@ -51,8 +34,7 @@ def validate(
     if not message.ignore_eos:
         stop_token_ids |= model.eos_token_ids
     sampling, adjustment = _sampling(message, model)
-    is_constrained = needs_grammar(message)
-    if is_constrained and (message.ignore_eos or message.min_tokens):
+    if needs_grammar(message) and (message.ignore_eos or message.min_tokens):
         raise InvalidRequest("ignore_eos and min_tokens cannot go with structured output")
     if message.min_tokens and len(stop_token_ids) >= model.info.vocab_size:
         raise InvalidRequest("min_tokens needs at least one token that is not a stop token")
@@ -77,8 +59,7 @@ def validate(
         choices=_given(message, "n", 1),
         logprobs=_given(message, "logprobs", None),
         echo=message.echo,
-        grammar=write_grammar(message, model.codec) if is_constrained else "",
-        reads_tool_calls=may_call_tools(message.chat),
+        parses_tool_calls=may_call_tools(message.chat),
         single_tool_call=message.chat.single_tool_call,
         max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),
         resumed_answers=tuple(tuple(each.ids) for each in message.resume.answers),
@@ -144,14 +125,14 @@ def _check_stops(message: gateway_pb2.GenerateRequest, model: ServedModel) -> No
     _check_count("stop strings", message.stop, MAX_STOP_STRINGS)
     if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in message.stop):
         raise InvalidRequest(f"a stop string must have 1 to {MAX_STOP_LENGTH} characters")
-    if message.stop and not model.codec.has_tokenizer:
+    if message.stop and not model.codec.tokenizer:
         raise InvalidRequest("this model has no tokenizer, so it cannot stop at strings")
     _check_count("stop tokens", message.stop_token_ids, MAX_STOP_TOKENS)
     _check_vocabulary("stop token", message.stop_token_ids, model)
 
 
 def _prompt(
-    message: gateway_pb2.GenerateRequest, model: ServedModel, earlier: Sequence[int]
+    message: gateway_pb2.GenerateRequest, model: ServedModel, earlier: Collection[int]
 ) -> tuple[int, ...]:
     token_ids: Collection[int]
     match message.WhichOneof("prompt"):
@@ -162,7 +143,7 @@ def _prompt(
         case "token_ids":
             token_ids = message.token_ids.ids
         case "chat":
-            token_ids = model.codec.encode_chat(message.chat)
+            token_ids = encode_chat(message.chat, model.codec)
         case _:
             raise InvalidRequest("a request needs a prompt: text, token_ids or chat")
     if not (length := len(earlier) + len(token_ids)):

@@ -6,15 +6,15 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from draftwire.v1 import common_pb2, target_pb2
+from draftwire.v1 import common_pb2
+from draftwire_gateway.batch import Rpc, Step
 from draftwire_gateway.errors import InvalidRequest, Overloaded
-from draftwire_gateway.observability.fallbacks import Fallback
-from draftwire_gateway.workers.stream import Hop
+from draftwire_gateway.fallback import Fallback
 
 _STEPS = (1, 2, 5)
 _SECONDS = [step / 1e4 * 10**power for power in range(7) for step in _STEPS]
 _TOKENS = [step * 10**power for power in range(6) for step in _STEPS]
-_HOP_PARTS = ("queue", "compute", "wire")
+_RPC_PARTS = ("queue", "compute", "wire")
 
 Loads = Callable[[], list[common_pb2.WorkerLoad]]  # One for each replica that is up.
 
@@ -35,8 +35,8 @@ class Metrics:
         self.prefix_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the cache.")
         self.preemptions = counter("vllm:num_preemptions", "Requests that gave up their KV.")
         self.moved = counter("draftwire_moved_requests", "Unfinished when their target was lost.")
-        self.recalled_tokens = counter(
-            "draftwire_recalled_tokens", "Tokens that the target ran again, for their features."
+        self.recomputed_tokens = counter(
+            "draftwire_recalled_tokens", "Tokens whose hidden states the target recomputed."
         )
         self.abandoned_tokens = counter(
             "draftwire_abandoned_tokens", "Emitted tokens of answers that were cancelled or failed."
@@ -75,11 +75,11 @@ class Metrics:
             ahead(outcome)
         passes = self._family(Counter, "draftwire_verified_items", "By how they ran.", "mode")
         self._graph_items, self._eager_items = passes("graph"), passes("eager")
-        hops = self._family(
+        rpcs = self._family(
             Histogram, "draftwire_hop_seconds", "Round trips.", "hop", "part", buckets=_SECONDS
         )
-        self._hops = {
-            hop: [hops(hop, part) for part in _HOP_PARTS] for hop in ("propose", "verify")
+        self._rpcs = {
+            rpc: [rpcs(rpc, part) for part in _RPC_PARTS] for rpc in ("propose", "verify")
         }
 
         self._worker_up = self._family(Gauge, "draftwire_worker_up", "Replicas.", "worker")
@@ -114,15 +114,15 @@ class Metrics:
         for counter in self._accepted_by_position[:accepted]:
             counter.inc()
 
-    def count_hop(self, name: str, hop: Hop[Any] | None) -> None:
-        if hop and hop.response:
-            for histogram, seconds in zip(self._hops[name], hop.seconds_by_part(), strict=True):
+    def count_rpc(self, name: str, rpc: Rpc[Any] | None) -> None:
+        if rpc and rpc.response:
+            for histogram, seconds in zip(self._rpcs[name], rpc.seconds_by_part(), strict=True):
                 histogram.observe(seconds)
 
-    def count_pass(self, results: Sequence[target_pb2.VerifyResult]) -> None:
-        ran = [
-            r.can_run_cuda_graph for r in results if r.outcome.status == common_pb2.ITEM_STATUS_OK
-        ]
+    def count_step(self, step: Step) -> None:
+        self.count_rpc("verify", step.rpc)
+        ok = common_pb2.ITEM_STATUS_OK
+        ran = [each.can_run_cuda_graph for each in step.results if each.outcome.status == ok]
         self._graph_items.inc(sum(ran))
         self._eager_items.inc(len(ran) - sum(ran))
 

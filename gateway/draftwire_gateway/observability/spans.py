@@ -1,15 +1,20 @@
 """What the gateway puts in spans: counts and times, never text."""
 
+import asyncio
 import time
 from collections.abc import Sequence
+from typing import Any
 
+from opentelemetry.context import Context
 from opentelemetry.trace import Span, set_span_in_context
 
 from draftwire.tracing import Attributes, Tracing, format_traceparent
-from draftwire.v1 import draft_pb2, gateway_pb2, target_pb2
-from draftwire_gateway.core.scheduler import Turn
-from draftwire_gateway.inputs.validation import Request
-from draftwire_gateway.workers.stream import Hop
+from draftwire.v1 import gateway_pb2, target_pb2
+from draftwire_gateway.batch import Proposal, Rpc, ScheduledSequence, Step
+from draftwire_gateway.request import Request
+
+# Spans are slow to build, so they wait until the round's text has been written too.
+_SPAN_DELAY_SECONDS = 0.001
 
 
 class RoundTrace:
@@ -18,93 +23,90 @@ class RoundTrace:
     def __init__(self, tracing: Tracing) -> None:
         self._tracing = tracing
         self._started_ns = time.time_ns()
-        self._span_ids: dict[tuple[str, int], int] = {}
-        self._budgets: dict[int, int] = {}
-        self.propose_hop: Hop[draft_pb2.ProposeResponse] | None = None
+        # By sequence: the ids that the workers' spans name as their parents.
+        self._verify_ids: dict[int, int] = {}
+        self._propose_ids: dict[int, tuple[int, int]] = {}  # With the node budget.
+        self.propose_rpc: Rpc[Any] | None = None
 
-    @property
-    def is_sampled(self) -> bool:
-        return bool(self._span_ids)
+    def propose_parent(self, sequence: ScheduledSequence, node_budget: int) -> str:
+        span_id = self._tracing.new_span_id()
+        self._propose_ids[sequence.sequence_id] = span_id, node_budget
+        return _traceparent(sequence, span_id)
 
-    def propose_parent(self, turn: Turn, node_budget: int) -> str:
-        self._budgets[turn.generation.sequence_id] = node_budget
-        return self._traceparent("propose", turn)
+    def verify_parent(self, sequence: ScheduledSequence) -> str:
+        # Halved, since each later step of the request adds one.
+        span_id = self._verify_ids[sequence.sequence_id] = self._tracing.new_span_id() // 2 + 1
+        return _traceparent(sequence, span_id)
 
-    def verify_parent(self, turn: Turn) -> str:
-        return self._traceparent("verify", turn)
+    def record_step(self, step: Step) -> None:
+        if self._verify_ids:
+            asyncio.get_running_loop().call_later(_SPAN_DELAY_SECONDS, self._record_step, step)
 
-    def _traceparent(self, hop: str, turn: Turn) -> str:
-        span = turn.generation.span
-        if not (span.is_recording() and (context := span.get_span_context()).trace_flags.sampled):
-            return ""
-        span_id = self._span_ids[hop, turn.generation.sequence_id] = self._tracing.new_span_id()
-        return format_traceparent(context.trace_id, span_id)
-
-    def record(self, turns: Sequence[Turn], verify_hop: Hop[target_pb2.VerifyResponse]) -> None:
-        results = verify_hop.response.results if verify_hop.response else None
-        for index, turn in enumerate(turns):
-            if ("verify", turn.generation.sequence_id) in self._span_ids:
-                result = results[index] if results else target_pb2.VerifyResult()
-                self._record_turn(turn, result, verify_hop, len(turns))
-
-    def record_apart(self, turns: Sequence[Turn]) -> None:
-        """For a draft prefill, which is no step of a round."""
-        for turn in turns:
-            sequence_id, hop = turn.generation.sequence_id, self.propose_hop
-            if hop and (span_id := self._span_ids.get(("propose", sequence_id))):
-                request = set_span_in_context(turn.generation.span)
-                details = {"draftwire.node_budget": self._budgets[sequence_id], **_times(hop)}
-                self._tracing.record(
-                    "propose", request, hop.sent_ns, hop.ended_ns, details, span_id=span_id
-                )
-
-    def _record_turn(
-        self,
-        turn: Turn,
-        result: target_pb2.VerifyResult,
-        verify_hop: Hop[target_pb2.VerifyResponse],
-        batch_size: int,
+    def record_draft_prefill(
+        self, sequences: Sequence[ScheduledSequence], rpc: Rpc[Any] | None
     ) -> None:
-        proposed = {"draftwire.proposed_tokens": len(turn.tree)}
+        """It belongs to no round."""
+        self.propose_rpc = rpc
+        for each in sequences:
+            if each.request.span:
+                self._record_propose(each, set_span_in_context(each.request.span), {})
+
+    def _record_step(self, step: Step) -> None:
+        for index, proposal in enumerate(step.proposals):
+            if span := proposal.sequence.request.span:
+                result = step.results[index] if step.results else target_pb2.VerifyResult()
+                self._record_round(step, proposal, result, set_span_in_context(span))
+
+    def _record_round(
+        self, step: Step, proposal: Proposal, result: target_pb2.VerifyResult, request: Context
+    ) -> None:
+        sequence, rpc = proposal.sequence, step.rpc
+        start = step.cache_hits.get(sequence.sequence_id, sequence.start)
+        new_tokens = 1 if step.number else max(result.outcome.held - len(result.path) - start, 0)
+        proposed = {"draftwire.proposed_tokens": len(proposal.tree)}
         accepted = {"draftwire.accepted_tokens": len(result.path)}
         attributes: dict[str, str | int] = {
             **proposed,
             **accepted,
-            "draftwire.new_tokens": turn.end - turn.start,
-            "draftwire.batch.items": batch_size,
+            "draftwire.new_tokens": new_tokens,
+            "draftwire.batch.items": len(step.proposals),
         }
-        if turn.fallback:
-            attributes["draftwire.fallback"] = turn.fallback.value
-        request = set_span_in_context(turn.generation.span)
-        parent = self._tracing.record(
-            "round", request, self._started_ns, verify_hop.ended_ns, attributes
-        )
-        budget = self._budgets.get(turn.generation.sequence_id, 0)
+        if proposal.fallback:
+            attributes["draftwire.fallback"] = proposal.fallback.value
+        started_ns = rpc.sent_ns if step.number else self._started_ns
+        parent = self._tracing.record("round", request, started_ns, rpc.ended_ns, attributes)
+        if not step.number:
+            self._record_propose(sequence, parent, proposed)
         verified = {
             "draftwire.verified_nodes": result.verified_nodes,
             "draftwire.can_run_cuda_graph": result.can_run_cuda_graph,
         }
-        for name, hop, counts in (
-            ("propose", self.propose_hop, {**proposed, "draftwire.node_budget": budget}),
-            ("verify", verify_hop, accepted | verified),
-        ):
-            span_id = self._span_ids.get((name, turn.generation.sequence_id))
-            if hop and span_id:
-                details = {**counts, **_times(hop)}
-                self._tracing.record(
-                    name, parent, hop.sent_ns, hop.ended_ns, details, span_id=span_id
-                )
+        span_id = self._verify_ids[sequence.sequence_id] + step.number
+        self._record_rpc("verify", rpc, parent, span_id, accepted | verified)
+
+    def _record_propose(
+        self, sequence: ScheduledSequence, parent: Context, attributes: Attributes
+    ) -> None:
+        if self.propose_rpc and sequence.sequence_id in self._propose_ids:
+            span_id, budget = self._propose_ids[sequence.sequence_id]
+            attributes = {**attributes, "draftwire.node_budget": budget}
+            self._record_rpc("propose", self.propose_rpc, parent, span_id, attributes)
+
+    def _record_rpc(
+        self, name: str, rpc: Rpc[Any], parent: Context, span_id: int, attributes: Attributes
+    ) -> None:
+        if rpc.response:
+            names = ("draftwire.queue_ms", "draftwire.compute_ms", "draftwire.wire_ms")
+            times = zip(names, rpc.seconds_by_part(), strict=True)
+            attributes = {**attributes, **{key: seconds * 1e3 for key, seconds in times}}
+        else:
+            attributes = {**attributes, "error.type": "no_response"}
+        self._tracing.record(name, parent, rpc.sent_ns, rpc.ended_ns, attributes, span_id=span_id)
 
 
-def _times(hop: Hop[draft_pb2.ProposeResponse] | Hop[target_pb2.VerifyResponse]) -> Attributes:
-    if hop.response is None:
-        return {"error.type": "no_response"}
-    queue, compute, wire = hop.seconds_by_part()
-    return {
-        "draftwire.queue_ms": queue * 1e3,
-        "draftwire.compute_ms": compute * 1e3,
-        "draftwire.wire_ms": wire * 1e3,
-    }
+def _traceparent(sequence: ScheduledSequence, span_id: int) -> str:
+    assert sequence.request.span
+    return format_traceparent(sequence.request.span.get_span_context().trace_id, span_id)
 
 
 def describe_request(span: Span, model: str, request: Request, *, is_chat: bool) -> None:

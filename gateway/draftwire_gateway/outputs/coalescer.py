@@ -1,7 +1,7 @@
 """Hands events to the requests' streams, at a rate that leaves the event loop time for rounds.
 
 Writing a message costs more than all else that the gateway does for a token. When there are more
-tokens than it can write one by one, a stream's plain rounds go out together.
+tokens than it can write one by one, a stream's plain steps go out together.
 """
 
 import asyncio
@@ -17,13 +17,13 @@ _MESSAGES_A_SECOND = 2500
 
 
 class Outlet(NamedTuple):
-    """Where one answer's events go."""
+    """Where one choice's events go."""
 
     events: Events
     choice: int
 
 
-class Courier:
+class Coalescer:
     def __init__(self) -> None:
         self._held: dict[Outlet, gateway_pb2.GenerateResponse] = {}
         self._timer: asyncio.TimerHandle | None = None

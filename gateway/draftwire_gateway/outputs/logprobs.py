@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from draftwire.v1 import gateway_pb2, target_pb2
+from draftwire_gateway.outputs.detokenizer import Detokenizer
 from draftwire_gateway.tokenizer import TextCodec
 
 
@@ -31,7 +32,7 @@ def echo_prompt(
     if scores is not None:
         # The tokenizer may have put a special token in front of the text.
         offset = -max(decoded.find(echo.text), 0)
-        detokenizer = codec.detokenizer([], skip_special_tokens=False)
+        detokenizer = Detokenizer(codec.tokenizer, [], skip_special_tokens=False)
         for token, raw in zip(token_ids, [None, *scores], strict=True):
             echo.logprobs.append(describe_position(codec, token, raw, max(offset, 0)))
             offset += len(detokenizer.add(token))

@@ -1,4 +1,4 @@
-"""Commits a round's tokens one by one through stops and limits. Pure: values in, values out.
+"""Turns one sequence's tokens into chunks: text, stops, logprobs and tool calls. No I/O.
 
 Going token by token makes the answer independent of how the tokens were grouped into rounds.
 """
@@ -7,33 +7,33 @@ from collections.abc import Sequence
 
 from draftwire.v1 import gateway_pb2, target_pb2
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.inputs.validation import Request
+from draftwire_gateway.outputs.detokenizer import Detokenizer
 from draftwire_gateway.outputs.logprobs import describe_position
 from draftwire_gateway.outputs.stops import StopScanner
-from draftwire_gateway.outputs.tool_calls import ToolCallReader
+from draftwire_gateway.outputs.tool_calls import CLOSE, OPEN, ToolCallParser
+from draftwire_gateway.request import Request
 from draftwire_gateway.tokenizer import TextCodec
 
 
-class Answer:
-    def __init__(self, request: Request, codec: TextCodec, choice: int = 0) -> None:
-        self._request = request
+class OutputProcessor:
+    def __init__(self, request: Request, codec: TextCodec) -> None:
+        self.request = request
         self._codec = codec
-        self._detokenizer = codec.detokenizer(request.prompt)
+        self._detokenizer = Detokenizer(codec.tokenizer, request.prompt)
         self._stops = StopScanner(request.stop_strings)
         self._tools = None
-        if request.reads_tool_calls:
-            origin = hash((request.sampling.seed, choice, request.prompt))
-            self._tools = ToolCallReader(single=request.single_tool_call, origin=origin)
+        if request.parses_tool_calls:
+            origin = hash((request.sampling.seed, request.choice, request.prompt))
+            self._tools = ToolCallParser(single=request.single_tool_call, origin=origin)
         self._decoded_length = 0
         self._text_length = 0  # Less, by what is held back or was a tool call.
-        self.choice = choice
-        self.length = 0
+        self.token_ids: list[int] = []  # Those that were emitted.
         self.finish_reason = None if request.max_tokens else gateway_pb2.FINISH_REASON_LENGTH
         self.replayed = gateway_pb2.Chunk()  # What a client that resumes has already.
-        if received := request.resumed_answers[choice : choice + 1]:
-            self._replay(received[0])
+        if request.resumed_tokens:
+            self._replay(request.resumed_tokens)
 
-    def commit(
+    def process(
         self, token_ids: Sequence[int], logprobs: Sequence[target_pb2.RawLogprobs] = ()
     ) -> gateway_pb2.GenerateResponse:
         """Takes the accepted draft tokens and then the bonus token. Returns what is emitted."""
@@ -46,7 +46,7 @@ class Answer:
             pieces.append(self._add(token))
             if self.finish_reason:
                 break
-        chunk.choice, chunk.text_offset = self.choice, self._text_length
+        chunk.choice, chunk.text_offset = self.request.choice, self._text_length
         chunk.token_ids.extend(token_ids[: len(pieces)])
         chunk.text = text = "".join(pieces)
         self._text_length += len(text)
@@ -58,21 +58,21 @@ class Answer:
 
     def _replay(self, token_ids: Sequence[int]) -> None:
         if not self.finish_reason:
-            self.replayed = self.commit(token_ids).chunk
-        if self.length < len(token_ids):
+            self.replayed = self.process(token_ids).chunk
+        if (emitted := len(self.token_ids)) < len(token_ids):
             raise InvalidRequest(
-                f"resume has {len(token_ids)} tokens of an answer that ends after {self.length}"
+                f"resume has {len(token_ids)} tokens of an answer that ends after {emitted}"
             )
 
     def _add(self, token: int) -> str:
-        self.length += 1
-        is_stop_token = token in self._request.stop_token_ids
-        is_last = is_stop_token or self.length == self._request.max_tokens
+        self.token_ids.append(token)
+        is_stop_token = token in self.request.stop_token_ids
+        is_last = is_stop_token or len(self.token_ids) == self.request.max_tokens
         text = "" if is_stop_token else self._decode(token)
         if is_last:
             text += self._detokenizer.flush()
         self._decoded_length += len(text)
-        if self._request.stop_strings and self.length > self._request.min_tokens:
+        if self.request.stop_strings and len(self.token_ids) > self.request.min_tokens:
             text = self._stops.feed(text) + (self._stops.flush() if is_last else "")
 
         if is_stop_token or self._stops.stopped:
@@ -87,6 +87,6 @@ class Answer:
         return text
 
     def _decode(self, token: int) -> str:
-        if self._tools and (marker := self._codec.special_tool_markers.get(token)):
-            return marker
+        if self._tools and self._codec.special_tokens.get(token) in (OPEN, CLOSE):
+            return self._codec.special_tokens[token]
         return self._detokenizer.add(token)

@@ -21,7 +21,7 @@ _HEAD = re.compile(rf'\s*\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"arguments"\s*:\s*\
 _LONGEST_HEAD = 512
 
 
-class ToolCallReader:
+class ToolCallParser:
     """Each state takes one character, so the pieces' boundaries cannot matter."""
 
     def __init__(self, *, single: bool, origin: int = 0) -> None:

@@ -3,86 +3,95 @@
 import time
 from collections.abc import Sequence
 
-from draftwire.tracing import Tracing
-from draftwire_gateway.core.scheduler import Turn, fall_back
-from draftwire_gateway.observability.fallbacks import Fallback
-from draftwire_gateway.observability.metrics import Metrics
+from draftwire_gateway.batch import ScheduledSequence
+from draftwire_gateway.context import Context
+from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.speculation.policy.fixed import FixedPolicy
-from draftwire_gateway.workers.draft_client import DraftLink
-from draftwire_gateway.workers.target_client import TargetLink
+from draftwire_gateway.workers.draft_client import DraftClient, Refusals
+from draftwire_gateway.workers.target_client import TargetClient
 
-# An accepted path seldom leaves more, so they are part of an ordinary round.
+# An accepted path is seldom longer, so up to this many tokens go with the request for a tree.
 _FEW_TOKENS = 16
-# Chunks that may hold up one round. A draft model's are far shorter than a target's.
+# The most chunks that one round waits for. A drafter runs a chunk far quicker than a target does.
 _MAX_CHUNKS = 8
-# A prefix that the target had cached is taken to be shared by this many requests.
+# A cached prefix is prefilled once for many requests, so its cost is spread over this many.
 _PREFIX_USES = 16
 
 
 class DraftPrefill:
-    def __init__(
-        self, target: TargetLink, link: DraftLink, tracing: Tracing, metrics: Metrics
-    ) -> None:
-        self._target, self._link = target, link
-        self._tracing, self._metrics = tracing, metrics
+    def __init__(self, context: Context, target: TargetClient, drafter: DraftClient) -> None:
+        self._target, self._drafter = target, drafter
+        self._tracing, self._metrics = context.tracing, context.metrics
 
-    async def prepare(self, turns: Sequence[Turn], policy: FixedPolicy) -> list[Turn]:
-        """Returns the turns that the drafter is ready for. The others fall back."""
-        turns = await self._link.place(turns)
+    async def catch_up(self, decodes: Sequence[ScheduledSequence], policy: FixedPolicy) -> Refusals:
+        """Returns the sequences that the drafter is still not ready for."""
+        await self._drafter.wait_for_lookups(decodes)
+        refusals: Refusals = {}
         for chunk in range(_MAX_CHUNKS):
-            # Asked for each chunk, since the last one's time may change the answer.
-            fall_back([t for t in turns if not self._pays(t, policy)], Fallback.DOES_NOT_PAY)
-            turns = [turn for turn in turns if turn.node_budget]
-            if not chunk:
-                await self.recall(turns)
-            if not await self.run_chunk(list(filter(self._is_behind, turns)), policy):
+            # Asked again for each chunk, since the last one's time may change the answer.
+            for each in self._behind(decodes, refusals):
+                if not self._pays(each, policy):
+                    refusals[each.sequence_id] = Fallback.DOES_NOT_PAY
+            if not chunk and self._drafter.hidden_states.row_bytes:
+                await self._recompute([s for s in decodes if s.sequence_id not in refusals])
+            behind = self._behind(decodes, refusals)
+            if not behind or (refused := await self._run_chunk(behind, policy)) is None:
                 break
-        fall_back(list(filter(self._is_behind, turns)), Fallback.DRAFT_BEHIND)
-        return [turn for turn in turns if turn.node_budget]
+            refusals |= refused
+        reason = self._drafter.unavailable or Fallback.DRAFT_BEHIND
+        return refusals | {each.sequence_id: reason for each in self._behind(decodes, refusals)}
 
-    async def run_chunk(self, turns: Sequence[Turn], policy: FixedPolicy) -> bool:
-        """Says whether there was anything to send."""
-        if not turns:
-            return False
-        trace, unread = RoundTrace(self._tracing), sum(map(self._link.unread_tokens, turns))
+    async def run_one_chunk(
+        self, sequences: Sequence[ScheduledSequence], policy: FixedPolicy
+    ) -> None:
+        await self._drafter.wait_for_lookups(sequences)
+        if self._drafter.hidden_states.row_bytes:
+            await self._recompute([each for each in sequences if not each.needs_lookup])
+        await self._run_chunk(sequences, policy)
+
+    async def _run_chunk(
+        self, sequences: Sequence[ScheduledSequence], policy: FixedPolicy
+    ) -> Refusals | None:
+        """None if nothing could be sent."""
+        trace, held = RoundTrace(self._tracing), sum(map(self._drafter.num_held, sequences))
         started = time.perf_counter()
-        if (hop := await self._link.prefill(turns, trace)) and hop.response:
-            self._metrics.count_hop("propose", hop)
-            if (tokens := unread - sum(map(self._link.unread_tokens, turns))) >= _FEW_TOKENS:
+        refusals, rpc = await self._drafter.prefill(sequences, trace)
+        if rpc and rpc.response:
+            self._metrics.count_rpc("propose", rpc)
+            if (tokens := sum(map(self._drafter.num_held, sequences)) - held) >= _FEW_TOKENS:
                 policy.note_prefill(tokens, time.perf_counter() - started)
-        trace.record_apart(turns)
-        return hop is not None
+        trace.record_draft_prefill(sequences, rpc)
+        return refusals if rpc else None
 
-    async def recall(self, turns: Sequence[Turn]) -> None:
-        """One pass of the target at most, as for a prompt, so that no stream stalls for long."""
-        features = self._link.features
-        if not features.are_wanted:
-            return
-        spare_rows, gaps = self._link.pass_rows, {}
-        lengths = {turn.generation.sequence_id: turn.end for turn in turns}
-        for turn in turns:
-            sequence_id = turn.generation.sequence_id
-            gap = self._link.feature_gap(turn)[:spare_rows]
-            if gap and features.may_recall(sequence_id, gap.start, turn.end):
-                gaps[sequence_id] = gap
+    async def _recompute(self, sequences: Sequence[ScheduledSequence]) -> None:
+        """Gets the hidden states that a head lacks, in one pass so that no stream stalls long."""
+        states, spare_rows, gaps = self._drafter.hidden_states, self._drafter.chunk_rows, {}
+        for each in sequences:
+            start = min(self._drafter.num_held(each), each.end - 1, each.start + 1)
+            gap = states.first_gap(each.sequence_id, start, each.start + 1)[:spare_rows]
+            if gap and states.may_recompute(each.sequence_id, gap.start, each.end):
+                gaps[each.sequence_id] = gap
                 spare_rows -= len(gap)
-        if gaps:
-            for sequence_id, recalled in (await self._target.recall(gaps)).items():
-                features.add_recalled(sequence_id, recalled, lengths[sequence_id])
-            self._metrics.recalled_tokens.inc(sum(map(len, gaps.values())))
+        if gaps and not self._drafter.unavailable:
+            lengths = {each.sequence_id: each.end for each in sequences}
+            for sequence_id, found in (await self._target.recompute(gaps)).items():
+                states.add_recomputed(sequence_id, found.start, found.rows, lengths[sequence_id])
+            self._metrics.recomputed_tokens.inc(sum(map(len, gaps.values())))
 
-    def _is_behind(self, turn: Turn) -> bool:
-        return self._link.unread_tokens(turn) > _FEW_TOKENS
+    def _behind(
+        self, sequences: Sequence[ScheduledSequence], refusals: Refusals
+    ) -> list[ScheduledSequence]:
+        num_held = self._drafter.num_held
+        behind = (each for each in sequences if each.end - num_held(each) > _FEW_TOKENS)
+        return [each for each in behind if each.sequence_id not in refusals]
 
-    def _pays(self, turn: Turn, policy: FixedPolicy) -> bool:
-        if not self._is_behind(turn):
-            return True
-        generation, unread = turn.generation, self._link.unread_tokens(turn)
-        shared = min(max(generation.tally.cached_tokens - (turn.end - unread), 0), unread)
+    def _pays(self, sequence: ScheduledSequence, policy: FixedPolicy) -> bool:
+        unread = sequence.end - (held := self._drafter.num_held(sequence))
+        shared = min(max(sequence.cached_tokens - held, 0), unread)
         own_share = 1 - shared / unread * (1 - 1 / _PREFIX_USES)
-        missing = self._link.features.roughly_missing(generation.sequence_id, unread)
-        recall_seconds = missing * self._target.seconds_per_row
+        missing = self._drafter.hidden_states.roughly_missing(sequence.sequence_id, unread)
+        recompute_seconds = missing * self._target.seconds_per_row
         return policy.prefill_pays(
-            unread * own_share, generation.tokens_left, recall_seconds * own_share
+            unread * own_share, sequence.tokens_left, recompute_seconds * own_share
         )

@@ -1,137 +1,237 @@
-"""Gets a round its trees, and tells the policy what came of them."""
+"""The propose stage: gets a round its draft trees, and tells the policy what came of them."""
 
+import asyncio
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from draftwire.tracing import Tracing
-from draftwire.v1 import target_pb2
-from draftwire_gateway.core.scheduler import Turn
-from draftwire_gateway.core.sequence import Generation
-from draftwire_gateway.observability.fallbacks import Fallback, FallbackLog
-from draftwire_gateway.observability.metrics import Metrics
+from draftwire.tree import NO_TREE
+from draftwire.v1 import draft_pb2
+from draftwire_gateway.batch import Batch, Proposal, ScheduledSequence, Step, defer
+from draftwire_gateway.context import Context
+from draftwire_gateway.fallback import Fallback
+from draftwire_gateway.observability.fallbacks import FallbackLog
 from draftwire_gateway.observability.spans import RoundTrace
-from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.speculation.draft_prefill import DraftPrefill
 from draftwire_gateway.speculation.policy import policy_for
 from draftwire_gateway.speculation.policy.fixed import Budget, Load, Outcome
-from draftwire_gateway.workers.draft_client import DraftLink
-from draftwire_gateway.workers.target_client import TargetLink
+from draftwire_gateway.workers.draft_client import DraftClient
+from draftwire_gateway.workers.target_client import TargetClient
+
+# After any other fallback the target may take several plain steps.
+_FOR_ONE_STEP = {Fallback.TIMING_PLAIN_STEP, Fallback.DRAFT_BEHIND, Fallback.DRAFT_NO_ROOM}
 
 
-class Drafting:
-    """A round calls `before_verify`, then `beside_verify` if it `overlaps`, then `after_verify`."""
+class PlainDecoding:
+    """The propose stage of a gateway without a drafter."""
 
-    def __init__(
-        self,
-        options: GatewayOptions,
-        target: TargetLink,
-        link: DraftLink,
-        tracing: Tracing,
-        metrics: Metrics,
-    ) -> None:
-        self._new_policy = partial(policy_for, target.limits, options.num_speculative_tokens)
-        self._policy, self._known_drafter = self._new_policy(), link.info
-        self._collecting = link.features
+    @property
+    def max_prefill_rows(self) -> int:
+        return sys.maxsize
+
+    async def propose(
+        self, batch: Batch, has_tree: Callable[[int], bool], trace: RoundTrace
+    ) -> list[Proposal]:
+        """One for each of the batch's sequences."""
+        return list(map(Proposal, batch.sequences))
+
+    def note_step(self, step: Step) -> None:
+        """Takes each of the round's steps."""
+
+    async def end_round(self) -> None:
+        """Waits for what `propose` began beside the target's pass."""
+
+    def release(self, sequence_ids: Iterable[int]) -> None:
+        """For sequences that have finished or been preempted."""
+
+
+class Speculator(PlainDecoding):
+    def __init__(self, context: Context, target: TargetClient, drafter: DraftClient) -> None:
+        options = context.options
+        self._target, self._drafter, self._metrics = target, drafter, context.metrics
         self._may_overlap = options.overlap
-        self._target, self._link, self._metrics = target, link, metrics
-        self._prefill = DraftPrefill(target, link, tracing, metrics)
+        self._new_policy = partial(policy_for, target.info, options.num_speculative_tokens)
+        self._policy, self._drafter_info = self._new_policy(), drafter.info
+        self._prefill = DraftPrefill(context, target, drafter)
         self._fallback_log = FallbackLog()
-        self._draft_seconds = self._drafted_at = 0.0  # Of the round under way.
-        self._ended_at = time.perf_counter()
+        # Of the round under way.
+        self._load, self._budget = Load(0), Budget(0)
+        self._beside: asyncio.Task[None] | None = None
+        self._draft_seconds, self._clock = 0.0, time.perf_counter()
 
     @property
-    def overlaps(self) -> bool:
-        """Workers that share a processor would only slow each other down."""
-        ours, theirs = self._target.processors, self._link.info.processors
-        is_apart = ours and theirs and ours.isdisjoint(theirs)
-        return bool(self._may_overlap and is_apart and not self._link.obstacle)
+    def max_prefill_rows(self) -> int:
+        """Their hidden states share one response with those of the accepted nodes."""
+        return self._drafter.hidden_states.rows_in_a_message * 3 // 4
 
-    @property
-    def most_rows(self) -> int:
-        """For a round's prompts, whose features share the target's answer with accepted nodes'."""
-        return self._link.features.rows_in_a_message * 3 // 4
+    async def propose(
+        self, batch: Batch, has_tree: Callable[[int], bool], trace: RoundTrace
+    ) -> list[Proposal]:
+        drafter, sequences = self._drafter, batch.sequences
+        if drafter.info is not self._drafter_info:
+            self._policy, self._drafter_info = self._new_policy(), drafter.info
+        self._policy.note_idle(self._lap())
+        if (states := drafter.hidden_states).is_full:
+            await self._prefill_if_drafts_pay(sequences, len(sequences))
+            states.trim()
 
-    def release(self, generations: Sequence[Generation]) -> None:
-        self._link.release(generations)
+        self._load = self._load_of(batch)
+        self._budget = self._next_budget() if any(s.is_decode for s in sequences) else Budget(0)
+        proposals = list(map(self._plan, sequences))
+        if wanted := [
+            p for p in proposals if p.node_budget and not has_tree(p.sequence.sequence_id)
+        ]:
+            drafted = await self._draft(wanted, trace)
+            proposals = [drafted.get(each.sequence.sequence_id, each) for each in proposals]
+        if prefills := [each for each in sequences if _precedes_drafting(each)]:
+            self._beside = asyncio.create_task(self._prepare(prefills, len(sequences)))
+        self._lap()
+        return proposals
 
-    async def before_verify(self, turns: Sequence[Turn], trace: RoundTrace) -> None:
-        """Gives each decoding turn its tree or its fallback."""
-        if self._link.info is not self._known_drafter:
-            self._policy, self._known_drafter = self._new_policy(), self._link.info
-        self._policy.note_idle(time.perf_counter() - self._ended_at)
-        if self._link.features.are_wanted:
-            await self._collect_features(turns)
-        if decoding := [turn for turn in turns if turn.is_decoding]:
-            await self._add_trees(decoding, self._load(turns), trace)
-            self._fallback_log.note([turn.fallback for turn in decoding])
-        self._drafted_at = self._ended_at = time.perf_counter()
-
-    async def beside_verify(self, turns: Sequence[Turn]) -> None:
-        """The drafter prefills the prompts that the target is prefilling."""
-        if prompts := [turn for turn in turns if turn.precedes_drafting]:
-            await self._prefill_if_drafts_pay(prompts, len(turns))
-
-    def after_verify(self, turns: Sequence[Turn], response: target_pb2.VerifyResponse) -> None:
-        """The target's tokens are committed by now."""
-        trees, rows = [], 0
-        for turn, result in zip(turns, response.results, strict=True):
-            rows += turn.end - turn.start + result.verified_nodes
-            if turn.proposed is not None and result.token_ids:
-                trees.append((turn.proposed, result.token_ids))
-            if result.top_logits:
-                self._link.pass_on(turn, result.top_logits)
-            if turn.wants_features:
-                self._collecting.add(turn.generation.sequence_id, result.features)
-        if response.rows >= rows:  # Or the target refused an item.
-            verify_seconds = time.perf_counter() - self._drafted_at
-            outcome = Outcome(rows, self._draft_seconds, verify_seconds, trees)
-            self._policy.note_round(self._load(turns), outcome)
-        self._draft_seconds, self._ended_at = 0.0, time.perf_counter()
-
-    async def _add_trees(self, turns: Sequence[Turn], load: Load, trace: RoundTrace) -> None:
-        # The drafter's absence is a better reason than the policy's, which knows nothing of it.
-        obstacle = self._link.obstacle
-        budget = Budget(0, obstacle) if obstacle else self._policy.budget(load)
-        for turn in turns:
-            useful = turn.useful_nodes
-            turn.node_budget = min(budget.nodes, useful)
-            turn.fallback = budget.fallback if budget.nodes < useful else None
-            if not turn.generation.request.max_draft_nodes:
-                turn.fallback = Fallback.REQUEST_OFF
-        # One whose masks were late has its tree already.
-        turns = [turn for turn in turns if turn.node_budget and not turn.generation.masking]
-        if not (turns and (turns := await self._prefill.prepare(turns, self._policy))):
+    def note_step(self, step: Step) -> None:
+        if not (response := step.rpc.response):
             return
+        seconds, drafter = self._lap(), self._drafter
+        trees, nodes, fallbacks = [], 0, []
+        for proposal, result in zip(step.proposals, step.results, strict=True):
+            if proposal.unpruned is not None and result.token_ids:
+                trees.append((proposal.unpruned, result.token_ids[:]))
+                nodes += result.verified_nodes
+            if proposal.top_logits and result.top_logits:
+                drafter.note_top_logits(proposal, result.top_logits)
+            if step.number or proposal.sequence.is_decode:
+                fallbacks.append(proposal.fallback)
+        if step.rpc.hidden_states and drafter.info is self._drafter_info:
+            self._keep_hidden_states(step)
 
+        load = self._load._replace(prompt_rows=0 if step.number else _prompt_rows(step))
+        rows = len(step.proposals) + load.prompt_rows + nodes
+        if response.rows >= rows:  # Or the target refused an item.
+            self._policy.note_round(load, Outcome(rows, self._draft_seconds, seconds, trees))
+        self._draft_seconds = 0.0
+        defer(self._policy.note_trees, trees)
+        defer(self._fallback_log.note, fallbacks)
+        if response.more and self._next_budget()[:2] != self._budget[:2]:
+            self._target.interrupt()
+
+    async def end_round(self) -> None:
+        if beside := self._beside:
+            self._beside = None
+            await beside
+
+    def release(self, sequence_ids: Iterable[int]) -> None:
+        self._drafter.release(sequence_ids)
+
+    def _next_budget(self) -> Budget:
+        reason = self._drafter.unavailable
+        return Budget(0, reason) if reason else self._policy.budget(self._load)
+
+    def _load_of(self, batch: Batch) -> Load:
+        # A prefill's last single row has no tree, but does take a place in the graph.
+        steps = sum(each.start + 1 == each.length for each in batch.sequences)
+        rows = sum(each.end - each.start for each in batch.sequences) + batch.expected_misses
+        return Load(max(steps, 1), rows - steps, self._target.graphs.verify)
+
+    def _plan(self, sequence: ScheduledSequence) -> Proposal:
+        """Its budget, or why it has none, before the drafter is asked."""
+        most_nodes = sequence.request.max_draft_nodes
+        if not most_nodes:
+            if sequence.is_decode:
+                return Proposal(sequence, fallback=Fallback.REQUEST_OFF)
+            return Proposal(sequence, max_steps=1)
+        wants_states = bool(self._drafter.hidden_states.row_bytes and self._drafter.replica)
+        # The bonus token comes free, so the last token is never drafted.
+        useful = min(tokens_left := sequence.tokens_left - 1, most_nodes)
+        nodes, fallback = min(self._budget.nodes, useful), self._budget.fallback
+        if not (sequence.is_decode and useful):
+            nodes, fallback = 0, None
+        elif nodes and (refusal := self._drafter.refusal(sequence)):
+            nodes, fallback = 0, refusal
+        elif nodes == useful:
+            fallback = None
+        steps = 1 if nodes or not fallback or fallback in _FOR_ONE_STEP else tokens_left
+        return Proposal(sequence, NO_TREE, nodes, fallback, steps, wants_states)
+
+    async def _draft(self, wanted: Sequence[Proposal], trace: RoundTrace) -> dict[int, Proposal]:
+        policy, drafter, budget = self._policy, self._drafter, self._budget
+        refusals = await self._prefill.catch_up([each.sequence for each in wanted], policy)
+        ready = [each for each in wanted if each.sequence.sequence_id not in refusals]
         started = time.perf_counter()
-        hop = await self._link.propose(turns, budget.tokens_per_second, budget.least_chance, trace)
-        self._metrics.count_hop("propose", hop)
-        if drafted := [turn for turn in turns if turn.node_budget]:
-            trees = self._policy.prune(load, [turn.tree for turn in drafted])
-            for turn, tree in zip(drafted, trees, strict=True):
-                turn.proposed, turn.tree = turn.tree, tree
-                # On graphs they would cost each request a kernel launch and a copy to the host.
-                turn.top_logits = 0 if load.graphs else self._link.wanted_top_logits
-        self._draft_seconds += time.perf_counter() - started
+        request = draft_pb2.ProposeRequest(
+            tokens_per_second=budget.tokens_per_second, least_chance=budget.min_prob
+        )
+        budgets = [(each.sequence, each.node_budget) for each in ready]
+        trees, refused, rpc = await drafter.propose(budgets, request, trace)
+        trace.propose_rpc, refusals = rpc, refusals | refused
+        defer(self._metrics.count_rpc, "propose", rpc)
+        seconds = rpc.response.timings.compute_seconds if rpc and rpc.response else 0.0
 
-    def _load(self, turns: Sequence[Turn]) -> Load:
-        # A prompt's last single row has no tree, but does take a place in the graph.
-        steps = sum(turn.is_single_step for turn in turns)
-        prompt_rows = sum(turn.end - turn.start for turn in turns) - steps
-        return Load(steps, prompt_rows, self._target.graphs.verify)
+        ids = [p.sequence.sequence_id for p in ready if p.sequence.sequence_id not in refusals]
+        unpruned = [trees.get(sequence_id, NO_TREE) for sequence_id in ids]
+        pruned = iter(policy.prune(self._load, unpruned) if ids else ())
+        # On CUDA graphs they would cost each sequence a kernel launch and a copy to the host.
+        top_logits = 0 if self._load.graphs else drafter.top_logits
+        drafted = {}
+        for each in wanted:
+            if reason := refusals.get(sequence_id := each.sequence.sequence_id):
+                steps = each.sequence.tokens_left - 1 if reason is Fallback.DOES_NOT_PAY else 1
+                drafted[sequence_id] = each._replace(
+                    node_budget=0, fallback=reason, max_steps=steps
+                )
+            else:
+                whole = trees.get(sequence_id, NO_TREE)
+                drafted[sequence_id] = each._replace(
+                    tree=next(pruned), unpruned=whole, top_logits=top_logits, draft_seconds=seconds
+                )
+        self._draft_seconds = time.perf_counter() - started if rpc else 0.0
+        return drafted
 
-    async def _collect_features(self, turns: Sequence[Turn]) -> None:
-        self._collecting = self._link.features  # Another drafter may connect during the verify.
-        wanting = [turn for turn in turns if turn.generation.request.max_draft_nodes]
-        for turn in wanting:
-            turn.wants_features = self._link.replica is not None
-        if self._link.features.is_full:
-            await self._prefill_if_drafts_pay(wanting, len(turns))
-            self._link.features.trim()
+    async def _prepare(self, prefills: Sequence[ScheduledSequence], batch_size: int) -> None:
+        """Runs beside the target's prefill of the same sequences."""
+        drafter = self._drafter
+        if drafter.unavailable:
+            return
+        drafter.look_up(each for each in prefills if each.samples and not drafter.refusal(each))
+        # Workers that share a processor would only slow each other down.
+        ours, theirs = set(self._target.info.processors), drafter.info.processors
+        if self._may_overlap and ours and theirs and ours.isdisjoint(theirs):
+            await self._prefill_if_drafts_pay(prefills, batch_size)
 
-    async def _prefill_if_drafts_pay(self, turns: Sequence[Turn], requests: int) -> None:
-        budget = self._policy.budget(Load(requests, 0, self._target.graphs.verify))
-        if budget.nodes or budget.fallback is Fallback.TIMING_PLAIN_STEP:
-            await self._prefill.recall(turns := await self._link.place(turns))
-            await self._prefill.run_chunk(turns, self._policy)
+    async def _prefill_if_drafts_pay(
+        self, sequences: Sequence[ScheduledSequence], batch_size: int
+    ) -> None:
+        drafter = self._drafter
+        budget = self._policy.budget(Load(batch_size, 0, self._target.graphs.verify))
+        if not drafter.unavailable and (budget.nodes or budget.fallback in _FOR_ONE_STEP):
+            wanted = [s for s in sequences if s.request.max_draft_nodes and not drafter.refusal(s)]
+            await self._prefill.run_one_chunk(wanted, self._policy)
+
+    def _keep_hidden_states(self, step: Step) -> None:
+        states = self._drafter.hidden_states
+        states.copy_leftovers()
+        for proposal, result, rows in zip(
+            step.proposals, step.results, step.rpc.hidden_states, strict=True
+        ):
+            if rows:
+                states.add(proposal.sequence.sequence_id, result.features.start, rows)
+
+    def _lap(self) -> float:
+        """Seconds since the last call."""
+        before, self._clock = self._clock, time.perf_counter()
+        return self._clock - before
+
+
+def _precedes_drafting(sequence: ScheduledSequence) -> bool:
+    """Whether it is a prefill whose answer has a token to draft."""
+    wants_drafts = sequence.request.max_draft_nodes and sequence.tokens_left > 2
+    return bool(wants_drafts) and not sequence.is_decode
+
+
+def _prompt_rows(step: Step) -> int:
+    """Those that the step ran beyond one for each sequence."""
+    return sum(
+        max(result.outcome.held - step.cache_hits.get(each.sequence_id, each.start) - 1, 0)
+        for (each, *_), result in zip(step.proposals, step.results, strict=True)
+        if not each.is_decode
+    )

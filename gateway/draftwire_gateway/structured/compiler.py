@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from llguidance import LLMatcher, LLTokenizer
 
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.inputs.grammar import describe_error
 from draftwire_gateway.structured import sandbox
+from draftwire_gateway.structured.constraint import describe_error
 
 _THREADS = 16
 _CACHED_GRAMMARS = 32

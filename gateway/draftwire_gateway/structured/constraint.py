@@ -1,13 +1,21 @@
-"""One answer's place in its grammar, and the masks for a tree that grows from there."""
+"""One sequence's place in its grammar, and the masks for a tree that grows from there."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llguidance import LLMatcher
 
 from draftwire.tree import TokenTree
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.inputs.grammar import describe_error
+from draftwire_gateway.served_model import ServedModel
+
+_MAX_ERROR_LENGTH = 300
+_PLAIN_WORDS = {
+    "<non-verbose/>": "",
+    "NoExtensionBias": "no text can match it",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf.",
+}
 
 
 class MaskedTree(NamedTuple):
@@ -18,10 +26,10 @@ class MaskedTree(NamedTuple):
 class Constraint:
     """Used by one thread at a time, off the event loop."""
 
-    def __init__(self, grammar: LLMatcher, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+    def __init__(self, grammar: LLMatcher, model: ServedModel) -> None:
         self._grammar = grammar
-        self._mask_bytes = -(-vocab_size // 8)
-        self._eos_token_ids = eos_token_ids
+        self._mask_bytes = -(-model.info.vocab_size // 8)
+        self._eos_token_ids = model.eos_token_ids
         self._matcher: LLMatcher | None = None
         self._answer: list[int] = []
 
@@ -36,7 +44,7 @@ class Constraint:
         matcher.consume_tokens(list(new_token_ids))
         masks = self._masks_below(matcher, tree, 0)
         if matcher.is_error() and tree:
-            # A mere guess may be what passed the parser's limits, and must not fail the request.
+            # A draft token may be what passed the parser's limits, and must not fail the request.
             answer, self._answer, self._matcher = self._answer, [], None
             return self.mask(answer, TokenTree())
         if matcher.is_error():
@@ -56,3 +64,12 @@ class Constraint:
                 masks |= self._masks_below(matcher, tree, child)
                 matcher.rollback(1)
         return masks
+
+
+def describe_error(matcher: LLMatcher) -> str:
+    # Less the place in our own wrapping of it, and the listing or backtrace that follows.
+    error = re.split(r"\n +\d+ \||<backtrace>", matcher.get_error())[0]
+    for internal, plain in _PLAIN_WORDS.items():
+        error = error.replace(internal, plain)
+    cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", error).split())
+    return f"cannot follow the schema or regex: {cause[:_MAX_ERROR_LENGTH]}"

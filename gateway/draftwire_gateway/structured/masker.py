@@ -1,58 +1,85 @@
-"""Gives a round's constrained requests their masks, without letting a hard one hold it up."""
+"""Computes a round's grammar masks in threads, so that a slow grammar delays only its sequence."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from draftwire_gateway.core.scheduler import Turn
-from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.batch import Proposal
+from draftwire_gateway.errors import InvalidRequest, RequestError
+from draftwire_gateway.served_model import ServedModel
 from draftwire_gateway.structured.constraint import Constraint, MaskedTree
 
-Masking = asyncio.Future[MaskedTree]
+# A round waits for masks this long, or for this share of a pass, and then goes on without them.
+_WAIT_SECONDS, _WAIT_SHARE = 0.002, 0.1
 
 
 class Masker:
-    def __init__(self, most_requests: int, on_ready: Callable[[], None]) -> None:
-        # A thread for each request, so that none queues behind another's grammar.
-        self._threads = ThreadPoolExecutor(most_requests, thread_name_prefix="mask")
-        self._on_ready = on_ready
+    def __init__(
+        self,
+        model: ServedModel,
+        max_sequences: int,
+        on_ready: Callable[[], None],
+        on_error: Callable[[int, RequestError], None],
+    ) -> None:
+        # A thread for each sequence, so that none queues behind another's grammar.
+        self._threads = ThreadPoolExecutor(max_sequences, thread_name_prefix="mask")
+        self._model, self._on_ready, self._on_error = model, on_ready, on_error
+        self._constraints: dict[int, Constraint] = {}
+        self._jobs: dict[int, asyncio.Future[MaskedTree]] = {}
 
-    async def mask(self, turns: list[Turn], patience: float) -> list[Turn]:
-        """Returns the turns that can run. A late one keeps its tree for a later round."""
-        jobs = {
-            index: turn.generation.masking or self._start(turn, constraint)
-            for index, turn in enumerate(turns)
-            if (constraint := turn.generation.constraint) and turn.yields_tokens
-        }
+    def busy(self) -> set[int]:
+        """The sequences that cannot run until their masks are ready."""
+        return {sequence_id for sequence_id, job in self._jobs.items() if not job.done()}
+
+    def has_tree(self, sequence_id: int) -> bool:
+        """One whose masks were late keeps the tree that they are for."""
+        return sequence_id in self._jobs
+
+    async def mask(self, proposals: list[Proposal], pass_seconds: float) -> list[Proposal]:
+        """Returns those that can run now, with their masks and without forbidden nodes."""
+        jobs = [self._job(each) for each in proposals if _is_constrained(each)]
         if not jobs:
-            return turns
-        await asyncio.wait(jobs.values(), timeout=patience)
-        return [t for index, t in enumerate(turns) if index not in jobs or _take(t, jobs[index])]
+            return proposals
+        await asyncio.wait(jobs, timeout=max(_WAIT_SECONDS, _WAIT_SHARE * pass_seconds))
+        masked = (self._take(each) if _is_constrained(each) else each for each in proposals)
+        return list(filter(None, masked))
 
-    def _start(self, turn: Turn, constraint: Constraint) -> Masking:
-        generation = turn.generation
-        emitted = generation.tokens[len(generation.request.prompt) + constraint.length :]
-        masking = generation.masking = asyncio.get_running_loop().run_in_executor(
-            self._threads, constraint.mask, emitted, turn.tree
-        )
-        masking.add_done_callback(self._note_ready)
-        return masking
+    def release(self, sequence_ids: Iterable[int]) -> None:
+        for sequence_id in sequence_ids:
+            self._constraints.pop(sequence_id, None)
+            self._jobs.pop(sequence_id, None)
 
-    def _note_ready(self, masking: Masking) -> None:
-        masking.exception()  # Marks it as seen, in case the request has gone.
+    def _job(self, proposal: Proposal) -> asyncio.Future[MaskedTree]:
+        sequence_id, request, tokens, *_ = proposal.sequence
+        if sequence_id not in self._jobs:
+            assert request.grammar
+            constraint = self._constraints.setdefault(
+                sequence_id, Constraint(request.grammar, self._model)
+            )
+            new_tokens = tokens[len(request.prompt) + constraint.length :]
+            self._jobs[sequence_id] = job = asyncio.get_running_loop().run_in_executor(
+                self._threads, constraint.mask, new_tokens, proposal.tree
+            )
+            job.add_done_callback(self._note_ready)
+        return self._jobs[sequence_id]
+
+    def _note_ready(self, job: asyncio.Future[MaskedTree]) -> None:
+        job.exception()  # Marks it as seen, in case its sequence has gone.
         self._on_ready()
 
+    def _take(self, proposal: Proposal) -> Proposal | None:
+        sequence_id = proposal.sequence.sequence_id
+        if not self._jobs[sequence_id].done():
+            return None
+        if error := (job := self._jobs.pop(sequence_id)).exception():
+            self._on_error(sequence_id, InvalidRequest(str(error)))
+            return None
+        tree, masks = job.result()
+        tree = tree.prefix(proposal.node_budget)
+        unpruned = (tree or None) if proposal.unpruned is None else proposal.unpruned
+        masks = masks[: 1 + len(tree)]
+        return proposal._replace(tree=tree, unpruned=unpruned, masks=masks, max_steps=1)
 
-def _take(turn: Turn, masking: Masking) -> bool:
-    if not masking.done():
-        return False
-    turn.generation.masking = None
-    if error := masking.exception():
-        turn.generation.fail(InvalidRequest(str(error)))
-        return False
-    tree, masks = masking.result()
-    turn.tree = tree.prefix(turn.node_budget)
-    if turn.tree and turn.proposed is None:  # It was drafted in an earlier round.
-        turn.proposed = turn.tree
-    turn.masks = masks[: 1 + len(turn.tree)]
-    return True
+
+def _is_constrained(proposal: Proposal) -> bool:
+    return proposal.sequence.request.grammar is not None and proposal.sequence.samples

@@ -33,10 +33,10 @@ def check_replica(
             )
 
 
-def check_pairing(
+def check_drafter(
     target: target_pb2.TargetServiceInfoResponse, draft: draft_pb2.DraftServiceInfoResponse
 ) -> int:
-    """Raises Mismatch, or returns the bytes of features that the drafter reads for a token."""
+    """Raises Mismatch, or returns the bytes of hidden states that the drafter reads for a token."""
     ours, theirs = target.tokenizer_fingerprint, draft.tokenizer_fingerprint
     if ours and theirs and ours != theirs:
         raise Mismatch(f"{draft.drafter} has a different tokenizer from {target.model}")

@@ -1,252 +1,319 @@
-"""What a lane tells its drafter, and what it makes of the replies, none of which is trusted."""
+"""Writes one Propose stream's requests, and checks the replies, none of which is trusted."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from draftwire.sampling import MAX_TOP_LOGITS
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
-from draftwire_gateway.core.scheduler import Turn, fall_back
-from draftwire_gateway.core.sequence import Generation
-from draftwire_gateway.observability.fallbacks import Fallback
+from draftwire_gateway.batch import Proposal, Rpc, ScheduledSequence, defer
+from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.options import GatewayOptions
-from draftwire_gateway.workers.compatibility import check_pairing
-from draftwire_gateway.workers.draft_connection import DraftConnection, ProposeHop
-from draftwire_gateway.workers.hidden_states import HeldFeatures
+from draftwire_gateway.workers.compatibility import check_drafter
+from draftwire_gateway.workers.hidden_states import HiddenStateBuffer
 from draftwire_gateway.workers.replica import Drafter
-from draftwire_gateway.workers.target_client import TargetLink
+from draftwire_gateway.workers.stream import BatchStream
+from draftwire_gateway.workers.target_client import TargetClient
+from draftwire_gateway.workers.wire import Parts, serialize_propose_request
 
+logger = logging.getLogger(__name__)
+
+ProposeRpc = Rpc[draft_pb2.ProposeResponse]
+Refusals = dict[int, Fallback]  # By sequence.
+
+_MAX_BACKOFF_SECONDS = 30.0
+_MAX_FAILURES = 2  # In a row. The first may have been another sequence's doing.
 _FALLBACK_BY_STATUS = {
     common_pb2.ITEM_STATUS_RESEND: Fallback.DRAFT_BEHIND,
     common_pb2.ITEM_STATUS_NO_ROOM: Fallback.DRAFT_NO_ROOM,
 }
 
 
-class DraftLink:
+@dataclass(slots=True)
+class _Held:
+    """What the drafter will hold of a sequence once it has read all that was sent."""
+
+    tokens: int = 0
+    has_run: bool = False  # So far it has only been looked up.
+    verified: draft_pb2.Verified | None = None  # To go with its next item.
+
+
+class DraftClient:
     """It has one drafter at a time, or none."""
 
-    def __init__(self, target: TargetLink, options: GatewayOptions) -> None:
-        self._connection: DraftConnection | None = None
-        self._target, self._limits = target, target.limits
-        self._timeout = options.draft_timeout
+    def __init__(self, target: TargetClient, options: GatewayOptions) -> None:
+        self._target, self._timeout = target, options.draft_timeout
         self._by_rejection = options.accept == "rejection"
+        self._replica: Drafter | None = None
+        self._stream: BatchStream[draft_pb2.ProposeResponse] | None = None
         self.info = draft_pb2.DraftServiceInfoResponse()
-        self.features = HeldFeatures()
-        # What the drafter will hold once it has read all that was sent. It says so if it doesn't.
-        self._held: dict[int, int] = {}
-        self._verified: dict[int, draft_pb2.Verified] = {}  # To go with the next item.
+        self.hidden_states = HiddenStateBuffer()
+        self._failures: Counter[int] = Counter()
+        self._forget_drafter()
+
+    def _forget_drafter(self) -> None:
+        self._held: dict[int, _Held] = {}
+        self._unsent_releases: list[int] = []
+        self._lookups: asyncio.Future[ProposeRpc] | None = None
+        self._overdue: asyncio.Future[ProposeRpc] | None = None
+        self._backoff_seconds = self._backoff_until = 0.0
 
     def connect(self, replica: Drafter) -> None:
         assert replica.info
-        self._connection, self.info = DraftConnection(replica), replica.info
-        self.features = HeldFeatures(check_pairing(self._limits, self.info))
-        self._target.features = self.info.features if self.features.are_wanted else None
-        self._held.clear()
-        self._verified.clear()
-        replica.info.status.streams += 1  # For the next lane's choice, until it says so itself.
+        self._forget_drafter()
+        self._replica, self.info = replica, replica.info
+        self._stream = BatchStream(replica.channel, "/draftwire.v1.DraftService/Propose", _parse)
+        self._stream.on_close = partial(_note_loss, replica, self._stream)
+        self.hidden_states = HiddenStateBuffer(check_drafter(self._target.info, self.info))
+        is_head = self.hidden_states.row_bytes
+        self._target.hidden_state_spec = self.info.features if is_head else None
+        replica.info.status.streams += 1  # For the next session's choice, until it says so itself.
 
     def disconnect(self) -> None:
-        if self._connection:
-            self._connection.close()
+        if self._stream:
+            self._stream.on_close = lambda: None
+            self._stream.close("the gateway has left it")
 
     @property
     def replica(self) -> Drafter | None:
         """While the stream to it is open."""
-        connection = self._connection
-        return connection.replica if connection and connection.stream.is_open else None
+        return self._replica if self._stream and self._stream.is_open else None
 
     @property
-    def obstacle(self) -> Fallback | None:
+    def unavailable(self) -> Fallback | None:
         """Why the drafter cannot be asked now."""
-        return self._connection.obstacle if self._connection else Fallback.DRAFT_DOWN
+        if not self.replica:
+            return Fallback.DRAFT_DOWN
+        if (self._overdue and not self._overdue.done()) or time.monotonic() < self._backoff_until:
+            return Fallback.DRAFT_LATE
+        return None
 
     @property
-    def wanted_top_logits(self) -> int:
-        return min(self.info.top_logits, MAX_TOP_LOGITS, self._limits.vocab_size)
+    def top_logits(self) -> int:
+        """How many of the target's the drafter wants for each node."""
+        return min(self.info.top_logits, MAX_TOP_LOGITS, self._target.info.vocab_size)
 
     @property
-    def pass_rows(self) -> int:
+    def chunk_rows(self) -> int:
         """The most tokens that one chunk of draft prefill carries."""
-        return min(self._limits.max_pass_rows, self.features.rows_in_a_message)
+        return min(self._target.info.max_pass_rows, self.hidden_states.rows_in_a_message)
 
-    def pass_on(self, turn: Turn, top_logits: Iterable[common_pb2.TopLogits]) -> None:
-        if self.knows(turn):
-            self._verified[turn.generation.sequence_id] = draft_pb2.Verified(
-                length=turn.end, tree=turn.tree.to_proto(), top_logits=top_logits
-            )
+    def num_held(self, sequence: ScheduledSequence) -> int:
+        held = self._held.get(sequence.sequence_id)
+        return min(held.tokens, sequence.end) if held else 0
 
-    def knows(self, turn: Turn) -> bool:
-        return turn.generation.sequence_id in self._held
+    def refusal(self, sequence: ScheduledSequence) -> Fallback | None:
+        """Why this drafter will never draft for the sequence."""
+        if 0 < self.info.max_model_len < sequence.length:
+            self._forget(sequence.sequence_id)
+            return Fallback.DRAFT_CONTEXT
+        has_failed = self._failures.get(sequence.sequence_id, 0) >= _MAX_FAILURES
+        return Fallback.DRAFT_ERROR if has_failed else None
 
-    def unread_tokens(self, turn: Turn) -> int:
-        return max(turn.end - self._held.get(turn.generation.sequence_id, 0), 0)
+    def look_up(self, sequences: Iterable[ScheduledSequence]) -> None:
+        """Starts new sequences from the drafter's prefix cache, without waiting for it."""
+        request, asked = draft_pb2.ProposeRequest(), {}
+        for each in sequences:
+            held = self._held.setdefault(each.sequence_id, _Held())
+            if not held.has_run:
+                prefix = each.tokens[: each.length - each.is_decode]
+                request.lookups.add(sequence_id=each.sequence_id, token_ids=prefix)
+                asked[each.sequence_id] = held, len(prefix)
 
-    def feature_gap(self, turn: Turn) -> range:
-        """Among the positions that the target has run."""
-        start = min(self._first_to_send(turn), turn.start + 1)
-        return self.features.first_gap(turn.generation.sequence_id, start, turn.start + 1)
+        def note_hits(response: draft_pb2.ProposeResponse) -> None:
+            for outcome in response.lookups:
+                if outcome.sequence_id in asked:
+                    held, length = asked[outcome.sequence_id]
+                    held.tokens = min(outcome.held, length)
 
-    def draws_for(self, turn: Turn) -> bool:
-        """At temperature zero the two rules are one."""
-        return self._by_rejection and turn.generation.request.sampling.temperature > 0
+        if asked:
+            self._lookups = self._send(request, on_response=note_hits)
 
-    async def place(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        """Starts new sequences from the drafter's prefix cache. Returns the turns that it can
-        draft for. Here and below, the others fall back."""
-        if obstacle := self.obstacle:
-            fall_back(turns, obstacle)
-            return []
-        fall_back([turn for turn in turns if turn.generation.breaks_drafters], Fallback.DRAFT_ERROR)
-        turns = self._within_context([t for t in turns if not t.generation.breaks_drafters])
-        new = [turn.generation for turn in turns if not self.knows(turn)]
-        if not new:
-            return turns
-        prefixes = {each.sequence_id: each.tokens[:-1] for each in new}
-        self._held |= dict.fromkeys(prefixes, 0)
-        lookups = [{"sequence_id": key, "token_ids": ids} for key, ids in prefixes.items()]
-        response = (await self._ask(draft_pb2.ProposeRequest(lookups=lookups), turns)).response
-        for outcome in response.lookups if response else ():
-            if (prefix := prefixes.get(outcome.sequence_id)) is not None:
-                self._held[outcome.sequence_id] = min(outcome.held, len(prefix))
-        return turns if response else []
+    async def wait_for_lookups(self, sequences: Sequence[ScheduledSequence]) -> None:
+        """Most were answered during the target's prefill."""
+        if new := [each for each in sequences if each.sequence_id not in self._held]:
+            self.look_up(new)
+        if self._lookups and not self._lookups.done():
+            await self._wait(self._lookups, rows=0)
 
-    async def prefill(self, turns: Sequence[Turn], trace: RoundTrace) -> ProposeHop | None:
+    async def prefill(
+        self, sequences: Sequence[ScheduledSequence], trace: RoundTrace
+    ) -> tuple[Refusals, ProposeRpc | None]:
         """Sends one chunk of the tokens that the drafter lacks."""
-        request, spare_rows = draft_pb2.ProposeRequest(), self.pass_rows
-        for turn in turns:
-            # A root is left for the item that asks for its tree.
-            wanted = min(self.unread_tokens(turn) - turn.is_decoding, spare_rows)
-            if wanted > 0 and (rows := self._readable(turn, wanted)):
-                self._add_item(request, turn, rows, 0, trace)
+        items, spare_rows = [], self.chunk_rows
+        for each in sequences:
+            # A decode's last token is left for the item that asks for its tree.
+            start = self.num_held(each)
+            end = min(each.end - each.is_decode, start + spare_rows)
+            if (rows := self.hidden_states.readable(each.sequence_id, start, max(start, end))) > 0:
+                items.append((each, start, start + rows, 0))
                 spare_rows -= rows
-        return await self._exchange(request, turns, trace)
+        return await self._exchange(draft_pb2.ProposeRequest(), items, trace)
 
     async def propose(
-        self, turns: Sequence[Turn], price: float, least_chance: float, trace: RoundTrace
-    ) -> ProposeHop | None:
-        """Gives each turn its tree. `price` is that of the drafter's time, in tokens a second."""
-        request = draft_pb2.ProposeRequest(tokens_per_second=price, least_chance=least_chance)
-        spare_rows, message_rows = self._limits.max_pass_rows, self.features.rows_in_a_message
-        for turn in turns:
-            unread = turn.end - self._first_to_send(turn)
-            rows = self._readable(
-                turn, min(unread, 1 + turn.node_budget + spare_rows, message_rows)
-            )
-            spare_rows -= max(0, rows - 1 - turn.node_budget)
-            message_rows -= rows
-            if rows < unread:
-                fall_back([turn], Fallback.DRAFT_BEHIND)
+        self,
+        budgets: Sequence[tuple[ScheduledSequence, int]],
+        request: draft_pb2.ProposeRequest,
+        trace: RoundTrace,
+    ) -> tuple[dict[int, TokenTree], Refusals, ProposeRpc | None]:
+        """Asks for a tree of up to so many nodes for each sequence. `request` has the prices."""
+        items, behind, states = [], {}, self.hidden_states
+        spare_rows, message_rows = self._target.info.max_pass_rows, states.rows_in_a_message
+        for each, nodes in budgets:
+            start = min(self.num_held(each), each.end - 1)  # An update is never empty.
+            most = min(each.end - start, 1 + nodes + spare_rows, message_rows)
+            rows = states.readable(each.sequence_id, start, start + most)
+            spare_rows, message_rows = spare_rows - max(rows - 1 - nodes, 0), message_rows - rows
+            if start + rows < each.end:
+                behind[each.sequence_id], nodes = Fallback.DRAFT_BEHIND, 0
             if rows:
-                self._add_item(request, turn, rows, turn.node_budget, trace)
-        hop = await self._exchange(request, turns, trace)
-        for turn, proposal in self._proposals(turns, hop):
-            if proposal.length == turn.end:
+                items.append((each, start, start + rows, nodes))
+        refusals, rpc = await self._exchange(request, items, trace)
+        asked, trees = {each.sequence_id: (each, nodes) for each, _, _, nodes in items if nodes}, {}
+        for proposal in rpc.response.proposals[:] if rpc and rpc.response else ():
+            sequence, nodes = asked.get(sequence_id := proposal.sequence_id, (None, 0))
+            if sequence and proposal.length == sequence.end and sequence_id not in refusals:
                 try:
-                    turn.tree = self._read_tree(turn, proposal)
+                    trees[sequence_id] = self._read_tree(sequence, proposal.tree, nodes)
                 except ValueError:
-                    fall_back([turn], Fallback.DRAFT_ERROR)
-        for turn in turns:
-            turn.draft_seconds += (
-                hop.response.timings.compute_seconds if hop and hop.response else 0
-            )
-        return hop
+                    refusals[sequence_id] = Fallback.DRAFT_ERROR
+        return trees, refusals | behind, rpc
 
-    def release(self, generations: Sequence[Generation]) -> None:
-        for generation in generations:
-            self.features.release(generation.sequence_id)
-        known = [each.sequence_id for each in generations if each.sequence_id in self._held]
-        for sequence_id in known:
-            del self._held[sequence_id]
-            self._verified.pop(sequence_id, None)
-        if known and self._connection:
-            self._connection.send(draft_pb2.ProposeRequest(released_sequence_ids=known))
+    def note_top_logits(self, proposal: Proposal, logits: Iterable[common_pb2.TopLogits]) -> None:
+        if held := self._held.get(proposal.sequence.sequence_id):
+            held.verified = draft_pb2.Verified(length=proposal.sequence.end, top_logits=logits)
+            proposal.tree.write_to(held.verified.tree)
 
-    def _within_context(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        limit = self.info.max_model_len
-        if past := [turn for turn in turns if 0 < limit < len(turn.generation.tokens)]:
-            fall_back(past, Fallback.DRAFT_CONTEXT)
-            self.release([turn.generation for turn in past])
-            return [turn for turn in turns if len(turn.generation.tokens) <= limit]
-        return turns
+    def release(self, sequence_ids: Iterable[int]) -> None:
+        """They go with the round's next request, if it has one."""
+        for sequence_id in sequence_ids:
+            self._failures.pop(sequence_id, None)
+            self._forget(sequence_id)
 
-    def _first_to_send(self, turn: Turn) -> int:
-        """With nothing unread it is the last token again, since an update is never empty."""
-        return min(self._held.get(turn.generation.sequence_id, 0), turn.end - 1)
+    def _forget(self, sequence_id: int) -> None:
+        self.hidden_states.release(sequence_id)
+        if self._held.pop(sequence_id, None):
+            if not self._unsent_releases:
+                defer(self._send_releases)
+            self._unsent_releases.append(sequence_id)
 
-    def _readable(self, turn: Turn, most: int) -> int:
-        start = self._first_to_send(turn)
-        return self.features.readable(turn.generation.sequence_id, start, start + most)
+    def _send_releases(self) -> None:
+        if self._unsent_releases:
+            self._send(draft_pb2.ProposeRequest())
+
+    async def _exchange(
+        self,
+        request: draft_pb2.ProposeRequest,
+        items: Sequence[tuple[ScheduledSequence, int, int, int]],
+        trace: RoundTrace,
+    ) -> tuple[Refusals, ProposeRpc | None]:
+        """Each item is a sequence, the start and end of its tokens to send, and its node budget."""
+        if not items or (reason := self.unavailable):
+            return {each.sequence_id: reason for each, *_ in items if reason}, None
+        stream, states, ends, hidden_states = self._stream, self.hidden_states, {}, []
+        for sequence, start, end, nodes in items:
+            self._add_item(request, sequence, start, end, nodes, trace)
+            ends[sequence.sequence_id] = end
+            if states.row_bytes:
+                hidden_states.append(states.rows_for(sequence.sequence_id, start, end))
+        rows = sum(end - start + nodes for _, start, end, nodes in items)
+        rpc = await self._wait(self._send(request, hidden_states), rows)
+        if not rpc.response:
+            self._failures.update(ends.keys() if stream and stream.has_crashed else ())
+            return dict.fromkeys(ends, self.unavailable or Fallback.DRAFT_DOWN), rpc
+        self._backoff_seconds, refusals = 0.0, {}
+        for outcome in rpc.response.outcomes[:]:
+            if (sequence_id := outcome.sequence_id) not in ends:
+                continue
+            if (status := outcome.status) == common_pb2.ITEM_STATUS_OK:
+                self._failures.pop(sequence_id, None)
+                states.note_read(sequence_id, outcome.held)
+            else:
+                self._failures[sequence_id] += status == common_pb2.ITEM_STATUS_FAILED
+                self._held[sequence_id] = _Held(min(outcome.held, ends[sequence_id]), has_run=True)
+                refusals[sequence_id] = _FALLBACK_BY_STATUS.get(status, Fallback.DRAFT_ERROR)
+        return refusals, rpc
 
     def _add_item(
         self,
         request: draft_pb2.ProposeRequest,
-        turn: Turn,
-        rows: int,
+        sequence: ScheduledSequence,
+        start: int,
+        end: int,
         nodes: int,
         trace: RoundTrace,
     ) -> None:
-        generation, start = turn.generation, self._first_to_send(turn)
-        end = self._held[generation.sequence_id] = start + rows
-        item = request.items.add(node_budget=nodes)
-        generation.write_update(item.update, start, end)
-        self.features.write(generation.sequence_id, start, end, into=item.features)
-        item.update.traceparent = trace.propose_parent(turn, nodes)
-        if (
-            verified := self._verified.pop(generation.sequence_id, None)
-        ) and verified.length <= end:
-            item.verified.CopyFrom(verified)
-        if self._limits.simulated_acceptance:
+        item, before = request.items.add(node_budget=nodes), self._held.get(sequence.sequence_id)
+        self._held[sequence.sequence_id] = _Held(end, has_run=True)
+        sequence.write_update(item.update, start, end)
+        if self.hidden_states.row_bytes:
+            item.features.start = max(start - 1, 0)
+        if before and before.verified and before.verified.length <= end:
+            item.verified.CopyFrom(before.verified)
+        if self._target.info.simulated_acceptance:
             item.chain = True
-        elif self.draws_for(turn):
-            item.draw, item.vocab_size = True, self._limits.vocab_size
+        elif self._draws_for(sequence):
+            item.draw, item.vocab_size = True, self._target.info.vocab_size
+        if sequence.request.span:
+            item.update.traceparent = trace.propose_parent(sequence, nodes)
 
-    async def _exchange(
-        self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn], trace: RoundTrace
-    ) -> ProposeHop | None:
-        if not request.items:
-            return None
-        # A drafter that was gone already cannot have been crashed by these turns.
-        connection = self._connection if self.replica else None
-        hop = trace.propose_hop = await self._ask(request, turns)
-        if connection and connection.stream.has_crashed:
-            for turn in turns:
-                turn.generation.draft_failures += 1
-        if hop.response:
-            asked = {turn.generation.sequence_id: turn for turn in turns}
-            for outcome in hop.response.outcomes:
-                if outcome.sequence_id in asked:
-                    self._note_outcome(asked[outcome.sequence_id], outcome)
-        return hop
+    def _send(
+        self,
+        request: draft_pb2.ProposeRequest,
+        hidden_states: Sequence[Parts] = (),
+        on_response: Callable[[draft_pb2.ProposeResponse], None] = lambda _: None,
+    ) -> asyncio.Future[ProposeRpc]:
+        replica, reply = self._replica, asyncio.Future[ProposeRpc]()
+        assert replica
+        assert self._stream
 
-    def _note_outcome(self, turn: Turn, outcome: common_pb2.ItemOutcome) -> None:
-        if outcome.status == common_pb2.ITEM_STATUS_OK:
-            turn.generation.draft_failures = 0
-            self.features.note_read(outcome.sequence_id, outcome.held)
-        else:
-            turn.generation.draft_failures += outcome.status == common_pb2.ITEM_STATUS_FAILED
-            self._held[outcome.sequence_id] = min(outcome.held, turn.end)
-            fall_back([turn], _FALLBACK_BY_STATUS.get(outcome.status, Fallback.DRAFT_ERROR))
+        def on_reply(rpc: ProposeRpc) -> None:
+            if rpc.response:
+                replica.load = rpc.response.load
+                on_response(rpc.response)
+            reply.set_result(rpc)
 
-    async def _ask(self, request: draft_pb2.ProposeRequest, turns: Sequence[Turn]) -> ProposeHop:
+        request.released_sequence_ids.extend(self._unsent_releases)
+        self._unsent_releases.clear()
+        splice = partial(serialize_propose_request, hidden_states=hidden_states)
+        self._stream.send(request, on_reply, splice if hidden_states else None)
+        return reply
+
+    async def _wait(self, reply: asyncio.Future[ProposeRpc], rows: int) -> ProposeRpc:
         """The drafter gets as long as the target would take for the same rows, plus the timeout."""
-        rows = sum(len(item.update.token_ids) + item.node_budget for item in request.items)
-        connection = self._connection
-        assert connection
-        hop = await connection.ask(request, self._timeout + rows * self._target.seconds_per_row)
-        if not hop.response:
-            fall_back(turns, connection.obstacle or Fallback.DRAFT_LATE)
-        return hop
+        started_ns, timeout = time.time_ns(), self._timeout + rows * self._target.seconds_per_row
+        await asyncio.wait([reply], timeout=timeout)
+        if reply.done():
+            return reply.result()
+        # A frozen drafter costs one wait, and a slow one ever rarer ones.
+        self._overdue = reply
+        self._backoff_seconds = min(2 * (self._backoff_seconds or timeout), _MAX_BACKOFF_SECONDS)
+        self._backoff_until = time.monotonic() + self._backoff_seconds
+        return Rpc(None, started_ns, time.time_ns())
 
-    def _proposals(
-        self, turns: Sequence[Turn], hop: ProposeHop | None
-    ) -> Iterator[tuple[Turn, draft_pb2.Proposal]]:
-        asked = {turn.generation.sequence_id: turn for turn in turns}
-        for proposal in hop.response.proposals if hop and hop.response else ():
-            if turn := asked.get(proposal.sequence_id):
-                yield turn, proposal
+    def _draws_for(self, sequence: ScheduledSequence) -> bool:
+        """At temperature zero, rejection sampling is the same as the default rule."""
+        return self._by_rejection and sequence.request.sampling.temperature > 0
 
-    def _read_tree(self, turn: Turn, proposal: draft_pb2.Proposal) -> TokenTree:
-        if not self.draws_for(turn):
-            proposal.tree.ClearField("draws")  # They would change the text.
-        tree = TokenTree.from_proto(proposal.tree).prefix(turn.node_budget)
-        return tree.within_vocabulary(self._limits.vocab_size)
+    def _read_tree(
+        self, sequence: ScheduledSequence, message: common_pb2.TokenTree, nodes: int
+    ) -> TokenTree:
+        if message.draws and not self._draws_for(sequence):
+            message.ClearField("draws")  # They would change the text.
+        tree = TokenTree.from_proto(message).prefix(nodes)
+        return tree.within_vocabulary(self._target.info.vocab_size)
+
+
+def _parse(raw: bytes) -> tuple[draft_pb2.ProposeResponse, Sequence[memoryview]]:
+    return draft_pb2.ProposeResponse.FromString(raw), ()
+
+
+def _note_loss(replica: Drafter, stream: BatchStream[draft_pb2.ProposeResponse]) -> None:
+    logger.warning("lost the drafter at %s: %r", replica.address, stream.cause)
+    replica.info = None  # Until it has answered again, and been checked again.

@@ -35,17 +35,17 @@ class Replica(ABC, Generic[InfoT]):
     async def ask(self) -> InfoT:
         """Raises AioRpcError."""
         load = self.load
-        info: InfoT = await self._info_call(_INFO_SECONDS)
+        info: InfoT = await self._info_call()
         if self.load is load:  # Or a stream has brought a later one.
             self.load = info.load
-        self.is_stalled = info.status.overdue_seconds > self._patience(info)
+        self.is_stalled = info.status.overdue_seconds > self._stall_seconds(info)
         return info
 
     @abstractmethod
-    def _info_call(self, timeout: float) -> Any: ...
+    def _info_call(self) -> Any: ...
 
     @abstractmethod
-    def _patience(self, info: InfoT) -> float:
+    def _stall_seconds(self, info: InfoT) -> float:
         """Seconds that a step may be overdue before the worker counts as stalled."""
 
 
@@ -56,24 +56,21 @@ class Target(Replica[target_pb2.TargetServiceInfoResponse]):
     def stub(self) -> target_pb2_grpc.TargetServiceStub:
         return target_pb2_grpc.TargetServiceStub(self.channel)
 
-    def _info_call(self, timeout: float) -> Any:
-        return self.stub.Info(target_pb2.TargetServiceInfoRequest(), timeout=timeout)
+    def _info_call(self) -> Any:
+        return self.stub.Info(target_pb2.TargetServiceInfoRequest(), timeout=_INFO_SECONDS)
 
-    def _patience(self, info: target_pb2.TargetServiceInfoResponse) -> float:
-        """Its first full pass is far longer than any before it."""
+    def _stall_seconds(self, info: target_pb2.TargetServiceInfoResponse) -> float:
+        """Allows for its first full pass, which is far longer than any before it."""
         return 1.5 + 2 * info.step_seconds * info.max_pass_rows / max(info.cheap_rows, 1)
 
 
 class Drafter(Replica[draft_pb2.DraftServiceInfoResponse]):
     role = "drafter"
 
-    @property
-    def stub(self) -> draft_pb2_grpc.DraftServiceStub:
-        return draft_pb2_grpc.DraftServiceStub(self.channel)
+    def _info_call(self) -> Any:
+        stub = draft_pb2_grpc.DraftServiceStub(self.channel)
+        return stub.Info(draft_pb2.DraftServiceInfoRequest(), timeout=_INFO_SECONDS)
 
-    def _info_call(self, timeout: float) -> Any:
-        return self.stub.Info(draft_pb2.DraftServiceInfoRequest(), timeout=timeout)
-
-    def _patience(self, info: draft_pb2.DraftServiceInfoResponse) -> float:
-        """Rounds have long stopped waiting for it, so there is no hurry."""
+    def _stall_seconds(self, info: draft_pb2.DraftServiceInfoResponse) -> float:
+        """Generous, since rounds have their own timeout for a drafter."""
         return 5.0

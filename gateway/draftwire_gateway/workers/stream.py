@@ -5,69 +5,56 @@ import itertools
 import re
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Generic
 
 import grpc
 
-from draftwire.v1 import draft_pb2, target_pb2
-
-ResponseT = TypeVar("ResponseT", draft_pb2.ProposeResponse, target_pb2.VerifyResponse)
+from draftwire_gateway.batch import ResponseT, Rpc
 
 # What gRPC says of a peer that fell silent or was stopped. All else is taken for a crash.
 _NO_CRASH = re.compile("timeout|timed out|cancelling all calls|shutdown", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
-class Hop(Generic[ResponseT]):
-    """One round trip. `response` is None if the stream ended, or the sender gave up waiting."""
-
-    response: ResponseT | None
-    sent_ns: int
-    ended_ns: int
-
-    @property
-    def seconds(self) -> float:
-        return (self.ended_ns - self.sent_ns) / 1e9
-
-    def seconds_by_part(self) -> tuple[float, float, float]:
-        """In the worker's queue, in its step, and on the wire."""
-        assert self.response
-        queue, compute = self.response.timings.queue_seconds, self.response.timings.compute_seconds
-        return queue, compute, max(self.seconds - queue - compute, 0)
-
-
 class BatchStream(Generic[ResponseT]):
     """gRPC's own task is the only writer, and one task of ours the only reader.
 
-    Callers wait on futures, because cancelling a read or a write would cancel the whole call.
+    Replies go to callbacks, because cancelling a read or a write would cancel the whole call.
     """
 
-    def __init__(self, method: Callable[[AsyncIterator[Any]], Any]) -> None:
-        self._outbox: asyncio.Queue[Any] = asyncio.Queue()
-        self._in_flight: deque[tuple[int, int, asyncio.Future[Hop[ResponseT]]]] = deque()
+    def __init__(
+        self,
+        channel: grpc.aio.Channel,
+        method: str,
+        parse: Callable[[bytes], tuple[ResponseT, Sequence[memoryview]]],
+    ) -> None:
+        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._in_flight: deque[tuple[int, int, Callable[[Rpc[ResponseT]], object]]] = deque()
         self._batch_ids = itertools.count(1)
-        self._call = method(self._requests())
+        call: Any = channel.stream_stream(method, response_deserializer=parse)
+        self._call = call(self._requests())
         self.is_open = True
         self.cause = ""  # Why it ended.
         self.has_crashed = False  # Whether a batch may have been that cause.
-        self.begun_batch_id = 0  # See VerifyRequest.alone.
         self.on_close: Callable[[], None] = lambda: None
         self._reader = asyncio.create_task(self._read())
 
     def send(
-        self, request: draft_pb2.ProposeRequest | target_pb2.VerifyRequest
-    ) -> asyncio.Future[Hop[ResponseT]]:
-        reply: asyncio.Future[Hop[ResponseT]] = asyncio.get_running_loop().create_future()
+        self,
+        request: Any,
+        on_reply: Callable[[Rpc[ResponseT]], object],
+        serialize: Callable[[Any], bytes] | None = None,
+    ) -> None:
+        """`on_reply` gets each response, and an Rpc without one if the stream ends first."""
         now = time.time_ns()
         if self.is_open:
             request.batch_id = next(self._batch_ids)
-            self._in_flight.append((request.batch_id, now, reply))
-            self._outbox.put_nowait(request)
+            self._in_flight.append((request.batch_id, now, on_reply))
+            self._outbox.put_nowait(
+                serialize(request) if serialize else request.SerializeToString()
+            )
         else:
-            reply.set_result(Hop(None, now, now))
-        return reply
+            on_reply(Rpc(None, now, now))
 
     def close(self, cause: str, *, as_crash: bool = False) -> None:
         """The worker then frees the stream's sequences."""
@@ -76,29 +63,31 @@ class BatchStream(Generic[ResponseT]):
             self._call.cancel()
             self._outbox.put_nowait(None)
             while self._in_flight:
-                self._resolve_oldest(None)
+                _, sent_ns, on_reply = self._in_flight.popleft()
+                on_reply(Rpc(None, sent_ns, time.time_ns()))
             self.on_close()
 
-    async def _requests(self) -> AsyncIterator[Any]:
+    async def _requests(self) -> AsyncIterator[bytes]:
         while (request := await self._outbox.get()) is not None:
             yield request
 
     async def _read(self) -> None:
         try:
-            async for response in self._call:
-                if not self._in_flight or self._in_flight[0][0] != getattr(response, "batch_id", 0):
-                    self.close("it answered a batch out of turn")
-                elif getattr(response, "begun", False):
-                    self.begun_batch_id = response.batch_id
+            async for parsed in self._call:  # None if it did not parse.
+                if parsed and self._in_flight and self._in_flight[0][0] == parsed[0].batch_id:
+                    self._deliver(*parsed)
+                    for response in getattr(parsed[0], "later", ())[:]:
+                        self._deliver(response, ())
                 else:
-                    self._resolve_oldest(response)
+                    self.close("it answered a batch out of order")
         except grpc.aio.AioRpcError as error:
             cause = error.details() or error.code().name
             self.close(cause, as_crash=not _NO_CRASH.search(cause))
         finally:
             self.close("it closed the stream")
 
-    def _resolve_oldest(self, response: ResponseT | None) -> None:
-        _, sent_ns, reply = self._in_flight.popleft()
-        if not reply.cancelled():
-            reply.set_result(Hop(response, sent_ns, time.time_ns()))
+    def _deliver(self, response: ResponseT, hidden_states: Sequence[memoryview]) -> None:
+        (batch_id, sent_ns, on_reply), now = self._in_flight.popleft(), time.time_ns()
+        if getattr(response, "more", False) or getattr(response, "begun", False):
+            self._in_flight.appendleft((batch_id, now, on_reply))
+        on_reply(Rpc(response, sent_ns, now, hidden_states))

@@ -1,28 +1,34 @@
-"""The gateway's side of one stream to a target."""
+"""Writes one Verify stream's requests, and keeps what the target says of itself."""
 
-from collections.abc import Sequence
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from draftwire.v1 import common_pb2, target_pb2
-from draftwire_gateway.core.scheduler import Turn
-from draftwire_gateway.core.sequence import Generation
+from draftwire_gateway.batch import Batch, Proposal, Rpc, Step
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.workers.replica import Target
-from draftwire_gateway.workers.stream import BatchStream, Hop
+from draftwire_gateway.workers.stream import BatchStream
+from draftwire_gateway.workers.wire import parse_verify_response
 
-VerifyHop = Hop[target_pb2.VerifyResponse]
+VerifyRpc = Rpc[target_pb2.VerifyResponse]
 
 
-class TargetLink:
+class TargetClient:
     def __init__(self, replica: Target) -> None:
         assert replica.info
-        self.replica, self.limits = replica, replica.info
-        self.stream: BatchStream[target_pb2.VerifyResponse] = BatchStream(replica.stub.Verify)
-        self.graphs = self.limits.graphs
-        self.seconds_per_row = self._per_row(self.limits.step_seconds, 1)  # In the latest pass.
-        self.pass_seconds = 0.0
-        self.processors = frozenset(self.limits.processors)
-        self.features: common_pb2.FeatureSpec | None = None  # Those that the drafter reads.
-        self._placed: set[int] = set()
+        self.replica, self.info = replica, replica.info
+        self.stream = BatchStream(
+            replica.channel, "/draftwire.v1.TargetService/Verify", self._parse
+        )
+        self.graphs = self.info.graphs
+        self.pass_seconds = 0.0  # This and the next are of the latest pass.
+        self.seconds_per_row = self._per_row(self.info.step_seconds, 1)
+        self.hidden_state_spec: common_pb2.FeatureSpec | None = None  # What the drafter reads.
+        self.was_running_alone = False  # See VerifyRequest.alone.
+        self._held: set[int] = set()
+        self._unsent_releases: list[int] = []
+        self._is_stepping = False
 
     @property
     def load(self) -> common_pb2.WorkerLoad:
@@ -31,87 +37,123 @@ class TargetLink:
     @property
     def foreign_sequences(self) -> int:
         """Those of other gateways."""
-        return max(self.load.sequences - len(self._placed), 0)
+        return max(self.load.sequences - len(self._held), 0)
 
     @property
-    def may_starve_others(self) -> bool:
-        """Whether another gateway could have a request that the free KV does not hold."""
-        is_shared = bool(self.replica.info and self.replica.info.status.streams > 1)
-        return is_shared and self.load.free_kv_tokens < self.limits.max_model_len
+    def kv_reserve(self) -> int:
+        """The KV to leave free for other gateways, which cannot ask for it."""
+        is_shared = self.replica.info and self.replica.info.status.streams > 1
+        return self.info.max_model_len if is_shared else 0
 
-    async def verify(self, turns: Sequence[Turn], trace: RoundTrace) -> VerifyHop:
-        request = target_pb2.VerifyRequest(alone=turns[0].is_trial)
-        for turn in turns:
-            turn.wants_features &= bool(self.features)  # The drafter may have changed since.
-            _write_item(request.items.add(), turn, trace.verify_parent(turn))
-        hop = await self._exchange(request)
-        if not hop.response and self.stream.has_crashed:
-            for turn in turns:
-                was_running_alone = self.stream.begun_batch_id == request.batch_id > 0
-                turn.generation.suspect(range(turn.start, turn.end), is_certain=was_running_alone)
-        return hop
+    @property
+    def has_unsent_releases(self) -> bool:
+        return bool(self._unsent_releases)
 
-    async def place(self, generations: Sequence[Generation]) -> None:
-        """Starts the sequences from the target's prefix cache."""
-        request = target_pb2.VerifyRequest(lookups=[each.lookup() for each in generations])
-        if response := (await self._exchange(request)).response:
-            held = {outcome.sequence_id: outcome.held for outcome in response.lookups}
-            self._placed |= held.keys()
-            for generation in generations:
-                # A head reads the first new token with the features of the last cached one.
-                run_again = bool(self.features and generation.request.max_draft_nodes)
-                generation.place(max(held.get(generation.sequence_id, 0) - run_again, 0))
+    def release(self, sequence_ids: Iterable[int]) -> None:
+        """They go with the next request."""
+        self._unsent_releases += sequence_ids
 
-    async def recall(self, gaps: dict[int, range]) -> dict[int, common_pb2.Features]:
-        """Has the target make the features of these sequences' positions again."""
+    async def verify(
+        self, batch: Batch, proposals: Sequence[Proposal], max_steps: int, trace: RoundTrace
+    ) -> AsyncIterator[Step]:
+        """One step, or up to `max_steps` if the target can take them without the gateway."""
+        if not proposals:
+            return
+        steps = min(max_steps, *(each.max_steps for each in proposals))
+        request = target_pb2.VerifyRequest(alone=batch.is_trial, steps=steps)
+        for proposal in proposals:
+            self._add_item(request, proposal, trace)
+        if request.lookups:
+            nodes = sum(len(each.tree) for each in proposals)
+            request.prefill_rows = max(batch.spare_rows - nodes, 0)
+        replies, self._is_stepping = self._send(request), steps > 1
+        for number in itertools.count():
+            if (rpc := await replies.get()).response and rpc.response.begun:
+                self.was_running_alone, rpc = True, await replies.get()
+            if not (response := rpc.response):
+                yield Step(number, proposals, rpc, (), {})
+                return
+            self._is_stepping &= response.more
+            self.was_running_alone = False
+            hits = {outcome.sequence_id: outcome.held for outcome in response.lookups[:]}
+            yield Step(number, proposals, rpc, response.results[:], hits)
+            if not response.more:
+                return
+
+    def interrupt(self) -> None:
+        """Ends the steps of the request in flight after the current one."""
+        if self._is_stepping:
+            self._send(target_pb2.VerifyRequest())
+
+    async def recompute(self, gaps: dict[int, range]) -> dict[int, common_pb2.Features]:
+        """Has the target compute the hidden states of these sequences' positions again."""
         request = target_pb2.VerifyRequest()
         for sequence_id, gap in gaps.items():
             request.recalls.add(sequence_id=sequence_id, start=gap.start, end=gap.stop)
-        response = (await self._exchange(request)).response
+        response = (await self._send(request).get()).response
         return dict(zip(gaps, response.recalled if response else (), strict=False))
 
-    async def release(self, generations: Sequence[Generation]) -> None:
-        sequence_ids = [generation.sequence_id for generation in generations]
-        await self._exchange(target_pb2.VerifyRequest(released_sequence_ids=sequence_ids))
-        self._placed.difference_update(sequence_ids)
+    async def sync(self) -> None:
+        """Sends the releases and brings `load` up to date."""
+        await self._send(target_pb2.VerifyRequest()).get()
 
-    async def refresh_load(self) -> None:
-        await self.release([])
+    def _add_item(
+        self, request: target_pb2.VerifyRequest, proposal: Proposal, trace: RoundTrace
+    ) -> None:
+        item, sequence = request.items.add(), proposal.sequence
+        sequence_id, options, tokens, _, start, end, *_ = sequence
+        sequence.write_update(item.update, start, end)
+        self._held.add(sequence_id)
+        if sequence.needs_lookup:
+            request.lookups.add(sequence_id=sequence_id, token_ids=tokens[:start])
+        if proposal.tree:
+            proposal.tree.write_to(item.tree)
+        elif sequence.samples:
+            item.tree.SetInParent()
+        if request.steps > 1:
+            item.stop_token_ids.extend(options.stop_token_ids)
+        if proposal.top_logits:
+            item.top_logits = proposal.top_logits
+        if proposal.wants_hidden_states and self.hidden_state_spec:  # The drafter may have changed.
+            item.features = True
+        if proposal.masks:
+            item.masks.extend(proposal.masks)
+        if options.logprobs is not None:
+            item.logprobs = options.logprobs
+            if sequence.scores_prompt:
+                item.scored_token_ids.extend(options.prompt[start + 1 : end + 1])
+        if options.span:
+            item.update.traceparent = trace.verify_parent(sequence)
 
-    async def _exchange(self, request: target_pb2.VerifyRequest) -> VerifyHop:
-        if self.features:
-            request.features.CopyFrom(self.features)
-        hop = await self.stream.send(request)
-        if response := hop.response:
-            self.replica.load = response.load
-            if response.HasField("graphs"):
-                self.graphs = response.graphs
-            if response.rows:
-                self.pass_seconds = response.timings.compute_seconds
-                self.seconds_per_row = self._per_row(self.pass_seconds, response.rows)
-        return hop
+    def _send(self, request: target_pb2.VerifyRequest) -> asyncio.Queue[VerifyRpc]:
+        released, self._unsent_releases, self._is_stepping = self._unsent_releases, [], False
+        request.released_sequence_ids.extend(released)
+        if self.hidden_state_spec:
+            request.features.CopyFrom(self.hidden_state_spec)
+        replies = asyncio.Queue[VerifyRpc]()
+
+        def on_reply(rpc: VerifyRpc) -> None:
+            if rpc.response and not rpc.response.begun:
+                self._held.difference_update(released)
+                self._note_state(rpc.response)
+            replies.put_nowait(rpc)
+
+        self.stream.send(request, on_reply)
+        return replies
+
+    def _parse(self, raw: bytes) -> tuple[target_pb2.VerifyResponse, Sequence[memoryview]]:
+        if self.hidden_state_spec:
+            return parse_verify_response(raw)
+        return target_pb2.VerifyResponse.FromString(raw), ()
+
+    def _note_state(self, response: target_pb2.VerifyResponse) -> None:
+        self.replica.load = response.load
+        if response.HasField("graphs"):
+            self.graphs = response.graphs
+        if response.rows:
+            self.pass_seconds = response.timings.compute_seconds
+            self.seconds_per_row = self._per_row(self.pass_seconds, response.rows)
 
     def _per_row(self, seconds: float, rows: int) -> float:
         """A small pass could have run more rows in the same time."""
-        return seconds / max(rows, self.limits.cheap_rows)
-
-
-def _write_item(item: target_pb2.VerifyItem, turn: Turn, traceparent: str) -> None:
-    """In place, since protobuf would copy a message that was built apart."""
-    generation, request = turn.generation, turn.generation.request
-    generation.write_update(item.update, turn.start, turn.end)
-    item.update.traceparent = traceparent
-    if turn.tree:
-        item.tree.CopyFrom(turn.tree.to_proto())
-    elif turn.yields_tokens:
-        item.tree.SetInParent()
-    if turn.top_logits:
-        item.top_logits = turn.top_logits
-    if turn.wants_features:
-        item.features = True
-    if turn.masks:
-        item.masks.extend(turn.masks)
-    if request.logprobs is not None:
-        item.logprobs = request.logprobs
-        if generation.is_scoring_prompt:
-            item.scored_token_ids.extend(request.prompt[turn.start + 1 : turn.end + 1])
+        return seconds / max(rows, self.info.cheap_rows)

@@ -1,53 +1,109 @@
-from types import SimpleNamespace
-
+from draftwire.v1.common_pb2 import ITEM_STATUS_OK, WorkerLoad
+from draftwire.v1.target_pb2 import VerifyResponse, VerifyResult
+from draftwire_gateway.batch import MAX_STEPS, Proposal, Rpc, Step
 from draftwire_gateway.core.scheduler import Scheduler
-from draftwire_gateway.core.sequence import Generation
+from tests.support.sequences import sequence
 
 
-class Prompt:
-    target_held = 0
-    suspected_rows = range(0)
-    done = follows_sibling = awaits_masks = is_scoring_prompt = False
-    evict = Generation.evict
-
-    def __init__(self, length):
-        self.tokens = [0] * length
-
-
-def scheduler_with(*lengths, max_running=8, max_rows=10):
+def scheduler_with(*prompts, max_running=8, max_rows=10, **options):
     scheduler = Scheduler(max_running, max_rows)
-    scheduler.waiting += map(Prompt, lengths)
+    scheduler.waiting += (sequence(each, **options) for each in prompts)
     return scheduler
 
 
-def plan(scheduler, free):
-    scheduler.admit(SimpleNamespace(free_kv_tokens=free, total_kv_tokens=999))
-    return scheduler.plan()
+def schedule(scheduler, free=999, reserve=0, blocked=()):
+    scheduler.retire()
+    kv = WorkerLoad(free_kv_tokens=free, total_kv_tokens=999)
+    return scheduler.schedule(kv, reserve, 999, blocked)
 
 
-def spans(turns):
-    return [(turn.start, turn.end, turn.yields_tokens) for turn in turns]
+def run(scheduler, *answers, **options):
+    """One round. Each answer is what the target then holds, and the tokens that it gave."""
+    proposals = list(map(Proposal, schedule(scheduler, **options).sequences))
+    results = [
+        VerifyResult(outcome={"status": ITEM_STATUS_OK, "held": held}, token_ids=token_ids)
+        for held, *token_ids in answers
+    ]
+    return scheduler.commit(Step(0, proposals, Rpc(VerifyResponse(), 0, 0), results, {}))
 
 
-def test_a_long_prompt_is_chunked_and_leaves_every_other_request_its_row():
+def rows(batch):
+    return [(each.start, each.end, each.needs_lookup) for each in batch.sequences]
+
+
+def test_a_new_sequence_leaves_its_prompt_to_the_lookup():
     scheduler = scheduler_with(12, 3, 1)
-    assert spans(plan(scheduler, 999)) == [(0, 8, False), (0, 1, False), (0, 1, True)]
-    scheduler.running[0].target_held, scheduler.running[1].target_held = 8, 1
-    assert spans(plan(scheduler, 999)) == [(8, 12, True), (1, 3, True), (0, 1, True)]
+    scheduler.waiting[0].expected_hit = 8
+    batch = schedule(scheduler)
+    assert rows(batch) == [(11, 12, True), (2, 3, True), (0, 1, False)]
+    assert (batch.spare_rows, batch.expected_misses) == (7, 3 + 2)
 
 
-def test_requests_wait_in_order_for_a_place_and_for_kv():
-    assert len(plan(scheduler_with(1, 1, 1, max_running=2), 999)) == 2
-    assert len(plan(scheduler_with(1, 1, 1, max_rows=2), 999)) == 2
-    assert len(plan(scheduler_with(50, 500, 1), 200)) == 1
-    assert [len(plan(scheduler_with(500), free)) for free in (499, 500)] == [0, 1]
-    assert len(plan(scheduler_with(2000), 999)) == 1  # For the target to refuse.
+def test_a_long_prompt_is_chunked_and_leaves_every_other_sequence_its_row():
+    scheduler = scheduler_with(30, 3, 1)
+    run(scheduler, [8], [1], [1, 5])
+    assert rows(schedule(scheduler)) == [(8, 16, False), (1, 2, False), (1, 2, False)]
+
+
+def test_sequences_wait_in_order_for_a_place_and_for_kv():
+    def admitted(scheduler, free):
+        return len(schedule(scheduler, free).sequences)
+
+    assert admitted(scheduler_with(1, 1, 1, max_running=2), 999) == 2
+    assert admitted(scheduler_with(1, 1, 1, max_rows=2), 999) == 2
+    assert admitted(scheduler_with(50, 500, 1), 200) == 1
+    assert [admitted(scheduler_with(500), free) for free in (499, 500)] == [0, 1]
+    assert admitted(scheduler_with(2000), 999) == 1  # For the target to refuse.
+
+
+def test_a_stop_token_or_the_limit_finishes_a_sequence_and_releases_it():
+    scheduler = scheduler_with(1, 1, 1, max_tokens=3, stop_token_ids=frozenset([9]))
+    ids = [each.id for each in scheduler.waiting]
+    outputs = run(scheduler, [2, 9, 5], [3, 5, 5, 5], [2, 5, 5])
+    assert [output.is_last for _, output in outputs] == [True, True, False]
+    assert rows(schedule(scheduler)) == [(2, 3, False)]
+    assert scheduler.take_released() == ids[:2]
+
+
+def test_steps_end_with_the_shortest_answer_or_when_freed_kv_may_admit_another():
+    assert schedule(scheduler_with(1)).max_steps == MAX_STEPS
+    assert schedule(scheduler_with(1, max_tokens=5)).max_steps == 5
+    scheduler = scheduler_with(1, 1, 900, stop_token_ids=frozenset([9]))
+    run(scheduler, [1, 9], [1, 5], free=100)
+    assert schedule(scheduler, free=100).max_steps == 1
 
 
 def test_the_youngest_is_preempted_and_is_the_first_to_return():
     scheduler = scheduler_with(2, 3, 4, max_running=2)
-    plan(scheduler, 999)
-    scheduler.running[1].target_held = 2
-    preempted = scheduler.preempt_youngest()
-    assert (len(preempted.tokens), preempted.target_held) == (3, 0)
-    assert scheduler.waiting[0] is preempted
+    youngest = scheduler.waiting[1]
+    run(scheduler, [2, 5], [3, 5])
+    assert scheduler.make_room()
+    assert (scheduler.waiting[0], scheduler.take_released()) == (youngest, [youngest.id])
+    assert rows(schedule(scheduler))[1] == (3, 4, True)
+
+
+def test_only_as_many_parked_sequences_give_way_as_the_next_one_needs():
+    scheduler = scheduler_with(100, 100, 100, max_tokens=1)
+    parked = list(scheduler.waiting)
+    for each in parked:
+        each.keeps_kv = True
+    run(scheduler, *[[100, 5]] * 3)
+    assert not schedule(scheduler, free=0).sequences
+    assert not scheduler.take_released()
+    scheduler.waiting.append(sequence(150))
+    schedule(scheduler, free=0)
+    assert scheduler.take_released() == [each.id for each in parked[:2]]
+
+
+def test_rows_that_crashed_a_target_run_alone_until_they_have_passed():
+    scheduler = scheduler_with(4, 4)
+    run(scheduler, [4, 5], [4, 5])
+    scheduler.suspect(schedule(scheduler).sequences[:1], ran_alone=False)
+    successor = Scheduler(8, 10)
+    successor.waiting += scheduler.evict_all()
+    assert rows(schedule(successor)) == [(3, 4, True), (4, 5, True)]
+    run(successor, [4], [5, 5])
+    for held in (5, 6):
+        assert (len(schedule(successor).sequences), schedule(successor).is_trial) == (1, True)
+        run(successor, [held, 5])
+    assert not schedule(successor).is_trial

@@ -1,12 +1,13 @@
 import asyncio
 import logging
 
-from draftwire_gateway.observability import fallbacks as fallback
-from draftwire_gateway.observability.fallbacks import Fallback, FallbackLog
+from draftwire_gateway.fallback import Fallback
+from draftwire_gateway.observability import fallbacks
+from draftwire_gateway.observability.fallbacks import FallbackLog
 
 
 def test_each_period_with_a_fallback_gets_one_line_and_a_fault_one_warning(monkeypatch, caplog):
-    monkeypatch.setattr(fallback, "_LOG_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(fallbacks, "_LOG_INTERVAL_SECONDS", 0)
     periods = [
         [[Fallback.DRAFT_LATE, None], [Fallback.DRAFT_LATE, Fallback.DOES_NOT_PAY]],
         [[None]],
@@ -20,9 +21,9 @@ def test_each_period_with_a_fallback_gets_one_line_and_a_fault_one_warning(monke
                 log.note(reasons)
             await asyncio.sleep(0.01)
 
-    with caplog.at_level(logging.INFO, fallback.__name__):
+    with caplog.at_level(logging.INFO, fallbacks.__name__):
         asyncio.run(note_all())
-    assert [(r.levelname, r.message) for r in caplog.records if r.name == fallback.__name__] == [
+    assert [(r.levelname, r.message) for r in caplog.records if r.name == fallbacks.__name__] == [
         ("WARNING", "falling back: draft_late"),
         ("INFO", "3 of 4 rounds fell back: 2 draft_late, 1 does_not_pay"),
         ("INFO", "1 of 1 rounds fell back: 1 does_not_pay"),

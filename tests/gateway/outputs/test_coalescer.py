@@ -1,7 +1,7 @@
 import asyncio
 
 from draftwire.v1.gateway_pb2 import GenerateResponse
-from draftwire_gateway.outputs.coalescer import Courier, Events, Outlet
+from draftwire_gateway.outputs.coalescer import Coalescer, Events, Outlet
 
 
 def chunk(token, **fields):
@@ -12,12 +12,12 @@ def chunk(token, **fields):
 
 def test_rounds_are_joined_only_while_they_wait_and_nothing_overtakes_them():
     async def send():
-        courier, outlet = Courier(), Outlet(Events(), 0)
-        courier.send_soon(outlet, chunk(0))
+        coalescer, outlet = Coalescer(), Outlet(Events(), 0)
+        coalescer.send_soon(outlet, chunk(0))
         first = await outlet.events.get()
-        courier.send_soon(outlet, chunk(1))
-        courier.send_soon(outlet, chunk(2))
-        courier.send(outlet, chunk(3, drafted_tokens=1))
+        coalescer.send_soon(outlet, chunk(1))
+        coalescer.send_soon(outlet, chunk(2))
+        coalescer.send(outlet, chunk(3, drafted_tokens=1))
         return [first, outlet.events.get_nowait(), outlet.events.get_nowait()]
 
     joined = chunk(1, token_ids=[1, 2], text="xx")

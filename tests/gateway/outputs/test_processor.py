@@ -7,10 +7,11 @@ from tokenizers import Tokenizer, decoders, models
 
 from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from draftwire.v1.target_pb2 import TextConfig
-from draftwire_gateway.inputs.validation import Request
-from draftwire_gateway.outputs.processor import Answer
+from draftwire_gateway.outputs.detokenizer import Detokenizer
+from draftwire_gateway.outputs.processor import OutputProcessor
 from draftwire_gateway.outputs.stops import StopScanner
-from draftwire_gateway.tokenizer import Detokenizer, TextCodec
+from draftwire_gateway.request import Request
+from draftwire_gateway.tokenizer import TextCodec
 from tests.support.checkpoints import train_tokenizer
 from tests.support.engines import GREEDY
 
@@ -84,15 +85,15 @@ FOX = BYTES.encode("the quick brown fox jumps").ids
     ],
 )
 def test_a_run_is_cut_at_its_first_stop(options, text, emitted, reason):
-    answer = Answer(Request((1,), GREEDY, **options), CODEC)
-    chunk = answer.commit(FOX).chunk
+    answer = OutputProcessor(Request((1,), GREEDY, **options), CODEC)
+    chunk = answer.process(FOX).chunk
     assert (chunk.text, chunk.token_ids, answer.finish_reason) == (text, FOX[:emitted], reason)
     assert chunk.drafted_tokens == emitted
 
 
 def test_a_chunk_says_where_its_text_goes_and_how_much_was_drafted():
-    answer = Answer(Request((1,), GREEDY, 99), CODEC)
-    answer.commit(FOX[:1])
-    chunk = answer.commit(FOX[1:4]).chunk
+    answer = OutputProcessor(Request((1,), GREEDY, 99), CODEC)
+    answer.process(FOX[:1])
+    chunk = answer.process(FOX[1:4]).chunk
     assert (chunk.text, chunk.text_offset, chunk.drafted_tokens) == (" quick brown fox", 3, 2)
     assert chunk.text[: chunk.drafted_text_length] == " quick brown"

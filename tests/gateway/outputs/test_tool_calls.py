@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from draftwire_gateway.outputs.tool_calls import ToolCallReader
+from draftwire_gateway.outputs.tool_calls import ToolCallParser
 
 A = '<tool_call>\n{"name": "a", "arguments": {"x": ["}", "\\"</tool_call>"]}}\n</tool_call>'
 B = '<tool_call>{"arguments": {"y": "é"}, "name": "b"}</tool_call>'
@@ -11,7 +11,7 @@ CALL_A, CALL_B = ("a", '{"x": ["}", "\\"</tool_call>"]}'), ("b", '{"y": "é"}')
 
 
 def read(pieces, single=False):
-    reader, text, calls = ToolCallReader(single=single), "", []
+    reader, text, calls = ToolCallParser(single=single), "", []
     for index, piece in enumerate(pieces, start=1):
         text += reader.feed(piece, is_last=index == len(pieces))
         for call in reader.take_pieces():
@@ -43,7 +43,7 @@ def test_calls_read_the_same_in_any_pieces(whole, text, calls):
 
 
 def test_arguments_stream_before_their_call_ends():
-    reader = ToolCallReader(single=False)
+    reader = ToolCallParser(single=False)
     reader.feed(A[:44], is_last=False)
     assert [(call.name, call.arguments) for call in reader.take_pieces()] == [("a", '{"x":')]
 
@@ -54,6 +54,6 @@ def test_a_single_call_ends_the_answer():
 
 @pytest.mark.parametrize(("length", "whole"), [(5, False), (44, False), (47, False), (-14, True)])
 def test_a_call_is_whole_once_its_arguments_are(length, whole):
-    reader = ToolCallReader(single=False)
+    reader = ToolCallParser(single=False)
     reader.feed(A[:length], is_last=True)
     assert reader.has_whole_calls == whole

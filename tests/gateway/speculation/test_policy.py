@@ -178,7 +178,7 @@ def test_probs_that_make_no_sense_still_give_a_tree(prob):
         learner.note_round(Load(1), Outcome(3, 0.001, 0.11, [(tree, [1, 2, 3, 4])]))
     assert kept.token_ids == tree.token_ids[: len(kept)]
     assert 0 < budget.tokens_per_second < math.inf
-    assert 0 <= budget.least_chance <= 1
+    assert 0 <= budget.min_prob <= 1
 
 
 @pytest.mark.parametrize(

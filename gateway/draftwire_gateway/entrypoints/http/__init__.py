@@ -1,1 +1,1 @@
-"""The OpenAI-compatible front: JSON into GenerateRequests, and their events into JSON."""
+"""The OpenAI-compatible API: JSON into GenerateRequests, and their events into JSON."""

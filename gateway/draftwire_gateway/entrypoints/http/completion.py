@@ -1,4 +1,4 @@
-"""Runs one HTTP request's generations, for as long as its client stays."""
+"""Runs one HTTP request's prompts, for as long as its client stays."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from draftwire_gateway.entrypoints.http.choices import Choice
 from draftwire_gateway.entrypoints.http.options import Options
 from draftwire_gateway.entrypoints.http.replies import Reply, StreamedReply, WholeReply
 from draftwire_gateway.entrypoints.http.responses import as_request_error
-from draftwire_gateway.entrypoints.state import Entrance
+from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.errors import InvalidRequest, RequestError, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -24,14 +24,14 @@ class Completion(Response):
 
     def __init__(
         self,
-        entrance: Entrance,
+        state: ServerState,
         request: Request,
         body: Options,
         messages: list[gateway_pb2.GenerateRequest],
         kind: type[Choice],
         stopping: asyncio.Future[None],
     ) -> None:
-        self._entrance = entrance
+        self._state = state
         self._request = request
         self._body = body
         self._messages = messages
@@ -58,7 +58,7 @@ class Completion(Response):
             await reply.end()
 
     def _reply(self, send: Send) -> Reply:
-        common = (self._request, send, self._entrance.gateway.model.info.model, len(self._messages))
+        common = (self._request, send, self._state.gateway.model.info.model, len(self._messages))
         if self._body.stream:
             return StreamedReply(*common, self._body.stream_options)
         return WholeReply(*common)
@@ -75,8 +75,8 @@ class Completion(Response):
     async def _relay(self, prompt: int, reply: Reply) -> None:
         message = self._messages[prompt]
         first = prompt * (message.n or 1)
-        with self._entrance.span(self._request.headers) as span:
-            async with aclosing(self._entrance.gateway.generate(message, span)) as events:
+        with self._state.span(self._request.headers) as span:
+            async with aclosing(self._state.gateway.generate(message, span)) as events:
                 start = (await anext(events)).start
                 choices = [  # Only now is `n` known to be within its limit.
                     self._kind(

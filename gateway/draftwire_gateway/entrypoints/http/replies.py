@@ -22,7 +22,7 @@ from draftwire_gateway.entrypoints.http.responses import (
     json_response,
     to_json,
 )
-from draftwire_gateway.entrypoints.http.usage import Tally
+from draftwire_gateway.entrypoints.http.usage import Usage
 from draftwire_gateway.errors import RequestError
 
 # More logprobs than this in one piece are written out off the event loop.
@@ -44,10 +44,10 @@ class Reply(ABC):
         self._model = model
         self._prompts = prompts
         self._choices: dict[int, Choice] = {}
-        self._tally = Tally()
+        self._usage = Usage()
 
     async def start(self, prompt: int, start: gateway_pb2.Start, choices: list[Choice]) -> None:
-        self._tally.start(prompt, start)
+        self._usage.start(prompt, start)
         self._choices.update(enumerate(choices, prompt * len(choices)))
 
     @abstractmethod
@@ -72,7 +72,7 @@ class Reply(ABC):
             "object": kind,
             "created": int(time.time()),
             "model": self._model,
-            "system_fingerprint": self._tally.starts[0].numerics_id,
+            "system_fingerprint": self._usage.starts[0].numerics_id,
         }
         return to_json(head)[:-1] + ',"choices":['
 
@@ -90,20 +90,20 @@ class WholeReply(Reply):
         self._items: dict[int, str] = {}
 
     async def chunk(self, index: int, chunk: gateway_pb2.Chunk) -> None:
-        self._tally.completion_tokens += len(chunk.token_ids)
+        self._usage.completion_tokens += len(chunk.token_ids)
         self._chunks[index].MergeFrom(chunk)  # This joins the lists, but not the text.
         self._texts[index].append(chunk.text)
 
     async def finish(self, index: int, finish: gateway_pb2.Finish) -> None:
-        self._tally.finish(finish)
+        self._usage.finish(finish)
         choice, chunk = self._choices[index], self._chunks[index]
         chunk.text = "".join(self._texts[index])
         self._items[index] = await _written(choice, chunk, lambda: choice.whole(chunk, finish))
 
     async def end(self) -> None:
-        first, tally = self._choices[0], self._tally
+        first, usage = self._choices[0], self._usage
         items = ",".join(item for _, item in sorted(self._items.items()))
-        closing = _closing({**first.head(), "usage": tally.usage(), "metrics": tally.metrics()})
+        closing = _closing({**first.head(), "usage": usage.usage(), "metrics": usage.metrics()})
         text = self._opening(first.whole_object) + items + closing
         await self._respond(json_response(self._request, text))
 
@@ -121,7 +121,7 @@ class StreamedReply(Reply):
     async def start(self, prompt: int, start: gateway_pb2.Start, choices: list[Choice]) -> None:
         """The status waits for every prompt's Start, since any of them may yet be refused."""
         await super().start(prompt, start, choices)
-        if len(self._tally.starts) == self._prompts:
+        if len(self._usage.starts) == self._prompts:
             first = self._choices[0]
             self._prefix = "data: " + self._opening(first.piece_object)
             self._pending_head = first.head()
@@ -134,23 +134,23 @@ class StreamedReply(Reply):
     async def chunk(self, index: int, chunk: gateway_pb2.Chunk) -> None:
         choice = self._choices[index]
         item = await _written(choice, chunk, lambda: choice.piece(chunk))
-        self._tally.completion_tokens += len(chunk.token_ids)
+        self._usage.completion_tokens += len(chunk.token_ids)
         await self._write(self._event(item))
 
     async def finish(self, index: int, finish: gateway_pb2.Finish) -> None:
         choice = self._choices[index]
         item = await _written(choice, gateway_pb2.Chunk(), lambda: choice.last_piece(finish))
-        self._tally.finish(finish)
-        is_last = len(self._tally.finishes) == len(self._choices)
+        self._usage.finish(finish)
+        is_last = len(self._usage.finishes) == len(self._choices)
         if is_last and not self._options.include_usage:
-            await self._write(self._event(item, metrics=self._tally.metrics()))
+            await self._write(self._event(item, metrics=self._usage.metrics()))
         else:
             await self._write(self._event(item))
 
     async def end(self) -> None:
         text = _DONE
         if self._options.include_usage:
-            text = self._event("", usage=self._tally.usage(), metrics=self._tally.metrics()) + text
+            text = self._event("", usage=self._usage.usage(), metrics=self._usage.metrics()) + text
         await self._write(text, more=False)
 
     async def fail(self, error: RequestError) -> None:
@@ -163,7 +163,7 @@ class StreamedReply(Reply):
         if self._pending_head:
             fields, self._pending_head = fields | self._pending_head, {}
         if self._options.continuous_usage_stats:
-            fields.setdefault("usage", self._tally.running_usage())
+            fields.setdefault("usage", self._usage.running_usage())
         return f"{self._prefix}{item}{_closing(fields)}\n\n"
 
     async def _write(self, text: str, *, more: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""The HTTP front's paths."""
+"""The HTTP server's paths."""
 
 import asyncio
 import time
@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.auth import check_api_key
 from draftwire_gateway.entrypoints.http.body import parse, read_body
 from draftwire_gateway.entrypoints.http.chat_request import ChatRequest
 from draftwire_gateway.entrypoints.http.choices import ChatChoice, Choice, TextChoice
@@ -27,7 +28,7 @@ from draftwire_gateway.entrypoints.http.responses import (
     to_json,
 )
 from draftwire_gateway.entrypoints.http.tokenizing import DetokenizeRequest, TokenizeRequest
-from draftwire_gateway.entrypoints.state import Entrance
+from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.errors import RequestError, Unavailable, UnknownModel
 
 Result = TypeVar("Result")
@@ -38,8 +39,8 @@ _MAX_INLINE_BYTES = 16 << 10
 
 
 class Routes:
-    def __init__(self, entrance: Entrance) -> None:
-        self._entrance = entrance
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
         self._created = int(time.time())
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # Big bodies take turns, or they would fill the pool in which every request is validated.
@@ -66,7 +67,7 @@ class Routes:
 
     def _keyed(self, handler: Handler) -> Handler:
         async def checked(request: Request) -> Response:
-            self._entrance.check_key(request.headers)
+            check_api_key(request.headers, self._state.api_keys)
             return await handler(request)
 
         return checked
@@ -80,7 +81,7 @@ class Routes:
     async def _complete(
         self, request: Request, schema: type[Options], kind: type[Choice]
     ) -> Response:
-        model = self._entrance.gateway.model
+        model = self._state.gateway.model
         raw = await read_body(request)
 
         def translate() -> tuple[Options, list[gateway_pb2.GenerateRequest]]:
@@ -90,7 +91,7 @@ class Routes:
 
         is_small = len(raw) <= _MAX_INLINE_BYTES
         body, messages = translate() if is_small else await self._in_thread(translate)
-        return Completion(self._entrance, request, body, messages, kind, self._stopping)
+        return Completion(self._state, request, body, messages, kind, self._stopping)
 
     async def _tokenize(self, request: Request) -> Response:
         return await self._convert(request, TokenizeRequest)
@@ -101,7 +102,7 @@ class Routes:
     async def _convert(
         self, request: Request, schema: type[TokenizeRequest | DetokenizeRequest]
     ) -> Response:
-        model = self._entrance.gateway.model
+        model = self._state.gateway.model
         raw = await read_body(request)
 
         def convert() -> str:
@@ -122,17 +123,17 @@ class Routes:
         return json_response(request, to_json(self._card()))
 
     async def _health(self, request: Request) -> Response:
-        if not self._entrance.gateway.fleet.has_target:
+        if not self._state.gateway.fleet.has_target:
             raise Unavailable("the gateway has no target")
         return json_response(request, to_json({"status": "ok"}))
 
     async def _metrics(self, request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        text = encode(self._entrance.gateway.metrics.registry)
+        text = encode(self._state.gateway.metrics.registry)
         return Response(text, headers={**echoed_headers(request), "content-type": content_type})
 
     def _card(self) -> Json:
-        info = self._entrance.gateway.model.info
+        info = self._state.gateway.model.info
         return {
             "id": info.model,
             "object": "model",
@@ -143,7 +144,7 @@ class Routes:
         }
 
     def _check_name(self, name: str) -> None:
-        served = self._entrance.gateway.model.info.model
+        served = self._state.gateway.model.info.model
         if name and name != served:
             raise UnknownModel(
                 f"the model {name[:200]!r} is not served here; {served!r} is", param="model"

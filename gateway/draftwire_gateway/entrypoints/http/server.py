@@ -15,7 +15,7 @@ from draftwire.errors import StartupError
 from draftwire.rpc import Service, join_address, listen
 from draftwire.tls import Tls
 from draftwire_gateway.entrypoints.http.routes import Routes
-from draftwire_gateway.entrypoints.state import Entrance
+from draftwire_gateway.entrypoints.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ _STOP_GRACE_SECONDS = 0.5
 
 @asynccontextmanager
 async def serving_http(
-    entrance: Entrance, host: str, port: int | None, tls: Tls | None
+    state: ServerState, host: str, port: int | None, tls: Tls | None
 ) -> AsyncIterator[Service]:
     """Serves during the block. Port None prefers DEFAULT_PORT to any other."""
-    routes = Routes(entrance)
+    routes = Routes(state)
     config = uvicorn.Config(
         routes.app(),
         http=_BoundedHead,

@@ -9,7 +9,7 @@ from draftwire_gateway.entrypoints.http.fields import Items, TokenIds
 from draftwire_gateway.entrypoints.http.options import Addressed
 from draftwire_gateway.entrypoints.http.responses import Json
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES
+from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, encode_chat
 from draftwire_gateway.served_model import ServedModel
 
 
@@ -33,7 +33,7 @@ class TokenizeRequest(Addressed, Conversation):
                 "add_special_tokens cannot go with messages", param="add_special_tokens"
             )
         else:
-            tokens = model.codec.encode_chat(self.to_chat())
+            tokens = encode_chat(self.to_chat(), model.codec)
         return {"count": len(tokens), "max_model_len": model.info.max_model_len, "tokens": tokens}
 
 
@@ -41,7 +41,7 @@ class DetokenizeRequest(Addressed):
     tokens: TokenIds
 
     def answer(self, model: ServedModel) -> Json:
-        if not model.codec.has_tokenizer:
+        if not model.codec.tokenizer:
             raise InvalidRequest("this model has no tokenizer")
         if (highest := max(self.tokens, default=0)) >= model.info.vocab_size:
             raise InvalidRequest(

@@ -7,7 +7,7 @@ from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.responses import Json
 
 
-class Tally:
+class Usage:
     def __init__(self) -> None:
         self.starts: dict[int, gateway_pb2.Start] = {}  # By prompt.
         self.finishes: list[gateway_pb2.Finish] = []

@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Sequence
-
-import numpy as np
+from itertools import accumulate
 
 from draftwire.tree import TokenTree
-from draftwire_gateway.observability.fallbacks import Fallback
+from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.speculation.policy.calibration import Calibration
-from draftwire_gateway.speculation.policy.fixed import Budget, FixedPolicy, Load, Outcome
+from draftwire_gateway.speculation.policy.fixed import (
+    Budget,
+    FixedPolicy,
+    Load,
+    Outcome,
+    VerifiedTrees,
+)
 from draftwire_gateway.speculation.policy.pass_times import MEMORY_ROUNDS, PassTimes
 
 # On graphs a larger tree takes a draft pass more, however unlikely its nodes are.
 _MAX_NODES, _MAX_NODES_ON_GRAPHS = 31, 15
-# The prior: what trees of these sizes usually yield, and its weight in rounds.
-_PRIOR_NODES, _PRIOR_ACCEPTED, _PRIOR_WEIGHT = np.array([1, 3, 9]), np.array([0.7, 1.3, 2]), 4.0
+# The prior: the tokens that trees of these sizes usually get accepted, and its weight in rounds.
+_PRIOR_ACCEPTED, _PRIOR_WEIGHT = {1: 0.7, 3: 1.3, 9: 2.0}, 4.0
 _DECAY, _SLOW_DECAY, _SMOOTHING, _OPTIMISM = 0.96, 0.985, 0.15, 3
 # The share of all time that may go to retries, and again to timing plain steps.
 _EXPLORATION = 0.01
@@ -48,18 +53,21 @@ class AdaptivePolicy(FixedPolicy):
         if self._times.age(requests) > min(interval, MEMORY_ROUNDS):
             is_off = self._speedup < 1
             return Budget(0, Fallback.DOES_NOT_PAY if is_off else Fallback.TIMING_PLAIN_STEP)
-        seconds = self._times.seconds(requests * np.append(1, 1 + _PRIOR_NODES))
-        self._step, self._plain_rate = float(seconds[0]), requests / float(seconds[0])
-        trust = self._calibration.factor
+        self._step, *seconds = self._times.seconds(
+            requests * (1 + n) for n in (0, *_PRIOR_ACCEPTED)
+        )
+        self._plain_rate, trust = requests / self._step, self._calibration.factor
         # Half of the draft's cost, since a smaller tree would take fewer passes.
-        costs = seconds[1:] / self._step + self._draft_cost / 2
-        priors = (1 + _PRIOR_ACCEPTED * min(trust, 1)) / costs
-        gained = self._gained + self._prior_weight * float(priors.max())
+        prior, prior_nodes = max(
+            ((1 + accepted * min(trust, 1)) / (each / self._step + self._draft_cost / 2), nodes)
+            for (nodes, accepted), each in zip(_PRIOR_ACCEPTED.items(), seconds, strict=True)
+        )
+        gained = self._gained + self._prior_weight * prior
         self._speedup = gained / (self._spent + self._prior_weight)
         if self._speedup <= 1:
             return Budget(0, Fallback.DOES_NOT_PAY)
 
-        self._usual_nodes = self._usual_nodes or float(_PRIOR_NODES[priors.argmax()])
+        self._usual_nodes = self._usual_nodes or prior_nodes
         most = _MAX_NODES_ON_GRAPHS if load.graphs else _MAX_NODES
         wanted = min(math.ceil(self._usual_nodes * 1.15 + 0.5), most)
         # The drafter weighs a pass by its own probabilities, whose error compounds with the depth.
@@ -79,9 +87,13 @@ class AdaptivePolicy(FixedPolicy):
             for index, tree in enumerate(trees)
             for node, prob in enumerate(self._calibration.probs(tree), start=1)
         )
-        accepted = np.cumsum([0, *(-prob for prob, _, _ in pool)])
-        seconds = self._times.seconds(load.requests + np.arange(len(accepted)), _OPTIMISM)
-        count = int((accepted - self._speedup * self._plain_rate * seconds).argmax())
+        accepted = accumulate((-prob for prob, _, _ in pool), initial=0.0)
+        seconds = self._times.seconds(
+            range(load.requests, load.requests + len(pool) + 1), _OPTIMISM
+        )
+        rate = self._speedup * self._plain_rate
+        worth = [tokens - rate * each for tokens, each in zip(accepted, seconds, strict=True)]
+        count = worth.index(max(worth))
         kept: list[list[int]] = [[] for _ in trees]
         for _, node, index in pool[:count]:
             kept[index].append(node)
@@ -106,8 +118,6 @@ class AdaptivePolicy(FixedPolicy):
         # A gain too small to repay a prefill gives way to the prior more slowly than a loss does.
         decay = _DECAY if outcome.trees or self._speedup <= 1 else _SLOW_DECAY
         self._gained, self._spent = self._gained * decay, self._spent * decay
-        for tree, token_ids in outcome.trees:
-            self._calibration.note(tree, token_ids)
         if not outcome.trees:
             self._backoff_seconds -= outcome.verify_seconds
             if self._backoff_seconds < 0 or self._slowdown < 0.7:
@@ -121,6 +131,10 @@ class AdaptivePolicy(FixedPolicy):
             self._draft_cost += (drafting - self._draft_cost) * (0.2 if self._draft_cost else 1)
             self._prefill_seconds_per_token *= 0.995  # Or one slow chunk could bar all others.
             self._note_loss((spent - gained) * self._step)
+
+    def note_trees(self, trees: VerifiedTrees) -> None:
+        for tree, token_ids in trees:
+            self._calibration.note(tree, token_ids)
 
     def _note_loss(self, seconds: float) -> None:
         """Sets how long a backoff would last, if the drafter were not used again."""

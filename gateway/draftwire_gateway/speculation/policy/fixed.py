@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from draftwire.tree import TokenTree
 from draftwire.v1.common_pb2 import GraphShape
-from draftwire_gateway.observability.fallbacks import Fallback
+from draftwire_gateway.fallback import Fallback
+
+# Each tree before pruning, and the tokens that followed its root.
+VerifiedTrees = Sequence[tuple[TokenTree, Sequence[int]]]
 
 
 class Load(NamedTuple):
@@ -19,8 +22,8 @@ class Load(NamedTuple):
 class Budget(NamedTuple):
     nodes: int  # For each request.
     fallback: Fallback | None = None
-    tokens_per_second: float = 0.0  # This and the next are as in ProposeRequest.
-    least_chance: float = 0.0
+    tokens_per_second: float = 0.0  # As in ProposeRequest.
+    min_prob: float = 0.0  # ProposeRequest.least_chance.
 
 
 class Outcome(NamedTuple):
@@ -29,8 +32,7 @@ class Outcome(NamedTuple):
     rows: int
     draft_seconds: float
     verify_seconds: float
-    # Each tree before pruning, and the tokens that followed its root.
-    trees: Sequence[tuple[TokenTree, Sequence[int]]] = ()
+    trees: VerifiedTrees = ()
 
 
 class FixedPolicy:
@@ -69,3 +71,6 @@ class FixedPolicy:
 
     def note_round(self, load: Load, outcome: Outcome) -> None:
         """Takes every round, plain ones and prefills too."""
+
+    def note_trees(self, trees: VerifiedTrees) -> None:
+        """The slow part of learning from a round. The next budget does not wait for it."""

@@ -1,0 +1,29 @@
+"""Carries one stream's responses from the model thread to the event loop."""
+
+import asyncio
+from collections import deque
+from typing import Any, NamedTuple
+
+
+class Reply(NamedTuple):
+    request: Any
+    response: Any  # Or the exception that its step raised.
+    finished_ns: int
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._replies: deque[Reply] = deque()
+        self._ready = asyncio.Event()
+
+    def put(self, reply: Reply) -> None:
+        self._replies.append(reply)
+        if len(self._replies) == 1:  # Waking the loop costs a system call.
+            self._loop.call_soon_threadsafe(self._ready.set)
+
+    async def take(self, *, all_ready: bool) -> list[Reply]:
+        while not self._replies:
+            self._ready.clear()
+            await self._ready.wait()
+        return [self._replies.popleft() for _ in range(len(self._replies) if all_ready else 1)]

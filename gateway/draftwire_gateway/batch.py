@@ -1,0 +1,115 @@
+"""The values that a round's stages hand on: schedule, propose, verify, commit."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from draftwire.tree import NO_TREE, TokenTree
+from draftwire.v1 import common_pb2, draft_pb2, target_pb2
+from draftwire_gateway.fallback import Fallback
+from draftwire_gateway.request import Request
+
+# The most plain steps that a target takes on one message. New work interrupts them.
+MAX_STEPS = 32
+
+ResponseT = TypeVar("ResponseT", draft_pb2.ProposeResponse, target_pb2.VerifyResponse)
+
+
+class ScheduledSequence(NamedTuple):
+    """A sequence as it stood when it was scheduled. The target runs `tokens[start:end]`."""
+
+    sequence_id: int
+    request: Request
+    tokens: Sequence[int]  # The sequence's own list, which later grows past `length`.
+    length: int
+    start: int
+    end: int
+    # The target first looks for `tokens[:start]` in its prefix cache, and prefills what it misses.
+    needs_lookup: bool
+    scores_prompt: bool
+    cached_tokens: int  # Of the prompt, when it was first looked up.
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - self.length
+
+    @property
+    def samples(self) -> bool:
+        """False for a prefill chunk that has more after it."""
+        return self.end == self.length
+
+    @property
+    def is_decode(self) -> bool:
+        """A prefill carries no tree, which would only delay the first token."""
+        is_last_row = self.start + 1 == self.length > len(self.request.prompt)
+        return is_last_row and not self.needs_lookup
+
+    def write_update(self, update: common_pb2.SequenceUpdate, start: int, end: int) -> None:
+        """In place, since protobuf would copy a message that was built apart."""
+        request = self.request
+        update.sequence_id, update.held = self.sequence_id, start
+        update.token_ids.extend(self.tokens[start:end])
+        sampling = request.sampling_at(end) if end == self.length else request.unadjusted
+        update.sampling.CopyFrom(sampling)
+
+
+class Batch(NamedTuple):
+    """What the scheduler chose for a round."""
+
+    sequences: list[ScheduledSequence]
+    spare_rows: int = 0  # For draft nodes, and for tokens that the lookups miss.
+    expected_misses: int = 0  # A guess at how many such tokens there will be.
+    max_steps: int = 1
+    is_trial: bool = False  # Its rows may have crashed a target, so it has the pass to itself.
+
+
+class Proposal(NamedTuple):
+    """A scheduled sequence with its draft tree, which is empty for a plain step or a prefill."""
+
+    sequence: ScheduledSequence
+    tree: TokenTree = NO_TREE
+    node_budget: int = 0
+    fallback: Fallback | None = None
+    max_steps: int = MAX_STEPS
+    wants_hidden_states: bool = False  # From the target, on the drafter's behalf.
+    top_logits: int = 0  # The same.
+    unpruned: TokenTree | None = None  # As the drafter sent it.
+    draft_seconds: float = 0.0
+    masks: Sequence[bytes] = ()
+
+
+@dataclass(slots=True)
+class Rpc(Generic[ResponseT]):
+    """One round trip. `response` is None if the stream ended, or the sender gave up waiting."""
+
+    response: ResponseT | None
+    sent_ns: int
+    ended_ns: int
+    hidden_states: Sequence[memoryview] = ()  # For each result, in place of `features.rows`.
+
+    def seconds_by_part(self) -> tuple[float, float, float]:
+        """In the worker's queue, in its step, and on the wire."""
+        assert self.response
+        timings, total = self.response.timings, (self.ended_ns - self.sent_ns) / 1e9
+        queue, compute = timings.queue_seconds, timings.compute_seconds
+        return queue, compute, max(total - queue - compute, 0)
+
+
+class Step(NamedTuple):
+    """One pass of the target. Only a round's first step runs the trees and prefills."""
+
+    number: int
+    proposals: Sequence[Proposal]
+    rpc: Rpc[target_pb2.VerifyResponse]
+    results: Sequence[target_pb2.VerifyResult]  # For each proposal. Empty if the target was lost.
+    cache_hits: dict[int, int]  # Tokens, for each sequence that was looked up.
+
+
+def defer(work: Callable[..., object], *arguments: object) -> None:
+    """Runs the work once the next RPC has left, so that no worker waits for it.
+
+    gRPC writes a message in the event loop's iteration after the one that queues it.
+    """
+    loop = asyncio.get_running_loop()
+    loop.call_soon(loop.call_soon, work, *arguments)

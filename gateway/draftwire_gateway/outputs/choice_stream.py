@@ -1,0 +1,66 @@
+"""Turns one sequence's outputs into the events of its request's stream."""
+
+from draftwire.v1 import gateway_pb2, target_pb2
+from draftwire_gateway.core.sequence import SequenceOutput
+from draftwire_gateway.errors import RequestError
+from draftwire_gateway.observability.stats import SequenceStats
+from draftwire_gateway.outputs.coalescer import Coalescer, Events, Outlet
+from draftwire_gateway.outputs.processor import OutputProcessor
+
+
+class ChoiceStream:
+    def __init__(
+        self, processor: OutputProcessor, stats: SequenceStats, coalescer: Coalescer, events: Events
+    ) -> None:
+        self.processor, self._stats, self._coalescer = processor, stats, coalescer
+        self._outlet = Outlet(events, processor.request.choice)
+        self.prompt_logprobs: list[target_pb2.RawLogprobs] = []
+        self.is_open = True
+        if processor.finish_reason and not processor.request.num_prompt_logprobs:
+            self._finish()
+
+    def take(self, output: SequenceOutput | RequestError) -> bool:
+        """Returns whether it wants more. What comes after the finish is dropped."""
+        if not self.is_open:
+            return False
+        if isinstance(output, RequestError):
+            self.close("error")
+            self._coalescer.send(self._outlet, output)
+            return False
+        proposal, result, token_ids, verify_seconds, is_last, scheduled_at, cached_tokens = output
+        if not self._stats.scheduled:
+            self._stats.note_scheduled(scheduled_at, cached_tokens)
+        logprobs = result.logprobs[:] if self.processor.request.logprobs is not None else []
+        if scored := logprobs[: len(logprobs) - len(token_ids)]:
+            self.prompt_logprobs[proposal.sequence.start :] = scored
+        if token_ids:
+            is_first = not self.processor.token_ids
+            event = self.processor.process(token_ids, logprobs[len(scored) :])
+            self._stats.count_round(proposal, result, event.chunk, verify_seconds)
+            if is_first or len(token_ids) > 1:
+                self._coalescer.send(self._outlet, event)
+            else:
+                self._coalescer.send_soon(self._outlet, event)
+        if self.processor.finish_reason and (token_ids or is_last):
+            self._finish()
+        return self.is_open
+
+    def close(self, reason: str) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._stats.end(reason)
+
+    def _finish(self) -> None:
+        processor, reason = self.processor, self.processor.finish_reason
+        self.close("length" if reason == gateway_pb2.FINISH_REASON_LENGTH else "stop")
+        usage = gateway_pb2.Usage(
+            prompt_tokens=len(processor.request.prompt), completion_tokens=len(processor.token_ids)
+        )
+        finish = gateway_pb2.Finish(
+            choice=processor.request.choice,
+            reason=reason,
+            usage=usage,
+            speculation=self._stats.counts,
+            cached_tokens=self._stats.cached_tokens,
+        )
+        self._coalescer.send(self._outlet, gateway_pb2.GenerateResponse(finish=finish))

@@ -1,0 +1,62 @@
+"""A request once it has been tokenized and validated."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import xxhash
+from llguidance import LLMatcher
+from opentelemetry.trace import Span
+
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import MAX_DRAFT_NODES
+from draftwire.v1 import common_pb2
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    sampling: SamplingOptions
+    max_tokens: int  # Already cut to what the context has room for, so it may be zero.
+    stop_strings: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    choices: int = 1  # The `n` of the APIs.
+    choice: int = 0  # Which of them this is.
+    logprobs: int | None = None
+    echo: bool = False
+    grammar: LLMatcher | None = None  # Shared between requests, so match on a copy.
+    parses_tool_calls: bool = False
+    single_tool_call: bool = False
+    max_draft_nodes: int = MAX_DRAFT_NODES
+    resumed_answers: tuple[tuple[int, ...], ...] = ()  # By choice.
+    span: Span | None = None  # Set only if its trace is sampled.
+
+    def for_choice(self, choice: int) -> "Request":
+        if not choice:
+            return self
+        # Hashed, since with `seed + choice` neighbouring seeds would share most of their answers.
+        seed = xxhash.xxh64_intdigest(str(choice).encode(), self.sampling.seed)
+        return replace(self, choice=choice, sampling=replace(self.sampling, seed=seed))
+
+    @property
+    def resumed_tokens(self) -> tuple[int, ...]:
+        return self.resumed_answers[self.choice] if self.choice < len(self.resumed_answers) else ()
+
+    @property
+    def num_prompt_logprobs(self) -> int:
+        """All choices share one echo, so only the first scores the prompt."""
+        is_scored = self.echo and self.logprobs is not None and self.choice == 0
+        return len(self.prompt) - 1 if is_scored else 0
+
+    def sampling_at(self, position: int) -> common_pb2.SamplingOptions:
+        """Leaves out an adjustment that has no effect here, since applying one is slow."""
+        adjustment = self.sampling.adjustment
+        return self._adjusted if adjustment and adjustment.acts_at(position) else self.unadjusted
+
+    @cached_property
+    def unadjusted(self) -> common_pb2.SamplingOptions:
+        return replace(self.sampling, adjustment=None).to_proto()
+
+    @cached_property
+    def _adjusted(self) -> common_pb2.SamplingOptions:
+        return self.sampling.to_proto()

@@ -1,0 +1,82 @@
+"""What a request costs in messages, and a target that runs ahead of the gateway."""
+
+import random
+
+import pytest
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from draftwire.tracing import Tracing
+from draftwire.worker import WorkerHost
+from draftwire_target import service
+from tests.support.services import eventually, is_idle, target_info, wait_for_requests
+from tests.support.workloads import any_request, assert_same_as_plain
+
+FREE = {"ignore_eos": True, "temperature": 0.8, "seed": 1}
+
+
+def watch_requests(monkeypatch, on_request):
+    """Of the streams that open from now on."""
+    answer = WorkerHost.answer
+
+    async def watched(requests):
+        async for request in requests:
+            on_request(request)
+            yield request
+
+    monkeypatch.setattr(WorkerHost, "answer", lambda h, r, write: answer(h, watched(r), write))
+
+
+def test_lookups_and_releases_ride_on_passes(services, brake, target, monkeypatch):
+    watch_requests(monkeypatch, (seen := []).append)
+    client = services.gateway(target, max_num_seqs=1)
+    brake.engage()
+    streams = [client.generate([7] * 40, max_tokens=20, **FREE) for _ in range(3)]
+    wait_for_requests(client, 3)
+    brake.release()
+    assert [len(each.wait().token_ids) for each in streams] == [20] * 3
+    eventually(lambda: len(seen) == 4)
+    shapes = [(len(r.released_sequence_ids), len(r.lookups), r.steps) for r in seen]
+    assert shapes == [(0, 1, 20), (1, 1, 20), (1, 1, 20), (1, 0, 0)]
+
+
+@pytest.mark.parametrize("news", ["arrival", "cancel"])
+def test_news_interrupts_the_targets_steps(services, brake, tiny, monkeypatch, news):
+    watch_requests(monkeypatch, (seen := []).append)
+    client = services.gateway(target := services.target(tiny))
+    brake.engage()
+    long = client.generate([1, 2], max_tokens=100, **FREE)
+    brake.allow(2)
+    next(iter(long))
+    short = client.generate([3], max_tokens=1, timeout=30) if news == "arrival" else long.cancel()
+    eventually(lambda: len(seen) >= 2)
+    brake.allow(2)
+    assert (
+        short.wait().token_ids
+        if short
+        else eventually(lambda: is_idle(target_info(target.address)))
+    )
+
+
+def test_a_target_that_knows_none_of_the_newer_fields_gives_the_same_text(
+    services, plain, tiny, self_draft, monkeypatch
+):
+    def forget(request):
+        for name in {"steps", "prefill_rows"} & set(request.DESCRIPTOR.fields_by_name):
+            request.ClearField(name)
+
+    watch_requests(monkeypatch, forget)
+    target, rng, prefixes = services.target(tiny), random.Random(0), [[1]]
+    for client in (services.gateway(target), services.gateway(target, self_draft)):
+        assert_same_as_plain(client, plain, [any_request(rng, prefixes) for _ in range(10)])
+
+
+def test_every_step_has_its_own_spans(services, tiny, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
+    exporter, serving = InMemorySpanExporter(), service.serving
+    monkeypatch.setattr(service, "serving", lambda o, e, _: serving(o, e, Tracing("t", exporter)))
+    client = services.gateway(services.target(tiny), tracing=Tracing("gateway", exporter))
+    client.generate([1, 2], max_tokens=40, **FREE).wait()
+    eventually(lambda: len(exporter.get_finished_spans()) == 1 + 3 * 40)
+    spans = exporter.get_finished_spans()
+    parents = sorted(each.parent.span_id for each in spans if each.name == "target.verify")
+    assert parents == sorted({each.context.span_id for each in spans if each.name == "verify"})
