@@ -1,96 +1,78 @@
-"""A target and a drafter with no model: every sequence is one text, over and over."""
+"""The real target and draft services, with models that cost nothing.
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+Every sequence is one text over and over. The drafter proposes chains of up to seven tokens, of
+which the first three are right. All else runs as usual: gRPC, the checks, and the KV page tables.
+"""
 
-import grpc
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from draftwire.rpc import PROTOCOL_VERSION
-from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
+from benchmarks.forked import Forked
+from draftwire.tree import TokenTree
+from draftwire_draft.drafters.interface import DraftJob
+from draftwire_draft.drafters.ngram import NgramDrafter
+from draftwire_engine.batch import Segment
+from draftwire_target import loading, service
+from draftwire_target.step import Verifier, VerifyOutput
 
-_OK = common_pb2.ITEM_STATUS_OK
-_LOAD = common_pb2.WorkerLoad(free_kv_tokens=1 << 30, total_kv_tokens=1 << 30, page_tokens=32)
-
-
-def _following(text: Sequence[int], update: common_pb2.SequenceUpdate, count: int) -> list[int]:
-    length = update.held + len(update.token_ids)
-    return [text[position % len(text)] for position in range(length, length + count)]
-
-
-class _Target(target_pb2_grpc.TargetServiceServicer):
-    def __init__(self, tokenizer: Tokenizer, text: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self._text = text
-
-    async def Info(self, request: object, context: object) -> target_pb2.TargetServiceInfoResponse:
-        vocab_size = self._tokenizer.get_vocab_size()
-        return target_pb2.TargetServiceInfoResponse(
-            model="free",
-            vocab_size=vocab_size,
-            max_model_len=1 << 20,
-            max_pass_rows=4096,
-            load=_LOAD,
-            protocol_version=PROTOCOL_VERSION,
-        )
-
-    async def GetTextConfig(
-        self, request: object, context: object
-    ) -> AsyncIterator[target_pb2.GetTextConfigResponse]:
-        config = target_pb2.TextConfig(
-            tokenizer_json=self._tokenizer.to_str(),
-            eos_token_ids=[0],
-            default_sampling={"top_p": 1},
-        )
-        yield target_pb2.GetTextConfigResponse(piece=config.SerializeToString())
-
-    async def Verify(
-        self, requests: AsyncIterator[target_pb2.VerifyRequest], context: object
-    ) -> AsyncIterator[target_pb2.VerifyResponse]:
-        async for request in requests:
-            response = target_pb2.VerifyResponse(batch_id=request.batch_id, load=_LOAD)
-            for item in request.items:
-                update, nodes, result = item.update, len(item.tree.parents), response.results.add()
-                result.outcome.status = _OK
-                result.outcome.held = update.held + len(update.token_ids) + nodes
-                if item.HasField("tree"):
-                    result.token_ids.extend(_following(self._text, update, nodes + 1))
-                    result.path.extend(range(1, nodes + 1))
-            yield response
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer and its shape.
+_TEXT = "The quick brown fox jumps over the lazy dog, and then walks home through the café's yard. "
+_PROBS, _RIGHT = (0.99, 0.98, 0.97, 0.3, 0.2, 0.1, 0.05), 3
+_NOTHING = torch.empty(0)
 
 
-class _Drafter(draft_pb2_grpc.DraftServiceServicer):
-    def __init__(self, text: Sequence[int]) -> None:
-        self._text = text
-
-    async def Info(self, request: object, context: object) -> draft_pb2.DraftServiceInfoResponse:
-        return draft_pb2.DraftServiceInfoResponse(drafter="free")
-
-    async def Propose(
-        self, requests: AsyncIterator[draft_pb2.ProposeRequest], context: object
-    ) -> AsyncIterator[draft_pb2.ProposeResponse]:
-        async for request in requests:
-            response = draft_pb2.ProposeResponse(batch_id=request.batch_id)
-            for item in request.items:
-                update, nodes = item.update, item.node_budget
-                length = update.held + len(update.token_ids)
-                response.outcomes.add(sequence_id=update.sequence_id, status=_OK, held=length)
-                tree = response.proposals.add(sequence_id=update.sequence_id, length=length).tree
-                tree.token_ids.extend(_following(self._text, update, nodes))
-                tree.parents.extend(range(nodes))
-                tree.chances.extend([1.0] * nodes)
-            yield response
+@contextmanager
+def free_workers(cores: Sequence[int]) -> Iterator[list[str]]:
+    """Yields the gateway's flags for them."""
+    text = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(_TEXT).ids
+    steps = partial(os.sched_setaffinity, 0, cores), partial(_make_free, text)
+    room = "--max-num-batched-tokens=1024", "--kv-cache-memory-bytes=4000000000"
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        Forked(["target", MODEL, "--port=0", *room], Path(logs, "target"), *steps) as target,
+        Forked(["draft", "ngram", "--port=0"], Path(logs, "draft"), *steps) as draft,
+    ):
+        yield [f"--target-address={target.address}", f"--draft-address={draft.address}"]
 
 
-@asynccontextmanager
-async def free_workers(tokenizer: Tokenizer, text: Sequence[int]) -> AsyncIterator[str]:
-    """Serves both at the address that the block gets."""
-    server = grpc.aio.server(options=[("grpc.http2.min_ping_interval_without_data_ms", 100)])
-    target_pb2_grpc.add_TargetServiceServicer_to_server(_Target(tokenizer, text), server)
-    draft_pb2_grpc.add_DraftServiceServicer_to_server(_Drafter(text), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    try:
-        yield f"127.0.0.1:{port}"
-    finally:
-        await server.stop(None)
+def _make_free(text: Sequence[int]) -> None:
+    def following(length: int, count: int) -> list[int]:
+        return [text[position % len(text)] for position in range(length, length + count)]
+
+    def verify(_: Verifier, segments: Sequence[Segment]) -> list[VerifyOutput]:
+        outputs = []
+        for segment in segments:
+            accepted = min(len(segment.tree or ()), _RIGHT)
+            count = 0 if segment.tree is None else accepted + 1
+            token_ids = following(segment.start + len(segment.token_ids), count)
+            path = list(range(1, accepted + 1))
+            outputs.append(VerifyOutput(path, token_ids, _NOTHING, _NOTHING, False))
+        return outputs
+
+    def propose(_: NgramDrafter, jobs: Sequence[DraftJob]) -> list[TokenTree]:
+        chains = ((job, _PROBS[: job.node_budget]) for job in jobs)
+        return [TokenTree.chain(following(job.update.end, len(p)), p) for job, p in chains]
+
+    def describe(drafter: NgramDrafter) -> Any:
+        info = real_describe(drafter)
+        info.top_logits = 0
+        return info
+
+    def load_target(options: loading.TargetOptions) -> Any:
+        loaded = loading.load_target(options)  # Its warm-up needs the real model.
+        patch.object(Verifier, "verify", verify).start()
+        return loaded
+
+    real_describe = NgramDrafter.describe
+    patch.multiple(NgramDrafter, propose=propose, describe=describe).start()
+    patch.object(service, "load_target", load_target).start()

@@ -1,9 +1,8 @@
 """How many tokens a second one gateway relays when the model costs nothing.
 
-    python -m benchmarks.relay
+    python -m benchmarks.relay [--baseline CHECKOUT]
 
-The gateway is a real process, pinned to one core. The stand-in workers and the clients share the
-other cores, and talk to it over loopback.
+The gateway is pinned to one core. The target, the drafter and the clients share the others.
 """
 
 import asyncio
@@ -12,35 +11,33 @@ import os
 import statistics
 import time
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import click
 import grpc
 import psutil
-from huggingface_hub import hf_hub_download
 from rich.console import Console
 from rich.table import Column, Table
-from tokenizers import Tokenizer
 
+from benchmarks.checkout import THIS_CHECKOUT, RunningGateway, gateway_of
 from benchmarks.free_workers import free_workers
 from draftwire.v1 import gateway_pb2
-from draftwire_cli import services
-from draftwire_cli.child import Child, wait_until_ready
 
 _RUNS = 3
-_TEXT = "The quick brown fox jumps over the lazy dog, and then walks home through the café's yard. "
 
 
 @dataclass(frozen=True)
 class Case:
-    front: str
+    api: str
     streams: int
     draft_tokens: int
     answer_tokens: int
 
 
-async def _over_grpc(gateway: Child, case: Case, requests: int) -> None:
+async def _over_grpc(gateway: RunningGateway, case: Case, requests: int) -> None:
     """Replies stay unparsed, so that the client is not what is measured."""
     request = gateway_pb2.GenerateRequest(
         text="Go", max_tokens=case.answer_tokens, num_speculative_tokens=case.draft_tokens
@@ -60,7 +57,7 @@ async def _over_grpc(gateway: Child, case: Case, requests: int) -> None:
         await asyncio.gather(*(one_stream(channel) for _ in range(case.streams)))
 
 
-async def _over_http(gateway: Child, case: Case, requests: int) -> None:
+async def _over_http(gateway: RunningGateway, case: Case, requests: int) -> None:
     fields = {"prompt": "Go", "stream": True, "stream_options": {"include_usage": True}}
     fields |= {"max_tokens": case.answer_tokens, "num_speculative_tokens": case.draft_tokens}
     body, url = json.dumps(fields), urlsplit(gateway.url)
@@ -76,54 +73,59 @@ async def _over_http(gateway: Child, case: Case, requests: int) -> None:
     await asyncio.gather(*(one_stream() for _ in range(case.streams)))
 
 
-async def _measure(gateway: Child, case: Case, tokens: int) -> tuple[float, float]:
+async def _measure(gateway: RunningGateway, case: Case, tokens: int) -> tuple[float, float]:
     """Tokens a second, and the gateway's microseconds of CPU for each."""
     requests = max(1, round(tokens / case.streams / case.answer_tokens))
-    process = psutil.Process(gateway.process.pid)
+    process = psutil.Process(gateway.pid)
     started, used = time.perf_counter(), sum(process.cpu_times()[:2])
-    await (_over_grpc if case.front == "gRPC" else _over_http)(gateway, case, requests)
+    await (_over_grpc if case.api == "gRPC" else _over_http)(gateway, case, requests)
     seconds, used = time.perf_counter() - started, sum(process.cpu_times()[:2]) - used
     relayed = requests * case.streams * case.answer_tokens
     return relayed / seconds, used / relayed * 1e6
 
 
-async def _run(tokenizer: Tokenizer, cases: list[Case], tokens: int) -> Table:
-    headings = ("streams", "tokens a round", "tokens an answer", "tokens/s", "CPU µs a token")
-    table = Table("front", *(Column(each, justify="right") for each in headings), box=None)
-    own_core, *other_cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, other_cores or [own_core])
-    async with free_workers(tokenizer, tokenizer.encode(_TEXT).ids) as address:
-        flags = {"target_addresses": address, "draft_addresses": address, "grpc_port": 0, "port": 0}
-        os.sched_setaffinity(0, [own_core])  # For the child to inherit.
-        gateway = Child(services.gateway, None, flags | {"num_speculative_tokens": 3})
-        os.sched_setaffinity(0, other_cores or [own_core])
-        try:
-            await asyncio.to_thread(wait_until_ready, [gateway])
-            # In turns, so that a drift in the machine's speed reaches every case.
-            runs = [[await _measure(gateway, case, tokens) for case in cases] for _ in range(_RUNS)]
-        finally:
-            await asyncio.to_thread(gateway.stop)
+def _table(gateways: list[RunningGateway], cases: list[Case], tokens: int) -> Table:
+    # In turns, so that a drift in the machine's speed reaches every case and gateway.
+    runs = [
+        [[asyncio.run(_measure(each, case, tokens)) for each in gateways] for case in cases]
+        for _ in range(_RUNS)
+    ]
+    headings = ["tokens a round", "tokens an answer", "tokens/s", "CPU µs a token"]
+    headings += ["baseline's tokens/s", "ratio"] if gateways[1:] else []
+    table = Table("API", *(Column(each, justify="right") for each in headings), box=None)
     for case, results in zip(cases, zip(*runs, strict=True), strict=True):
-        rate, cost = map(statistics.median, zip(*results, strict=True))
-        counts = case.streams, case.draft_tokens + 1, case.answer_tokens
-        table.add_row(case.front, *map(str, counts), f"{rate:.0f}", f"{cost:.1f}")
+        (rate, cost), *baseline = (
+            [statistics.median(column) for column in zip(*own, strict=True)]
+            for own in zip(*results, strict=True)
+        )
+        row = [str(case.draft_tokens + 1), str(case.answer_tokens), f"{rate:.0f}", f"{cost:.1f}"]
+        for theirs, _ in baseline:
+            row += [f"{theirs:.0f}", f"{rate / theirs:.2f}"]
+        table.add_row(case.api, *row)
     return table
 
 
 @click.command(help=__doc__)
-@click.option("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
+@click.option(
+    "--baseline", type=click.Path(True, path_type=Path), help="Another gateway's checkout."
+)
 @click.option("--tokens", default=32768, help="Tokens to relay in each case, at least.")
 @click.option("--streams", default=64, help="Requests at once.")
-@click.option("--length", "lengths", default=[128, 2048], multiple=True, help="Of an answer.")
-def main(tokenizer: str, tokens: int, streams: int, lengths: list[int]) -> None:
+@click.option("--length", "lengths", default=[128, 1024], multiple=True, help="Of an answer.")
+def main(baseline: Path | None, tokens: int, streams: int, lengths: list[int]) -> None:
     cases = [
-        Case(front, streams, draft_tokens, length)
-        for front in ("gRPC", "HTTP")
+        Case(api, streams, draft_tokens, length)
+        for api in ("gRPC", "HTTP")
         for draft_tokens in (0, 3)
         for length in lengths
     ]
-    loaded = Tokenizer.from_file(hf_hub_download(tokenizer, "tokenizer.json"))
-    Console().print(asyncio.run(_run(loaded, cases, tokens)))
+    own_core, *other_cores = sorted(os.sched_getaffinity(0))
+    with free_workers(other_cores or [own_core]) as flags, ExitStack() as stack:
+        flags += ["--num-speculative-tokens=3"]
+        checkouts = filter(None, [THIS_CHECKOUT, baseline])
+        gateways = [stack.enter_context(gateway_of(each, flags, [own_core])) for each in checkouts]
+        os.sched_setaffinity(0, other_cores or [own_core])
+        Console().print(_table(gateways, cases, tokens))
 
 
 if __name__ == "__main__":
