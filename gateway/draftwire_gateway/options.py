@@ -17,6 +17,12 @@ class GatewayOptions:
     num_speculative_tokens: int | None = None  # None lets the policy choose.
     overlap: bool = True  # Where the workers share no processor.
     accept: str = ACCEPT_RULES[0]
+    reasoning_parser: str | None = None  # A format's name, or "auto".
+    tool_call_parser: str | None = None  # None chooses from the checkpoint.
+    allowed_origins: Sequence[str] = ()  # CORS, which is off without any.
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
     max_num_seqs: int = 64  # On each target.
     max_waiting_requests: int = 1024
     draft_timeout: float = 0.5  # Seconds, on top of what the target would take for the same rows.
