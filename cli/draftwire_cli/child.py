@@ -88,6 +88,8 @@ class Child:
 def _words(option: click.Option, value: object) -> list[str]:
     if isinstance(value, bool):
         return option.opts[:1] if value else option.secondary_opts[:1]
+    if not option.multiple and isinstance(value, dict | list | tuple):
+        value = json.dumps(value)
     values = value if isinstance(value, list | tuple) else [value]
     return [f"{option.opts[0]}={each}" for each in values if each is not None]
 

@@ -1,8 +1,10 @@
 """Flags that several commands share. Every flag has a DRAFTWIRE_* twin in the environment."""
 
+import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -46,6 +48,15 @@ def host_and_port(text: str) -> str:
     return join_address(*split_address(text))
 
 
+def json_strings(value: str | Sequence[str]) -> tuple[str, ...]:
+    with suppress(ValueError, RecursionError):
+        names = json.loads(value) if isinstance(value, str) else list(value)
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return tuple(names)
+    raise ValueError(f"""{value!r} is not a JSON list of strings, such as '["*"]'.""")
+
+
+JSON_STRINGS: dict[str, Any] = {"type": json_strings, "metavar": "JSON"}
 ADDRESSES: dict[str, Any] = {"type": host_and_port, "metavar": "HOST:PORT", "multiple": True}
 DEVICE: dict[str, Any] = {"type": device_name, "metavar": "[auto|cpu|cuda:N]"}
 SHARE = Number(0, 1, min_open=True)
@@ -219,6 +230,25 @@ gateway_flags = together(
         type=Number(0, 86400),
         default=GatewayOptions.conversation_timeout,
     ),
+    flag("--reasoning-parser", "Return reasoning apart from the answer: a format's name, or auto."),
+    flag("--tool-call-parser", "The format of tool calls. Default: the checkpoint's."),
+    flag(
+        "--enable-auto-tool-choice",
+        "Let the model choose whether to call a tool. That is always on; vLLM needs the flag.",
+        is_flag=True,
+    ),
+)
+
+cors_flags = together(
+    flag(
+        "--allowed-origins",
+        "Origins whose web pages may call the server. Without any, CORS is off.",
+        default="[]",
+        **JSON_STRINGS,
+    ),
+    flag("--allowed-methods", "Methods that those pages may use.", default='["*"]', **JSON_STRINGS),
+    flag("--allowed-headers", "Headers that they may send.", default='["*"]', **JSON_STRINGS),
+    flag("--allow-credentials", "Let them send cookies and other credentials.", is_flag=True),
 )
 
 cluster_flags = together(draft_flags, engine_flags, watchdog_flag, target_flags, gateway_flags)

@@ -19,6 +19,7 @@ from draftwire_cli.services import http_port_flag
 @flags.grpc_port_flag
 @flags.cluster_flags
 @security.front_flags
+@flags.cors_flags
 @flags.drain_flag
 def serve(model: str, host: str, port: int | None, grpc_port: int, **values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""

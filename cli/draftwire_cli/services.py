@@ -110,6 +110,7 @@ def draft(
     default=GatewayOptions.target_timeout,
 )
 @security.front_flags
+@flags.cors_flags
 @service_flags
 def gateway(host: str, port: int | None, grpc_port: int, **values: Any) -> None:
     """Run a gateway in front of targets and drafters."""
