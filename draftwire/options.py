@@ -41,6 +41,14 @@ class Options(TypedDict, total=False):
     json_schema: Json | None
     regex: str | None
     num_speculative_tokens: int | None
+    prompt_logprobs: int | None
+    cache_salt: str | None
+    priority: int | None
+    request_id: str | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
+    truncate_prompt_tokens: int | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | None
     required_tool: str | None

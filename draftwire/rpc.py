@@ -14,7 +14,8 @@ from draftwire.tls import Tls
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-PROTOCOL_VERSION = 2  # See TargetServiceInfoResponse.
+# See TargetServiceInfoResponse.protocol_version.
+OLDEST_PROTOCOL_VERSION, SALTED_VERSION, PROTOCOL_VERSION = 2, 3, 3
 WORKER_MESSAGE_BYTES = 64 << 20
 # The trailer that gRPC's own retries heed.
 DO_NOT_RETRY = ("grpc-retry-pushback-ms", "-1")

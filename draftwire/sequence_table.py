@@ -30,6 +30,7 @@ class Update:
     start: int
     token_ids: list[int]
     sampling: SamplingOptions
+    cache_salt: int = 0
 
     @property
     def end(self) -> int:
@@ -109,13 +110,13 @@ class SequenceTable:
         if len(token_ids) > free_rows:
             raise Refusal.no_room()
         sampling = _read_sampling(message.sampling)
-        return Update(key, held, self._admit(key, token_ids[:]), sampling)
+        return Update(key, held, self._admit(key, token_ids[:]), sampling, _salt(message))
 
     def look_up(
         self,
         stream: int,
         lookups: Sequence[common_pb2.PrefixLookup],
-        restore: Callable[[SequenceKey, list[int]], int],
+        restore: Callable[[SequenceKey, list[int], int], int],
     ) -> list[common_pb2.ItemOutcome]:
         """`restore` starts a sequence from what is cached, and says how many tokens that is."""
         outcomes, spare_tokens = [], MAX_LOOKUP_TOKENS
@@ -124,7 +125,8 @@ class SequenceTable:
             token_ids = lookup.token_ids[: min(self._max_length, spare_tokens)]
             spare_tokens -= len(token_ids)
             try:
-                outcomes.append(self.advance(key, restore(key, self._admit(key, token_ids))))
+                held = restore(key, self._admit(key, token_ids), _salt(lookup))
+                outcomes.append(self.advance(key, held))
             except Refusal as refusal:
                 outcomes.append(self.refuse(key, refusal))
         return outcomes
@@ -165,6 +167,10 @@ class SequenceTable:
             raise Refusal.no_room()
         check_token_ids(token_ids, self._vocab_size)
         return token_ids
+
+
+def _salt(message: common_pb2.SequenceUpdate | common_pb2.PrefixLookup) -> int:
+    return int.from_bytes(message.cache_salt[:32])
 
 
 def _read_sampling(message: common_pb2.SamplingOptions) -> SamplingOptions:

@@ -62,7 +62,9 @@ class _Answer(Choice):
             resume.prompt_token_ids.extend(self.start.prompt_token_ids)
             for choice in self.choices:
                 resume.answers.add(ids=choice.token_ids)
-                request.echo &= not choice.token_ids
+                if choice.token_ids:
+                    request.echo = False
+                    request.ClearField("prompt_logprobs")
         return request
 
     def _resume(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftwire.errors import DeviceLost
+from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.sequence_table import (
     MAX_BATCH_ENTRIES,
     Refusal,
@@ -34,6 +35,7 @@ class DraftWorker:
         self._drafter = drafter
         self._info = drafter.describe()  # Read once, on the model thread.
         self._info.max_model_len = drafter.max_model_len
+        self._info.protocol_version = PROTOCOL_VERSION
         self._reader = JobReader(self._info)
         # Only a head knows its target's vocabulary. The others take any token.
         vocab_size = self._info.target_shape.vocab_size or _ANY_TOKEN

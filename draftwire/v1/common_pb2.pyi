@@ -85,26 +85,30 @@ class Draw(_message.Message):
     def __init__(self, node: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class PrefixLookup(_message.Message):
-    __slots__ = ("sequence_id", "token_ids")
+    __slots__ = ("sequence_id", "token_ids", "cache_salt")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequence_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    cache_salt: bytes
+    def __init__(self, sequence_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
 
 class SequenceUpdate(_message.Message):
-    __slots__ = ("sequence_id", "held", "token_ids", "sampling", "traceparent")
+    __slots__ = ("sequence_id", "held", "token_ids", "sampling", "traceparent", "cache_salt")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
     held: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: SamplingOptions
     traceparent: str
-    def __init__(self, sequence_id: _Optional[int] = ..., held: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    cache_salt: bytes
+    def __init__(self, sequence_id: _Optional[int] = ..., held: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., traceparent: _Optional[str] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
 
 class ItemOutcome(_message.Message):
     __slots__ = ("sequence_id", "status", "held", "detail")

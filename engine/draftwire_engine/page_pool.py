@@ -19,14 +19,19 @@ from draftwire_engine.prefix_tree import CachedPage
 
 @dataclass(slots=True)
 class _Allocation:
+    salt: int = 0
     token_ids: "array[int]" = field(default_factory=lambda: array("q"))  # Committed, with KV.
     pages: list[int] = field(default_factory=list)
     shared: list[CachedPage] = field(default_factory=list)  # The leading pages, once cached.
 
     def unshared_tokens(self) -> tuple[int, ...]:
-        """The tokens in the first page that is not in the prefix cache."""
-        start = len(self.shared) * PAGE_TOKENS
-        return tuple(self.token_ids[start : start + PAGE_TOKENS])
+        """The key of the first page that is not in the prefix cache."""
+        return self.page_key(self.token_ids, len(self.shared) * PAGE_TOKENS)
+
+    def page_key(self, token_ids: Sequence[int], start: int) -> tuple[int, ...]:
+        """The salt goes into the first token, so sequences of two salts differ from their start."""
+        key = tuple(token_ids[start : start + PAGE_TOKENS])
+        return key if start or not key else (key[0] + (self.salt << 64), *key[1:])
 
 
 class PagePool:
@@ -59,13 +64,13 @@ class PagePool:
         """The owner's committed tokens and then these, as an array that numpy need not convert."""
         return self._allocations[owner].token_ids + array("q", new_token_ids)
 
-    def restore(self, owner: Hashable, token_ids: Sequence[int]) -> int:
+    def restore(self, owner: Hashable, token_ids: Sequence[int], salt: int = 0) -> int:
         """Restarts the owner from the longest cached prefix. Returns its length."""
         self.release(owner)
-        allocation = self._allocations[owner] = _Allocation()
+        allocation = self._allocations[owner] = _Allocation(salt)
         held = 0
         while True:
-            wanted = tuple(token_ids[held : held + PAGE_TOKENS])
+            wanted = allocation.page_key(token_ids, held)
             cached, common = self._last_shared(allocation).closest_child(wanted)
             if common < PAGE_TOKENS:
                 break
@@ -84,16 +89,16 @@ class PagePool:
         """Drops the owner's tokens past `length`, before others are written there."""
         allocation = self._allocations.get(owner) or _Allocation()
         if length < len(allocation.shared) * PAGE_TOKENS:
-            held = self.restore(owner, allocation.token_ids[:length])
+            held = self.restore(owner, allocation.token_ids[:length], allocation.salt)
         else:
             del allocation.token_ids[length:]
             held = len(allocation.token_ids)
         if held < length:
             raise Refusal.resend(held)
 
-    def reserve(self, owner: Hashable, tokens: int) -> bool:
+    def reserve(self, owner: Hashable, tokens: int, salt: int = 0) -> bool:
         """Grows or shrinks the owner's pages to hold `tokens`, or returns False with no change."""
-        allocation, needed = self._allocations.get(owner) or _Allocation(), pages_for(tokens)
+        allocation, needed = self._allocations.get(owner) or _Allocation(salt), pages_for(tokens)
         if needed - len(allocation.pages) > self._free_pages:
             return False
         self._allocations[owner] = allocation

@@ -45,6 +45,10 @@ class ScheduledSequence(NamedTuple):
         is_last_row = self.start + 1 == self.length > len(self.request.prompt)
         return is_last_row and not self.needs_lookup
 
+    def write_lookup(self, lookup: common_pb2.PrefixLookup, end: int) -> None:
+        lookup.sequence_id, lookup.cache_salt = self.sequence_id, self.request.cache_salt
+        lookup.token_ids.extend(self.tokens[:end])
+
     def write_update(self, update: common_pb2.SequenceUpdate, start: int, end: int) -> None:
         """In place, since protobuf would copy a message that was built apart."""
         request = self.request
@@ -52,6 +56,8 @@ class ScheduledSequence(NamedTuple):
         update.token_ids.extend(self.tokens[start:end])
         sampling = request.sampling_at(end) if end == self.length else request.unadjusted
         update.sampling.CopyFrom(sampling)
+        if request.cache_salt:
+            update.cache_salt = request.cache_salt
 
 
 class Batch(NamedTuple):

@@ -26,6 +26,12 @@ class InvalidRequest(RequestError):
     http_status = 400
 
 
+class PromptTooLong(InvalidRequest):
+    def __init__(self, limit: int, found: str) -> None:
+        # OpenAI's words, which LiteLLM and other clients match on.
+        super().__init__(f"This model's maximum context length is {limit} tokens, but {found}")
+
+
 class Unauthenticated(RequestError):
     grpc_status = StatusCode.UNAUTHENTICATED
     http_status = 401

@@ -18,6 +18,7 @@ from draftwire_gateway.fleet.fleet import Fleet
 from draftwire_gateway.fleet.handshake import handshake
 from draftwire_gateway.inputs.processor import InputProcessor
 from draftwire_gateway.observability.metrics import Metrics
+from draftwire_gateway.observability.request_log import logging_request
 from draftwire_gateway.observability.spans import describe_finish, describe_request
 from draftwire_gateway.observability.stats import SequenceStats
 from draftwire_gateway.options import GatewayOptions
@@ -34,6 +35,7 @@ class Gateway:
     def __init__(self, context: Context, tasks: asyncio.TaskGroup) -> None:
         self.options, self.model, self.metrics = context.options, context.model, context.metrics
         self.fleet = Fleet(context, tasks)
+        self._tracing = context.tracing
         self._router = self.fleet.router
         self._inputs = InputProcessor(context, self._router)
         self._exact = self.model.info.exact and self.options.accept != "rejection"
@@ -85,45 +87,48 @@ class Gateway:
         The keywords are for conversations: the tokens before the prompt, and a look at the first
         sequence before it is queued.
         """
-        arrived, events = time.monotonic(), Events()
-        first, *others = await self._inputs.process(message, earlier, span)
-        request, finishes = first.request, list[gateway_pb2.Finish]()
-        describe_request(span, self.model.info.model, request, is_chat=message.HasField("chat"))
         choices: list[tuple[Sequence, ChoiceStream]] = []
+        events, finishes = Events(), list[gateway_pb2.Finish]()
 
         def start(processor: OutputProcessor) -> None:
-            stats = SequenceStats(self.metrics, len(request.prompt), arrived)
+            stats = SequenceStats(self.metrics, len(request.prompt), record.arrived)
             stream = ChoiceStream(processor, stats, self._coalescer, events)
             sequence = Sequence(next(self._sequence_ids), processor.request, stream.take)
+            record.choices.append(stats)
             choices.append((sequence, stream))
             on_start(sequence, processor)
             if stream.is_open:
                 self._router.add(sequence)
 
-        try:
-            start(first)
-            # The other choices wait until the prompt is in the prefix cache.
-            with self._inputs.expecting(len(others)):
-                yield gateway_pb2.GenerateResponse(start=self._describe_start(request))
-                event = await events.get()
-            for processor in others:
-                start(processor)
-            if request.echo and not isinstance(event, RequestError):
-                yield await self._echo(choices[0][1], "" if earlier else message.text)
-            while not isinstance(event, RequestError):
-                if event.HasField("finish"):
-                    finishes.append(event.finish)
-                    if len(finishes) == request.choices:
-                        describe_finish(span, finishes)
-                        yield event
-                        return
-                yield event
-                event = await events.get()
-            raise event
-        finally:
-            for sequence, stream in choices:
-                stream.close("abort")
-                self._router.abort(sequence)
+        with logging_request(message.request_id, span, self._tracing) as record:
+            first, *others = await self._inputs.process(message, earlier, span, record.request_id)
+            request, record.queued = first.request, time.monotonic()
+            describe_request(span, self.model.info.model, request, is_chat=message.HasField("chat"))
+            try:
+                start(first)
+                # The other choices wait until the prompt is in the prefix cache.
+                with self._inputs.expecting(len(others)):
+                    yield gateway_pb2.GenerateResponse(start=self._describe_start(request))
+                    event = await events.get()
+                for processor in others:
+                    start(processor)
+                if request.echo and not isinstance(event, RequestError):
+                    is_whole = not (earlier or message.truncate_prompt_tokens)
+                    yield await self._echo(choices[0][1], message.text if is_whole else "")
+                while not isinstance(event, RequestError):
+                    if event.HasField("finish"):
+                        finishes.append(event.finish)
+                        if len(finishes) == request.choices:
+                            describe_finish(span, finishes)
+                            yield event
+                            return
+                    yield event
+                    event = await events.get()
+                raise event
+            finally:
+                for sequence, stream in choices:
+                    stream.close("abort")
+                    self._router.abort(sequence)
 
     def _describe_start(self, request: Request) -> gateway_pb2.Start:
         return gateway_pb2.Start(
@@ -136,7 +141,7 @@ class Gateway:
 
     async def _echo(self, stream: ChoiceStream, text: str) -> gateway_pb2.GenerateResponse:
         request = stream.processor.request
-        scores = None if request.logprobs is None else stream.prompt_logprobs
+        scores = None if request.prompt_logprobs is None else stream.prompt_logprobs
         echo = await asyncio.to_thread(echo_prompt, self.model.codec, request.prompt, text, scores)
         return gateway_pb2.GenerateResponse(echo=echo)
 

@@ -1,5 +1,6 @@
 """A request once it has been tokenized and validated."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,12 +25,19 @@ class Request:
     choice: int = 0  # Which of them this is.
     logprobs: int | None = None
     echo: bool = False
+    prompt_logprobs: int | None = None  # For the echo.
+    skip_special_tokens: bool = True
+    keeps_stop: bool = False  # In the text.
+    hidden_stops: Mapping[int, str] | None = None  # Special tokens that a stop string names.
+    cache_salt: bytes = b""  # Hashed.
+    priority: int = 0
     grammar: LLMatcher | None = None  # Shared between requests, so match on a copy.
     parses_tool_calls: bool = False
     single_tool_call: bool = False
     max_draft_nodes: int = MAX_DRAFT_NODES
     resumed_answers: tuple[tuple[int, ...], ...] = ()  # By choice.
     span: Span | None = None  # Set only if its trace is sampled.
+    request_id: str = ""  # The same.
 
     def for_choice(self, choice: int) -> "Request":
         if not choice:
@@ -45,7 +53,7 @@ class Request:
     @property
     def num_prompt_logprobs(self) -> int:
         """All choices share one echo, so only the first scores the prompt."""
-        is_scored = self.echo and self.logprobs is not None and self.choice == 0
+        is_scored = self.prompt_logprobs is not None and self.choice == 0
         return len(self.prompt) - 1 if is_scored else 0
 
     def sampling_at(self, position: int) -> common_pb2.SamplingOptions:

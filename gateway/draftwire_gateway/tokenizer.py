@@ -7,7 +7,7 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from draftwire.v1 import target_pb2
-from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.errors import InvalidRequest, PromptTooLong
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +51,7 @@ class TextCodec:
         if self.tokenizer is None:
             raise InvalidRequest("this model has no tokenizer; send token ids")
         if len(text) > self._max_model_len * self._longest_token:
-            raise InvalidRequest(
-                f"a prompt of {len(text)} characters cannot fit the context of "
-                f"{self._max_model_len} tokens"
-            )
+            raise PromptTooLong(self._max_model_len, f"the prompt has {len(text)} characters")
         # Unlike `encode`, this lets go of the GIL, so other requests' rounds go on.
         [encoding] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)

@@ -144,9 +144,9 @@ class TargetWorker:
         pool.rewind(update.key, update.start)
         most_nodes = min(free_rows - len(update.token_ids), self.engine.max_model_len - update.end)
         tree = (item.tree or NO_TREE).prefix(most_nodes)
-        if not pool.reserve(update.key, update.end + len(tree)):
+        if not pool.reserve(update.key, update.end + len(tree), update.cache_salt):
             tree = NO_TREE
-            if not pool.reserve(update.key, update.end):
+            if not pool.reserve(update.key, update.end, update.cache_salt):
                 raise Refusal.no_room()
         return Segment(
             pool.pages_of(update.key),

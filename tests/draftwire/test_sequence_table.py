@@ -7,7 +7,7 @@ def look_up(table, stream, *lengths):
         common_pb2.PrefixLookup(sequence_id=number, token_ids=[1] * length)
         for number, length in enumerate(lengths)
     ]
-    return table.look_up(stream, lookups, restore=lambda _, token_ids: len(token_ids))
+    return table.look_up(stream, lookups, restore=lambda _, token_ids, salt: len(token_ids))
 
 
 def test_one_requests_lookups_read_only_so_many_tokens(monkeypatch):

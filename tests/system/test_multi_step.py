@@ -76,7 +76,7 @@ def test_every_step_has_its_own_spans(services, tiny, monkeypatch):
     monkeypatch.setattr(service, "serving", lambda o, e, _: serving(o, e, Tracing("t", exporter)))
     client = services.gateway(services.target(tiny), tracing=Tracing("gateway", exporter))
     client.generate([1, 2], max_tokens=40, **FREE).wait()
-    eventually(lambda: len(exporter.get_finished_spans()) == 1 + 3 * 40)
+    eventually(lambda: len(exporter.get_finished_spans()) == 2 + 3 * 40)
     spans = exporter.get_finished_spans()
     parents = sorted(each.parent.span_id for each in spans if each.name == "target.verify")
     assert parents == sorted({each.context.span_id for each in spans if each.name == "verify"})

@@ -74,6 +74,7 @@ def test_one_trace_continues_the_callers_through_all_three(start, receiver, tiny
         (service, names[span.parent_span_id], span.name) for service, span in receiver.spans
     } == {
         ("draftwire-gateway", "caller", "generate"),
+        ("draftwire-gateway", "generate", "queue"),
         ("draftwire-gateway", "generate", "round"),
         ("draftwire-gateway", "round", "propose"),
         ("draftwire-gateway", "round", "verify"),
@@ -99,7 +100,7 @@ def test_a_fallback_names_its_reason_and_an_error_quotes_no_prompt(services, tar
         client.generate([{"role": "robot", "content": SECRET}]).wait()
 
     spans = eventually(
-        lambda: len(exporter.get_finished_spans()) == 8 and exporter.get_finished_spans()
+        lambda: len(exporter.get_finished_spans()) == 9 and exporter.get_finished_spans()
     )
     reasons = [span.attributes.get("draftwire.fallback") for span in spans if span.name == "round"]
     assert reasons == [None, "draft_down", None]

@@ -47,7 +47,7 @@ class Drafter(Protocol):
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
         """The drafter's own fields. The service fills in the rest."""
 
-    def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
+    def restore(self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0) -> int:
         """Starts a sequence from its longest cached prefix. Returns that prefix's length."""
 
     def reserve(self, job: DraftJob) -> bool:

@@ -28,7 +28,7 @@ class NgramDrafter:
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
         return draft_pb2.DraftServiceInfoResponse(drafter=self.name, top_logits=TOP_LOGITS)
 
-    def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
+    def restore(self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0) -> int:
         self._histories[key].update(0, token_ids)
         return len(token_ids)
 
@@ -38,6 +38,8 @@ class NgramDrafter:
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
         trees = []
         for job in jobs:
+            if job.update.cache_salt and job.update.key not in self._recycled:
+                self._recycled[job.update.key] = RecycledLogits()  # Never the shared one.
             history, recycled = self._histories[job.update.key], self._recycled[job.update.key]
             history.update(job.update.start, job.update.token_ids)
             if job.verified:

@@ -56,8 +56,8 @@ class PagedDrafter(ABC):
         info.MergeFrom(self._info)
         return info
 
-    def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
-        return self._sequences.restore(key, token_ids)
+    def restore(self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0) -> int:
+        return self._sequences.restore(key, token_ids, cache_salt)
 
     def reserve(self, job: DraftJob) -> bool:
         scratch = max(self._builder(job).cache_entries, self._block_rows) if job.node_budget else 0

@@ -20,8 +20,8 @@ class Sequences:
         self._pool, self._vocab_size, self._shift = pool, vocab_size, shift
         self.histories: defaultdict[SequenceKey, History] = defaultdict(History)
 
-    def restore(self, key: SequenceKey, token_ids: list[int]) -> int:
-        held = self._pool.restore(key, self._cache_keys(token_ids, 0)) + self._shift
+    def restore(self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0) -> int:
+        held = self._pool.restore(key, self._cache_keys(token_ids, 0), cache_salt) + self._shift
         self.histories[key].update(0, token_ids[:held])
         return min(held, len(token_ids))
 
@@ -30,7 +30,8 @@ class Sequences:
             self._pool.rewind(update.key, self._first_entry(update))
         except Refusal as refusal:
             raise Refusal.resend((refusal.held or 0) + self._shift) from None
-        if has_room := self._pool.reserve(update.key, update.end - self._shift + scratch_entries):
+        entries = update.end - self._shift + scratch_entries
+        if has_room := self._pool.reserve(update.key, entries, update.cache_salt):
             self.histories[update.key].update(update.start, update.token_ids)
         return has_room
 

@@ -16,7 +16,7 @@ _FAILED = (common_pb2.ITEM_STATUS_INVALID, common_pb2.ITEM_STATUS_FAILED)
 
 
 class Scheduler:
-    """First come, first served, with chunked prefill. `running` and `parked` are oldest first."""
+    """By priority and then by arrival, with chunked prefill."""
 
     def __init__(self, max_running: int, max_rows: int) -> None:
         self.max_running = min(max_running, max_rows)
@@ -111,16 +111,16 @@ class Scheduler:
         return bool(self.parked) or any(each.is_finished for each in self.running.values())
 
     def make_room(self) -> bool:
-        """For a target that is out of KV. Returns whether it preempted the youngest sequence."""
+        """For a target that is out of KV. Returns whether it preempted a sequence."""
         if any(each.is_finished for each in self.running.values()):
             return False
         if self.parked:
             self._free_parked(1)
             return False
-        _, youngest = self.running.popitem()
-        youngest.evict()
-        self.waiting.appendleft(youngest)
-        self._released.append(youngest.id)
+        last = self.running.pop(max(self.running.values(), key=lambda each: each.rank).id)
+        last.evict()
+        last.join(self.waiting)
+        self._released.append(last.id)
         return True
 
     def _admit(self, kv: common_pb2.WorkerLoad) -> int:

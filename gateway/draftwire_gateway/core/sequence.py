@@ -1,6 +1,8 @@
 """One choice of one request, as the scheduler sees it: tokens, and no text."""
 
 import time
+from bisect import insort
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -34,6 +36,7 @@ class Sequence:
 
     def __init__(self, sequence_id: int, request: Request, listener: Listener) -> None:
         self.id, self.request, self.listener = sequence_id, request, listener
+        self.rank = request.priority, sequence_id  # The lowest runs first.
         self.tokens = [*request.prompt, *request.resumed_tokens]
         self.num_computed = 0
         self.is_finished = False
@@ -82,6 +85,9 @@ class Sequence:
     def evict(self) -> None:
         self.num_computed = self.expected_hit = 0
         self.needs_lookup, self.follows_sibling = True, False
+
+    def join(self, queue: "deque[Sequence]") -> None:
+        insort(queue, self, key=lambda each: each.rank)
 
     def abort(self, error: RequestError | None = None) -> None:
         if error and not self.is_finished:

@@ -114,7 +114,7 @@ class Fleet:
         self._had_target_at = time.monotonic()
         self._context.metrics.moved.inc(len(unfinished))
         self.router.sessions.remove(session)
-        self.router.take_back(unfinished)
+        self.router.add(*unfinished)
         self._replicas_changed.set()
 
     def _wind_down(self, session: ReplicaSession) -> None:
@@ -124,7 +124,7 @@ class Fleet:
         elif replica.is_leaving:
             waiting = list(scheduler.waiting)
             scheduler.waiting.clear()
-            self.router.take_back(waiting)
+            self.router.add(*waiting)
             if not scheduler.running:
                 session.target.stream.close("it has drained")
 

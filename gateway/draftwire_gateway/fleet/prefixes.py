@@ -7,9 +7,9 @@ from itertools import takewhile
 _BLOCK_TOKENS = 32
 
 
-def prefix_keys(tokens: Sequence[int]) -> list[int]:
+def prefix_keys(tokens: Sequence[int], salt: bytes) -> list[int]:
     """One for each whole block, which stands for all the tokens up to its end."""
-    keys, key = [], 0
+    keys, key = [], int.from_bytes(salt)
     for end in range(_BLOCK_TOKENS, len(tokens) + 1, _BLOCK_TOKENS):
         keys.append(key := hash((key, *tokens[end - _BLOCK_TOKENS : end])))
     return keys

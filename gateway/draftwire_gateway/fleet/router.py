@@ -35,12 +35,9 @@ class Router:
     def parked(self) -> int:
         return sum(len(each.scheduler.parked) for each in self.sessions)
 
-    def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
-        self.dispatch()
-
-    def take_back(self, sequences: list[Sequence]) -> None:
-        self._waiting.extendleft(reversed(sequences))
+    def add(self, *sequences: Sequence) -> None:
+        for sequence in sequences:
+            sequence.join(self._waiting)
         self.dispatch()
 
     def abort(self, sequence: Sequence) -> None:
@@ -62,7 +59,7 @@ class Router:
 
     def refill(self, session: ReplicaSession, finished: list[Sequence]) -> None:
         for sequence in finished:  # A chat's next turn starts with the answer too.
-            session.prefixes.note(prefix_keys(sequence.tokens))
+            session.prefixes.note(prefix_keys(sequence.tokens, sequence.request.cache_salt))
         self.dispatch()
 
     def set_outage(self, cause: str | None) -> None:
@@ -75,7 +72,7 @@ class Router:
             self._waiting.popleft().abort(NoTarget(self._outage))
         while self._waiting and (sessions := self._candidates(self._waiting[0])):
             sequence = self._waiting.popleft()
-            keys = prefix_keys(sequence.tokens)
+            keys = prefix_keys(sequence.tokens, sequence.request.cache_salt)
             _, chosen = min((_cost(each, sequence, keys), i) for i, each in enumerate(sessions))
             sequence.expected_hit = sessions[chosen].prefixes.cached_tokens(keys)
             sessions[chosen].prefixes.note(keys)

@@ -28,7 +28,9 @@ _RESERVED_VARIABLES = frozenset(
 )
 
 
-def encode_chat(chat: gateway_pb2.Chat, codec: TextCodec) -> list[int]:
+def encode_chat(
+    chat: gateway_pb2.Chat, codec: TextCodec, add_special_tokens: bool = False
+) -> list[int]:
     if not codec.chat_template:
         raise InvalidRequest("this model has no chat template; send text or token ids")
     _check_chat(chat)
@@ -40,7 +42,7 @@ def encode_chat(chat: gateway_pb2.Chat, codec: TextCodec) -> list[int]:
         rendered[0][0].encode()  # An escape in JSON text can make half a surrogate pair.
     except Exception as error:  # A template is a program, and may raise anything.
         raise InvalidRequest(f"the chat template refused the messages: {error}") from error
-    return codec.encode(rendered[0][0], add_special_tokens=False)
+    return codec.encode(rendered[0][0], add_special_tokens=add_special_tokens)
 
 
 def _check_chat(chat: gateway_pb2.Chat) -> None:

@@ -46,20 +46,28 @@ class InputProcessor:
             self._expected -= count
 
     async def process(
-        self, message: gateway_pb2.GenerateRequest, earlier: Collection[int], span: Span
+        self,
+        message: gateway_pb2.GenerateRequest,
+        earlier: Collection[int],
+        span: Span,
+        request_id: str,
     ) -> list[OutputProcessor]:
         """Returns an output processor, with its frozen request, for each choice."""
         try:
             if self.waiting() >= self._limit:
                 raise Overloaded(f"{self._limit} requests are waiting already; try again later")
             with self.expecting(1):
-                return await self._process(message, earlier, span)
+                return await self._process(message, earlier, span, request_id)
         except (InvalidRequest, Overloaded) as error:
             self._metrics.refused[Overloaded if type(error) is Overloaded else InvalidRequest].inc()
             raise
 
     async def _process(
-        self, message: gateway_pb2.GenerateRequest, earlier: Collection[int], span: Span
+        self,
+        message: gateway_pb2.GenerateRequest,
+        earlier: Collection[int],
+        span: Span,
+        request_id: str,
     ) -> list[OutputProcessor]:
         async def run(work: Callable[[], T]) -> T:
             if message.ByteSize() < _SMALL_REQUEST_BYTES:
@@ -73,7 +81,7 @@ class InputProcessor:
             assert self._compiler
             request = replace(request, grammar=await self._compiler.compile(source))
         if span.is_recording() and span.get_span_context().trace_flags.sampled:
-            request = replace(request, span=span)
+            request = replace(request, span=span, request_id=request_id)
         processors = (OutputProcessor(request.for_choice(i), codec) for i in range(request.choices))
         # A resumed request has tokens to replay, which takes time.
         return await run(lambda: list(processors)) if request.resumed_answers else list(processors)

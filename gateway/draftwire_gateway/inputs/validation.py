@@ -1,14 +1,15 @@
 """Validates a request once, at the edge, into a frozen type."""
 
+import hashlib
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.errors import InvalidRequest, OtherNumerics
+from draftwire_gateway.errors import InvalidRequest, OtherNumerics, PromptTooLong
 from draftwire_gateway.inputs.chat import encode_chat, may_call_tools
 from draftwire_gateway.inputs.grammar import needs_grammar
 from draftwire_gateway.request import Request
@@ -19,6 +20,9 @@ MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
+MAX_SALT_BYTES = 256
+# Each takes about 30 bytes of JSON.
+MAX_REPLY_LOGPROBS = 1 << 22
 
 
 def validate(
@@ -49,16 +53,23 @@ def validate(
         banned_token_ids=tuple(stop_token_ids) if message.min_tokens else (),
         banned_until=len(prompt) + min(message.min_tokens, room),
     )
+    skips, salt = _given(message, "skip_special_tokens", True), message.cache_salt.encode()
     return Request(
         prompt=prompt,
         sampling=replace(sampling, adjustment=adjustment),
-        max_tokens=min(_given(message, "max_tokens", room), room),
+        max_tokens=_max_tokens(message, len(prompt), room),
         stop_strings=tuple(message.stop),
         stop_token_ids=stop_token_ids,
         min_tokens=message.min_tokens,
         choices=_given(message, "n", 1),
         logprobs=_given(message, "logprobs", None),
-        echo=message.echo,
+        echo=_echoes(message),
+        prompt_logprobs=_prompt_logprobs(message),
+        skip_special_tokens=skips,
+        keeps_stop=message.include_stop_str_in_output,
+        hidden_stops=_special_tokens_in(message.stop, model) if skips else None,
+        cache_salt=salt and hashlib.sha256(salt).digest(),
+        priority=message.priority,
         parses_tool_calls=may_call_tools(message.chat),
         single_tool_call=message.chat.single_tool_call,
         max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),
@@ -66,21 +77,69 @@ def validate(
     )
 
 
+def count_logprobs(message: gateway_pb2.GenerateRequest, prompt_tokens: int, tokens: int) -> int:
+    """In a reply whose answers have so many tokens. Over HTTP each choice repeats the prompt's."""
+    counts = (_prompt_logprobs(message), prompt_tokens), (_given(message, "logprobs", None), tokens)
+    return (message.n or 1) * sum((1 + top) * count for top, count in counts if top is not None)
+
+
+def check_reply_size(logprobs: int) -> None:
+    if logprobs > MAX_REPLY_LOGPROBS:
+        raise InvalidRequest(
+            f"logprobs would number up to {logprobs}, and a reply may have {MAX_REPLY_LOGPROBS}; "
+            "ask for fewer choices, tokens or top tokens"
+        )
+
+
+def _max_tokens(message: gateway_pb2.GenerateRequest, prompt_tokens: int, room: int) -> int:
+    """Unless it is given, it gives way to the limit on a reply's size."""
+    if message.HasField("logprobs") and not message.HasField("max_tokens"):
+        spare = MAX_REPLY_LOGPROBS - count_logprobs(message, prompt_tokens, 0)
+        room = min(room, max(spare // count_logprobs(message, 0, 1), 1))
+    most: int = min(_given(message, "max_tokens", room), room)
+    check_reply_size(count_logprobs(message, prompt_tokens, most))
+    return most
+
+
+def _echoes(message: gateway_pb2.GenerateRequest) -> bool:
+    return message.echo or message.HasField("prompt_logprobs")
+
+
+def _prompt_logprobs(message: gateway_pb2.GenerateRequest) -> int | None:
+    with_echo = _given(message, "logprobs", None) if message.echo else None
+    return cast(int | None, _given(message, "prompt_logprobs", with_echo))
+
+
+def _special_tokens_in(stops: Iterable[str], model: ServedModel) -> dict[int, str]:
+    tokenizer, special = model.codec.tokenizer, model.codec.special_tokens
+    encodings = (
+        tokenizer.encode_batch_fast([*stops], add_special_tokens=False)
+        if tokenizer and stops
+        else ()
+    )
+    found = {token: special[token] for each in encodings for token in each.ids if token in special}
+    _check_count("special tokens in its stop strings", found, MAX_STOP_TOKENS)
+    return found
+
+
 def _given(message: gateway_pb2.GenerateRequest, name: Any, default: Any) -> Any:
     return getattr(message, name) if message.HasField(name) else default
 
 
 def _check_counts(message: gateway_pb2.GenerateRequest) -> None:
-    if _given(message, "max_tokens", 1) == 0 and not message.echo:
+    if _given(message, "max_tokens", 1) == 0 and not _echoes(message):
         raise InvalidRequest("max_tokens must be at least 1")
     if message.min_tokens > _given(message, "max_tokens", message.min_tokens):
         raise InvalidRequest(f"min_tokens is {message.min_tokens}, which is above max_tokens")
     if not 1 <= _given(message, "n", 1) <= MAX_CHOICES:
         raise InvalidRequest(f"n must be from 1 to {MAX_CHOICES}, not {message.n}")
-    if message.logprobs > MAX_TOP_LOGPROBS:
-        raise InvalidRequest(
-            f"logprobs can list {MAX_TOP_LOGPROBS} top tokens, not {message.logprobs}"
-        )
+    for name in ("logprobs", "prompt_logprobs"):
+        if (top := getattr(message, name)) > MAX_TOP_LOGPROBS:
+            raise InvalidRequest(f"{name} can list {MAX_TOP_LOGPROBS} top tokens, not {top}")
+    if _given(message, "truncate_prompt_tokens", 1) == 0:
+        raise InvalidRequest("truncate_prompt_tokens must be at least 1")
+    if (size := len(message.cache_salt.encode())) > MAX_SALT_BYTES:
+        raise InvalidRequest(f"cache_salt may have {MAX_SALT_BYTES} bytes, not {size}")
 
 
 def _check_resume(message: gateway_pb2.GenerateRequest, model: ServedModel) -> None:
@@ -94,7 +153,7 @@ def _check_resume(message: gateway_pb2.GenerateRequest, model: ServedModel) -> N
         )
     if len(resume.answers) > _given(message, "n", 1):
         raise InvalidRequest(f"resume has {len(resume.answers)} answers, which is more than n")
-    if message.echo and any(each.ids for each in resume.answers):
+    if _echoes(message) and any(each.ids for each in resume.answers):
         raise InvalidRequest("echo comes before any token, so it cannot go with resumed tokens")
     for answer in resume.answers:
         _check_vocabulary("resumed token", answer.ids, model)
@@ -139,21 +198,24 @@ def _prompt(
         case _ if message.resume.prompt_token_ids:
             earlier, token_ids = (), message.resume.prompt_token_ids
         case "text":
-            token_ids = model.codec.encode(message.text, add_special_tokens=not earlier)
+            adds = _given(message, "add_special_tokens", not earlier)
+            token_ids = model.codec.encode(message.text, add_special_tokens=adds)
         case "token_ids":
             token_ids = message.token_ids.ids
         case "chat":
-            token_ids = encode_chat(message.chat, model.codec)
+            token_ids = encode_chat(message.chat, model.codec, message.add_special_tokens)
         case _:
             raise InvalidRequest("a request needs a prompt: text, token_ids or chat")
-    if not (length := len(earlier) + len(token_ids)):
+    prompt, limit = (*earlier, *token_ids), model.info.max_model_len
+    if kept := message.truncate_prompt_tokens:
+        # Past the context, it means as many as leave room for the answer.
+        prompt = prompt[-(kept if kept <= limit else max(limit - max(message.max_tokens, 1), 1)) :]
+    if not prompt:
         raise InvalidRequest("the prompt is empty")
-    if length > model.info.max_model_len:
-        raise InvalidRequest(
-            f"the prompt has {length} tokens; the context holds {model.info.max_model_len}"
-        )
-    _check_vocabulary("prompt token", token_ids, model)
-    return (*earlier, *token_ids)
+    if len(prompt) > limit:
+        raise PromptTooLong(limit, f"the prompt has {len(prompt)} tokens")
+    _check_vocabulary("prompt token", prompt, model)
+    return prompt
 
 
 def _check_count(what: str, items: Collection[object], limit: int) -> None:

@@ -68,6 +68,7 @@ class RoundTrace:
         attributes: dict[str, str | int] = {
             **proposed,
             **accepted,
+            "draftwire.request_id": sequence.request.request_id,
             "draftwire.new_tokens": new_tokens,
             "draftwire.batch.items": len(step.proposals),
         }
@@ -77,19 +78,21 @@ class RoundTrace:
         parent = self._tracing.record("round", request, started_ns, rpc.ended_ns, attributes)
         if not step.number:
             self._record_propose(sequence, parent, proposed)
-        verified = {
+        verified: Attributes = {
+            "draftwire.request_id": sequence.request.request_id,
             "draftwire.verified_nodes": result.verified_nodes,
             "draftwire.can_run_cuda_graph": result.can_run_cuda_graph,
         }
         span_id = self._verify_ids[sequence.sequence_id] + step.number
-        self._record_rpc("verify", rpc, parent, span_id, accepted | verified)
+        self._record_rpc("verify", rpc, parent, span_id, {**accepted, **verified})
 
     def _record_propose(
         self, sequence: ScheduledSequence, parent: Context, attributes: Attributes
     ) -> None:
         if self.propose_rpc and sequence.sequence_id in self._propose_ids:
             span_id, budget = self._propose_ids[sequence.sequence_id]
-            attributes = {**attributes, "draftwire.node_budget": budget}
+            named = {"draftwire.request_id": sequence.request.request_id}
+            attributes = {**attributes, **named, "draftwire.node_budget": budget}
             self._record_rpc("propose", self.propose_rpc, parent, span_id, attributes)
 
     def _record_rpc(

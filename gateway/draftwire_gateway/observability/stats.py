@@ -9,9 +9,9 @@ from draftwire_gateway.observability.metrics import Metrics
 
 class SequenceStats:
     def __init__(self, metrics: Metrics, prompt_tokens: int, arrived: float) -> None:
-        self._metrics, self._prompt_tokens = metrics, prompt_tokens
-        self.cached_tokens = 0
-        self.counts, self._emitted = gateway_pb2.SpeculationCounts(), 0
+        self._metrics, self.prompt_tokens = metrics, prompt_tokens
+        self.cached_tokens, self.reason = 0, ""
+        self.counts, self.emitted = gateway_pb2.SpeculationCounts(), 0
         # On the monotonic clock, or zero until they happen.
         self._arrived = arrived
         self.scheduled = self._first_token = self._latest_token = 0.0
@@ -19,7 +19,7 @@ class SequenceStats:
     def note_scheduled(self, scheduled: float, cached_tokens: int) -> None:
         self.scheduled, self.cached_tokens = scheduled, cached_tokens
         self._metrics.queue_seconds.observe(scheduled - self._arrived)
-        self._metrics.prefix_queries.inc(self._prompt_tokens)
+        self._metrics.prefix_queries.inc(self.prompt_tokens)
         self._metrics.prefix_hits.inc(cached_tokens)
 
     def count_round(
@@ -30,16 +30,16 @@ class SequenceStats:
         verify_seconds: float,
     ) -> None:
         counts, metrics, now = self.counts, self._metrics, time.monotonic()
-        if self._emitted:
+        if self.emitted:
             counts.draft_seconds += proposal.draft_seconds
             counts.verify_seconds += verify_seconds
             metrics.inter_token_seconds.observe(now - self._latest_token)
         else:
             self._first_token = now
             metrics.first_token_seconds.observe(now - self._arrived)
-            metrics.prompt_tokens.inc(self._prompt_tokens)
+            metrics.prompt_tokens.inc(self.prompt_tokens)
         self._latest_token = now
-        self._emitted += (emitted := len(chunk.token_ids))
+        self.emitted += (emitted := len(chunk.token_ids))
         metrics.generation_tokens.inc(emitted)
         counts.rounds += 1
         counts.graph_rounds += result.can_run_cuda_graph
@@ -56,17 +56,17 @@ class SequenceStats:
             metrics.count_draft(proposed, accepted)
 
     def end(self, reason: str) -> None:
-        metrics = self._metrics
+        self.reason, metrics = reason, self._metrics
         metrics.ended[reason].inc()
         if reason in ("abort", "error"):
-            metrics.abandoned_tokens.inc(self._emitted)
+            metrics.abandoned_tokens.inc(self.emitted)
             return
         metrics.request_seconds.observe(time.monotonic() - self._arrived)
-        metrics.request_prompt_tokens.observe(self._prompt_tokens)
-        metrics.request_generation_tokens.observe(self._emitted)
-        if self._emitted:
+        metrics.request_prompt_tokens.observe(self.prompt_tokens)
+        metrics.request_generation_tokens.observe(self.emitted)
+        if self.emitted:
             decoding = self._latest_token - self._first_token
             metrics.prefill_seconds.observe(self._first_token - self.scheduled)
             metrics.decode_seconds.observe(decoding)
-            if self._emitted > 1:
-                metrics.seconds_per_token.observe(decoding / (self._emitted - 1))
+            if self.emitted > 1:
+                metrics.seconds_per_token.observe(decoding / (self.emitted - 1))

@@ -5,6 +5,7 @@ from draftwire_gateway.core.sequence import SequenceOutput
 from draftwire_gateway.errors import RequestError
 from draftwire_gateway.observability.stats import SequenceStats
 from draftwire_gateway.outputs.coalescer import Coalescer, Events, Outlet
+from draftwire_gateway.outputs.logprobs import keep_top
 from draftwire_gateway.outputs.processor import OutputProcessor
 
 
@@ -30,12 +31,14 @@ class ChoiceStream:
         proposal, result, token_ids, verify_seconds, is_last, scheduled_at, cached_tokens = output
         if not self._stats.scheduled:
             self._stats.note_scheduled(scheduled_at, cached_tokens)
-        logprobs = result.logprobs[:] if self.processor.request.logprobs is not None else []
-        if scored := logprobs[: len(logprobs) - len(token_ids)]:
-            self.prompt_logprobs[proposal.sequence.start :] = scored
+        request, logprobs = self.processor.request, result.logprobs[:]
+        scored = max(len(logprobs) - len(token_ids), 0)
+        if scored:
+            start = proposal.sequence.start
+            self.prompt_logprobs[start:] = keep_top(logprobs[:scored], request.prompt_logprobs)
         if token_ids:
             is_first = not self.processor.token_ids
-            event = self.processor.process(token_ids, logprobs[len(scored) :])
+            event = self.processor.process(token_ids, keep_top(logprobs[scored:], request.logprobs))
             self._stats.count_round(proposal, result, event.chunk, verify_seconds)
             if is_first or len(token_ids) > 1:
                 self._coalescer.send(self._outlet, event)
@@ -59,6 +62,7 @@ class ChoiceStream:
         finish = gateway_pb2.Finish(
             choice=processor.request.choice,
             reason=reason,
+            stop_string=processor.stop_string,
             usage=usage,
             speculation=self._stats.counts,
             cached_tokens=self._stats.cached_tokens,

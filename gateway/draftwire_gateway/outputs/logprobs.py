@@ -7,6 +7,15 @@ from draftwire_gateway.outputs.detokenizer import Detokenizer
 from draftwire_gateway.tokenizer import TextCodec
 
 
+def keep_top(raw: list[target_pb2.RawLogprobs], count: int | None) -> list[target_pb2.RawLogprobs]:
+    """A pass that scores the prompt lists as many top tokens as the prompt or the answer wants."""
+    if count is None:
+        return []
+    for each in raw:
+        del each.top_token_ids[count:], each.top_logprobs[count:]
+    return raw
+
+
 def describe_position(
     codec: TextCodec, token: int, raw: target_pb2.RawLogprobs | None, text_offset: int
 ) -> gateway_pb2.Logprobs:

@@ -19,8 +19,12 @@ class OutputProcessor:
     def __init__(self, request: Request, codec: TextCodec) -> None:
         self.request = request
         self._codec = codec
-        self._detokenizer = Detokenizer(codec.tokenizer, request.prompt)
-        self._stops = StopScanner(request.stop_strings)
+        self._detokenizer = Detokenizer(
+            codec.tokenizer, request.prompt, request.skip_special_tokens
+        )
+        self._stops = StopScanner(
+            request.stop_strings, request.hidden_stops, keeps=request.keeps_stop
+        )
         self._tools = None
         if request.parses_tool_calls:
             origin = hash((request.sampling.seed, request.choice, request.prompt))
@@ -56,6 +60,10 @@ class OutputProcessor:
             chunk.tool_calls.extend(self._tools.take_pieces())
         return response
 
+    @property
+    def stop_string(self) -> str:
+        return self._stops.stopped
+
     def _replay(self, token_ids: Sequence[int]) -> None:
         if not self.finish_reason:
             self.replayed = self.process(token_ids).chunk
@@ -68,12 +76,12 @@ class OutputProcessor:
         self.token_ids.append(token)
         is_stop_token = token in self.request.stop_token_ids
         is_last = is_stop_token or len(self.token_ids) == self.request.max_tokens
-        text = "" if is_stop_token else self._decode(token)
+        text = "" if is_stop_token and not self.request.keeps_stop else self._decode(token)
         if is_last:
             text += self._detokenizer.flush()
         self._decoded_length += len(text)
         if self.request.stop_strings and len(self.token_ids) > self.request.min_tokens:
-            text = self._stops.feed(text) + (self._stops.flush() if is_last else "")
+            text = self._stops.feed(text, token) + (self._stops.flush() if is_last else "")
 
         if is_stop_token or self._stops.stopped:
             self.finish_reason = gateway_pb2.FINISH_REASON_STOP

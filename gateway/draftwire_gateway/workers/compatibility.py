@@ -5,7 +5,7 @@ import math
 from google.protobuf.text_format import MessageToString
 
 from draftwire.hidden_states import row_bytes
-from draftwire.rpc import PROTOCOL_VERSION
+from draftwire.rpc import OLDEST_PROTOCOL_VERSION
 from draftwire.v1 import draft_pb2, target_pb2
 
 # Replicas must agree on these, or a request that moves would change its text.
@@ -17,7 +17,7 @@ class Mismatch(Exception):
 
 
 def check_protocol(target: target_pb2.TargetServiceInfoResponse) -> None:
-    if target.protocol_version < PROTOCOL_VERSION:
+    if target.protocol_version < OLDEST_PROTOCOL_VERSION:
         raise Mismatch("it is of an older release than the gateway; upgrade it")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from draftwire.rpc import SALTED_VERSION
 from draftwire.sampling import MAX_TOP_LOGITS
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
@@ -113,6 +114,8 @@ class DraftClient:
         if 0 < self.info.max_model_len < sequence.length:
             self._forget(sequence.sequence_id)
             return Fallback.DRAFT_CONTEXT
+        if sequence.request.cache_salt and self.info.protocol_version < SALTED_VERSION:
+            return Fallback.DRAFT_ERROR
         has_failed = self._failures.get(sequence.sequence_id, 0) >= _MAX_FAILURES
         return Fallback.DRAFT_ERROR if has_failed else None
 
@@ -122,9 +125,8 @@ class DraftClient:
         for each in sequences:
             held = self._held.setdefault(each.sequence_id, _Held())
             if not held.has_run:
-                prefix = each.tokens[: each.length - each.is_decode]
-                request.lookups.add(sequence_id=each.sequence_id, token_ids=prefix)
-                asked[each.sequence_id] = held, len(prefix)
+                each.write_lookup(request.lookups.add(), length := each.length - each.is_decode)
+                asked[each.sequence_id] = held, length
 
         def note_hits(response: draft_pb2.ProposeResponse) -> None:
             for outcome in response.lookups:

@@ -101,11 +101,11 @@ class TargetClient:
         self, request: target_pb2.VerifyRequest, proposal: Proposal, trace: RoundTrace
     ) -> None:
         item, sequence = request.items.add(), proposal.sequence
-        sequence_id, options, tokens, _, start, end, *_ = sequence
+        sequence_id, options, _, _, start, end, *_ = sequence
         sequence.write_update(item.update, start, end)
         self._held.add(sequence_id)
         if sequence.needs_lookup:
-            request.lookups.add(sequence_id=sequence_id, token_ids=tokens[:start])
+            sequence.write_lookup(request.lookups.add(), start)
         if proposal.tree:
             proposal.tree.write_to(item.tree)
         elif sequence.samples:
@@ -118,10 +118,11 @@ class TargetClient:
             item.features = True
         if proposal.masks:
             item.masks.extend(proposal.masks)
-        if options.logprobs is not None:
+        if sequence.scores_prompt:
+            item.logprobs = max(options.logprobs or 0, options.prompt_logprobs or 0)
+            item.scored_token_ids.extend(options.prompt[start + 1 : end + 1])
+        elif options.logprobs is not None:
             item.logprobs = options.logprobs
-            if sequence.scores_prompt:
-                item.scored_token_ids.extend(options.prompt[start + 1 : end + 1])
         if options.span:
             item.update.traceparent = trace.verify_parent(sequence)
 

@@ -65,14 +65,17 @@ def test_a_target_that_is_short_of_context_or_kv_comes_last():
         assert counts(router) == [0, 1]
 
 
-def test_the_queue_keeps_its_order_and_a_new_target_shortens_it():
-    first, second, third, moved = sequences = [sequence([n]) for n in range(4)]
-    router = route([Session("a", places=1)], sequences[:3])
-    router.take_back([moved])
+def test_the_queue_goes_by_priority_and_arrival_and_a_new_target_shortens_it():
+    moved, first, second, third = (sequence([n]) for n in range(4))
+    urgent = sequence([9], priority=-1)
+    router = route([Session("a", places=1)], [first, second, third, urgent, moved])
     router.abort(second)
     router.sessions.append(Session("b"))
     router.dispatch()
-    assert [list(each.scheduler.waiting) for each in router.sessions] == [[first], [moved, third]]
+    assert [list(each.scheduler.waiting) for each in router.sessions] == [
+        [first],
+        [urgent, moved, third],
+    ]
 
 
 def test_sequences_wait_for_a_target_until_there_is_an_outage():

@@ -53,6 +53,35 @@ def test_a_leading_space_survives_and_an_invalid_byte_spoils_only_itself():
     assert streamed(tokenizer, [0], [byte(10), byte(0xE2), 1, 0, 2]) == "\n\ufffd b ac"
 
 
+@pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
+def test_the_prompts_text_and_the_completion_make_the_text_of_all_their_tokens(style):
+    tokenizer, rng = (
+        sentencepiece_style() if style != "bytes" else train_tokenizer(),
+        random.Random(0),
+    )
+    tokenizer.add_special_tokens(["<s>"])
+    words = [[token] for token in (0, 1, 2, tokenizer.token_to_id("<s>"), 9999)]
+    words += [tokenizer.encode(text).ids for text in ("灯台", "🌊", "é", "\n", "\ufffd")]
+    for _ in range(1000):
+        prompt, answer = (
+            [t for w in rng.choices(words, k=rng.randint(1, 6)) for t in w] for _ in "ab"
+        )
+        whole = tokenizer.decode(prompt + answer)
+        assert tokenizer.decode(prompt) + streamed(tokenizer, prompt, answer) == whole
+
+
+@pytest.mark.parametrize(
+    "text", [b"\xef\xbf\xbd", b"\xe2", b""], ids=["U+FFFD", "lead bytes", "unknown"]
+)
+def test_a_run_of_tokens_without_clean_text_is_never_held_back(text):
+    tokenizer = sentencepiece_style()
+    unit = [3 + byte for byte in text] or [9999]
+    detokenizer = Detokenizer(tokenizer, [0])
+    # Decoding it all again for each token would take hours.
+    emitted = "".join(map(detokenizer.add, unit * 100_000))
+    assert len(emitted) >= 99_999 * bool(text)
+
+
 def test_scanning_in_pieces_finds_what_searching_the_whole_text_finds():
     rng = random.Random(0)
     for _ in range(2000):

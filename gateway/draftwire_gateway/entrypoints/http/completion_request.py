@@ -35,7 +35,7 @@ def _prompts(value: object) -> list[str] | list[list[int]]:
 
 
 class CompletionRequest(Options):
-    neutral: ClassVar = Options.neutral | {"suffix": ("",), "add_special_tokens": (True,)}
+    neutral: ClassVar = Options.neutral | {"suffix": ("",)}
     nullable = frozenset({"max_tokens"})
 
     prompt: Annotated[list[str] | list[list[int]], PlainValidator(_prompts)]

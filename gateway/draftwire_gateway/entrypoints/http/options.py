@@ -38,6 +38,11 @@ _AS_THEY_ARE = (
     "ignore_eos",
     "min_tokens",
     "num_speculative_tokens",
+    "cache_salt",
+    "priority",
+    "add_special_tokens",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
 )
 
 
@@ -71,12 +76,9 @@ class Options(Addressed):
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "early_stopping": (False,),
-        "include_stop_str_in_output": (False,),
-        "skip_special_tokens": (True,),
         "spaces_between_special_tokens": (True,),
         "return_tokens_as_token_ids": (False,),
         "bad_words": ([],),
-        "priority": (0,),
         "stream_interval": (1,),
         "typical_p": (1,),
         "mirostat": (0,),
@@ -105,11 +107,19 @@ class Options(Addressed):
     min_tokens: Count = 0
     num_speculative_tokens: Count | None = None
 
+    cache_salt: str | None = None
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_UINT32)] | None = None
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: SchemaText | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
+    guided_grammar: str | None = None
 
     def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
         """One for each prompt. The default is the model's own, or zero."""
@@ -122,11 +132,13 @@ class Options(Addressed):
         return next((each for each in names if each in self.model_fields_set), None)
 
     def _request(self, **fields: Any) -> gateway_pb2.GenerateRequest:
+        kept = self.truncate_prompt_tokens
         return gateway_pb2.GenerateRequest(
             **{name: getattr(self, name) for name in _AS_THEY_ARE},
             **self._structure(),
             **fields,
             seed=None if self.seed is None else self.seed % 2**64,
+            truncate_prompt_tokens=kept and kept % 2**32,  # -1 keeps as many as fit.
             top_k=None if self.top_k is None else max(self.top_k, 0),
         )
 
@@ -137,11 +149,12 @@ class Options(Addressed):
             ("json_schema", self.guided_json),
             ("regex", self.guided_regex),
             ("regex", one_of(self.guided_choice)),
+            ("grammar", self.guided_grammar),
         ]
         given = [(name, value) for name, value in structures if value is not None]
         if len(given) > 1:
             raise InvalidRequest(
                 "an answer can match only one structure, among response_format, "
-                "structured_outputs, guided_json, guided_regex and guided_choice"
+                "structured_outputs, and the guided_ fields"
             )
         return dict(given)

@@ -49,6 +49,7 @@ class StructuredOutputs(Object):
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
+    grammar: str | None = None
 
     def structures(self) -> list[Structure]:
         return [
@@ -56,4 +57,5 @@ class StructuredOutputs(Object):
             ("json_schema", self.json_schema),
             ("regex", self.regex),
             ("regex", one_of(self.choice)),
+            ("grammar", self.grammar),
         ]

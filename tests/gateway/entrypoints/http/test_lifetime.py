@@ -67,7 +67,8 @@ def test_a_request_continues_its_callers_trace(services, target, traced):
     eventually(lambda: len(spans()) == 2)
     ours, grpcs = spans()
     assert (ours.context.trace_id, ours.parent.span_id) == (int(TRACE_ID, 16), int(SPAN_ID, 16))
-    assert (ours.kind, ours.attributes) == (grpcs.kind, grpcs.attributes)
+    unnamed = {"draftwire.request_id": ""}
+    assert (ours.kind, ours.attributes | unnamed) == (grpcs.kind, grpcs.attributes | unnamed)
 
 
 def test_a_full_queue_is_429_even_for_a_stream(services, target, held):
