@@ -68,7 +68,10 @@ def test_a_request_continues_its_callers_trace(services, target, traced):
     ours, grpcs = spans()
     assert (ours.context.trace_id, ours.parent.span_id) == (int(TRACE_ID, 16), int(SPAN_ID, 16))
     unnamed = {"draftwire.request_id": ""}
-    assert (ours.kind, ours.attributes | unnamed) == (grpcs.kind, grpcs.attributes | unnamed)
+    assert (ours.kind, dict(ours.attributes) | unnamed) == (
+        grpcs.kind,
+        dict(grpcs.attributes) | unnamed,
+    )
 
 
 def test_a_full_queue_is_429_even_for_a_stream(services, target, held):
