@@ -8,7 +8,7 @@ from typing import NamedTuple
 from draftwire.sampling import SamplingOptions
 from draftwire.v1 import common_pb2
 
-# Far above any gateway's needs. A message has room for millions, which would stall every stream.
+# Without a cap, one message could hold millions of entries and stall every stream.
 MAX_BATCH_ENTRIES = 8192
 MAX_LOOKUP_TOKENS = 1 << 23  # In one request. Past them, lookups find nothing.
 MAX_SEQUENCES = 1 << 16  # An empty sequence takes no KV, so KV does not limit them.

@@ -156,7 +156,10 @@ def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
             refuse_if(f"quantized weights ({method or 'unnamed'}, in {modelopt.name})", True)
         # transformers would apply it on top of the weights.
         adapter = checkpoint.small_file("adapter_config.json")
-        refuse_if("an adapter that is not merged (adapter_config.json)", adapter)
+        refuse_if(
+            "an adapter that is not merged (adapter_config.json, which merged weights do not need)",
+            adapter,
+        )
     return fields
 
 

@@ -67,7 +67,7 @@ class Batch(NamedTuple):
     spare_rows: int = 0  # For draft nodes, and for tokens that the lookups miss.
     expected_misses: int = 0  # A guess at how many such tokens there will be.
     max_steps: int = 1
-    is_trial: bool = False  # Its rows may have crashed a target, so it has the pass to itself.
+    is_isolated: bool = False  # Its rows may have crashed a target, so it has the pass to itself.
 
 
 class Proposal(NamedTuple):
@@ -79,7 +79,7 @@ class Proposal(NamedTuple):
     fallback: Fallback | None = None
     max_steps: int = MAX_STEPS
     wants_hidden_states: bool = False  # From the target, on the drafter's behalf.
-    top_logits: int = 0  # The same.
+    top_logits: int = 0  # How many the target returns for the drafter, at each node.
     unpruned: TokenTree | None = None  # As the drafter sent it.
     draft_seconds: float = 0.0
     masks: Sequence[bytes] = ()
@@ -94,12 +94,15 @@ class Rpc(Generic[ResponseT]):
     ended_ns: int
     hidden_states: Sequence[memoryview] = ()  # For each result, in place of `features.rows`.
 
+    @property
+    def seconds(self) -> float:
+        return (self.ended_ns - self.sent_ns) / 1e9
+
     def seconds_by_part(self) -> tuple[float, float, float]:
         """In the worker's queue, in its step, and on the wire."""
         assert self.response
-        timings, total = self.response.timings, (self.ended_ns - self.sent_ns) / 1e9
-        queue, compute = timings.queue_seconds, timings.compute_seconds
-        return queue, compute, max(total - queue - compute, 0)
+        queue, compute = self.response.timings.queue_seconds, self.response.timings.compute_seconds
+        return queue, compute, max(self.seconds - queue - compute, 0)
 
 
 class Step(NamedTuple):

@@ -62,7 +62,7 @@ class Conversation:
 
     def _hold(self, sequence: Sequence, output: OutputProcessor) -> None:
         self._cancel_timer()
-        sequence.continues = self._latest.id if self._latest else None
+        sequence.previous_turn_id = self._latest.id if self._latest else None
         self._latest, self._output, sequence.keeps_kv = sequence, output, True
 
     def _release(self, sequence: Sequence | None) -> None:

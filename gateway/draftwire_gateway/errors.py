@@ -4,6 +4,7 @@ from grpc import StatusCode
 
 # gRPC's details travel in a header, and a template's error can quote a whole message.
 _MAX_DETAIL_LENGTH = 500
+INTERNAL_ERROR = "the gateway failed; its log has the cause"
 
 
 class RequestError(Exception):

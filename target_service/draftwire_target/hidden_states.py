@@ -38,7 +38,7 @@ class HiddenStateReader:
             for (message, _), piece in zip(gathered, pieces, strict=True):
                 message.rows = piece.numpy().tobytes()
 
-    def recall(
+    def recompute(
         self, stream: int, recalls: Sequence[target_pb2.Recall], most_rows: int
     ) -> list[common_pb2.Features]:
         pool, spare_rows = self._engine.pool, min(most_rows, self._spare_rows)

@@ -96,9 +96,9 @@ class TargetWorker:
             return target_pb2.VerifyResponse(results=[{"outcome": refused}])
         lookups = self.sequences.look_up(stream, request.lookups, self.engine.pool.restore)
         response = target_pb2.VerifyResponse(lookups=lookups)
-        reader, why_no_reader = self._feature_reader(request)
+        reader, why_no_reader = self._hidden_state_reader(request)
         if request.recalls:
-            response.recalled.extend(self._recall(stream, request, reader))
+            response.recalled.extend(self._recompute(stream, request, reader))
         free_rows = self.max_pass_rows - sum(each.segment.rows for each in admitted)
         seen: set[SequenceKey] = set()
         for message in with_uncached_tokens(request, response.lookups, free_rows):
@@ -116,10 +116,10 @@ class TargetWorker:
                 free_rows -= segment.rows
         return response
 
-    def _feature_reader(
+    def _hidden_state_reader(
         self, request: target_pb2.VerifyRequest
     ) -> tuple[HiddenStateReader | None, str]:
-        """Or why there is none. A bad spec harms only the items that ask for features."""
+        """With the reason if there is none. A bad spec harms only the items that need it."""
         if not request.HasField("features"):
             return None, "an item that asks for features needs the request's spec of them"
         try:
@@ -127,14 +127,14 @@ class TargetWorker:
         except ValueError as error:
             return None, str(error)
 
-    def _recall(
+    def _recompute(
         self, stream: int, request: target_pb2.VerifyRequest, reader: HiddenStateReader | None
     ) -> list[common_pb2.Features]:
         try:
             if reader:
-                return reader.recall(stream, request.recalls, self.max_pass_rows)
+                return reader.recompute(stream, request.recalls, self.max_pass_rows)
         except Exception:
-            logger.exception("a recall failed")
+            logger.exception("recomputing hidden states failed")
             synchronize(self.engine.device)
         return [common_pb2.Features()] * len(request.recalls)
 
@@ -234,5 +234,5 @@ class TargetWorker:
         update = {"token_ids": [0], "sampling": sampling.to_proto()}
         item = target_pb2.VerifyItem(update=update, tree=tree.to_proto(), logprobs=1)
         self.run([(-1, target_pb2.VerifyRequest(items=[item]))])
-        self.engine.pool.rewind(SequenceKey(-1, 0), 0)  # Or it would be cached.
+        self.engine.pool.rewind(SequenceKey(-1, 0), 0)  # Otherwise it would be cached.
         self.sequences.release_stream(-1)

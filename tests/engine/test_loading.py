@@ -52,6 +52,13 @@ def copy(tiny, tmp_path):
         ({"model_type": "granite"}, "model_type granite"),
         ({"is_causal": False}, "is_causal"),
         ({"sliding_window": 16}, "sliding_window"),
+        (
+            {
+                "sliding_window": 512,
+                "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4},
+            },
+            "sliding_window",
+        ),
         ({"attention_chunk_size": 16}, "attention_chunk_size"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "rms_norm_eps"),
         ({"dtype": "float8_e4m3fn"}, "dtype torch.float8"),

@@ -1,12 +1,16 @@
 """What a request costs in messages, and a target that runs ahead of the gateway."""
 
 import random
+import time
 
 import pytest
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from draftwire import DraftwireError
 from draftwire.tracing import Tracing
 from draftwire.worker import WorkerHost
+from draftwire_gateway.outputs.processor import OutputProcessor
+from draftwire_gateway.speculation import speculator
 from draftwire_target import service
 from tests.support.services import eventually, is_idle, target_info, wait_for_requests
 from tests.support.workloads import any_request, assert_same_as_plain
@@ -80,3 +84,44 @@ def test_every_step_has_its_own_spans(services, tiny, monkeypatch):
     spans = exporter.get_finished_spans()
     parents = sorted(each.parent.span_id for each in spans if each.name == "target.verify")
     assert parents == sorted({each.context.span_id for each in spans if each.name == "verify"})
+
+
+def test_the_policy_gets_each_steps_own_time_though_they_are_read_together(
+    services, target, self_draft, monkeypatch
+):
+    noted, computed, note_step = [], [], speculator.Speculator.note_step
+
+    def watched(self, step):
+        computed.append(step.rpc.response.timings.compute_seconds)
+        if len(computed) == 3:
+            time.sleep(0.05)  # The target goes on meanwhile.
+        note_step(self, step)
+
+    monkeypatch.setattr(speculator, "Outcome", lambda _, __, seconds, ___: noted.append(seconds))
+    monkeypatch.setattr(speculator.Speculator, "note_step", watched)
+    client = services.gateway(target, self_draft, num_speculative_tokens=3)
+    client.generate([1, 2], max_tokens=30, num_speculative_tokens=0, **FREE).wait()
+    assert len(noted) == 30
+    assert all(ours >= theirs for ours, theirs in zip(noted, computed, strict=True))
+
+
+def test_a_fault_in_one_requests_output_costs_the_others_nothing(
+    services, brake, target, plain, monkeypatch
+):
+    expected, process = plain.generate([2], max_tokens=9, **FREE).wait(), OutputProcessor.process
+    monkeypatch.setattr(
+        OutputProcessor,
+        "process",
+        lambda p, *given: (
+            1 / 0 if p.request.prompt == (1,) and p.token_ids[3:] else process(p, *given)
+        ),
+    )
+    client, streams = services.gateway(target), []
+    brake.engage()
+    for token in (1, 2):
+        streams.append(client.generate([token], max_tokens=9, timeout=30, **FREE))
+        wait_for_requests(client, token)
+    brake.release()
+    with pytest.raises(DraftwireError, match="its log has the cause"):
+        streams[0].wait()
+    assert streams[1].wait().token_ids == expected.token_ids

@@ -26,7 +26,11 @@ _FAMILIES: dict[str, type[Family]] = {
 
 
 def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
-    architecture = architecture_in(read_fields(checkpoint))
+    architecture = architecture_in(fields := read_fields(checkpoint))
+    if architecture in ("unnamed", "LLaMAForCausalLM"):  # The first Llama's spelling.
+        architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
+            str(fields.get("model_type")), architecture
+        )
     if architecture not in _FAMILIES:
         raise StartupError(
             f"{checkpoint.name} has the architecture {architecture}; "

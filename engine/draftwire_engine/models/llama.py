@@ -9,6 +9,7 @@ from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family, Model
 from draftwire_engine.models.layers import AttentionStyle, Block, Norm
 from draftwire_engine.pages import KvCache
+from draftwire_engine.rotary import scaled_context
 
 
 class Llama(Family):
@@ -20,9 +21,10 @@ class Llama(Family):
     def _windows(self) -> list[int]:
         source = self.source
         # transformers' Llama ignores these in a prefill, but its KV cache then obeys them.
+        context = scaled_context(source.rope_parameters, source.max_position_embeddings)
         for name in ("sliding_window", "attention_chunk_size"):
             span = getattr(source, "use_sliding_window", True) and getattr(source, name, None)
-            refuse_if(f"{name} in a Llama", span and span < source.max_position_embeddings)
+            refuse_if(f"{name} in a Llama", span and span < context)
         return [0] * int(source.num_hidden_layers)
 
     def build(self, loader: Loader) -> Model:

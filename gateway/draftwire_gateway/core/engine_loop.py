@@ -35,8 +35,8 @@ class EngineLoop:
         self._context, self._on_finished = context, on_finished
         self._masker = Masker(context.model, scheduler.max_running, self.wake, self._fail)
         self._publisher = Publisher(context.metrics, self.wake)
-        self._has_news = asyncio.Event()
-        target.stream.on_close = self._has_news.set
+        self._needs_reschedule = asyncio.Event()
+        target.stream.on_close = self._needs_reschedule.set
 
     async def run(self) -> None:
         """Until the target's stream ends."""
@@ -54,7 +54,7 @@ class EngineLoop:
         running = self._scheduler.running  # A stop string may have ended one by now.
         proposals = [p for p in proposals if not running[p.sequence.sequence_id].is_finished]
         proposals = await self._masker.mask(proposals, self._target.pass_seconds)
-        max_steps = 1 if self._has_news.is_set() else batch.max_steps
+        max_steps = 1 if self._needs_reschedule.is_set() else batch.max_steps
         self._publisher.flush()
         step = None
         async for step in self._target.verify(batch, proposals, max_steps, trace):
@@ -74,14 +74,14 @@ class EngineLoop:
 
     def wake(self) -> None:
         """Has the loop schedule again, as soon as the target's current pass is over."""
-        self._has_news.set()
+        self._needs_reschedule.set()
         self._target.interrupt()
 
     def _schedule(self) -> Batch:
         scheduler, target, masker = self._scheduler, self._target, self._masker
         if finished := scheduler.retire():
             self._on_finished(finished)
-        self._has_news.clear()
+        self._needs_reschedule.clear()
         most_rows = self._speculator.max_prefill_rows
         batch = scheduler.schedule(target.load, target.kv_reserve, most_rows, masker.busy())
         if (released := scheduler.take_released()) or finished:
@@ -93,6 +93,7 @@ class EngineLoop:
         return batch
 
     def _fail(self, sequence_id: int, error: RequestError) -> None:
+        self._publisher.flush()  # Its tokens go before its error.
         self._scheduler.running[sequence_id].abort(error)
 
     async def _recover(self, step: Step) -> None:
@@ -116,7 +117,7 @@ class EngineLoop:
         elif self._scheduler.waiting and not self._scheduler.running:
             await self._wait_for_other_gateways()
         else:
-            await self._has_news.wait()
+            await self._needs_reschedule.wait()
 
     async def _wait_for_other_gateways(self) -> None:
         await asyncio.sleep(random.uniform(0, _NO_ROOM_PAUSE_SECONDS))

@@ -1,17 +1,21 @@
 """Does a step's text, streaming, metrics and spans while a worker computes."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from draftwire_gateway.batch import Step, defer
 from draftwire_gateway.core.sequence import Sequence, SequenceOutput
+from draftwire_gateway.errors import INTERNAL_ERROR, RequestError
 from draftwire_gateway.observability.metrics import Metrics
 from draftwire_gateway.observability.spans import RoundTrace
 
 Outputs = list[tuple[Sequence, SequenceOutput]]
 
-# The outputs of more sequences than this outlast a quick drafter's RPC, and so would delay the
-# target's. They wait for that one, unless the drafter takes this long.
+logger = logging.getLogger(__name__)
+
+# Publishing a larger batch takes longer than a quick drafter's RPC, and would delay the target. So
+# it waits for the verify RPC, but no longer than this.
 _FEW_OUTPUTS, _MAX_DELAY_SECONDS = 4, 0.01
 
 
@@ -38,7 +42,12 @@ class Publisher:
 
     def _publish(self, step: Step, outputs: Outputs, trace: RoundTrace) -> None:
         for sequence, output in outputs:
-            if not sequence.listener(output) and not sequence.is_finished:
+            try:
+                wants_more = sequence.listener(output)
+            except Exception:  # One request's fault must not cost the others their tokens.
+                logger.exception("processing a request's output failed")
+                wants_more = sequence.listener(RequestError(INTERNAL_ERROR))
+            if not wants_more and not sequence.is_finished:
                 sequence.abort()
                 self._on_abort()
         self._metrics.count_step(step)

@@ -30,7 +30,7 @@ class Scheduler:
         return len(self.running) + len(self.waiting)
 
     @property
-    def has_place(self) -> bool:
+    def has_free_slot(self) -> bool:
         return len(self) < self.max_running
 
     def retire(self) -> list[Sequence]:
@@ -54,7 +54,7 @@ class Scheduler:
         Parked sequences give way if fewer than `kv_reserve` tokens of KV are free.
         """
         shortfall = self._admit(kv) if self.waiting else 0
-        if self.parked and not self._released:  # Or `kv` is about to change.
+        if self.parked and not self._released:  # With releases pending, `kv` is out of date.
             self._free_parked(max(shortfall, kv_reserve - kv.free_kv_tokens))
         spare_rows = max(min(self._max_rows, most_rows) - len(self.running), 0)
         # With KV about to be freed, the next round may admit a sequence.
@@ -63,9 +63,9 @@ class Scheduler:
         for sequence in self.running.values():
             if sequence.id in blocked:
                 continue
-            rows, is_trial = _next_rows(sequence, spare_rows)
-            if is_trial:
-                return Batch([rows], spare_rows - (rows.end - rows.start - 1), is_trial=True)
+            rows, is_isolated = _next_rows(sequence, spare_rows)
+            if is_isolated:
+                return Batch([rows], spare_rows - (rows.end - rows.start - 1), is_isolated=True)
             scheduled.append(rows)
             spare_rows -= rows.end - rows.start - 1
             steps = min(steps, 1 if sequence.suspected_rows else sequence.tokens_left)
@@ -93,10 +93,8 @@ class Scheduler:
             if ran_alone:
                 cause = "the request crashed two targets, so it is not tried again"
                 sequence.abort(TargetFailure(cause))
-            elif not sequence.suspected_rows:
-                # A target that takes several steps may crash before it has sent the last result.
-                end = max(each.end, sequence.num_computed + 2)
-                sequence.suspected_rows = range(sequence.num_computed, end)
+            else:
+                sequence.suspect(each.end)
 
     def evict_all(self) -> list[Sequence]:
         """After the target is lost. Returns the unfinished sequences, oldest first."""
@@ -127,7 +125,9 @@ class Scheduler:
         """Returns the tokens of KV that the next waiting sequence lacks."""
         free = kv.free_kv_tokens - sum(map(_kv_still_needed, self.running.values()))
         while self.waiting and len(self.running) < self.max_running:
-            sequence = self.waiting[0]
+            if (sequence := self.waiting[0]).is_finished:  # A stop string, found after an eviction.
+                self.waiting.popleft()
+                continue
             free -= _kv_still_needed(sequence) - self._shared_tokens(sequence, kv.page_tokens)
             # A lone sequence does without headroom, and an empty target can get no emptier.
             fits_alone = free + _KV_HEADROOM_TOKENS >= 0 or kv.free_kv_tokens == kv.total_kv_tokens
@@ -135,12 +135,12 @@ class Scheduler:
                 return -free
             self.running[sequence.id] = self.waiting.popleft()
             # Only a released sequence's last page is in the prefix cache.
-            self._unpark([each for each in self.parked if each.id == sequence.continues])
+            self._unpark([each for each in self.parked if each.id == sequence.previous_turn_id])
         return 0
 
     def _shared_tokens(self, sequence: Sequence, page_tokens: int) -> int:
         """Those in the full pages of a prompt that another of the request's choices holds."""
-        if not (sequence.follows_sibling and page_tokens):
+        if not (sequence.shares_prompt_kv and page_tokens):
             return 0
         prompt, running = sequence.request.prompt, self.running.values()
         held = (each.num_computed for each in running if each.request.prompt is prompt)
@@ -149,7 +149,7 @@ class Scheduler:
 
     def _free_parked(self, tokens: int) -> None:
         """Oldest first, after the one that the next waiting sequence would release anyway."""
-        continued = self.waiting[0].continues if self.waiting else None
+        continued = self.waiting[0].previous_turn_id if self.waiting else None
         for sequence in sorted(self.parked, key=lambda each: each.id != continued):
             if tokens > 0:
                 self._unpark([sequence])
@@ -164,14 +164,14 @@ class Scheduler:
 def _next_rows(sequence: Sequence, spare_rows: int) -> tuple[ScheduledSequence, bool]:
     """Also whether they are suspected of a crash."""
     start, end, suspected = sequence.num_computed, len(sequence.tokens), sequence.suspected_rows
-    is_trial = bool(suspected) and start >= suspected.start
-    if suspected and not is_trial:
+    is_isolated = bool(suspected) and start >= suspected.start
+    if suspected and not is_isolated:
         end = min(end, suspected.start)
     if sequence.scores_prompt:  # Every row has to run. The last token's is only for sampling.
         end = min(end, start + _MAX_SCORED_ROWS, len(sequence.tokens) - (not sequence.tokens_left))
     elif sequence.needs_lookup:
         start = end - 1
-    return sequence.scheduled(start, min(end, start + 1 + spare_rows)), is_trial
+    return sequence.scheduled(start, min(end, start + 1 + spare_rows)), is_isolated
 
 
 def _kv_still_needed(sequence: Sequence) -> int:

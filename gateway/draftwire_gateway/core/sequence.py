@@ -42,9 +42,9 @@ class Sequence:
         self.is_finished = False
         self.needs_lookup = True  # In the prefix cache of the target that it is on.
         self.expected_hit = 0  # The router's guess at what that lookup will find.
-        self.follows_sibling = request.choice > 0  # Whose prompt pages it can share.
+        self.shares_prompt_kv = request.choice > 0  # Whose prompt pages it can share.
         self.keeps_kv = False  # Once finished, for a conversation's next turn.
-        self.continues: int | None = None  # The sequence of a conversation's last turn.
+        self.previous_turn_id: int | None = None  # In a conversation.
         self.suspected_rows = range(0)  # They were in a pass when its target crashed.
         self._max_length = len(request.prompt) + request.max_tokens
         self._scored_until = request.num_prompt_logprobs
@@ -76,15 +76,20 @@ class Sequence:
         if self.num_computed >= self.suspected_rows.stop:
             self.suspected_rows = range(0)
         if not self.scores_prompt:
-            self._scored_until = 0  # Or an eviction would score it again.
+            self._scored_until = 0  # Otherwise an eviction would score it again.
             has_stopped = not self.request.stop_token_ids.isdisjoint(token_ids)
             self.is_finished = has_stopped or len(self.tokens) >= self._max_length
         admission = self._scheduled_at, self._cached_tokens
         return SequenceOutput(proposal, result, token_ids, seconds, self.is_finished, *admission)
 
+    def suspect(self, end: int) -> None:
+        # A target that takes several steps may crash before it has sent the last result.
+        rows = range(self.num_computed, max(end, self.num_computed + 2))
+        self.suspected_rows = self.suspected_rows or rows
+
     def evict(self) -> None:
         self.num_computed = self.expected_hit = 0
-        self.needs_lookup, self.follows_sibling = True, False
+        self.needs_lookup, self.shares_prompt_kv = True, False
 
     def join(self, queue: "deque[Sequence]") -> None:
         insort(queue, self, key=lambda each: each.rank)

@@ -16,7 +16,7 @@ _TOKENS_FOR_A_SEQUENCE = 32
 
 
 class Router:
-    """A sequence waits here until a target has a place, so a new replica shortens the queue."""
+    """A sequence waits here until a target has a free slot, so a new replica shortens the queue."""
 
     def __init__(self) -> None:
         self.sessions: list[ReplicaSession] = []
@@ -82,7 +82,7 @@ class Router:
         sessions = [each for each in self.sessions if each.takes_work]
         length = len(sequence.tokens) + sequence.tokens_left
         long_enough = [each for each in sessions if length <= each.target.info.max_model_len]
-        return [each for each in long_enough or sessions if each.scheduler.has_place]
+        return [each for each in long_enough or sessions if each.scheduler.has_free_slot]
 
 
 def _cost(session: ReplicaSession, sequence: Sequence, keys: list[int]) -> tuple[bool, float, int]:

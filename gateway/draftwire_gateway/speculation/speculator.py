@@ -57,7 +57,7 @@ class Speculator(PlainDecoding):
         self._fallback_log = FallbackLog()
         # Of the round under way.
         self._load, self._budget = Load(0), Budget(0)
-        self._beside: asyncio.Task[None] | None = None
+        self._prefill_task: asyncio.Task[None] | None = None
         self._draft_seconds, self._clock = 0.0, time.perf_counter()
 
     @property
@@ -85,14 +85,18 @@ class Speculator(PlainDecoding):
             drafted = await self._draft(wanted, trace)
             proposals = [drafted.get(each.sequence.sequence_id, each) for each in proposals]
         if prefills := [each for each in sequences if _precedes_drafting(each)]:
-            self._beside = asyncio.create_task(self._prepare(prefills, len(sequences)))
+            self._prefill_task = asyncio.create_task(
+                self._prefill_drafter(prefills, len(sequences))
+            )
         self._lap()
         return proposals
 
     def note_step(self, step: Step) -> None:
-        if not (response := step.rpc.response):
+        if not (step.results and (response := step.rpc.response)):
             return
-        seconds, drafter = self._lap(), self._drafter
+        drafter, seconds = self._drafter, self._lap()
+        if step.number or response.later:  # When it was read says little of how long it took.
+            seconds = response.timings.queue_seconds + response.timings.compute_seconds
         trees, nodes, fallbacks = [], 0, []
         for proposal, result in zip(step.proposals, step.results, strict=True):
             if proposal.unpruned is not None and result.token_ids:
@@ -107,7 +111,7 @@ class Speculator(PlainDecoding):
 
         load = self._load._replace(prompt_rows=0 if step.number else _prompt_rows(step))
         rows = len(step.proposals) + load.prompt_rows + nodes
-        if response.rows >= rows:  # Or the target refused an item.
+        if response.rows >= rows:  # Otherwise the target refused an item.
             self._policy.note_round(load, Outcome(rows, self._draft_seconds, seconds, trees))
         self._draft_seconds = 0.0
         defer(self._policy.note_trees, trees)
@@ -116,9 +120,9 @@ class Speculator(PlainDecoding):
             self._target.interrupt()
 
     async def end_round(self) -> None:
-        if beside := self._beside:
-            self._beside = None
-            await beside
+        if task := self._prefill_task:
+            self._prefill_task = None
+            await task
 
     def release(self, sequence_ids: Iterable[int]) -> None:
         self._drafter.release(sequence_ids)
@@ -187,7 +191,9 @@ class Speculator(PlainDecoding):
         self._draft_seconds = time.perf_counter() - started if rpc else 0.0
         return drafted
 
-    async def _prepare(self, prefills: Sequence[ScheduledSequence], batch_size: int) -> None:
+    async def _prefill_drafter(
+        self, prefills: Sequence[ScheduledSequence], batch_size: int
+    ) -> None:
         """Runs beside the target's prefill of the same sequences."""
         drafter = self._drafter
         if drafter.unavailable:

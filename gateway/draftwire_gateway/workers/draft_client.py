@@ -164,7 +164,7 @@ class DraftClient:
         request: draft_pb2.ProposeRequest,
         trace: RoundTrace,
     ) -> tuple[dict[int, TokenTree], Refusals, ProposeRpc | None]:
-        """Asks for a tree of up to so many nodes for each sequence. `request` has the prices."""
+        """Asks for each sequence's tree, within its budget. `request` has the thresholds."""
         items, behind, states = [], {}, self.hidden_states
         spare_rows, message_rows = self._target.info.max_pass_rows, states.rows_in_a_message
         for each, nodes in budgets:
@@ -277,7 +277,10 @@ class DraftClient:
 
         def on_reply(rpc: ProposeRpc) -> None:
             if rpc.response:
-                replica.load = rpc.response.load
+                replica.load, timings = rpc.response.load, rpc.response.timings
+                parts, total = (timings.queue_seconds, timings.compute_seconds), rpc.seconds
+                if not all(0 <= each <= total for each in parts):
+                    timings.Clear()
                 on_response(rpc.response)
             reply.set_result(rpc)
 

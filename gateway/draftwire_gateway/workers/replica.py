@@ -36,7 +36,7 @@ class Replica(ABC, Generic[InfoT]):
         """Raises AioRpcError."""
         load = self.load
         info: InfoT = await self._info_call()
-        if self.load is load:  # Or a stream has brought a later one.
+        if self.load is load:  # Otherwise a stream has brought a later one.
             self.load = info.load
         self.is_stalled = info.status.overdue_seconds > self._stall_seconds(info)
         return info

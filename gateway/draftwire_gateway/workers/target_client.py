@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Iterable, Sequence
 
+from draftwire.sequence_table import MAX_BATCH_ENTRIES
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_gateway.batch import Batch, Proposal, Rpc, Step
 from draftwire_gateway.observability.spans import RoundTrace
@@ -60,7 +61,7 @@ class TargetClient:
         if not proposals:
             return
         steps = min(max_steps, *(each.max_steps for each in proposals))
-        request = target_pb2.VerifyRequest(alone=batch.is_trial, steps=steps)
+        request = target_pb2.VerifyRequest(alone=batch.is_isolated, steps=steps)
         for proposal in proposals:
             self._add_item(request, proposal, trace)
         if request.lookups:
@@ -70,7 +71,8 @@ class TargetClient:
         for number in itertools.count():
             if (rpc := await replies.get()).response and rpc.response.begun:
                 self.was_running_alone, rpc = True, await replies.get()
-            if not (response := rpc.response):
+            if not (response := rpc.response) or len(response.results) != len(proposals):
+                self.stream.close("it did not answer each item")
                 yield Step(number, proposals, rpc, (), {})
                 return
             self._is_stepping &= response.more
@@ -127,7 +129,8 @@ class TargetClient:
             item.update.traceparent = trace.verify_parent(sequence)
 
     def _send(self, request: target_pb2.VerifyRequest) -> asyncio.Queue[VerifyRpc]:
-        released, self._unsent_releases, self._is_stepping = self._unsent_releases, [], False
+        released, self._is_stepping = self._unsent_releases[:MAX_BATCH_ENTRIES], False
+        del self._unsent_releases[:MAX_BATCH_ENTRIES]
         request.released_sequence_ids.extend(released)
         if self.hidden_state_spec:
             request.features.CopyFrom(self.hidden_state_spec)

@@ -104,6 +104,6 @@ def test_rows_that_crashed_a_target_run_alone_until_they_have_passed():
     assert rows(schedule(successor)) == [(3, 4, True), (4, 5, True)]
     run(successor, [4], [5, 5])
     for held in (5, 6):
-        assert (len(schedule(successor).sequences), schedule(successor).is_trial) == (1, True)
+        assert (len(schedule(successor).sequences), schedule(successor).is_isolated) == (1, True)
         run(successor, [held, 5])
-    assert not schedule(successor).is_trial
+    assert not schedule(successor).is_isolated

@@ -28,7 +28,8 @@ class Scripted(draft_pb2_grpc.DraftServiceServicer):
         async for request in requests:
             self.requests.append(request)
             await self.gate.wait()
-            response = draft_pb2.ProposeResponse(batch_id=request.batch_id)
+            timings = {"compute_seconds": float("nan")}
+            response = draft_pb2.ProposeResponse(batch_id=request.batch_id, timings=timings)
             for lookup in request.lookups:
                 response.lookups.add(sequence_id=lookup.sequence_id, held=self.hit)
             for update in (item.update for item in request.items):
@@ -68,7 +69,8 @@ async def propose(client, scheduled, nodes=3):
     """The tree's tokens, or the reason that there is none."""
     await client.wait_for_lookups([scheduled])
     trace, request = RoundTrace(Tracing("test")), draft_pb2.ProposeRequest()
-    trees, refusals, _ = await client.propose([(scheduled, nodes)], request, trace)
+    trees, refusals, rpc = await client.propose([(scheduled, nodes)], request, trace)
+    assert not rpc or rpc.seconds_by_part()[1] == 0
     tree = trees.get(scheduled.sequence_id)
     return refusals.get(scheduled.sequence_id) or (tree and list(tree.token_ids))
 

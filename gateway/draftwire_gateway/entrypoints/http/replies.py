@@ -30,7 +30,7 @@ _MAX_INLINE_POSITIONS = 64
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # Or nginx would hold the tokens back.
+    "x-accel-buffering": "no",  # Otherwise nginx would hold the tokens back.
 }
 _DONE = "data: [DONE]\n\n"
 

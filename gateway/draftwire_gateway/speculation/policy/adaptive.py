@@ -129,7 +129,7 @@ class AdaptivePolicy(FixedPolicy):
             self._gained, self._spent = self._gained + gained, self._spent + spent
             self._prior_weight = max(self._prior_weight * decay, 1)
             self._draft_cost += (drafting - self._draft_cost) * (0.2 if self._draft_cost else 1)
-            self._prefill_seconds_per_token *= 0.995  # Or one slow chunk could bar all others.
+            self._prefill_seconds_per_token *= 0.995  # So that one slow chunk is forgotten.
             self._note_loss((spent - gained) * self._step)
 
     def note_trees(self, trees: VerifiedTrees) -> None:

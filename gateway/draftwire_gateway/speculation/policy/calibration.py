@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from draftwire.tree import TokenTree
 
-_DECAY, _PRIOR = 0.98, 2.0  # The weight of its word, in accepted tokens.
+_DECAY, _PRIOR = 0.98, 2.0  # The prior counts for this many accepted tokens.
 
 
 class Calibration:
