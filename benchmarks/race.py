@@ -26,6 +26,7 @@ from draftwire_cli.bench.flags import prompt_flags
 from draftwire_cli.bench.groups import summarize, summarize_groups
 from draftwire_cli.bench.server import Access, Measurement, Options, Server
 from draftwire_cli.bench.terminal import figure
+from draftwire_cli.flag_types import Number
 from draftwire_cli.prompts import BenchPrompt, read_prompts
 from draftwire_cli.timing import Stopwatch
 
@@ -120,7 +121,7 @@ def as_table(figures: dict[str, dict[str, Any]]) -> Table:
 @click.command()
 @click.argument("servers", nargs=-1, required=True, metavar="NAME=ADDRESS...")
 @prompt_flags
-@click.option("--temperature", type=flags.Number(0, 2), default=0.0, show_default=True)
+@click.option("--temperature", type=Number(0, 2), default=0.0, show_default=True)
 @click.option("--concurrency", type=flags.POSITIVE, default=1, help="Prompts in each wave.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def main(

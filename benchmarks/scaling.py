@@ -30,6 +30,7 @@ from benchmarks.scrape import scrape, total
 from benchmarks.tiny_pair import TEMPERATURE, VOCAB_SIZE, add_tokenizer, write_tiny_pair
 from draftwire import AsyncClient
 from draftwire_cli import flags
+from draftwire_cli.flag_types import Number
 
 _PROMPT_TOKENS = 64
 _WARM_UP_SECONDS = 3
@@ -91,11 +92,11 @@ def hop_ms(gateway: Forked, hop: str) -> float:
 
 @click.command(help=__doc__)
 @click.option("--targets", "most_targets", type=click.IntRange(2), default=4, show_default=True)
-@click.option("--target-ms", type=flags.Number(0, 1e4), default=50, show_default=True)
-@click.option("--draft-ms", type=flags.Number(0, 1e4), default=3, show_default=True)
+@click.option("--target-ms", type=Number(0, 1e4), default=50, show_default=True)
+@click.option("--draft-ms", type=Number(0, 1e4), default=3, show_default=True)
 @click.option("--max-num-seqs", type=flags.POSITIVE, default=8, show_default=True)
 @click.option("--nodes", type=flags.POSITIVE, default=3, help="In the rows with drafters.")
-@click.option("--seconds", type=flags.Number(1, 3600), default=20, help="For each row.")
+@click.option("--seconds", type=Number(1, 3600), default=20, help="For each row.")
 def main(
     most_targets: int,
     target_ms: float,

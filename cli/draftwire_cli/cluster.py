@@ -19,6 +19,8 @@ _LOOPBACK = "127.0.0.1"
 # A draft model's part of --gpu-memory-utilization, when it is on the target's GPU.
 _DRAFT_SHARE = 0.2
 _POLL_SECONDS = 0.2
+# For the commands that have no flags for these, since their output is an answer and not a log.
+_QUIET = {"log_level": "warning", "enable_log_requests": False}
 
 
 class Terminated(SystemExit):
@@ -46,7 +48,7 @@ class Cluster:
         self._host = host
         self._grpc_port = grpc_port
         self._http_port = http_port
-        self._values, self._draft_values = divide_flags(values)
+        self._values, self._draft_values = divide_flags(_QUIET | values)
         self._draft_values["target_model"] = model
         self._restart_workers = restart_workers
         self._children: dict[str, Child] = {}
@@ -191,6 +193,8 @@ def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     return values | {"gpu_memory_utilization": target_part}, {
         "revision": values["draft_revision"],
         "target_revision": values["revision"],
+        "hf_overrides": None,
+        "target_hf_overrides": values["hf_overrides"],
         "device": draft_device,
         "gpu_memory_utilization": draft_part,
         # The limit is the target's. A draft model with a shorter context drafts as far as it can.

@@ -14,6 +14,7 @@ from draftwire import Client, DraftwireError, Stream
 from draftwire.options import Options, Prompt
 from draftwire_cli import flags
 from draftwire_cli.cluster import Cluster, divide_flags
+from draftwire_cli.command import VllmCommand
 from draftwire_cli.lifecycle import configure_logging
 from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
 from draftwire_cli.timing import Stopwatch
@@ -28,7 +29,7 @@ _PLAIN: Options = {"temperature": 0, "max_tokens": 16, "num_speculative_tokens":
 _SPECULATIVE: Options = {"temperature": 0, "max_tokens": 64}
 
 
-@click.command()
+@click.command(cls=VllmCommand)
 @click.argument("model")
 @flags.cluster_flags
 def doctor(model: str, **values: Any) -> None:
@@ -55,7 +56,7 @@ def _examine(values: dict[str, Any]) -> tuple[list[str], bool]:
     from draftwire_target.loading import TargetOptions
     from draftwire_target.report import measure_target
 
-    configure_logging("doctor")
+    configure_logging("doctor", "info")
     engine = flags.options_from(EngineOptions, values)
     report = measure_target(flags.options_from(TargetOptions, values | {"engine": engine}))
     # There is no proof if the kernels' tile sizes already disagreed during tuning.

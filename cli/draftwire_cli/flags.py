@@ -1,73 +1,56 @@
 """Flags that several commands share. Every flag has a DRAFTWIRE_* twin in the environment."""
 
-import json
-import math
-import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
 
 import click
 
 from draftwire.client import DEFAULT_ADDRESS
-from draftwire.rpc import join_address, split_address
 from draftwire.sampling import MAX_TEMPERATURE
 from draftwire.sequence_table import MAX_BATCH_ENTRIES
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS
-from draftwire_engine.options import DTYPES, KERNELS, LOAD_FORMATS, QUANTIZATIONS, EngineOptions
+from draftwire_cli.flag_types import (
+    ContextLength,
+    Dtype,
+    Name,
+    Number,
+    Size,
+    device_name,
+    host_and_port,
+    json_object,
+    json_strings,
+)
+from draftwire_engine.options import KERNELS, LOAD_FORMATS, QUANTIZATIONS, EngineOptions
 from draftwire_gateway.options import ACCEPT_RULES, GatewayOptions
 
 ENV_PREFIX = "DRAFTWIRE_"
 NO_DRAFT = "none"
 PORT = click.IntRange(0, 65535)
 POSITIVE = click.IntRange(1, 2**32 - 1)
+SEED = click.IntRange(0, 2**64 - 1)
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Options = TypeVar("Options")
 
 
-class Number(click.FloatRange):
-    """NaN compares false with both ends of a range, and so would pass it."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if math.isnan(number):
-            self.fail("nan is not a number.", param, ctx)
-        return number
-
-
-def device_name(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", text.lower()):
-        raise ValueError(f"{text!r} is not auto, cpu, cuda or cuda:N.")
-    return text.lower()
-
-
-def host_and_port(text: str) -> str:
-    return join_address(*split_address(text))
-
-
-def json_strings(value: str | Sequence[str]) -> tuple[str, ...]:
-    with suppress(ValueError, RecursionError):
-        names = json.loads(value) if isinstance(value, str) else list(value)
-        if isinstance(names, list) and all(isinstance(name, str) for name in names):
-            return tuple(names)
-    raise ValueError(f"""{value!r} is not a JSON list of strings, such as '["*"]'.""")
-
-
+JSON_OBJECT: dict[str, Any] = {"type": json_object, "metavar": "JSON"}
 JSON_STRINGS: dict[str, Any] = {"type": json_strings, "metavar": "JSON"}
 ADDRESSES: dict[str, Any] = {"type": host_and_port, "metavar": "HOST:PORT", "multiple": True}
 DEVICE: dict[str, Any] = {"type": device_name, "metavar": "[auto|cpu|cuda:N]"}
 SHARE = Number(0, 1, min_open=True)
 
 
-def flag(name: str, help: str, *, to: str = "", **settings: Any) -> Callable[[Command], Command]:
+def flag(
+    name: str, help: str, *, to: str = "", alias: str = "", **settings: Any
+) -> Callable[[Command], Command]:
     """`to` names the command's parameter, if that differs from the flag."""
     twin = ENV_PREFIX + name.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", True)
     return click.option(
-        *filter(None, (name, to)), help=help, envvar=twin, show_envvar=True, **settings
+        *filter(None, (name, alias, to)), help=help, envvar=twin, show_envvar=True, **settings
     )
 
 
@@ -103,11 +86,31 @@ watchdog_flag = flag(
     default=DEFAULT_TIMEOUT_SECONDS,
 )
 
+config_flag = flag(
+    "--config",
+    "A YAML file of flags. The command line and the environment override it.",
+    metavar="FILE",
+    expose_value=False,
+)
+gateway_seed_flag = flag(
+    "--seed", "Seeds the draw of seeds for requests that bring none. Default: random.", type=SEED
+)
+log_requests_flag = flag(
+    "--enable-log-requests/--no-enable-log-requests",
+    "Log one line for each request, without its text.",
+    alias=" /--disable-log-requests",
+    default=True,
+)
 share_flag = flag(
     "--share-recycled-tokens",
     "Let ngram draft for each request from the target's logits in all the others.",
     is_flag=True,
 )
+
+
+def log_level_flag(default: str) -> Callable[[Command], Command]:
+    levels = click.Choice(LOG_LEVELS, case_sensitive=False)
+    return flag("--log-level", "The least severe lines to log.", type=levels, default=default)
 
 
 def check_revision(flag_name: str, revision: str | None, model: str | None) -> None:
@@ -123,6 +126,12 @@ def check_sharing(drafter: str, share_recycled_tokens: bool) -> None:
 draft_flags = together(
     flag("--draft", f"A draft model or head, ngram or {NO_DRAFT}.", default="ngram"),
     flag("--draft-revision", "The draft's branch, tag or commit on the hub. Default: main."),
+    flag(
+        "--speculative-config",
+        "vLLM's way to give --draft, --draft-revision and --num-speculative-tokens.",
+        alias="-sc",
+        **JSON_OBJECT,
+    ),
     share_flag,
     flag("--draft-device", "Where a draft model runs. Default: --device.", **DEVICE),
     flag(
@@ -135,15 +144,20 @@ draft_flags = together(
 engine_flags = together(
     flag("--revision", "The model's branch, tag or commit on the hub. Default: main."),
     flag("--device", "Where the model runs. auto prefers a GPU.", default="auto", **DEVICE),
-    flag("--dtype", "The weights' type in memory.", type=click.Choice(DTYPES), default="auto"),
+    flag("--dtype", "The weights' type in memory.", type=Dtype(), default="auto"),
     flag(
         "--quantization",
         "Quantize the weights at load. CPU only.",
+        alias="-q",
         type=click.Choice(QUANTIZATIONS),
     ),
     flag("--kernels", "Which kernels to run.", type=click.Choice(KERNELS), default="auto"),
-    flag("--max-model-len", "Most tokens in a prompt and its answer.", type=POSITIVE),
-    flag("--kv-cache-memory-bytes", "Size of a worker's KV cache.", type=click.IntRange(1)),
+    flag(
+        "--max-model-len",
+        "Most tokens in a prompt and its answer, such as 32k. Default: all that fit.",
+        type=ContextLength(1, 2**32 - 1),
+    ),
+    flag("--kv-cache-memory-bytes", "Size of a worker's KV cache.", type=Size(1)),
     flag(
         "--enable-prefix-caching/--no-enable-prefix-caching",
         "Keep finished requests' KV for prompts that start the same way.",
@@ -169,18 +183,40 @@ engine_flags = together(
         type=click.Choice(LOAD_FORMATS),
         default="auto",
     ),
+    flag("--hf-overrides", "Fields that replace those of the model's config.", **JSON_OBJECT),
 )
 
 target_flags = together(
-    flag("--served-model-name", "The model's name for clients."),
+    flag(
+        "--served-model-name",
+        "The model's names for clients. Responses and metrics have the first.",
+        to="served_model_names",
+        type=Name(),
+        multiple=True,
+    ),
+    flag("--chat-template", "A Jinja file, or its text, in place of the model's template."),
+    flag(
+        "--generation-config",
+        "Where sampling defaults come from: auto (the model), vllm (neutral ones) or a folder.",
+        default="auto",
+    ),
+    flag("--override-generation-config", "Sampling defaults to put over those.", **JSON_OBJECT),
+    flag(
+        "--trust-remote-code",
+        "Taken for vLLM's sake, with a warning. No checkpoint's code is ever run.",
+        is_flag=True,
+    ),
     flag(
         "--tensor-parallel-size",
         "GPUs, or processes on a CPU, that each hold a share of the model.",
+        alias="-tp",
         type=click.IntRange(1, 64),
         default=1,
     ),
     flag(
-        "--max-num-batched-tokens", "Most tokens in one forward pass of the target.", type=POSITIVE
+        "--max-num-batched-tokens",
+        "Most tokens in one forward pass of the target.",
+        type=Size(1, 2**32 - 1),
     ),
     flag(
         "--simulate-acceptance",
@@ -251,11 +287,13 @@ cors_flags = together(
     flag("--allow-credentials", "Let them send cookies and other credentials.", is_flag=True),
 )
 
-cluster_flags = together(draft_flags, engine_flags, watchdog_flag, target_flags, gateway_flags)
+cluster_flags = together(
+    config_flag, draft_flags, engine_flags, watchdog_flag, target_flags, gateway_flags
+)
 
 sampling_flags = together(
     flag("--temperature", "0 is greedy. Default: the model's.", type=Number(0, MAX_TEMPERATURE)),
     flag("--top-k", "Keep the k likeliest tokens; 0 keeps all.", type=click.IntRange(0, 2**32 - 1)),
     flag("--top-p", "Keep this share of the probability.", type=SHARE),
-    flag("--seed", "Fixes the sample. Default: random.", type=click.IntRange(0, 2**64 - 1)),
+    flag("--seed", "Fixes the sample. Default: random.", type=SEED),
 )

@@ -19,8 +19,6 @@ from draftwire.tracing import Tracing
 
 # Set by `Cluster`. Stdout then carries one line of JSON, and the end of stdin means "stop".
 SUPERVISED = "_DRAFTWIRE_SUPERVISED"
-# Set by `serve`, whose log has the gateway's periodic line on why rounds fell back.
-LOGS_FALLBACKS = "_DRAFTWIRE_LOGS_FALLBACKS"
 _EXIT_SECONDS = 3
 
 Serving = Callable[[Tracing], AbstractAsyncContextManager[Service]]
@@ -28,10 +26,16 @@ Serving = Callable[[Tracing], AbstractAsyncContextManager[Service]]
 logger = logging.getLogger(__name__)
 
 
-def configure_logging(name: str, level: int = logging.INFO) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+def configure_logging(name: str, level: str) -> None:
+    logging.basicConfig(
+        format=f"%(asctime)s {name} %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S"
+    )
     for package in ("", "_cli", "_draft", "_engine", "_gateway", "_target"):
-        logging.getLogger(f"draftwire{package}").setLevel(level)
+        logging.getLogger(f"draftwire{package}").setLevel(level.upper())
+
+
+def show_request_log(is_shown: bool) -> None:
+    logging.getLogger("draftwire_gateway.observability.request_log").disabled = not is_shown
 
 
 def log_ready(address: str, url: str) -> None:
@@ -40,7 +44,7 @@ def log_ready(address: str, url: str) -> None:
     logger.info("ready on %s", address)
 
 
-def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
+def run_service(name: str, serving: Serving, drain_timeout: float, log_level: str) -> None:
     """SIGTERM drains it, and SIGINT stops it at once.
 
     Call this before anything imports torch.
@@ -54,10 +58,9 @@ def run_service(name: str, serving: Serving, drain_timeout: float) -> None:
         signal.signal(number, signal.SIG_DFL)
 
     supervised = SUPERVISED in os.environ
-    configure_logging(name, logging.WARNING if supervised else logging.INFO)
-    if LOGS_FALLBACKS in os.environ:
-        logging.getLogger("draftwire_gateway.observability.fallbacks").setLevel(logging.INFO)
+    configure_logging(name, log_level)
     if supervised:
+        logger.setLevel(logging.WARNING)  # The parent says when the whole is ready, and where.
         # Native libraries print to stdout, as NCCL does with NCCL_DEBUG. Only the report may.
         sys.stdout = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)

@@ -13,6 +13,7 @@ from draftwire.options import Options, Prompt
 from draftwire.v1 import gateway_pb2
 from draftwire_cli import flags
 from draftwire_cli.cluster import Cluster
+from draftwire_cli.command import VllmCommand
 from draftwire_cli.timing import Stopwatch
 from draftwire_gateway.fallback import describe_fallbacks
 
@@ -21,13 +22,14 @@ _REQUEST_FLAGS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 _CONTROL_CHARACTERS = dict.fromkeys(set(range(0x20)) - {0x09, 0x0A} | set(range(0x7F, 0xA0)))
 
 
-@click.command()
+@click.command(cls=VllmCommand)
 @click.argument("model")
 @click.argument("prompt", required=False)
 @flags.flag("--max-tokens", "Most tokens in an answer. Default: no limit.", type=flags.POSITIVE)
 @flags.sampling_flags
 @flags.flag("--show-drafted", "On a terminal, colour the drafted tokens green.", is_flag=True)
 @flags.cluster_flags
+@flags.log_level_flag("warning")
 def run(model: str, prompt: str | None, show_drafted: bool, **values: Any) -> None:
     """Answer PROMPT with MODEL, a hub id or a folder.
 

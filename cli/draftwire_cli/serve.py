@@ -1,6 +1,5 @@
 """`draftwire serve`: all three services."""
 
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -8,11 +7,12 @@ import click
 
 from draftwire_cli import flags, security
 from draftwire_cli.cluster import Cluster, Terminated
-from draftwire_cli.lifecycle import LOGS_FALLBACKS, configure_logging, log_ready
+from draftwire_cli.command import VllmCommand
+from draftwire_cli.lifecycle import configure_logging, log_ready
 from draftwire_cli.services import http_port_flag
 
 
-@click.command()
+@click.command(cls=VllmCommand)
 @click.argument("model")
 @flags.host_flag
 @http_port_flag
@@ -21,10 +21,12 @@ from draftwire_cli.services import http_port_flag
 @security.front_flags
 @flags.cors_flags
 @flags.drain_flag
+@flags.gateway_seed_flag
+@flags.log_level_flag("info")
+@flags.log_requests_flag
 def serve(model: str, host: str, port: int | None, grpc_port: int, **values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""
-    configure_logging("serve")
-    os.environ[LOGS_FALLBACKS] = "1"
+    configure_logging("serve", values["log_level"])
     security.front_tls(values)  # Fails on a bad certificate before the model loads.
     with (
         suppress(KeyboardInterrupt, Terminated),

@@ -9,7 +9,9 @@ import click
 from draftwire.rpc import Endpoint, Service
 from draftwire.tracing import Tracing
 from draftwire_cli import flags, security
-from draftwire_cli.lifecycle import run_service
+from draftwire_cli.command import VllmCommand
+from draftwire_cli.flag_types import Number
+from draftwire_cli.lifecycle import run_service, show_request_log
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.options import GatewayOptions
 
@@ -17,10 +19,12 @@ from draftwire_gateway.options import GatewayOptions
 http_port_flag = flags.flag(
     "--port", "Port for HTTP; 0 takes any. Default: 8000, or any if that is busy.", type=flags.PORT
 )
-service_flags = flags.together(flags.drain_flag, security.mtls_flags)
+service_flags = flags.together(
+    flags.drain_flag, security.mtls_flags, flags.log_level_flag("info"), flags.config_flag
+)
 
 
-@click.command()
+@click.command(cls=VllmCommand)
 @click.argument("model")
 @flags.host_flag
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50052)
@@ -40,15 +44,16 @@ def target(host: str, port: int, **values: Any) -> None:
         options = flags.options_from(TargetOptions, values)
         return service.serving(options, endpoint, tracing, values["watchdog_timeout"])
 
-    run_service("target", serving, values["drain_timeout"])
+    run_service("target", serving, values["drain_timeout"], values["log_level"])
 
 
-@click.command()
+@click.command(cls=VllmCommand)
 @click.argument("drafter", default="ngram")
 @flags.host_flag
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50053)
 @flags.flag("--target-model", "The model that a head drafts for, and borrows tensors from.")
 @flags.flag("--target-revision", "The branch, tag or commit of --target-model. Default: main.")
+@flags.flag("--target-hf-overrides", "The --hf-overrides of that target.", **flags.JSON_OBJECT)
 @flags.share_flag
 @flags.engine_flags
 @flags.watchdog_flag
@@ -82,10 +87,10 @@ def draft(
         )
         return service.serving(load, endpoint, tracing, values["watchdog_timeout"])
 
-    run_service("draft", serving, values["drain_timeout"])
+    run_service("draft", serving, values["drain_timeout"], values["log_level"])
 
 
-@click.command()
+@click.command(cls=VllmCommand)
 @flags.flag(
     "--target-address",
     "A target, or a name that resolves to several. Repeat for more.",
@@ -103,10 +108,12 @@ def draft(
 @http_port_flag
 @flags.grpc_port_flag
 @flags.gateway_flags
+@flags.gateway_seed_flag
+@flags.log_requests_flag
 @flags.flag(
     "--target-timeout",
     "Seconds that requests wait when no target is left; inf for no limit.",
-    type=flags.Number(0),
+    type=Number(0),
     default=GatewayOptions.target_timeout,
 )
 @security.front_flags
@@ -116,10 +123,11 @@ def gateway(host: str, port: int | None, grpc_port: int, **values: Any) -> None:
     """Run a gateway in front of targets and drafters."""
     endpoint = Endpoint(host, grpc_port, security.front_tls(values))
     values["worker_tls"] = security.mutual_tls(values)
+    show_request_log(values["enable_log_requests"])
 
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[Service]:
         from draftwire_gateway import service
 
         return service.serving(flags.options_from(GatewayOptions, values), endpoint, port, tracing)
 
-    run_service("gateway", serving, values["drain_timeout"])
+    run_service("gateway", serving, values["drain_timeout"], values["log_level"])

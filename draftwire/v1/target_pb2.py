@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/target.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\x1a\n\x18TargetServiceInfoRequest\"\xd9\x03\n\x19TargetServiceInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x1d\n\x15tokenizer_fingerprint\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x15\n\rmax_pass_rows\x18\x07 \x01(\r\x12\x12\n\ncheap_rows\x18\x08 \x01(\r\x12\x14\n\x0cstep_seconds\x18\t \x01(\x01\x12\x0f\n\x07kernels\x18\n \x01(\t\x12&\n\x04load\x18\x0b \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12$\n\x06graphs\x18\x0c \x01(\x0b\x32\x14.draftwire.v1.Graphs\x12\x1c\n\x14simulated_acceptance\x18\r \x01(\x01\x12\x18\n\x10protocol_version\x18\x0e \x01(\r\x12\x12\n\nprocessors\x18\x0f \x03(\t\x12\'\n\x05shape\x18\x10 \x01(\x0b\x32\x18.draftwire.v1.ModelShape\x12*\n\x06status\x18\x11 \x01(\x0b\x32\x1a.draftwire.v1.WorkerStatus\"[\n\x06Graphs\x12(\n\x06verify\x18\x01 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\x12\'\n\x05plain\x18\x02 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\"\x16\n\x14GetTextConfigRequest\"&\n\x15GetTextConfigResponse\x12\r\n\x05piece\x18\x01 \x01(\x0c\"\x9e\x02\n\nTextConfig\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12\x43\n\x0especial_tokens\x18\x03 \x03(\x0b\x32+.draftwire.v1.TextConfig.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\r\x12\x37\n\x10\x64\x65\x66\x61ult_sampling\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\r\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb4\x02\n\rVerifyRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12\'\n\x05items\x18\x02 \x03(\x0b\x32\x18.draftwire.v1.VerifyItem\x12\x1d\n\x15released_sequence_ids\x18\x03 \x03(\x04\x12+\n\x07lookups\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.PrefixLookup\x12+\n\x08\x66\x65\x61tures\x18\x05 \x01(\x0b\x32\x19.draftwire.v1.FeatureSpec\x12%\n\x07recalls\x18\x06 \x03(\x0b\x32\x14.draftwire.v1.Recall\x12\r\n\x05\x61lone\x18\x07 \x01(\x08\x12\x19\n\x0cprefill_rows\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05steps\x18\t \x01(\rB\x0f\n\r_prefill_rows\"9\n\x06Recall\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"\xec\x01\n\nVerifyItem\x12,\n\x06update\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.SequenceUpdate\x12%\n\x04tree\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x12\n\ntop_logits\x18\x03 \x01(\r\x12\r\n\x05masks\x18\x04 \x03(\x0c\x12\x15\n\x08logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10scored_token_ids\x18\x06 \x03(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x07 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\rB\x0b\n\t_logprobs\"\xf7\x02\n\x0eVerifyResponse\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12+\n\x07results\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.VerifyResult\x12*\n\x07timings\x18\x03 \x01(\x0b\x32\x19.draftwire.v1.StepTimings\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12&\n\x04load\x18\x05 \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12$\n\x06graphs\x18\x06 \x01(\x0b\x32\x14.draftwire.v1.Graphs\x12*\n\x07lookups\x18\x07 \x03(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12(\n\x08recalled\x18\x08 \x03(\x0b\x32\x16.draftwire.v1.Features\x12\r\n\x05\x62\x65gun\x18\t \x01(\x08\x12\x0c\n\x04more\x18\n \x01(\x08\x12+\n\x05later\x18\x0b \x03(\x0b\x32\x1c.draftwire.v1.VerifyResponse\"\x93\x02\n\x0cVerifyResult\x12*\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x0c\n\x04path\x18\x03 \x03(\r\x12\x16\n\x0everified_nodes\x18\x04 \x01(\r\x12+\n\ntop_logits\x18\x05 \x03(\x0b\x32\x17.draftwire.v1.TopLogits\x12\x1a\n\x12\x63\x61n_run_cuda_graph\x18\x06 \x01(\x08\x12+\n\x08logprobs\x18\x07 \x03(\x0b\x32\x19.draftwire.v1.RawLogprobs\x12(\n\x08\x66\x65\x61tures\x18\x08 \x01(\x0b\x32\x16.draftwire.v1.Features\"K\n\x0bRawLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x32\x8d\x02\n\rTargetService\x12W\n\x04Info\x12&.draftwire.v1.TargetServiceInfoRequest\x1a\'.draftwire.v1.TargetServiceInfoResponse\x12Z\n\rGetTextConfig\x12\".draftwire.v1.GetTextConfigRequest\x1a#.draftwire.v1.GetTextConfigResponse0\x01\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/target.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\x1a\n\x18TargetServiceInfoRequest\"\x8b\x04\n\x19TargetServiceInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x1d\n\x15tokenizer_fingerprint\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x15\n\rmax_pass_rows\x18\x07 \x01(\r\x12\x12\n\ncheap_rows\x18\x08 \x01(\r\x12\x14\n\x0cstep_seconds\x18\t \x01(\x01\x12\x0f\n\x07kernels\x18\n \x01(\t\x12&\n\x04load\x18\x0b \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12$\n\x06graphs\x18\x0c \x01(\x0b\x32\x14.draftwire.v1.Graphs\x12\x1c\n\x14simulated_acceptance\x18\r \x01(\x01\x12\x18\n\x10protocol_version\x18\x0e \x01(\r\x12\x12\n\nprocessors\x18\x0f \x03(\t\x12\'\n\x05shape\x18\x10 \x01(\x0b\x32\x18.draftwire.v1.ModelShape\x12*\n\x06status\x18\x11 \x01(\x0b\x32\x1a.draftwire.v1.WorkerStatus\x12\x15\n\rmodel_aliases\x18\x12 \x03(\t\x12\x19\n\x11max_output_tokens\x18\x13 \x01(\r\"[\n\x06Graphs\x12(\n\x06verify\x18\x01 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\x12\'\n\x05plain\x18\x02 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\"\x16\n\x14GetTextConfigRequest\"&\n\x15GetTextConfigResponse\x12\r\n\x05piece\x18\x01 \x01(\x0c\"\x9e\x02\n\nTextConfig\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12\x43\n\x0especial_tokens\x18\x03 \x03(\x0b\x32+.draftwire.v1.TextConfig.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\r\x12\x37\n\x10\x64\x65\x66\x61ult_sampling\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\r\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb4\x02\n\rVerifyRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12\'\n\x05items\x18\x02 \x03(\x0b\x32\x18.draftwire.v1.VerifyItem\x12\x1d\n\x15released_sequence_ids\x18\x03 \x03(\x04\x12+\n\x07lookups\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.PrefixLookup\x12+\n\x08\x66\x65\x61tures\x18\x05 \x01(\x0b\x32\x19.draftwire.v1.FeatureSpec\x12%\n\x07recalls\x18\x06 \x03(\x0b\x32\x14.draftwire.v1.Recall\x12\r\n\x05\x61lone\x18\x07 \x01(\x08\x12\x19\n\x0cprefill_rows\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05steps\x18\t \x01(\rB\x0f\n\r_prefill_rows\"9\n\x06Recall\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"\xec\x01\n\nVerifyItem\x12,\n\x06update\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.SequenceUpdate\x12%\n\x04tree\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x12\n\ntop_logits\x18\x03 \x01(\r\x12\r\n\x05masks\x18\x04 \x03(\x0c\x12\x15\n\x08logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10scored_token_ids\x18\x06 \x03(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x07 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\rB\x0b\n\t_logprobs\"\xf7\x02\n\x0eVerifyResponse\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12+\n\x07results\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.VerifyResult\x12*\n\x07timings\x18\x03 \x01(\x0b\x32\x19.draftwire.v1.StepTimings\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12&\n\x04load\x18\x05 \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12$\n\x06graphs\x18\x06 \x01(\x0b\x32\x14.draftwire.v1.Graphs\x12*\n\x07lookups\x18\x07 \x03(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12(\n\x08recalled\x18\x08 \x03(\x0b\x32\x16.draftwire.v1.Features\x12\r\n\x05\x62\x65gun\x18\t \x01(\x08\x12\x0c\n\x04more\x18\n \x01(\x08\x12+\n\x05later\x18\x0b \x03(\x0b\x32\x1c.draftwire.v1.VerifyResponse\"\x93\x02\n\x0cVerifyResult\x12*\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x0c\n\x04path\x18\x03 \x03(\r\x12\x16\n\x0everified_nodes\x18\x04 \x01(\r\x12+\n\ntop_logits\x18\x05 \x03(\x0b\x32\x17.draftwire.v1.TopLogits\x12\x1a\n\x12\x63\x61n_run_cuda_graph\x18\x06 \x01(\x08\x12+\n\x08logprobs\x18\x07 \x03(\x0b\x32\x19.draftwire.v1.RawLogprobs\x12(\n\x08\x66\x65\x61tures\x18\x08 \x01(\x0b\x32\x16.draftwire.v1.Features\"K\n\x0bRawLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x32\x8d\x02\n\rTargetService\x12W\n\x04Info\x12&.draftwire.v1.TargetServiceInfoRequest\x1a\'.draftwire.v1.TargetServiceInfoResponse\x12Z\n\rGetTextConfig\x12\".draftwire.v1.GetTextConfigRequest\x1a#.draftwire.v1.GetTextConfigResponse0\x01\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,29 +37,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TARGETSERVICEINFOREQUEST']._serialized_start=70
   _globals['_TARGETSERVICEINFOREQUEST']._serialized_end=96
   _globals['_TARGETSERVICEINFORESPONSE']._serialized_start=99
-  _globals['_TARGETSERVICEINFORESPONSE']._serialized_end=572
-  _globals['_GRAPHS']._serialized_start=574
-  _globals['_GRAPHS']._serialized_end=665
-  _globals['_GETTEXTCONFIGREQUEST']._serialized_start=667
-  _globals['_GETTEXTCONFIGREQUEST']._serialized_end=689
-  _globals['_GETTEXTCONFIGRESPONSE']._serialized_start=691
-  _globals['_GETTEXTCONFIGRESPONSE']._serialized_end=729
-  _globals['_TEXTCONFIG']._serialized_start=732
-  _globals['_TEXTCONFIG']._serialized_end=1018
-  _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_start=966
-  _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_end=1018
-  _globals['_VERIFYREQUEST']._serialized_start=1021
-  _globals['_VERIFYREQUEST']._serialized_end=1329
-  _globals['_RECALL']._serialized_start=1331
-  _globals['_RECALL']._serialized_end=1388
-  _globals['_VERIFYITEM']._serialized_start=1391
-  _globals['_VERIFYITEM']._serialized_end=1627
-  _globals['_VERIFYRESPONSE']._serialized_start=1630
-  _globals['_VERIFYRESPONSE']._serialized_end=2005
-  _globals['_VERIFYRESULT']._serialized_start=2008
-  _globals['_VERIFYRESULT']._serialized_end=2283
-  _globals['_RAWLOGPROBS']._serialized_start=2285
-  _globals['_RAWLOGPROBS']._serialized_end=2360
-  _globals['_TARGETSERVICE']._serialized_start=2363
-  _globals['_TARGETSERVICE']._serialized_end=2632
+  _globals['_TARGETSERVICEINFORESPONSE']._serialized_end=622
+  _globals['_GRAPHS']._serialized_start=624
+  _globals['_GRAPHS']._serialized_end=715
+  _globals['_GETTEXTCONFIGREQUEST']._serialized_start=717
+  _globals['_GETTEXTCONFIGREQUEST']._serialized_end=739
+  _globals['_GETTEXTCONFIGRESPONSE']._serialized_start=741
+  _globals['_GETTEXTCONFIGRESPONSE']._serialized_end=779
+  _globals['_TEXTCONFIG']._serialized_start=782
+  _globals['_TEXTCONFIG']._serialized_end=1068
+  _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_start=1016
+  _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_end=1068
+  _globals['_VERIFYREQUEST']._serialized_start=1071
+  _globals['_VERIFYREQUEST']._serialized_end=1379
+  _globals['_RECALL']._serialized_start=1381
+  _globals['_RECALL']._serialized_end=1438
+  _globals['_VERIFYITEM']._serialized_start=1441
+  _globals['_VERIFYITEM']._serialized_end=1677
+  _globals['_VERIFYRESPONSE']._serialized_start=1680
+  _globals['_VERIFYRESPONSE']._serialized_end=2055
+  _globals['_VERIFYRESULT']._serialized_start=2058
+  _globals['_VERIFYRESULT']._serialized_end=2333
+  _globals['_RAWLOGPROBS']._serialized_start=2335
+  _globals['_RAWLOGPROBS']._serialized_end=2410
+  _globals['_TARGETSERVICE']._serialized_start=2413
+  _globals['_TARGETSERVICE']._serialized_end=2682
 # @@protoc_insertion_point(module_scope)

@@ -60,6 +60,7 @@ class Checkpoint:
         """Given the `folder` of another Checkpoint of this name, it has the same commit."""
         options = options or EngineOptions()
         self.name, path = name, Path(name).expanduser()
+        self.config_overrides = options.hf_overrides or {}
         self._on_hub = not path.is_dir()
         if options.revision and not self._on_hub:
             raise StartupError(f"{name} is a folder, so it has no revision {options.revision}")

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from draftwire.errors import StartupError
 from draftwire.v1 import common_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.hf_overrides import override_fields
 from draftwire_engine.pages import KvShape
 from draftwire_engine.rotary import scaled_context
 
@@ -147,6 +148,7 @@ def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
         raise StartupError(f"{checkpoint.name} has no config.json")
     with reading(f"the config of {checkpoint.name}"):
         fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
+        fields = override_fields(fields, checkpoint.config_overrides)
         for each in (fields, fields.get("text_config") or {}):
             if quantization := each.get("quantization_config"):
                 method = quantization.get("quant_method", "unnamed")

@@ -1,6 +1,7 @@
 """How to load a model. Free of torch, so that the command line can import it quickly."""
 
 from dataclasses import dataclass
+from typing import Any
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 KERNELS = (
@@ -23,6 +24,8 @@ LOAD_FORMATS = ("auto", "safetensors", "dummy")
 class EngineOptions:
     revision: str | None = None
     target_revision: str | None = None  # Of the target whose tensors a head borrows.
+    hf_overrides: dict[str, Any] | None = None
+    target_hf_overrides: dict[str, Any] | None = None
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None

@@ -17,6 +17,7 @@ class GatewayOptions:
     num_speculative_tokens: int | None = None  # None lets the policy choose.
     overlap: bool = True  # Where the workers share no processor.
     accept: str = ACCEPT_RULES[0]
+    seed: int | None = None  # Of the seeds that are drawn for requests without one.
     reasoning_parser: str | None = None  # A format's name, or "auto".
     tool_call_parser: str | None = None  # None chooses from the checkpoint.
     allowed_origins: Sequence[str] = ()  # CORS, which is off without any.

@@ -1,9 +1,11 @@
 """Loads a target's model, and describes it for gateways."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from draftwire.errors import StartupError
 from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint
@@ -15,6 +17,7 @@ from draftwire_engine.warm_up import time_step
 from draftwire_target.invariance import Proof, prove_invariance
 from draftwire_target.parallel import leading_engine
 from draftwire_target.simulation import SimulatedAcceptance
+from draftwire_target.text_overrides import override_generation, read_chat_template
 from draftwire_target.worker import TargetWorker
 
 logger = logging.getLogger(__name__)
@@ -24,7 +27,11 @@ logger = logging.getLogger(__name__)
 class TargetOptions:
     model: str
     engine: EngineOptions
-    served_model_name: str | None = None
+    served_model_names: Sequence[str] = ()
+    chat_template: str | None = None
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] | None = None
+    trust_remote_code: bool = False
     max_num_batched_tokens: int | None = None
     simulate_acceptance: float | None = None
     tensor_parallel_size: int = 1
@@ -39,13 +46,22 @@ class LoadedTarget(NamedTuple):
 
 def load_target(options: TargetOptions) -> LoadedTarget:
     """Call it on the thread that will run the worker."""
+    if options.trust_remote_code:
+        logger.warning("--trust-remote-code changes nothing: no checkpoint's code is ever run")
     checkpoint = Checkpoint(options.model, options.engine)
     # Before the weights, which may take minutes. A fault of the config is named first.
     read_family(checkpoint, options.engine.dtype)
     tokenizer = load_tokenizer(checkpoint)
+    if options.chat_template is not None:
+        if tokenizer is None:
+            raise StartupError(f"--chat-template needs a tokenizer, and {options.model} has none")
+        tokenizer.chat_template = read_chat_template(options.chat_template)
     text_config = read_text_config(checkpoint, tokenizer)
+    limit = override_generation(
+        text_config, options.generation_config, options.override_generation_config or {}
+    )
     with leading_engine(checkpoint, options.engine, options.tensor_parallel_size) as engine:
-        return _serve_on(engine, options, text_config, fingerprint(tokenizer))
+        return _serve_on(engine, options, text_config, fingerprint(tokenizer), limit)
 
 
 def _serve_on(
@@ -53,6 +69,7 @@ def _serve_on(
     options: TargetOptions,
     text_config: target_pb2.TextConfig,
     tokenizer_fingerprint: str,
+    max_output_tokens: int,
 ) -> LoadedTarget:
     simulated = options.simulate_acceptance
     worker = TargetWorker(
@@ -65,8 +82,11 @@ def _serve_on(
         proof = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
         if failures := proof.failures:
             logger.warning("TEXT IS NOT EXACT here: a row's bits differ in %s", ", ".join(failures))
+    name, *aliases = dict.fromkeys(filter(None, options.served_model_names)) or [options.model]
     info = target_pb2.TargetServiceInfoResponse(
-        model=options.served_model_name or options.model,
+        model=name,
+        model_aliases=aliases,
+        max_output_tokens=max_output_tokens,
         # So that a gateway never fails over to it from a replica that is batch-invariant.
         numerics_id=engine.numerics_id + ("-inexact" if failures else ""),
         exact=engine.ops.exact and not failures and not simulated,

@@ -119,6 +119,7 @@ class Services:
         tls=None,
         max_num_batched_tokens=None,
         simulate_acceptance=None,
+        flags=None,
         **engine,
     ):
         options = TargetOptions(
@@ -126,6 +127,7 @@ class Services:
             engine=EngineOptions(**engine),
             max_num_batched_tokens=max_num_batched_tokens,
             simulate_acceptance=simulate_acceptance,
+            **(flags or {}),
         )
         endpoint = Endpoint(host, port, tls)
         return self._start(lambda: target_service.serving(options, endpoint, Tracing("target")))

@@ -37,7 +37,12 @@ class HeadDrafter(PagedDrafter):
     ) -> None:
         if target_model is None:
             raise StartupError(f"{checkpoint.name} is a head, so it needs --target-model")
-        target = Checkpoint(target_model, replace(options, revision=options.target_revision))
+        target = Checkpoint(
+            target_model,
+            replace(
+                options, revision=options.target_revision, hf_overrides=options.target_hf_overrides
+            ),
+        )
         head, runtime = load_head(checkpoint, kind, target, options)
         info = draft_pb2.DraftServiceInfoResponse(
             drafter=checkpoint.name,

@@ -37,7 +37,11 @@ def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
             f"draftwire runs {', '.join(_FAMILIES)}"
         )
     with reading(f"the config of {checkpoint.name}"):
-        source = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        source = (
+            AutoConfig.for_model(**fields)
+            if checkpoint.config_overrides
+            else AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        )
         # Where the two disagree, transformers goes by `model_type` and not by `architectures`.
         architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.model_type, "")
         refuse_if(f"the model_type {source.model_type}", architecture not in _FAMILIES)

@@ -1,6 +1,7 @@
 """Refuses requests when the queue is full, and tokenizes large ones off the event loop."""
 
 import asyncio
+import random
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -29,6 +30,8 @@ class InputProcessor:
     def __init__(self, context: Context, router: Router) -> None:
         self._model, self._metrics, self._router = context.model, context.metrics, router
         self._limit = context.options.max_waiting_requests
+        seed = context.options.seed
+        self._seeds = None if seed is None else random.Random(seed)
         self._expected = 0  # On their way to the router's queue.
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tokenize")
         vocabulary = context.model.codec.vocabulary
@@ -56,6 +59,8 @@ class InputProcessor:
         try:
             if self.waiting() >= self._limit:
                 raise Overloaded(f"{self._limit} requests are waiting already; try again later")
+            if self._seeds and not (message.HasField("seed") or message.HasField("resume")):
+                message.seed = self._seeds.getrandbits(53)
             with self.expecting(1):
                 return await self._process(message, earlier, span, request_id)
         except (InvalidRequest, Overloaded) as error:

@@ -47,6 +47,7 @@ def validate(
 
     prompt = _prompt(message, model, earlier)
     room = model.info.max_model_len - len(prompt)
+    room = min(room, model.info.max_output_tokens or room)
     adjustment = replace(
         adjustment,
         prompt_length=len(prompt),

@@ -113,14 +113,16 @@ class Routes:
         return json_response(request, await self._in_thread(convert))
 
     async def _models(self, request: Request) -> Response:
-        return json_response(request, to_json({"object": "list", "data": [self._card()]}))
+        info = self._state.gateway.model.info
+        cards = [self._card(name) for name in (info.model, *info.model_aliases)]
+        return json_response(request, to_json({"object": "list", "data": cards}))
 
     async def _model(self, request: Request) -> Response:
         name = request.path_params["name"]
         if not name:
             return await self._models(request)
         self._check_name(name)
-        return json_response(request, to_json(self._card()))
+        return json_response(request, to_json(self._card(name)))
 
     async def _health(self, request: Request) -> Response:
         if not self._state.gateway.fleet.has_target:
@@ -132,10 +134,10 @@ class Routes:
         text = encode(self._state.gateway.metrics.registry)
         return Response(text, headers={**echoed_headers(request), "content-type": content_type})
 
-    def _card(self) -> Json:
+    def _card(self, name: str) -> Json:
         info = self._state.gateway.model.info
         return {
-            "id": info.model,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "draftwire",
@@ -144,8 +146,8 @@ class Routes:
         }
 
     def _check_name(self, name: str) -> None:
-        served = self._state.gateway.model.info.model
-        if name and name != served:
+        info = self._state.gateway.model.info
+        if name and name != (served := info.model) and name not in info.model_aliases:
             raise UnknownModel(
                 f"the model {name[:200]!r} is not served here; {served!r} is", param="model"
             )

@@ -1,0 +1,88 @@
+"""The types of flags' values."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import click
+
+from draftwire.rpc import join_address, split_address
+from draftwire_engine.options import DTYPES
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+class Size(click.IntRange):
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", str(value).strip()):
+            number, unit = filter(None, match.groups())
+            base = 1000 if unit.islower() else 1024
+            value = int(Decimal(number) * base ** ("kmgt".index(unit.lower()) + 1))
+        return super().convert(value, param, ctx)
+
+
+class ContextLength(Size):
+    """vLLM's auto and -1 ask for the longest context that fits, which is the default here."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return None if str(value).lower() in ("auto", "-1") else super().convert(value, param, ctx)
+
+
+class Dtype(click.Choice[str]):
+    def __init__(self) -> None:
+        super().__init__([*DTYPES, *_DTYPE_ALIASES])
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        name = super().convert(value, param, ctx)
+        return _DTYPE_ALIASES.get(name, name)
+
+
+class Name(click.types.StringParamType):
+    """A name may have spaces, at which click would split a variable into several."""
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return [rv]
+
+
+class Number(click.FloatRange):
+    """NaN compares false with both ends of a range, and so would pass it."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if math.isnan(number):
+            self.fail("nan is not a number.", param, ctx)
+        return number
+
+
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", text.lower()):
+        raise ValueError(f"{text!r} is not auto, cpu, cuda or cuda:N.")
+    return text.lower()
+
+
+def host_and_port(text: str) -> str:
+    return join_address(*split_address(text))
+
+
+def json_strings(value: str | Sequence[str]) -> tuple[str, ...]:
+    with suppress(ValueError, RecursionError):
+        names = json.loads(value) if isinstance(value, str) else list(value)
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return tuple(names)
+    raise ValueError(f"""{value!r} is not a JSON list of strings, such as '["*"]'.""")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON: {error}.") from error
+    if not isinstance(fields, dict):
+        raise ValueError(f"{text!r} is not a JSON object.")
+    return fields
