@@ -13,11 +13,17 @@ class Choice:
         self.logprobs: list[gateway_pb2.Logprobs] = []
         self.tool_calls: list[gateway_pb2.ToolCall] = []
         self._pieces: list[str] = []
+        self._reasoning: list[str] = []
         self._events: dict[str, Any] = {}
 
     @property
     def text(self) -> str:
         return "".join(self._pieces)
+
+    @property
+    def reasoning(self) -> str:
+        """Empty unless the gateway or the request keeps reasoning apart from the text."""
+        return "".join(self._reasoning)
 
     @property
     def finish(self) -> gateway_pb2.Finish:
@@ -31,6 +37,8 @@ class Choice:
 
     def _add(self, chunk: gateway_pb2.Chunk) -> None:
         self._pieces.append(chunk.text)
+        if chunk.reasoning:
+            self._reasoning.append(chunk.reasoning)
         self.token_ids.extend(chunk.token_ids)
         self.logprobs.extend(chunk.logprobs)
         for piece in chunk.tool_calls:

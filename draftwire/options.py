@@ -13,8 +13,18 @@ from draftwire.v1 import gateway_pb2
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Json = Mapping[str, Any] | str
 
-_CHAT_OPTIONS = ("tools", "tool_choice", "required_tool", "single_tool_call", "template_variables")
-_STRUCTURES = ("json_object", "json_schema", "regex")
+_CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "required_tool",
+    "single_tool_call",
+    "template_variables",
+    "reasoning_effort",
+    "separate_reasoning",
+    "continue_final_message",
+    "add_generation_prompt",
+)
+_STRUCTURES = ("json_object", "json_schema", "regex", "grammar")
 
 
 class Options(TypedDict, total=False):
@@ -40,6 +50,7 @@ class Options(TypedDict, total=False):
     json_object: bool | None
     json_schema: Json | None
     regex: str | None
+    grammar: str | None
     num_speculative_tokens: int | None
     prompt_logprobs: int | None
     cache_salt: str | None
@@ -54,6 +65,10 @@ class Options(TypedDict, total=False):
     required_tool: str | None
     single_tool_call: bool | None
     template_variables: Json | None
+    reasoning_effort: str | None
+    separate_reasoning: bool | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
 
 
 def build_request(prompt: Prompt, options: Options) -> gateway_pb2.GenerateRequest:

@@ -71,7 +71,7 @@ class GetTextConfigResponse(_message.Message):
     def __init__(self, piece: _Optional[bytes] = ...) -> None: ...
 
 class TextConfig(_message.Message):
-    __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "eos_token_ids", "default_sampling", "max_new_tokens")
+    __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "eos_token_ids", "default_sampling", "max_new_tokens", "tool_use_template")
     class SpecialTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -85,13 +85,15 @@ class TextConfig(_message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_USE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     tokenizer_json: str
     chat_template: str
     special_tokens: _containers.ScalarMap[str, str]
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     default_sampling: _common_pb2.SamplingOptions
     max_new_tokens: int
-    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.SamplingOptions, _Mapping]] = ..., max_new_tokens: _Optional[int] = ...) -> None: ...
+    tool_use_template: str
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.SamplingOptions, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., tool_use_template: _Optional[str] = ...) -> None: ...
 
 class VerifyRequest(_message.Message):
     __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "features", "recalls", "alone", "prefill_rows", "steps")

@@ -89,8 +89,11 @@ def read_text_config(
         text.tokenizer_json = tokenizer.backend_tokenizer.to_str()
         text.special_tokens.update(tokenizer.special_tokens_map)
         template = tokenizer.chat_template or ""
-        text.chat_template = template.get("default", "") if isinstance(template, dict) else template
-        _check_template(checkpoint, text.chat_template)
+        named = template if isinstance(template, dict) else {"default": template}
+        text.chat_template = named.get("default", "")
+        text.tool_use_template = named.get("tool_use", "")
+        for each in (text.chat_template, text.tool_use_template):
+            _check_template(checkpoint, each)
         if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in text.eos_token_ids:
             text.eos_token_ids.append(tokenizer.eos_token_id)
     return text

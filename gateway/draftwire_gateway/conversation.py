@@ -51,7 +51,10 @@ class Conversation:
         finally:
             self._release(previous)
         if is_chat and self._output:
-            self._messages.append(_reply([self._output.replayed, *chunks]))
+            reply = _reply([self._output.replayed, *chunks])
+            if turn.chat.continue_final_message:
+                reply = _continued(self._messages.pop(), reply)
+            self._messages.append(reply)
         timeout = self._gateway.options.conversation_timeout
         self._timer = asyncio.get_running_loop().call_later(timeout, self.close)
 
@@ -74,8 +77,8 @@ class Conversation:
             self._timer.cancel()
 
 
-def _is_whole(call: gateway_pb2.ToolCall) -> bool:
-    """A call that was cut off, or that the model botched, would fail every later turn."""
+def _can_be_sent_back(call: gateway_pb2.ToolCall) -> bool:
+    """A call past a request's limits would fail every later turn."""
     try:
         read_json_object("arguments", call.arguments)
     except InvalidRequest:
@@ -87,5 +90,20 @@ def _reply(chunks: list[gateway_pb2.Chunk]) -> gateway_pb2.ChatMessage:
     choice = Choice()
     for chunk in chunks:
         choice._add(chunk)
-    calls = filter(_is_whole, choice.tool_calls)
-    return gateway_pb2.ChatMessage(role="assistant", content=choice.text, tool_calls=calls)
+    calls = filter(_can_be_sent_back, choice.tool_calls)
+    return gateway_pb2.ChatMessage(
+        role="assistant", content=choice.text, reasoning=choice.reasoning, tool_calls=calls
+    )
+
+
+def _continued(
+    start: gateway_pb2.ChatMessage, rest: gateway_pb2.ChatMessage
+) -> gateway_pb2.ChatMessage:
+    return gateway_pb2.ChatMessage(
+        role=start.role,
+        name=start.name,
+        tool_call_id=start.tool_call_id,
+        content=start.content + rest.content,
+        reasoning=start.reasoning + rest.reasoning,
+        tool_calls=[*start.tool_calls, *rest.tool_calls],
+    )

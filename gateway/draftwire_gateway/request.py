@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 
 import xxhash
@@ -11,6 +12,30 @@ from opentelemetry.trace import Span
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2
+from draftwire_gateway.formats.reasoning import ReasoningFormat
+from draftwire_gateway.formats.tools import ToolFormat
+
+
+class Thought(Enum):
+    """Where the model's reasoning stands when its answer starts."""
+
+    POSSIBLE = auto()
+    OPEN = auto()  # By the prompt.
+    OVER = auto()  # Or ruled out. A grammar then holds from the first token.
+
+
+@dataclass(frozen=True)
+class Parsing:
+    """How a chat's answer is split into reasoning, text and tool calls."""
+
+    reasoning: ReasoningFormat
+    thought: Thought
+    separates: bool  # Or the reasoning stays in the text.
+    tool_format: ToolFormat | None  # None if no tool may be called.
+    tools: Mapping[str, str]  # Each one's schema, as JSON text.
+    single_tool_call: bool
+    marker_tokens: Mapping[int, str]  # Special tokens that the parser has to see.
+    skipped_markers: tuple[str, ...]  # Those of them that a thought in the text is shown without.
 
 
 @dataclass(frozen=True)
@@ -32,8 +57,7 @@ class Request:
     cache_salt: bytes = b""  # Hashed.
     priority: int = 0
     grammar: LLMatcher | None = None  # Shared between requests, so match on a copy.
-    parses_tool_calls: bool = False
-    single_tool_call: bool = False
+    parsing: Parsing | None = None
     max_draft_nodes: int = MAX_DRAFT_NODES
     resumed_answers: tuple[tuple[int, ...], ...] = ()  # By choice.
     span: Span | None = None  # Set only if its trace is sampled.

@@ -2,15 +2,24 @@
 
 from draftwire.sampling import SamplingOptions
 from draftwire.v1 import target_pb2
+from draftwire_gateway.formats.selection import select_formats
 from draftwire_gateway.tokenizer import TextCodec
 
 
 class ServedModel:
     def __init__(
-        self, info: target_pb2.TargetServiceInfoResponse, text: target_pb2.TextConfig
+        self,
+        info: target_pb2.TargetServiceInfoResponse,
+        text: target_pb2.TextConfig,
+        reasoning_parser: str | None = None,
+        tool_call_parser: str | None = None,
     ) -> None:
         self.info = info
         self.codec = TextCodec(text, info.max_model_len, info.vocab_size)
         self.eos_token_ids = frozenset(text.eos_token_ids)
         self.default_sampling = SamplingOptions.from_proto(text.default_sampling)
         self.max_new_tokens = text.max_new_tokens
+        templates = text.chat_template + text.tool_use_template
+        self.formats = formats = select_formats(templates, reasoning_parser, tool_call_parser)
+        literals = formats.reasoning.literals + (formats.tools.literals if formats.tools else ())
+        self.marker_tokens = self.codec.added_tokens_in("\0".join(literals))

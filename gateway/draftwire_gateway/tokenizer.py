@@ -17,6 +17,7 @@ class TextCodec:
 
     def __init__(self, config: target_pb2.TextConfig, max_model_len: int, vocab_size: int) -> None:
         self.chat_template = config.chat_template
+        self.tool_use_template = config.tool_use_template or config.chat_template
         self.template_tokens = dict(config.special_tokens)
         self._max_model_len = max_model_len
         self.tokenizer: Tokenizer | None = None
@@ -40,6 +41,10 @@ class TextCodec:
         if self.tokenizer is None:
             return ""
         return str(self.tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
+
+    def added_tokens_in(self, text: str) -> dict[str, int]:
+        added = self.tokenizer.get_added_tokens_decoder() if self.tokenizer else {}
+        return {each.content: token for token, each in added.items() if each.content in text}
 
     def token_bytes(self, token: int) -> bytes:
         if self.vocabulary is None:

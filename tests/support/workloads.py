@@ -67,7 +67,7 @@ def plain_outcome(plain, prompt, options):
 def outcome(stream):
     """All that must not depend on how the answer was computed."""
     return stream._events.get("echo"), [
-        (c.token_ids, c.text, c.logprobs, calls_of(c), c.finish.reason, c.finish.usage)
+        (c.token_ids, c.reasoning, c.text, c.logprobs, calls_of(c), c.finish.reason, c.finish.usage)
         for c in stream.choices
     ]
 

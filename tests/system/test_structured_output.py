@@ -98,8 +98,8 @@ def test_several_calls_stream_whole_at_any_draft_length(hermes):
     answer = plain.generate(CHAT, **forced).wait()
     streams = [client.generate(CHAT, num_speculative_tokens=k, **forced) for k in (1, 3, 8)]
     assert all(outcome(stream.wait()) == outcome(answer) for stream in streams)
-    whole = calls_of(answer)[:-1]  # The limit cuts the last.
-    assert len(whole) == len({call.id for call in answer.tool_calls}) - 1 >= 2
+    whole = calls_of(answer)
+    assert len(whole) == len({call.id for call in answer.tool_calls}) >= 2
     for name, arguments in whole:
         jsonschema.validate(json.loads(arguments), SCHEMA if name == "order" else {"const": {}})
 
@@ -133,7 +133,8 @@ def test_a_strict_tool_leaves_prose_free_and_holds_a_call_to_its_schema(hermes):
 def test_a_call_that_was_cut_off_does_not_end_its_conversation(hermes):
     with hermes[0].converse() as conversation:
         cut = conversation.generate(CHAT, tools=TOOLS, required_tool="order", max_tokens=55).wait()
-        assert not cut.tool_calls[0].arguments.endswith("}")
+        assert not cut.tool_calls
+        assert cut.text.startswith('<tool_call>\n{"name": "order", "arguments": {')
         assert conversation.generate(CHAT, tools=TOOLS, max_tokens=1).wait().token_ids
 
 

@@ -1,5 +1,6 @@
 """Checks a chat, and renders it with the chat template."""
 
+import json
 import re
 from typing import Any
 
@@ -7,12 +8,15 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.formats.tools import NAME, ToolFormat
 from draftwire_gateway.inputs.json_text import read_json_object
-from draftwire_gateway.outputs import tool_calls
-from draftwire_gateway.tokenizer import TextCodec
+from draftwire_gateway.served_model import ServedModel
 
 MAX_CHAT_MESSAGES = 4096
 MAX_TOOLS = 512
+
+# Each template reads one of these.
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 # What the renderer itself takes, and so would not pass on to the template.
 _RESERVED_VARIABLES = frozenset(
@@ -29,20 +33,51 @@ _RESERVED_VARIABLES = frozenset(
 
 
 def encode_chat(
-    chat: gateway_pb2.Chat, codec: TextCodec, add_special_tokens: bool = False
+    chat: gateway_pb2.Chat, model: ServedModel, add_special_tokens: bool = False
 ) -> list[int]:
+    codec = model.codec
     if not codec.chat_template:
         raise InvalidRequest("this model has no chat template; send text or token ids")
     _check_chat(chat)
-    if chat.tools and tool_calls.OPEN not in codec.chat_template:
-        raise InvalidRequest(f"tools need a chat template that writes {tool_calls.OPEN} tags")
+    if chat.tools:
+        tool_format(model)
+    template = codec.tool_use_template if chat.tools else codec.chat_template
     inputs: dict[str, Any] = codec.template_tokens | _template_inputs(chat)
+    messages = [_message(turn, model) for turn in chat.messages]
     try:
-        rendered = render_jinja_template(chat_template=codec.chat_template, **inputs)
-        rendered[0][0].encode()  # An escape in JSON text can make half a surrogate pair.
+        text = _render(template, messages, inputs)
+        text.encode()  # An escape in JSON text can make half a surrogate pair.
     except Exception as error:  # A template is a program, and may raise anything.
-        raise InvalidRequest(f"the chat template refused the messages: {error}") from error
-    return codec.encode(rendered[0][0], add_special_tokens=add_special_tokens)
+        cause = str(error).partition("\nRendered chat:")[0]
+        raise InvalidRequest(f"the chat template refused the messages: {cause}") from error
+    return codec.encode(text, add_special_tokens=add_special_tokens)
+
+
+def tool_format(model: ServedModel) -> ToolFormat:
+    if not model.formats.tools:
+        raise InvalidRequest(
+            "tools need a chat template that writes calls in a known format, such as <tool_call> "
+            "tags; the gateway's --tool-call-parser names one"
+        )
+    return model.formats.tools
+
+
+def continues_reasoning(chat: gateway_pb2.Chat) -> bool:
+    last = chat.messages[-1]
+    return chat.continue_final_message and bool(last.reasoning) and not last.content
+
+
+def _render(template: str, messages: list[dict[str, Any]], inputs: dict[str, Any]) -> str:
+    def render() -> str:
+        rendered = render_jinja_template(conversations=[messages], chat_template=template, **inputs)
+        return str(rendered[0][0])
+
+    try:
+        return render()
+    except TypeError:  # DeepSeek's templates take arguments only as text.
+        for function in (c["function"] for each in messages for c in each.get("tool_calls", ())):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        return render()
 
 
 def _check_chat(chat: gateway_pb2.Chat) -> None:
@@ -53,7 +88,7 @@ def _check_chat(chat: gateway_pb2.Chat) -> None:
     if (count := len(chat.tools)) > MAX_TOOLS:
         raise InvalidRequest(f"a request may have {MAX_TOOLS} tools, not {count}")
     names = {tool.name for tool in chat.tools}
-    if len(names) < len(chat.tools) or not all(re.fullmatch(tool_calls.NAME, n) for n in names):
+    if len(names) < len(chat.tools) or not all(re.fullmatch(NAME, n) for n in names):
         raise InvalidRequest("each tool needs a name of its own, of letters, digits, _, . and -")
     if chat.tool_choice not in gateway_pb2.ToolChoice.values():
         raise InvalidRequest(f"there is no tool_choice {chat.tool_choice}")
@@ -61,6 +96,8 @@ def _check_chat(chat: gateway_pb2.Chat) -> None:
         raise InvalidRequest(f"the required tool {chat.required_tool!r} is not among the tools")
     if must_call_tools(chat) and not may_call_tools(chat):
         raise InvalidRequest("tool_choice requires a call, but no tool may be called")
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise InvalidRequest("continue_final_message and add_generation_prompt cannot go together")
 
 
 def may_call_tools(chat: gateway_pb2.Chat) -> bool:
@@ -82,12 +119,19 @@ def _template_inputs(chat: gateway_pb2.Chat) -> dict[str, Any]:
     variables = read_json_object("template_variables", chat.template_variables or "{}")
     if reserved := _RESERVED_VARIABLES & variables.keys():
         raise InvalidRequest(f"a template variable cannot be named {min(reserved)}")
-    return {
-        "conversations": [[_message(turn) for turn in chat.messages]],
+    inputs: dict[str, Any] = {
         "tools": [_tool(tool) for tool in chat.tools] or None,
         "add_generation_prompt": True,
-        **variables,
     }
+    if chat.reasoning_effort:  # Most templates have no levels, only this switch.
+        inputs["enable_thinking"] = chat.reasoning_effort != "none"
+        variables["reasoning_effort"] = chat.reasoning_effort
+    if chat.continue_final_message:
+        field = "reasoning_content" if continues_reasoning(chat) else "content"
+        variables["continue_final_message"] = field
+    if chat.continue_final_message or chat.HasField("add_generation_prompt"):
+        variables["add_generation_prompt"] = chat.add_generation_prompt
+    return inputs | variables
 
 
 def _tool(tool: gateway_pb2.Tool) -> dict[str, Any]:
@@ -100,13 +144,18 @@ def _tool(tool: gateway_pb2.Tool) -> dict[str, Any]:
     return {"type": "function", "function": {k: v for k, v in function.items() if v != ""}}
 
 
-def _message(turn: gateway_pb2.ChatMessage) -> dict[str, Any]:
+def _message(turn: gateway_pb2.ChatMessage, model: ServedModel) -> dict[str, Any]:
+    content, reasoning = turn.content, turn.reasoning
+    if model.formats.reasoning.framing and content and reasoning and turn.tool_calls:
+        # gpt-oss's template has one place for what comes before a call, and refuses two.
+        content, reasoning = "", f"{reasoning}\n\n{content}"
     optional = {
+        **dict.fromkeys(_REASONING_KEYS, reasoning),
         "name": turn.name,
         "tool_call_id": turn.tool_call_id,
         "tool_calls": [_call(call) for call in turn.tool_calls],
     }
-    return {"role": turn.role, "content": turn.content} | {k: v for k, v in optional.items() if v}
+    return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 def _call(call: gateway_pb2.ToolCall) -> dict[str, Any]:

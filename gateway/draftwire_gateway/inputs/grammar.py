@@ -1,92 +1,152 @@
-"""Writes what a request's answer must match as an llguidance grammar."""
+"""Writes what a request's answer must match as an llguidance grammar.
+
+The thought is part of the grammar, so the masks change where it ends, at any node of a tree.
+"""
 
 import json
-from typing import Any
+import re
 
 from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.formats.tools import ToolFormat
 from draftwire_gateway.inputs import chat as chats
+from draftwire_gateway.inputs.call_grammar import first_marker, write_calls
 from draftwire_gateway.inputs.json_text import read_json_object
-from draftwire_gateway.outputs.tool_calls import CLOSE, OPEN
-from draftwire_gateway.tokenizer import TextCodec
+from draftwire_gateway.inputs.lark import Lark, either
+from draftwire_gateway.request import Parsing, Thought
+from draftwire_gateway.served_model import ServedModel
 
 MAX_REGEX_LENGTH = 256 << 10
+MAX_GBNF_RULES = 1000  # Converting them takes quadratic time.
 
-# Unbounded, a model that would rather not go on can write spaces until it runs out of tokens.
-_JSON_STYLE = {"whitespace_pattern": r"[ \n\r\t]{1,40}"}
+_NEWLINES = r"/\n{0,2}/"
+# Lark's strings, comments and regexes, and then a token's name outside of those.
+_TOKEN_NAME = re.compile(
+    r'"(?:[^"\\]|\\.)*+"?|(?:#|//).*|/(?:[^/\\]|\\.)*+/?|(<[^<>\s\[][^<>\s]*+>)'
+)
 
 
 def needs_grammar(message: gateway_pb2.GenerateRequest) -> bool:
     chat = message.chat
     has_strict_tools = chats.may_call_tools(chat) and any(tool.strict for tool in chat.tools)
-    return _has_structure(message) or has_strict_tools or chats.must_call_tools(chat)
+    return has_structure(message) or has_strict_tools or chats.must_call_tools(chat)
 
 
-def write_grammar(message: gateway_pb2.GenerateRequest, codec: TextCodec) -> str:
-    vocabulary = codec.vocabulary
+def has_structure(message: gateway_pb2.GenerateRequest) -> bool:
+    return message.json_object or message.WhichOneof("structure") not in (None, "json_object")
+
+
+def write_grammar(
+    message: gateway_pb2.GenerateRequest, model: ServedModel, parsing: Parsing | None
+) -> str:
+    vocabulary = model.codec.vocabulary
     if vocabulary is None:
         raise InvalidRequest("structured output needs a tokenizer that llguidance can read")
-    if chats.may_call_tools(message.chat):
-        grammar = LLMatcher.grammar_from_lark(_tool_grammar(message, vocabulary))
-    elif message.HasField("regex"):
-        if (length := len(message.regex)) > MAX_REGEX_LENGTH:
-            raise InvalidRequest(f"a regex may have {MAX_REGEX_LENGTH} characters, not {length}")
-        grammar = LLMatcher.grammar_from_regex(message.regex)
+    lark = Lark({k: v for k, v in model.marker_tokens.items() if vocabulary.is_special_token(v)})
+    thought, header = _thought(lark, parsing) if parsing else ("", "")
+    own = _own_grammar(message, vocabulary)
+    if parsing and parsing.tool_format:
+        if own:
+            raise InvalidRequest(
+                "a request that may call tools cannot also have a regex, a grammar or a choice"
+            )
+        answer = _calls_or_answer(lark, message, parsing.tool_format, header)
+    elif not own:
+        answer = f"{header} {_answer_json(lark, message)}"
+    elif not (parsing and thought) or _covers_thought(message, parsing):
+        return json.dumps({"grammars": [{"lark_grammar": own}]})
     else:
-        grammar = LLMatcher.grammar_from_lark(f"start: {_answer_json(message)}")
-    return grammar
+        answer = f"{header} @own"
+    grammars = [{"lark_grammar": lark.source(f"{thought} {answer}")}]
+    return json.dumps({"grammars": grammars + [{"name": "own", "lark_grammar": own}] * bool(own)})
 
 
-def _has_structure(message: gateway_pb2.GenerateRequest) -> bool:
-    return message.json_object or message.HasField("json_schema") or message.HasField("regex")
+def _own_grammar(message: gateway_pb2.GenerateRequest, vocabulary: LLTokenizer) -> str:
+    """The request's regex or grammar in Lark's syntax, if it has one."""
+    if (kind := message.WhichOneof("structure")) not in ("regex", "grammar"):
+        return ""
+    if (length := len(message.regex or message.grammar)) > MAX_REGEX_LENGTH:
+        raise InvalidRequest(f"a {kind} may have {MAX_REGEX_LENGTH} characters, not {length}")
+    if kind == "regex":
+        [grammar] = json.loads(LLMatcher.grammar_from_regex(message.regex))["grammars"]
+        return str(grammar["lark_grammar"])
+    if (count := message.grammar.count("::=")) > MAX_GBNF_RULES:
+        raise InvalidRequest(f"a GBNF grammar may have {MAX_GBNF_RULES} rules, not {count}")
+    try:
+        source = any_to_lark(message.grammar)
+    except Exception as error:  # The converter raises nothing narrower.
+        cause = str(error)[:300]
+        raise InvalidRequest(
+            f"the grammar is neither Lark with a rule `start` nor GBNF: {cause}"
+        ) from error
+
+    def by_id(match: re.Match[str]) -> str:
+        """The sandbox has no tokenizer to look names up in."""
+        if not match[1]:
+            return match[0]
+        token, *more = vocabulary.tokenize_str(match[1], parse_special=True)
+        if more or not vocabulary.is_special_token(token):
+            raise InvalidRequest(f"the grammar's {match[1][:64]} is not a special token")
+        return f"<[{token}]>"
+
+    return _TOKEN_NAME.sub(by_id, source)
 
 
-def _answer_json(message: gateway_pb2.GenerateRequest) -> str:
+def _covers_thought(message: gateway_pb2.GenerateRequest, parsing: Parsing) -> bool:
+    return parsing.reasoning.close in (message.regex or message.grammar).replace("\\", "")
+
+
+def _thought(lark: Lark, parsing: Parsing) -> tuple[str, str]:
+    """What may come first, and what then comes before an answer that is not a call."""
+    if parsing.thought is Thought.OVER:
+        return "", ""
+    format, tools = parsing.reasoning, parsing.tool_format
+    text = lark.text_without([format.close])
+    rest = lark.then(text, format.close + format.next_message)
+    if pondered := lark.tokens_in(
+        "\0".join(tools.literals) if tools and not format.framing else ""
+    ):
+        rest = f"({text}? {either(pondered)})* {rest}"
+    if not format.framing:
+        rest += r" /\n{1,2}/?"
+    if parsing.thought is Thought.POSSIBLE:
+        opening = lark.literal(format.open)
+        if not format.framing:
+            opening = lark.then(_NEWLINES, format.open, lazy=True)
+        rest = f"({opening} {rest})?"
+    return rest, lark.literal(format.answer_header)
+
+
+def _answer_json(lark: Lark, message: gateway_pb2.GenerateRequest) -> str:
     if message.json_object:
-        return _json({"type": "object"})
-    return _json(read_json_object("the schema", message.json_schema))
+        return lark.json({"type": "object"})
+    return lark.json(read_json_object("the schema", message.json_schema))
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps({'x-guidance': _JSON_STYLE} | schema)}"
-
-
-def _tool_grammar(message: gateway_pb2.GenerateRequest, vocabulary: LLTokenizer) -> str:
+def _calls_or_answer(
+    lark: Lark, message: gateway_pb2.GenerateRequest, format: ToolFormat, header: str
+) -> str:
     chat = message.chat
     is_required = chats.must_call_tools(chat)
-    if message.HasField("regex"):
-        raise InvalidRequest("a request that may call tools cannot also have a regex or a choice")
-    if is_required and _has_structure(message):
+    if is_required and has_structure(message):
         raise InvalidRequest("a request that must call a tool cannot also have a response format")
-
-    bodies = []
-    for tool in chat.tools:
-        if chat.required_tool in ("", tool.name):
-            schema = chats.parameters_of(tool) if is_required or tool.strict else {}
-            head = json.dumps(f'{{"name": "{tool.name}", "arguments": ', ensure_ascii=False)
-            bodies.append(f"{head} {_json({'type': 'object'} | schema)}")
-    opening, closing = (_marker(each, vocabulary) for each in (OPEN, CLOSE))
-    rules = [
-        f'rest: "\\n" ({" | ".join(bodies)}) "}}\\n" {closing}',
-        f'calls: {opening} rest ("\\n" {opening} rest)*',
-        # Prose cannot spell out the marker, since what follows it would be read as a call.
-        f"PROSE: /(?s:.*)/ & ~/(?s:.*){OPEN}(?s:.*)/",
-    ]
+    tools = {
+        tool.name: chats.parameters_of(tool) if is_required or tool.strict else {}
+        for tool in chat.tools
+        if chat.required_tool in ("", tool.name)
+    }
+    marker = first_marker(format)
+    rest = lark.rule(write_calls(lark, format, tools, several=not chat.required_tool))
+    calls = f"{lark.literal(marker)} {rest}"
     if is_required:
-        rules.append(f"start: {opening} rest" if chat.required_tool else "start: calls")
-    elif _has_structure(message):
-        rules.append(f"start: calls | {_answer_json(message)}")
-    elif opening.startswith("<"):
-        rules.append("start: PROSE calls?")
-    else:
-        rules.append(f'start: PROSE | lead rest ("\\n" {opening} rest)*')
-        rules.append(f"lead[lazy]: /(?s:.*)/ {opening}")
-    return "\n".join(rules)
-
-
-def _marker(text: str, vocabulary: LLTokenizer) -> str:
-    """To llguidance an added token in angle brackets is not text, and is named by its id."""
-    token, *more = vocabulary.tokenize_str(text, parse_special=True)
-    return f"<[{token}]>" if not more and vocabulary.is_special_token(token) else json.dumps(text)
+        return calls
+    if has_structure(message):
+        return either([calls, f"{header} {_answer_json(lark, message)}"])
+    if not marker:  # Only the start of the answer can be a call.
+        prose = rf"/\s*[^{{\s](?s:.*)/ & {lark.text_without(format.other_opens)}"
+        return f"{either([calls, lark.terminal(prose)])}?"
+    prose = lark.text_without([marker, *format.opens])
+    return either([f"{header} {prose}?", calls if header else f"{lark.then(prose, marker)} {rest}"])

@@ -82,7 +82,7 @@ class InputProcessor:
         codec = self._model.codec
         request = await run(lambda: validate(message, self._model, earlier))
         if needs_grammar(message):
-            source = await run(lambda: write_grammar(message, codec))
+            source = await run(lambda: write_grammar(message, self._model, request.parsing))
             assert self._compiler
             request = replace(request, grammar=await self._compiler.compile(source))
         if span.is_recording() and span.get_span_context().trace_flags.sampled:

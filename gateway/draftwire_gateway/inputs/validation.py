@@ -10,8 +10,9 @@ from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest, OtherNumerics, PromptTooLong
-from draftwire_gateway.inputs.chat import encode_chat, may_call_tools
+from draftwire_gateway.inputs.chat import encode_chat
 from draftwire_gateway.inputs.grammar import needs_grammar
+from draftwire_gateway.inputs.parsing import plan_parsing
 from draftwire_gateway.request import Request
 from draftwire_gateway.served_model import ServedModel
 
@@ -71,8 +72,7 @@ def validate(
         hidden_stops=_special_tokens_in(message.stop, model) if skips else None,
         cache_salt=salt and hashlib.sha256(salt).digest(),
         priority=message.priority,
-        parses_tool_calls=may_call_tools(message.chat),
-        single_tool_call=message.chat.single_tool_call,
+        parsing=plan_parsing(message, model, prompt),
         max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),
         resumed_answers=tuple(tuple(each.ids) for each in message.resume.answers),
     )
@@ -204,7 +204,7 @@ def _prompt(
         case "token_ids":
             token_ids = message.token_ids.ids
         case "chat":
-            token_ids = encode_chat(message.chat, model.codec, message.add_special_tokens)
+            token_ids = encode_chat(message.chat, model, message.add_special_tokens)
         case _:
             raise InvalidRequest("a request needs a prompt: text, token_ids or chat")
     prompt, limit = (*earlier, *token_ids), model.info.max_model_len

@@ -57,7 +57,9 @@ class ChoiceStream:
         processor, reason = self.processor, self.processor.finish_reason
         self.close("length" if reason == gateway_pb2.FINISH_REASON_LENGTH else "stop")
         usage = gateway_pb2.Usage(
-            prompt_tokens=len(processor.request.prompt), completion_tokens=len(processor.token_ids)
+            prompt_tokens=len(processor.request.prompt),
+            completion_tokens=len(processor.token_ids),
+            reasoning_tokens=processor.reasoning_tokens,
         )
         finish = gateway_pb2.Finish(
             choice=processor.request.choice,

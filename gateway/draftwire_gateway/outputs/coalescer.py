@@ -53,5 +53,7 @@ class Coalescer:
 
 def _join(chunk: gateway_pb2.Chunk, following: gateway_pb2.Chunk) -> None:
     text, offset = chunk.text + following.text, chunk.text_offset
+    if following.reasoning:
+        following.reasoning = chunk.reasoning + following.reasoning
     chunk.MergeFrom(following)
     chunk.text, chunk.text_offset = text, offset

@@ -1,4 +1,4 @@
-"""Turns one sequence's tokens into chunks: text, stops, logprobs and tool calls. No I/O.
+"""Turns one sequence's tokens into chunks: text, stops, logprobs, reasoning and calls. No I/O.
 
 Going token by token makes the answer independent of how the tokens were grouped into rounds.
 """
@@ -9,8 +9,8 @@ from draftwire.v1 import gateway_pb2, target_pb2
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.outputs.detokenizer import Detokenizer
 from draftwire_gateway.outputs.logprobs import describe_position
+from draftwire_gateway.outputs.parser import AnswerParser
 from draftwire_gateway.outputs.stops import StopScanner
-from draftwire_gateway.outputs.tool_calls import CLOSE, OPEN, ToolCallParser
 from draftwire_gateway.request import Request
 from draftwire_gateway.tokenizer import TextCodec
 
@@ -25,12 +25,12 @@ class OutputProcessor:
         self._stops = StopScanner(
             request.stop_strings, request.hidden_stops, keeps=request.keeps_stop
         )
-        self._tools = None
-        if request.parses_tool_calls:
-            origin = hash((request.sampling.seed, request.choice, request.prompt))
-            self._tools = ToolCallParser(single=request.single_tool_call, origin=origin)
+        self._parser = request.parsing and AnswerParser(
+            request.parsing, origin=hash((request.sampling.seed, request.choice, request.prompt))
+        )
+        self._marker_tokens = request.parsing.marker_tokens if request.parsing else {}
         self._decoded_length = 0
-        self._text_length = 0  # Less, by what is held back or was a tool call.
+        self._text_length = 0  # Less, by what is held back or is not text.
         self.token_ids: list[int] = []  # Those that were emitted.
         self.finish_reason = None if request.max_tokens else gateway_pb2.FINISH_REASON_LENGTH
         self.replayed = gateway_pb2.Chunk()  # What a client that resumes has already.
@@ -56,9 +56,13 @@ class OutputProcessor:
         self._text_length += len(text)
         if drafted := pieces[: len(token_ids) - 1]:
             chunk.drafted_tokens, chunk.drafted_text_length = len(drafted), sum(map(len, drafted))
-        if self._tools:
-            chunk.tool_calls.extend(self._tools.take_pieces())
+        if self._parser:
+            self._parser.move_into(chunk)
         return response
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens if self._parser else 0
 
     @property
     def stop_string(self) -> str:
@@ -81,20 +85,21 @@ class OutputProcessor:
             text += self._detokenizer.flush()
         self._decoded_length += len(text)
         if self.request.stop_strings and len(self.token_ids) > self.request.min_tokens:
-            text = self._stops.feed(text, token) + (self._stops.flush() if is_last else "")
+            hidden = -1 if token in self._marker_tokens else token  # A marker is in the text.
+            text = self._stops.feed(text, hidden) + (self._stops.flush() if is_last else "")
 
         if is_stop_token or self._stops.stopped:
             self.finish_reason = gateway_pb2.FINISH_REASON_STOP
         elif is_last:
             self.finish_reason = gateway_pb2.FINISH_REASON_LENGTH
-        if tools := self._tools:
-            text = tools.feed(text, is_last=bool(self.finish_reason))
-            stopped = self.finish_reason == gateway_pb2.FINISH_REASON_STOP
-            if tools.stopped or (stopped and tools.has_whole_calls):
+        if parser := self._parser:
+            text = parser.feed(text, is_last=bool(self.finish_reason))
+            has_stopped = self.finish_reason == gateway_pb2.FINISH_REASON_STOP
+            if parser.ends_with_calls(has_stopped=has_stopped):
                 self.finish_reason = gateway_pb2.FINISH_REASON_TOOL_CALLS
         return text
 
     def _decode(self, token: int) -> str:
-        if self._tools and self._codec.special_tokens.get(token) in (OPEN, CLOSE):
-            return self._codec.special_tokens[token]
+        if token in self._marker_tokens and self.request.skip_special_tokens:
+            return self._detokenizer.flush() + self._marker_tokens[token]
         return self._detokenizer.add(token)

@@ -1,142 +1,134 @@
-"""Finds Hermes-style tool calls in text that arrives in pieces. Pure but for the calls' ids.
+"""Finds tool calls in text that arrives in pieces.
 
-    <tool_call>
-    {"name": "weather", "arguments": {"city": "Oslo"}}
-    </tool_call>
-
-A call's arguments stream as they come. What does not turn out to be a call stays text.
+A call is held back until it is whole, since a stream cannot take one back. What turns out not to
+be a call stays text.
 """
 
 import hashlib
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from draftwire.v1.gateway_pb2 import ToolCall
-
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-NAME = r"[\w.-]{1,128}"
-
-_HEAD = re.compile(rf'\s*\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"arguments"\s*:\s*\{{')
-_LONGEST_HEAD = 512
+from draftwire_gateway.formats.tools import ToolFormat
+from draftwire_gateway.outputs.call_syntax import read_calls
+from draftwire_gateway.outputs.markers import MarkerScanner, markers
 
 
-class ToolCallParser:
-    """Each state takes one character, so the pieces' boundaries cannot matter."""
-
-    def __init__(self, *, single: bool, origin: int = 0) -> None:
+class ToolCallParser(MarkerScanner):
+    def __init__(
+        self, format: ToolFormat, tools: Mapping[str, str], *, single: bool, origin: int = 0
+    ) -> None:
         """Ids are made from `origin`, so that an answer that is resumed keeps them."""
-        self._origin = origin
-        self.calls = 0
-        self.stopped = False  # After the first call, when there may be only one.
-        self._single = single
-        self._state: Callable[[str], None] = self._in_text
-        self._held = ""
-        self._depth = 0
-        self._text: list[str] = []
-        self._pieces: list[ToolCall] = []
+        self._format, self._tools, self._single, self._origin = format, tools, single, origin
+        self._section_open = format.section[0].strip()
+        self._trailers = (format.section[1].strip(), *format.other_trailers)
+        self._brackets = "" if format.close else "[]" if format.kind == "objects" else "{}"
+        # Within a value, the markers of a call mean nothing.
+        if parameter := format.parameter:
+            self._value_open, self._value_ends = parameter.open, [parameter.close]
+        elif format.quote:
+            self._value_open, self._value_ends = format.quote, [format.quote]
+        else:  # No JSON string has a newline, so one that lacks its quote ends there.
+            self._value_open, self._value_ends = '"', ['"', "\n"]
+        self._in_value = markers(*self._value_ends, *(["\\\\", '\\"'] * (self._value_open == '"')))
+        self._in_call = markers(format.open, format.close, self._value_open, *self._brackets)
+        self._markers = self._in_text = markers(*format.opens, self._section_open, *self._trailers)
 
-    @property
-    def has_whole_calls(self) -> bool:
-        """False if the text so far ends within a call's arguments."""
-        unfinished = (self._in_arguments, self._in_string, self._in_escape)
-        return self.calls > 0 and self._state not in unfinished
+        self.count = 0
+        self.stopped = False  # After the first call, when there may be only one.
+        self.calls: list[ToolCall] = []  # For the caller to take.
+        self._text = ""
+        self._has_text = self._follows_call = self._in_section = False
+        self._lead: list[str] = []  # Newlines and markers, which are dropped if a call follows.
+        self._body: list[str] = []
+        self._depth = 0
 
     def feed(self, piece: str, *, is_last: bool) -> str:
         """Returns the text that is now known to be outside any call."""
-        for character in piece:
-            if not self.stopped:
-                self._state(character)
-        if is_last and self._state == self._in_text:
-            self._text.append(self._held)
-        elif is_last and self._state == self._in_head:
-            self._read_whole(self._held, "")
-        text, self._text = "".join(self._text), []
+        self._scan(piece, is_last)
+        if is_last:
+            if self._markers is not self._in_text:
+                self._end_call("")
+            self._release("")
+        text, self._text = self._text, ""
         return text
 
-    def take_pieces(self) -> list[ToolCall]:
-        pieces, self._pieces = self._pieces, []
-        return pieces
-
-    def _in_text(self, character: str) -> None:
-        self._held += character
-        while not OPEN.startswith(self._held):
-            self._text.append(self._held[0])
-            self._held = self._held[1:]
-        if self._held == OPEN:
-            self._state, self._held = self._in_head, ""
-
-    def _in_head(self, character: str) -> None:
-        self._held += character
-        if character == "{" and len(self._held) < _LONGEST_HEAD:
-            if head := _HEAD.fullmatch(self._held):
-                self._start_call(head[1])
-                self._state, self._held, self._depth = self._in_arguments, "", 0
-                self._in_arguments(character)
-        elif self._held.endswith(CLOSE):
-            self._read_whole(self._held.removesuffix(CLOSE), CLOSE)
-
-    def _in_arguments(self, character: str) -> None:
-        if character == "<":  # The model closes the call before it has closed its braces.
-            self._state = self._in_tail
-            self._in_tail(character)
+    def _on_text(self, text: str) -> None:
+        if self._markers is not self._in_text:
+            self._body.append(text)
             return
-        self._add_arguments(character)
-        self._depth += (character in "{[") - (character in "}]")
-        if character == '"':
-            self._state = self._in_string
-        elif not self._depth:
-            self._state = self._in_tail
+        if self._follows_call and not self._in_section:
+            text = text.lstrip()
+        body = text.rstrip("\n")
+        if body and not (self._in_section and body.isspace()):
+            self._release(body)
+            text = text[len(body) :]
+        if text:
+            self._lead.append(text)
 
-    def _in_string(self, character: str) -> None:
-        self._add_arguments(character)
-        if character == "\\":
-            self._state = self._in_escape
-        elif character == '"':
-            self._state = self._in_arguments
-
-    def _in_escape(self, character: str) -> None:
-        self._add_arguments(character)
-        self._state = self._in_string
-
-    def _in_tail(self, character: str) -> None:
-        self._held = (self._held + character)[-len(CLOSE) :]
-        if self._held == CLOSE:
-            self._end_call()
-
-    def _after_call(self, character: str) -> None:
-        if not character.isspace():
-            self._state = self._in_text
-            self._in_text(character)
-
-    def _read_whole(self, body: str, closing: str) -> None:
-        """For a call whose name does not come first, or which has no arguments."""
-        try:
-            call = json.loads(body)
-            name, arguments = call["name"], call.get("arguments", {})
-            is_call = re.fullmatch(NAME, name) is not None
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False)
-            arguments.encode()  # An escape can make half a surrogate pair.
-        except (ValueError, TypeError, KeyError, RecursionError):
-            is_call = False
-        if is_call:
-            self._start_call(name)
-            self._add_arguments(arguments)
-            self._end_call()
+    def _on_marker(self, marker: str) -> None:
+        if self._markers is self._in_text:
+            self._on_marker_in_text(marker)
+        elif self._markers is self._in_value:
+            self._body.append(marker)
+            if marker in self._value_ends:
+                self._markers = self._in_call
+        elif marker == self._format.close:
+            self._end_call(marker)
+        elif marker == self._format.open:  # The one before was only a word.
+            self._give_up("")
+            self._on_marker_in_text(marker)
         else:
-            self._text.append(OPEN + body + closing)
-            self._state, self._held = self._in_text, ""
+            self._body.append(marker)
+            if marker == self._value_open:
+                self._markers = self._in_value
+                return
+            self._depth += 1 if marker == self._brackets[0] else -1
+            if self._depth <= 0:
+                self._end_call("")
 
-    def _start_call(self, name: str) -> None:
-        digest = hashlib.sha256(f"{self._origin} {self.calls}".encode()).hexdigest()
-        self._pieces.append(ToolCall(index=self.calls, id=f"call_{digest[:24]}", name=name))
-        self.calls += 1
+    def _on_marker_in_text(self, marker: str) -> None:
+        if self.stopped:
+            return
+        if marker == self._section_open:
+            self._lead.append(marker)
+            self._in_section = True
+        elif marker in self._trailers:
+            if self._in_section or not self._follows_call:
+                self._release(marker)
+        elif marker != "{":
+            self._lead.append(marker)
+            self._markers, self._depth = self._in_call, 0
+        elif self._has_text:
+            self._release(marker)
+        else:
+            self._markers, self._depth, self._body = self._in_call, 1, [marker]
 
-    def _add_arguments(self, text: str) -> None:
-        if not self._pieces:
-            self._pieces.append(ToolCall(index=self.calls - 1))
-        self._pieces[-1].arguments += text
+    def _end_call(self, close: str) -> None:
+        format = self._format
+        # Without its closing marker, a list of parameters cannot show that it is whole.
+        may_be_cut = not close and format.body.endswith("$parameters")
+        calls = [] if may_be_cut else read_calls(format, "".join(self._body), self._tools)
+        if not calls:
+            self._give_up(close)
+            return
+        for name, arguments, number in calls[:1] if self._single else calls:
+            digest = hashlib.sha256(f"{self._origin} {self.count}".encode()).hexdigest()
+            call_id = format.call_id.format(digest=digest, name=name, number=number)
+            self.calls.append(
+                ToolCall(index=self.count, id=call_id, name=name, arguments=arguments)
+            )
+            self.count += 1
+        self._markers, self._lead, self._body = self._in_text, [], []
+        self._follows_call, self._in_section, self.stopped = True, False, self._single
 
-    def _end_call(self) -> None:
-        self._state, self._held, self.stopped = self._after_call, "", self._single
+    def _give_up(self, close: str) -> None:
+        self._release("".join(self._body) + close)
+        self._markers, self._body = self._in_text, []
+
+    def _release(self, text: str) -> None:
+        if self._lead:
+            text, self._lead = "".join(self._lead) + text, []
+        if not self.stopped:
+            self._text += text
+        self._has_text = self._has_text or bool(text.strip())
+        self._follows_call = self._in_section = False

@@ -22,7 +22,7 @@ _STACK_BYTES = 2 << 20
 
 def survives(grammar: str) -> bool:
     # The trial's tokenizer has only bytes, and a token that it lacks would end the work early.
-    source = re.sub(r"<\[\d+\]>", "<[0]>", grammar).encode()
+    source = re.sub(r"<\[[\d\s,^-]+\]>", "<[0]>", grammar).encode()
     trial = subprocess.run([sys.executable, "-P", __file__], input=source, capture_output=True)
     return trial.returncode == 0
 

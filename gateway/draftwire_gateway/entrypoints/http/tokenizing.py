@@ -33,7 +33,7 @@ class TokenizeRequest(Addressed, Conversation):
                 "add_special_tokens cannot go with messages", param="add_special_tokens"
             )
         else:
-            tokens = encode_chat(self.to_chat(), model.codec)
+            tokens = encode_chat(self.to_chat(), model)
         return {"count": len(tokens), "max_model_len": model.info.max_model_len, "tokens": tokens}
 
 

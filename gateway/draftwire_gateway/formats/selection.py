@@ -1,0 +1,61 @@
+"""Chooses a model's formats from its chat templates and the two parser flags."""
+
+import logging
+import re
+from dataclasses import dataclass
+
+from draftwire.errors import StartupError
+from draftwire_gateway.formats.reasoning import REASONING_FORMATS, THINK, ReasoningFormat
+from draftwire_gateway.formats.tools import TOOL_FORMATS, ToolFormat
+
+logger = logging.getLogger(__name__)
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Formats:
+    reasoning: ReasoningFormat  # <think>, for a model that shows no sign of thinking.
+    thinks: bool
+    separates_reasoning: bool  # Even for a request that does not ask.
+    tools: ToolFormat | None
+
+
+def check_parser_names(reasoning_parser: str | None, tool_call_parser: str | None) -> None:
+    for flag, name, known in (
+        ("--reasoning-parser", reasoning_parser, [each.names for each in REASONING_FORMATS]),
+        ("--tool-call-parser", tool_call_parser, [each.names for each in TOOL_FORMATS]),
+    ):
+        names = [AUTO, *sorted({name for each in known for name in each})]
+        if name and name not in names:
+            raise StartupError(f"{flag} has no {name!r}; it takes {', '.join(names)}")
+
+
+def select_formats(
+    template: str, reasoning_parser: str | None = None, tool_call_parser: str | None = None
+) -> Formats:
+    check_parser_names(reasoning_parser, tool_call_parser)
+    named = [each for each in REASONING_FORMATS if reasoning_parser in each.names]
+    found = named or [each for each in REASONING_FORMATS if each.signature in template]
+    reasoning = found[0] if found else THINK
+    # Left in the text, messages' headers would run into their words.
+    separates = bool(reasoning_parser or reasoning.framing)
+    if found and not separates:
+        logger.warning(
+            "this model's chat template has reasoning, which stays in the answer's text and "
+            "which a schema rules out; --reasoning-parser auto keeps it apart"
+        )
+    tools = _select_tools(template, tool_call_parser)
+    if tools and not re.search(r"\btools\b", template):
+        logger.warning(
+            "this model's chat template does not show it a request's tools; describe them in a "
+            "message, or give another template with --chat-template"
+        )
+    return Formats(reasoning, bool(found), separates, tools)
+
+
+def _select_tools(template: str, name: str | None) -> ToolFormat | None:
+    """One name may stand for several generations of a format."""
+    named = [each for each in TOOL_FORMATS if name in each.names]
+    found = [each for each in named or TOOL_FORMATS if re.search(each.signature, template)]
+    return next(iter(found or named), None)

@@ -1,0 +1,78 @@
+"""Tells reasoning from the answer, in text that arrives a token at a time."""
+
+from draftwire_gateway.formats.reasoning import ReasoningFormat
+from draftwire_gateway.outputs.markers import MarkerScanner, markers
+
+
+class ReasoningParser(MarkerScanner):
+    """A thought opens only at the start, so an answer can quote the tags.
+
+    With `verbatim`, the reasoning keeps its markers and its newlines, and so loses nothing.
+    """
+
+    def __init__(self, format: ReasoningFormat, *, is_open: bool, verbatim: bool) -> None:
+        self._format, self._verbatim = format, verbatim
+        self._inside, self._outside = markers(format.close), markers(format.open, *format.framing)
+        self._markers = self._inside if is_open else self._outside
+        self.tokens = 0  # Of reasoning, its markers included.
+        self._undecided_tokens = 0
+        self._has_thought = is_open
+        self._may_open = True
+        self._is_blank = True  # Whether this thought, or the answer, has had only newlines.
+        self._newlines = 0  # Held back, since those beside a marker are part of it.
+        self._reasoning = self._answer = ""
+
+    def feed(self, piece: str, *, is_last: bool) -> tuple[str, str]:
+        """Takes one token's text. Returns new reasoning and new text of the answer."""
+        if not (self._may_open or self._is_blank or self._held):
+            return "", piece
+        self._undecided_tokens += 1
+        if self._markers is self._inside:
+            self._count_tokens()
+        self._scan(piece, is_last)
+        if not (self._held or self._newlines):
+            self._undecided_tokens = 0
+        if is_last and not self._has_thought:
+            self._answer += "\n" * self._newlines
+        parts, self._reasoning, self._answer = (self._reasoning, self._answer), "", ""
+        return parts
+
+    def _on_text(self, text: str) -> None:
+        if self._markers is self._inside:
+            self._reasoning += text if self._verbatim else self._trim(text)
+        elif not self._is_blank:
+            self._answer += text
+        elif self._has_thought and self._verbatim:
+            self._answer, self._is_blank = self._answer + text, False
+        elif not (rest := text.lstrip("\n")):
+            self._newlines += len(text)
+        else:
+            self._answer += rest if self._has_thought else "\n" * self._newlines + text
+            self._newlines, self._is_blank = 0, False
+            self._may_open = bool(self._format.framing)
+
+    def _on_marker(self, marker: str) -> None:
+        if self._markers is self._inside:
+            self._markers, self._may_open = self._outside, bool(self._format.framing)
+        elif marker != self._format.open:
+            return
+        elif self._may_open:
+            self._markers, self._has_thought = self._inside, True
+            self._count_tokens()
+        else:
+            self._on_text(marker)
+            return
+        if self._verbatim:
+            self._reasoning += "\n" * self._newlines + marker
+        self._newlines, self._is_blank = 0, True
+
+    def _trim(self, text: str) -> str:
+        if not (body := text.rstrip("\n")):
+            self._newlines += len(text)
+            return ""
+        trimmed = body.lstrip("\n") if self._is_blank else "\n" * self._newlines + body
+        self._newlines, self._is_blank = len(text) - len(body), False
+        return trimmed
+
+    def _count_tokens(self) -> None:
+        self.tokens, self._undecided_tokens = self.tokens + self._undecided_tokens, 0
