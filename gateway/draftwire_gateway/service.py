@@ -39,7 +39,7 @@ async def serving(
     address = await server.start(endpoint)
     try:
         async with (
-            serving_http(state, endpoint.host, http_port, endpoint.tls) as http,
+            serving_http(state, options, endpoint.host, http_port, endpoint.tls) as http,
             _background_tasks() as tasks,
         ):
             gateway = await Gateway.connect(options, tracing, tasks)

@@ -12,13 +12,9 @@ from draftwire_gateway.errors import InvalidRequest
 class ChatRequest(Options, Conversation):
     neutral: ClassVar = {
         **Options.neutral,
-        **Conversation.neutral,
         "echo": (False,),
-        "store": (False,),
         "modalities": (["text"],),
-        "service_tier": ("auto", "default"),
         "verbosity": ("medium",),
-        "include_reasoning": (True,),
         "functions": ([],),
         "function_call": ("none",),
     }
@@ -32,6 +28,7 @@ class ChatRequest(Options, Conversation):
     max_tokens: Count | None = None  # The older name, which the newer overrides.
     logprobs: bool = False
     top_logprobs: Count = 0
+    include_reasoning: bool = True
 
     def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
         if self.top_logprobs and not self.logprobs:

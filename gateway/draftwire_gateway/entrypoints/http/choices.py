@@ -1,11 +1,21 @@
 """One answer as an item of `choices`: a piece at a time, or whole."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.echo import PromptEcho
 from draftwire_gateway.entrypoints.http.logprobs import chat_logprobs, completion_logprobs
-from draftwire_gateway.entrypoints.http.responses import Json
+from draftwire_gateway.entrypoints.http.long_json import (
+    POSITIONS_A_TURN,
+    Pacer,
+    Positions,
+    Written,
+    array,
+    inside,
+    pieces_of,
+)
+from draftwire_gateway.entrypoints.http.responses import Json, to_json
 
 _FINISH_REASONS = {
     gateway_pb2.FINISH_REASON_STOP: "stop",
@@ -15,21 +25,24 @@ _FINISH_REASONS = {
 
 
 class Choice(ABC):
-    """Plain dicts, since `piece` runs for every chunk of every stream."""
+    """Plain dicts, since `piece` runs for every chunk of every stream. `written` completes them."""
 
     id_prefix: str
     whole_object: str
     piece_object: str
+    # Whether the prompt's echo is in each choice, or else once, beside `choices`.
+    repeats_echo: bool
 
     def __init__(
-        self, index: int, prompt: Sequence[int], *, logprobs: bool, token_ids: bool
+        self, index: int, message: gateway_pb2.GenerateRequest, echo: PromptEcho, *, token_ids: bool
     ) -> None:
         self._index = index
-        self._prompt = prompt
-        self._wants_logprobs = logprobs
+        self._echo = echo
+        self._owes_echo = self.repeats_echo and not echo.is_empty
+        self._wants_logprobs = message.HasField("logprobs")
         self._wants_token_ids = token_ids
-        self._is_first = True
-        self.echo: gateway_pb2.Echo | None = None
+        self._stop_token_ids = message.stop_token_ids or None
+        self._last_token_id: int | None = None
 
     @abstractmethod
     def piece(self, chunk: gateway_pb2.Chunk) -> Json: ...
@@ -41,81 +54,105 @@ class Choice(ABC):
     def whole(self, chunk: gateway_pb2.Chunk, finish: gateway_pb2.Finish) -> Json:
         """`chunk` is all of the answer's chunks, joined."""
 
-    def head(self) -> Json:
-        """What goes beside `choices`, in a whole response or a stream's first event."""
-        return {}
+    @abstractmethod
+    def _logprobs(self, positions: Positions) -> Json: ...
+
+    async def written(self, item: Json, positions: Positions | None, pacer: Pacer) -> list[bytes]:
+        """The item's JSON, with its logprobs and, the first time, the prompt's echo."""
+        if not self._wants_logprobs:
+            positions = None
+        if not self._owes_echo and (positions is None or len(positions) <= POSITIONS_A_TURN):
+            if positions is not None:
+                await pacer.before(len(positions))
+                item["logprobs"] = self._logprobs(positions)
+            return [to_json(item).encode()]
+        columns = {} if positions is None else await pacer.columns(positions, self._logprobs)
+        if self._owes_echo:
+            self._owes_echo, echo = False, self._echo
+            item |= {"text": Written([b'"', echo.text, inside(item["text"]), b'"']), **echo.fields}
+            columns |= {name: runs + columns[name] for name, runs in echo.logprobs.items()}
+        item["logprobs"] = {name: array(runs) for name, runs in columns.items()} or None
+        return list(pieces_of(item))
 
     def _item(self, key: str, value: object, chunk: gateway_pb2.Chunk) -> Json:
         item = {"index": self._index, key: value, "logprobs": None, "finish_reason": None}
         if self._wants_token_ids:
             item["token_ids"] = list(chunk.token_ids)
+        if self._stop_token_ids and chunk.token_ids:
+            self._last_token_id = chunk.token_ids[-1]
         return item
+
+    def _reasons(self, finish: gateway_pb2.Finish) -> Json:
+        """As in vLLM, `stop_reason` names a stop of the request's, and not the model's own end."""
+        stop: str | int | None = finish.stop_string or None
+        has_stopped = finish.reason != gateway_pb2.FINISH_REASON_LENGTH
+        if has_stopped and not stop and self._last_token_id in (self._stop_token_ids or ()):
+            stop = self._last_token_id
+        return {"finish_reason": _FINISH_REASONS[finish.reason], "stop_reason": stop}
 
 
 class TextChoice(Choice):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     whole_object = piece_object = "text_completion"
-
-    _echo_length = 0
+    repeats_echo = True
 
     def piece(self, chunk: gateway_pb2.Chunk) -> Json:
-        """The first one starts with the echo."""
-        echo, self.echo = self.echo, None
-        item = self._item("text", chunk.text, chunk)
-        if echo:
-            item["text"] = echo.text + chunk.text
-            self._echo_length = len(echo.text)
-        if self._wants_logprobs:
-            columns = item["logprobs"] = completion_logprobs(chunk.logprobs, self._echo_length)
-            if echo:
-                for name, column in completion_logprobs(echo.logprobs, 0).items():
-                    columns[name] = column + columns[name]
-        if self._is_first and self._wants_token_ids:
-            item["prompt_token_ids"] = list(self._prompt)
-        self._is_first = False
-        return item
+        return self._item("text", chunk.text, chunk)
 
     def last_piece(self, finish: gateway_pb2.Finish) -> Json:
         return self.whole(gateway_pb2.Chunk(), finish)
 
     def whole(self, chunk: gateway_pb2.Chunk, finish: gateway_pb2.Finish) -> Json:
-        return self.piece(chunk) | {"finish_reason": _FINISH_REASONS[finish.reason]}
+        return self.piece(chunk) | self._reasons(finish)
+
+    def _logprobs(self, positions: Positions) -> Json:
+        return completion_logprobs(positions, self._echo.text_length)
 
 
 class ChatChoice(Choice):
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     piece_object = "chat.completion.chunk"
+    repeats_echo = False
 
-    def head(self) -> Json:
-        return {"prompt_token_ids": list(self._prompt)} if self._wants_token_ids else {}
+    _is_first = True
+    _has_reasoned = False
 
     def piece(self, chunk: gateway_pb2.Chunk) -> Json:
         delta: Json = {"content": chunk.text}
+        if chunk.reasoning:
+            self._has_reasoned = True
+            delta = {"content": chunk.text or None, **_reasoning(chunk.reasoning)}
+        elif self._has_reasoned:  # DeepSeek's clients read the field of every chunk.
+            delta |= _reasoning("")
         if chunk.tool_calls:
             delta["tool_calls"] = [_call_piece(call) for call in chunk.tool_calls]
         return self._chat_item("delta", delta, chunk)
 
     def last_piece(self, finish: gateway_pb2.Finish) -> Json:
-        item = self._chat_item("delta", {}, gateway_pb2.Chunk())
-        return item | {"logprobs": None, "finish_reason": _FINISH_REASONS[finish.reason]}
+        delta = {"content": "", **_reasoning("")} if self._has_reasoned else {}
+        return self._chat_item("delta", delta, gateway_pb2.Chunk()) | self._reasons(finish)
 
     def whole(self, chunk: gateway_pb2.Chunk, finish: gateway_pb2.Finish) -> Json:
-        message: Json = {"content": chunk.text}
+        message: Json = {"content": chunk.text, **_reasoning(chunk.reasoning)}
         if chunk.tool_calls:
-            message = {"content": chunk.text or None, "tool_calls": _calls(chunk.tool_calls)}
-        item = self._chat_item("message", message, chunk)
-        return item | {"finish_reason": _FINISH_REASONS[finish.reason]}
+            message |= {"content": chunk.text or None, "tool_calls": _calls(chunk.tool_calls)}
+        return self._chat_item("message", message, chunk) | self._reasons(finish)
+
+    def _logprobs(self, positions: Positions) -> Json:
+        return chat_logprobs(positions)
 
     def _chat_item(self, key: str, message: Json, chunk: gateway_pb2.Chunk) -> Json:
         # The role comes with the first token: load testers time the first chunk of any kind.
         if self._is_first:
             self._is_first = False
             message = {"role": "assistant", **message}
-        item = self._item(key, message, chunk)
-        if self._wants_logprobs:
-            item["logprobs"] = chat_logprobs(chunk.logprobs)
-        return item
+        return self._item(key, message, chunk)
+
+
+def _reasoning(text: str) -> Json:
+    """vLLM's name for it, and DeepSeek's."""
+    return {"reasoning": text or None, "reasoning_content": text or None}
 
 
 def _call(first: gateway_pb2.ToolCall, arguments: str) -> Json:

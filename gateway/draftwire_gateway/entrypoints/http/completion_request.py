@@ -50,6 +50,10 @@ class CompletionRequest(Options):
                 f"a request may have {MAX_CHOICES} choices, prompts times n, not {choices}",
                 param="prompt",
             )
+        if self.echo and len({self.logprobs, self.prompt_logprobs} - {None}) > 1:
+            raise InvalidRequest(
+                "prompt_logprobs must equal logprobs when echo is set", param="prompt_logprobs"
+            )
         shared = self._request(max_tokens=self.max_tokens, logprobs=self.logprobs, echo=self.echo)
         if count * shared.ByteSize() > _MAX_COPIED_BYTES:
             raise TooLarge(f"the options, once for each prompt, may have {_MAX_COPIED_BYTES} bytes")

@@ -5,11 +5,18 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.entrypoints.http.fields import Items, JsonText, Object, SchemaText
+from draftwire_gateway.entrypoints.http.fields import (
+    Items,
+    JsonText,
+    Object,
+    SchemaText,
+    as_parts,
+    by_type,
+)
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, MAX_TOOLS
 
-_TOOL_CHOICES = {
+TOOL_CHOICES = {
     "auto": gateway_pb2.TOOL_CHOICE_UNSPECIFIED,
     "none": gateway_pb2.TOOL_CHOICE_NONE,
     "required": gateway_pb2.TOOL_CHOICE_REQUIRED,
@@ -17,14 +24,26 @@ _TOOL_CHOICES = {
 
 
 class TextPart(Object):
-    type: Literal["text"]
+    # What clients keep on a part of an earlier answer, from LangChain's `id` to Anthropic's
+    # `citations`. The text is whole without them.
+    labels = frozenset(
+        ["annotations", "citations", "extras", "id", "index", "logprobs", "parsed", "parsed_output"]
+    )
+
+    type: str
     text: str
 
 
-def _as_parts(content: object) -> object:
-    if not isinstance(content, str | list):
-        raise ValueError("Input should be a string or a list of text parts")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+class RefusalPart(Object):
+    type: str
+    text: str = Field(alias="refusal")
+
+
+# The names of a text part in OpenAI's two APIs, which clients mix.
+_PARTS = dict.fromkeys(("text", "input_text", "output_text"), TextPart) | {"refusal": RefusalPart}
+Content = Annotated[
+    Items[Annotated[TextPart | RefusalPart, by_type(_PARTS)]], BeforeValidator(as_parts)
+]
 
 
 class CalledFunction(Object):
@@ -35,7 +54,8 @@ class CalledFunction(Object):
 
 
 class ToolCall(Object):
-    labels = frozenset({"index"})  # Left over from putting a stream together.
+    # Left over from putting a stream together, from LiteLLM, and from Gemini's answers.
+    labels = frozenset({"index", "provider_specific_fields", "extra_content"})
 
     id: str = ""
     type: Literal["function"] = "function"
@@ -47,11 +67,27 @@ class ToolCall(Object):
 
 
 class Message(Object):
-    labels = frozenset({"parsed"})  # The openai package's own copy of `content`.
-    neutral: ClassVar = {"annotations": ([],), "reasoning": ("",), "reasoning_content": ("",)}
+    # Clients' own notes and copies, and other providers' signed forms of the reasoning.
+    labels = frozenset(
+        [
+            "annotations",
+            "extra_content",
+            "id",
+            "parsed",
+            "provider_specific_fields",
+            "reasoning_details",
+            "reasoning_items",
+            "status",
+            "thinking_blocks",
+        ]
+    )
+    neutral: ClassVar = {"images": ([],), "prefix": (False,)}
 
     role: str
-    content: Annotated[Items[TextPart], BeforeValidator(_as_parts)] | None = None
+    content: Content | None = None
+    refusal: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
     name: str = ""
     tool_calls: Items[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
@@ -60,7 +96,8 @@ class Message(Object):
         return gateway_pb2.ChatMessage(
             # OpenAI's newer name for the same role, which open models were not trained on.
             role="system" if self.role == "developer" else self.role,
-            content="\n".join(part.text for part in self.content or ()),
+            content="\n".join(part.text for part in self.content or ()) or self.refusal,
+            reasoning=self.reasoning or self.reasoning_content,
             name=self.name,
             tool_calls=[call.to_proto() for call in self.tool_calls],
             tool_call_id=self.tool_call_id,
@@ -75,6 +112,8 @@ class Function(Object):
 
 
 class Tool(Object):
+    labels = frozenset({"defer_loading"})  # It saves context, and the model sees every tool.
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -91,23 +130,20 @@ class NamedTool(Object):
 def _tool_choice(value: object) -> str | NamedTool:
     if isinstance(value, dict):
         return NamedTool.model_validate(value)
-    if isinstance(value, str) and value in _TOOL_CHOICES:
+    if isinstance(value, str) and value in TOOL_CHOICES:
         return value
     raise ValueError("Input should be 'auto', 'none', 'required' or a named function")
 
 
 class Conversation(Object):
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "add_special_tokens": (False,),
-    }
-
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Annotated[str | NamedTool, PlainValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonText = ""
+    reasoning_effort: str = ""
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def to_chat(self) -> gateway_pb2.Chat:
         for index, message in enumerate(self.messages):
@@ -119,9 +155,13 @@ class Conversation(Object):
             tools=[gateway_pb2.Tool(**dict(tool.function)) for tool in self.tools],
             single_tool_call=not self.parallel_tool_calls,
             template_variables=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            continue_final_message=self.continue_final_message,
         )
+        if self.add_generation_prompt is not None:
+            chat.add_generation_prompt = self.add_generation_prompt
         if isinstance(self.tool_choice, NamedTool):
             chat.required_tool = self.tool_choice.function.name
         else:
-            chat.tool_choice = _TOOL_CHOICES[self.tool_choice]
+            chat.tool_choice = TOOL_CHOICES[self.tool_choice]
         return chat

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, ClassVar, TypeVar
 
@@ -21,6 +22,21 @@ Item = TypeVar("Item")
 
 MAX_UINT32 = 2**32 - 1
 
+# Hints for other providers' prompt caches, which clients put on any object. Ours needs none.
+_CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+REQUEST_LABELS = frozenset(
+    [
+        "client_metadata",
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "session_id",
+        "user",
+    ]
+)
+
 
 class Object(BaseModel):
     """Null means the same as leaving a field out. No other value is accepted and ignored."""
@@ -31,6 +47,8 @@ class Object(BaseModel):
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
     # Fields that only label a request, and could not change its answer.
     labels: ClassVar[frozenset[str]] = frozenset()
+    # What to say of a refused field, where there is more to say than that it is not supported.
+    reasons: ClassVar[dict[str, str]] = {}
     # Fields whose null differs from their default.
     nullable: ClassVar[frozenset[str]] = frozenset()
 
@@ -45,13 +63,39 @@ class Object(BaseModel):
             if name in known:
                 if value is not None or name in cls.nullable:
                     kept[name] = value
-            elif not (value is None or name in cls.labels or value in cls.neutral.get(name, ())):
-                problem = "this field is not supported"
+            elif name in cls.labels or name in _CACHE_HINTS:
+                continue
+            elif not (value is None or value in cls.neutral.get(name, ())):
+                problem = cls.reasons.get(name, "this field is not supported")
                 if name in cls.neutral:
                     problem += f", except as {json.dumps(cls.neutral[name][0])}"
-                context = {"field": name, "problem": problem}
-                raise PydanticCustomError("unsupported", "{problem}", context)
+                raise unsupported(name, problem)
         return kept
+
+
+def unsupported(field: str, problem: str) -> PydanticCustomError:
+    return PydanticCustomError("unsupported", "{problem}", {"field": field, "problem": problem})
+
+
+def by_type(schemas: Mapping[str, type[Object]], default: str = "") -> PlainValidator:
+    """Reads an object by the schema for its `type`, and refuses any other type by name."""
+
+    def validate(given: object) -> Object:
+        if not isinstance(given, dict):
+            raise ValueError("Input should be an object")
+        kind = given.get("type") or default
+        if not isinstance(kind, str) or kind not in schemas:
+            problem = f"{str(kind)[:100]!r} is not supported here, only {', '.join(schemas)}"
+            raise unsupported("type", problem)
+        return schemas[kind].model_validate({**given, "type": kind})
+
+    return PlainValidator(validate)
+
+
+def as_parts(content: object) -> object:
+    if not isinstance(content, str | list):
+        raise ValueError("Input should be a string or a list")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 @cache

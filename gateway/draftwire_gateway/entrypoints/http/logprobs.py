@@ -27,6 +27,21 @@ def completion_logprobs(positions: Sequence[gateway_pb2.Logprobs], shift: int) -
     }
 
 
+def prompt_logprobs(positions: Sequence[gateway_pb2.Logprobs]) -> Json:
+    """vLLM's shape."""
+    return {"prompt_logprobs": [_by_token_id(each) for each in positions]}
+
+
+def _by_token_id(position: gateway_pb2.Logprobs) -> Json | None:
+    """The prompt's own token is first. Its rank is known only if it is among the top."""
+    if not position.token.HasField("logprob"):
+        return None
+    return {
+        str(token.token_id): {"logprob": _logprob(token), "rank": rank, "decoded_token": token.text}
+        for rank, token in ((None, position.token), *enumerate(position.top, 1))
+    }
+
+
 def _entry(token: gateway_pb2.TokenLogprob) -> Json:
     return {"token": token.text, "logprob": _logprob(token), "bytes": list(token.utf8)}
 

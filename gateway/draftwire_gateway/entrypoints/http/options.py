@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.fields import (
     MAX_UINT32,
+    REQUEST_LABELS,
     Count,
     Object,
     SchemaText,
@@ -38,6 +39,7 @@ _AS_THEY_ARE = (
     "ignore_eos",
     "min_tokens",
     "num_speculative_tokens",
+    "prompt_logprobs",
     "cache_salt",
     "priority",
     "add_special_tokens",
@@ -70,7 +72,7 @@ class StreamOptions(Object):
 
 
 class Options(Addressed):
-    labels = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "request_id"})
+    labels = REQUEST_LABELS
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {
         "best_of": (1,),
         "use_beam_search": (False,),
@@ -83,6 +85,8 @@ class Options(Addressed):
         "typical_p": (1,),
         "mirostat": (0,),
         "cache_prompt": (True,),
+        "store": (False,),
+        "service_tier": ("auto", "default", "standard_only"),
     }
     # Fields of GenerateRequest that have another name in this body.
     renamed: ClassVar[dict[str, str]] = {}
@@ -90,6 +94,8 @@ class Options(Addressed):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    request_id: str = ""
+    prompt_logprobs: Count | None = None
 
     n: Count | None = None
     seed: Seed | None = None

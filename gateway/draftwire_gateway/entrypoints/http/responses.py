@@ -1,4 +1,4 @@
-"""JSON on the wire, errors in OpenAI's shape among it."""
+"""JSON on the wire, errors in each API's shape among it."""
 
 import json
 import re
@@ -9,7 +9,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from draftwire_gateway.errors import RequestError, TargetFailure, Unauthenticated, UnknownModel
+from draftwire_gateway.errors import (
+    InvalidRequest,
+    RequestError,
+    TargetFailure,
+    Unauthenticated,
+    UnknownModel,
+)
 
 Json = dict[str, Any]
 
@@ -18,6 +24,13 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circula
 
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _CODES = {UnknownModel: "model_not_found", Unauthenticated: "invalid_api_key"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 _HEADERS: dict[type[Exception], dict[str, str]] = {
     Unauthenticated: {"www-authenticate": "Bearer"},
     # OpenAI's clients would otherwise take the request to more targets.
@@ -38,20 +51,27 @@ def json_response(
     )
 
 
-def error_json(error: RequestError) -> str:
-    return _error_json(error.http_status, error.detail, error.param, _CODES.get(type(error)))
+def is_anthropic(request: Request) -> bool:
+    return bool(request.scope["path"].startswith("/v1/messages"))
+
+
+def error_body(request: Request, error: RequestError) -> Json:
+    code = _CODES.get(type(error))
+    if isinstance(error, InvalidRequest) and "maximum context length" in error.detail:
+        code = "context_length_exceeded"
+    return _error_body(request, error.http_status, error.detail, error.param, code)
 
 
 def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # The router's 404 and 405.
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        text = _error_json(error.status_code, message)
+        text = to_json(_error_body(request, error.status_code, message))
         return json_response(request, text, error.status_code, error.headers)
     # uvicorn drops the connection after any other exception, so the client must not reuse it.
     is_expected = isinstance(error, RequestError)
     headers = _HEADERS.get(type(error)) if is_expected else {"connection": "close"}
     error = as_request_error(error)
-    return json_response(request, error_json(error), error.http_status, headers)
+    return json_response(request, to_json(error_body(request, error)), error.http_status, headers)
 
 
 def as_request_error(error: BaseException) -> RequestError:
@@ -60,10 +80,16 @@ def as_request_error(error: BaseException) -> RequestError:
     return RequestError("the gateway failed; its log has the cause")
 
 
-def _error_json(
-    status: int, message: str, param: str | None = None, code: str | None = None
-) -> str:
+def _error_body(
+    request: Request, status: int, message: str, param: str | None = None, code: str | None = None
+) -> Json:
+    if is_anthropic(request):
+        if code == "context_length_exceeded":  # Claude Code compacts its history on these words.
+            message = f"prompt is too long: {message}"
+        other = "api_error" if status >= 500 else "invalid_request_error"
+        error = {"type": _ANTHROPIC_TYPES.get(status, other), "message": message}
+        return {"type": "error", "error": error}
     kind = "server_error" if status >= 500 else "invalid_request_error"
     if status == 429:
         kind, code = "rate_limit_error", "rate_limit_exceeded"
-    return to_json({"error": {"message": message, "type": kind, "param": param, "code": code}})
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}

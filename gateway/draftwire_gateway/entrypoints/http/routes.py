@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.metadata import version
 from typing import TypeVar
 
 from prometheus_client.exposition import choose_encoder
@@ -14,22 +16,32 @@ from starlette.routing import Route
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.auth import check_api_key
+from draftwire_gateway.entrypoints.http.agents.messages_reply import MessagesReply
+from draftwire_gateway.entrypoints.http.agents.messages_request import (
+    CountTokensRequest,
+    MessagesRequest,
+)
+from draftwire_gateway.entrypoints.http.agents.responses_reply import ResponsesReply
+from draftwire_gateway.entrypoints.http.agents.responses_request import ResponsesRequest
 from draftwire_gateway.entrypoints.http.body import parse, read_body
 from draftwire_gateway.entrypoints.http.chat_request import ChatRequest
-from draftwire_gateway.entrypoints.http.choices import ChatChoice, Choice, TextChoice
+from draftwire_gateway.entrypoints.http.choices import ChatChoice, TextChoice
 from draftwire_gateway.entrypoints.http.completion import Completion
 from draftwire_gateway.entrypoints.http.completion_request import CompletionRequest
 from draftwire_gateway.entrypoints.http.options import Options
+from draftwire_gateway.entrypoints.http.replies import choices_reply
+from draftwire_gateway.entrypoints.http.reply import Exchange, Reply
 from draftwire_gateway.entrypoints.http.responses import (
     Json,
     echoed_headers,
     error_response,
+    is_anthropic,
     json_response,
     to_json,
 )
 from draftwire_gateway.entrypoints.http.tokenizing import DetokenizeRequest, TokenizeRequest
 from draftwire_gateway.entrypoints.state import ServerState
-from draftwire_gateway.errors import RequestError, Unavailable, UnknownModel
+from draftwire_gateway.errors import RequestError, Unauthenticated, Unavailable, UnknownModel
 
 Result = TypeVar("Result")
 Handler = Callable[[Request], Awaitable[Response]]
@@ -51,11 +63,16 @@ class Routes:
         routes = [
             Route("/v1/chat/completions", keyed(self._chat), methods=["POST"]),
             Route("/v1/completions", keyed(self._text), methods=["POST"]),
+            Route("/v1/responses", keyed(self._responses), methods=["POST"]),
+            Route("/v1/messages", keyed(self._messages), methods=["POST"]),
+            Route("/v1/messages/count_tokens", keyed(self._count_tokens), methods=["POST"]),
             Route("/v1/models", keyed(self._models)),
             Route("/v1/models/{name:path}", keyed(self._model)),
             Route("/tokenize", keyed(self._tokenize), methods=["POST"]),
             Route("/detokenize", keyed(self._detokenize), methods=["POST"]),
             Route("/health", self._health),
+            Route("/ping", self._health, methods=["GET", "POST"]),  # SageMaker's name for it.
+            Route("/version", self._version),
             Route("/metrics", self._metrics),
         ]
         handlers = dict.fromkeys((RequestError, HTTPException, Exception), _on_error)
@@ -67,19 +84,30 @@ class Routes:
 
     def _keyed(self, handler: Handler) -> Handler:
         async def checked(request: Request) -> Response:
-            check_api_key(request.headers, self._state.api_keys)
+            try:
+                check_api_key(request.headers, self._state.api_keys)
+            except Unauthenticated:
+                if not (is_anthropic(request) and (key := request.headers.get("x-api-key"))):
+                    raise
+                check_api_key({"authorization": f"Bearer {key}"}, self._state.api_keys)
             return await handler(request)
 
         return checked
 
     async def _chat(self, request: Request) -> Response:
-        return await self._complete(request, ChatRequest, ChatChoice)
+        return await self._complete(request, ChatRequest, partial(choices_reply, ChatChoice))
 
     async def _text(self, request: Request) -> Response:
-        return await self._complete(request, CompletionRequest, TextChoice)
+        return await self._complete(request, CompletionRequest, partial(choices_reply, TextChoice))
+
+    async def _responses(self, request: Request) -> Response:
+        return await self._complete(request, ResponsesRequest, ResponsesReply)
+
+    async def _messages(self, request: Request) -> Response:
+        return await self._complete(request, MessagesRequest, MessagesReply)
 
     async def _complete(
-        self, request: Request, schema: type[Options], kind: type[Choice]
+        self, request: Request, schema: type[Options], reply: Callable[[Exchange], Reply]
     ) -> Response:
         model = self._state.gateway.model
         raw = await read_body(request)
@@ -91,7 +119,8 @@ class Routes:
 
         is_small = len(raw) <= _MAX_INLINE_BYTES
         body, messages = translate() if is_small else await self._in_thread(translate)
-        return Completion(self._state, request, body, messages, kind, self._stopping)
+        exchange = Exchange(request, body, messages, model)
+        return Completion(self._state, reply(exchange), self._stopping)
 
     async def _tokenize(self, request: Request) -> Response:
         return await self._convert(request, TokenizeRequest)
@@ -99,8 +128,13 @@ class Routes:
     async def _detokenize(self, request: Request) -> Response:
         return await self._convert(request, DetokenizeRequest)
 
+    async def _count_tokens(self, request: Request) -> Response:
+        return await self._convert(request, CountTokensRequest)
+
     async def _convert(
-        self, request: Request, schema: type[TokenizeRequest | DetokenizeRequest]
+        self,
+        request: Request,
+        schema: type[TokenizeRequest | DetokenizeRequest | CountTokensRequest],
     ) -> Response:
         model = self._state.gateway.model
         raw = await read_body(request)
@@ -128,6 +162,9 @@ class Routes:
         if not self._state.gateway.fleet.has_target:
             raise Unavailable("the gateway has no target")
         return json_response(request, to_json({"status": "ok"}))
+
+    async def _version(self, request: Request) -> Response:
+        return json_response(request, to_json({"version": version("draftwire")}))
 
     async def _metrics(self, request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))

@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from draftwire.errors import StartupError
@@ -16,6 +18,7 @@ from draftwire.rpc import Service, join_address, listen
 from draftwire.tls import Tls
 from draftwire_gateway.entrypoints.http.routes import Routes
 from draftwire_gateway.entrypoints.state import ServerState
+from draftwire_gateway.options import GatewayOptions
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +31,12 @@ _STOP_GRACE_SECONDS = 0.5
 
 @asynccontextmanager
 async def serving_http(
-    state: ServerState, host: str, port: int | None, tls: Tls | None
+    state: ServerState, options: GatewayOptions, host: str, port: int | None, tls: Tls | None
 ) -> AsyncIterator[Service]:
     """Serves during the block. Port None prefers DEFAULT_PORT to any other."""
     routes = Routes(state)
     config = uvicorn.Config(
-        routes.app(),
+        _with_cors(routes.app(), options),
         http=_BoundedHead,
         ws="none",
         lifespan="off",
@@ -58,6 +61,20 @@ async def serving_http(
         clock.cancel()
         routes.stop()
         await _stop(server)
+
+
+def _with_cors(app: ASGIApp, options: GatewayOptions) -> ASGIApp:
+    """Outside the app, so that a page can read every error too."""
+    if not options.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=options.allowed_origins,
+        allow_methods=options.allowed_methods,
+        allow_headers=options.allowed_headers,
+        allow_credentials=options.allow_credentials,
+        expose_headers=["x-request-id", "x-should-retry"],
+    )
 
 
 async def _drain(server: uvicorn.Server) -> None:

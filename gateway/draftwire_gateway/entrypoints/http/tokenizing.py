@@ -14,7 +14,7 @@ from draftwire_gateway.served_model import ServedModel
 
 
 class TokenizeRequest(Addressed, Conversation):
-    neutral: ClassVar = Conversation.neutral | {"return_token_strs": (False,)}
+    neutral: ClassVar = {"return_token_strs": (False,)}
 
     prompt: str | None = None
     messages: Items[Message] = Field(default_factory=list, max_length=MAX_CHAT_MESSAGES)

@@ -32,8 +32,12 @@ class Usage:
         }
 
     def usage(self) -> Json:
-        details = {"cached_tokens": self._cached_tokens}
-        return {**self.running_usage(), "prompt_tokens_details": details}
+        reasoning_tokens = sum(each.usage.reasoning_tokens for each in self.finishes)
+        return {
+            **self.running_usage(),
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        }
 
     def metrics(self) -> Json:
         counts = [finish.speculation for finish in self.finishes]
