@@ -5,6 +5,7 @@ import socket
 from urllib.parse import urlsplit
 
 import grpc
+import openai
 
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
 
@@ -51,3 +52,19 @@ def post_and_hold(url, path, body):
     head = f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {len(content)}\r\n\r\n"
     connection.sendall(head.encode() + content)
     return connection
+
+
+def openai_client(gateway):
+    transport = openai.DefaultHttpxClient(trust_env=False)
+    settings = {"api_key": "none", "max_retries": 0, "http_client": transport}
+    return openai.OpenAI(base_url=f"{gateway.url}/v1", **settings)
+
+
+def named_events(response):
+    """A whole stream of the Responses or Messages API."""
+    assert response.status_code == 200, response.text
+    *blocks, rest = response.text.split("\n\n")
+    pairs = [block.removeprefix("event: ").split("\ndata: ") for block in blocks]
+    found = [json.loads(data) for _, data in pairs]
+    assert (rest, [name for name, _ in pairs]) == ("", [each["type"] for each in found])
+    return found

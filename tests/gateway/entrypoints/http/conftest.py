@@ -2,6 +2,9 @@ import httpx
 import openai
 import pytest
 
+from draftwire_gateway.tokenizer import TextCodec
+from tests.support.scripted import save_scripted
+
 
 @pytest.fixture(scope="session")
 def gateway(lasting_services, target, self_draft):
@@ -26,3 +29,28 @@ def sdk(gateway):
 @pytest.fixture(scope="session")
 def model(gateway):
     return gateway.info().model
+
+
+@pytest.fixture(scope="session")
+def scripted_workers(lasting_services, tmp_path_factory):
+    folder = save_scripted(tmp_path_factory.mktemp("scripted"))
+    return lasting_services.target(folder), lasting_services.draft(folder)
+
+
+@pytest.fixture(scope="session")
+def thinker(lasting_services, scripted_workers):
+    """Has no --reasoning-parser. Its chunks span the ends of thoughts."""
+    return lasting_services.gateway(*scripted_workers, num_speculative_tokens=4)
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The text of each chat that is rendered."""
+    texts, encode = [], TextCodec.encode
+
+    def recording(self, text, **options):
+        texts.append(text)
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(TextCodec, "encode", recording)
+    return texts

@@ -1,0 +1,51 @@
+import pytest
+
+from tests.support.http import openai_client
+from tests.support.scripted import REMARK, THOUGHT
+
+OSLO = [{"role": "user", "content": "Oslo?"}]
+ASK = {
+    "model": "",
+    "messages": OSLO,
+    "tools": [{"type": "function", "function": {"name": "weather"}}],
+}
+
+
+@pytest.fixture(scope="module")
+def chats(lasting_services, scripted_workers):
+    options = {"num_speculative_tokens": 4, "reasoning_parser": "auto"}
+    with openai_client(lasting_services.gateway(*scripted_workers, **options)) as client:
+        yield client.chat.completions
+
+
+def test_reasoning_is_under_vllms_name_and_deepseeks(chats):
+    whole = chats.create(**ASK)
+    message = whole.choices[0].message
+    assert (message.reasoning, message.reasoning_content) == (THOUGHT, THOUGHT)
+    assert message.content == REMARK
+    assert 2 <= whole.usage.completion_tokens_details.reasoning_tokens <= 4
+    deltas = [chunk.choices[0].delta for chunk in chats.create(**ASK, stream=True)]
+    # As clients read them: a delta is the one or else the other.
+    thoughts = [getattr(each, "reasoning_content", None) for each in deltas]
+    assert "".join(filter(None, thoughts)) == THOUGHT
+    assert "".join(d.content for d, t in zip(deltas, thoughts, strict=True) if not t) == REMARK
+
+
+def test_reasoning_can_be_left_out(chats):
+    body = ASK | {"extra_body": {"include_reasoning": False}}
+    message = chats.create(**body).choices[0].message
+    assert (message.reasoning, message.content) == (None, REMARK)
+    deltas = [chunk.choices[0].delta.to_dict() for chunk in chats.create(**body, stream=True)]
+    assert not any("reasoning" in each for each in deltas)
+    assert "".join(each.get("content", "") for each in deltas) == REMARK
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_the_template_gets_reasoning_its_effort_and_how_to_end(chats, prompts, name):
+    history = [*OSLO, {"role": "assistant", name: "Hm.", "content": "It is"}]
+    body = {"model": "", "messages": history, "reasoning_effort": "low", "max_tokens": 1}
+    text = "[effort low][user]Oslo?<eos>[assistant]<think>Hm.</think>It is"
+    chats.create(**body, extra_body={"continue_final_message": True})
+    assert prompts[-1] == text
+    chats.create(**body, extra_body={"add_generation_prompt": False})
+    assert prompts[-1] == text + "<eos>"
