@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from draftwire_gateway.errors import (
-    InvalidRequest,
+    PromptTooLong,
     RequestError,
     TargetFailure,
     Unauthenticated,
@@ -23,7 +23,11 @@ Json = dict[str, Any]
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
-_CODES = {UnknownModel: "model_not_found", Unauthenticated: "invalid_api_key"}
+_CODES = {
+    UnknownModel: "model_not_found",
+    Unauthenticated: "invalid_api_key",
+    PromptTooLong: "context_length_exceeded",
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -57,8 +61,6 @@ def is_anthropic(request: Request) -> bool:
 
 def error_body(request: Request, error: RequestError) -> Json:
     code = _CODES.get(type(error))
-    if isinstance(error, InvalidRequest) and "maximum context length" in error.detail:
-        code = "context_length_exceeded"
     return _error_body(request, error.http_status, error.detail, error.param, code)
 
 

@@ -130,6 +130,6 @@ def test_the_key_may_come_in_either_header(services, target):
     for header in ("api_key", "auth_token"):
         with connect(gateway, **{header: "right"}) as client:
             assert client.messages.count_tokens(model="", messages=OSLO).input_tokens
-        with connect(gateway, **{header: "wrong"}) as client:
-            with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
-                client.messages.create(model="", messages=OSLO, max_tokens=1)
+        refused = pytest.raises(anthropic.AuthenticationError, match="authentication_error")
+        with connect(gateway, **{header: "wrong"}) as client, refused:
+            client.messages.create(model="", messages=OSLO, max_tokens=1)

@@ -1,5 +1,7 @@
 """An answer as Anthropic's Message, or its events."""
 
+import json
+
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.agents.messages_request import OMITTED, MessagesRequest
 from draftwire_gateway.entrypoints.http.agents.reply import Block, BlockReply
@@ -76,9 +78,9 @@ class MessagesReply(BlockReply):
             if self._omits_thinking:
                 return {"type": "thinking", "thinking": "", "signature": OMITTED + block.text}
             return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
-        # `input` must be an object, so what there is of an unfinished call is text.
-        if block.kind == "text" or (arguments := block.arguments()) is None:
-            return {"type": "text", "text": block.name + block.text}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        arguments = json.loads(block.text or "{}")
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
     def _stop(self) -> Json:
@@ -86,8 +88,9 @@ class MessagesReply(BlockReply):
         if finish.reason == gateway_pb2.FINISH_REASON_TOOL_CALLS:
             reason = "tool_use"
         elif finish.reason == gateway_pb2.FINISH_REASON_LENGTH:
-            has_room = finish.usage.completion_tokens >= self.body.max_tokens
-            reason = "max_tokens" if has_room else "model_context_window_exceeded"
+            length = finish.usage.prompt_tokens + finish.usage.completion_tokens
+            is_full = length >= self._model.info.max_model_len
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif finish.stop_string:
             reason = "stop_sequence"
         return {"stop_reason": reason, "stop_sequence": finish.stop_string or None}

@@ -4,8 +4,6 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic_core import from_json
-
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.reply import STREAM_HEADERS, Exchange, Reply
 from draftwire_gateway.entrypoints.http.responses import Json, json_response, to_json
@@ -26,16 +24,6 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
-
-    def arguments(self) -> Json | None:
-        """None for a call that the model did not finish."""
-        try:
-            value = from_json(self.text or "{}", allow_inf_nan=False)
-            to_json(value)  # 1e999 is read as infinity.
-        except ValueError:
-            return None
-        is_whole = isinstance(value, dict) and bool(self.text or not self.is_cut_short)
-        return value if is_whole else None
 
 
 class BlockReply(Reply):
@@ -78,12 +66,9 @@ class BlockReply(Reply):
     async def chunk(self, index: int, chunk: gateway_pb2.Chunk) -> None:
         self._usage.completion_tokens += len(chunk.token_ids)
         events = self._add("reasoning", chunk.reasoning) if chunk.reasoning else []
-        calls = list(chunk.tool_calls)
-        while calls and not calls[0].id:  # The rest of the open call comes before any text.
-            events += self._add("call", calls.pop(0).arguments)
         if chunk.text:
             events += self._add("text", chunk.text)
-        for call in calls:
+        for call in chunk.tool_calls:
             events += self._add("call", call.arguments, call.id, call.name)
         if events:
             await self._emit(events)
@@ -91,7 +76,7 @@ class BlockReply(Reply):
     async def finish(self, index: int, finish: gateway_pb2.Finish) -> None:
         self._usage.finish(finish)
         self._finish = finish
-        if self._blocks:
+        if self._blocks and self._blocks[-1].kind != "call":  # Calls arrive only whole.
             self._blocks[-1].is_cut_short = finish.reason == gateway_pb2.FINISH_REASON_LENGTH
 
     async def end(self) -> None:

@@ -115,7 +115,6 @@ class ResponsesReply(BlockReply):
 
     def _item(self, block: Block) -> Json:
         item: Json
-        is_whole = not block.is_cut_short
         if block.kind == "reasoning":
             content = [{"type": "reasoning_text", "text": block.text}]
             item = {"type": "reasoning", "summary": [], "content": content}
@@ -123,9 +122,13 @@ class ResponsesReply(BlockReply):
             part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
             item = {"type": "message", "role": "assistant", "content": [part]}
         else:
-            item, is_whole = self._call(block), block.arguments() is not None
+            item = self._call(block)
         item_id = f"{_ITEMS[item['type']][0]}_{self._id.removeprefix('resp_')}{block.index}"
-        return {"id": item_id, **item, "status": "completed" if is_whole else "incomplete"}
+        return {
+            "id": item_id,
+            **item,
+            "status": "incomplete" if block.is_cut_short else "completed",
+        }
 
     def _call(self, block: Block) -> Json:
         namespace, tool = self._tools.get(block.name, (None, None))
@@ -134,7 +137,7 @@ class ResponsesReply(BlockReply):
             call["namespace"] = namespace.name
         if not isinstance(tool, Custom):
             return {"type": "function_call", **call, "arguments": block.text}
-        text = (block.arguments() or {}).get("input")
+        text = json.loads(block.text or "{}").get("input")
         return {
             "type": "custom_tool_call",
             **call,
