@@ -1,5 +1,6 @@
 import asyncio
 import json
+from typing import Literal
 
 import agents
 import httpx
@@ -70,7 +71,7 @@ def test_every_event_has_the_openai_packages_shape(thinker, tool):
 @pytest.mark.parametrize("streams", [False, True])
 def test_an_agent_of_openai_agents_runs_its_tool(thinker, prompts, streams):
     @agents.function_tool
-    def weather(city: str) -> str:
+    def weather(city: Literal["Oslo"]) -> str:
         return f"sun in {city}"
 
     async def run():

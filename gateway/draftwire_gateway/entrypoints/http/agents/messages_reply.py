@@ -1,6 +1,7 @@
 """An answer as Anthropic's Message, or its events."""
 
 import json
+import math
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.agents.messages_request import OMITTED, MessagesRequest
@@ -80,7 +81,7 @@ class MessagesReply(BlockReply):
             return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
-        arguments = json.loads(block.text or "{}")
+        arguments = json.loads(block.text or "{}", parse_float=_number)
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
     def _stop(self) -> Json:
@@ -106,6 +107,11 @@ class MessagesReply(BlockReply):
             "output_tokens_details": {"thinking_tokens": counts.reasoning_tokens},
         }
         return {"usage": usage, "metrics": self._usage.metrics()}
+
+
+def _number(text: str) -> float | str:
+    """A model may write 1e999, which no float holds."""
+    return float(text) if math.isfinite(float(text)) else text
 
 
 def _delta(block: Block, delta: Json) -> Json:

@@ -148,7 +148,7 @@ class CountTokensRequest(AgentRequest):
     output_format: OutputFormat | None = None  # The beta's name for `output_config.format`.
 
     def answer(self, model: ServedModel) -> Json:
-        return {"input_tokens": len(encode_chat(self._chat(), model.codec))}
+        return {"input_tokens": len(encode_chat(self._chat(), model))}
 
     def _chat(self) -> gateway_pb2.Chat:
         history, choice = History(), self.tool_choice
