@@ -50,19 +50,26 @@ def types_of(schema: object, root: Schema) -> set[str]:
     types = set()
     for each in branches(schema, root):
         types |= {name for name in _listed(each.get("type")) if isinstance(name, str)}
-        values = [each["const"]] if "const" in each else _listed(each.get("enum", []))
-        types |= set(map(type_of, values))
+        types |= set(map(type_of, _named_values(each)))
         if each.get("nullable") is True:
             types.add("null")
     return types
 
 
-def property_types(root: Schema, key: str) -> set[str]:
+def names_string(schema: object, root: Schema, text: str) -> bool:
+    return any(text in _named_values(each) for each in branches(schema, root))
+
+
+def property_schema(root: Schema, key: str) -> Schema:
     objects = branches(root, root)
     listed = [each["properties"] for each in objects if isinstance(each.get("properties"), dict)]
     schemas = [each[key] for each in listed if key in each]
     others = [each.get("additionalProperties") for each in objects]
-    return types_of({"anyOf": schemas or others}, root)
+    return {"anyOf": schemas or others}
+
+
+def _named_values(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else _listed(schema.get("enum", []))
 
 
 def _listed(value: Any) -> list[Any]:

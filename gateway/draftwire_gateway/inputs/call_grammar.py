@@ -19,6 +19,8 @@ from draftwire_gateway.inputs.lark import Lark, either, quoted
 
 _FREE_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
+# Qwen3.5's template writes True and None, so a mask against them would hide the model's choice.
+_PYTHON_SPELLINGS = {"boolean": (True, False), "null": (None,)}
 _UNENFORCED = {
     "": ("allOf", "oneOf", "not", "if"),
     "object": (
@@ -148,7 +150,11 @@ class _Arguments:
             if is_string:
                 value = lark.then(self._string(each, (syntax.open, syntax.close)), end)
             else:
-                value = f"{self._json(each)} {lark.literal(end)}"
+                python = (
+                    _PYTHON_SPELLINGS.get(each["type"], ()) if "$string" not in syntax.head else ()
+                )
+                allowed = [repr(one) for one in python if one in each.get("enum", python)]
+                value = f"{either([self._json(each), *map(quoted, allowed)])} {lark.literal(end)}"
             forms.append(f"{start} {value}")
         return f"{either(forms)} {lark.literal(syntax.after)}"
 

@@ -149,13 +149,17 @@ def _message(turn: gateway_pb2.ChatMessage, model: ServedModel) -> dict[str, Any
     if model.formats.reasoning.framing and content and reasoning and turn.tool_calls:
         # gpt-oss's template has one place for what comes before a call, and refuses two.
         content, reasoning = "", f"{reasoning}\n\n{content}"
+    # DeepSeek's older templates show a message's calls only if it has no content at all.
+    is_none = turn.tool_calls and not content and "['content'] is none" in model.codec.chat_template
     optional = {
         **dict.fromkeys(_REASONING_KEYS, reasoning),
         "name": turn.name,
         "tool_call_id": turn.tool_call_id,
         "tool_calls": [_call(call) for call in turn.tool_calls],
     }
-    return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
+    return {"role": turn.role, "content": None if is_none else content} | {
+        k: v for k, v in optional.items() if v
+    }
 
 
 def _call(call: gateway_pb2.ToolCall) -> dict[str, Any]:

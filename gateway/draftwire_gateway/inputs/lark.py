@@ -63,10 +63,10 @@ class Lark:
         return self.terminal(f"{_ANYTHING} & ~({_ANYTHING} ({banned}) {_ANYTHING})")
 
     def then(self, terminal: str, text: str, *, lazy: bool = False) -> str:
-        """A terminal that may be empty, and literal text that it must not run on into."""
+        """A terminal, and literal text that it must not run on into."""
         plain = self._splitter.split(text)[0]
         if not plain:
-            return f"({terminal})? {self.literal(text)}"
+            return f"{terminal} {self.literal(text)}"
         joined = f"({terminal}) {quoted(plain)}"
         is_lazy = lazy and plain == text
         first = self.rule(joined, options="[lazy]") if is_lazy else self.terminal(joined)

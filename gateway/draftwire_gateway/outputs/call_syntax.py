@@ -105,29 +105,26 @@ def _from_parameters(syntax: Parameter, text: str, schema: schemas.Schema) -> st
         if declared := match.groupdict().get("string"):
             value = _dump(value) if declared == "true" else _whole_json(value)
         else:
-            value = _typed(value, schemas.property_types(schema, key))
+            value = _typed(value, schemas.property_schema(schema, key), schema)
         members.append(f"{_dump(key)}: {value}")
         position = end + len(syntax.close)
     return f"{{{', '.join(members)}}}"
 
 
-def _typed(text: str, types: set[str]) -> str:
+def _typed(text: str, schema: schemas.Schema, root: schemas.Schema) -> str:
     """A value as JSON. It is a string unless it reads as another type that its schema allows."""
-
-    def fits(value: object) -> bool:
-        kind = schemas.type_of(value)
-        numeric = kind in ("integer", "number") and (
-            "number" in types or (kind == "integer" and "integer" in types)
-        )
-        return kind != "string" and ("string" not in types or kind in types or numeric)
-
-    if types != {"string"}:
-        with suppress(ValueError):
-            return text.strip() if fits(_load(text)) else _dump(text)
-        # Some templates, and so their models, write True, None and {'a': 1}.
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
-            if types and schemas.type_of(value := ast.literal_eval(text.strip())) in types:
-                return _dump(value if fits(value) else text)
+    types = schemas.types_of(schema, root)
+    if types == {"string"} or schemas.names_string(schema, root, text):
+        return _dump(text)
+    others = types - {"string"} | ({"integer"} if "number" in types else set())
+    with suppress(ValueError):
+        kind = schemas.type_of(_load(text))
+        is_other = kind in others or (kind != "string" and "string" not in types)
+        return text.strip() if is_other else _dump(text)
+    # Some templates, and so their models, write True, None and {'a': 1}.
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+        if others and schemas.type_of(value := ast.literal_eval(text.strip())) in others:
+            return _dump(value)
     return _dump(text)
 
 

@@ -1,0 +1,114 @@
+"""Reasoning with speculation on. The drafter is the target's own model, so trees run deep."""
+
+import json
+
+import grpc
+import jsonschema
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from draftwire.errors import StartupError
+from draftwire.options import build_request
+from draftwire.v1.gateway_pb2 import FINISH_REASON_TOOL_CALLS
+from draftwire.v1.gateway_pb2_grpc import GatewayServiceStub
+from tests.support.checkpoints import random_llama, save, train_tokenizer
+from tests.support.workloads import assert_same_as_plain, calls_of
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{% if m.reasoning_content %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}{% endfor %}"
+    "[assistant]<think>"
+)
+TOOL_USE = "{{ tools | length }} <tool_call><function=" + TEMPLATE
+TOKENIZER = PreTrainedTokenizerFast(
+    tokenizer_object=train_tokenizer(),
+    eos_token="<eos>",
+    chat_template={"default": TEMPLATE, "tool_use": TOOL_USE},
+)
+TOKENIZER.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+CLOSE = TOKENIZER.convert_tokens_to_ids("</think>")
+CHAT = [{"role": "user", "content": "fox"}]
+SCHEMA = {
+    "type": "object",
+    "properties": {"code": {"type": "string", "pattern": "^[0-9]{4}$"}},
+    "required": ["code"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def gateways(lasting_services, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("thinker")
+    TOKENIZER.save_pretrained(folder)
+    model = save(random_llama(), folder, corpus=None)
+    target, draft = lasting_services.target(model), lasting_services.draft(model)
+    return (
+        lasting_services.gateway(target, draft, num_speculative_tokens=8, reasoning_parser="auto"),
+        lasting_services.gateway(target, reasoning_parser="qwen3"),
+        lasting_services.gateway(target),
+    )
+
+
+def sampled(seed, **options):
+    return {"temperature": 1, "seed": seed, "logit_bias": {CLOSE: 5}, "max_tokens": 150, **options}
+
+
+def test_a_schema_starts_where_the_thought_ends_even_within_a_tree(gateways):
+    client, plain, _ = gateways
+    batch = [(CHAT, sampled(seed, json_schema={"enum": ["a fox", 12345]})) for seed in range(4)]
+    for answer in assert_same_as_plain(client, plain, batch):
+        assert json.loads(answer.text) in ("a fox", 12345)
+        assert answer.finish.usage.reasoning_tokens == answer.token_ids.index(CLOSE) + 1
+    chunks = [chunk for _, options in batch for chunk in client.generate(CHAT, **options)]
+    assert any(CLOSE in each.token_ids[1:-1] and each.drafted_tokens for each in chunks)
+
+
+def test_a_required_call_follows_the_thought_in_the_familys_own_syntax(gateways):
+    client, plain, _ = gateways
+    options = sampled(1, tools=[{"name": "f", "parameters": SCHEMA}], required_tool="f")
+    [answer] = assert_same_as_plain(client, plain, [(CHAT, options)])
+    assert "<function=f>\n<parameter=code>\n" in TOKENIZER.decode(answer.token_ids)
+    assert (answer.text, answer.finish.reason) == ("", FINISH_REASON_TOOL_CALLS)
+    assert answer.reasoning
+    jsonschema.validate(json.loads(calls_of(answer)[0][1]), SCHEMA)
+
+
+def test_keeping_reasoning_apart_changes_no_token(gateways):
+    client, _, unparsed = gateways
+    options = sampled(1, max_tokens=40)
+    apart, joined = (each.generate(CHAT, **options).wait() for each in (client, unparsed))
+    asked = unparsed.generate(CHAT, separate_reasoning=True, **options).wait()
+    assert apart.token_ids == joined.token_ids
+    assert (joined.reasoning, joined.text) == ("", f"{apart.reasoning}</think>{apart.text}")
+    assert (asked.reasoning, asked.text) == (apart.reasoning, apart.text)
+
+
+def test_a_stream_resumes_within_its_thought_and_after_it(gateways):
+    client, options = gateways[0], sampled(1, grammar='root ::= "(" root ")" | "fox"')
+    stream = client.generate(CHAT, **options)
+    chunks = list(stream)
+    assert stream.text.strip("()") == "fox"
+    for kept in range(1, len(chunks)):
+        request = build_request(CHAT, options)
+        request.resume.numerics_id = stream.start.numerics_id
+        request.resume.answers.add(
+            ids=[token for each in chunks[:kept] for token in each.token_ids]
+        )
+        with grpc.insecure_channel(client.address) as channel:
+            *events, last = GatewayServiceStub(channel).Generate(request)
+        joined = chunks[:kept] + [event.chunk for event in events]
+        assert "".join(each.reasoning for each in joined) == stream.reasoning
+        assert "".join(each.text for each in joined) == stream.text
+        assert last.finish.usage == stream.finish.usage
+
+
+def test_a_conversation_gives_the_template_its_earlier_reasoning(gateways):
+    with gateways[0].converse() as conversation:
+        first = conversation.generate(CHAT, **sampled(1, regex="yes")).wait()
+        second = conversation.generate(CHAT, echo=True, max_tokens=1).wait()
+    assert f"[assistant]<think>{first.reasoning}</think>yes[user]" in second.echo.text
+
+
+def test_an_unknown_parser_is_refused_before_any_target_answers(services):
+    with pytest.raises(StartupError, match="--tool-call-parser has no 'morse'"):
+        services.gateway([], tool_call_parser="morse")
