@@ -1,12 +1,28 @@
 """The draftwire client. These names and `draftwire.v1` are public; other modules are internal."""
 
+from typing import TYPE_CHECKING
+
 from draftwire.choice import Choice
 from draftwire.client import AsyncClient, Client
 from draftwire.conversation import AsyncConversation, Conversation
 from draftwire.errors import DraftwireError
 from draftwire.streams import AsyncStream, Stream
 
+if TYPE_CHECKING:
+    from draftwire_cli.llm import LLM
+else:
+
+    def __getattr__(name: str) -> type:
+        """LLM starts the services, so it lives above them, and is imported only when used."""
+        if name != "LLM":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from draftwire_cli.llm import LLM
+
+        return LLM
+
+
 __all__ = [
+    "LLM",
     "AsyncClient",
     "AsyncConversation",
     "AsyncStream",

@@ -24,7 +24,7 @@ RELEASED = Path(__file__).with_suffix(".json")
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__aiter__"}
 # Users get the other classes from a client, so their constructors are internal.
-CONSTRUCTED = (draftwire.Client, draftwire.AsyncClient, draftwire.DraftwireError)
+CONSTRUCTED = (draftwire.Client, draftwire.AsyncClient, draftwire.DraftwireError, draftwire.LLM)
 # Their values depend on the model, the traffic or a histogram's buckets.
 OPEN_LABELS = {"model_name", "le", "position", "block_size", "num_gpu_blocks"}
 
@@ -74,7 +74,8 @@ async def read_client(address):
             aio_stream = await aio.generate("fox", max_tokens=30).wait()
     error = draftwire.DraftwireError(None, "")
     objects = client, aio, conversation, aio_conversation, stream, aio_stream, stream.choices[1]
-    by_class = {type(each): each for each in (*objects, error)}
+    llm = object.__new__(draftwire.LLM)  # It has only methods, and takes seconds to start.
+    by_class = {type(each): each for each in (*objects, error, llm)}
     return {name: read_members(by_class[getattr(draftwire, name)]) for name in draftwire.__all__}
 
 

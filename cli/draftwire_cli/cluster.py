@@ -68,24 +68,31 @@ class Cluster:
         return self._children["gateway"].url
 
     def __enter__(self) -> Self:
-        """Returns once the gateway serves."""
+        """For a command, which owns its process's signals."""
         signal.signal(signal.SIGTERM, _raise_terminated)
-        try:
-            self._start()
-        except BaseException:
-            self._stop()
-            raise
+        self.start()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
-            if isinstance(error, DraftwireError):
-                # A process's sockets close before its exit can be seen.
-                self._monitor_ended.wait(3 * _POLL_SECONDS)
-                if self._failure:  # It explains the error better than a client can.
-                    raise self._failure
+            if isinstance(error, DraftwireError) and (failure := self.failure()):
+                raise failure
         finally:
-            self._stop()
+            self.stop()
+
+    def start(self) -> None:
+        """Returns once the gateway serves."""
+        try:
+            self._start()
+        except BaseException:
+            self.stop()
+            raise
+
+    def failure(self) -> Exception | None:
+        """Why the cluster has ended, if it has. That explains more than a client's error."""
+        # A process's sockets close before its exit can be seen.
+        self._monitor_ended.wait(3 * _POLL_SECONDS)
+        return self._failure
 
     def wait(self) -> None:
         """Returns when a drain is over, and raises the cause if the cluster fails."""
@@ -154,9 +161,10 @@ class Cluster:
             if not (self._is_draining and supervisor.child.process.poll() == 0):
                 supervisor.check()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self._stopping.set()
-        if self._monitor.is_alive():
+        # The garbage collector may stop an LLM's cluster from any thread.
+        if self._monitor.is_alive() and self._monitor is not threading.current_thread():
             self._monitor.join()
         # The gateway first, so that it does not report its workers lost.
         while self._children:

@@ -9,6 +9,7 @@ from draftwire_cli.bench import bench
 from draftwire_cli.doctor import doctor
 from draftwire_cli.health import health
 from draftwire_cli.run import run
+from draftwire_cli.run_batch import run_batch
 from draftwire_cli.serve import serve
 from draftwire_cli.services import draft, gateway, target
 
@@ -24,7 +25,7 @@ class _OneLineErrors(click.Group):
 @click.group(
     "draftwire",
     cls=_OneLineErrors,
-    commands=[run, serve, doctor, target, draft, gateway, bench, health],
+    commands=[run, run_batch, serve, doctor, target, draft, gateway, bench, health],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="draftwire")

@@ -1,0 +1,169 @@
+"""`draftwire.LLM`: the three services, for as long as a Python object lives."""
+
+import os
+import random
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from numbers import Integral
+from queue import Empty, SimpleQueue
+from typing import Any, Self, Unpack, cast
+
+import click
+import grpc
+
+from draftwire.client import Client
+from draftwire.errors import DraftwireError, StartupError
+from draftwire.options import Options, Prompt
+from draftwire.streams import Stream
+from draftwire_cli.cluster import Cluster
+from draftwire_cli.command import VllmCommand
+from draftwire_cli.config_file import defaults_from
+from draftwire_cli.offline import concurrency, offline_flags, progress_bar, without_queue_limit
+
+_UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
+
+
+@click.command(cls=VllmCommand, add_help_option=False)
+@offline_flags
+def _flags() -> None:
+    """Never run. It checks LLM's keywords as the command line would."""
+
+
+class LLM:
+    """Runs a model in child processes. They end on `close()`, at the end of a `with` block, when
+    the object is collected, and when this process ends in any way."""
+
+    def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
+        """`flags` are those of `draftwire run-batch`, such as `draft=` and `max_model_len=`."""
+        try:
+            values = _parse(flags)
+            self._cluster = Cluster(os.fspath(model), "127.0.0.1", 0, without_queue_limit(values))
+            self._cluster.start()
+        except click.UsageError as error:
+            code = grpc.StatusCode.INVALID_ARGUMENT
+            raise DraftwireError(code, error.format_message()) from None
+        except StartupError as error:
+            raise DraftwireError(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from None
+        self._client = Client(self._cluster.address, resume_timeout=0)
+        self._finalizer = weakref.finalize(self, _stop, self._client, self._cluster, os.getpid())
+        self._concurrency = concurrency(values)
+        self._seeds = random.Random(values["seed"])
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> list[Stream]:
+        """Returns a finished answer for each prompt, in order. If one fails, or on Ctrl-C, the
+        others are cancelled."""
+        if not self._finalizer.alive:
+            raise DraftwireError(grpc.StatusCode.FAILED_PRECONDITION, "this LLM is closed")
+        batch = _as_batch(prompts)
+        # Drawn here, in order, since the requests reach the gateway in any order.
+        given = options.get("seed")
+        seeds = [self._seeds.getrandbits(53) if given is None else given for _ in batch]
+        job = _Job(
+            self._client,
+            [(prompt, options | {"seed": seed}) for prompt, seed in zip(batch, seeds, strict=True)],
+        )
+        try:
+            with progress_bar(disable=not progress) as bar:
+                task = bar.add_task("Generating", total=len(batch))
+                job.start(self._concurrency)
+                for _ in batch:
+                    job.wait_for_one()
+                    bar.advance(task)
+        except BaseException as error:
+            job.cancel()
+            is_lost = isinstance(error, DraftwireError) and error.code == _UNAVAILABLE
+            if is_lost and (failure := self._cluster.failure()):
+                raise DraftwireError(_UNAVAILABLE, str(failure)) from None
+            raise
+        return [job.streams[index] for index in range(len(batch))]
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Job:
+    """Reads a batch's streams on threads. Ctrl-C within concurrent.futures can leave a future's
+    lock held, and the script then never exits, so these share only a SimpleQueue."""
+
+    def __init__(self, client: Client, requests: list[tuple[Prompt, Options]]) -> None:
+        self.streams: dict[int, Stream] = {}
+        self._client, self._requests = client, requests
+        self._unsent = iter(range(len(requests)))
+        self._outcomes: SimpleQueue[Exception | None] = SimpleQueue()
+        self._is_cancelled = False
+
+    def start(self, threads: int) -> None:
+        for _ in range(min(threads, len(self._requests))):
+            threading.Thread(target=self._answer_some, daemon=True).start()
+
+    def wait_for_one(self) -> None:
+        while True:
+            # With a timeout, since a signal that lands on another thread does not wake this one.
+            with suppress(Empty):
+                if error := self._outcomes.get(timeout=0.2):
+                    raise error
+                return
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        for stream in list(self.streams.values()):
+            stream.cancel()
+
+    def _answer_some(self) -> None:
+        for index in self._unsent:
+            prompt, options = self._requests[index]
+            try:
+                self.streams[index] = stream = self._client.generate(prompt, **options)
+                if self._is_cancelled:
+                    stream.cancel()
+                stream.wait()
+                self._outcomes.put(None)
+            except DraftwireError as error:
+                self._outcomes.put(DraftwireError(error.code, f"prompt {index}: {error}"))
+            except Exception as error:
+                self._outcomes.put(error)
+            if self._is_cancelled:
+                return
+
+
+def _parse(flags: dict[str, Any]) -> dict[str, Any]:
+    """As words of a command line, so that a keyword overrides its DRAFTWIRE_* variable."""
+    config = flags.pop("config", None)
+    words = [f"--config={config}"] if config else []
+    given = defaults_from(flags, _flags, click.Context(_flags))
+    for option in _flags.params:
+        if isinstance(option, click.Option) and (value := given.get(str(option.name))) is not None:
+            if option.is_flag:
+                is_on = click.BOOL.convert(value, option, None)
+                words.append(option.opts[0] if is_on else f"--no-{option.opts[0][2:]}")
+            else:
+                words += [f"{option.opts[0]}={v}" for v in (value if option.multiple else [value])]
+    return _flags.make_context("LLM", words).params
+
+
+def _as_batch(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
+    """One text, one chat or one list of token ids is a batch of one."""
+    if isinstance(prompts, str | bytes | Mapping):
+        return [cast(Prompt, prompts)]
+    items: list[Any] = list(prompts)
+    return [items] if items and isinstance(items[0], Mapping | Integral) else items
+
+
+def _stop(client: Client, cluster: Cluster, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child inherits the finalizer.
+        client.close()
+        cluster.stop()
