@@ -34,13 +34,20 @@ class Choice(ABC):
     repeats_echo: bool
 
     def __init__(
-        self, index: int, message: gateway_pb2.GenerateRequest, echo: PromptEcho, *, token_ids: bool
+        self,
+        index: int,
+        message: gateway_pb2.GenerateRequest,
+        echo: PromptEcho,
+        *,
+        token_ids: bool,
+        may_reason: bool,
     ) -> None:
         self._index = index
         self._echo = echo
         self._owes_echo = self.repeats_echo and not echo.is_empty
         self._wants_logprobs = message.HasField("logprobs")
         self._wants_token_ids = token_ids
+        self._may_reason = may_reason
         self._stop_token_ids = message.stop_token_ids or None
         self._last_token_id: int | None = None
 
@@ -116,21 +123,19 @@ class ChatChoice(Choice):
     repeats_echo = False
 
     _is_first = True
-    _has_reasoned = False
 
     def piece(self, chunk: gateway_pb2.Chunk) -> Json:
         delta: Json = {"content": chunk.text}
         if chunk.reasoning:
-            self._has_reasoned = True
             delta = {"content": chunk.text or None, **_reasoning(chunk.reasoning)}
-        elif self._has_reasoned:  # DeepSeek's clients read the field of every chunk.
+        elif self._may_reason:  # DeepSeek's clients read the field of every chunk.
             delta |= _reasoning("")
         if chunk.tool_calls:
             delta["tool_calls"] = [_call_piece(call) for call in chunk.tool_calls]
         return self._chat_item("delta", delta, chunk)
 
     def last_piece(self, finish: gateway_pb2.Finish) -> Json:
-        delta = {"content": "", **_reasoning("")} if self._has_reasoned else {}
+        delta = {"content": "", **_reasoning("")} if self._may_reason else {}
         return self._chat_item("delta", delta, gateway_pb2.Chunk()) | self._reasons(finish)
 
     def whole(self, chunk: gateway_pb2.Chunk, finish: gateway_pb2.Finish) -> Json:

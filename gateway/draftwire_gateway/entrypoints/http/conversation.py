@@ -1,5 +1,6 @@
 """Messages and tools as OpenAI writes them, read as a Chat."""
 
+import json
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
@@ -135,6 +136,20 @@ def _tool_choice(value: object) -> str | NamedTool:
     raise ValueError("Input should be 'auto', 'none', 'required' or a named function")
 
 
+class ThinkingSwitch(Object):
+    """As DeepSeek's API and Anthropic's have it."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+def template_variables(given: str, thinking: ThinkingSwitch | None) -> str:
+    if not thinking:
+        return given
+    # Qwen's, GLM's and Gemma's templates have the first name, and DeepSeek's the second.
+    switches = dict.fromkeys(("enable_thinking", "thinking"), thinking.type != "disabled")
+    return json.dumps(switches | json.loads(given or "{}"), ensure_ascii=False)
+
+
 class Conversation(Object):
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
@@ -142,6 +157,7 @@ class Conversation(Object):
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonText = ""
     reasoning_effort: str = ""
+    thinking: ThinkingSwitch | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -154,7 +170,7 @@ class Conversation(Object):
             messages=[message.to_proto() for message in self.messages],
             tools=[gateway_pb2.Tool(**dict(tool.function)) for tool in self.tools],
             single_tool_call=not self.parallel_tool_calls,
-            template_variables=self.chat_template_kwargs,
+            template_variables=template_variables(self.chat_template_kwargs, self.thinking),
             reasoning_effort=self.reasoning_effort,
             continue_final_message=self.continue_final_message,
         )

@@ -39,9 +39,11 @@ class ChoicesReply(Reply):
         message, token_ids = self.messages[prompt], self.body.return_token_ids
         self._check_size(message, len(start.prompt_token_ids))
         echo = self._echoes[prompt] = PromptEcho(message, start, token_ids=token_ids)
-        count = message.n or 1
+        count, may_reason = message.n or 1, self._model.formats.separates_reasoning
         for index in range(prompt * count, (prompt + 1) * count):
-            self._choices[index] = self._kind(index, message, echo, token_ids=token_ids)
+            self._choices[index] = self._kind(
+                index, message, echo, token_ids=token_ids, may_reason=may_reason
+            )
 
     async def echo(self, prompt: int, echo: gateway_pb2.Echo) -> None:
         await self._echoes[prompt].take(echo, self._pacer)

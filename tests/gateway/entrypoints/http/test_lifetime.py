@@ -7,6 +7,7 @@ import time
 
 import httpx
 import pytest
+from openai.types.responses import ResponseFailedEvent
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from draftwire.rpc import Endpoint
@@ -15,7 +16,7 @@ from draftwire_gateway import service
 from draftwire_gateway.entrypoints.http import choices, server
 from draftwire_gateway.options import GatewayOptions
 from tests.support.drafters import Watched
-from tests.support.http import error_of, events, post_and_hold
+from tests.support.http import error_of, events, named_events, post_and_hold
 from tests.support.processes import free_port
 from tests.support.services import HOST, Running, eventually
 
@@ -99,6 +100,25 @@ def test_a_gateway_that_stops_says_so_at_once(services, target, held):
         streamed.read()
         assert events(streamed)[-1]["error"]["message"] == "the gateway is stopping"
         assert whole.recv(12) == b"HTTP/1.1 503"
+
+
+def test_an_agents_stream_fails_in_its_own_apis_shape(services, target, held):
+    client = services.gateway(target, held, num_speculative_tokens=2)
+    turns, url = [{"role": "user", "content": "fox"}], f"{client.url}/v1"
+    body = {"messages": turns, "max_tokens": 400, "stream": True}
+    with (
+        httpx.stream("POST", f"{url}/messages", json=body) as messages,
+        httpx.stream(
+            "POST", f"{url}/responses", json={"input": turns, "stream": True}
+        ) as responses,
+    ):
+        client.stop_gateway()
+        messages.read()
+        responses.read()
+    error = {"type": "overloaded_error", "message": "the gateway is stopping"}
+    assert named_events(messages)[-1] == {"type": "error", "error": error}
+    failed = ResponseFailedEvent.model_validate(named_events(responses)[-1]).response
+    assert (failed.error.code, failed.error.message) == ("server_error", error["message"])
 
 
 def test_health_follows_the_target(services, loop, tiny):

@@ -1,8 +1,10 @@
 import anthropic
+import httpx
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
+from draftwire_gateway.entrypoints.http.agents import reply
 from tests.support.http import named_events
 from tests.support.scripted import ANSWER, CALL, REMARK, THOUGHT
 
@@ -49,6 +51,13 @@ def test_a_turn_streams_as_it_reads_whole_and_goes_back_as_history(client, promp
         )
         assert prompts[-1].endswith(f"{TURN}[tool{call.id}]sun<eos>[tell]")
     assert streamed.usage.cache_read_input_tokens > 0
+
+
+def test_a_stream_is_kept_alive_while_a_call_is_written(thinker, monkeypatch):
+    monkeypatch.setattr(reply, "PING_SECONDS", 0)
+    body = ASK | {"max_tokens": 99, "stream": True, "num_speculative_tokens": 1}
+    events = named_events(httpx.post(f"{thinker.url}/v1/messages", json=body, trust_env=False))
+    assert {"type": "ping"} in events
 
 
 def test_every_event_has_the_anthropic_packages_shape(web):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.http import openai_client
-from tests.support.scripted import REMARK, THOUGHT
+from tests.support.scripted import ANSWER, REMARK, THOUGHT
 
 OSLO = [{"role": "user", "content": "Oslo?"}]
 ASK = {
@@ -26,9 +26,15 @@ def test_reasoning_is_under_vllms_name_and_deepseeks(chats):
     assert 2 <= whole.usage.completion_tokens_details.reasoning_tokens <= 4
     deltas = [chunk.choices[0].delta for chunk in chats.create(**ASK, stream=True)]
     # As clients read them: a delta is the one or else the other.
-    thoughts = [getattr(each, "reasoning_content", None) for each in deltas]
+    thoughts = [each.reasoning_content for each in deltas]
     assert "".join(filter(None, thoughts)) == THOUGHT
     assert "".join(d.content for d, t in zip(deltas, thoughts, strict=True) if not t) == REMARK
+
+
+def test_deepseeks_switch_turns_thinking_off(chats):
+    [first, *rest] = chats.create(**ASK, extra_body={"thinking": {"type": "disabled"}}, stream=True)
+    assert first.choices[0].delta.reasoning_content is None
+    assert "".join(each.choices[0].delta.content for each in (first, *rest)) == ANSWER
 
 
 def test_reasoning_can_be_left_out(chats):
@@ -36,7 +42,7 @@ def test_reasoning_can_be_left_out(chats):
     message = chats.create(**body).choices[0].message
     assert (message.reasoning, message.content) == (None, REMARK)
     deltas = [chunk.choices[0].delta.to_dict() for chunk in chats.create(**body, stream=True)]
-    assert not any("reasoning" in each for each in deltas)
+    assert not any(each["reasoning"] for each in deltas)
     assert "".join(each.get("content", "") for each in deltas) == REMARK
 
 

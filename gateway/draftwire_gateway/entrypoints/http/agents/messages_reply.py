@@ -51,6 +51,9 @@ class MessagesReply(BlockReply):
         signature = self._content(block)["signature"]
         return [_delta(block, {"type": "signature_delta", "signature": signature}), stop]
 
+    def _pinged(self) -> list[Json]:
+        return [{"type": "ping"}]
+
     def _ended(self) -> list[Json]:
         last = {"type": "message_delta", "delta": self._stop(), **self._totals()}
         return [last, {"type": "message_stop"}]

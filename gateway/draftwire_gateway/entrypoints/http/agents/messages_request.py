@@ -1,13 +1,17 @@
 """The bodies of Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-import json
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.agents.request import AgentRequest, History
-from draftwire_gateway.entrypoints.http.conversation import Content, TextPart
+from draftwire_gateway.entrypoints.http.conversation import (
+    Content,
+    TextPart,
+    ThinkingSwitch,
+    template_variables,
+)
 from draftwire_gateway.entrypoints.http.fields import (
     REQUEST_LABELS,
     Count,
@@ -107,11 +111,10 @@ class ToolChoice(Object):
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingConfig(Object):
+class ThinkingConfig(ThinkingSwitch):
     # Anthropic calls the budget a target and not a limit. Claude Code always sends one.
     labels = frozenset({"budget_tokens"})
 
-    type: Literal["enabled", "adaptive", "disabled"]
     display: Literal["summarized", "omitted"] = "summarized"
 
 
@@ -177,17 +180,10 @@ class CountTokensRequest(AgentRequest):
             tool_choice=_TOOL_CHOICES[choice.type],
             required_tool=choice.name,
             single_tool_call=choice.disable_parallel_tool_use,
-            template_variables=self._template_variables(),
+            template_variables=template_variables(self.chat_template_kwargs, self.thinking),
             reasoning_effort=self.output_config.effort,
             continue_final_message=bool(messages) and messages[-1].role == "assistant",
         )
-
-    def _template_variables(self) -> str:
-        if not self.thinking:
-            return self.chat_template_kwargs
-        # Qwen's, GLM's and Gemma's templates have the first name, and DeepSeek's the second.
-        switches = dict.fromkeys(("enable_thinking", "thinking"), self.thinking.type != "disabled")
-        return json.dumps(switches | json.loads(self.chat_template_kwargs or "{}"))
 
 
 class MessagesRequest(CountTokensRequest):

@@ -1,5 +1,6 @@
 """What the two APIs' replies share: an answer as a row of blocks, which open, grow and close."""
 
+import time
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,6 +11,9 @@ from draftwire_gateway.entrypoints.http.responses import Json, json_response, to
 from draftwire_gateway.errors import RequestError
 
 Kind = Literal["reasoning", "text", "call"]
+
+# Nothing else is sent while the model writes a long call, and clients drop a silent stream.
+PING_SECONDS = 10
 
 
 @dataclass
@@ -34,7 +38,9 @@ class BlockReply(Reply):
     def __init__(self, exchange: Exchange, id_prefix: str) -> None:
         super().__init__(exchange, id_prefix)
         self._blocks: list[Block] = []
+        self._calls: list[gateway_pb2.ToolCall] = []
         self._streams = self.body.stream
+        self._last_write = 0.0
 
     @abstractmethod
     def _whole(self) -> Json: ...
@@ -50,6 +56,9 @@ class BlockReply(Reply):
 
     @abstractmethod
     def _closed(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _pinged(self) -> list[Json]: ...
 
     @abstractmethod
     def _ended(self) -> list[Json]: ...
@@ -68,16 +77,22 @@ class BlockReply(Reply):
         events = self._add("reasoning", chunk.reasoning) if chunk.reasoning else []
         if chunk.text:
             events += self._add("text", chunk.text)
-        for call in chunk.tool_calls:
-            events += self._add("call", call.arguments, call.id, call.name)
+        # A chunk does not say whether its text came before its calls, and speculation moves the
+        # chunks' edges. With the calls last, the blocks are the same in every run.
+        self._calls += chunk.tool_calls
         if events:
             await self._emit(events)
+        elif self._streams and time.monotonic() - self._last_write > PING_SECONDS:
+            await self._emit(self._pinged())
 
     async def finish(self, index: int, finish: gateway_pb2.Finish) -> None:
         self._usage.finish(finish)
         self._finish = finish
-        if self._blocks and self._blocks[-1].kind != "call":  # Calls arrive only whole.
+        if self._blocks and not self._calls:
             self._blocks[-1].is_cut_short = finish.reason == gateway_pb2.FINISH_REASON_LENGTH
+        for call in self._calls:
+            if events := self._add("call", call.arguments, call.id, call.name):
+                await self._emit(events)
 
     async def end(self) -> None:
         if self._streams:
@@ -104,4 +119,5 @@ class BlockReply(Reply):
 
     async def _emit(self, events: list[Json], *, more: bool = True) -> None:
         text = "".join([f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in events])
+        self._last_write = time.monotonic()
         await self._write(text.encode(), more=more)

@@ -91,6 +91,9 @@ class ResponsesReply(BlockReply):
         done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
         return [*events, done]
 
+    def _pinged(self) -> list[Json]:
+        return [{"type": "response.in_progress", "response": self._response("in_progress")}]
+
     def _ended(self) -> list[Json]:
         response = self._whole()
         return [{"type": f"response.{response['status']}", "response": response}]
