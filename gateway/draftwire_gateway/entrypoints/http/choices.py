@@ -1,7 +1,6 @@
 """One answer as an item of `choices`: a piece at a time, or whole."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.echo import PromptEcho
@@ -131,7 +130,7 @@ class ChatChoice(Choice):
         elif self._may_reason:  # DeepSeek's clients read the field of every chunk.
             delta |= _reasoning("")
         if chunk.tool_calls:
-            delta["tool_calls"] = [_call_piece(call) for call in chunk.tool_calls]
+            delta["tool_calls"] = [{"index": c.index, **_call(c)} for c in chunk.tool_calls]
         return self._chat_item("delta", delta, chunk)
 
     def last_piece(self, finish: gateway_pb2.Finish) -> Json:
@@ -141,7 +140,8 @@ class ChatChoice(Choice):
     def whole(self, chunk: gateway_pb2.Chunk, finish: gateway_pb2.Finish) -> Json:
         message: Json = {"content": chunk.text, **_reasoning(chunk.reasoning)}
         if chunk.tool_calls:
-            message |= {"content": chunk.text or None, "tool_calls": _calls(chunk.tool_calls)}
+            calls = [_call(call) for call in chunk.tool_calls]
+            message |= {"content": chunk.text or None, "tool_calls": calls}
         return self._chat_item("message", message, chunk) | self._reasons(finish)
 
     def _logprobs(self, positions: Positions) -> Json:
@@ -160,19 +160,6 @@ def _reasoning(text: str) -> Json:
     return {"reasoning": text or None, "reasoning_content": text or None}
 
 
-def _call(first: gateway_pb2.ToolCall, arguments: str) -> Json:
-    function = {"name": first.name, "arguments": arguments}
-    return {"id": first.id, "type": "function", "function": function}
-
-
-def _call_piece(piece: gateway_pb2.ToolCall) -> Json:
-    if piece.id:
-        return {"index": piece.index, **_call(piece, piece.arguments)}
-    return {"index": piece.index, "function": {"arguments": piece.arguments}}
-
-
-def _calls(pieces: Iterable[gateway_pb2.ToolCall]) -> list[Json]:
-    by_index: dict[int, list[gateway_pb2.ToolCall]] = {}
-    for piece in pieces:
-        by_index.setdefault(piece.index, []).append(piece)
-    return [_call(own[0], "".join(each.arguments for each in own)) for own in by_index.values()]
+def _call(call: gateway_pb2.ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
