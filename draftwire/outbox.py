@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 
@@ -20,7 +21,8 @@ class Outbox:
     def put(self, reply: Reply) -> None:
         self._replies.append(reply)
         if len(self._replies) == 1:  # Waking the loop costs a system call.
-            self._loop.call_soon_threadsafe(self._ready.set)
+            with suppress(RuntimeError):  # A step can outlast the service, and so its loop.
+                self._loop.call_soon_threadsafe(self._ready.set)
 
     async def take(self, *, all_ready: bool) -> list[Reply]:
         while not self._replies:
