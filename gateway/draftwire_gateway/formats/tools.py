@@ -46,6 +46,8 @@ class ToolFormat:
     quote: str = ""
     arguments_key: str = "arguments"
     call_id: str = "call_{digest:.24}"
+    last_separator: bool = False  # Whether one may follow the last call too.
+    null_content: bool = False  # Whether the template shows calls only beside no content at all.
     # What models write too, and the parser takes.
     other_opens: tuple[str, ...] = ()
     other_bodies: tuple[str, ...] = ()
@@ -114,6 +116,7 @@ TOOL_FORMATS = (
         body="\n<function=$name>\n$parameters</function>\n",
         close="</tool_call>",
         separator="\n",
+        last_separator=True,  # Nemotron's does, and would otherwise have to call again.
         parameter=Parameter("<parameter=", "$key>", "</parameter>", padding="\n", after="\n"),
     ),
     _glm(("glm45",), r"</arg_key>(\n|\\n)<arg_value>", space="\n"),
@@ -157,6 +160,7 @@ TOOL_FORMATS = (
         open="<｜tool▁call▁begin｜>",
         body="function<｜tool▁sep｜>$name\n```json\n$json\n```",
         close="<｜tool▁call▁end｜>",
+        null_content=True,
         separator="\n",
     ),
     ToolFormat(

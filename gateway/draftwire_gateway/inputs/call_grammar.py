@@ -42,6 +42,7 @@ def write_calls(lark: Lark, format: ToolFormat, tools: Mapping[str, Schema], sev
     more = ""
     if several and format.separator is not None:
         more = f"({lark.literal(format.separator + format.open)} {call})*"
+        more += f" {quoted(format.separator)}?" if format.last_separator else ""
     return f"{lark.literal(opening)} {call} {more} {lark.literal(section_close)}"
 
 

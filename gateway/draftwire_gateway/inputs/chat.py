@@ -149,8 +149,8 @@ def _message(turn: gateway_pb2.ChatMessage, model: ServedModel) -> dict[str, Any
     if model.formats.reasoning.framing and content and reasoning and turn.tool_calls:
         # gpt-oss's template has one place for what comes before a call, and refuses two.
         content, reasoning = "", f"{reasoning}\n\n{content}"
-    # DeepSeek's older templates show a message's calls only if it has no content at all.
-    is_none = turn.tool_calls and not content and "['content'] is none" in model.codec.chat_template
+    tools = model.formats.tools
+    is_none = turn.tool_calls and not content and tools and tools.null_content
     optional = {
         **dict.fromkeys(_REASONING_KEYS, reasoning),
         "name": turn.name,

@@ -264,6 +264,13 @@ def test_an_id_is_one_that_the_familys_template_takes_back(name, pattern):
     assert re.fullmatch(pattern, parsed(model_of(name), CALLS[name], tools=TOOLS).tool_calls[0].id)
 
 
+@pytest.mark.parametrize("special", [False, True])
+def test_a_newline_after_the_last_call_forces_no_other(special):
+    model = model_of("qwen3_coder", special)
+    matcher = matcher_of(model, tools=TOOLS, tool_choice="required")
+    assert allows(matcher, model, f"{CALLS['qwen3_coder']}\n" * 2)
+
+
 def test_a_keyword_that_a_familys_grammar_cannot_enforce_is_refused_by_name():
     tools = [{"name": "f", "parameters": {"minProperties": 1}}]
     with pytest.raises(InvalidRequest, match=r"schema of f: .* minProperties"):
@@ -294,4 +301,4 @@ def test_a_template_that_joins_arguments_as_text_gets_text():
         "{{ '=' + messages[1].tool_calls[0].function.arguments }}{% endif %}"
     )
     call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": JSON}]}
-    assert prompt_of(served(template), [*HELLO, call]) == f"={JSON}"
+    assert prompt_of(served(template, tool_call_parser="deepseek_v3"), [*HELLO, call]) == f"={JSON}"
