@@ -109,6 +109,14 @@ def test_a_conversation_gives_the_template_its_earlier_reasoning(gateways):
     assert f"[assistant]<think>{first.reasoning}</think>yes[user]" in second.echo.text
 
 
+def test_a_continued_message_and_its_answer_are_one_message_of_the_history(gateways):
+    begun = [*CHAT, {"role": "assistant", "content": "I say "}]
+    with gateways[0].converse() as conversation:
+        conversation.generate(begun, continue_final_message=True, regex="yes").wait()
+        second = conversation.generate(CHAT, echo=True, max_tokens=1).wait()
+    assert second.echo.text == "[user]fox[assistant]I say yes[user]fox[assistant]<think>"
+
+
 def test_an_unknown_parser_is_refused_before_any_target_answers(services):
     with pytest.raises(StartupError, match="--tool-call-parser has no 'morse'"):
         services.gateway([], tool_call_parser="morse")

@@ -47,7 +47,8 @@ class ToolFormat:
     arguments_key: str = "arguments"
     call_id: str = "call_{digest:.24}"
     last_separator: bool = False  # Whether one may follow the last call too.
-    null_content: bool = False  # Whether the template shows calls only beside no content at all.
+    # A template with this text shows a message's calls only if its content is None.
+    null_content_test: str = ""
     # What models write too, and the parser takes.
     other_opens: tuple[str, ...] = ()
     other_bodies: tuple[str, ...] = ()
@@ -160,7 +161,7 @@ TOOL_FORMATS = (
         open="<｜tool▁call▁begin｜>",
         body="function<｜tool▁sep｜>$name\n```json\n$json\n```",
         close="<｜tool▁call▁end｜>",
-        null_content=True,
+        null_content_test="['content'] is none",
         separator="\n",
     ),
     ToolFormat(

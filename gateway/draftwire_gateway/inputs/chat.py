@@ -149,8 +149,8 @@ def _message(turn: gateway_pb2.ChatMessage, model: ServedModel) -> dict[str, Any
     if model.formats.reasoning.framing and content and reasoning and turn.tool_calls:
         # gpt-oss's template has one place for what comes before a call, and refuses two.
         content, reasoning = "", f"{reasoning}\n\n{content}"
-    tools = model.formats.tools
-    is_none = turn.tool_calls and not content and tools and tools.null_content
+    test = turn.tool_calls and model.formats.tools and model.formats.tools.null_content_test
+    is_none = not content and test and test in model.codec.chat_template
     optional = {
         **dict.fromkeys(_REASONING_KEYS, reasoning),
         "name": turn.name,

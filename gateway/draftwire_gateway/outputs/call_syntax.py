@@ -122,7 +122,7 @@ def _typed(text: str, schema: schemas.Schema, root: schemas.Schema) -> str:
         is_other = kind in others or (kind != "string" and "string" not in types)
         return text.strip() if is_other else _dump(text)
     # Some templates, and so their models, write True, None and {'a': 1}.
-    with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, OverflowError):
         if others and schemas.type_of(value := ast.literal_eval(text.strip())) in others:
             return _dump(value)
     return _dump(text)

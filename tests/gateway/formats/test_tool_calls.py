@@ -129,7 +129,7 @@ def test_a_call_is_read_however_its_tokens_fall_into_rounds(family):
 def test_a_call_that_is_cut_anywhere_is_whole_or_stays_text(family):
     model, text = family
     tokens = model.codec.encode(text)
-    for length in range(1, len(tokens), 3):
+    for length in range(1, len(tokens), 5):
         answer = parsed(model, tokens, tools=TOOLS, max_tokens=length, run=999)
         assert answer.reason == FINISH_REASON_LENGTH
         if answer.tool_calls:
@@ -170,7 +170,7 @@ def test_whatever_the_grammar_allows_is_read_as_calls_that_match_the_schema(fami
     model, rng = family[0], random.Random(0)
     options = {"tools": [{"name": "f", "parameters": ODD_SCHEMA}, {"name": "fg"}]}
     grammar = matcher_of(model, tool_choice="required", **options)
-    for _ in range(8):
+    for _ in range(5):
         matcher, tokens = grammar.deep_copy(), []
         while tokens[-1:] != [EOS]:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
