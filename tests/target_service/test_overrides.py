@@ -1,6 +1,7 @@
 """What vLLM's flags for the model change in a running server."""
 
 import json
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -13,7 +14,7 @@ from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from draftwire_target.text_overrides import override_generation, read_chat_template
-from tests.support.checkpoints import random_llama, save
+from tests.support.checkpoints import FAMILIES, random_llama, random_model, save
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
@@ -107,6 +108,15 @@ def test_hf_overrides_of_rope_in_either_spelling(tmp_path, is_old_file, override
         path.write_text(json.dumps(fields | {"rope_scaling": linear, "rope_theta": 5e5}))
     random_llama(rope_parameters=dict(rope)).save_pretrained(tmp_path / "expected")
     assert read(tmp_path, hf_overrides=overrides) == read(tmp_path / "expected")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_hf_overrides_change_only_what_they_name(tmp_path, name):
+    random_model(**FAMILIES[name]).save_pretrained(tmp_path)
+    before = read_family(Checkpoint(str(tmp_path))).config
+    options = EngineOptions(hf_overrides={"rms_norm_eps": 0.5})
+    after = read_family(Checkpoint(str(tmp_path), options)).config
+    assert after == replace(before, norm_epsilon=0.5)
 
 
 def test_hf_overrides_give_the_model_that_was_saved_with_them(services, tiny, plain, tmp_path):

@@ -1,6 +1,11 @@
 """The model families, and which one a checkpoint belongs to."""
 
-from transformers import AutoConfig
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from draftwire.errors import StartupError
@@ -37,14 +42,22 @@ def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
             f"draftwire runs {', '.join(_FAMILIES)}"
         )
     with reading(f"the config of {checkpoint.name}"):
-        source = (
-            AutoConfig.for_model(**fields)
-            if checkpoint.config_overrides
-            else AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        )
+        source = _read_config(checkpoint, fields)
         # Where the two disagree, transformers goes by `model_type` and not by `architectures`.
         architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.model_type, "")
         refuse_if(f"the model_type {source.model_type}", architecture not in _FAMILIES)
         text = source.get_text_config()
         refuse_if("bidirectional attention (is_causal)", not getattr(text, "is_causal", True))
         return _FAMILIES[architecture](source, dtype)
+
+
+def _read_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> PreTrainedConfig:
+    config: PreTrainedConfig
+    if not checkpoint.config_overrides:
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return config
+    # Through a file, since only from_pretrained knows that a Mistral with layer_types is Ministral.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(fields))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return config
