@@ -14,6 +14,7 @@ from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
 from draftwire_cli.flags import NO_DRAFT, check_revision, check_sharing
 from draftwire_cli.supervisor import Supervisor, TargetSupervisor
+from draftwire_gateway.formats.selection import check_parser_names
 
 _LOOPBACK = "127.0.0.1"
 # A draft model's part of --gpu-memory-utilization, when it is on the target's GPU.
@@ -108,6 +109,8 @@ class Cluster:
         self.wait()
 
     def _start(self) -> None:
+        # The gateway would refuse these too, but only once the model has loaded.
+        check_parser_names(self._values["reasoning_parser"], self._values["tool_call_parser"])
         require_free_port(self._host, self._grpc_port)
         if self._http_port:
             require_free_port(self._host, self._http_port)

@@ -266,7 +266,11 @@ gateway_flags = together(
         type=Number(0, 86400),
         default=GatewayOptions.conversation_timeout,
     ),
-    flag("--reasoning-parser", "Return reasoning apart from the answer: a format's name, or auto."),
+    flag(
+        "--reasoning-parser",
+        "Return reasoning apart from the answer: a format's name, auto or none.",
+        callback=lambda _, __, name: None if name == "none" else name,
+    ),
     flag("--tool-call-parser", "The format of tool calls. Default: the checkpoint's."),
     flag(
         "--enable-auto-tool-choice",

@@ -90,6 +90,11 @@ def test_a_bad_prompt_is_named_and_the_rest_are_cancelled(clusters, speculative)
     eventually(lambda: not speculative.info().running_requests)
 
 
+def test_a_parser_is_checked_before_the_model_is_looked_for():
+    with pytest.raises(DraftwireError, match="--tool-call-parser has no 'hermse'"):
+        LLM("no/such/model", tool_call_parser="hermse")
+
+
 def test_keywords_are_flags_and_override_the_environment(clusters, monkeypatch):
     monkeypatch.setenv("DRAFTWIRE_DTYPE", "float32")
     speculation = {"model": "d", "num_speculative_tokens": 2}
