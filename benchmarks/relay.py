@@ -1,6 +1,6 @@
 """How many tokens a second one gateway relays when the model costs nothing.
 
-    python -m benchmarks.relay [--baseline CHECKOUT]
+    python -m benchmarks.relay [--baseline CHECKOUT | --parsing]
 
 The gateway is pinned to one core. The target, the drafter and the clients share the others.
 """
@@ -27,6 +27,17 @@ from benchmarks.free_workers import free_workers
 from draftwire.v1 import gateway_pb2
 
 _RUNS = 3
+_ASKED = [{"role": "user", "content": "Go"}]
+# With --parsing: what the output processor has to do for each token of the answer.
+_CHATS = {
+    "nothing": gateway_pb2.Chat(messages=_ASKED),
+    "tool calls": gateway_pb2.Chat(messages=_ASKED, tools=[{"name": "search"}]),
+    "a thought": gateway_pb2.Chat(
+        messages=[*_ASKED, {"role": "assistant", "content": "<think>"}],
+        continue_final_message=True,
+        separate_reasoning=True,
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Case:
     streams: int
     draft_tokens: int
     answer_tokens: int
+    parses: str = ""
 
 
 async def _over_grpc(gateway: RunningGateway, case: Case, requests: int) -> None:
@@ -42,6 +54,8 @@ async def _over_grpc(gateway: RunningGateway, case: Case, requests: int) -> None
     request = gateway_pb2.GenerateRequest(
         text="Go", max_tokens=case.answer_tokens, num_speculative_tokens=case.draft_tokens
     )
+    if case.parses:
+        request.chat.CopyFrom(_CHATS[case.parses])
 
     async def one_stream(channel: grpc.aio.Channel) -> None:
         generate = channel.unary_stream("/draftwire.v1.GatewayService/Generate")  # type: ignore[var-annotated]
@@ -101,7 +115,7 @@ def _table(gateways: list[RunningGateway], cases: list[Case], tokens: int) -> Ta
         row = [str(case.draft_tokens + 1), str(case.answer_tokens), f"{rate:.0f}", f"{cost:.1f}"]
         for theirs, _ in baseline:
             row += [f"{theirs:.0f}", f"{rate / theirs:.2f}"]
-        table.add_row(case.api, *row)
+        table.add_row(f"{case.api}, {case.parses}" if case.parses else case.api, *row)
     return table
 
 
@@ -109,19 +123,25 @@ def _table(gateways: list[RunningGateway], cases: list[Case], tokens: int) -> Ta
 @click.option(
     "--baseline", type=click.Path(True, path_type=Path), help="Another gateway's checkout."
 )
+@click.option(
+    "--parsing", is_flag=True, help="Compare chats that parse tools, reasoning or nothing."
+)
 @click.option("--tokens", default=32768, help="Tokens to relay in each case, at least.")
 @click.option("--streams", default=64, help="Requests at once.")
 @click.option("--length", "lengths", default=[128, 1024], multiple=True, help="Of an answer.")
-def main(baseline: Path | None, tokens: int, streams: int, lengths: list[int]) -> None:
+def main(
+    baseline: Path | None, parsing: bool, tokens: int, streams: int, lengths: list[int]
+) -> None:
+    kinds = [("gRPC", each) for each in _CHATS] if parsing else [("gRPC", ""), ("HTTP", "")]
     cases = [
-        Case(api, streams, draft_tokens, length)
-        for api in ("gRPC", "HTTP")
+        Case(api, streams, draft_tokens, length, parses)
         for draft_tokens in (0, 3)
         for length in lengths
+        for api, parses in kinds
     ]
     own_core, *other_cores = sorted(os.sched_getaffinity(0))
     with free_workers(other_cores or [own_core]) as flags, ExitStack() as stack:
-        flags += ["--num-speculative-tokens=3"]
+        flags += ["--num-speculative-tokens=3"] + ["--tool-call-parser=hermes"] * parsing
         checkouts = filter(None, [THIS_CHECKOUT, baseline])
         gateways = [stack.enter_context(gateway_of(each, flags, [own_core])) for each in checkouts]
         os.sched_setaffinity(0, other_cores or [own_core])
