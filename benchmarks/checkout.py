@@ -42,9 +42,8 @@ def gateway_of(
                 if not (line := process.stderr.readline()):
                     raise click.ClickException(f"the gateway of {checkout} did not start:\n{log}")
                 log += line
-            threading.Thread(
-                target=sys.stderr.writelines, args=[process.stderr], daemon=True
-            ).start()
+            warnings = (line for line in process.stderr if " INFO " not in line)
+            threading.Thread(target=sys.stderr.writelines, args=[warnings], daemon=True).start()
             yield RunningGateway(process.pid, ready[2], ready[1])
         finally:
             process.kill()

@@ -26,7 +26,7 @@ from benchmarks.checkout import THIS_CHECKOUT, RunningGateway, gateway_of
 from benchmarks.free_workers import free_workers
 from draftwire.v1 import gateway_pb2
 
-_RUNS = 3
+_RUNS = 5
 _ASKED = [{"role": "user", "content": "Go"}]
 # With --parsing: what the output processor has to do for each token of the answer.
 _CHATS = {
