@@ -98,6 +98,9 @@ def _check_chat(chat: gateway_pb2.Chat) -> None:
         raise InvalidRequest("tool_choice requires a call, but no tool may be called")
     if chat.continue_final_message and chat.add_generation_prompt:
         raise InvalidRequest("continue_final_message and add_generation_prompt cannot go together")
+    if chat.continue_final_message and chat.messages[-1].tool_calls:
+        # The prompt would end with the message's text, before its calls.
+        raise InvalidRequest("a message with tool calls cannot be continued; add their results")
 
 
 def may_call_tools(chat: gateway_pb2.Chat) -> bool:

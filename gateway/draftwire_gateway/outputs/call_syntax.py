@@ -81,8 +81,8 @@ def _from_object(call: Any, text: str = "") -> Call:
     if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
         raise ValueError("no name")
     arguments = call.get("arguments", call.get("parameters"))
-    if arguments is None and call.keys() - {"name", "arguments", "parameters", "id", "type"}:
-        raise ValueError("the arguments are under another key, and would be lost")
+    if call.keys() - {"name", "arguments" if "arguments" in call else "parameters", "id", "type"}:
+        raise ValueError("some arguments are under another key, and would be lost")
     if isinstance(arguments, str):
         return Call(call["name"], arguments)
     if arguments is not None and (key := _ARGUMENTS_KEY.search(text)):
@@ -93,7 +93,8 @@ def _from_object(call: Any, text: str = "") -> Call:
 
 
 def _from_parameters(syntax: Parameter, text: str, schema: schemas.Schema) -> str:
-    head, position, members = _pattern(syntax.open + syntax.head), 0, []
+    head, position = _pattern(syntax.open + syntax.head), 0
+    members: dict[str, str] = {}
     while position < len(text):
         if not (match := head.match(text, position)):
             raise ValueError("not a parameter")
@@ -106,9 +107,11 @@ def _from_parameters(syntax: Parameter, text: str, schema: schemas.Schema) -> st
             value = _dump(value) if declared == "true" else _whole_json(value)
         else:
             value = _typed(value, schemas.property_schema(schema, key), schema)
-        members.append(f"{_dump(key)}: {value}")
+        member = f"{_dump(key)}: {value}"
+        if members.setdefault(key, member) != member:
+            raise ValueError("a parameter has two values, and one would be lost")
         position = end + len(syntax.close)
-    return f"{{{', '.join(members)}}}"
+    return f"{{{', '.join(members.values())}}}"
 
 
 def _typed(text: str, schema: schemas.Schema, root: schemas.Schema) -> str:

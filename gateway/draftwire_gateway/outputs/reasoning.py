@@ -5,7 +5,7 @@ from draftwire_gateway.outputs.markers import MarkerScanner, markers
 
 
 class ReasoningParser(MarkerScanner):
-    """A thought opens only at the start, so an answer can quote the tags.
+    """A thought opens only before the answer's first word, so an answer can quote the tags.
 
     With `verbatim`, the reasoning keeps its markers and its newlines, and so loses nothing.
     """
@@ -18,8 +18,10 @@ class ReasoningParser(MarkerScanner):
         self._undecided_tokens = 0
         self._has_thought = is_open
         self._may_open = True
-        self._is_blank = True  # Whether this thought, or the answer, has had only newlines.
-        self._newlines = 0  # Held back, since those beside a marker are part of it.
+        self._is_blank = True  # Whether this thought, or the answer, has had no text yet.
+        # Held back, since what is beside a marker is part of it.
+        self._newlines = 0  # Within a thought.
+        self._space: list[str] = []  # Before the answer.
         self._reasoning = self._answer = ""
 
     def feed(self, piece: str, *, is_last: bool) -> tuple[str, str]:
@@ -30,10 +32,10 @@ class ReasoningParser(MarkerScanner):
         if self._markers is self._inside:
             self._count_tokens()
         self._scan(piece, is_last)
-        if not (self._held or self._newlines):
+        if not (self._held or self._space):
             self._undecided_tokens = 0
-        if is_last and not self._has_thought:
-            self._answer += "\n" * self._newlines
+        if is_last and self._space:
+            self._start_answer("")
         parts, self._reasoning, self._answer = (self._reasoning, self._answer), "", ""
         return parts
 
@@ -42,18 +44,19 @@ class ReasoningParser(MarkerScanner):
             self._reasoning += text if self._verbatim else self._trim(text)
         elif not self._is_blank:
             self._answer += text
-        elif self._has_thought and self._verbatim:
-            self._answer, self._is_blank = self._answer + text, False
-        elif not (rest := text.lstrip("\n")):
-            self._newlines += len(text)
+        elif text.isspace():
+            self._space.append(text)
         else:
-            self._answer += rest if self._has_thought else "\n" * self._newlines + text
-            self._newlines, self._is_blank = 0, False
-            self._may_open = bool(self._format.framing)
+            self._start_answer(text)
+
+    def _start_answer(self, text: str) -> None:
+        text = "".join(self._space) + text
+        self._answer += text.lstrip("\n") if self._has_thought and not self._verbatim else text
+        self._space, self._is_blank, self._may_open = [], False, bool(self._format.framing)
 
     def _on_marker(self, marker: str) -> None:
         if self._markers is self._inside:
-            self._markers, self._may_open = self._outside, bool(self._format.framing)
+            self._markers = self._outside
         elif marker != self._format.open:
             return
         elif self._may_open:
@@ -63,8 +66,8 @@ class ReasoningParser(MarkerScanner):
             self._on_text(marker)
             return
         if self._verbatim:
-            self._reasoning += "\n" * self._newlines + marker
-        self._newlines, self._is_blank = 0, True
+            self._reasoning += "".join(self._space) + marker
+        self._newlines, self._space, self._is_blank = 0, [], True
 
     def _trim(self, text: str) -> str:
         if not (body := text.rstrip("\n")):

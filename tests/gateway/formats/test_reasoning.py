@@ -78,6 +78,8 @@ def test_gpt_oss_is_always_parsed_and_may_think_between_messages():
         ("\n\nSay <think>a</think>\n", "", None),
         ("<thin", "", None),
         ("\n", "", None),
+        (" \r\n a", "", None),
+        ("<think>a</think>\n ", "a", " "),
         ("<think>a</think>b<think>c</think>", "a", "b<think>c</think>"),
         ("<think>\n\n</think>\n\n  b", "", "  b"),
         ("<think>a <think> b </thin", "a <think> b </thin", ""),
@@ -102,6 +104,16 @@ def test_a_call_within_a_thought_is_not_a_call(thinker, prompt):
     shown = re.sub("</?think>", "", whole) if len(thinker.codec.special_tokens) > 1 else whole
     assert (joined.reasoning, joined.text, joined.tool_calls) == ("", shown, [])
     assert joined.reasoning_tokens == 0
+
+
+@pytest.mark.parametrize("before", [" ", "\r\n", "\n \n", "<think></think>\n"])
+def test_white_space_or_an_earlier_thought_does_not_hide_a_thought(thinker, before):
+    whole = f"{before}<think>{CALL}</think>\nNo need."
+    apart = parsed(thinker, whole, tools=TOOLS, separate_reasoning=True)
+    assert (apart.reasoning, apart.text, apart.tool_calls) == (CALL, "No need.", [])
+    joined = parsed(thinker, whole, tools=TOOLS)
+    shown = re.sub("</?think>", "", whole) if len(thinker.codec.special_tokens) > 1 else whole
+    assert (joined.text, joined.tool_calls) == (shown, [])
 
 
 def test_a_required_or_strict_call_may_follow_a_thought_that_ponders_one(thinker):
@@ -174,6 +186,12 @@ def test_a_continued_message_goes_on_in_its_thought_or_after_it(last, reasoning)
     assert parsed(model, "a", [*HELLO, last], continue_final_message=True).reasoning == reasoning
     with pytest.raises(InvalidRequest, match="cannot go together"):
         prompt_of(model, continue_final_message=True, add_generation_prompt=True)
+
+
+def test_a_message_with_calls_is_not_continued_as_if_it_had_none():
+    last = SAID | {"tool_calls": [{"name": "f", "arguments": "{}"}]}
+    with pytest.raises(InvalidRequest, match="with tool calls cannot be continued"):
+        prompt_of(served(HISTORY), [*HELLO, last], continue_final_message=True)
 
 
 def test_start_up_warns_of_a_thinking_model_without_a_parser(caplog):
