@@ -47,8 +47,10 @@ class ToolFormat:
     arguments_key: str = "arguments"
     call_id: str = "call_{digest:.24}"
     last_separator: bool = False  # Whether one may follow the last call too.
-    # A template with this text shows a message's calls only if its content is None.
+    # A template with this text expects None as the content of a message that has only calls.
     null_content_test: str = ""
+    # And one with this text shows a message's content or its calls, never both.
+    content_or_calls_test: str = ""
     # What models write too, and the parser takes.
     other_opens: tuple[str, ...] = ()
     other_bodies: tuple[str, ...] = ()
@@ -162,6 +164,7 @@ TOOL_FORMATS = (
         body="function<｜tool▁sep｜>$name\n```json\n$json\n```",
         close="<｜tool▁call▁end｜>",
         null_content_test="['content'] is none",
+        content_or_calls_test="'assistant' and message['content'] is none",
         separator="\n",
     ),
     ToolFormat(

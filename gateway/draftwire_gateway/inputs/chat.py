@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from jinja2 import UndefinedError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftwire.v1 import gateway_pb2
@@ -43,7 +44,7 @@ def encode_chat(
         tool_format(model)
     template = codec.tool_use_template if chat.tools else codec.chat_template
     inputs: dict[str, Any] = codec.template_tokens | _template_inputs(chat)
-    messages = [_message(turn, model) for turn in chat.messages]
+    messages = [_message(part, model) for turn in chat.messages for part in _parts(turn, model)]
     try:
         text = _render(template, messages, inputs)
         text.encode()  # An escape in JSON text can make half a surrogate pair.
@@ -77,7 +78,15 @@ def _render(template: str, messages: list[dict[str, Any]], inputs: dict[str, Any
     except TypeError:  # DeepSeek's templates take arguments only as text.
         for function in (c["function"] for each in messages for c in each.get("tool_calls", ())):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        return render()
+    except UndefinedError:  # gpt-oss's and Hermes's need keys that a request may leave out.
+        for tool in inputs["tools"] or ():
+            tool["function"].setdefault("description", "")
+            parameters = tool["function"].setdefault("parameters", {"type": "object"})
+            properties = parameters.setdefault("properties", {})
+            for each in properties.values() if isinstance(properties, dict) else ():
+                if isinstance(each, dict):
+                    each.setdefault("description", "")
+    return render()
 
 
 def _check_chat(chat: gateway_pb2.Chat) -> None:
@@ -145,6 +154,17 @@ def _tool(tool: gateway_pb2.Tool) -> dict[str, Any]:
         "strict": tool.strict or "",
     }
     return {"type": "function", "function": {k: v for k, v in function.items() if v != ""}}
+
+
+def _parts(turn: gateway_pb2.ChatMessage, model: ServedModel) -> list[gateway_pb2.ChatMessage]:
+    """Text and calls as two messages, for a template that would leave the calls out."""
+    test = model.formats.tools and model.formats.tools.content_or_calls_test
+    if not (turn.content and turn.tool_calls and test and test in model.codec.chat_template):
+        return [turn]
+    return [
+        gateway_pb2.ChatMessage(role=turn.role, content=turn.content, reasoning=turn.reasoning),
+        gateway_pb2.ChatMessage(role=turn.role, tool_calls=turn.tool_calls),
+    ]
 
 
 def _message(turn: gateway_pb2.ChatMessage, model: ServedModel) -> dict[str, Any]:

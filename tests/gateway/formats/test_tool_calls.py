@@ -305,3 +305,25 @@ def test_a_template_that_joins_arguments_as_text_gets_text():
     )
     call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": JSON}]}
     assert prompt_of(served(template, tool_call_parser="deepseek_v3"), [*HELLO, call]) == f"={JSON}"
+
+
+def test_a_template_that_shows_text_or_calls_is_given_both():
+    template = (
+        "{% for message in messages %}"
+        "{% if message.role == 'assistant' and message['content'] is none %}"
+        "{{ message.tool_calls[0].function.name }}{% else %}{{ message.content }}{% endif %};"
+        "{% endfor %}"
+    )
+    both = {"role": "assistant", "content": "so", "tool_calls": [{"name": "f", "arguments": JSON}]}
+    model = served(template, tool_call_parser="deepseek_v3")
+    assert prompt_of(model, [*HELLO, both]) == "hello;so;f;"
+
+
+def test_a_template_that_needs_descriptions_gets_empty_ones():
+    template = (
+        "{% for tool in tools %}{{ tool.function.name + '(' + tool.function.description + ')' }}"
+        "{% for key, each in tool.function.parameters.properties.items() %}"
+        "{{ key + each.description }}{% endfor %}{% endfor %}"
+    )
+    model = served(template, tool_call_parser="hermes")
+    assert prompt_of(model, tools=[*TOOLS, {"name": "g", "description": "x"}]) == "f()abcg(x)"
