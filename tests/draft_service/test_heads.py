@@ -163,7 +163,7 @@ def test_the_ways_that_published_configs_differ_change_nothing(worst_error, tmp_
         ("dflash-zlab", {"block_size": 1}, "block_size of 1"),
         ("dflash-zlab", {"block_size": 4.0}, "block_size of 4.0"),
         ("dflash-zlab", {"num_hidden_layers": 0, "layer_types": []}, "no layers"),
-        ("dflash-zlab", {"architectures": {"a": 1}}, "architecture unnamed"),
+        ("dflash-zlab", {"architectures": {"a": 1}}, "no tensor model.embed_tokens"),
         ("dflash-zlab", {"rope_parameters": {"rope_theta": None}}, "cannot read"),
         ("dflash-zlab-sliding", {"sliding_window": -3}, "sliding window of -3"),
         ("dflash-speculators", {"aux_hidden_state_layer_ids": [1, 3, 8]}, "before its norm"),

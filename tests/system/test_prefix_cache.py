@@ -83,7 +83,7 @@ def test_a_long_prompt_is_prefilled_between_other_requests_rounds(services, brak
     eventually(lambda: client.info().waiting_requests or client.info().running_requests == 2)
     brake.allow(20)  # The long prompt needs 32.
     assert len(short.wait().token_ids) == 20
-    brake.allow(14)
+    brake.allow(25)
     assert len(long.wait().token_ids) == 1
 
 

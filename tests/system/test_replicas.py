@@ -56,7 +56,9 @@ def test_requests_spread_by_load_that_of_other_gateways_too(services, brake, pai
     eventually(lambda: sequences(pair) == [1, 1])
     streams += [both.generate([token], **LONG) for token in range(3, 11)]
     wait_for_requests(both, 9)
-    brake.allow(20)
+    for _ in range(20):  # Slowly, or one gateway's steps could take them all.
+        brake.allow(1)
+        time.sleep(0.02)
     eventually(lambda: sequences(pair) == [5, 5])
 
 
