@@ -15,6 +15,7 @@ from draftwire.errors import StartupError
 from draftwire_engine import hub
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Extent, locate
+from draftwire_engine.quantization.weight import Weight
 from draftwire_engine.weight_files import WeightFile, open_weights
 
 # In transformers' order of preference.
@@ -47,6 +48,9 @@ class Weights(Protocol):
     def is_copy(self, name: str, original: str) -> bool: ...
 
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor: ...
+
+    def weight(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        """A linear layer's matrix, which may be quantized. Of stacked experts, `shape` names one."""
 
     def refuse_unread(self, unneeded: str) -> None: ...
 
@@ -138,6 +142,9 @@ class Checkpoint:
             self._digest.update(stored.view(torch.uint8).numpy().data)
         self._read.add((self._index[name], name))
         return stored.to(dtype)
+
+    def weight(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        return self.tensor(name, shape, dtype).flatten(0, -2)
 
     def refuse_unread(self, unneeded: str) -> None:
         """A tensor that was not read, such as a bias or a scale, means that the files hold another

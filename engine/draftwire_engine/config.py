@@ -21,6 +21,7 @@ class Activation(IntEnum):
 
     SILU = 0
     GELU = 1  # In its tanh form.
+    SWIGLU_OAI = 2  # gpt-oss's, which clamps the gate and the up, and adds 1 to the up.
 
 
 _ACTIVATIONS = {

@@ -5,6 +5,7 @@ import zlib
 import torch
 
 from draftwire_engine.parallel.shards import Extent, locate
+from draftwire_engine.quantization.weight import Weight
 
 _SCALE = 0.02
 
@@ -29,6 +30,9 @@ class DummyWeights:
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor:
         whole, part = locate(shape)
         return self._whole(name, whole, dtype)[part].contiguous()
+
+    def weight(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        return self.tensor(name, shape, dtype).flatten(0, -2)
 
     def _whole(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         weight = torch.empty(shape, dtype=dtype, device=self._device)

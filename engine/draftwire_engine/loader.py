@@ -1,6 +1,7 @@
 """Hands a model its weights, in the form that the kernels take."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from draftwire_engine.checkpoint import Weights
 from draftwire_engine.kernels.interface import Matrix, Ops
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.parallel.shards import Extent, length
+from draftwire_engine.quantization.weight import Weight
 from draftwire_engine.rotary import rotary_table
 
 
@@ -30,8 +32,17 @@ class Loader:
 
     def matrix(self, inputs: Extent, *parts: tuple[str, Extent]) -> Matrix:
         """Fuses the weights of modules with one input. Each part is a name and an output size."""
-        shapes = ((f"{name}.weight", (outputs, inputs)) for name, outputs in parts)
-        return self.ops.pack([self.weights.tensor(*each, self._dtype) for each in shapes])
+        return self.pack([self.weight(f"{name}.weight", width, inputs) for name, width in parts])
+
+    def weight(self, name: str, *shape: Extent) -> Weight:
+        """For a model that must select or reorder a matrix's outputs before it is packed."""
+        return self.weights.weight(name, shape, self._dtype)
+
+    def pack(self, weights: Sequence[Weight]) -> Matrix:
+        return self.ops.pack(weights)
+
+    def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Matrix:
+        return self.ops.pack_experts(count, weights_of)
 
     def floats(self, name: str, *shape: Extent) -> Tensor:
         tensor = self.weights.tensor(name, shape, self._dtype)
@@ -63,8 +74,14 @@ class WeightCounter(Loader):
     def stores(self, name: str) -> bool:
         return False  # Asking would download weights that may not fit.
 
-    def matrix(self, inputs: Extent, *parts: tuple[str, Extent]) -> Matrix:
-        self.count += length(inputs) * sum(length(outputs) for _, outputs in parts)
+    def weight(self, name: str, *shape: Extent) -> Weight:
+        return torch.empty([length(each) for each in shape[-2:]], device="meta")
+
+    def pack(self, weights: Sequence[Weight]) -> Matrix:
+        self.count += sum(each.nbytes for each in weights) // torch.float32.itemsize
+
+    def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Matrix:
+        self.pack([*weights_of(0)] * count)
 
     def floats(self, name: str, *shape: Extent) -> Tensor:
         lengths = [length(each) for each in shape]

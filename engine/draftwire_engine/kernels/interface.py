@@ -1,6 +1,7 @@
 """What a kernel backend provides. reference.py defines each op's result."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import Activation
 from draftwire_engine.pages import KvCache, KvShape, KvStack, LayerCache
+from draftwire_engine.quantization.weight import Weight
 
 # A weight matrix in the layout of the backend that packed it.
 Matrix: TypeAlias = Any
@@ -16,6 +18,32 @@ Matrix: TypeAlias = Any
 # stands for the final, normed state.
 AuxLayers: TypeAlias = tuple[int, ...]
 Layers: TypeAlias = Callable[[Batch, KvCache, AuxLayers], list[Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """How a row's router logits choose its experts, and weigh them."""
+
+    top_k: int
+    gains: Tensor  # [experts], f32. It multiplies an expert's weight, last.
+    is_sigmoid: bool = False  # The scores are each logit's sigmoid, and otherwise their softmax.
+    renormalizes: bool = True  # The chosen scores are divided by their sum.
+    bias: Tensor | None = None  # [experts], f32. It is added to the scores for the choice alone.
+    # DeepSeek's rule: only the `top_groups` whose best two experts sum highest may be chosen from.
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """The gated MLPs of one layer that this rank holds."""
+
+    gate_up: Matrix  # From `pack_experts`, as is `down`.
+    down: Matrix
+    activation: Activation
+    first: int = 0  # The id of the first. Ids of other ranks' experts add nothing.
+    gate_up_bias: Tensor | None = None  # [experts, 2 * width], f32
+    down_bias: Tensor | None = None  # [experts, hidden], f32
 
 
 class Ops(Protocol):
@@ -50,8 +78,14 @@ class Ops(Protocol):
 
     def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack: ...
 
-    def pack(self, weights: Sequence[Tensor]) -> Matrix:
-        """Concatenates [outputs, inputs] weights along their outputs, in the backend's layout."""
+    def pack(self, weights: Sequence[Weight]) -> Matrix:
+        """Concatenates weights along their outputs, in the backend's layout.
+
+        They may differ in format. Quantized ones stay packed.
+        """
+
+    def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Matrix:
+        """`pack` for each of `count` experts of one shape and format, reading one at a time."""
 
     def run_layers(
         self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
@@ -79,6 +113,9 @@ class Ops(Protocol):
     def add(self, x: Tensor, addend: Tensor) -> None:
         """In place. A vector is added to every row."""
 
+    def multiply(self, x: Tensor, factor: Tensor) -> None:
+        """In place, with torch's broadcasting."""
+
     def copy(self, x: Tensor) -> Tensor: ...
 
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> None:
@@ -92,6 +129,17 @@ class Ops(Protocol):
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         """`linear` and then `gated`, which a backend may fuse."""
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each row's expert ids, best first with ties to the lowest, and their f32 weights.
+
+        [rows, experts] -> [rows, top_k] twice.
+        """
+
+    def run_experts(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: Experts
+    ) -> Tensor:
+        """Each row's experts' outputs times their weights, added in the order given. In f32."""
 
     def rotate_and_store(
         self, qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache

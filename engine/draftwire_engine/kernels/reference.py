@@ -4,7 +4,7 @@ It also runs models where no kernel was built. torch picks its order of summatio
 row's last bits depend on its batch, which means that these ops are not batch-invariant.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,10 +13,14 @@ from torch.nn import functional
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Draws, Sampling
 from draftwire_engine.config import Activation
-from draftwire_engine.kernels import reference_rejection
-from draftwire_engine.kernels.interface import AuxLayers, Layers, Matrix
+from draftwire_engine.kernels import reference_experts, reference_rejection
+from draftwire_engine.kernels.interface import AuxLayers, Experts, Layers, Matrix, Routing
 from draftwire_engine.kernels.reference_sampling import noisy_scores
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache, pages_for
+from draftwire_engine.quantization.weight import QuantizedWeight, Weight
+
+# Outputs converted to f32 at a time, so that they stay in the CPU's cache.
+_PIECE = 512
 
 
 class ReferenceOps:
@@ -47,8 +51,12 @@ class ReferenceOps:
     def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack:
         return KvStack(*torch.empty(2, layers, pages, shape.heads, PAGE_TOKENS, shape.head_dim))
 
-    def pack(self, weights: Sequence[Tensor]) -> Matrix:
-        return torch.cat(list(weights))
+    def pack(self, weights: Sequence[Weight]) -> Matrix:
+        # A tensor is copied, since it may be a view of a mapped file.
+        return [each if isinstance(each, QuantizedWeight) else each.clone() for each in weights]
+
+    def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Matrix:
+        return [self.pack(weights_of(expert)) for expert in range(count)]
 
     def run_layers(
         self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
@@ -56,11 +64,13 @@ class ReferenceOps:
         return layers(batch, cache, aux_layers)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
-        return functional.embedding(token_ids, table).float()
+        (weight,) = table
+        rows: Tensor = weight[token_ids].float()
+        return rows
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        # Converted to f32 in pieces that stay in the CPU's cache.
-        return torch.cat([x @ piece.float().T for piece in weight.split(512)], dim=1)
+        pieces = (part[i : i + _PIECE] for part in weight for i in range(0, len(part), _PIECE))
+        return torch.cat([x @ piece.float().T for piece in pieces], dim=1)
 
     def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return self.linear(x, weight)
@@ -74,6 +84,9 @@ class ReferenceOps:
 
     def add(self, x: Tensor, addend: Tensor) -> None:
         x += addend
+
+    def multiply(self, x: Tensor, factor: Tensor) -> None:
+        x *= factor
 
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
@@ -89,10 +102,32 @@ class ReferenceOps:
         gate, up = gate_up.chunk(2, dim=1)
         if activation is Activation.GELU:
             return functional.gelu(gate, approximate="tanh") * up
+        if activation is Activation.SWIGLU_OAI:
+            gate = gate.clamp(max=7)
+            return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
         return functional.silu(gate) * up
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         return self.gated(self.linear(x, weight), activation)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return reference_experts.route(logits, routing)
+
+    def run_experts(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: Experts
+    ) -> Tensor:
+        outputs = x.new_zeros(*expert_ids.shape, x.shape[1])
+        for index, (gate_up, down) in enumerate(zip(experts.gate_up, experts.down, strict=True)):
+            rows, places = (expert_ids == experts.first + index).nonzero(as_tuple=True)
+            if not len(rows):
+                continue
+            inner = self.linear(x[rows], gate_up)
+            if experts.gate_up_bias is not None:
+                inner += experts.gate_up_bias[index]
+            outputs[rows, places] = self.linear(self.gated(inner, experts.activation), down)
+            if experts.down_bias is not None:
+                outputs[rows, places] += experts.down_bias[index]
+        return (outputs * weights[:, :, None]).sum(1)
 
     def rotate_and_store(
         self, qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache

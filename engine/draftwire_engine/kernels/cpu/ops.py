@@ -185,6 +185,9 @@ class CpuOps(ReferenceOps):
     def add(self, x: Tensor, addend: Tensor) -> None:
         self._call(Tensor.add_, x.detach(), addend.detach())
 
+    def multiply(self, x: Tensor, factor: Tensor) -> None:
+        self._call(Tensor.mul_, x.detach(), factor.detach())
+
     def copy(self, x: Tensor) -> Tensor:
         out = self._empty(*x.shape)
         self._call(Tensor.copy_, out.detach(), x.detach())

@@ -113,6 +113,9 @@ class TritonOps:
     def add(self, x: Tensor, addend: Tensor) -> None:
         x += addend
 
+    def multiply(self, x: Tensor, factor: Tensor) -> None:
+        x *= factor
+
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
