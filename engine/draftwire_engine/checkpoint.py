@@ -49,8 +49,14 @@ class Weights(Protocol):
 
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
-    def weight(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
-        """A linear layer's matrix, which may be quantized. Of stacked experts, `shape` names one."""
+    def weight(
+        self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
+    ) -> Weight:
+        """A linear layer's matrix, which may be quantized. Of stacked experts, `shape` names one.
+
+        `shape` ends in outputs and inputs. If `transposed`, an unquantized safetensors file has
+        those two swapped.
+        """
 
     def refuse_unread(self, unneeded: str) -> None: ...
 
@@ -143,7 +149,12 @@ class Checkpoint:
         self._read.add((self._index[name], name))
         return stored.to(dtype)
 
-    def weight(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+    def weight(
+        self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
+    ) -> Weight:
+        if transposed:
+            swapped = (*shape[:-2], shape[-1], shape[-2])
+            return self.tensor(name, swapped, dtype).flatten(0, -2).T.contiguous()
         return self.tensor(name, shape, dtype).flatten(0, -2)
 
     def refuse_unread(self, unneeded: str) -> None:

@@ -31,7 +31,9 @@ class DummyWeights:
         whole, part = locate(shape)
         return self._whole(name, whole, dtype)[part].contiguous()
 
-    def weight(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+    def weight(
+        self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
+    ) -> Weight:
         return self.tensor(name, shape, dtype).flatten(0, -2)
 
     def _whole(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -14,6 +14,8 @@ from draftwire_engine.parallel.shards import Extent, length
 from draftwire_engine.quantization.weight import Weight
 from draftwire_engine.rotary import rotary_table
 
+WeightsOf = Callable[[int], Sequence[Weight]]
+
 
 class Loader:
     def __init__(
@@ -34,18 +36,22 @@ class Loader:
         """Fuses the weights of modules with one input. Each part is a name and an output size."""
         return self.pack([self.weight(f"{name}.weight", width, inputs) for name, width in parts])
 
-    def weight(self, name: str, *shape: Extent) -> Weight:
+    def weight(self, name: str, *shape: Extent, transposed: bool = False) -> Weight:
         """For a model that must select or reorder a matrix's outputs before it is packed."""
-        return self.weights.weight(name, shape, self._dtype)
+        return self.weights.weight(name, shape, self._dtype, transposed=transposed)
 
     def pack(self, weights: Sequence[Weight]) -> Matrix:
         return self.ops.pack(weights)
 
-    def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Matrix:
+    def pack_experts(
+        self, count: int, weights_of: WeightsOf, active: float | None = None
+    ) -> Matrix:
+        """`active` is how many of them a token reads, on average. The default is all."""
         return self.ops.pack_experts(count, weights_of)
 
-    def floats(self, name: str, *shape: Extent) -> Tensor:
-        tensor = self.weights.tensor(name, shape, self._dtype)
+    def floats(self, name: str, *shape: Extent, unrounded: bool = False) -> Tensor:
+        """In f32, after rounding to the model's dtype unless `unrounded`."""
+        tensor = self.weights.tensor(name, shape, torch.float32 if unrounded else self._dtype)
         return tensor.to(self.ops.device, torch.float32, copy=True)
 
     def integers(self, name: str, *shape: int) -> Tensor:
@@ -74,16 +80,18 @@ class WeightCounter(Loader):
     def stores(self, name: str) -> bool:
         return False  # Asking would download weights that may not fit.
 
-    def weight(self, name: str, *shape: Extent) -> Weight:
+    def weight(self, name: str, *shape: Extent, transposed: bool = False) -> Weight:
         return torch.empty([length(each) for each in shape[-2:]], device="meta")
 
     def pack(self, weights: Sequence[Weight]) -> Matrix:
         self.count += sum(each.nbytes for each in weights) // torch.float32.itemsize
 
-    def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Matrix:
+    def pack_experts(
+        self, count: int, weights_of: WeightsOf, active: float | None = None
+    ) -> Matrix:
         self.pack([*weights_of(0)] * count)
 
-    def floats(self, name: str, *shape: Extent) -> Tensor:
+    def floats(self, name: str, *shape: Extent, unrounded: bool = False) -> Tensor:
         lengths = [length(each) for each in shape]
         self.count += math.prod(lengths)
         return torch.zeros(lengths)
