@@ -126,6 +126,11 @@ class Batch:
     # Rows of the longest segment if the batch is known to have no draft nodes, and otherwise zero.
     longest_chunk: int = 0
 
+    @property
+    def windowed(self) -> "Batch":
+        """The same rows, for layers whose page layout has a window."""
+        return self
+
     @cached_property
     def without_slots(self) -> "Batch":
         """The same rows, for layers that write no KV."""

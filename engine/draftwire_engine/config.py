@@ -12,7 +12,7 @@ from draftwire.errors import StartupError
 from draftwire.v1 import common_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.hf_overrides import override_fields
-from draftwire_engine.pages import KvShape
+from draftwire_engine.pages import KvShape, PageLayout, Sliding
 from draftwire_engine.rotary import scaled_context
 
 
@@ -39,6 +39,7 @@ class LayerConfig:
     rope: dict[str, Any]
     window: int = 0  # The sliding window, which includes the token itself. Zero means none.
     kv_source: int | None = None  # The layer whose KV it reads, if it has none of its own.
+    pages: PageLayout | None = None  # What it caches, if that is not keys and values.
 
     def __post_init__(self) -> None:
         """The kernels do not check these."""
@@ -52,6 +53,10 @@ class LayerConfig:
         share = self.rope.get("partial_rotary_factor")
         is_partial = share not in (None, 1) and self.rope.get("rope_type") != "proportional"
         refuse_if(f"partial_rotary_factor {share}", is_partial)
+
+    @property
+    def page_layout(self) -> PageLayout:
+        return self.pages or (Sliding(self.kv, self.window) if self.window else self.kv)
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,11 @@ class ModelConfig:
     def kv_shapes(self) -> list[KvShape]:
         """One for each layer that owns KV. Those come first, so the cache's indices agree."""
         return [layer.kv for layer in self.layers if layer.kv_source is None]
+
+    @property
+    def page_layouts(self) -> list[PageLayout]:
+        """For the same layers."""
+        return [layer.page_layout for layer in self.layers if layer.kv_source is None]
 
     def shape(self) -> common_pb2.ModelShape:
         return common_pb2.ModelShape(

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain
 from typing import Generic, TypeVar
 
@@ -25,7 +24,7 @@ from draftwire_engine.models import read_family
 from draftwire_engine.models.family import Model
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.page_pool import PagePool
-from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape
+from draftwire_engine.pages import PAGE_TOKENS, KvCache, PageLayout
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 
 logger = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class Runtime(Generic[ModelT]):
         checkpoint: Checkpoint,
         options: EngineOptions,
         config: ModelConfig,
-        kv_shapes: Sequence[KvShape],
+        layouts: Sequence[PageLayout],
         build: Callable[[Loader], ModelT],
         unneeded: str,
         ranks: Ranks = ALONE,
@@ -53,7 +52,7 @@ class Runtime(Generic[ModelT]):
         self.options, self.config, self.ranks = options, config, ranks
         self.device = devices.claim_device(options)
         ranks.connect(self.device)
-        kv_shapes = [KvShape(ranks.shard.width(heads), dim) for heads, dim in kv_shapes]
+        layouts = [each.sharded(ranks.shard) for each in layouts]
         self.ops = select_ops(options, self.device, config.dtype)
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
         weights = DummyWeights(self.device) if options.load_format == "dummy" else checkpoint
@@ -65,7 +64,7 @@ class Runtime(Generic[ModelT]):
             options,
             usable_memory(options, self.device, config.vocab_size, ranks.shard.size),
             weight_bytes=int(counter.count * self.ops.bytes_per_weight(config.dtype)) + table_bytes,
-            token_bytes=sum(map(self.ops.kv_bytes_per_token, kv_shapes)),
+            token_bytes=sum(each.page_bytes(self.ops) for each in layouts) // PAGE_TOKENS,
             max_positions=config.max_positions,
         )
         plan = min(ranks.share(plan))  # Rank 0 hands out pages for all.
@@ -77,7 +76,7 @@ class Runtime(Generic[ModelT]):
             # A tree at the end of the context reaches a little past it.
             positions = self.max_model_len + MAX_DRAFT_NODES
             self.model = build(Loader(weights, self.ops, config.dtype, positions, ranks))
-            self.cache = KvCache(kv_shapes, partial(self.ops.new_kv, plan.pages))
+            self.cache = KvCache(layouts, self.ops, plan.pages)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
         weights.refuse_unread(unneeded)
@@ -99,7 +98,7 @@ class Engine(Runtime[Model]):
         family = read_family(checkpoint, options.dtype)
         config = family.config
         super().__init__(
-            checkpoint, options, config, config.kv_shapes, family.build, family.unneeded, ranks
+            checkpoint, options, config, config.page_layouts, family.build, family.unneeded, ranks
         )
         # Every rank samples for itself, so all must compute the same bits.
         if len(kernels := set(ranks.share(self.ops.numerics))) > 1:
@@ -126,8 +125,7 @@ class Engine(Runtime[Model]):
         return self.forward(batch, ())[0]
 
     def keep_paths(self, batch: Batch, paths: Tensor) -> None:
-        for stack in self.cache.stacks:
-            self.ops.keep_paths(batch, paths, stack)
+        self.cache.keep_paths(batch, paths)
 
     def read_kv(self, layer: int, pages: Sequence[int], positions: range) -> Tensor:
         """One sequence's KV: [positions, all heads' keys and then all heads' values], bf16."""

@@ -9,7 +9,6 @@ script because a process that has imported Triton's interpreter cannot compile.
 import json
 import re
 import sys
-from functools import partial
 from itertools import chain
 from types import SimpleNamespace
 
@@ -90,7 +89,7 @@ def main(folder, capability):
         tensor=lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=META)
     )
     engine.model = family.build(Loader(weights, ops, config.dtype, 1024))
-    engine.cache = KvCache(config.kv_shapes, partial(ops.new_kv, 32))
+    engine.cache = KvCache(config.page_layouts, ops, 32)
     engine.config, engine.device = config, META
 
     def batch(rows):
@@ -107,7 +106,7 @@ def main(folder, capability):
     draws = Draws(drawn.long(), drawn, drawn[:, 0].long(), drawn)
     ops.residual_logits(logits, batch(1).sampling, draws)
     for head_dim, window in ((256, 512), (512, 0)):  # Those of a Gemma 4.
-        [cache] = KvCache([KvShape(1, head_dim)], partial(ops.new_kv, 32)).layers
+        [cache] = KvCache([KvShape(1, head_dim)], ops, 32).layers
         for rows in (1, 64):
             ops.attend(cache.keys.new_empty(rows, 8, head_dim), batch(rows), cache, window)
     ops.norm_heads(logits, torch.empty(10, 256, device=META), 1e-6)

@@ -149,12 +149,16 @@ class Attention:
         qkv = self._qkv.narrow(x)
         if self._head_norms is not None:
             self._ops.norm_heads(qkv, self._head_norms, self._epsilon)
+        if self._window:
+            batch = batch.windowed
         if self._absent_kv:
             qkv = functional.pad(qkv, (0, self._absent_kv))
             batch = batch.without_slots
         return self._ops.rotate_and_store(qkv, self._rotary, batch, cache)
 
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        if self._window:
+            batch = batch.windowed
         attended = self._ops.attend(queries, batch, cache, self._window)
         return self._ranks.sum(self._out.narrow(attended))
 
