@@ -40,6 +40,7 @@ class LayerConfig:
     window: int = 0  # The sliding window, which includes the token itself. Zero means none.
     kv_source: int | None = None  # The layer whose KV it reads, if it has none of its own.
     pages: PageLayout | None = None  # What it caches, if that is not keys and values.
+    partial_rotary: bool = False  # Whether the family honours `partial_rotary_factor`.
 
     def __post_init__(self) -> None:
         """The kernels do not check these."""
@@ -49,10 +50,18 @@ class LayerConfig:
         refuse_if(
             f"heads of {self.kv.head_dim} values", self.kv.head_dim < 2 or self.kv.head_dim % 2
         )
-        # For these families vLLM rotates a part of each head, and transformers all of it.
+        # For the other families vLLM rotates a part of each head, and transformers all of it.
+        dim, whole = self.rotary_dim, self.kv.head_dim
+        fits = dim in range(2, whole + 1, 2) if self.partial_rotary else dim == whole
+        refuse_if(f"partial_rotary_factor {self.rope.get('partial_rotary_factor')}", not fits)
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's first dimensions are rotated."""
         share = self.rope.get("partial_rotary_factor")
-        is_partial = share not in (None, 1) and self.rope.get("rope_type") != "proportional"
-        refuse_if(f"partial_rotary_factor {share}", is_partial)
+        if share is None or self.rope.get("rope_type") == "proportional":
+            return self.kv.head_dim
+        return int(self.kv.head_dim * share)
 
     @property
     def page_layout(self) -> PageLayout:
@@ -132,12 +141,17 @@ def stored_dtype(config: PreTrainedConfig) -> torch.dtype | None:
     return cast(torch.dtype | None, config.dtype)  # transformers has parsed any name by now.
 
 
-def alike_layers(config: PreTrainedConfig, windows: list[int]) -> list[LayerConfig]:
+def alike_layers(
+    config: PreTrainedConfig, windows: list[int], *, partial_rotary: bool = False
+) -> list[LayerConfig]:
     """Layers that differ in their windows alone."""
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv, rope = KvShape(config.num_key_value_heads, head_dim), dict(config.rope_parameters)
-    return [LayerConfig(kv, config.intermediate_size, rope, window) for window in windows]
+    return [
+        LayerConfig(kv, config.intermediate_size, rope, window, partial_rotary=partial_rotary)
+        for window in windows
+    ]
 
 
 def windows_by_type(config: PreTrainedConfig) -> list[int]:

@@ -56,8 +56,8 @@ static void attend(const struct kernels *isa, float *out, const float *qkv, cons
     for (int row = 0; row < count; row++) positions[row] = START + first + row, ones[row] = 1;
     struct batch batch = {count, 1, positions, positions, positions, ones, zeros, zeros, &count, pages};
     float queries[ROWS * HEADS * HEAD_DIM];
-    isa->rotate_and_store(queries, qkv + first * COLUMNS, HEADS, rotary, &batch, cache);
-    require(isa->attend(out, queries, HEADS, &batch, cache, 5), "memory");
+    isa->rotate_and_store(queries, qkv + first * COLUMNS, HEADS, rotary, HEAD_DIM, &batch, cache);
+    require(isa->attend(out, queries, HEADS, &batch, cache, (struct softmax){5, rotary, 0.2f}), "memory");
 }
 
 int main(void) {

@@ -107,7 +107,7 @@ def test_rotary_store_and_tree_attention(ops, heads, kv_heads, head_dim):
     ours.values.copy_(torch.randn(ours.keys.shape))
     theirs = LayerCache(ours.keys.clone(), ours.values.clone())
     rope = {"rope_type": "default", "rope_theta": 100}
-    rotary = rotary_table(rope, head_dim, 200)
+    rotary = rotary_table(rope, head_dim if kv_heads == 1 else head_dim // 4, 200)
     qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * head_dim) * 2
     qkv[::5] *= 1e-6  # Subnormal in f16.
 
@@ -116,8 +116,10 @@ def test_rotary_store_and_tree_attention(ops, heads, kv_heads, head_dim):
     assert torch.equal(ours.keys, theirs.keys)
     assert torch.equal(ours.values, theirs.values)
     for window in (0, 1, 3, 33):
-        expected = reference.attend(queries, batch, theirs, window)
-        assert_close(ops.attend(queries, batch, ours, window), expected, atol=2e-5, rtol=1e-5)
+        options = {"sinks": torch.randn(heads) * 4, "scale": 0.07} if window % 3 == 0 else {}
+        expected = reference.attend(queries, batch, theirs, window, **options)
+        attended = ops.attend(queries, batch, ours, window, **options)
+        assert_close(attended, expected, atol=2e-5, rtol=1e-5)
 
 
 def test_kv_beyond_f16_saturates(ops):

@@ -104,7 +104,9 @@ def test_rotate_and_store_which_padding_never_does(ops, dtype, heads, kv_heads, 
     segments = ragged_segments(random.Random(0), [(0, 1, 0), (29, 2, 5), (60, 7, None)])
     ours = random_cache(ops, kv_heads, head_dim)
     theirs = on_host(ours)
-    rotary = rotary_table({"rope_type": "default", "rope_theta": 99}, head_dim, 99)
+    rotary = rotary_table(
+        {"rope_type": "default", "rope_theta": 99}, head_dim if kv_heads == 1 else 6, 99
+    )
     qkv = torch.randn(15 + 3, (heads + 2 * kv_heads) * head_dim)
 
     queries = ops.rotate_and_store(qkv.to(DEVICE), rotary.to(DEVICE), padded_batch(segments), ours)
@@ -128,10 +130,15 @@ def test_attention(ops, dtype, shapes, heads, kv_heads, head_dim, window):
     segments = ragged_segments(random.Random(0), shapes, pages=PAGES)
     cache = random_cache(ops, kv_heads, head_dim)
     queries = torch.randn(BatchShape.of(segments).rows, heads, head_dim).to(dtype)
-    ours = ops.attend(queries.to(DEVICE), build_batch(segments, DEVICE), cache, window)
+    sinks, scale = (torch.randn(heads) * 3, 0.1) if window else (None, None)
+    batch = build_batch(segments, CPU)
+    expected = reference.attend(
+        queries.float(), batch, on_host(cache), window, sinks=sinks, scale=scale
+    )
+    batch, sinks = build_batch(segments, DEVICE), sinks.to(DEVICE) if window else None
     assert_near(
-        ours,
-        reference.attend(queries.float(), build_batch(segments, CPU), on_host(cache), window),
+        ops.attend(queries.to(DEVICE), batch, cache, window, sinks=sinks, scale=scale),
+        expected,
         dtype,
     )
 

@@ -144,12 +144,26 @@ class Ops(Protocol):
     def rotate_and_store(
         self, qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache
     ) -> Tensor:
-        """Stores each row's rotated key and its value. Returns queries [rows, heads, head_dim]."""
+        """Stores each row's rotated key and its value. Returns queries [rows, heads, head_dim].
 
-    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
+        A `rotary` table narrower than a head rotates the head's first dimensions.
+        """
+
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        window: int = 0,
+        *,
+        sinks: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
         """Attention over what each row sees, read from the cache. [rows, heads * head_dim].
 
         A sliding `window` hides the positions that far, or further, behind the row's own.
+        `sinks` [heads], f32, are logits that join each head's softmax and have no value.
+        `scale` multiplies the scores, in place of 1 / sqrt(head_dim).
         """
 
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:

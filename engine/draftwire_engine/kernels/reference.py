@@ -134,16 +134,26 @@ class ReferenceOps:
     ) -> Tensor:
         _, kv_heads, _, head_dim = cache.keys.shape
         heads = qkv.reshape(len(qkv), -1, head_dim)
-        first, second = heads[:, :-kv_heads].chunk(2, dim=2)
+        half = rotary.shape[1] // 2
+        first, second, rest = heads[:, :-kv_heads].tensor_split([half, 2 * half], dim=2)
         cos, sin = rotary[batch.positions, None].chunk(2, dim=2)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
         live = batch.slots != NO_SLOT
         page, offset = batch.slots[live] // PAGE_TOKENS, batch.slots[live] % PAGE_TOKENS
         cache.keys[page, :, offset] = rotated[live, -kv_heads:].to(cache.keys.dtype)
         cache.values[page, :, offset] = heads[live, -kv_heads:].to(cache.values.dtype)
         return rotated[:, :-kv_heads]
 
-    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        window: int = 0,
+        *,
+        sinks: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
         out = torch.zeros_like(queries)
         for first, count in _each(batch.row_starts, batch.row_counts):
             if not count:
@@ -158,8 +168,13 @@ class ReferenceOps:
                 stored[pages].transpose(0, 1).flatten(1, 2)[:, :end].float()
                 for stored in (cache.keys, cache.values)
             )
+            bias = torch.where(visible, 0.0, -torch.inf)
+            if sinks is not None:  # One more entry, whose key and value are zero.
+                keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+                sink_bias = sinks[:, None, None].expand(-1, count, 1)
+                bias = torch.cat([bias.expand(len(sinks), -1, -1), sink_bias], dim=2)
             out[rows] = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1), keys, values, visible, enable_gqa=True
+                queries[rows].transpose(0, 1), keys, values, bias, scale=scale, enable_gqa=True
             ).transpose(0, 1)
         return out.flatten(1)
 

@@ -93,7 +93,7 @@ class GemmaLayer:
         layer, hidden = config.layers[index], config.hidden_size
         k_eq_v = family.source.attention_k_eq_v and not layer.window
         style = AttentionStyle(
-            norms_heads=True, norms_values=True, is_unscaled=True, values_from_keys=k_eq_v
+            norms_heads=True, norms_values=True, scale=1.0, values_from_keys=k_eq_v
         )
         self._ops, self._activation = loader.ops, config.activation
         self.attention = Attention(

@@ -1,6 +1,5 @@
 """The parts that model families and draft heads are made of, on any kernel backend."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -106,9 +105,11 @@ class Mlp:
 @dataclass(frozen=True)
 class AttentionStyle:
     has_bias: bool = False  # On queries, keys and values.
+    has_output_bias: bool = False
     norms_heads: bool = False  # An RMSNorm on each query and key head.
     norms_values: bool = False  # One without weights on each value head. Needs `norms_heads`.
-    is_unscaled: bool = False  # Scores are not divided by sqrt(head_dim). Needs `norms_heads`.
+    scale: float | None = None  # It multiplies the scores, in place of 1 / sqrt(head_dim).
+    has_sinks: bool = False  # A logit for each head, which takes a share of its softmax.
     values_from_keys: bool = False  # k_proj makes the values too.
 
 
@@ -136,7 +137,12 @@ class Attention:
             loader, inputs or config.hidden_size, *parts, has_bias=style.has_bias
         )
         self._out = Linear(loader, f"{name}.o_proj", query_width, config.hidden_size)
-        self._rotary = loader.rotary(layer.rope, dim)
+        self._out_bias = self._sinks = None
+        if style.has_output_bias:
+            self._out_bias = loader.floats(f"{name}.o_proj.bias", config.hidden_size)
+        if style.has_sinks:
+            self._sinks = loader.floats(f"{name}.sinks", shard.heads(config.query_heads, 1))
+        self._rotary, self._scale = loader.rotary(layer.rope, layer.rotary_dim), style.scale
         self._head_norms = None
         if style.norms_heads:
             self._head_norms = _head_norms(loader, name, config, layer, style)
@@ -159,8 +165,13 @@ class Attention:
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         if self._window:
             batch = batch.windowed
-        attended = self._ops.attend(queries, batch, cache, self._window)
-        return self._ranks.sum(self._out.narrow(attended))
+        attended = self._ops.attend(
+            queries, batch, cache, self._window, sinks=self._sinks, scale=self._scale
+        )
+        out = self._ranks.sum(self._out.narrow(attended))
+        if self._out_bias is not None:  # After the sum, so that it counts once.
+            self._ops.add(out, self._out_bias)
+        return out
 
 
 def _head_norms(
@@ -169,9 +180,7 @@ def _head_norms(
     """A row of weights for each head that is normed."""
     query_heads, kv_heads = map(loader.ranks.shard.width, (config.query_heads, layer.kv.heads))
     dim = layer.kv.head_dim
-    # The kernels always divide scores by sqrt(head_dim), so the query norm's weights undo that.
-    gain = math.sqrt(dim) if style.is_unscaled else 1
-    rows = [loader.floats(f"{name}.q_norm.weight", dim) * gain] * query_heads
+    rows = [loader.floats(f"{name}.q_norm.weight", dim)] * query_heads
     if layer.kv_source is None:
         rows += [loader.floats(f"{name}.k_norm.weight", dim)] * kv_heads
         rows += [torch.ones_like(rows[0])] * kv_heads * style.norms_values

@@ -17,10 +17,25 @@ def norm_heads(
 def gated(isa: int, out: int, x: int, rows: int, width: int, activation: int, /) -> None: ...
 def soft_cap(isa: int, x: int, rows: int, width: int, cap: float, /) -> None: ...
 def rotate_and_store(
-    isa: int, queries: int, qkv: int, heads: int, rotary: int, batch: _Struct, cache: _Struct, /
+    isa: int,
+    queries: int,
+    qkv: int,
+    heads: int,
+    rotary: int,
+    rotary_dim: int,
+    batch: _Struct,
+    cache: _Struct,
+    /,
 ) -> None: ...
 def attend(
-    isa: int, out: int, queries: int, heads: int, batch: _Struct, cache: _Struct, window: int, /
+    isa: int,
+    out: int,
+    queries: int,
+    heads: int,
+    batch: _Struct,
+    cache: _Struct,
+    softmax: tuple[int, int, float],
+    /,
 ) -> None: ...
 def top_tokens(
     ids: int, scores: int, count: int, logits: int, rows: int, vocab: int, sampling: _Struct, /

@@ -32,7 +32,7 @@ from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, Layer
 logger = logging.getLogger(__name__)
 
 # Raise this with any change to csrc/ that can move a result by a bit.
-_KERNEL_VERSION = 2
+_KERNEL_VERSION = 3
 _MAX_HEAD_DIM = 512
 # Rows packed at a time, so that they stay in the CPU's cache. A multiple of every panel width.
 _PACKED_ROWS = 256
@@ -224,16 +224,27 @@ class CpuOps(ReferenceOps):
             _floats(qkv),
             heads,
             _floats(rotary),
+            rotary.shape[1],
             *structs,
         )
         return out
 
-    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        window: int = 0,
+        *,
+        sinks: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
         rows, heads, head_dim = queries.shape
         out = self._empty(rows, heads * head_dim)
         structs = _batch_struct(batch), _cache_struct(cache)
+        softmax = window, 0 if sinks is None else _floats(sinks), scale or head_dim**-0.5
         self._call(
-            _native.attend, self._isa, out.data_ptr(), _floats(queries), heads, *structs, window
+            _native.attend, self._isa, out.data_ptr(), _floats(queries), heads, *structs, softmax
         )
         return out
 

@@ -30,6 +30,7 @@ from draftwire_engine.kernels.triton.softmax_state import (
 from draftwire_engine.pages import PAGE_TOKENS, LayerCache
 
 PAGE = tl.constexpr(PAGE_TOKENS)
+LOG2_E = tl.constexpr(math.log2(math.e))  # The kernels use powers of two.
 # A tree must span fewer blocks than there are splits.
 _MIN_SPLITS, _MAX_SPLITS = 8, 32
 # KV heads times splits: about one program for each of an H100's SMs, from a single request.
@@ -59,6 +60,15 @@ def _store_result(out_ptr, heads, mask, total, sums, HEAD_DIM: tl.constexpr):
     dim = tl.arange(0, sums.shape[1])[None, :]
     result = tl.div_rn(sums, tl.where(mask, total, 1.0)[:, None]).to(out_ptr.dtype.element_ty)
     tl.store(out_ptr + heads[:, None] * HEAD_DIM + dim, result, mask[:, None] & (dim < HEAD_DIM))
+
+
+@triton.jit
+def _first_state(sinks_ptr, head, exists, DIM: tl.constexpr):
+    """What the splits are merged into: nothing, or each head's sink as a key without a value."""
+    peak, total, sums = empty_state(head.shape[0], DIM)
+    if sinks_ptr is not None:
+        peak, total = tl.load(sinks_ptr + head, exists, other=0.0) * LOG2_E, total + 1
+    return peak, total, sums
 
 
 @triton.jit
@@ -121,6 +131,7 @@ def _tile(
 @triton.jit
 def _attend_chunk(
     out_ptr,
+    sinks_ptr,
     queries_ptr,
     keys_ptr,
     values_ptr,
@@ -145,7 +156,7 @@ def _attend_chunk(
         queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM)
         ends = tl.load(positions_ptr + row, exists, other=-1).to(tl.int32) + 1
         pages = pages_ptr + tl.load(page_starts_ptr + first_row)
-        peak, total, sums = empty_state(TILE, DIM)
+        peak, total, sums = _first_state(sinks_ptr, heads % (KV_HEADS * GROUP), exists, DIM)
         for split in range(tl.minimum(tl.cdiv(tl.max(ends), TILE), SPLITS)):
             split_peak, split_total, split_sums = _fold_split(
                 queries,
@@ -231,6 +242,7 @@ def _entries_at(position, tree_start, ancestors):
 @triton.jit
 def _attend_tail(
     out_ptr,
+    sinks_ptr,
     stats_ptr,
     sums_ptr,
     queries_ptr,
@@ -278,7 +290,9 @@ def _attend_tail(
 
     member = tl.arange(0, GROUP_BLOCK)
     group = (row * KV_HEADS + kv_head) * GROUP + member
-    all_peak, all_total, all_sums = empty_state(GROUP_BLOCK, DIM)
+    all_peak, all_total, all_sums = _first_state(
+        sinks_ptr, kv_head * GROUP + member, member < GROUP, DIM
+    )
     for first in range(0, tl.minimum(newest // TILE + 1, SPLITS), MERGED_AT_ONCE):
         for offset in tl.static_range(MERGED_AT_ONCE):
             split = first + offset
@@ -301,14 +315,22 @@ def split_count(heads: int, kv_heads: int, dim: int) -> int:
     return splits
 
 
-def attend(queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) -> Tensor:
+def attend(
+    queries: Tensor,
+    batch: Batch,
+    cache: LayerCache,
+    window: int = 0,
+    *,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
     rows, heads, head_dim = queries.shape
     kv_heads, segments = cache.keys.shape[1], batch.row_starts.shape[0]
     group, dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
     out = queries.new_empty((rows, heads * head_dim))
     inputs = queries, cache.keys, cache.values, batch.pages, batch.page_starts
     spans = batch.row_starts, batch.row_counts, batch.positions
-    scale = math.log2(math.e) / math.sqrt(head_dim)  # The kernels use powers of two.
+    scale = (scale or head_dim**-0.5) * LOG2_E.value
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": head_dim, "DIM": dim}
     tile = max(min(_TILE_ELEMENTS // dim, _MAX_TILE), _MIN_TILE)
     splits = split_count(heads, kv_heads, dim)
@@ -317,7 +339,7 @@ def attend(queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) ->
 
     if batch.longest_chunk >= _MIN_CHUNK_ROWS:
         grid = (triton.cdiv(batch.longest_chunk * group, tile), segments, kv_heads)
-        launch.launch(_attend_chunk, grid, out, *inputs, *spans, scale, **settings)
+        launch.launch(_attend_chunk, grid, out, sinks, *inputs, *spans, scale, **settings)
         return out
 
     states = [
@@ -332,6 +354,7 @@ def attend(queries: Tensor, batch: Batch, cache: LayerCache, window: int = 0) ->
         _attend_tail,
         (rows, kv_heads),
         out,
+        sinks,
         *states,
         *inputs,
         batch.positions,

@@ -26,7 +26,7 @@ from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
 logger = logging.getLogger(__name__)
 
 # Raise this with any change to the kernels that can move a result by a bit.
-_KERNEL_VERSION = 2
+_KERNEL_VERSION = 3
 
 
 class TritonOps:

@@ -114,12 +114,6 @@ def soft_cap(logits: Tensor, cap: float) -> None:
 
 
 @triton.jit
-def _store_halves(at, first, second, mask, HALF: tl.constexpr):
-    tl.store(at, narrow(first, at), mask)
-    tl.store(at + HALF, narrow(second, at), mask)
-
-
-@triton.jit
 def _rotate_and_store(
     queries_ptr,
     keys_ptr,
@@ -130,34 +124,34 @@ def _rotate_and_store(
     slots_ptr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]  # Of q, k and v.
-    pair = tl.arange(0, HALF_BLOCK)[None, :]
-    heads = QUERY_HEADS + 2 * KV_HEADS
-    inside = (head < heads) & (pair < HALF)
-    source = qkv_ptr + (row * heads + head) * 2 * HALF + pair
-    first = tl.load(source, inside, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, inside, other=0.0).to(tl.float32)
-    angles = rotary_ptr + tl.load(positions_ptr + row) * 2 * HALF + pair
-    cos = tl.load(angles, pair < HALF, other=0.0)
-    sin = tl.load(angles + HALF, pair < HALF, other=0.0)
-    turned_first, turned_second = first * cos - second * sin, second * cos + first * sin
+    dim = tl.arange(0, DIM_BLOCK)[None, :]
+    heads, is_value = QUERY_HEADS + 2 * KV_HEADS, head >= QUERY_HEADS + KV_HEADS
+    inside, is_rotary = (head < heads) & (dim < HEAD_DIM), dim < 2 * HALF
+    source = qkv_ptr + (row * heads + head) * HEAD_DIM
+    x = tl.load(source + dim, inside, other=0.0).to(tl.float32)
+    paired = tl.load(source + (dim + HALF) % (2 * HALF), inside & is_rotary, other=0.0)
+    angles = rotary_ptr + tl.load(positions_ptr + row) * 2 * HALF + dim % HALF
+    cos, sin = tl.load(angles), tl.load(angles + HALF)
+    turned = x * cos + paired.to(tl.float32) * tl.where(dim < HALF, -sin, sin)
+    result = narrow(tl.where(is_rotary & ~is_value, turned, x), keys_ptr)
 
-    query_at = queries_ptr + (row * QUERY_HEADS + head) * 2 * HALF + pair
-    _store_halves(query_at, turned_first, turned_second, inside & (head < QUERY_HEADS), HALF)
+    query_at = queries_ptr + (row * QUERY_HEADS + head) * HEAD_DIM + dim
+    tl.store(query_at, result, inside & (head < QUERY_HEADS))
 
     slot = tl.load(slots_ptr + row)
     stored = tl.where(slot >= 0, inside & (head >= QUERY_HEADS), False)  # Padding has no slot.
-    is_key = head < QUERY_HEADS + KV_HEADS
-    kv_head = tl.where(is_key, head - QUERY_HEADS, head - QUERY_HEADS - KV_HEADS)
-    at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + pair
-    _store_halves(keys_ptr + at, turned_first, turned_second, stored & is_key, HALF)
-    _store_halves(values_ptr + at, first, second, stored & ~is_key, HALF)
+    kv_head = tl.where(is_value, head - QUERY_HEADS - KV_HEADS, head - QUERY_HEADS)
+    at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * HEAD_DIM + dim
+    tl.store(keys_ptr + at, result, stored & ~is_value)
+    tl.store(values_ptr + at, result, stored & is_value)
 
 
 def rotate_and_store(qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
@@ -176,9 +170,10 @@ def rotate_and_store(qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCach
         batch.slots,
         QUERY_HEADS=heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
-        HALF=head_dim // 2,
+        HEAD_DIM=head_dim,
+        HALF=rotary.shape[1] // 2,
         PAGE=PAGE_TOKENS,
         HEAD_BLOCK=_ROTARY_HEADS,
-        HALF_BLOCK=triton.next_power_of_2(head_dim // 2),
+        DIM_BLOCK=triton.next_power_of_2(head_dim),
     )
     return queries

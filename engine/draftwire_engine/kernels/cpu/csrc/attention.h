@@ -16,7 +16,8 @@
 struct attention_job {
     float *out;
     const float *queries; /* [rows][query_heads][head_dim], as is `out` */
-    int64_t query_heads, window, tiles_per_head;
+    int64_t query_heads, tiles_per_head;
+    struct softmax softmax;
     const struct batch *batch;
     const struct layer_cache *cache;
     atomic_bool out_of_memory;
@@ -77,8 +78,9 @@ TARGET static void score(int count, float *scores, int64_t stride, const float *
     }
 }
 
-/* Turns one query's scores into unnormalized weights in position order. Returns their sum. */
-TARGET static float weigh(float *scores, struct view view, int64_t first) {
+/* Turns one query's scores into unnormalized weights in position order. Returns their sum,
+ * with the weight of the `sink`, which is -inf for none. */
+TARGET static float weigh(float *scores, struct view view, int64_t first, float sink) {
     int64_t length = view.start;
     for (uint64_t rest = view.ancestors; rest; rest &= rest - 1)
         scores[length++] = scores[view.start + __builtin_ctzll(rest)];
@@ -87,13 +89,13 @@ TARGET static float weigh(float *scores, struct view view, int64_t first) {
 
     floats peaks = load(scores + first), sums = {0};
     for (int64_t i = first + LANES; i < length; i += LANES) peaks = larger(peaks, load(scores + i));
-    float peak = largest_lane(peaks);
+    float peak = largest_lane(larger(peaks, SPLAT(sink)));
     for (int64_t i = first; i < length; i += LANES) {
         floats weights = exp_nonpositive(load(scores + i) - peak);
         store(scores + i, weights);
         sums += weights;
     }
-    return sum_lanes(sums);
+    return sum_lanes(sums) + exp_nonpositive(SPLAT(sink - peak))[0];
 }
 
 /* Adds weights[query][i] times the value of entry `first + i`, for each entry below `end`. */
@@ -150,19 +152,21 @@ TARGET static void attend_tile(void *context, int64_t task) {
     int count = (int)((tile + 1) * pairs / tiles - first_pair);
 
     _Alignas(floats) float queries[TILE_ROWS][HEAD_STRIDE], sums[TILE_ROWS][HEAD_STRIDE];
-    float totals[TILE_ROWS];
+    float totals[TILE_ROWS], sinks[TILE_ROWS];
     struct view views[TILE_ROWS];
     int64_t offsets[TILE_ROWS], end = 0, shared = INT64_MAX, first = INT64_MAX;
-    float scale = 1 / sqrtf((float)dim);
+    const struct softmax softmax = job->softmax;
     for (int q = 0; q < count; q++) {
         int64_t pair = first_pair + q, row = batch->row_starts[segment] + pair / group;
-        offsets[q] = (row * job->query_heads + at.head * group + pair % group) * dim;
-        int64_t oldest = job->window ? max64(batch->positions[row] + 1 - job->window, 0) : 0;
+        int64_t head = at.head * group + pair % group;
+        offsets[q] = (row * job->query_heads + head) * dim;
+        sinks[q] = softmax.sinks ? softmax.sinks[head] : -INFINITY;
+        int64_t oldest = softmax.window ? max64(batch->positions[row] + 1 - softmax.window, 0) : 0;
         views[q] = (struct view){oldest, batch->tree_starts[row], (uint64_t)batch->ancestors[row]};
         first = min64(first, min64(oldest, views[q].start) / PAGE_TOKENS * PAGE_TOKENS);
         end = max64(end, view_end(views[q]));
         shared = min64(shared, in_place_count(views[q]));
-        for (int64_t i = 0; i < dim; i++) queries[q][i] = job->queries[offsets[q] + i] * scale;
+        for (int64_t i = 0; i < dim; i++) queries[q][i] = job->queries[offsets[q] + i] * softmax.scale;
         memset(sums[q], 0, job->cache->value_stride * sizeof(float));
     }
 
@@ -173,7 +177,7 @@ TARGET static void attend_tile(void *context, int64_t task) {
         return;
     }
     score(count, scores, stride, (float *)queries, at, first, end);
-    for (int q = 0; q < count; q++) totals[q] = weigh(scores + q * stride, views[q], first);
+    for (int q = 0; q < count; q++) totals[q] = weigh(scores + q * stride, views[q], first, sinks[q]);
     add_values(count, (float *)sums, scores + first, stride, at, first, shared);
     for (int q = 0; q < count; q++) {
         add_own_values(sums[q], scores + q * stride, at, views[q], shared);
@@ -183,8 +187,9 @@ TARGET static void attend_tile(void *context, int64_t task) {
 }
 
 TARGET static bool attend(float *out, const float *queries, int64_t query_heads,
-                          const struct batch *batch, const struct layer_cache *cache, int64_t window) {
-    struct attention_job job = {out, queries, query_heads, window, 0, batch, cache, false};
+                          const struct batch *batch, const struct layer_cache *cache,
+                          struct softmax softmax) {
+    struct attention_job job = {out, queries, query_heads, 0, softmax, batch, cache, false};
     for (int64_t segment = 0; segment < batch->segments; segment++)
         job.tiles_per_head += segment_tiles(&job, segment);
     run_tasks(attend_tile, &job, job.tiles_per_head * cache->heads, 1);

@@ -37,6 +37,13 @@ struct layer_cache {
     int64_t heads, head_dim, value_stride;
 };
 
+/* The options of `attend` in interface.py. */
+struct softmax {
+    int64_t window;
+    const float *sinks; /* Or NULL. */
+    float scale;
+};
+
 /* The tensors of batch.py. */
 struct batch {
     int64_t rows, segments;
@@ -62,10 +69,11 @@ struct kernels {
     void (*gated)(float *out, const float *x, int64_t rows, int64_t width, enum activation);
     void (*soft_cap)(float *x, int64_t rows, int64_t width, float cap);
     void (*rotate_and_store)(float *queries, const float *qkv, int64_t query_heads,
-                             const float *rotary, const struct batch *, const struct layer_cache *);
+                             const float *rotary, int64_t rotary_dim, const struct batch *,
+                             const struct layer_cache *);
     /* False when scratch memory ran out. */
     bool (*attend)(float *out, const float *queries, int64_t query_heads, const struct batch *,
-                   const struct layer_cache *, int64_t window);
+                   const struct layer_cache *, struct softmax);
 };
 
 extern const struct kernels portable_kernels;

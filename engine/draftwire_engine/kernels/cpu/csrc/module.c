@@ -183,10 +183,10 @@ BINDING(rotate_and_store) {
     struct batch rows;
     struct layer_cache cache;
     void *queries, *qkv, *rotary;
-    long long query_heads;
-    PARSE("O&O&O&LO&O&O&", instruction_set, &isa, address, &queries, address, &qkv, &query_heads,
-          address, &rotary, batch, &rows, layer_cache, &cache);
-    WITHOUT_GIL(isa->rotate_and_store(queries, qkv, query_heads, rotary, &rows, &cache));
+    long long query_heads, rotary_dim;
+    PARSE("O&O&O&LO&LO&O&", instruction_set, &isa, address, &queries, address, &qkv, &query_heads,
+          address, &rotary, &rotary_dim, batch, &rows, layer_cache, &cache);
+    WITHOUT_GIL(isa->rotate_and_store(queries, qkv, query_heads, rotary, rotary_dim, &rows, &cache));
     Py_RETURN_NONE;
 }
 
@@ -195,11 +195,12 @@ BINDING(attend) {
     struct batch rows;
     struct layer_cache cache;
     void *out, *queries;
-    long long query_heads, window;
+    long long query_heads;
+    struct softmax softmax;
     bool done;
-    PARSE("O&O&O&LO&O&L", instruction_set, &isa, address, &out, address, &queries, &query_heads, batch,
-          &rows, layer_cache, &cache, &window);
-    WITHOUT_GIL(done = isa->attend(out, queries, query_heads, &rows, &cache, window));
+    PARSE("O&O&O&LO&O&(LO&f)", instruction_set, &isa, address, &out, address, &queries, &query_heads,
+          batch, &rows, layer_cache, &cache, &softmax.window, address, &softmax.sinks, &softmax.scale);
+    WITHOUT_GIL(done = isa->attend(out, queries, query_heads, &rows, &cache, softmax));
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }

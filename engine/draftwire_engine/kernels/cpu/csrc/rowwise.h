@@ -109,16 +109,17 @@ TARGET static void soft_cap(float *x, int64_t rows, int64_t width, float cap) {
 struct rotary_job {
     float *queries;
     const float *qkv, *rotary; /* [rows][q, k, v heads][head_dim], [position][cos, sin][half] */
-    int64_t query_heads;
+    int64_t query_heads, rotary_dim;
     const struct batch *batch;
     const struct layer_cache *cache;
 };
 
-INLINE void rotate(float *restrict out, const float *x, const float *cos_sin, int64_t half) {
+INLINE void rotate(float *restrict out, const float *x, const float *cos_sin, int64_t half, int64_t dim) {
     for (int64_t i = 0; i < half; i++) {
         out[i] = x[i] * cos_sin[i] - x[half + i] * cos_sin[half + i];
         out[half + i] = x[half + i] * cos_sin[i] + x[i] * cos_sin[half + i];
     }
+    for (int64_t i = 2 * half; i < dim; i++) out[i] = x[i];
 }
 
 INLINE void store_f16(uint16_t *out, int64_t stride, const float *x, int64_t count) {
@@ -132,18 +133,18 @@ INLINE void store_f16(uint16_t *out, int64_t stride, const float *x, int64_t cou
 TARGET static void rotate_and_store_head(void *context, int64_t head) {
     const struct rotary_job *job = context;
     const struct layer_cache *cache = job->cache;
-    int64_t dim = cache->head_dim, group = job->query_heads / cache->heads;
+    int64_t dim = cache->head_dim, half = job->rotary_dim / 2, group = job->query_heads / cache->heads;
     for (int64_t row = 0; row < job->batch->rows; row++) {
-        const float *cos_sin = job->rotary + job->batch->positions[row] * dim;
+        const float *cos_sin = job->rotary + job->batch->positions[row] * 2 * half;
         const float *q = job->qkv + row * (job->query_heads + 2 * cache->heads) * dim;
         const float *k = q + (job->query_heads + head) * dim, *v = k + cache->heads * dim;
         for (int64_t h = head * group; h < (head + 1) * group; h++)
-            rotate(job->queries + (row * job->query_heads + h) * dim, q + h * dim, cos_sin, dim / 2);
+            rotate(job->queries + (row * job->query_heads + h) * dim, q + h * dim, cos_sin, half, dim);
 
         int64_t slot = job->batch->slots[row], token = slot % PAGE_TOKENS;
         if (slot < 0) continue; /* Padding. */
         float key[MAX_HEAD_DIM];
-        rotate(key, k, cos_sin, dim / 2);
+        rotate(key, k, cos_sin, half, dim);
         int64_t block = (slot / PAGE_TOKENS * cache->heads + head) * PAGE_TOKENS;
         store_f16(cache->keys + block * dim + token, PAGE_TOKENS, key, dim);
         store_f16(cache->values + (block + token) * cache->value_stride, 1, v, dim);
@@ -151,9 +152,9 @@ TARGET static void rotate_and_store_head(void *context, int64_t head) {
 }
 
 TARGET static void rotate_and_store(float *queries, const float *qkv, int64_t query_heads,
-                                    const float *rotary, const struct batch *batch,
-                                    const struct layer_cache *cache) {
-    struct rotary_job job = {queries, qkv, rotary, query_heads, batch, cache};
+                                    const float *rotary, int64_t rotary_dim,
+                                    const struct batch *batch, const struct layer_cache *cache) {
+    struct rotary_job job = {queries, qkv, rotary, query_heads, rotary_dim, batch, cache};
     int64_t floats_per_head = max64(batch->rows, 1) * cache->head_dim * 8; /* Stores scatter. */
     run_tasks(rotate_and_store_head, &job, cache->heads, MIN_TASK_FLOATS / floats_per_head);
 }
