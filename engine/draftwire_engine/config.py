@@ -33,6 +33,41 @@ _ACTIVATIONS = {
 
 
 @dataclass(frozen=True)
+class MoeConfig:
+    """A layer's experts. `Routing`, in kernels/interface.py, defines the rules of choice."""
+
+    experts: int
+    top_k: int
+    intermediate_size: int
+    renormalizes: bool = True
+    is_sigmoid: bool = False
+    has_bias: bool = False  # On the scores, for the choice alone.
+    gain: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    shared_size: int = 0  # The shared expert's intermediate size, if there is one.
+    gates_shared: bool = False  # Its output is scaled by a sigmoid of the row.
+
+    def __post_init__(self) -> None:
+        """The kernels do not check these."""
+        size, rest = divmod(self.experts, max(self.groups, 1))
+        refuse_if(
+            f"{self.top_groups} of {self.groups} groups of {self.experts} experts",
+            rest or not 0 < self.top_groups <= self.groups or (self.groups > 1 and size < 2),
+        )
+        candidates = size * self.top_groups
+        refuse_if(f"{self.top_k} of {candidates} experts", not 0 < self.top_k <= candidates)
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    embedding: float = 1.0
+    attention: float | None = None  # On the scores, in place of 1 / sqrt(head_dim).
+    residual: float = 1.0  # On what attention and the MLP add to the residual stream.
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
 class LayerConfig:
     kv: KvShape
     intermediate_size: int
@@ -41,6 +76,7 @@ class LayerConfig:
     kv_source: int | None = None  # The layer whose KV it reads, if it has none of its own.
     pages: PageLayout | None = None  # What it caches, if that is not keys and values.
     partial_rotary: bool = False  # Whether the family honours `partial_rotary_factor`.
+    moe: MoeConfig | None = None
 
     def __post_init__(self) -> None:
         """The kernels do not check these."""
@@ -81,6 +117,7 @@ class ModelConfig:
     tied_embeddings: bool
     logit_cap: float | None
     dtype: torch.dtype  # The weights are converted to it.
+    multipliers: Multipliers = Multipliers()
 
     @classmethod
     def of(cls, config: PreTrainedConfig, layers: list[LayerConfig]) -> Self:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import Checkpoint, reading
@@ -15,7 +15,7 @@ from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4, MultimodalGemma4
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.models.mistral import Mistral
-from draftwire_engine.models.qwen import Qwen2, Qwen3
+from draftwire_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
 
 _FAMILIES: dict[str, type[Family]] = {
     "LlamaForCausalLM": Llama,
@@ -23,19 +23,20 @@ _FAMILIES: dict[str, type[Family]] = {
     "MinistralForCausalLM": Mistral,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4ForConditionalGeneration": MultimodalGemma4,
     "Gemma4UnifiedForCausalLM": Gemma4,
     "Gemma4UnifiedForConditionalGeneration": MultimodalGemma4,
 }
+# transformers' class for each `model_type`.
+_ARCHITECTURES = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
     architecture = architecture_in(fields := read_fields(checkpoint))
     if architecture in ("unnamed", "LLaMAForCausalLM"):  # The first Llama's spelling.
-        architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
-            str(fields.get("model_type")), architecture
-        )
+        architecture = _ARCHITECTURES.get(str(fields.get("model_type")), architecture)
     if architecture not in _FAMILIES:
         raise StartupError(
             f"{checkpoint.name} has the architecture {architecture}; "
@@ -44,7 +45,7 @@ def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
     with reading(f"the config of {checkpoint.name}"):
         source = _read_config(checkpoint, fields)
         # Where the two disagree, transformers goes by `model_type` and not by `architectures`.
-        architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.model_type, "")
+        architecture = _ARCHITECTURES.get(source.model_type, "")
         refuse_if(f"the model_type {source.model_type}", architecture not in _FAMILIES)
         text = source.get_text_config()
         refuse_if("bidirectional attention (is_causal)", not getattr(text, "is_causal", True))

@@ -32,6 +32,7 @@ class Family(ABC):
     """A checkpoint's config, and how to build its model."""
 
     prefix = "model"
+    output_name = "lm_head"
 
     def __init__(self, source: PreTrainedConfig, dtype: str) -> None:
         self.architectures = source.architectures
@@ -55,22 +56,22 @@ class Family(ABC):
 
     @property
     def embedding_scale(self) -> float:
-        return 1.0
+        return self.config.multipliers.embedding
 
     def load_embedding(self, loader: Loader) -> Linear:
-        name, has = f"{self.prefix}.embed_tokens", loader.stores
+        name, output, has = f"{self.prefix}.embed_tokens", self.output_name, loader.stores
         # Of two tied tensors, a checkpoint may keep either.
-        if self.config.tied_embeddings and has("lm_head.weight") and not has(f"{name}.weight"):
-            name = "lm_head"
+        if self.config.tied_embeddings and has(f"{output}.weight") and not has(f"{name}.weight"):
+            name = output
         return self._table(loader, name)
 
     def load_output(self, loader: Loader, embedding: Linear | None = None) -> Linear:
-        names = ("lm_head.weight", f"{self.prefix}.embed_tokens.weight")
+        names = (f"{self.output_name}.weight", f"{self.prefix}.embed_tokens.weight")
         # Whatever the config says, transformers does not tie two stored tensors that differ.
         if not self.config.tied_embeddings or (
             all(map(loader.stores, names)) and not loader.weights.is_copy(*names)
         ):
-            return self._table(loader, "lm_head")
+            return self._table(loader, self.output_name)
         return embedding or self.load_embedding(loader)
 
     def _table(self, loader: Loader, name: str) -> Linear:

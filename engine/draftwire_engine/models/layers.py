@@ -98,8 +98,11 @@ class Mlp:
         self._down = Linear(loader, f"{name}.down_proj", inner, hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
-        inner = self._ops.gated_linear(x, self._gate_up, self._activation)
-        return self._ranks.sum(self._down.narrow(inner))
+        return self._ranks.sum(self.partial(x))
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's share of the output."""
+        return self._down.narrow(self._ops.gated_linear(x, self._gate_up, self._activation))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen3: Llamas whose later layers may have a sliding window."""
 
-from draftwire_engine.config import windows_by_type
+from draftwire_engine.config import MoeConfig, windows_by_type
 from draftwire_engine.models.layers import AttentionStyle
 from draftwire_engine.models.llama import Llama
 
@@ -14,3 +14,20 @@ class Qwen2(Llama):
 
 class Qwen3(Qwen2):
     style = AttentionStyle(norms_heads=True)
+
+
+class Qwen3Moe(Qwen3):
+    def _windows(self) -> list[int]:
+        return [self.source.sliding_window or 0] * int(self.source.num_hidden_layers)
+
+    def _moe(self, index: int) -> MoeConfig | None:
+        source = self.source
+        is_dense = index in source.mlp_only_layers or (index + 1) % source.decoder_sparse_step
+        if is_dense or not source.num_experts:
+            return None
+        return MoeConfig(
+            source.num_experts,
+            source.num_experts_per_tok,
+            source.moe_intermediate_size,
+            source.norm_topk_prob,
+        )
