@@ -120,11 +120,19 @@ class ModelConfig:
     multipliers: Multipliers = Multipliers()
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, layers: list[LayerConfig]) -> Self:
+    def of(
+        cls,
+        config: PreTrainedConfig,
+        layers: list[LayerConfig],
+        *,
+        reads_attention_bias: bool = False,
+    ) -> Self:
         activation = _declared(config, "hidden_activation") or config.hidden_act
         refuse_if(f"the activation {activation}", activation not in _ACTIVATIONS)
         refuse_if("no layers", not layers)
-        refuse_if("attention_bias", _declared(config, "attention_bias"))
+        refuse_if(
+            "attention_bias", _declared(config, "attention_bias") and not reads_attention_bias
+        )
         refuse_if("mlp_bias", _declared(config, "mlp_bias"))
         for name in config.per_layer_attributes or ():
             refuse_if(

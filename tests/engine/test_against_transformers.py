@@ -166,9 +166,9 @@ def test_the_auxiliary_hidden_states_are_those_of_transformers(tmp_path, family)
             assert (states - expected[layer][0]).abs().max() < 0.01 * expected[layer].abs().max()
 
 
-def assert_agrees(folder):
+def assert_agrees(folder, oracle=AutoModelForCausalLM):
     token_ids = list(range(1, 150))
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = oracle.from_pretrained(folder, dtype=torch.float32)
     for kernels, tolerance in TOLERANCE.items():
         logits = logits_at_every_position(load(folder, kernels=kernels), token_ids)
         assert (logits - oracle_logits(model, token_ids)).abs().max() < tolerance

@@ -49,7 +49,7 @@ def copy(tiny, tmp_path):
             {"rope_scaling": {"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5}},
             "partial_rotary_factor 0.5",
         ),
-        ({"model_type": "granite"}, "model_type granite"),
+        ({"model_type": "olmo"}, "model_type olmo"),
         ({"is_causal": False}, "is_causal"),
         ({"sliding_window": 16}, "sliding_window"),
         (

@@ -39,11 +39,30 @@ GEMMA = {
     "vocab_size_per_layer_input": VOCAB_SIZE,
     "pad_token_id": EOS,
 }
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
+GRANITE = {
+    "head_dim": 12,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+SHORT_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 16,
+}
 FAMILIES = {
     "mistral": {"family": "mistral", "sliding_window": 20},
     "mistral-mixed": {"family": "mistral", "sliding_window": 20, "layer_types": [FULL, SLIDING]},
     "qwen2": {"family": "qwen2", **QWEN_WINDOW},
     "qwen3": {"family": "qwen3", **QWEN_WINDOW},
+    "ministral3": {
+        "family": "ministral3",
+        "rope_parameters": SHORT_YARN | {"llama_4_scaling_beta": 0.1},
+    },
+    "granite": {"family": "granite", "attention_bias": True, **GRANITE},
     "gemma4-small": GEMMA
     | {
         "num_hidden_layers": 5,
@@ -61,6 +80,37 @@ FAMILIES = {
         "num_global_key_value_heads": 1,
         "hidden_size_per_layer_input": 0,
     },
+}
+MOE_FAMILIES = {
+    "mixtral": {"family": "mixtral", "sliding_window": 20, **EXPERTS},
+    "qwen3-moe": {
+        "family": "qwen3_moe",
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "mlp_only_layers": [0],
+    },
+    "granite-moe": {"family": "granitemoe", **GRANITE, **EXPERTS},
+    "gpt-oss": {
+        "family": "gpt_oss",
+        "sliding_window": 20,
+        "rope_parameters": SHORT_YARN | {"truncate": False},
+        **EXPERTS,
+    },
+    "glm4-moe": {
+        "family": "glm4_moe",
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+    },
+    "minimax-m2": {"family": "minimax_m2", "rotary_dim": 8, **EXPERTS},
+    "gemma4-moe": FAMILIES["gemma4-large"]
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40},
 }
 
 
@@ -109,15 +159,17 @@ def random_model(family, **overrides):
 def randomized(model):
     """Also in the tensors that start as ones or zeros, which would hide their misuse."""
     for name, weight in model.eval().requires_grad_(False).state_dict().items():
-        if "norm" in name or "layer_scalar" in name:
+        if "norm" in name or "scal" in name:
             weight.uniform_(0.5, 1.5)
-        elif "bias" in name:
+        elif "e_score" in name:  # Small, or every row would choose the same experts.
+            weight.normal_(std=0.1)
+        elif "bias" in name or "sinks" in name:
             weight.normal_()
     return model
 
 
 def random_family(name, **overrides):
-    model = random_model(**FAMILIES[name] | overrides)
+    model = random_model(**(FAMILIES | MOE_FAMILIES)[name] | overrides)
     for key, weight in model.state_dict().items():
         if "q_norm" in key and "gemma" in name:  # Its scores are unscaled.
             weight *= 0.3

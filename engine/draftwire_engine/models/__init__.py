@@ -6,24 +6,39 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.models.auto.modeling_auto import (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.config import architecture_in, read_fields, refuse_if
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4, MultimodalGemma4
+from draftwire_engine.models.glm4_moe import Glm4Moe
+from draftwire_engine.models.gpt_oss import GptOss
+from draftwire_engine.models.granite import Granite, GraniteMoe
 from draftwire_engine.models.llama import Llama
-from draftwire_engine.models.mistral import Mistral
-from draftwire_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from draftwire_engine.models.mistral import Ministral3, Mistral, Mistral3, Mixtral
+from draftwire_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
 
 _FAMILIES: dict[str, type[Family]] = {
     "LlamaForCausalLM": Llama,
     "MistralForCausalLM": Mistral,
     "MinistralForCausalLM": Mistral,
+    "Ministral3ForCausalLM": Ministral3,
+    "Mistral3ForConditionalGeneration": Mistral3,
+    "MixtralForCausalLM": Mixtral,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3VLForConditionalGeneration": Qwen3Vl,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VlMoe,
+    "GraniteForCausalLM": Granite,
+    "GraniteMoeForCausalLM": GraniteMoe,
+    "GptOssForCausalLM": GptOss,
+    "Glm4MoeForCausalLM": Glm4Moe,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4ForConditionalGeneration": MultimodalGemma4,
     "Gemma4UnifiedForCausalLM": Gemma4,

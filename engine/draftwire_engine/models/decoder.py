@@ -24,6 +24,7 @@ class DecoderFamily(Family):
     """In `attention` and `mlp`, `name` is that of the layer."""
 
     style = AttentionStyle()
+    moe_name = "mlp"
     moe_layout = MoeLayout()
 
     def build(self, loader: Loader) -> Model:
@@ -37,7 +38,7 @@ class DecoderFamily(Family):
 
     def mlp(self, loader: Loader, name: str, layer: LayerConfig) -> FeedForward:
         if layer.moe:
-            return Moe(loader, f"{name}.mlp", self.config, layer, self.moe_layout)
+            return Moe(loader, f"{name}.{self.moe_name}", self.config, layer, self.moe_layout)
         return Mlp(loader, f"{name}.mlp", self.config, layer)
 
 

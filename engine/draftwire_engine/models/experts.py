@@ -46,7 +46,7 @@ class Router:
 def load_experts(
     loader: Loader, name: str, config: ModelConfig, moe: MoeConfig, layout: MoeLayout
 ) -> Experts:
-    """Tensor parallelism gives each rank whole experts, so it cuts no block of quantized weights."""
+    """Tensor parallelism gives each rank whole experts, so it cuts no quantized block."""
     kind = _Stacks if loader.stores(f"{name}.{layout.stacked[0]}") else _Modules
     stored = kind(loader, name, layout, moe.experts, config.hidden_size, moe.intermediate_size)
     _, (part,) = locate((loader.ranks.shard.part(moe.experts),))
@@ -144,7 +144,9 @@ class Moe:
             moe.groups,
             moe.top_groups,
         )
-        self._router = Router(loader, f"{name}.{layout.router}", hidden, routing, has_bias=layout.has_biases)
+        self._router = Router(
+            loader, f"{name}.{layout.router}", hidden, routing, has_bias=layout.has_biases
+        )
         self._experts = load_experts(loader, name, config, moe, layout)
         self._shared, self._shared_gate = None, None
         if moe.shared_size:

@@ -1,4 +1,4 @@
-"""Gemma 4's text model, without experts.
+"""Gemma 4's text model.
 
 Between kernels it uses torch's elementwise sums and products, which are batch-invariant.
 """
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import LayerConfig, ModelConfig, refuse_if, windows_by_type
-from draftwire_engine.kernels.interface import AuxLayers
+from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, refuse_if, windows_by_type
+from draftwire_engine.kernels.interface import AuxLayers, Routing
 from draftwire_engine.loader import Loader
+from draftwire_engine.models.experts import MoeLayout, Router, load_experts
 from draftwire_engine.models.family import Family, Model
 from draftwire_engine.models.layers import (
     Attention,
@@ -27,7 +28,9 @@ from draftwire_engine.pages import KvCache, KvShape, LayerCache
 class Gemma4(Family):
     def _configure(self) -> ModelConfig:
         source, layers = self.source, []
-        refuse_if("a mixture of experts", getattr(source, "enable_moe_block", False))
+        moe = None
+        if getattr(source, "enable_moe_block", False):
+            moe = MoeConfig(source.num_experts, source.top_k_experts, source.moe_intermediate_size)
         refuse_if("bidirectional attention", source.use_bidirectional_attention == "all")
         is_short = self.layer_input_width and source.vocab_size_per_layer_input < source.vocab_size
         refuse_if("per-layer inputs for only some tokens", is_short)
@@ -41,6 +44,7 @@ class Gemma4(Family):
                 dict(source.rope_parameters[kind]),
                 window,
                 self.last_layer_with_kv(kind) if is_sharing else None,
+                moe=moe,
             )
             layers.append(layer)
         return ModelConfig.of(source, layers)
@@ -85,6 +89,26 @@ def _root(size: int, dtype: torch.dtype) -> float:
     return torch.tensor(math.sqrt(size), dtype=dtype).item()
 
 
+class _Experts:
+    """They run beside the dense MLP. Each of the two has norms of its own."""
+
+    def __init__(self, loader: Loader, name: str, config: ModelConfig, moe: MoeConfig) -> None:
+        self._ops, self._ranks, self._epsilon = loader.ops, loader.ranks, config.norm_epsilon
+        hidden = config.hidden_size
+        self._router_norm = loader.floats(f"{name}.router.scale", hidden) * hidden**-0.5
+        routing = Routing(moe.top_k, loader.floats(f"{name}.router.per_expert_scale", moe.experts))
+        self._router = Router(loader, f"{name}.router.proj", hidden, routing)
+        self._experts = load_experts(loader, name, config, moe, MoeLayout())
+        self._before = Norm(loader, f"{name}.pre_feedforward_layernorm_2", config)
+        self._after = Norm(loader, f"{name}.post_feedforward_layernorm_2", config)
+        self._after_dense = Norm(loader, f"{name}.post_feedforward_layernorm_1", config)
+
+    def __call__(self, x: Tensor, dense: Tensor) -> Tensor:
+        chosen = self._router(self._ops.add_norm(x, None, self._router_norm, self._epsilon))
+        routed = self._ops.run_experts(self._before(x), *chosen, self._experts)
+        return self._after_dense(dense).float() + self._after(self._ranks.sum(routed))
+
+
 class GemmaLayer:
     def __init__(
         self, loader: Loader, name: str, family: Gemma4, index: int, attention_inputs: int = 0
@@ -100,6 +124,7 @@ class GemmaLayer:
             loader, f"{name}.self_attn", config, layer, style, attention_inputs
         )
         self._mlp = Mlp(loader, f"{name}.mlp", config, layer)
+        self._experts = _Experts(loader, name, config, layer.moe) if layer.moe else None
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             Norm(loader, f"{name}.{part}_layernorm", config)
             for part in ("input", "post_attention", "pre_feedforward", "post_feedforward")
@@ -118,7 +143,8 @@ class GemmaLayer:
     def finish(self, x: Tensor, attended: Tensor, layer_input: Tensor | None = None) -> Tensor:
         """The rest of the layer, from its input and its attention's output."""
         x = x + self._after_attention(attended)
-        x += self._after_mlp(self._mlp(self._before_mlp(x)))
+        dense = self._mlp(self._before_mlp(x))
+        x += self._after_mlp(self._experts(x, dense) if self._experts else dense)
         if layer_input is not None:
             gate_up = torch.cat([self._input_gate(x), layer_input], dim=1)
             x += self._after_input(

@@ -1,15 +1,22 @@
 """Granite, dense or with experts: a Llama with four constant multipliers."""
 
 from dataclasses import replace
+from functools import cached_property
 
-from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, Multipliers
-from draftwire_engine.loader import Loader
-from draftwire_engine.models.decoder import FeedForward
-from draftwire_engine.models.experts import Moe, MoeLayout
+from draftwire_engine.config import ModelConfig, MoeConfig, Multipliers
+from draftwire_engine.models.experts import MoeLayout
+from draftwire_engine.models.layers import AttentionStyle
 from draftwire_engine.models.llama import Llama
 
 
 class Granite(Llama):
+    reads_attention_bias = True
+
+    @cached_property
+    def style(self) -> AttentionStyle:
+        has_bias, scale = self.source.attention_bias, self.config.multipliers.attention
+        return AttentionStyle(has_bias=has_bias, has_output_bias=has_bias, scale=scale)
+
     def _configure(self) -> ModelConfig:
         source = self.source
         multipliers = Multipliers(
@@ -22,6 +29,7 @@ class Granite(Llama):
 
 
 class GraniteMoe(Granite):
+    moe_name = "block_sparse_moe"
     moe_layout = MoeLayout("router.layer", stacked=("input_linear.weight", "output_linear.weight"))
 
     def _moe(self, index: int) -> MoeConfig:
@@ -29,6 +37,3 @@ class GraniteMoe(Granite):
         return MoeConfig(
             source.num_local_experts, source.num_experts_per_tok, source.intermediate_size
         )
-
-    def mlp(self, loader: Loader, name: str, layer: LayerConfig) -> FeedForward:
-        return Moe(loader, f"{name}.block_sparse_moe", self.config, layer, self.moe_layout)

@@ -156,14 +156,17 @@ class Attention:
     def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Writes the rows' KV, if the layer has its own, and returns their queries."""
         qkv = self._qkv.narrow(x)
-        if self._head_norms is not None:
-            self._ops.norm_heads(qkv, self._head_norms, self._epsilon)
+        self._norm(qkv)
         if self._window:
             batch = batch.windowed
         if self._absent_kv:
             qkv = functional.pad(qkv, (0, self._absent_kv))
             batch = batch.without_slots
         return self._ops.rotate_and_store(qkv, self._rotary, batch, cache)
+
+    def _norm(self, qkv: Tensor) -> None:
+        if self._head_norms is not None:
+            self._ops.norm_heads(qkv, self._head_norms, self._epsilon)
 
     def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         if self._window:

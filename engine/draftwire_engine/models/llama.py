@@ -8,10 +8,13 @@ from draftwire_engine.rotary import scaled_context
 
 
 class Llama(DecoderFamily):
+    partial_rotary = False  # Whether it honours `partial_rotary_factor`.
+    reads_attention_bias = False  # Whether its `style` honours `attention_bias`.
+
     def _configure(self) -> ModelConfig:
-        alike = alike_layers(self.source, self._windows())
+        alike = alike_layers(self.source, self._windows(), partial_rotary=self.partial_rotary)
         layers = [replace(layer, moe=self._moe(index)) for index, layer in enumerate(alike)]
-        return ModelConfig.of(self.source, layers)
+        return ModelConfig.of(self.source, layers, reads_attention_bias=self.reads_attention_bias)
 
     def _moe(self, index: int) -> MoeConfig | None:
         """The experts of a layer that has them."""

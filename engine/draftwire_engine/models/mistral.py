@@ -1,11 +1,82 @@
-"""Mistral: a Llama whose layers may have a sliding window."""
+"""Mistral, a Llama whose layers may have a sliding window, and its descendants."""
 
-from draftwire_engine.config import windows_by_type
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwire.tree import MAX_DRAFT_NODES
+from draftwire_engine.batch import Batch
+from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, refuse_if, windows_by_type
+from draftwire_engine.kernels.interface import Matrix
+from draftwire_engine.loader import Loader
+from draftwire_engine.models.decoder import Mixer
+from draftwire_engine.models.experts import MoeLayout
+from draftwire_engine.models.family import Model
+from draftwire_engine.models.layers import Attention
 from draftwire_engine.models.llama import Llama
+from draftwire_engine.pages import LayerCache
 
 
 class Mistral(Llama):
     def _windows(self) -> list[int]:
-        if getattr(self.source, "layer_types", None):
+        if self.source.model_type == "ministral":
             return windows_by_type(self.source)
         return [self.source.sliding_window or 0] * int(self.source.num_hidden_layers)
+
+
+class Mixtral(Mistral):
+    moe_name = "block_sparse_moe"
+    moe_layout = MoeLayout(projections=("w1", "w3", "w2"))
+
+    def _moe(self, index: int) -> MoeConfig:
+        source = self.source
+        return MoeConfig(
+            source.num_local_experts, source.num_experts_per_tok, source.intermediate_size
+        )
+
+
+class Ministral3(Mistral):
+    """Its queries grow with their position, as Llama 4's do."""
+
+    _query_scales: Matrix | None = None
+
+    def build(self, loader: Loader) -> Model:
+        if self.source.model_type == "ministral3":
+            positions = self.config.max_positions + MAX_DRAFT_NODES
+            self._query_scales = loader.pack([_scales(self.source.rope_parameters, positions)])
+        return super().build(loader)
+
+    def attention(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
+        attention = Attention(loader, f"{name}.self_attn", self.config, layer, self.style)
+        if (table := self._query_scales) is None:
+            return attention
+        ops = loader.ops
+
+        def scaled(x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+            queries, scales = attention.store(x, batch, cache), ops.embed(table, batch.positions)
+            ops.multiply(queries, scales[:, None])
+            return attention.attend(queries, batch, cache)
+
+        return scaled
+
+
+def _scales(rope: dict[str, Any], positions: int) -> Tensor:
+    """[positions, 1]. It is a table, since a pass can replay only the ops."""
+    spans = torch.arange(positions) // int(rope["original_max_position_embeddings"])
+    return 1 + float(rope["llama_4_scaling_beta"]) * spans[:, None].float().log1p()
+
+
+class Mistral3(Ministral3):
+    """Only its text model is read, which is a Mistral or a Ministral 3."""
+
+    prefix, output_name = "language_model.model", "language_model.lm_head"
+
+    def _configure(self) -> ModelConfig:
+        kind = self.source.model_type
+        refuse_if(f"a text model of type {kind}", kind not in ("mistral", "ministral3"))
+        return super()._configure()
+
+    @property
+    def unneeded(self) -> str:
+        return rf"{super().unneeded}|^(vision_tower|multi_modal_projector)\."

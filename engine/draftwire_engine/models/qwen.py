@@ -1,6 +1,7 @@
-"""Qwen2 and Qwen3: Llamas whose later layers may have a sliding window."""
+"""Qwen2 and Qwen3, Llamas whose layers may have a sliding window, and their descendants."""
 
 from draftwire_engine.config import MoeConfig, windows_by_type
+from draftwire_engine.models.experts import MoeLayout
 from draftwire_engine.models.layers import AttentionStyle
 from draftwire_engine.models.llama import Llama
 
@@ -31,3 +32,24 @@ class Qwen3Moe(Qwen3):
             source.moe_intermediate_size,
             source.norm_topk_prob,
         )
+
+
+class Qwen3Vl(Qwen3):
+    """Only its text model is read. For text, the three axes of its rope agree: it is plain rope."""
+
+    prefix = "model.language_model"
+
+    def _windows(self) -> list[int]:
+        return [0] * int(self.source.num_hidden_layers)
+
+    @property
+    def unneeded(self) -> str:
+        return rf"{super().unneeded}|^model\.visual\."
+
+
+class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
+    moe_layout = MoeLayout(is_transposed=True)
+
+    def _moe(self, index: int) -> MoeConfig | None:
+        self.source.norm_topk_prob = True  # Its model does not read the field.
+        return super()._moe(index)

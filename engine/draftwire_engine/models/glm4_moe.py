@@ -1,0 +1,42 @@
+"""GLM-4.5 and its successors of the same architecture."""
+
+from functools import cached_property
+
+from draftwire_engine.config import MoeConfig
+from draftwire_engine.models.experts import MoeLayout
+from draftwire_engine.models.layers import AttentionStyle
+from draftwire_engine.models.llama import Llama
+
+
+class Glm4Moe(Llama):
+    reads_attention_bias = True
+    partial_rotary = True
+    moe_layout = MoeLayout(shared_expert="shared_experts")
+
+    @cached_property
+    def style(self) -> AttentionStyle:
+        source = self.source
+        return AttentionStyle(has_bias=source.attention_bias, norms_heads=source.use_qk_norm)
+
+    def _moe(self, index: int) -> MoeConfig | None:
+        source = self.source
+        if index < source.first_k_dense_replace:
+            return None
+        return MoeConfig(
+            source.n_routed_experts,
+            source.num_experts_per_tok,
+            source.moe_intermediate_size,
+            source.norm_topk_prob,
+            is_sigmoid=True,
+            has_bias=True,
+            gain=source.routed_scaling_factor,
+            groups=source.n_group,
+            top_groups=source.topk_group,
+            shared_size=source.moe_intermediate_size * source.n_shared_experts,
+        )
+
+    @property
+    def unneeded(self) -> str:
+        """The MTP layers, which only a drafter reads, are numbered on from the last layer."""
+        own = "|".join(map(str, range(len(self.config.layers))))
+        return rf"{super().unneeded}|^model\.layers\.(?!({own})\.)"
