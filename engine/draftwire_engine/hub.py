@@ -1,7 +1,9 @@
 """Downloads a checkpoint's files, all from one commit."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, cast
 
 import huggingface_hub
 from huggingface_hub.errors import (
@@ -21,16 +23,53 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 def download_small_files(name: str, revision: str | None) -> Path:
     """Returns the snapshot's folder, which is named after its commit."""
+    with _fetching(name, revision):
+        # The config's commit, as in transformers: a mirror may list one that it lacks.
+        config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=config.parent.name, allow_patterns=_SMALL_FILES
+            )
+        )
+
+
+def find_snapshot(name: str, revision: str | None) -> Path:
+    """The same, for a repository that may have no config."""
+    with _fetching(name, revision):
+        # Every repository has this file, and the client warns of a pattern that matches none.
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=".gitattributes"
+            )
+        )
+
+
+def list_files(name: str, revision: str | None) -> list[str] | None:
+    """None if the hub does not answer."""
+    try:
+        return huggingface_hub.list_repo_files(name, revision=revision)
+    except Exception:  # Which ones the client raises depends on its version's HTTP library.
+        return None
+
+
+def open_remote(name: str, snapshot: Path, filename: str) -> IO[bytes]:
+    """Fetches only the ranges that are read."""
+    files = huggingface_hub.HfFileSystem()
+    return cast(IO[bytes], files.open(f"{name}/{filename}", revision=snapshot.name))
+
+
+def download(name: str, snapshot: Path, filename: str) -> None:
+    """Adds the file to the snapshot, unless the commit has none or the hub is out of reach."""
+    with suppress(EntryNotFoundError):
+        huggingface_hub.hf_hub_download(name, filename, revision=snapshot.name)
+
+
+@contextmanager
+def _fetching(name: str, revision: str | None) -> Iterator[None]:
     pinned = f" at revision {revision}" if revision else ""
     with disable_progress_bars():
         try:
-            # The config's commit, as in transformers: a mirror may list one that it lacks.
-            config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
-            return Path(
-                huggingface_hub.snapshot_download(
-                    name, revision=config.parent.name, allow_patterns=_SMALL_FILES
-                )
-            )
+            yield
         except GatedRepoError as error:
             raise StartupError(f"{name} is gated: ask for access, and set HF_TOKEN") from error
         except (HFValidationError, RepositoryNotFoundError) as error:
@@ -44,9 +83,3 @@ def download_small_files(name: str, revision: str | None) -> Path:
             ) from error
         except EntryNotFoundError as error:
             raise StartupError(f"{name} has no config.json{pinned}") from error
-
-
-def download(name: str, snapshot: Path, filename: str) -> None:
-    """Adds the file to the snapshot, unless the commit has none or the hub is out of reach."""
-    with suppress(EntryNotFoundError):
-        huggingface_hub.hf_hub_download(name, filename, revision=snapshot.name)

@@ -12,6 +12,8 @@ from draftwire.errors import StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.gguf.checkpoint import GgufCheckpoint
+from draftwire_engine.gguf.tokenizer import build_tokenizer, generation_config
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ _UNAPPLIED_SETTINGS: dict[str, object] = {
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> TokenizersBackend | None:
+    if isinstance(checkpoint, GgufCheckpoint):
+        with reading(f"the tokenizer of {checkpoint.name}"):
+            return build_tokenizer(checkpoint.metadata)
     if not any(map(checkpoint.small_file, _VOCABULARY_FILES)):
         return None
     checkpoint.small_file("tokenizer_config.json")  # Refuses a Git LFS pointer by name.
@@ -113,6 +118,8 @@ def _check_template(checkpoint: Checkpoint, template: str) -> None:
 
 
 def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:
+    if isinstance(checkpoint, GgufCheckpoint):
+        return generation_config(checkpoint.metadata)
     if checkpoint.small_file("generation_config.json"):
         return GenerationConfig.from_pretrained(checkpoint.folder)
     fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)

@@ -1,0 +1,163 @@
+"""A GGUF model, with the config and the tensor names of a Hugging Face checkpoint."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+from gguf import Keys
+from torch import Tensor
+
+from draftwire.errors import StartupError
+from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.gguf import blocks
+from draftwire_engine.gguf.architectures import config_fields
+from draftwire_engine.gguf.files import find_files, is_gguf, refuse_untagged
+from draftwire_engine.gguf.header import Header, read_header
+from draftwire_engine.gguf.metadata import Metadata
+from draftwire_engine.gguf.names import Source, TensorNames
+from draftwire_engine.gguf.tensors import TensorReader, select_inputs
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.parallel.shards import Extent, length, locate
+from draftwire_engine.quantization.weight import Weight
+
+_SIGNS_OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json")
+
+
+def open_checkpoint(
+    name: str, options: EngineOptions | None = None, folder: Path | None = None
+) -> Checkpoint:
+    """Of either kind."""
+    options = options or EngineOptions()
+    if is_gguf(name):
+        return GgufCheckpoint(name, options, folder)
+    try:
+        checkpoint = Checkpoint(name, options, folder)
+    except StartupError:
+        refuse_untagged(name, options.revision)
+        raise
+    # A repository of GGUFs may have a config too.
+    if not any(any(checkpoint.folder.glob(each)) for each in _SIGNS_OF_WEIGHTS):
+        refuse_untagged(name, options.revision)
+    return checkpoint
+
+
+class GgufCheckpoint(Checkpoint):
+    """Only its headers are read at first. A file is downloaded when one of its weights is."""
+
+    quant_method = "gguf"
+
+    def __init__(self, name: str, options: EngineOptions, folder: Path | None = None) -> None:
+        if options.load_format == "safetensors":
+            raise StartupError(f"{name} is a GGUF, which --load-format safetensors does not read")
+        with reading(name):
+            self._files = find_files(name, options.revision, folder)
+        super().__init__(name, options, self._files.folder)
+        self.metadata, self._tensors = header = self._read_headers()
+        self._unread = set(self._tensors)
+        with reading(name):
+            meta = Metadata(header, self._read_floats)
+            self.fields = config_fields(meta)
+        self._names = TensorNames(meta.architecture, self.fields, self._tensors)
+        self._reader = TensorReader(self._files)
+
+    def small_file(self, filename: str) -> None:
+        """Whatever lies beside it is no part of it."""
+
+    def fetch(self, filename: str) -> None:
+        pass
+
+    @property
+    def digest(self) -> str:
+        return self._reader.digest.hexdigest()
+
+    def has(self, name: str) -> bool:
+        return self._names.find(name) is not None
+
+    def is_copy(self, name: str, original: str) -> bool:
+        return False  # Tied embeddings are stored once.
+
+    def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Tensor:
+        """In f32, as a GGUF keeps its small tensors whatever the type of its matrices."""
+        whole, part = locate(shape)
+        with reading(f"{name} of {self.name}"):
+            source = self._source(name, whole)
+            values = self._read_rows(source, slice(None)).float().reshape(whole)
+            return (source.restore(values) if source.restore else values)[part].contiguous()
+
+    def weight(
+        self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
+    ) -> Weight:
+        whole, (rows, columns) = locate(shape)
+        with reading(f"{name} of {self.name}"):
+            source = self._source(name, whole)
+            weight = self._read_rows(source, rows)
+            if source.inputs is not None or length(shape[1]) < whole[1]:
+                inputs = torch.arange(whole[1]) if source.inputs is None else source.inputs
+                weight = select_inputs(weight, inputs[columns])
+        return weight.to(dtype) if isinstance(weight, Tensor) else weight
+
+    def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        with reading(f"{name} of {self.name}"):
+            kind = self._source(name, locate(shape)[0]).stored.type
+        outputs, inputs = map(length, shape)
+        if kind in blocks.FLOATS:
+            return torch.empty(outputs, inputs, dtype=dtype, device="meta")
+        return blocks.empty(kind, outputs, inputs, "meta")
+
+    def refuse_unread(self, unneeded: str) -> None:
+        unread = sorted(
+            name
+            for name in self._unread
+            if not any(re.search(unneeded, each) for each in self._names.originals(name))
+        )
+        if unread:
+            more = f", and {len(unread) - 8} more" if len(unread) > 8 else ""
+            raise StartupError(
+                f"{self.name} has tensors that its metadata has no use for: "
+                f"{', '.join(unread[:8])}{more}"
+            )
+
+    def _read_headers(self) -> Header:
+        headers = []
+        for filename in self._files.names:
+            with reading(self._files.describe(filename)), self._files.open(filename) as stream:
+                headers.append(read_header(filename, stream))
+        metadata = headers[0].metadata
+        if (kind := metadata.get(Keys.General.TYPE, "model")) != "model":
+            raise StartupError(f"{self.name} is a GGUF of the type {kind}, not a model")
+        if (count := metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT) or 1) != len(headers):
+            raise StartupError(
+                f"{self.name} is one of {count} files, whose names must end as in "
+                f"-00001-of-{count:05}.gguf"
+            )
+        return Header(metadata, {name: x for each in headers for name, x in each.tensors.items()})
+
+    def _read_floats(self, name: str) -> list[float]:
+        """A vector that belongs to the config, so it must not wait for a download."""
+        if not (stored := self._tensors.get(name)):
+            raise ValueError(f"it has no tensor {name}")
+        self._unread.discard(name)
+        with self._files.open(stored.file) as stream:
+            stream.seek(stored.offset)
+            data = np.frombuffer(bytearray(stream.read(stored.nbytes)), np.uint8)
+        return blocks.decode(stored.type, data[None]).float().flatten().tolist()
+
+    def _source(self, name: str, whole: tuple[int, ...]) -> Source:
+        if not (source := self._names.find(name)):
+            raise StartupError(f"{self.name} has no tensor for {name}")
+        found = source.stored.shape
+        found = found if source.rows is None else (len(source.rows), *found[1:])
+        # ggml drops dimensions of one.
+        if [each for each in found if each != 1] != [each for each in whole if each != 1]:
+            raise StartupError(
+                f"{source.name} of {self.name} has shape {found}; its metadata says {whole}"
+            )
+        if whole[0] == 1 < found[0]:
+            return source._replace(stored=source.stored._replace(shape=whole))
+        return source
+
+    def _read_rows(self, source: Source, part: slice) -> Weight:
+        rows = torch.arange(source.stored.shape[0]) if source.rows is None else source.rows
+        self._unread.discard(source.name)
+        return self._reader.read(source.stored, rows[part])
