@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from draftwire.errors import StartupError
 from draftwire.v1 import common_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.gguf.checkpoint import GgufCheckpoint
 from draftwire_engine.hf_overrides import override_fields
 from draftwire_engine.pages import KvShape, PageLayout, Sliding
 from draftwire_engine.rotary import scaled_context
@@ -214,6 +215,8 @@ def refuse_if(feature: str, is_used: object) -> None:
 
 def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
     """The config as it was written, since transformers may not know its kind."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        return override_fields(checkpoint.fields, checkpoint.config_overrides)
     if not checkpoint.small_file("config.json"):
         raise StartupError(f"{checkpoint.name} has no config.json")
     with reading(f"the config of {checkpoint.name}"):

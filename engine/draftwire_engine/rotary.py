@@ -41,6 +41,10 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
             turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             return torch.lerp(stretched, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+        case "longrope" if (
+            rope["short_factor"] == rope["long_factor"] and rope.get("attention_factor") == 1
+        ):
+            return frequencies / torch.tensor(rope["long_factor"], dtype=torch.float64)
         case "yarn" if rope.get("factor"):
             first, last = _yarn_blend(rope, head_dim)
             share = (pairs - first) / max(last - first, 1e-3)

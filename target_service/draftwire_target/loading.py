@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from draftwire.errors import StartupError
 from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import target_pb2
-from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Engine
+from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
@@ -48,7 +48,7 @@ def load_target(options: TargetOptions) -> LoadedTarget:
     """Call it on the thread that will run the worker."""
     if options.trust_remote_code:
         logger.warning("--trust-remote-code changes nothing: no checkpoint's code is ever run")
-    checkpoint = Checkpoint(options.model, options.engine)
+    checkpoint = open_checkpoint(options.model, options.engine)
     # Before the weights, which may take minutes. A fault of the config is named first.
     read_family(checkpoint, options.engine.dtype)
     tokenizer = load_tokenizer(checkpoint)

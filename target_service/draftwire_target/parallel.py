@@ -16,6 +16,7 @@ from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.cpu_info import usable_threads
 from draftwire_engine.device import rank_devices
 from draftwire_engine.engine import Engine
+from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.lockstep import Follower, Leader
@@ -62,7 +63,7 @@ def leading_engine(checkpoint: Checkpoint, options: EngineOptions, size: int) ->
 def follow(channel: Connection) -> NoReturn:
     shard, model, folder, options = channel.recv()
     ranks = Follower(shard, channel)
-    engine = Engine(Checkpoint(model, options, folder), options, ranks)
+    engine = Engine(open_checkpoint(model, options, folder), options, ranks)
     verifier = Verifier(engine)
     ranks.follow(
         {

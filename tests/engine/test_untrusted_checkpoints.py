@@ -60,6 +60,9 @@ class Repository:
             self.hf_hub_download(name, filename)
         return self._snapshot
 
+    def list_repo_files(self, name, revision=None):
+        return [path.name for path in self.folder.iterdir()]
+
     def hf_hub_download(self, name, filename, revision=None):
         if not (self.folder / filename).exists():
             raise EntryNotFoundError(f"no {filename}")
@@ -74,7 +77,7 @@ def repository(request, tiny, tmp_path, monkeypatch):
     repository, hosts = Repository(source, tmp_path, LOADERS[kind]), []
     if place == "hub":
         repository.name = "someone/model"
-    for name in ("snapshot_download", "hf_hub_download"):
+    for name in ("snapshot_download", "list_repo_files", "hf_hub_download"):
         monkeypatch.setattr(huggingface_hub, name, getattr(repository, name))
     # transformers would fetch code by a way of its own, and would first ask whether it may.
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: hosts.append(host) or [])

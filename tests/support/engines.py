@@ -5,8 +5,8 @@ import torch
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment, build_batch
-from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Engine
+from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.options import EngineOptions
 
@@ -19,7 +19,7 @@ F32_KERNELS = next(name for name in RUNNABLE if name not in BF16_KERNELS)
 
 
 def load(name, **options):
-    return Engine(Checkpoint(name), EngineOptions(**options))
+    return Engine(open_checkpoint(name), EngineOptions(**options))
 
 
 def segment(engine, owner, start, token_ids, tree=PLAIN, sampling=GREEDY):

@@ -69,7 +69,7 @@ def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
 
 def _read_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> PreTrainedConfig:
     config: PreTrainedConfig
-    if not checkpoint.config_overrides:
+    if checkpoint.small_file("config.json") and not checkpoint.config_overrides:
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         return config
     # Through a file, since only from_pretrained knows that a Mistral with layer_types is Ministral.
