@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from draftwire_engine.kernels.cpu import ops
+from draftwire_engine.kernels.cpu import ops, packing
 from tests.support.engines import RUNNABLE
 
 
@@ -30,5 +30,6 @@ def kernels(request, monkeypatch):
     """The name of each path that this CPU can run."""
     if request.param in RUNNABLE:
         return request.param
-    monkeypatch.setattr(ops, "_native", request.getfixturevalue("wide_build"))
+    for module in (ops, packing):
+        monkeypatch.setattr(module, "_native", request.getfixturevalue("wide_build"))
     return "portable"

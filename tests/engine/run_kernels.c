@@ -8,7 +8,6 @@
 #include "kernels.h"
 
 enum { ROWS = 29, DEPTH = 100, HEADS = 2, KV_HEADS = 1, HEAD_DIM = 24, COLUMNS = 96, START = 20 };
-enum { BLOCK_BYTES = 8 * (64 + 4) }; /* Both have panels of 8 columns. */
 
 static float *random_floats(int count) {
     float *values = malloc(count * sizeof *values);
@@ -29,23 +28,21 @@ static void require_near(float results[2][ROWS * DEPTH], int count, float slack,
     require(peak > 0.1f, what);
 }
 
+/* Both have panels of 8 columns, so they share a layout. */
 static struct matrix random_matrix(enum dtype dtype) {
-    float *values = random_floats(COLUMNS * DEPTH);
-    struct matrix matrix = {calloc(COLUMNS * 128, 4), COLUMNS, DEPTH, dtype};
-    if (dtype == INT8) {
-        for (int i = 0; i < COLUMNS / 8 * 2 * BLOCK_BYTES; i += 4) {
-            float scale = (float)drand48() / 127;
-            int32_t weights = (int32_t)mrand48();
-            memcpy(matrix.panels + i, i % BLOCK_BYTES < 8 * 64 ? (void *)&weights : &scale, 4);
-        }
-        return matrix;
-    }
+    float *values = random_floats(COLUMNS * DEPTH), *scales = random_floats(COLUMNS * DEPTH);
+    struct matrix matrix = {calloc(COLUMNS * 128, 4), COLUMNS, NULL, DEPTH, dtype};
     static uint16_t halves[COLUMNS * DEPTH];
+    static uint8_t codes[COLUMNS * DEPTH];
+    const int levels[] = {[UINT4] = 16, [UINT5] = 32, [UINT6] = 64, [UINT8] = 256, [E2M1] = 16, [E4M3] = 127};
     for (int i = 0; i < COLUMNS * DEPTH; i++) {
         _Float16 half = (_Float16)values[i];
         memcpy(halves + i, dtype == F16 ? (char *)&half : (char *)(values + i) + 2, 2);
+        if (dtype < BF16) codes[i] = lrand48() % levels[dtype], scales[i] /= levels[dtype];
     }
-    neon_kernels.pack(&matrix, dtype == F32 ? (char *)values : (char *)halves);
+    if (dtype < BF16) matrix.factors[0] = (struct factor){F32, dtype % 2 ? 32 : 16};
+    const char *sources[] = {dtype < BF16 ? (char *)codes : dtype == F32 ? (char *)values : (char *)halves, (char *)scales};
+    neon_kernels.pack(&matrix, sources);
     return matrix;
 }
 
@@ -62,17 +59,18 @@ static void attend(const struct kernels *isa, float *out, const float *qkv, cons
 
 int main(void) {
     set_thread_count(2);
-    const struct tiling tiling = {12, 2048};
+    const struct tiling tiling = {100, 2048};
     const struct kernels *both[] = {&neon_kernels, &portable_kernels};
     static float results[2][ROWS * DEPTH], alone[ROWS * DEPTH];
     float *x = random_floats(ROWS * DEPTH);
 
-    for (enum dtype dtype = BF16; dtype <= INT8; dtype++) {
+    for (enum dtype dtype = UINT4; dtype <= F32; dtype++) {
         struct matrix matrix = random_matrix(dtype);
-        for (int i = 0; i < 2; i++) require(both[i]->linear(results[i], x, ROWS, &matrix, tiling), "memory");
+        struct fused fused = {&matrix, 1};
+        for (int i = 0; i < 2; i++) require(both[i]->linear(results[i], x, ROWS, DEPTH, fused, tiling), "memory");
         require_near(results, ROWS * COLUMNS, 1e-4f, "linear");
         for (int rows = 1; rows < 14; rows++) {
-            require(neon_kernels.linear(alone, x + 3 * DEPTH, rows, &matrix, tiling), "memory");
+            require(neon_kernels.linear(alone, x + 3 * DEPTH, rows, DEPTH, fused, tiling), "memory");
             require(!memcmp(alone, results[0] + 3 * COLUMNS, rows * COLUMNS * 4), "a row of linear");
         }
     }

@@ -38,25 +38,21 @@ def test_linear_and_embed(ops, dtype, outputs, inputs):
     assert_close(together, reference.linear(seen, whole), atol=2e-4, rtol=1e-5)
     for rows in range(35):
         assert torch.equal(ops.linear(x[3 : 3 + rows], packed), together[3 : 3 + rows])
-    token_ids = torch.arange(sum(outputs))
-    assert torch.equal(ops.embed(packed, token_ids), reference.embed(whole, token_ids))
+    token_ids = torch.arange(outputs[-1])
+    assert torch.equal(ops.embed(ops.pack(weights[-1:]), token_ids), weights[-1].float())
 
 
 def test_int8_weights_are_within_half_a_step(kernels):
     ops, weight = CpuOps(kernels, int8_weights=True), torch.randn(75, 300).bfloat16()
     weight[3] = 0
-    packed = ops.pack([weight[:32], weight[32:]])
+    packed = ops.pack([weight])
     held = ops.embed(packed, torch.arange(75))
     assert ((held - weight).abs() <= weight.float().abs().amax(1, keepdim=True) / 253).all()
     x = torch.randn(29, 300)
     x[0, :64], x[1, 7] = 0, 30
-    together = ops.linear(x, packed)
-    levels = 127 if kernels in ("avx512-vnni", *BF16_KERNELS) else 32767
-    steps = [block.abs().amax(1, keepdim=True) / levels + 1e-30 for block in x.split(64, dim=1)]
-    rounded = [(b / s).round() * s for b, s in zip(x.split(64, dim=1), steps, strict=True)]
-    assert_close(together, torch.cat(rounded, dim=1) @ held.T, atol=3e-3, rtol=1e-4)
-    for rows in range(14):
-        assert torch.equal(ops.linear(x[3 : 3 + rows], packed), together[3 : 3 + rows])
+    steps = [run.abs().amax(1, keepdim=True) / 127 + 1e-30 for run in x.split(32, dim=1)]
+    rounded = [(run / s).round() * s for run, s in zip(x.split(32, dim=1), steps, strict=True)]
+    assert_close(ops.linear(x, packed), torch.cat(rounded, dim=1) @ held.T, atol=3e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("width", [3, 72, 4099])

@@ -82,8 +82,8 @@ def test_no_tiling_moves_a_bit_or_the_numerics(kernels, int8, monkeypatch):
 def test_a_tile_that_is_not_batch_invariant_makes_the_engine_inexact(tiny, monkeypatch, caplog):
     exact, linear = load(tiny), tuner._native.linear
 
-    def one_bit_off(isa, out, x, rows, matrix, tiling):
-        linear(isa, out, x, rows, matrix, tiling)
+    def one_bit_off(isa, out, x, rows, *others):
+        linear(isa, out, x, rows, *others)
         if rows == 3:
             ctypes.c_uint32.from_address(out).value ^= 1
 

@@ -1,4 +1,4 @@
-"""The ops on the C kernels: weights as stored or in int8, f32 activations, f16 KV."""
+"""The ops on the C kernels: weights as stored, f32 activations, f16 KV."""
 
 import logging
 import math
@@ -17,26 +17,21 @@ from draftwire_engine.config import Activation
 from draftwire_engine.cpu_info import cpu_name
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
+from draftwire_engine.kernels.cpu.packing import PackedMatrix, Packer
 from draftwire_engine.kernels.cpu.tape import Buffers, Tape
 from draftwire_engine.kernels.cpu.threads import claim_threads
-from draftwire_engine.kernels.cpu.tuner import (
-    PackedMatrix,
-    Tiling,
-    fastest_tiling,
-    is_batch_invariant,
-)
-from draftwire_engine.kernels.interface import AuxLayers, Layers
+from draftwire_engine.kernels.cpu.tuner import Tiling, fastest_tiling, is_batch_invariant
+from draftwire_engine.kernels.interface import AuxLayers, Experts, Layers, Routing
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
+from draftwire_engine.quantization.rounding import round_to_int8
+from draftwire_engine.quantization.weight import Weight
 
 logger = logging.getLogger(__name__)
 
 # Raise this with any change to csrc/ that can move a result by a bit.
 _KERNEL_VERSION = 3
 _MAX_HEAD_DIM = 512
-# Rows packed at a time, so that they stay in the CPU's cache. A multiple of every panel width.
-_PACKED_ROWS = 256
-_DTYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
 # With more rows than this, Python's overhead is negligible, so no tape is recorded.
 _MAX_TAPED_ROWS, _MAX_TAPES = 32, 256
 
@@ -60,6 +55,7 @@ class CpuOps(ReferenceOps):
         self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION} int8={int8_weights}"
         self._int8_weights = int8_weights
         self._arena, self._buffers = Arena(), Buffers()
+        self._packer = Packer(self._isa, self._panel_columns, self._arena)
         self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()
         self._recording: Tape | None = None
         self._untuned: list[PackedMatrix] = []
@@ -72,7 +68,7 @@ class CpuOps(ReferenceOps):
 
     def tune(self) -> None:
         matrices, self._untuned = self._untuned, []
-        kinds = {matrix.struct[2:]: matrix for matrix in matrices}.values()
+        kinds = {part.format: part for matrix in matrices for part in matrix.parts}.values()
         if not all(is_batch_invariant(self._isa, each, self._panel_columns) for each in kinds):
             logger.warning("TEXT IS NOT EXACT here: the matmul's bits depend on its tile")
             self.exact, self.numerics = False, f"{self.numerics} inexact"
@@ -80,12 +76,11 @@ class CpuOps(ReferenceOps):
         self._tiling = fastest_tiling(self._isa, key, matrices)
 
     def describe_tuning(self) -> str:
-        rows, distance = self._tiling
-        return f"matmul tiles of up to {rows} rows, prefetching {distance} bytes ahead"
+        percent, distance = self._tiling
+        return f"matmul tiles at {percent}% of their height, prefetching {distance} bytes ahead"
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
-        inputs = 1024
-        return self._packed_bytes(self._panel_columns, inputs, dtype) / self._panel_columns / inputs
+        return 1.0625 if self._int8_weights else dtype.itemsize
 
     def kv_bytes_per_token(self, shape: KvShape) -> int:
         return shape.heads * (shape.head_dim + self._pad(shape.head_dim)) * 2
@@ -102,27 +97,19 @@ class CpuOps(ReferenceOps):
         keys = halves(dim, PAGE_TOKENS).transpose(3, 4)
         return KvStack(keys, halves(PAGE_TOKENS, self._pad(dim))[..., :dim])
 
-    def pack(self, weights: Sequence[Tensor]) -> PackedMatrix:
-        if any(len(weight) % self._panel_columns for weight in weights[:-1]):
-            weights = [torch.cat(list(weights))]  # A panel would straddle two of them.
-        outputs, inputs = sum(map(len, weights)), weights[0].shape[1]
-        dtype = weights[0].dtype
-        storage = self._arena.take(self._packed_bytes(outputs, inputs, dtype))
-        address, code = storage.data_ptr(), self._code_of(dtype)
-        for piece in (piece for weight in weights for piece in torch.split(weight, _PACKED_ROWS)):
-            source = (piece.float() if self._int8_weights else piece).contiguous()
-            _native.pack(self._isa, (address, len(source), inputs, code), source.data_ptr())
-            address += self._packed_bytes(len(source), inputs, dtype)
-        struct = (storage.data_ptr(), outputs, inputs, code)
-        self._untuned.append(PackedMatrix(storage, outputs, self._pad(outputs), inputs, struct))
+    def pack(self, weights: Sequence[Weight]) -> PackedMatrix:
+        return self.pack_experts(1, lambda _: weights)
+
+    def pack_experts(
+        self, count: int, weights_of: Callable[[int], Sequence[Weight]]
+    ) -> PackedMatrix:
+        def rounded(expert: int) -> list[Weight]:
+            return [round_to_int8(w) if isinstance(w, Tensor) else w for w in weights_of(expert)]
+
+        self._untuned.append(
+            self._packer.pack(count, rounded if self._int8_weights else weights_of)
+        )
         return self._untuned[-1]
-
-    def _code_of(self, dtype: torch.dtype) -> int:
-        return _DTYPE_CODES[torch.int8 if self._int8_weights else dtype]
-
-    def _packed_bytes(self, outputs: int, inputs: int, dtype: torch.dtype) -> int:
-        panel_bytes = _native.panel_bytes(self._isa, (0, outputs, inputs, self._code_of(dtype)))
-        return self._pad(outputs) // self._panel_columns * panel_bytes
 
     def run_layers(
         self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
@@ -153,28 +140,43 @@ class CpuOps(ReferenceOps):
         return out
 
     def linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:
-        rows = x.shape[0]
-        out = self._empty(rows, weight.padded_outputs)
-        operands = out.data_ptr(), _floats(x), rows, weight.struct
+        out = self._empty(x.shape[0], weight.outputs)
+        operands = out.data_ptr(), _floats(x), x.shape[0], weight.inputs, weight.struct
         self._call(_native.linear, self._isa, *operands, self._tiling)
-        if weight.outputs == weight.padded_outputs:
-            return out
-        trimmed = self._empty(rows, weight.outputs)
-        self._call(Tensor.copy_, trimmed.detach(), out[:, : weight.outputs])
-        return trimmed
+        return out
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        (rows, experts), top_k = logits.shape, routing.top_k
+        expert_ids, weights = torch.empty(rows, top_k, dtype=torch.int64), self._empty(rows, top_k)
+        self._call(id, expert_ids)  # A tape's buffers are floats, so it must hold this itself.
+        rule = routing.is_sigmoid, routing.renormalizes, routing.groups, routing.top_groups
+        struct = experts, top_k, *rule, _floats(routing.gains), _floats(routing.bias)
+        tensors = expert_ids.data_ptr(), weights.data_ptr(), _floats(logits)
+        self._call(_native.route, self._isa, *tensors, rows, struct)
+        return expert_ids, weights
+
+    def run_experts(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: Experts
+    ) -> Tensor:
+        out, (rows, top_k) = self._empty(*x.shape), expert_ids.shape
+        matrices = experts.gate_up.struct, experts.down.struct
+        biases = _floats(experts.gate_up_bias), _floats(experts.down_bias)
+        struct = experts.first, experts.down.experts, experts.activation, *matrices, *biases
+        operands = out.data_ptr(), _floats(x), rows, _indices(expert_ids), _floats(weights), top_k
+        self._call(_native.run_experts, self._isa, *operands, struct, self._tiling)
+        return out
 
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:
         out = self._empty(*residual.shape)
         rows, width = residual.shape
-        added = 0 if delta is None else _floats(delta)
         self._call(
             _native.add_norm,
             self._isa,
             out.data_ptr(),
             _floats(residual),
-            added,
+            _floats(delta),
             _floats(weight),
             rows,
             width,
@@ -293,8 +295,8 @@ def _address(tensor: Tensor, dtype: torch.dtype) -> int:
     return tensor.data_ptr()
 
 
-def _floats(tensor: Tensor) -> int:
-    return _address(tensor, torch.float32)
+def _floats(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else _address(tensor, torch.float32)
 
 
 def _indices(tensor: Tensor) -> int:

@@ -51,8 +51,8 @@ TARGET static void multiply_bf16_tiles(int rows, const struct product_tile *tile
     __asm__ volatile("" ::: "memory"); /* gcc does not know that those wrote to memory. */
 }
 
-INLINE struct product bf16_tile_product(const struct matrix *matrix) {
-    struct product product = pair_product(matrix);
-    product.tile_rows = 2 * AMX_ROWS, product.multiply = multiply_bf16_tiles;
-    return product;
+INLINE struct product_kernel bf16_tile_kernel(const struct matrix *matrix) {
+    struct product_kernel kernel = pair_kernel(matrix);
+    kernel.tile_rows = 2 * AMX_ROWS, kernel.multiply = multiply_bf16_tiles;
+    return kernel;
 }

@@ -10,10 +10,11 @@ INLINE uint32_t *pairs_of_column(const struct matrix *matrix, int64_t column) {
     return (uint32_t *)matrix->panels + column / PANEL * PANEL * matrix->depth / 2 + column % PANEL;
 }
 
-TARGET static void pack_pairs(const struct matrix *matrix, int64_t column, const void *in) {
+TARGET static void pack_pairs(const struct matrix *matrix, int64_t column, const char *const *sources) {
+    const char *in = sources[0] + column * matrix->depth * 2;
     uint32_t *out = pairs_of_column(matrix, column);
     for (int64_t pair = 0, pairs = matrix->depth / 2; pair < pairs; pair++)
-        memcpy(out + pair * PANEL, (const char *)in + pair * 4, 4);
+        memcpy(out + pair * PANEL, in + pair * 4, 4);
 }
 
 TARGET static void read_pairs(float *out, const struct matrix *matrix, int64_t column) {
@@ -25,11 +26,11 @@ TARGET static void read_pairs(float *out, const struct matrix *matrix, int64_t c
 }
 
 /* As [run of LANES pairs][row], so that a tile reads one stream. */
-TARGET static void prepare_pairs(void *out, const float *x, int rows, int64_t depth) {
+TARGET static void prepare_pairs(void *out, const float *const *x, int rows, const struct matrix *matrix) {
     float *run = out;
-    for (int64_t k = 0; k < depth; k += 2 * LANES)
+    for (int64_t k = 0, depth = matrix->depth; k < depth; k += 2 * LANES)
         for (int row = 0; row < rows; row++, run += LANES) {
-            const float *in = x + row * depth + k;
+            const float *in = x[row] + k;
             floats later = load_up_to(in + LANES, max64(depth - k - LANES, 0));
             store(run, NARROW_BF16(load_up_to(in, depth - k), later));
         }
@@ -72,7 +73,7 @@ TARGET static void multiply_bf16(int rows, const struct product_tile *tile) {
 #define MULTIPLY_BF16 NULL /* amx.h has its own. */
 #endif
 
-INLINE struct product pair_product(const struct matrix *matrix) {
-    return (struct product){TILE_ROWS, ceil_div(matrix->depth, 2 * LANES) * sizeof(floats),
-                            matrix->depth / 2 * PAIR_ROW_BYTES, prepare_pairs, MULTIPLY_BF16};
+INLINE struct product_kernel pair_kernel(const struct matrix *matrix) {
+    return (struct product_kernel){TILE_ROWS, ceil_div(matrix->depth, 2 * LANES) * sizeof(floats),
+                                   matrix->depth / 2 * PAIR_ROW_BYTES, prepare_pairs, MULTIPLY_BF16};
 }

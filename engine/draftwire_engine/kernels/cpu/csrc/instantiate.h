@@ -1,6 +1,8 @@
 /* Builds every kernel from the primitives that the including isa_*.c file has defined. */
 #include "attention.h"
+#include "experts.h"
 #include "matrices.h"
+#include "routing.h"
 #include "rowwise.h"
 
 const struct kernels KERNELS = {
@@ -11,6 +13,8 @@ const struct kernels KERNELS = {
     .pack = pack,
     .embed = embed,
     .linear = linear,
+    .run_experts = run_experts,
+    .route = route,
     .add_norm = add_norm,
     .norm_heads = norm_heads,
     .gated = gated,

@@ -12,7 +12,10 @@
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
 #define WIDEN_F16(p) widen_f16(p)
 #define WIDEN_INT8(p) widen_int8(p)
-#define MULTIPLY_PAIRS(a, b) multiply_pairs(a, b)
+#define MULTIPLY_BYTES(codes, x) multiply_bytes((shorts)(codes), (shorts)(x))
+#define MULTIPLY_SIGNED_BYTES MULTIPLY_BYTES
+#define ADD_PAIRS(x) (((ints)((words)(x) << 16) >> 16) + ((ints)(x) >> 16))
+#define LOOK_UP_BYTES(table, x) look_up_bytes(table, x)
 #define NARROW_F16(x) narrow_f16(x)
 #define KERNELS portable_kernels
 #define KERNELS_NAME "portable"
@@ -34,9 +37,15 @@ INLINE shorts widen_int8(const void *source) {
 }
 
 /* Each lane gets the sum of its two products. */
-INLINE ints multiply_pairs(shorts a, shorts b) {
-    ints low_a = (ints)((words)a << 16) >> 16, low_b = (ints)((words)b << 16) >> 16;
-    return low_a * low_b + ((ints)a >> 16) * ((ints)b >> 16);
+INLINE shorts multiply_bytes(shorts a, shorts b) {
+    shorts low_a = ((a & 0xff) ^ 0x80) - 0x80, low_b = ((b & 0xff) ^ 0x80) - 0x80;
+    return low_a * low_b + (a >> 8) * (b >> 8);
+}
+
+INLINE words look_up_bytes(const uint8_t *table, words indices) {
+    uint8_t *bytes = (uint8_t *)&indices;
+    _Pragma("GCC unroll 1") for (size_t i = 0; i < sizeof indices; i++) bytes[i] = table[bytes[i]];
+    return indices;
 }
 
 /* Rounds to nearest, ties to even, for values within f16's range. */

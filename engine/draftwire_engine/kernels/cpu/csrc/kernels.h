@@ -12,21 +12,47 @@
 
 #define PAGE_TOKENS 32
 #define MAX_HEAD_DIM 512
+#define FACTORS 4
 
-enum dtype { BF16, F16, F32, INT8 };
-enum activation { SILU, GELU };
+enum dtype { UINT4, UINT5, UINT6, UINT8, E2M1, E4M3, BF16, F16, F32, INT8, E8M0 };
+enum activation { SILU, GELU, SWIGLU_OAI };
+
+/* A value for each column and each `group` of the depth. There is none if `group` is zero. */
+struct factor {
+    int64_t dtype, group;
+};
 
 /* A matrix cut into panels of `panel_columns` columns; the last is padded with zeros.
- * matrices.h chooses a panel's layout. */
+ * matrices.h chooses a panel's layout. packing.py writes this struct, as words of 64 bits. */
 struct matrix {
     char *panels;
-    int64_t columns, depth;
-    enum dtype dtype;
+    int64_t columns;
+    const int64_t *order; /* This, `zero` and `factors` are as in quantization/weight.py. */
+    int64_t depth, dtype, zero;
+    struct factor factors[FACTORS]; /* Two of the scale, then two of the offset. */
+};
+
+/* Matrices with one input, whose outputs stand side by side. */
+struct fused {
+    const struct matrix *parts;
+    int64_t count;
+};
+
+/* As in interface.py, with the number of experts. An absent tensor is null. */
+struct routing {
+    int64_t experts, top_k, is_sigmoid, renormalizes, groups, top_groups;
+    const float *gains, *bias;
+};
+
+struct experts {
+    int64_t first, count, activation;
+    struct fused gate_up, down;
+    const float *gate_up_bias, *down_bias;
 };
 
 /* A matmul's tunable settings. None changes the result. */
 struct tiling {
-    int rows;           /* The most rows per tile, if there are several tiles. */
+    int percent;        /* Of a tile's most rows, if there are several tiles. */
     int prefetch_bytes; /* The prefetch distance, if there is one tile. */
 };
 
@@ -56,11 +82,15 @@ struct kernels {
     int panel_columns;
     int64_t (*tile_rows)(const struct matrix *);
     int64_t (*panel_bytes)(const struct matrix *);
-    /* `source` is [columns][depth], of the matrix's type; for INT8 it is f32. */
-    void (*pack)(const struct matrix *, const char *source);
+    /* The sources are the weights as [columns][depth], a code in each byte, and then each factor. */
+    void (*pack)(const struct matrix *, const char *const *sources);
     void (*embed)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
     /* False when scratch memory ran out. */
-    bool (*linear)(float *out, const float *x, int64_t rows, const struct matrix *, struct tiling);
+    bool (*linear)(float *out, const float *x, int64_t rows, int64_t inputs, struct fused, struct tiling);
+    bool (*run_experts)(float *out, const float *x, int64_t rows, const int64_t *expert_ids,
+                        const float *weights, int64_t top_k, const struct experts *, struct tiling);
+    void (*route)(int64_t *expert_ids, float *weights, const float *logits, int64_t rows,
+                  const struct routing *);
     void (*add_norm)(float *out, float *residual, const float *delta, const float *weight,
                      int64_t rows, int64_t width, float epsilon);
     /* Of each row's `width` floats, the first `heads` heads are normed in place. */
@@ -115,6 +145,8 @@ void run_tasks(void (*task)(void *job, int64_t index), void *job, int64_t count,
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t element_bytes(enum dtype dtype) { return dtype == BF16 || dtype == F16 ? 2 : 4; }
+static inline int64_t element_bytes(enum dtype dtype) {
+    return dtype == F32 ? 4 : dtype == BF16 || dtype == F16 ? 2 : 1;
+}
 
 #endif

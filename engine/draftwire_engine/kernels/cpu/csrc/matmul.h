@@ -1,4 +1,7 @@
 /* Matrices of floats, multiplied by f32 activations. A panel is [depth][PANEL]. */
+#ifndef DRAFTWIRE_MATMUL_H
+#define DRAFTWIRE_MATMUL_H
+
 #include "product.h"
 
 INLINE int64_t panel_row_bytes(const struct matrix *matrix) {
@@ -9,16 +12,9 @@ INLINE char *panel_at(const struct matrix *matrix, int64_t panel) {
     return matrix->panels + panel * matrix->depth * panel_row_bytes(matrix);
 }
 
-#define PACK_COLUMN(type) \
-    for (int64_t k = 0; k < depth; k++) ((type *)out)[k * PANEL + lane] = ((const type *)in)[k]
-
-TARGET static void pack_floats(const struct matrix *matrix, int64_t column, const void *in) {
-    void *out = panel_at(matrix, column / PANEL);
-    int64_t depth = matrix->depth, lane = lane_of_column(matrix->dtype, column % PANEL);
-    if (matrix->dtype == F32)
-        PACK_COLUMN(uint32_t);
-    else
-        PACK_COLUMN(uint16_t);
+TARGET static void pack_floats(const struct matrix *matrix, int64_t column, const char *const *sources) {
+    const char *in = sources[0] + column * matrix->depth * element_bytes(matrix->dtype);
+    pack_lane(panel_at(matrix, column / PANEL), matrix->dtype, column % PANEL, in, matrix->depth);
 }
 
 TARGET static void read_floats(float *out, const struct matrix *matrix, int64_t column) {
@@ -30,9 +26,9 @@ TARGET static void read_floats(float *out, const struct matrix *matrix, int64_t 
     }
 }
 
-TARGET static void prepare_floats(void *out, const float *x, int rows, int64_t depth) {
+TARGET static void prepare_floats(void *out, const float *const *x, int rows, const struct matrix *matrix) {
     for (int row = 0; row < rows; row++)
-        memcpy((float *)out + row * (depth + ROW_GAP), x + row * depth, depth * sizeof(float));
+        memcpy((float *)out + row * (matrix->depth + ROW_GAP), x[row], matrix->depth * sizeof(float));
 }
 
 TARGET static void multiply_floats(int rows, const struct product_tile *of) {
@@ -51,7 +47,9 @@ TARGET static void multiply_floats(int rows, const struct product_tile *of) {
     multiply(rows, matrix->dtype, &tile);
 }
 
-INLINE struct product float_product(const struct matrix *matrix) {
-    return (struct product){TILE_ROWS, (matrix->depth + ROW_GAP) * sizeof(float),
-                            matrix->depth * panel_row_bytes(matrix), prepare_floats, multiply_floats};
+INLINE struct product_kernel float_kernel(const struct matrix *matrix) {
+    return (struct product_kernel){TILE_ROWS, (matrix->depth + ROW_GAP) * sizeof(float),
+                                   matrix->depth * panel_row_bytes(matrix), prepare_floats, multiply_floats};
 }
+
+#endif

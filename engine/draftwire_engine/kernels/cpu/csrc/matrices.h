@@ -1,4 +1,8 @@
 /* Packing a matrix, reading it back and multiplying by it, in the format that suits its type. */
+#ifndef DRAFTWIRE_MATRICES_H
+#define DRAFTWIRE_MATRICES_H
+
+#include "fp8.h"
 #include "matmul.h"
 #include "quantized.h"
 #ifdef DOT_BF16
@@ -8,46 +12,46 @@
 #endif
 
 struct format {
-    void (*pack_column)(const struct matrix *, int64_t column, const void *in);
+    void (*pack_column)(const struct matrix *, int64_t column, const char *const *sources);
     void (*read_column)(float *out, const struct matrix *, int64_t column);
-    struct product product;
+    struct product_kernel kernel;
 };
 
-INLINE struct format format_of(const struct matrix *matrix) {
-    if (matrix->dtype == INT8)
-        return (struct format){pack_quantized, read_quantized, quantized_product(matrix)};
+TARGET static struct format format_of(const struct matrix *matrix) {
+    if (matrix->dtype == E4M3) return (struct format){pack_fp8, read_fp8, fp8_kernel(matrix)};
+    if (matrix->factors[SCALES].group)
+        return (struct format){pack_quantized, read_quantized, quantized_kernel(matrix)};
 #ifdef DOT_BF16
     if (matrix->dtype == BF16 && matrix->depth % 2 == 0)
-        return (struct format){pack_pairs, read_pairs, pair_product(matrix)};
+        return (struct format){pack_pairs, read_pairs, pair_kernel(matrix)};
 #elif defined(AMX)
     if (matrix->dtype == BF16 && matrix->depth % AMX_DEPTH == 0)
-        return (struct format){pack_pairs, read_pairs, bf16_tile_product(matrix)};
+        return (struct format){pack_pairs, read_pairs, bf16_tile_kernel(matrix)};
 #endif
-    return (struct format){pack_floats, read_floats, float_product(matrix)};
+    return (struct format){pack_floats, read_floats, float_kernel(matrix)};
 }
 
 TARGET static int64_t panel_bytes(const struct matrix *matrix) {
-    return format_of(matrix).product.panel_bytes;
+    return format_of(matrix).kernel.panel_bytes;
 }
 
 TARGET static int64_t tile_rows(const struct matrix *matrix) {
-    return format_of(matrix).product.tile_rows;
+    return format_of(matrix).kernel.tile_rows;
 }
 
 struct pack_job {
+    struct format format;
     const struct matrix *matrix;
-    const char *source;
+    const char *const *sources;
 };
 
 TARGET static void pack_column(void *context, int64_t column) {
     const struct pack_job *job = context;
-    int64_t column_bytes = job->matrix->depth * element_bytes(job->matrix->dtype);
-    format_of(job->matrix).pack_column(job->matrix, column, job->source + column * column_bytes);
+    job->format.pack_column(job->matrix, column, job->sources);
 }
 
-TARGET static void pack(const struct matrix *matrix, const char *source) {
-    struct pack_job job = {matrix, source};
-    run_tasks(pack_column, &job, matrix->columns, 4 * PANEL);
+TARGET static void pack(const struct matrix *matrix, const char *const *sources) {
+    run_tasks(pack_column, &(struct pack_job){format_of(matrix), matrix, sources}, matrix->columns, 2 * PANEL);
 }
 
 /* Reads embeddings out of the panels, so that a tied output matrix is held only once. */
@@ -57,7 +61,31 @@ TARGET static void embed(float *out, const struct matrix *matrix, const int64_t 
         format_of(matrix).read_column(out + row * matrix->depth, matrix, token_ids[row]);
 }
 
-TARGET static bool linear(float *out, const float *x, int64_t rows, const struct matrix *matrix,
-                          struct tiling tiling) {
-    return run_product(format_of(matrix).product, out, x, rows, matrix, tiling);
+INLINE int64_t width_of(struct fused fused) {
+    int64_t width = 0;
+    for (int64_t part = 0; part < fused.count; part++) width += fused.parts[part].columns;
+    return width;
 }
+
+/* Writes a product for each part, side by side in `out`. Returns where they end. */
+TARGET static struct product *list_products(struct product *products, float *out,
+                                            const float *const *x, int64_t rows, struct fused fused) {
+    for (const struct matrix *part = fused.parts; rows && part < fused.parts + fused.count; part++) {
+        *products++ = (struct product){format_of(part).kernel, part, x, out, rows, width_of(fused)};
+        out += part->columns;
+    }
+    return products;
+}
+
+TARGET static bool linear(float *out, const float *x, int64_t rows, int64_t inputs, struct fused fused,
+                          struct tiling tiling) {
+    struct product products[fused.count];
+    const float **addresses = malloc(max64(rows, 1) * sizeof *addresses);
+    if (!addresses) return false;
+    for (int64_t row = 0; row < rows; row++) addresses[row] = x + row * inputs;
+    bool done = run_products(products, list_products(products, out, addresses, rows, fused) - products, tiling);
+    free(addresses);
+    return done;
+}
+
+#endif

@@ -38,8 +38,18 @@ static int instruction_set(PyObject *object, const struct kernels **out) {
     return 1;
 }
 
-static int matrix(PyObject *tuple, struct matrix *m) {
-    return PyArg_ParseTuple(tuple, "O&LLi", address, &m->panels, &m->columns, &m->depth, &m->dtype);
+static int fused(PyObject *tuple, struct fused *f) {
+    return PyArg_ParseTuple(tuple, "O&L", address, &f->parts, &f->count);
+}
+
+static int routing(PyObject *tuple, struct routing *r) {
+    return PyArg_ParseTuple(tuple, "LLLLLLO&O&", &r->experts, &r->top_k, &r->is_sigmoid, &r->renormalizes,
+                            &r->groups, &r->top_groups, address, &r->gains, address, &r->bias);
+}
+
+static int experts(PyObject *tuple, struct experts *e) {
+    return PyArg_ParseTuple(tuple, "LLLO&O&O&O&", &e->first, &e->count, &e->activation, fused, &e->gate_up,
+                            fused, &e->down, address, &e->gate_up_bias, address, &e->down_bias);
 }
 
 static int layer_cache(PyObject *tuple, struct layer_cache *c) {
@@ -90,48 +100,73 @@ BINDING(set_thread_count) {
 
 BINDING(panel_bytes) {
     const struct kernels *isa;
-    struct matrix shape;
-    PARSE("O&O&", instruction_set, &isa, matrix, &shape);
-    return PyLong_FromLongLong(isa->panel_bytes(&shape));
+    void *matrix;
+    PARSE("O&O&", instruction_set, &isa, address, &matrix);
+    return PyLong_FromLongLong(isa->panel_bytes(matrix));
 }
 
 BINDING(tile_rows) {
     const struct kernels *isa;
-    struct matrix shape;
-    PARSE("O&O&", instruction_set, &isa, matrix, &shape);
-    return PyLong_FromLongLong(isa->tile_rows(&shape));
+    void *matrix;
+    PARSE("O&O&", instruction_set, &isa, address, &matrix);
+    return PyLong_FromLongLong(isa->tile_rows(matrix));
 }
 
 BINDING(pack) {
     const struct kernels *isa;
-    struct matrix packed;
-    void *source;
-    PARSE("O&O&O&", instruction_set, &isa, matrix, &packed, address, &source);
-    WITHOUT_GIL(isa->pack(&packed, source));
+    void *matrix;
+    const char *sources[1 + FACTORS];
+    PARSE("O&O&(O&O&O&O&O&)", instruction_set, &isa, address, &matrix, address, sources, address,
+          sources + 1, address, sources + 2, address, sources + 3, address, sources + 4);
+    WITHOUT_GIL(isa->pack(matrix, sources));
     Py_RETURN_NONE;
 }
 
 BINDING(embed) {
     const struct kernels *isa;
-    struct matrix table;
+    struct fused table;
     void *out, *token_ids;
     long long rows;
-    PARSE("O&O&O&O&L", instruction_set, &isa, address, &out, matrix, &table, address, &token_ids,
-          &rows);
-    WITHOUT_GIL(isa->embed(out, &table, token_ids, rows));
+    PARSE("O&O&O&O&L", instruction_set, &isa, address, &out, fused, &table, address, &token_ids, &rows);
+    WITHOUT_GIL(isa->embed(out, table.parts, token_ids, rows));
     Py_RETURN_NONE;
 }
 
 BINDING(linear) {
     const struct kernels *isa;
-    struct matrix weight;
+    struct fused weight;
     void *out, *x;
-    long long rows;
+    long long rows, inputs;
     struct tiling tiling;
-    PARSE("O&O&O&LO&(ii)", instruction_set, &isa, address, &out, address, &x, &rows, matrix, &weight,
-          &tiling.rows, &tiling.prefetch_bytes);
+    PARSE("O&O&O&LLO&(ii)", instruction_set, &isa, address, &out, address, &x, &rows, &inputs, fused,
+          &weight, &tiling.percent, &tiling.prefetch_bytes);
     bool done;
-    WITHOUT_GIL(done = isa->linear(out, x, rows, &weight, tiling));
+    WITHOUT_GIL(done = isa->linear(out, x, rows, inputs, weight, tiling));
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+BINDING(route) {
+    const struct kernels *isa;
+    struct routing rule;
+    void *expert_ids, *weights, *logits;
+    long long rows;
+    PARSE("O&O&O&O&LO&", instruction_set, &isa, address, &expert_ids, address, &weights, address, &logits,
+          &rows, routing, &rule);
+    WITHOUT_GIL(isa->route(expert_ids, weights, logits, rows, &rule));
+    Py_RETURN_NONE;
+}
+
+BINDING(run_experts) {
+    const struct kernels *isa;
+    struct experts layer;
+    void *out, *x, *expert_ids, *weights;
+    long long rows, top_k;
+    struct tiling tiling;
+    PARSE("O&O&O&LO&O&LO&(ii)", instruction_set, &isa, address, &out, address, &x, &rows, address,
+          &expert_ids, address, &weights, &top_k, experts, &layer, &tiling.percent, &tiling.prefetch_bytes);
+    bool done;
+    WITHOUT_GIL(done = isa->run_experts(out, x, rows, expert_ids, weights, top_k, &layer, tiling));
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
@@ -237,11 +272,25 @@ BINDING(residual_logits) {
 #define METHOD(name) {#name, bind_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(instruction_sets), METHOD(set_thread_count),  METHOD(pack),       METHOD(embed),
-    METHOD(linear),           METHOD(add_norm),          METHOD(gated),      METHOD(rotate_and_store),
-    METHOD(attend),           METHOD(top_tokens),        METHOD(log_normalizers),
-    METHOD(residual_logits),  METHOD(panel_bytes),       METHOD(norm_heads), METHOD(soft_cap),
-    METHOD(tile_rows),        {NULL, NULL, 0, NULL},
+    METHOD(instruction_sets),
+    METHOD(set_thread_count),
+    METHOD(pack),
+    METHOD(embed),
+    METHOD(linear),
+    METHOD(route),
+    METHOD(run_experts),
+    METHOD(add_norm),
+    METHOD(gated),
+    METHOD(rotate_and_store),
+    METHOD(attend),
+    METHOD(top_tokens),
+    METHOD(log_normalizers),
+    METHOD(residual_logits),
+    METHOD(panel_bytes),
+    METHOD(norm_heads),
+    METHOD(soft_cap),
+    METHOD(tile_rows),
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {

@@ -1,4 +1,7 @@
 /* The small ops, which work on one row at a time. */
+#ifndef DRAFTWIRE_ROWWISE_H
+#define DRAFTWIRE_ROWWISE_H
+
 #include <math.h>
 
 #include "vector.h"
@@ -77,6 +80,10 @@ TARGET static void gated_row(void *context, int64_t row) {
         floats gate = load_up_to(gates + i, job.width - i), up = load_up_to(ups + i, job.width - i);
         /* GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z). */
         floats x = job.activation == GELU ? (1.59576912f + 0.0713548163f * gate * gate) * gate : gate;
+        if (job.activation == SWIGLU_OAI) {
+            gate = -larger(-gate, SPLAT(-7.f)), x = 1.702f * gate;
+            up = larger(-larger(-up, SPLAT(-7.f)), SPLAT(-7.f)) + 1.f;
+        }
         store_up_to(job.out + row * job.width + i, gate * sigmoid(x) * up, job.width - i);
     }
 }
@@ -158,3 +165,5 @@ TARGET static void rotate_and_store(float *queries, const float *qkv, int64_t qu
     int64_t floats_per_head = max64(batch->rows, 1) * cache->head_dim * 8; /* Stores scatter. */
     run_tasks(rotate_and_store_head, &job, cache->heads, MIN_TASK_FLOATS / floats_per_head);
 }
+
+#endif

@@ -25,11 +25,28 @@ struct tile {
     int64_t prefetch_stride;
 };
 
-/* A bf16 panel pairs column i with column LANES + i in one word, so that a shift and a mask widen
- * one load into both vectors. */
+/* Some types pair column i with column LANES + i, so that shifts and masks widen one load into
+ * both vectors. */
 INLINE int lane_of_column(enum dtype dtype, int column) {
-    return dtype == BF16 ? column % LANES * 2 + column / LANES : column;
+    return dtype == BF16 || dtype == INT8 || dtype == E8M0 ? column % LANES * 2 + column / LANES : column;
 }
+
+#define PACK_LANE(type) \
+    for (int64_t k = 0; k < depth; k++) ((type *)panel)[k * PANEL + lane] = ((const type *)in)[k]
+
+/* Writes one column of a panel that is [depth][PANEL]. */
+INLINE void pack_lane(void *panel, enum dtype dtype, int64_t column, const void *in, int64_t depth) {
+    int lane = lane_of_column(dtype, (int)column);
+    if (element_bytes(dtype) == 4)
+        PACK_LANE(uint32_t);
+    else if (element_bytes(dtype) == 2)
+        PACK_LANE(uint16_t);
+    else
+        PACK_LANE(uint8_t);
+}
+
+/* FP8 is widened by moving its bits into an f16, whose exponent has another bias. */
+#define E4M3_GAIN 256.f
 
 INLINE void load_panel_row(enum dtype dtype, const char *row, floats *left, floats *right) {
     if (dtype == BF16) {
@@ -39,6 +56,19 @@ INLINE void load_panel_row(enum dtype dtype, const char *row, floats *left, floa
     } else if (dtype == F16) {
         *left = WIDEN_F16(row);
         *right = WIDEN_F16(row + LANES * 2);
+    } else if (dtype == E4M3) {
+        typedef uint16_t halves __attribute__((vector_size(LANES * 4)));
+        halves both = (halves)WIDEN_INT8(row) << 7 & 0xbfff;
+        *left = WIDEN_F16(&both);
+        *right = WIDEN_F16((const char *)&both + LANES * 2);
+    } else if (dtype == INT8) {
+        ints pairs = (ints)WIDEN_INT8(row);
+        *left = __builtin_convertvector((ints)((words)pairs << 16) >> 16, floats);
+        *right = __builtin_convertvector(pairs >> 16, floats);
+    } else if (dtype == E8M0) {
+        words pairs = (words)WIDEN_INT8(row);
+        *left = larger((floats)((pairs & 0xff) << 23), SPLAT(0x1p-127f));
+        *right = larger((floats)((pairs & 0xff0000) << 7), SPLAT(0x1p-127f));
     } else {
         *left = load(row);
         *right = load(row + LANES * 4);
@@ -93,6 +123,8 @@ TARGET static void multiply(int rows, enum dtype dtype, const struct tile *tile)
         multiply_typed(rows, BF16, tile);
     else if (dtype == F16)
         multiply_typed(rows, F16, tile);
+    else if (dtype == E4M3)
+        multiply_typed(rows, E4M3, tile);
     else
         multiply_typed(rows, F32, tile);
 }
