@@ -118,8 +118,8 @@ class Ops(Protocol):
 
     def copy(self, x: Tensor) -> Tensor: ...
 
-    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> None:
-        """Norms the first heads of each row in place. `weights` is [heads, head_dim]."""
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> None:
+        """Norms heads in place, from each row's column `start`. `weights` is [heads, head_dim]."""
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """In place: cap * tanh(logits / cap)."""

@@ -91,8 +91,8 @@ class ReferenceOps:
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> None:
-        heads = x[:, : weights.numel()].unflatten(1, weights.shape)
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> None:
+        heads = x[:, start : start + weights.numel()].unflatten(1, weights.shape)
         heads.copy_(functional.rms_norm(heads, weights.shape[1:], eps=epsilon) * weights)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:

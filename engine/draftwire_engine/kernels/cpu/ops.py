@@ -195,9 +195,9 @@ class CpuOps(ReferenceOps):
         self._call(Tensor.copy_, out.detach(), x.detach())
         return out
 
-    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float) -> None:
+    def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> None:
         (rows, width), (heads, dim) = x.shape, weights.shape
-        tensors = _floats(x), _floats(weights)
+        tensors = _floats(x) + start * x.itemsize, _floats(weights)
         self._call(_native.norm_heads, self._isa, *tensors, rows, width, heads, dim, epsilon)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:

@@ -67,10 +67,13 @@ def _norm_heads(
     tl.store(at, narrow(x * scale * tl.load(weights_ptr + column, inside, other=0.0), at), inside)
 
 
-def norm_heads(x: Tensor, weights: Tensor, epsilon: float) -> None:
+def norm_heads(x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> None:
     (rows, width), (heads, head_dim) = x.shape, weights.shape
     shape = {"WIDTH": width, "HEAD_DIM": head_dim, "BLOCK": triton.next_power_of_2(head_dim)}
-    launch.launch(_norm_heads, (rows, heads), x, weights, epsilon, **shape, num_warps=1)
+    warps = min(triton.cdiv(shape["BLOCK"], 512), 8)  # A "head" may be a whole row of queries.
+    launch.launch(
+        _norm_heads, (rows, heads), x[:, start:], weights, epsilon, **shape, num_warps=warps
+    )
 
 
 @triton.jit
