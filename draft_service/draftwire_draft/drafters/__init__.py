@@ -18,9 +18,9 @@ def load_drafter(
     from draftwire_draft.drafters.head import HeadDrafter
     from draftwire_draft.drafters.model import ModelDrafter
     from draftwire_draft.heads import head_kind
-    from draftwire_engine.checkpoint import Checkpoint
+    from draftwire_engine.gguf.checkpoint import open_checkpoint
 
-    checkpoint = Checkpoint(name, options)
+    checkpoint = open_checkpoint(name, options)
     if kind := head_kind(checkpoint, options):
         return HeadDrafter(checkpoint, kind, target_model, options)
     return ModelDrafter(checkpoint, options)

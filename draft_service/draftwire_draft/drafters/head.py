@@ -19,6 +19,7 @@ from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Runtime
+from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.graphs import Bucket
 from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.options import EngineOptions
@@ -37,7 +38,7 @@ class HeadDrafter(PagedDrafter):
     ) -> None:
         if target_model is None:
             raise StartupError(f"{checkpoint.name} is a head, so it needs --target-model")
-        target = Checkpoint(
+        target = open_checkpoint(
             target_model,
             replace(
                 options, revision=options.target_revision, hf_overrides=options.target_hf_overrides
