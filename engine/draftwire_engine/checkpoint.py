@@ -2,26 +2,30 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import xxhash
 
 from draftwire.errors import StartupError
 from draftwire_engine import hub
+from draftwire_engine.hf_overrides import override_fields
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Extent, locate
+from draftwire_engine.quantization import formats
+from draftwire_engine.quantization.dummy import placeholder
+from draftwire_engine.quantization.scheme import Quantization
+from draftwire_engine.quantization.stored import StoredMatrix
 from draftwire_engine.quantization.weight import Weight
-from draftwire_engine.weight_files import WeightFile, open_weights
+from draftwire_engine.weight_files import FLOATS, Header, WeightFile, open_weights
 
 # In transformers' order of preference.
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = ("int32", "int64")
 _LFS_POINTER = b"version https://git-lfs."
 _COMPARED_ROWS = 8192
@@ -54,9 +58,12 @@ class Weights(Protocol):
     ) -> Weight:
         """A linear layer's matrix, which may be quantized. Of stacked experts, `shape` names one.
 
-        `shape` ends in outputs and inputs. If `transposed`, an unquantized safetensors file has
-        those two swapped.
+        `shape` ends in outputs and inputs. If `transposed`, a safetensors file may have those two
+        swapped.
         """
+
+    def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        """What `weight` is expected to return, on the meta device. It downloads nothing."""
 
     def refuse_unread(self, unneeded: str) -> None: ...
 
@@ -108,11 +115,32 @@ class Checkpoint:
         """A hash of the tensors read so far, as they are stored."""
         return self._digest.hexdigest()
 
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        def fields_of(filename: str) -> dict[str, Any]:
+            path = self.small_file(filename)
+            return json.loads(path.read_bytes()) if path else {}
+
+        with reading(f"the config of {self.name}"):
+            fields = override_fields(fields_of("config.json"), self.config_overrides)
+            return formats.read_quantization(fields, fields_of("hf_quant_config.json"))
+
+    @property
+    def quant_method(self) -> str | None:
+        return self.quantization.method if self.quantization else None
+
+    def header(self, name: str) -> Header | None:
+        return self._open(self._index[name]).headers.get(name) if name in self._index else None
+
     def has(self, name: str) -> bool:
-        return name in self._index and name in self._open(self._index[name]).headers
+        """A matrix counts in its quantized form too."""
+        names = [name, *formats.packed_names(name)] if self.quantization else [name]
+        return any(map(self.header, names))
 
     def is_copy(self, name: str, original: str) -> bool:
         """Whether two matrices hold the same values. If so, `name` counts as read."""
+        if not (self.header(name) and self.header(original)):  # One is quantized.
+            return False
         if (name, original) not in self._copies:
             ours, theirs = self._file_of(name), self._file_of(original)
             shape = ours.headers[name].shape
@@ -129,13 +157,16 @@ class Checkpoint:
         return self._copies[name, original]
 
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Reads only the part that `shape` names."""
+        return self.read(name, shape, FLOATS if dtype.is_floating_point else _INTEGERS).to(dtype)
+
+    def read(self, name: str, shape: tuple[Extent, ...], dtypes: Collection[str]) -> torch.Tensor:
+        """Reads only the part that `shape` names, in the type that it is stored in."""
         file, (whole, part) = self._file_of(name), locate(shape)
         header = file.headers[name]
-        if header.dtype not in (allowed := _FLOATS if dtype.is_floating_point else _INTEGERS):
+        if header.dtype not in dtypes:
             raise StartupError(
-                f"{name} of {self.name} is stored as {header.dtype}, not as {', '.join(allowed)}; "
-                "draftwire does not support quantized weights"
+                f"{name} of {self.name} is stored as {header.dtype}; "
+                f"its config calls for {' or '.join(dtypes)}"
             )
         if header.shape != whole:
             raise StartupError(
@@ -143,19 +174,23 @@ class Checkpoint:
             )
         with reading(f"{name} of {self.name}"):
             stored = file.read(name, part).contiguous()
-            if stored.dtype != dtype:  # The same bytes are other values in another type.
-                self._digest.update(header.dtype.encode())
-            self._digest.update(stored.view(torch.uint8).numpy().data)
+            self._digest.update(header.dtype.encode())  # It decides what the bytes mean.
+            self._digest.update(stored.view(-1).view(torch.uint8).numpy().data)
         self._read.add((self._index[name], name))
-        return stored.to(dtype)
+        return stored
 
     def weight(
         self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
     ) -> Weight:
-        if transposed:
-            swapped = (*shape[:-2], shape[-1], shape[-2])
-            return self.tensor(name, swapped, dtype).flatten(0, -2).T.contiguous()
-        return self.tensor(name, shape, dtype).flatten(0, -2)
+        matrix = StoredMatrix(self, name, shape, transposed)
+        if self.quantization and (scheme := self.quantization.stored(matrix)):
+            self._digest.update(repr(scheme).encode())
+            with reading(f"{name} of {self.name}"):
+                return scheme.read(matrix)
+        return matrix.read(name, matrix.outputs, matrix.inputs, *FLOATS).contiguous().to(dtype)
+
+    def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        return placeholder(self.quantization, name, shape, dtype)
 
     def refuse_unread(self, unneeded: str) -> None:
         """A tensor that was not read, such as a bias or a scale, means that the files hold another
@@ -165,7 +200,7 @@ class Checkpoint:
         unread = sorted(
             name if self._index.get(name, file) == file else f"a second {name} in {file}"
             for file, name in stored - self._read
-            if not re.search(unneeded, name)
+            if not self._is_unneeded(file, name, unneeded)
         )
         if unread:
             more = f", and {len(unread) - 8} more" if len(unread) > 8 else ""
@@ -173,6 +208,18 @@ class Checkpoint:
                 f"{self.name} has tensors that its config has no use for: "
                 f"{', '.join(unread[:8])}{more}"
             )
+
+    def _is_unneeded(self, file: str, name: str, unneeded: str) -> bool:
+        if re.search(unneeded, name):
+            return True
+        if not self.quantization:
+            return False
+        if formats.UNNEEDED.search(name) or re.search(unneeded, formats.matrix_name(name)):
+            return True
+        if not formats.UNNEEDED_IF_ZERO.search(name):
+            return False
+        with reading(f"{name} of {self.name}"):
+            return not self._open(file).read(name, ()).float().any()
 
     @cached_property
     def _index(self) -> dict[str, str]:
@@ -199,7 +246,7 @@ class Checkpoint:
         return StartupError(f"cannot find {what} of {self.name}{where}")
 
     def _file_of(self, name: str) -> WeightFile:
-        if not self.has(name):
+        if not self.header(name):
             where = f" in {self._index[name]}, where its index says" if name in self._index else ""
             raise StartupError(f"{self.name} has no tensor {name}{where}")
         return self._open(self._index[name])

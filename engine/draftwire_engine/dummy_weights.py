@@ -3,8 +3,12 @@
 import zlib
 
 import torch
+import xxhash
 
 from draftwire_engine.parallel.shards import Extent, locate
+from draftwire_engine.quantization.dummy import placeholder, random_weight
+from draftwire_engine.quantization.scheme import Quantization
+from draftwire_engine.quantization.stored import MatrixPart
 from draftwire_engine.quantization.weight import Weight
 
 _SCALE = 0.02
@@ -13,9 +17,13 @@ _SCALE = 0.02
 class DummyWeights:
     """Seeded by name, so every process on the same kind of device gets the same weights."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.digest = f"dummy {device.type} torch-{torch.__version__}"
+    def __init__(self, device: torch.device, quantization: Quantization | None = None) -> None:
+        self._device, self._quantization = device, quantization
+        self._digest = xxhash.xxh3_128(f"dummy {device.type} torch-{torch.__version__}".encode())
+
+    @property
+    def digest(self) -> str:
+        return self._digest.hexdigest()
 
     def has(self, name: str) -> bool:
         """Only optional tensors are asked about, and dummy weights have none."""
@@ -34,7 +42,15 @@ class DummyWeights:
     def weight(
         self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
     ) -> Weight:
-        return self.tensor(name, shape, dtype).flatten(0, -2)
+        part = MatrixPart(name, shape)
+        seed = name + "".join(f" {expert.start}" for expert in part.expert)
+        if self._quantization and (scheme := self._quantization.expected(part.module)):
+            self._digest.update(f"{seed} {scheme}".encode())
+            return random_weight(scheme, part, _SCALE, self._generator(seed))
+        return self.tensor(seed, shape[-2:], dtype)
+
+    def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        return placeholder(self._quantization, name, shape, dtype)
 
     def _whole(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         weight = torch.empty(shape, dtype=dtype, device=self._device)
@@ -42,5 +58,7 @@ class DummyWeights:
             return weight.zero_()
         if len(shape) == 1:  # A norm's scale.
             return weight.fill_(1)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return weight.uniform_(-_SCALE, _SCALE, generator=generator)
+        return weight.uniform_(-_SCALE, _SCALE, generator=self._generator(name))
+
+    def _generator(self, seed: str) -> torch.Generator:
+        return torch.Generator(self._device).manual_seed(zlib.crc32(seed.encode()))

@@ -1,8 +1,11 @@
 """Hands a model its weights, in the form that the kernels take."""
 
+import copy
 import math
+import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,7 +14,9 @@ from draftwire_engine.checkpoint import Weights
 from draftwire_engine.kernels.interface import Matrix, Ops
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.parallel.shards import Extent, length
-from draftwire_engine.quantization.weight import Weight
+from draftwire_engine.quantization.rounding import round_to_int4, round_to_int8
+from draftwire_engine.quantization.scheme import EMBEDDING, OUTPUT, ROUTER
+from draftwire_engine.quantization.weight import QuantizedWeight, Weight
 from draftwire_engine.rotary import rotary_table
 
 WeightsOf = Callable[[int], Sequence[Weight]]
@@ -19,14 +24,23 @@ WeightsOf = Callable[[int], Sequence[Weight]]
 
 class Loader:
     def __init__(
-        self, weights: Weights, ops: Ops, dtype: torch.dtype, positions: int, ranks: Ranks = ALONE
+        self,
+        weights: Weights,
+        ops: Ops,
+        dtype: torch.dtype,
+        positions: int,
+        ranks: Ranks = ALONE,
+        rounding: str | None = None,
     ) -> None:
+        """`rounding` is "int8" or "int4", for the matrices that are not quantized already."""
         self.weights, self.ops, self.ranks = weights, ops, ranks
-        self._dtype, self._positions = dtype, positions
+        self._dtype, self._positions, self._rounding = dtype, positions, rounding
         self._tables: dict[str, Tensor] = {}
 
-    def reading_from(self, weights: Weights) -> "Loader":
-        return Loader(weights, self.ops, self._dtype, self._positions, self.ranks)
+    def reading_from(self, weights: Weights) -> Self:
+        other = copy.copy(self)
+        other.weights = weights
+        return other
 
     def stores(self, name: str) -> bool:
         """For a choice among tensors that seldom changes the model's size."""
@@ -38,7 +52,23 @@ class Loader:
 
     def weight(self, name: str, *shape: Extent, transposed: bool = False) -> Weight:
         """For a model that must select or reorder a matrix's outputs before it is packed."""
-        return self.weights.weight(name, shape, self._dtype, transposed=transposed)
+        module = name.removesuffix(".weight")
+        if re.match(ROUTER, module):  # It is small, and an error in it changes a token's experts.
+            dtype = self._dtype if self.ops.name.startswith("triton") else torch.float32
+            return self._read(name, shape, dtype, transposed)
+        weight = self._read(name, shape, self._dtype, transposed)
+        if not self._rounding or isinstance(weight, QuantizedWeight):
+            return weight
+        if not weight.is_meta:
+            weight = weight.to(self.ops.device)
+        if self._rounding == "int8" or re.match(f"{EMBEDDING}|{OUTPUT}", module):
+            return round_to_int8(weight)
+        return round_to_int4(weight)
+
+    def _read(
+        self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, transposed: bool
+    ) -> Weight:
+        return self.weights.weight(name, shape, dtype, transposed=transposed)
 
     def pack(self, weights: Sequence[Weight]) -> Matrix:
         return self.ops.pack(weights)
@@ -63,37 +93,78 @@ class Loader:
         return self._tables[key]
 
 
+@dataclass
+class WeightSizes:
+    """Of one rank's weights, once packed."""
+
+    parameters: int = 0
+    nbytes: int = 0
+    idle_bytes: float = 0  # Of the experts that a token is not routed to.
+    embeddings: dict[str, int] = field(default_factory=dict)  # Bytes, by module.
+
+    def pass_bytes(self, tied_embeddings: bool) -> int:
+        """What a pass of one token reads. Of a table that is only looked up, that is one row."""
+        looked_up = sum(
+            size
+            for module, size in self.embeddings.items()
+            if not (tied_embeddings and module.endswith("embed_tokens"))
+        )
+        return round(self.nbytes - self.idle_bytes - looked_up)
+
+
 class WeightCounter(Loader):
     """Counts a model's weights without loading them, to learn whether it would fit."""
 
-    def __init__(self, weights: Weights, ops: Ops, ranks: Ranks = ALONE) -> None:
-        super().__init__(weights, ops, torch.float32, positions=1, ranks=ranks)
-        self.count = 0
+    def __init__(
+        self,
+        weights: Weights,
+        ops: Ops,
+        ranks: Ranks = ALONE,
+        dtype: torch.dtype = torch.float32,
+        rounding: str | None = None,
+    ) -> None:
+        super().__init__(weights, ops, dtype, 1, ranks, rounding)
+        self.sizes = WeightSizes()
+
+    @property
+    def count(self) -> int:
+        return self.sizes.parameters
 
     @property
     def bytes_per_position(self) -> int:
         return sum(table.nbytes for table in self._tables.values())
 
-    def reading_from(self, weights: Weights) -> Loader:
-        return self
-
     def stores(self, name: str) -> bool:
         return False  # Asking would download weights that may not fit.
 
     def weight(self, name: str, *shape: Extent, transposed: bool = False) -> Weight:
-        return torch.empty([length(each) for each in shape[-2:]], device="meta")
+        weight = super().weight(name, *shape)
+        if re.match(EMBEDDING, module := name.removesuffix(".weight")):
+            self.sizes.embeddings[module] = weight.nbytes
+        return weight
+
+    def _read(
+        self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, transposed: bool
+    ) -> Weight:
+        return self.weights.placeholder(name, shape, dtype)
 
     def pack(self, weights: Sequence[Weight]) -> Matrix:
-        self.count += sum(each.nbytes for each in weights) // torch.float32.itemsize
+        for each in weights:
+            values = each.codes if isinstance(each, QuantizedWeight) else each
+            self.sizes.parameters += values.numel()
+            self.sizes.nbytes += each.nbytes
 
     def pack_experts(
         self, count: int, weights_of: WeightsOf, active: float | None = None
     ) -> Matrix:
-        self.pack([*weights_of(0)] * count)
+        first = weights_of(0)
+        self.pack([*first] * count)
+        self.sizes.idle_bytes += (count - (active or count)) * sum(each.nbytes for each in first)
 
     def floats(self, name: str, *shape: Extent, unrounded: bool = False) -> Tensor:
         lengths = [length(each) for each in shape]
-        self.count += math.prod(lengths)
+        self.sizes.parameters += math.prod(lengths)
+        self.sizes.nbytes += math.prod(lengths) * torch.float32.itemsize
         return torch.zeros(lengths)
 
     def integers(self, name: str, *shape: int) -> Tensor:

@@ -1,22 +1,29 @@
 """The two formats of a file of weights."""
 
+import json
 import pickle
 import zipfile
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 _DTYPE_NAMES = {
     "F16": "float16",
     "BF16": "bfloat16",
     "F32": "float32",
     "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "U8": "uint8",
+    "I8": "int8",
     "I32": "int32",
     "I64": "int64",
 }
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 class Header(NamedTuple):
@@ -35,19 +42,50 @@ def open_weights(path: Path) -> WeightFile:
 
 
 class _Safetensors:
+    """The library parses the whole header each time it maps a file, and a mapping kept open holds
+    every page that was read. So it only checks the file, and each read maps it anew."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self.headers = path, {}
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                stored = file.get_slice(name)
-                dtype = _DTYPE_NAMES.get(stored.get_dtype(), stored.get_dtype())
-                self.headers[name] = Header(tuple(stored.get_shape()), dtype)
+        self._path, size = str(path), path.stat().st_size
+        try:
+            with safe_open(path, "pt"):
+                self._start, self._entries = _read_header(path)
+        except SafetensorError:
+            if size < (needed := _promised_bytes(path)):
+                raise ValueError(
+                    f"it is cut off after {size:,} bytes, of {needed:,} or more; "
+                    "download it again"
+                ) from None
+            raise
+        self.headers = {
+            name: Header(tuple(each["shape"]), _DTYPE_NAMES.get(each["dtype"], each["dtype"]))
+            for name, each in self._entries.items()
+        }
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        # Opened anew each time: a mapping kept open would hold every page that was read.
-        with safe_open(self._path, "pt") as file:
-            tensor: Tensor = file.get_slice(name)[part]
-        return tensor
+        shape, dtype = self.headers[name].shape, getattr(torch, self.headers[name].dtype)
+        first, last = (self._start + each for each in self._entries[name]["data_offsets"])
+        stored = torch.from_file(self._path, False, last, dtype=torch.uint8)[first:]
+        if first % dtype.itemsize:  # Early writers did not align their tensors.
+            stored = stored.clone()
+        return stored.view(dtype).view(shape)[part]
+
+
+def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the tensors begin, and an entry for each, if the file has all of its header."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        if size > _MAX_HEADER_BYTES:
+            raise ValueError("it is not a safetensors file")
+        text = file.read(size)
+    entries = json.loads(text) if text and len(text) == size else {}
+    entries.pop("__metadata__", None)
+    return 8 + size, entries
+
+
+def _promised_bytes(path: Path) -> int:
+    start, entries = _read_header(path)
+    return start + max((int(each["data_offsets"][1]) for each in entries.values()), default=0)
 
 
 class _Pickle:

@@ -1,24 +1,65 @@
 """Quantizes a matrix as it is loaded, for `--quantization`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from draftwire_engine.quantization.integers import middle
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight
 
-_INT8_GROUP = 64
-# Weights rounded at a time, so that their f32 copies stay in the CPU's cache.
-_CHUNK = 1 << 18
+# Weights rounded at a time on a CPU, so that their f32 copies stay in its cache, and on a GPU.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 16, 1 << 24
+# The codes that a group's largest weight may be given, before it is clamped to -8.
+_INT4_PEAKS = (-7.0, -8.0, -8.5)
+
+_Rounder = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def round_to_int8(weight: Tensor) -> QuantizedWeight:
+    return _rounded(weight, Code.UINT8, 64, torch.float32, _int8_groups)
+
+
+def round_to_int4(weight: Tensor) -> QuantizedWeight:
+    return _rounded(weight, Code.UINT4, 32, torch.float16, _int4_groups)
+
+
+def _int8_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scales = groups.abs().amax(2, keepdim=True).clamp_(min=1e-30) / 127
+    return (groups / scales).round_(), scales
+
+
+def _int4_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Tries a few scales, refits each to its codes by least squares, and keeps the best."""
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    peaks = torch.where(high > -low, high, low)
+    units = (groups / peaks).nan_to_num_(0)
+    best = scales = torch.zeros_like(peaks)
+    for peak in _INT4_PEAKS:
+        codes = (units * peak).round_().clamp_(-8, 7)
+        products = (codes * units).sum(2, keepdim=True)
+        fitted = products / codes.square_().sum(2, keepdim=True)
+        is_better = fitted * products > best  # The squared error falls by that much.
+        best, scales = best.where(~is_better, fitted * products), scales.where(~is_better, fitted)
+    scales = (scales * peaks).half()
+    return (groups / scales).nan_to_num_(0).round_().clamp_(-8, 7), scales
+
+
+def _rounded(
+    weight: Tensor, code: Code, group: int, dtype: torch.dtype, rounder: _Rounder
+) -> QuantizedWeight:
     outputs, inputs = weight.shape
     codes = weight.new_empty(weight.shape, dtype=torch.uint8)
-    scales = weight.new_empty((outputs, -(-inputs // _INT8_GROUP)), dtype=torch.float32)
-    step = max(_CHUNK // inputs, 1)
-    for rows in (slice(first, first + step) for first in range(0, outputs, step)):
-        padded = functional.pad(weight[rows].float(), (0, -inputs % _INT8_GROUP))
-        groups = padded.unflatten(1, (-1, _INT8_GROUP))
-        scales[rows] = groups.abs().amax(2).clamp_(min=1e-30) / 127
-        codes[rows] = (groups / scales[rows, :, None]).round_().add_(128).flatten(1)[:, :inputs]
-    return QuantizedWeight(Code.UINT8, codes, (Factor(scales, _INT8_GROUP),), zero=128)
+    scales = weight.new_empty((outputs, -(-inputs // group)), dtype=dtype)
+    step = max((_CPU_CHUNK if weight.is_cpu else _GPU_CHUNK) // inputs, 1)
+    for first in range(0, 0 if weight.is_meta else outputs, step):
+        rows = slice(first, first + step)
+        floats = weight[rows].float()
+        if inputs % group:
+            floats = functional.pad(floats, (0, -inputs % group))
+        signed, own = rounder(floats.unflatten(1, (-1, group)))
+        # Through int16, since torch converts floats to uint8 one at a time.
+        codes[rows] = signed.add_(middle(code)).flatten(1)[:, :inputs].short()
+        scales[rows] = own[..., 0]
+    return QuantizedWeight(code, codes, (Factor(scales, group),), zero=middle(code))

@@ -1,0 +1,55 @@
+"""Stand-ins for a checkpoint's matrices, made from its config alone."""
+
+import torch
+from torch import Tensor
+
+from draftwire_engine.parallel.shards import Extent, length
+from draftwire_engine.quantization.integers import integer_weight, middle
+from draftwire_engine.quantization.scheme import Quantization, Scheme
+from draftwire_engine.quantization.stored import MatrixPart
+from draftwire_engine.quantization.weight import Code, QuantizedWeight, Weight
+
+# The bits of a random byte that each code keeps, and its largest value then. FP8's exponent has
+# its top bit set and the next clear, so it is never NaN.
+_MASKS = {Code.UINT4: (0x0F, 8), Code.UINT8: (0xFF, 128), Code.E2M1: (0x0F, 6), Code.E4M3: (0x9F, 30)}
+
+
+def random_weight(
+    scheme: Scheme, part: MatrixPart, bound: float, generator: torch.Generator
+) -> QuantizedWeight:
+    """Its values are up to about `bound` in size."""
+    outputs, inputs, (mask, largest) = part.outputs, part.inputs, _MASKS[scheme.code]
+    words = torch.empty(
+        outputs.whole, -(-inputs.whole // 8), dtype=torch.int64, device=generator.device
+    )
+    whole = words.random_(-(2**63), None, generator=generator).view(torch.uint8)
+    codes = whole[outputs.start : outputs.stop, inputs.start : inputs.stop] & mask
+    if scheme.code is Code.E4M3:
+        codes |= 0x40
+    return _with_scales(scheme, part, codes, bound / largest)
+
+
+def placeholder(
+    quantization: Quantization | None, name: str, shape: tuple[Extent, ...], dtype: torch.dtype
+) -> Weight:
+    """It has sizes and no values."""
+    part = MatrixPart(name, shape)
+    empty = torch.empty(length(part.outputs), length(part.inputs), dtype=dtype, device="meta")
+    if quantization and (scheme := quantization.expected(part.module)):
+        return _with_scales(scheme, part, torch.empty_like(empty, dtype=torch.uint8), 1)
+    return empty
+
+
+def _with_scales(scheme: Scheme, part: MatrixPart, codes: Tensor, scale: float) -> QuantizedWeight:
+    def filled(value: float, group: int, dtype: torch.dtype) -> Tensor:
+        return codes.new_full((len(codes), part.group_count(group)), value, dtype=dtype)
+
+    group = scheme.group
+    scales = filled(1 if scheme.has_global_scale else scale, group, scheme.scale_dtype)
+    if scheme.code in (Code.UINT4, Code.UINT8):
+        zeros = None if scheme.symmetric else filled(middle(scheme.code), group, torch.uint8)
+        return integer_weight(part, scheme.code, codes, group, scales, zeros)
+    factors = [part.factor(scales, group)]
+    if scheme.has_global_scale:
+        factors.append(part.factor(filled(scale, 0, torch.float32), 0))
+    return QuantizedWeight(scheme.code, codes, tuple(factors))

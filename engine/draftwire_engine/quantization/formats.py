@@ -1,0 +1,63 @@
+"""Which format a checkpoint is in, and which of its tensors no format needs."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from draftwire_engine.quantization.awq import read_awq
+from draftwire_engine.quantization.compressed_tensors import read_compressed_tensors
+from draftwire_engine.quantization.fp8 import read_fp8
+from draftwire_engine.quantization.gptq import read_gptq
+from draftwire_engine.quantization.modelopt import read_modelopt
+from draftwire_engine.quantization.mxfp4 import read_mxfp4
+from draftwire_engine.quantization.scheme import Quantization, one_of
+
+_READERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
+    "awq": read_awq,
+    "compressed-tensors": read_compressed_tensors,
+    "fbgemm_fp8": read_fp8,
+    "fp8": read_fp8,
+    "gptq": read_gptq,
+    "modelopt": read_modelopt,
+    "mxfp4": read_mxfp4,
+}
+# These say how to round activations and KV, which keep more bits here. The config gives the shape.
+UNNEEDED = re.compile(
+    r"[._]((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)"
+    r"|input_global_scale|input_scale_ub|weight_shape)$|\.[kv]_proj\.[kv]_bias$"
+)
+# Some tools write these where they mean none.
+UNNEEDED_IF_ZERO = re.compile(r"\.(bias|weight_zero_point)$")
+_PARTS = re.compile(
+    r"\.(qweight|qzeros|scales|g_idx|weight_(packed|scale\w*|global_scale|zero_point|g_idx))$"
+)
+
+
+def read_quantization(
+    fields: dict[str, Any], hf_quant_config: dict[str, Any] | None
+) -> Quantization | None:
+    """From the fields of config.json, and of ModelOpt's own file."""
+    config = (
+        fields.get("quantization_config")
+        or (fields.get("text_config") or {}).get("quantization_config")
+        or fields.get("compression_config")
+        or {}
+    )
+    if hf_quant_config:
+        return read_modelopt(hf_quant_config.get("quantization", hf_quant_config))
+    if "quant_algo" in config:
+        return read_modelopt(config)
+    if not config:
+        return None
+    method = str(config.get("quant_method", "unnamed")).lower()
+    return _READERS[one_of("the method", method, *_READERS)](config)
+
+
+def packed_names(name: str) -> list[str]:
+    """The other names that a matrix's codes may be stored under."""
+    return [f"{name}_packed", f"{name}_blocks", f"{name.removesuffix('.weight')}.qweight"]
+
+
+def matrix_name(name: str) -> str:
+    """The name of the matrix that a tensor is part of, as it would be if unquantized."""
+    return _PARTS.sub(".weight", name)
