@@ -1,6 +1,5 @@
 """The part of a checkpoint's config that the engine uses."""
 
-import json
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self, cast
@@ -222,13 +221,7 @@ def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
     with reading(f"the config of {checkpoint.name}"):
         fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
         fields = override_fields(fields, checkpoint.config_overrides)
-        for each in (fields, fields.get("text_config") or {}):
-            if quantization := each.get("quantization_config"):
-                method = quantization.get("quant_method", "unnamed")
-                refuse_if(f"quantized weights ({method})", True)
-        if modelopt := checkpoint.small_file("hf_quant_config.json"):
-            method = json.loads(modelopt.read_bytes()).get("quantization", {}).get("quant_algo")
-            refuse_if(f"quantized weights ({method or 'unnamed'}, in {modelopt.name})", True)
+        _ = checkpoint.quantization  # Refuses a format that we lack.
         # transformers would apply it on top of the weights.
         adapter = checkpoint.small_file("adapter_config.json")
         refuse_if(

@@ -13,7 +13,7 @@ from draftwire.errors import StartupError
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine import device as devices
 from draftwire_engine.batch import Batch
-from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.checkpoint import Checkpoint, Weights, reading
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.dummy_weights import DummyWeights
 from draftwire_engine.kernels import select_ops
@@ -26,6 +26,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_engine.page_pool import PagePool
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, PageLayout
 from draftwire_engine.parallel.ranks import ALONE, Ranks
+from draftwire_engine.quantization.rounding import choose_rounding
 
 logger = logging.getLogger(__name__)
 
@@ -55,15 +56,24 @@ class Runtime(Generic[ModelT]):
         layouts = [each.sharded(ranks.shard) for each in layouts]
         self.ops = select_ops(options, self.device, config.dtype)
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
-        weights = DummyWeights(self.device) if options.load_format == "dummy" else checkpoint
-        with reading(f"the config of {checkpoint.name}"):
-            build(counter := WeightCounter(weights, self.ops, ranks))
+        weights: Weights = checkpoint
+        if options.load_format == "dummy":
+            weights = DummyWeights(self.device, checkpoint.quantization)
+        on_c_kernels = self.ops.name.startswith("cpu-")
+        rounding = choose_rounding(options, checkpoint.name, checkpoint.quant_method, on_c_kernels)
+
+        def count(rounding: str | None) -> WeightCounter:
+            with reading(f"the config of {checkpoint.name}"):
+                build(counter := WeightCounter(weights, self.ops, ranks, config.dtype, rounding))
+            return counter
+
+        counter = count(rounding)
         table_bytes = counter.bytes_per_position * (options.max_model_len or config.max_positions)
-        self._weight_count = counter.count
+        self._weight_sizes = counter.sizes
         plan = plan_kv(
             options,
             usable_memory(options, self.device, config.vocab_size, ranks.shard.size),
-            weight_bytes=int(counter.count * self.ops.bytes_per_weight(config.dtype)) + table_bytes,
+            weight_bytes=counter.sizes.nbytes + table_bytes,
             token_bytes=sum(each.page_bytes(self.ops) for each in layouts) // PAGE_TOKENS,
             max_positions=config.max_positions,
         )
@@ -75,13 +85,13 @@ class Runtime(Generic[ModelT]):
         try:
             # A tree at the end of the context reaches a little past it.
             positions = self.max_model_len + MAX_DRAFT_NODES
-            self.model = build(Loader(weights, self.ops, config.dtype, positions, ranks))
+            self.model = build(Loader(weights, self.ops, config.dtype, positions, ranks, rounding))
             self.cache = KvCache(layouts, self.ops, plan.pages)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
         weights.refuse_unread(unneeded)
         self.pool = PagePool(plan.pages, self.copy_page, caching=options.enable_prefix_caching)
-        self._digest = weights.digest
+        self._digest = f"{weights.digest} {rounding}"
         self.ops.tune()
 
     def copy_page(self, source: int, goal: int) -> None:
@@ -111,11 +121,8 @@ class Engine(Runtime[Model]):
 
     @property
     def pass_bytes(self) -> int:
-        """Bytes of weights that a forward pass reads on this rank, without the input embedding."""
-        config = self.config
-        embeddings = config.hidden_size * self.ranks.shard.width(config.vocab_size)
-        count = self._weight_count - (0 if config.tied_embeddings else embeddings)
-        return int(count * self.ops.bytes_per_weight(config.dtype))
+        """Bytes of weights that a pass of one token reads on this rank."""
+        return self._weight_sizes.pass_bytes(self.config.tied_embeddings)
 
     def forward(self, batch: Batch, aux_layers: AuxLayers) -> tuple[Tensor, list[Tensor]]:
         return self.model.forward(batch, self.cache, aux_layers)

@@ -16,7 +16,24 @@ KERNELS = (
     "portable",
     "reference",
 )
-QUANTIZATIONS = ("int8",)
+ROUNDINGS = ("int8", "int4")
+# vLLM's values for --quantization, each with the methods of the checkpoints that it names.
+QUANT_METHODS = {
+    "awq": ("awq",),
+    "awq_marlin": ("awq",),
+    "compressed-tensors": ("compressed-tensors",),
+    "fbgemm_fp8": ("fbgemm_fp8",),
+    "fp8": ("fp8",),
+    "gguf": ("gguf",),
+    "gptq": ("gptq",),
+    "gptq_marlin": ("gptq",),
+    "modelopt": ("modelopt",),
+    "modelopt_fp4": ("modelopt",),
+    "modelopt_mixed": ("modelopt",),
+    "moe_wna16": ("awq", "gptq"),
+    "mxfp4": ("mxfp4",),
+}
+QUANTIZATIONS = (*ROUNDINGS, *QUANT_METHODS)
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 
@@ -40,7 +57,3 @@ class EngineOptions:
     max_cudagraph_capture_size: int = 256  # In tokens.
     # A draft cannot change the text, so its "auto" dtype may give up precision for speed.
     is_draft: bool = False
-
-    @property
-    def prefers_int8(self) -> bool:
-        return self.quantization == "int8" or (self.is_draft and self.dtype == "auto")

@@ -53,8 +53,7 @@ class _Safetensors:
         except SafetensorError:
             if size < (needed := _promised_bytes(path)):
                 raise ValueError(
-                    f"it is cut off after {size:,} bytes, of {needed:,} or more; "
-                    "download it again"
+                    f"it is cut off after {size:,} bytes, of {needed:,} or more; download it again"
                 ) from None
             raise
         self.headers = {

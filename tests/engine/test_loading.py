@@ -37,7 +37,7 @@ def copy(tiny, tmp_path):
     ("changes", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized weights \(awq\)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "method bitsandbytes"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
@@ -75,7 +75,7 @@ def test_a_config_that_cannot_run_is_refused_by_name(copy, changes, message):
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, r"weights \(FP8, in hf_"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "algo W4A8_AWQ"),
         ("adapter_config.json", {"peft_type": "LORA"}, "adapter"),
     ],
 )
@@ -89,8 +89,8 @@ def test_a_file_that_changes_the_weights_is_refused(copy, name, fields, message)
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        ("weight", torch.ones(144, 72).to(torch.float8_e4m3fn), "stored as F8_E4M3"),
-        ("weight", torch.ones(144, 36, dtype=torch.uint8), "stored as U8"),
+        ("weight", torch.ones(144, 72).to(torch.float8_e4m3fn), "stored as float8_e4m3fn"),
+        ("weight", torch.ones(144, 36, dtype=torch.uint8), "stored as uint8"),
         ("weight_scale", torch.tensor(2.0), f"no use for: {QUERIES}.weight_scale"),
         ("bias", torch.ones(144), f"no use for: {QUERIES}.bias"),
     ],

@@ -93,7 +93,6 @@ def test_options_and_rejection_sampling(services, pair):
     [
         ({"device": "cuda:99"}, "there is no cuda:99"),
         ({"dtype": "float32"}, "--dtype"),
-        ({"quantization": "int8"}, "C kernels"),
     ],
 )
 def test_what_cannot_run_is_refused(tiny, options, cause):

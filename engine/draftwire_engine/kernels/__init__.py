@@ -14,10 +14,6 @@ logger = logging.getLogger(__name__)
 
 
 def select_ops(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Ops:
-    if options.quantization and (
-        device.type != "cpu" or options.kernels in ("triton", "reference")
-    ):
-        raise StartupError("--quantization int8 needs the C kernels, on a CPU")
     if device.type == "cuda" or options.kernels == "triton":
         return _triton_ops(options, device, dtype)
     if options.kernels == "reference":
@@ -27,10 +23,10 @@ def select_ops(options: EngineOptions, device: torch.device, dtype: torch.dtype)
 
         if not options.exact:
             logger.warning("--no-exact gains nothing on a CPU; the text stays exact")
-        return CpuOps(options.kernels, int8_weights=options.prefers_int8)
+        return CpuOps(options.kernels)
 
     cause = "the C kernels were not built; reinstall draftwire with a C compiler and Python headers"
-    if options.kernels != "auto" or options.quantization:
+    if options.kernels != "auto":
         raise StartupError(cause)
     logger.warning("%s. Running on the reference ops, which are slow and not exact.", cause)
     return ReferenceOps()

@@ -41,7 +41,11 @@ def _read(matrix: StoredMatrix, name: str, rows: Extent) -> Tensor:
 
 def read_awq(config: dict[str, Any]) -> Quantization:
     one_of("bits", config.get("bits", config.get("w_bit", 4)), 4)
-    one_of("the AWQ version", str(config.get("version") or config.get("format", "gemm")).lower(), "gemm")
+    one_of(
+        "the AWQ version",
+        str(config.get("version") or config.get("format", "gemm")).lower(),
+        "gemm",
+    )
     one_of("zero_point", config.get("zero_point", True), True)
     if (backend := config.get("backend")) == "llm-awq":  # It packs otherwise.
         one_of("the backend", backend, "autoawq")

@@ -11,7 +11,12 @@ from draftwire_engine.quantization.weight import Code, QuantizedWeight, Weight
 
 # The bits of a random byte that each code keeps, and its largest value then. FP8's exponent has
 # its top bit set and the next clear, so it is never NaN.
-_MASKS = {Code.UINT4: (0x0F, 8), Code.UINT8: (0xFF, 128), Code.E2M1: (0x0F, 6), Code.E4M3: (0x9F, 30)}
+_MASKS = {
+    Code.UINT4: (0x0F, 8),
+    Code.UINT8: (0xFF, 128),
+    Code.E2M1: (0x0F, 6),
+    Code.E4M3: (0x9F, 30),
+}
 
 
 def random_weight(

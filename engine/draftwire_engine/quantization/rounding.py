@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from draftwire.errors import StartupError
+from draftwire_engine.options import QUANT_METHODS, ROUNDINGS, EngineOptions
 from draftwire_engine.quantization.integers import middle
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight
 
@@ -15,6 +17,25 @@ _CPU_CHUNK, _GPU_CHUNK = 1 << 16, 1 << 24
 _INT4_PEAKS = (-7.0, -8.0, -8.5)
 
 _Rounder = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def choose_rounding(
+    options: EngineOptions, model: str, method: str | None, on_c_kernels: bool
+) -> str | None:
+    """For a checkpoint that is quantized by `method`, or not at all."""
+    if not (asked := options.quantization):
+        return "int8" if on_c_kernels and options.is_draft and options.dtype == "auto" else None
+    if method and method not in QUANT_METHODS.get(asked, ()):
+        raise StartupError(
+            f"{model} is already quantized ({method}), and runs as it is: "
+            f"leave out --quantization {asked}"
+        )
+    if not method and asked not in ROUNDINGS:
+        raise StartupError(
+            f"--quantization {asked} names a checkpoint's format, but {model} is not quantized; "
+            f"{' and '.join(ROUNDINGS)} quantize at load"
+        )
+    return None if method else asked
 
 
 def round_to_int8(weight: Tensor) -> QuantizedWeight:

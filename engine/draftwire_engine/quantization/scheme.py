@@ -34,7 +34,8 @@ class Scheme(ABC):
     def __post_init__(self) -> None:
         if type(self.group) is not int or self.group < 0 or self.group % MIN_GROUP:
             raise ValueError(
-                f"it quantizes in groups of {self.group}; draftwire supports multiples of {MIN_GROUP}"
+                f"it quantizes in groups of {self.group}; "
+                f"draftwire supports multiples of {MIN_GROUP}"
             )
 
     @abstractmethod

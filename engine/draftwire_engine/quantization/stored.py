@@ -32,7 +32,7 @@ class MatrixPart:
         *self.expert, self.outputs, self.inputs = spans
 
     def groups(self, group: int) -> tuple[Tensor, int]:
-        """This part's groups of inputs: which of the whole matrix's each lies in, and their size."""
+        """Which of the whole matrix's groups each of this part's lies in, and their size."""
         start, stop = self.inputs.start, self.inputs.stop
         group = group or self.inputs.whole
         size = math.gcd(group, start)
