@@ -19,7 +19,7 @@ from tests.support.checkpoints import (
     save,
     to_pickle,
 )
-from tests.support.engines import BF16_KERNELS, F32_KERNELS, RUNNABLE, load, run, segment
+from tests.support.engines import BF16_KERNELS, F32_KERNELS, RUNNABLE, load, segment
 
 # The C kernels keep KV in f16; the reference ops keep everything in f32.
 TOLERANCE = {F32_KERNELS: 0.05, "reference": 1e-3}
@@ -70,7 +70,9 @@ def logits_at_every_position(engine, token_ids):
     for start in range(0, len(token_ids), 50):
         root, *rest = token_ids[start : start + 50]
         chain = TokenTree.chain(rest, [1] * len(rest))
-        rows.append(run(engine, segment(engine, 0, start, [root], chain)))
+        batch = build_batch([segment(engine, 0, start, [root], chain)], engine.device)
+        rows.append(engine.logits(batch))
+        engine.keep_paths(batch, torch.tensor(chain.ancestor_masks()[-1:]))
     return torch.cat(rows)
 
 

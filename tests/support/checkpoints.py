@@ -47,6 +47,20 @@ GRANITE = {
     "residual_multiplier": 0.4,
     "logits_scaling": 2.0,
 }
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+HYBRID_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 24,
+}
 SHORT_YARN = {
     "rope_type": "yarn",
     "rope_theta": 500.0,
@@ -58,6 +72,7 @@ FAMILIES = {
     "mistral-mixed": {"family": "mistral", "sliding_window": 20, "layer_types": [FULL, SLIDING]},
     "qwen2": {"family": "qwen2", **QWEN_WINDOW},
     "qwen3": {"family": "qwen3", **QWEN_WINDOW},
+    "qwen3.5": {"family": "qwen3_5_text", **HYBRID},
     "ministral3": {
         "family": "ministral3",
         "rope_parameters": SHORT_YARN | {"llama_4_scaling_beta": 0.1},
@@ -90,6 +105,8 @@ MOE_FAMILIES = {
         "moe_intermediate_size": 40,
         "mlp_only_layers": [0],
     },
+    "qwen3.5-moe": {"family": "qwen3_5_moe_text", **HYBRID, **HYBRID_EXPERTS},
+    "qwen3-next": {"family": "qwen3_next", "mlp_only_layers": [1], **HYBRID, **HYBRID_EXPERTS},
     "granite-moe": {"family": "granitemoe", **GRANITE, **EXPERTS},
     "gpt-oss": {
         "family": "gpt_oss",
@@ -173,6 +190,14 @@ def random_family(name, **overrides):
     for key, weight in model.state_dict().items():
         if "q_norm" in key and "gemma" in name:  # Its scores are unscaled.
             weight *= 0.3
+        elif "A_log" in key:  # As initialized, a state would forget within a few tokens.
+            weight.copy_(torch.linspace(-5, 0, len(weight)))
+        elif (
+            "norm" in key
+            and "linear_attn" not in key
+            and hasattr(model.config, "linear_key_head_dim")
+        ):
+            weight -= 1  # These are centred on zero.
     return model
 
 

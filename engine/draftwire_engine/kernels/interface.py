@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import Activation
+from draftwire_engine.delta_pages import DeltaPages
 from draftwire_engine.pages import KvCache, KvShape, KvStack, LayerCache
 from draftwire_engine.quantization.weight import Weight
 
@@ -46,6 +47,18 @@ class Experts:
     down_bias: Tensor | None = None  # [experts, hidden], f32
 
 
+@dataclass(frozen=True, eq=False)
+class DeltaNet:
+    """The weights of a gated delta net, other than its projections. All are f32."""
+
+    convolution: Tensor  # [taps, channels]. The last tap is for the token itself.
+    # Both [value_heads]. A token's decay is exp(-rate * softplus(a + bias)).
+    decay_rates: Tensor
+    step_biases: Tensor
+    norm: Tensor  # [value_dim]
+    epsilon: float
+
+
 class Ops(Protocol):
     name: str
     device: torch.device
@@ -53,6 +66,8 @@ class Ops(Protocol):
     numerics: str
     # Batch invariance: a row's results are bitwise equal in any batch, tree or prefill chunk.
     exact: bool
+    # What the cache rounds a token's values to.
+    kv_dtype: torch.dtype
     # Rows up to which a pass costs about as much as one row.
     cheap_rows: int
     # The default token budget of a pass. More rows prefill no faster, and delay other requests.
@@ -78,6 +93,9 @@ class Ops(Protocol):
 
     def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack: ...
 
+    def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A contiguous tensor of zeros, for a layer that caches something other than KV."""
+
     def pack(self, weights: Sequence[Weight]) -> Matrix:
         """Concatenates weights along their outputs, in the backend's layout.
 
@@ -92,8 +110,8 @@ class Ops(Protocol):
     ) -> list[Tensor]:
         """Calls `layers`, or replays the ops that it called for an earlier batch of this size.
 
-        So `layers` may touch tensors only through the ops from `embed` to `attend`. The results
-        are valid until the next call.
+        So `layers` may touch tensors only through the ops from `embed` to `run_delta_net`. The
+        results are valid until the next call.
         """
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
@@ -115,6 +133,9 @@ class Ops(Protocol):
 
     def multiply(self, x: Tensor, factor: Tensor) -> None:
         """In place, with torch's broadcasting."""
+
+    def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
+        """In place. They have the same shape."""
 
     def copy(self, x: Tensor) -> Tensor: ...
 
@@ -166,6 +187,15 @@ class Ops(Protocol):
         `scale` multiplies the scores, in place of 1 / sqrt(head_dim).
         """
 
+    def run_delta_net(
+        self, projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPages
+    ) -> Tensor:
+        """The convolution, the gated delta rule and the gated norm. [rows, value_width].
+
+        `projected` has each row's q, k, v, z, b and a, and may be overwritten. A segment's rows
+        read one another directly, so committed ones need no slots.
+        """
+
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
         """The best tokens after truncation and noise, and their scores: both [outputs, count].
 
@@ -189,3 +219,6 @@ class Ops(Protocol):
 
     def keep_paths(self, batch: Batch, paths: Tensor, cache: KvStack) -> None:
         """Moves the KV of each segment's accepted nodes to the entries of their positions."""
+
+    def keep_delta_paths(self, batch: Batch, paths: Tensor, stack: DeltaPages) -> None:
+        """Moves entries likewise, and gives its state to each page that a path has entered."""

@@ -13,8 +13,9 @@ from torch.nn import functional
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Draws, Sampling
 from draftwire_engine.config import Activation
-from draftwire_engine.kernels import reference_experts, reference_rejection
-from draftwire_engine.kernels.interface import AuxLayers, Experts, Layers, Matrix, Routing
+from draftwire_engine.delta_pages import DeltaPages
+from draftwire_engine.kernels import reference_delta, reference_experts, reference_rejection
+from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Matrix, Routing
 from draftwire_engine.kernels.reference_sampling import noisy_scores
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache, pages_for
 from draftwire_engine.quantization.weight import QuantizedWeight, Weight
@@ -27,6 +28,7 @@ class ReferenceOps:
     name = "reference"
     numerics = f"reference torch-{torch.__version__}"
     exact = False
+    kv_dtype = torch.float32
     cheap_rows = 6
     default_pass_rows = 144
     tile_rows: tuple[int, ...] = (1,)
@@ -50,6 +52,9 @@ class ReferenceOps:
 
     def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack:
         return KvStack(*torch.empty(2, layers, pages, shape.heads, PAGE_TOKENS, shape.head_dim))
+
+    def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype)
 
     def pack(self, weights: Sequence[Weight]) -> Matrix:
         # A tensor is copied, since it may be a view of a mapped file.
@@ -87,6 +92,9 @@ class ReferenceOps:
 
     def multiply(self, x: Tensor, factor: Tensor) -> None:
         x *= factor
+
+    def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
+        x *= gates.sigmoid()
 
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
@@ -178,6 +186,11 @@ class ReferenceOps:
             ).transpose(0, 1)
         return out.flatten(1)
 
+    def run_delta_net(
+        self, projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPages
+    ) -> Tensor:
+        return reference_delta.run_delta_net(projected, net, batch, cache)
+
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
         scores, token_ids = noisy_scores(logits, sampling).sort(descending=True, stable=True)
         return token_ids[:, :count], scores[:, :count]
@@ -200,17 +213,30 @@ class ReferenceOps:
         return torch.tensor(paths, dtype=torch.int64)
 
     def keep_paths(self, batch: Batch, paths: Tensor, cache: KvStack) -> None:
-        slots, rows = batch.slots.tolist(), batch.output_rows.tolist()
-        moves = [
-            divmod(slots[rows[first + node]], PAGE_TOKENS)
-            + divmod(slots[rows[first + depth]], PAGE_TOKENS)
-            for path, first in _each(paths, batch.output_starts)
-            for depth, node in enumerate(nodes_in(path))
-            if node != depth
-        ]
-        for page, offset, new_page, new_offset in moves:
-            for stored in (cache.keys, cache.values):
-                stored[:, new_page, :, new_offset] = stored[:, page, :, offset]
+        for _, source, goal in _kept_nodes(batch, paths):
+            for stored in (cache.keys, cache.values) if source != goal else ():
+                stored[:, goal[0], :, goal[1]] = stored[:, source[0], :, source[1]]
+
+    def keep_delta_paths(self, batch: Batch, paths: Tensor, stack: DeltaPages) -> None:
+        for (full, _), source, goal in _kept_nodes(batch, paths):
+            for stored in (stack.entries, stack.decays) if source != goal else ():
+                stored[:, *goal] = stored[:, *source]
+            if not goal[1]:
+                self._fold_page(stack, full, goal[0])
+
+    def _fold_page(self, stack: DeltaPages, full: int, following: int) -> None:
+        reference_delta.fold_page(stack, full, following)
+
+
+def _kept_nodes(batch: Batch, paths: Tensor) -> list[list[tuple[int, int]]]:
+    """For each accepted node, as pages and offsets: its parent's new place, its old and its new."""
+    slots, rows = batch.slots.tolist(), batch.output_rows.tolist()
+    return [
+        [divmod(slots[rows[first + each]], PAGE_TOKENS) for each in (depth - 1, node, depth)]
+        for path, first in _each(paths, batch.output_starts)
+        for depth, node in enumerate(nodes_in(path))
+        if depth
+    ]
 
 
 def _each(*columns: Tensor) -> "zip[tuple[int, ...]]":

@@ -22,6 +22,7 @@ from draftwire_engine.models.granite import Granite, GraniteMoe
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.models.mistral import Ministral3, Mistral, Mistral3, Mixtral
 from draftwire_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
+from draftwire_engine.models.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
 
 _FAMILIES: dict[str, type[Family]] = {
     "LlamaForCausalLM": Llama,
@@ -35,6 +36,11 @@ _FAMILIES: dict[str, type[Family]] = {
     "Qwen3MoeForCausalLM": Qwen3Moe,
     "Qwen3VLForConditionalGeneration": Qwen3Vl,
     "Qwen3VLMoeForConditionalGeneration": Qwen3VlMoe,
+    "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3_5ForCausalLM": Qwen35,
+    "Qwen3_5ForConditionalGeneration": Qwen35,
+    "Qwen3_5MoeForCausalLM": Qwen35Moe,
+    "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,
     "GptOssForCausalLM": GptOss,

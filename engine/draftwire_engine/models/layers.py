@@ -1,5 +1,6 @@
 """The parts that model families and draft heads are made of, on any kernel backend."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +12,16 @@ from draftwire_engine.config import LayerConfig, ModelConfig
 from draftwire_engine.loader import Loader
 from draftwire_engine.pages import LayerCache
 from draftwire_engine.parallel.shards import Extent, Span, length
+from draftwire_engine.quantization.weight import Weight
 
 
 class Norm:
-    def __init__(self, loader: Loader, name: str, config: ModelConfig, width: int = 0) -> None:
+    def __init__(
+        self, loader: Loader, name: str, config: ModelConfig, width: int = 0, offset: float = 0
+    ) -> None:
+        """`offset` is added to the weights. It is 1 where they are centred on zero."""
         self._ops, self._epsilon = loader.ops, config.norm_epsilon
-        self._weight = loader.floats(f"{name}.weight", width or config.hidden_size)
+        self._weight = loader.floats(f"{name}.weight", width or config.hidden_size) + offset
 
     def __call__(self, x: Tensor, delta: Tensor | None = None) -> Tensor:
         """A `delta` is first added into `x`, in place."""
@@ -27,9 +32,16 @@ class Projection:
     """Linear modules with one input, fused. Each part is a module's name and its output size."""
 
     def __init__(
-        self, loader: Loader, inputs: Extent, *parts: tuple[str, Extent], has_bias: bool = False
+        self,
+        loader: Loader,
+        inputs: Extent,
+        *parts: tuple[str, Extent],
+        has_bias: bool = False,
+        leading: Sequence[Weight] = (),
     ) -> None:
-        self._ops, self._matrix = loader.ops, loader.matrix(inputs, *parts)
+        """`leading` weights, which the caller has read, come before the parts and have no bias."""
+        weights = [loader.weight(f"{name}.weight", width, inputs) for name, width in parts]
+        self._ops, self._matrix = loader.ops, loader.pack([*leading, *weights])
         self._bias = None
         if has_bias:
             self._bias = torch.cat([loader.floats(f"{name}.bias", width) for name, width in parts])
@@ -110,10 +122,12 @@ class AttentionStyle:
     has_bias: bool = False  # On queries, keys and values.
     has_output_bias: bool = False
     norms_heads: bool = False  # An RMSNorm on each query and key head.
+    norm_offset: float = 0  # Added to those norms' weights.
     norms_values: bool = False  # One without weights on each value head. Needs `norms_heads`.
     scale: float | None = None  # It multiplies the scores, in place of 1 / sqrt(head_dim).
     has_sinks: bool = False  # A logit for each head, which takes a share of its softmax.
     values_from_keys: bool = False  # k_proj makes the values too.
+    is_gated: bool = False  # q_proj also makes gates, whose sigmoid multiplies the heads' output.
 
 
 class Attention:
@@ -136,9 +150,13 @@ class Attention:
             values = "k_proj" if style.values_from_keys else "v_proj"
             parts += [(f"{name}.k_proj", kv_width), (f"{name}.{values}", kv_width)]
         self._absent_kv = 0 if layer.kv_source is None else 2 * length(kv_width)
-        self._qkv = Projection(
-            loader, inputs or config.hidden_size, *parts, has_bias=style.has_bias
-        )
+        inputs, self._gates = inputs or config.hidden_size, None
+        if style.is_gated:
+            queries, gates = _queries_and_gates(loader, name, config.query_heads, dim, inputs)
+            self._qkv = Projection(loader, inputs, *parts[1:], leading=[queries])
+            self._gates = Projection(loader, inputs, leading=[gates])
+        else:
+            self._qkv = Projection(loader, inputs, *parts, has_bias=style.has_bias)
         self._out = Linear(loader, f"{name}.o_proj", query_width, config.hidden_size)
         self._out_bias = self._sinks = None
         if style.has_output_bias:
@@ -151,7 +169,8 @@ class Attention:
             self._head_norms = _head_norms(loader, name, config, layer, style)
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        return self.attend(self.store(x, batch, cache), batch, cache)
+        gates = self._gates.narrow(x) if self._gates else None
+        return self.attend(self.store(x, batch, cache), batch, cache, gates)
 
     def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Writes the rows' KV, if the layer has its own, and returns their queries."""
@@ -168,16 +187,29 @@ class Attention:
         if self._head_norms is not None:
             self._ops.norm_heads(qkv, self._head_norms, self._epsilon)
 
-    def attend(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def attend(
+        self, queries: Tensor, batch: Batch, cache: LayerCache, gates: Tensor | None = None
+    ) -> Tensor:
         if self._window:
             batch = batch.windowed
         attended = self._ops.attend(
             queries, batch, cache, self._window, sinks=self._sinks, scale=self._scale
         )
+        if gates is not None:
+            self._ops.multiply_by_sigmoid(attended, gates)
         out = self._ranks.sum(self._out.narrow(attended))
         if self._out_bias is not None:  # After the sum, so that it counts once.
             self._ops.add(out, self._out_bias)
         return out
+
+
+def _queries_and_gates(
+    loader: Loader, name: str, heads: int, dim: int, inputs: int
+) -> tuple[Weight, Weight]:
+    """In q_proj, each head's gates follow its query."""
+    both = loader.weight(f"{name}.q_proj.weight", loader.ranks.shard.heads(heads, 2 * dim), inputs)
+    outputs = torch.arange(len(both)).view(-1, 2, dim)
+    return both[outputs[:, 0].flatten()], both[outputs[:, 1].flatten()]
 
 
 def _head_norms(
@@ -186,9 +218,9 @@ def _head_norms(
     """A row of weights for each head that is normed."""
     query_heads, kv_heads = map(loader.ranks.shard.width, (config.query_heads, layer.kv.heads))
     dim = layer.kv.head_dim
-    rows = [loader.floats(f"{name}.q_norm.weight", dim)] * query_heads
+    rows = [loader.floats(f"{name}.q_norm.weight", dim) + style.norm_offset] * query_heads
     if layer.kv_source is None:
-        rows += [loader.floats(f"{name}.k_norm.weight", dim)] * kv_heads
+        rows += [loader.floats(f"{name}.k_norm.weight", dim) + style.norm_offset] * kv_heads
         rows += [torch.ones_like(rows[0])] * kv_heads * style.norms_values
     return torch.stack(rows)
 

@@ -15,13 +15,14 @@ from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import Activation
 from draftwire_engine.cpu_info import cpu_name
+from draftwire_engine.delta_pages import DeltaPages
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
 from draftwire_engine.kernels.cpu.packing import PackedMatrix, Packer
 from draftwire_engine.kernels.cpu.tape import Buffers, Tape
 from draftwire_engine.kernels.cpu.threads import claim_threads
 from draftwire_engine.kernels.cpu.tuner import Tiling, fastest_tiling, is_batch_invariant
-from draftwire_engine.kernels.interface import AuxLayers, Experts, Layers, Routing
+from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Routing
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
 from draftwire_engine.quantization.rounding import round_to_int8
@@ -42,6 +43,7 @@ class CpuOps(ReferenceOps):
     """`accept` and `keep_paths` touch little data, so they are inherited from the reference."""
 
     exact = True
+    kv_dtype = torch.float16
     tile_rows: tuple[int, ...] = (1, 13)  # `tune` checks every tile height.
 
     def __init__(self, instruction_set: str = "auto", *, int8_weights: bool = False) -> None:
@@ -96,6 +98,10 @@ class CpuOps(ReferenceOps):
 
         keys = halves(dim, PAGE_TOKENS).transpose(3, 4)
         return KvStack(keys, halves(PAGE_TOKENS, self._pad(dim))[..., :dim])
+
+    def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        return self._arena.take(count * dtype.itemsize).view(dtype)[:count].view(*shape)
 
     def pack(self, weights: Sequence[Weight]) -> PackedMatrix:
         return self.pack_experts(1, lambda _: weights)
@@ -190,6 +196,10 @@ class CpuOps(ReferenceOps):
     def multiply(self, x: Tensor, factor: Tensor) -> None:
         self._call(Tensor.mul_, x.detach(), factor.detach())
 
+    def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
+        rows, width = x.shape
+        self._call(_native.multiply_by_sigmoid, self._isa, _floats(x), _floats(gates), rows, width)
+
     def copy(self, x: Tensor) -> Tensor:
         out = self._empty(*x.shape)
         self._call(Tensor.copy_, out.detach(), x.detach())
@@ -249,6 +259,26 @@ class CpuOps(ReferenceOps):
             _native.attend, self._isa, out.data_ptr(), _floats(queries), heads, *structs, softmax
         )
         return out
+
+    def run_delta_net(
+        self, projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPages
+    ) -> Tensor:
+        out = self._empty(projected.shape[0], cache.shape.value_width)
+        weights = map(_floats, (net.convolution, net.decay_rates, net.step_biases, net.norm))
+        self._call(
+            _native.run_delta_net,
+            self._isa,
+            out.data_ptr(),
+            _floats(projected),
+            (*weights, cache.shape.taps, net.epsilon),
+            _batch_struct(batch),
+            _delta_struct(cache),
+        )
+        return out
+
+    def _fold_page(self, stack: DeltaPages, full: int, following: int) -> None:
+        layers, pages = stack.states.shape[:2]
+        _native.fold_page(self._isa, _delta_struct(stack), layers, pages, full, following)
 
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
         rows, vocab = logits.shape
@@ -320,6 +350,11 @@ def _sampling_struct(sampling: Sampling) -> tuple[int, ...]:
         _indices(sampling.seeds),
         _indices(sampling.positions),
     )
+
+
+def _delta_struct(cache: DeltaPages) -> tuple[int, ...]:
+    shape, addresses = cache.shape, (each.data_ptr() for each in cache.tensors)
+    return *addresses, shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim
 
 
 def _cache_struct(cache: LayerCache) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from draftwire_engine.kernels.interface import AuxLayers, Layers
 from draftwire_engine.kernels.triton import (
     acceptance,
     attention,
+    delta,
     rejection,
     rowwise,
     sampling,
@@ -36,17 +37,20 @@ class TritonOps:
 
     norm_heads = staticmethod(rowwise.norm_heads)
     soft_cap = staticmethod(rowwise.soft_cap)
+    multiply_by_sigmoid = staticmethod(rowwise.multiply_by_sigmoid)
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
     attend = staticmethod(attention.attend)
+    run_delta_net = staticmethod(delta.run_delta_net)
     top_tokens = staticmethod(sampling.top_tokens)
     log_normalizers = staticmethod(sampling.log_normalizers)
     residual_logits = staticmethod(rejection.residual_logits)
     accept = staticmethod(acceptance.accept)
     keep_paths = staticmethod(acceptance.keep_paths)
+    keep_delta_paths = staticmethod(delta.keep_delta_paths)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, exact: bool) -> None:
         self.device = device
-        self._dtype = dtype
+        self._dtype = self.kv_dtype = dtype
         if dtype not in (torch.bfloat16, torch.float16):
             raise StartupError("the Triton kernels take 16-bit weights: pass --dtype bfloat16")
         self.exact = exact and tiles.is_batch_invariant(device, dtype)
@@ -77,6 +81,9 @@ class TritonOps:
     def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack:
         size = (2, layers, pages, shape.heads, PAGE_TOKENS, shape.head_dim)
         return KvStack(*torch.zeros(size, dtype=self._dtype, device=self.device))
+
+    def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def pack(self, weights: Sequence[Tensor]) -> Tensor:
         return torch.cat([weight.to(self.device) for weight in weights])

@@ -103,6 +103,21 @@ def gated(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor
 
 
 @triton.jit
+def _multiply_by_sigmoid(x_ptr, gates_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    share = tl.sigmoid(tl.load(gates_ptr + at, inside, other=0.0).to(tl.float32))
+    x = tl.load(x_ptr + at, inside, other=0.0).to(tl.float32)
+    tl.store(x_ptr + at, narrow(x * share, x_ptr), inside)
+
+
+def multiply_by_sigmoid(x: Tensor, gates: Tensor) -> None:
+    rows, width = x.shape
+    grid = (rows, triton.cdiv(width, _BLOCK))
+    launch.launch(_multiply_by_sigmoid, grid, x, gates, WIDTH=width, BLOCK=_BLOCK)
+
+
+@triton.jit
 def _soft_cap(x_ptr, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = x_ptr + tl.program_id(0).to(tl.int64) * WIDTH + column

@@ -1,5 +1,6 @@
 /* Builds every kernel from the primitives that the including isa_*.c file has defined. */
 #include "attention.h"
+#include "delta.h"
 #include "experts.h"
 #include "matrices.h"
 #include "routing.h"
@@ -19,6 +20,9 @@ const struct kernels KERNELS = {
     .norm_heads = norm_heads,
     .gated = gated,
     .soft_cap = soft_cap,
+    .multiply_by_sigmoid = multiply_by_sigmoid,
     .rotate_and_store = rotate_and_store,
     .attend = attend,
+    .run_delta_net = run_delta_net,
+    .fold_page = fold_page,
 };

@@ -11,6 +11,8 @@
 #include <stdint.h>
 
 #define PAGE_TOKENS 32
+#define MAX_DELTA_DIM 256
+#define MAX_TAPS 8
 #define MAX_HEAD_DIM 512
 #define FACTORS 4
 
@@ -70,6 +72,19 @@ struct softmax {
     float scale;
 };
 
+/* The DeltaPages of delta_pages.py, with entries in f16, and the DeltaNet of interface.py. */
+struct delta_pages {
+    uint16_t *entries;
+    float *decays, *states;
+    int64_t key_heads, value_heads, key_dim, value_dim;
+};
+
+struct delta_net {
+    const float *convolution, *decay_rates, *step_biases, *norm;
+    int64_t taps;
+    float epsilon;
+};
+
 /* The tensors of batch.py. */
 struct batch {
     int64_t rows, segments;
@@ -98,12 +113,19 @@ struct kernels {
                        int64_t head_dim, float epsilon);
     void (*gated)(float *out, const float *x, int64_t rows, int64_t width, enum activation);
     void (*soft_cap)(float *x, int64_t rows, int64_t width, float cap);
+    void (*multiply_by_sigmoid)(float *x, const float *gates, int64_t rows, int64_t width);
     void (*rotate_and_store)(float *queries, const float *qkv, int64_t query_heads,
                              const float *rotary, int64_t rotary_dim, const struct batch *,
                              const struct layer_cache *);
     /* False when scratch memory ran out. */
     bool (*attend)(float *out, const float *queries, int64_t query_heads, const struct batch *,
                    const struct layer_cache *, struct softmax);
+    /* False when scratch memory ran out. */
+    bool (*run_delta_net)(float *out, float *projected, const struct delta_net *,
+                          const struct batch *, const struct delta_pages *);
+    /* Gives the page that follows a full one its state, in each of a stack's layers. */
+    void (*fold_page)(const struct delta_pages *stack, int64_t layers, int64_t pages, int64_t full,
+                      int64_t following);
 };
 
 extern const struct kernels portable_kernels;

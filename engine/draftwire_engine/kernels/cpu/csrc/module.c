@@ -57,6 +57,16 @@ static int layer_cache(PyObject *tuple, struct layer_cache *c) {
                             &c->head_dim, &c->value_stride);
 }
 
+static int delta_pages(PyObject *tuple, struct delta_pages *p) {
+    return PyArg_ParseTuple(tuple, "O&O&O&LLLL", address, &p->entries, address, &p->decays, address,
+                            &p->states, &p->key_heads, &p->value_heads, &p->key_dim, &p->value_dim);
+}
+
+static int delta_net(PyObject *tuple, struct delta_net *n) {
+    return PyArg_ParseTuple(tuple, "O&O&O&O&Lf", address, &n->convolution, address, &n->decay_rates,
+                            address, &n->step_biases, address, &n->norm, &n->taps, &n->epsilon);
+}
+
 static int batch(PyObject *tuple, struct batch *b) {
     return PyArg_ParseTuple(tuple, "LLO&O&O&O&O&O&O&O&", &b->rows, &b->segments, address,
                             &b->positions, address, &b->slots, address, &b->tree_starts, address,
@@ -213,6 +223,15 @@ BINDING(soft_cap) {
     Py_RETURN_NONE;
 }
 
+BINDING(multiply_by_sigmoid) {
+    const struct kernels *isa;
+    void *x, *gates;
+    long long rows, width;
+    PARSE("O&O&O&LL", instruction_set, &isa, address, &x, address, &gates, &rows, &width);
+    WITHOUT_GIL(isa->multiply_by_sigmoid(x, gates, rows, width));
+    Py_RETURN_NONE;
+}
+
 BINDING(rotate_and_store) {
     const struct kernels *isa;
     struct batch rows;
@@ -237,6 +256,29 @@ BINDING(attend) {
           batch, &rows, layer_cache, &cache, &softmax.window, address, &softmax.sinks, &softmax.scale);
     WITHOUT_GIL(done = isa->attend(out, queries, query_heads, &rows, &cache, softmax));
     if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+BINDING(run_delta_net) {
+    const struct kernels *isa;
+    struct delta_net net;
+    struct batch rows;
+    struct delta_pages cache;
+    void *out, *projected;
+    bool done;
+    PARSE("O&O&O&O&O&O&", instruction_set, &isa, address, &out, address, &projected, delta_net, &net,
+          batch, &rows, delta_pages, &cache);
+    WITHOUT_GIL(done = isa->run_delta_net(out, projected, &net, &rows, &cache));
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+BINDING(fold_page) {
+    const struct kernels *isa;
+    struct delta_pages stack;
+    long long layers, pages, full, following;
+    PARSE("O&O&LLLL", instruction_set, &isa, delta_pages, &stack, &layers, &pages, &full, &following);
+    WITHOUT_GIL(isa->fold_page(&stack, layers, pages, full, following));
     Py_RETURN_NONE;
 }
 
@@ -283,6 +325,9 @@ static PyMethodDef methods[] = {
     METHOD(gated),
     METHOD(rotate_and_store),
     METHOD(attend),
+    METHOD(multiply_by_sigmoid),
+    METHOD(run_delta_net),
+    METHOD(fold_page),
     METHOD(top_tokens),
     METHOD(log_normalizers),
     METHOD(residual_logits),

@@ -94,6 +94,22 @@ TARGET static void gated(float *out, const float *x, int64_t rows, int64_t width
     run_tasks(gated_row, &job, rows, MIN_TASK_FLOATS / width);
 }
 
+struct sigmoid_job {
+    float *x;
+    const float *gates;
+    int64_t width;
+};
+
+TARGET static void multiply_row_by_sigmoid(void *context, int64_t row) {
+    const struct sigmoid_job job = *(struct sigmoid_job *)context;
+    for (int64_t i = row * job.width, left = job.width; left > 0; i += LANES, left -= LANES)
+        store_up_to(job.x + i, load_up_to(job.x + i, left) * sigmoid(load_up_to(job.gates + i, left)), left);
+}
+
+TARGET static void multiply_by_sigmoid(float *x, const float *gates, int64_t rows, int64_t width) {
+    run_tasks(multiply_row_by_sigmoid, &(struct sigmoid_job){x, gates, width}, rows, MIN_TASK_FLOATS / width);
+}
+
 struct cap_job {
     float *x;
     int64_t width;

@@ -1,0 +1,176 @@
+/* The gated delta rule, which delta_pages.py describes.
+ *
+ * `advance` is the only arithmetic that changes a state, for a new token and for a replayed one,
+ * and it takes k and u as the cache rounds them. So a state's bits depend on the tokens alone.
+ * A state's columns are independent. They are stored in strips, [key_dim][PANEL] each, and a strip
+ * stays in the L1 cache while all of a segment's rows use it.
+ */
+#include <stdlib.h>
+
+#include "convolution.h"
+#include "tile.h"
+
+struct strip {
+    const struct delta_pages *cache;
+    int64_t head, column; /* `column` counts over all value heads. */
+    int64_t key_column;
+};
+
+INLINE struct strip strip_of(const struct delta_pages *cache, int64_t head, int64_t column) {
+    int64_t key_head = head / (cache->value_heads / cache->key_heads);
+    return (struct strip){cache, head, head * cache->value_dim + column, key_head * cache->key_dim};
+}
+
+INLINE float *page_state(struct strip at, int64_t page) {
+    return at.cache->states + (page * value_width(at.cache) + at.column) * at.cache->key_dim;
+}
+
+INLINE void advance(float *after, const float *before, int64_t dim, float decay, const float *key,
+                    const floats value[2]) {
+    floats a = SPLAT(decay), left = value[0], right = value[1];
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < dim; i++) {
+        floats k = SPLAT(key[i]);
+        store(after + i * PANEL, MULTIPLY_ADD(a, load(before + i * PANEL), k * left));
+        store(after + i * PANEL + LANES, MULTIPLY_ADD(a, load(before + i * PANEL + LANES), k * right));
+    }
+}
+
+TARGET static void replay_slot(float *after, const float *before, struct strip at, int64_t slot) {
+    const struct delta_pages *cache = at.cache;
+    const uint16_t *keys = slot_keys(cache, slot) + at.key_column, *values = slot_values(cache, slot) + at.column;
+    float key[MAX_DELTA_DIM], decay = cache->decays[slot * cache->value_heads + at.head];
+    for (int64_t i = 0; i < cache->key_dim; i += LANES) store(key + i, WIDEN_F16(keys + i));
+    advance(after, before, cache->key_dim, decay, key, (floats[]){WIDEN_F16(values), WIDEN_F16(values + LANES)});
+}
+
+INLINE void prefetch_bytes(const void *start, int64_t bytes) {
+    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)start + i, 0, 2);
+}
+
+/* The state after a page's first `count` tokens, of which there is at least one. */
+TARGET static void replay_page(float *state, struct strip at, int64_t page, int64_t count) {
+    const struct delta_pages *cache = at.cache;
+    int64_t first = page * PAGE_TOKENS;
+    if (at.column % cache->value_dim == 0) /* Entries lie too far apart for the CPU to foresee. */
+        for (int64_t slot = first; slot < first + count; slot++) {
+            prefetch_bytes(slot_keys(cache, slot) + at.key_column, cache->key_dim * 2);
+            prefetch_bytes(slot_values(cache, slot) + at.column, cache->value_dim * 2);
+        }
+    for (int64_t i = 0; i < count; i++) replay_slot(state, i ? state : page_state(at, page), at, first + i);
+}
+
+/* key @ state and query @ state. Even and odd rows have their own chains, to hide the latency. */
+INLINE void read_state(floats recalled[2], floats answer[2], const float *state, int64_t dim,
+                       const float *key, const float *query) {
+    floats by_key[4] = {{0}}, by_query[4] = {{0}};
+    for (int64_t i = 0; i < dim; i += 2)
+        _Pragma("GCC unroll 4") for (int j = 0; j < 4; j++) {
+            floats s = load(state + i * PANEL + j * LANES);
+            by_key[j] = MULTIPLY_ADD(SPLAT(key[i + j / 2]), s, by_key[j]);
+            by_query[j] = MULTIPLY_ADD(SPLAT(query[i + j / 2]), s, by_query[j]);
+        }
+    for (int j = 0; j < 2; j++) recalled[j] = by_key[j] + by_key[2 + j], answer[j] = by_query[j] + by_query[2 + j];
+}
+
+/* Writes a row's u and its output, given the state before it. `after` may be NULL. */
+TARGET static void run_row(float *after, const float *before, const struct delta_job *job,
+                           struct strip at, int64_t row) {
+    const struct delta_pages *cache = at.cache;
+    const float *x = projected_row(job, row), *query = x + at.key_column, *key = query + key_width(cache);
+    const float *values = x + 2 * key_width(cache) + at.column;
+    float beta = row_betas(job, row)[at.head], decay = row_betas(job, row)[cache->value_heads + at.head];
+    int64_t slot = job->batch->slots[row];
+
+    floats products = {0}, recalled[2], answer[2], corrected[2];
+    for (int64_t i = 0; i < cache->key_dim; i += LANES)
+        products = MULTIPLY_ADD(load(query + i), load(key + i), products);
+    float overlap = sum_lanes(products);
+    read_state(recalled, answer, before, cache->key_dim, key, query);
+    for (int j = 0; j < 2; j++) {
+        int64_t column = at.column + j * LANES;
+        uint16_t *kept = slot < 0 ? NULL : slot_values(cache, slot) + column;
+        corrected[j] = keep_f16(kept, beta * (load(values + j * LANES) - decay * recalled[j]));
+        /* query @ (the state after the row), which a leaf then never needs. */
+        store(job->out + row * value_width(cache) + column, decay * answer[j] + overlap * corrected[j]);
+    }
+    if (after) advance(after, before, cache->key_dim, decay, key, corrected);
+}
+
+TARGET static void run_strip(const struct delta_job *job, struct strip at, int64_t row, int64_t end) {
+    const struct batch *batch = job->batch;
+    _Alignas(64) float state[MAX_DELTA_DIM * PANEL], branch[MAX_DELTA_DIM * PANEL];
+    int64_t bytes = at.cache->key_dim * PANEL * sizeof(float);
+    /* A drafter's later passes start at a node, and their root ran before. */
+    int64_t held = batch->tree_starts[row] + (batch->ancestors[row] != 1);
+    if (held) {
+        int64_t slot = slot_of_entry(batch, row, held - 1);
+        replay_page(state, at, slot / PAGE_TOKENS, slot % PAGE_TOKENS + 1);
+    } else {
+        memset(state, 0, bytes);
+    }
+
+    for (; row < end && batch->ancestors[row] == 1; row++) {
+        int64_t slot = batch->slots[row];
+        if (slot >= 0 && slot % PAGE_TOKENS == 0) memcpy(page_state(at, slot / PAGE_TOKENS), state, bytes);
+        run_row(row + 1 < end ? state : NULL, state, job, at, row);
+    }
+
+    /* `state` stays that of the root. `branch` is the state after the nodes of `walked`. */
+    for (uint64_t walked = 1; row < end; row++) {
+        uint64_t path = batch->ancestors[row] ^ 1ull << last_node(batch->ancestors[row]);
+        if (walked & ~path) walked = 1;
+        for (uint64_t rest; (rest = path ^ walked); walked |= rest & -rest) {
+            int64_t slot = slot_of_entry(batch, row, batch->tree_starts[row] + __builtin_ctzll(rest));
+            replay_slot(branch, walked == 1 ? state : branch, at, slot);
+        }
+        run_row(NULL, walked == 1 ? state : branch, job, at, row);
+    }
+}
+
+/* One task: a value head of a segment. */
+TARGET static void run_head(void *context, int64_t task) {
+    const struct delta_job *job = context;
+    const struct delta_pages *cache = job->cache;
+    int64_t segment = task / cache->value_heads, head = task % cache->value_heads, dim = cache->value_dim;
+    int64_t first = job->batch->row_starts[segment], end = first + job->batch->row_counts[segment];
+    for (int64_t column = 0; column < dim && first < end; column += PANEL)
+        run_strip(job, strip_of(cache, head, column), first, end);
+    for (int64_t row = first; row < end; row++) {
+        float *out = job->out + row * value_width(cache) + head * dim;
+        const float *gates = projected_row(job, row) + channels(cache) + head * dim;
+        add_norm_row(&(struct norm_job){out, out, NULL, job->net->norm, dim, job->net->epsilon}, 0);
+        for (int64_t i = 0; i < dim; i += LANES)
+            store(out + i, load(out + i) * load(gates + i) * sigmoid(load(gates + i)));
+    }
+}
+
+TARGET static bool run_delta_net(float *out, float *projected, const struct delta_net *net,
+                                 const struct batch *batch, const struct delta_pages *cache) {
+    uint16_t *inputs = malloc(max64(batch->rows, 1) * channels(cache) * sizeof *inputs);
+    if (!inputs) return false;
+    struct delta_job job = {out, projected, inputs, net, batch, cache};
+    run_tasks(keep_inputs, &job, batch->rows, MIN_TASK_FLOATS / channels(cache));
+    run_tasks(convolve_row, &job, batch->rows, MIN_TASK_FLOATS / channels(cache));
+    run_tasks(run_head, &job, batch->segments * cache->value_heads, 1);
+    free(inputs);
+    return true;
+}
+
+struct fold_job {
+    const struct delta_pages *stack;
+    int64_t pages, full, following;
+};
+
+TARGET static void fold_head(void *context, int64_t task) {
+    const struct fold_job *job = context;
+    int64_t first_page = task / job->stack->value_heads * job->pages;
+    for (int64_t column = 0; column < job->stack->value_dim; column += PANEL) {
+        struct strip at = strip_of(job->stack, task % job->stack->value_heads, column);
+        replay_page(page_state(at, first_page + job->following), at, first_page + job->full, PAGE_TOKENS);
+    }
+}
+
+TARGET static void fold_page(const struct delta_pages *stack, int64_t layers, int64_t pages,
+                             int64_t full, int64_t following) {
+    run_tasks(fold_head, &(struct fold_job){stack, pages, full, following}, layers * stack->value_heads, 1);
+}

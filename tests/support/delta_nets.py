@@ -1,0 +1,71 @@
+"""One gated delta net with random weights, driven at the level of its ops."""
+
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+from transformers.models.qwen3_5 import modeling_qwen3_5 as upstream
+
+from draftwire.tree import nodes_in
+from draftwire_engine.batch import NO_SLOT, Segment, build_batch
+from draftwire_engine.delta_pages import DeltaShape
+from draftwire_engine.kernels.interface import DeltaNet
+from tests.support.engines import GREEDY
+
+PAGES, TOKENS = 6, 300  # A sequence's pages, and the vocabulary.
+
+
+class Layer:
+    """A token stands for a row of projections. Each sequence has scattered, dirty pages."""
+
+    def __init__(self, ops, shape=DeltaShape(2, 4, 32, 64, 4), sequences=3):  # noqa: B008
+        torch.manual_seed(0)
+        self.ops, self.shape = ops, shape
+        width = shape.channels + shape.value_width + 2 * shape.value_heads
+        self._rows = torch.randn(TOKENS, width).bfloat16().half().float()
+        rates = torch.logspace(-2, 1, shape.value_heads)  # Long memories and short ones.
+        taps, biases = torch.randn(shape.taps, shape.channels), -3 * torch.rand_like(rates)
+        self._weights = taps, rates, biases, torch.rand(shape.value_dim) + 0.5
+        self.net = DeltaNet(*(each.to(ops.device) for each in self._weights), 1e-6)
+        self.stack = shape.new_stack(ops, sequences * PAGES, 2)
+        for stored in self.stack.tensors:
+            stored.fill_(torch.nan)
+        self._tables = torch.randperm(sequences * PAGES).view(sequences, -1).tolist()
+
+    def segment(self, sequence, start, token_ids, tree=None, **others):
+        return Segment(self._tables[sequence], start, token_ids, tree, GREEDY, **others)
+
+    def run(self, *segments, slotless=0):
+        """The first `slotless` rows get no slots."""
+        batch = build_batch(segments, self.ops.device)
+        self._batch = replace(batch, slots=batch.slots.clone())
+        self._batch.slots[:slotless] = NO_SLOT
+        dtype = self.ops.kv_dtype if self.ops.name.startswith("triton") else torch.float32
+        projected = self._rows.to(self.ops.device, dtype)[batch.token_ids]
+        return self.ops.run_delta_net(projected, self.net, self._batch, self.stack.layer(1)).cpu()
+
+    def keep(self, *paths):
+        self.stack.keep_paths(self.ops, self._batch, torch.tensor(paths, device=self.ops.device))
+
+    def expected(self, token_ids):
+        """By transformers' chunked form, which shares no step with ours."""
+        shape, (taps, rates, biases, norm) = self.shape, self._weights
+        parts = [shape.channels, shape.value_width, shape.value_heads, shape.value_heads]
+        inputs, z, b, a = self._rows[token_ids][None].split(parts, dim=2)
+        mixed = upstream.causal_conv1d_fn(inputs.mT, taps.T, activation="silu").mT
+        q, k, v = mixed.split([shape.key_width, shape.key_width, shape.value_width], dim=2)
+        out, _ = upstream.torch_chunk_gated_delta_rule(
+            q.unflatten(2, (-1, shape.key_dim)),
+            k.unflatten(2, (-1, shape.key_dim)),
+            v.unflatten(2, (-1, shape.value_dim)),
+            g=-rates * functional.softplus(a + biases),
+            beta=b.sigmoid(),
+            use_qk_l2norm_in_kernel=True,
+        )
+        gated = upstream.Qwen3_5RMSNormGated(shape.value_dim).requires_grad_(False)
+        gated.weight.copy_(norm)
+        return gated(out, z.view_as(out))[0].flatten(1)
+
+
+def path_tokens(tree, mask):
+    return [tree.token_ids[node - 1] for node in nodes_in(mask)[1:]]
