@@ -10,7 +10,7 @@ from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kernels.interface import Experts, Routing
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.layers import Linear, Mlp
-from draftwire_engine.parallel.shards import Span, locate
+from draftwire_engine.parallel.shards import Shard, Span, locate
 from draftwire_engine.quantization.weight import Weight
 
 
@@ -49,8 +49,7 @@ def load_experts(
     """Tensor parallelism gives each rank whole experts, so it cuts no quantized block."""
     kind = _Stacks if loader.stores(f"{name}.{layout.stacked[0]}") else _Modules
     stored = kind(loader, name, layout, moe.experts, config.hidden_size, moe.intermediate_size)
-    _, (part,) = locate((loader.ranks.shard.part(moe.experts),))
-    own = range(moe.experts)[part]
+    own = _own_experts(loader.ranks.shard, moe)
     active = moe.top_k * len(own) / moe.experts
     experts = Experts(
         loader.pack_experts(len(own), lambda index: stored.gate_up(own[index]), active),
@@ -62,6 +61,19 @@ def load_experts(
         return experts
     gate_up, down = stored.biases(own)
     return replace(experts, gate_up_bias=gate_up, down_bias=down)
+
+
+def _own_experts(shard: Shard, moe: MoeConfig) -> range:
+    _, (part,) = locate((shard.part(moe.experts),))
+    return range(moe.experts)[part]
+
+
+def unneeded_on(shard: Shard, config: ModelConfig, unneeded: str) -> str:
+    """Adds to that regex the tensors of the experts that other ranks read."""
+    for moe in {layer.moe for layer in config.layers if layer.moe}:
+        if others := set(range(moe.experts)).difference(_own_experts(shard, moe)):
+            unneeded += rf"|\.experts\.({'|'.join(map(str, others))})\."
+    return unneeded
 
 
 @dataclass
