@@ -1,0 +1,87 @@
+"""Which of a folder's model configs the engine accepts, with dummy weights and fewer layers.
+
+    python -m benchmarks.configs FOLDER [--run]
+
+FOLDER holds files NAME_config.json, each perhaps with a NAME_hf_quant_config.json. A refusal is
+reported in its one line. Any other exception ends the run, since it is a bug.
+"""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from draftwire.errors import StartupError
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import TokenTree
+from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.dummy_weights import DummyWeights
+from draftwire_engine.engine import Engine
+from draftwire_engine.kernels import select_ops
+from draftwire_engine.loader import WeightCounter
+from draftwire_engine.models import read_family
+from draftwire_engine.options import EngineOptions
+
+_CONFIG, _MODELOPT = "config.json", "hf_quant_config.json"
+_PROMPT = list(range(1, 9))
+
+
+def count_weights(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    """Builds the model as the engine does before it loads anything."""
+    family, device = read_family(checkpoint), torch.device("cpu")
+    ops = select_ops(options, device, family.config.dtype)
+    weights = DummyWeights(device, checkpoint.quantization)
+    with reading(f"the config of {checkpoint.name}"):
+        family.build(WeightCounter(weights, ops, dtype=family.config.dtype))
+
+
+def run_a_pass(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    engine = Engine(checkpoint, options)
+    engine.pool.reserve(0, len(_PROMPT))
+    segment = Segment(list(engine.pool.pages_of(0)), 0, _PROMPT, TokenTree(), SamplingOptions())
+    if not engine.logits(build_batch([segment], engine.device)).isfinite().all():
+        raise ArithmeticError(f"the logits of {checkpoint.name} are not finite")
+
+
+def refusal_of(stem: Path, options: EngineOptions, *, runs: bool) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        for filename in (_CONFIG, _MODELOPT):
+            if (path := Path(f"{stem}_{filename}")).exists():
+                shutil.copy(path, Path(folder, filename))
+        try:
+            (run_a_pass if runs else count_weights)(Checkpoint(folder, options), options)
+        except StartupError as error:
+            return str(error).replace(folder, stem.name)
+    return None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--only", default="*", help="a glob for the names")
+    parser.add_argument("--run", action="store_true", help="also make the weights, and run a pass")
+    arguments = parser.parse_args()
+    options = EngineOptions(
+        load_format="dummy",
+        max_model_len=128,
+        hf_overrides={"num_hidden_layers": arguments.layers},
+    )
+    stems = [
+        path.with_name(path.name.removesuffix(f"_{_CONFIG}"))
+        for path in sorted(arguments.folder.glob(f"{arguments.only}_{_CONFIG}"))
+        if not path.name.endswith(_MODELOPT)
+    ]
+    accepted = 0
+    for stem in stems:
+        refusal = refusal_of(stem, options, runs=arguments.run)
+        print(f"refused   {refusal}" if refusal else f"accepted  {stem.name}", flush=True)
+        accepted += not refusal
+    print(f"{accepted} of {len(stems)} accepted")
+
+
+if __name__ == "__main__":
+    main()
