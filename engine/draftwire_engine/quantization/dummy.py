@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from draftwire_engine.parallel.shards import Extent, length
-from draftwire_engine.quantization.integers import integer_weight, middle
+from draftwire_engine.quantization.integers import middle
 from draftwire_engine.quantization.scheme import Quantization, Scheme
 from draftwire_engine.quantization.stored import MatrixPart
-from draftwire_engine.quantization.weight import Code, QuantizedWeight, Weight
+from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight, Weight
 
 # The bits of a random byte that each code keeps, and its largest value then. FP8's exponent has
 # its top bit set and the next clear, so it is never NaN.
@@ -39,22 +39,24 @@ def placeholder(
 ) -> Weight:
     """It has sizes and no values."""
     part = MatrixPart(name, shape)
-    empty = torch.empty(length(part.outputs), length(part.inputs), dtype=dtype, device="meta")
+    size = length(part.outputs), length(part.inputs)
     if quantization and (scheme := quantization.expected(part.module)):
-        return _with_scales(scheme, part, torch.empty_like(empty, dtype=torch.uint8), 1)
-    return empty
+        return _with_scales(scheme, part, torch.empty(size, dtype=torch.uint8, device="meta"), 1)
+    return torch.empty(size, dtype=dtype, device="meta")
 
 
 def _with_scales(scheme: Scheme, part: MatrixPart, codes: Tensor, scale: float) -> QuantizedWeight:
-    def filled(value: float, group: int, dtype: torch.dtype) -> Tensor:
-        return codes.new_full((len(codes), part.group_count(group)), value, dtype=dtype)
+    def filled(value: float, group: int, dtype: torch.dtype) -> Factor:
+        columns, size = part.groups(group)
+        shape = len(codes), len(columns)
+        return Factor(torch.full(shape, value, dtype=dtype, device=codes.device), size)
 
-    group = scheme.group
-    scales = filled(1 if scheme.has_global_scale else scale, group, scheme.scale_dtype)
-    if scheme.code in (Code.UINT4, Code.UINT8):
-        zeros = None if scheme.symmetric else filled(middle(scheme.code), group, torch.uint8)
-        return integer_weight(part, scheme.code, codes, group, scales, zeros)
-    factors = [part.factor(scales, group)]
+    code, group, dtype = scheme.code, scheme.group, scheme.scale_dtype
     if scheme.has_global_scale:
-        factors.append(part.factor(filled(scale, 0, torch.float32), 0))
-    return QuantizedWeight(scheme.code, codes, tuple(factors))
+        scales = filled(1, group, dtype), filled(scale, 0, torch.float32)
+        return QuantizedWeight(code, codes, scales)
+    offsets = (
+        () if scheme.symmetric else (filled(-scale, group, dtype), filled(0, group, torch.int8))
+    )
+    zero = middle(code) if code in (Code.UINT4, Code.UINT8) else 0
+    return QuantizedWeight(code, codes, (filled(scale, group, dtype),), offsets, zero)

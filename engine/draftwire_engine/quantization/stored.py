@@ -31,6 +31,9 @@ class MatrixPart:
         spans = (each if isinstance(each, Span) else Span(0, each, each) for each in shape)
         *self.expert, self.outputs, self.inputs = spans
 
+    def group_count(self, group: int) -> int:
+        return -(-self.inputs.whole // group) if group else 1
+
     def groups(self, group: int) -> tuple[Tensor, int]:
         """Which of the whole matrix's groups each of this part's lies in, and their size."""
         start, stop = self.inputs.start, self.inputs.stop
@@ -98,9 +101,6 @@ class StoredMatrix(MatrixPart):
             values = values.reshape(blocks[::-1]).T if self.transposed else values.reshape(blocks)
         rows = torch.arange(self.outputs.start, self.outputs.stop) // block_rows
         return values.index_select(0, rows)
-
-    def group_count(self, group: int) -> int:
-        return -(-self.inputs.whole // group) if group else 1
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
