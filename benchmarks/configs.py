@@ -54,6 +54,8 @@ def refusal_of(stem: Path, options: EngineOptions, *, runs: bool) -> str | None:
         try:
             (run_a_pass if runs else count_weights)(Checkpoint(folder, options), options)
         except StartupError as error:
+            if not isinstance(error.__cause__, ValueError | None):  # A fault, put in one line.
+                raise
             return str(error).replace(folder, stem.name)
     return None
 
