@@ -152,7 +152,7 @@ class ModelConfig:
             max_positions=min(
                 scaled_context(layer.rope, config.max_position_embeddings) for layer in layers
             ),
-            tied_embeddings=config.tie_word_embeddings,
+            tied_embeddings=getattr(config, "tie_word_embeddings", False),
             logit_cap=_declared(config, "final_logit_softcapping"),
             dtype=stored_dtype(config) or torch.float32,
         )
