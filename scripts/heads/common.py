@@ -68,8 +68,10 @@ def randomize(model: nn.Module, name: str, keep: tuple[str, ...] = ()) -> None:
         values = torch.randn(weight.shape, generator=seeded(f"{name}/{key}"))
         if "norm" in key:
             values = 1 + 0.3 * values
-        elif key.endswith("bias"):
+        elif key.endswith(("bias", "base_kernel")) or "codebook" in key:
             values = 0.5 * values
+        elif "kernel_projection" in key:
+            values = 0.3 * values / weight.shape[1] ** 0.5
         elif "embed_tokens" not in key and "markov_w1" not in key:
             values = values / weight.shape[1] ** 0.5
         weight.data.copy_(values.bfloat16())
@@ -97,6 +99,11 @@ def outputs_of(module: nn.Module) -> Iterator[list[Tensor]]:
     outputs: list[Tensor] = []
     with module.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
         yield outputs
+
+
+def among_candidates(token_ids: Tensor, scores: Tensor) -> Tensor:
+    """Logits over the vocabulary, from a selector's scores of a few tokens."""
+    return torch.full((len(scores), VOCAB), -torch.inf).scatter(1, token_ids, scores)
 
 
 def greedy_chain(

@@ -1,4 +1,4 @@
-"""EAGLE-3, DFlash and DSpark heads, saved by `speculators` and run by its training passes."""
+"""EAGLE-3, DFlash (1 and 2) and DSpark heads, saved and run by `speculators`' training passes."""
 
 # ruff: noqa: E402
 import sys
@@ -15,6 +15,7 @@ from common import (
     TOKENS,
     VOCAB,
     Round,
+    among_candidates,
     greedy_chain,
     layer_config,
     load_target,
@@ -31,7 +32,13 @@ from transformers import LlamaConfig, PretrainedConfig, Qwen3Config
 # The data loader needs a vLLM client and datasets; the models take only a type alias from it.
 sys.modules["speculators.train.data"] = mock.Mock(BatchType=dict)
 
-from speculators import DFlashDraftModel, DSparkDraftModel, Eagle3DraftModel, SpeculatorModel
+from speculators import (
+    DFlash2DraftModel,
+    DFlashDraftModel,
+    DSparkDraftModel,
+    Eagle3DraftModel,
+    SpeculatorModel,
+)
 from speculators.models.eagle3.data import shift_batch
 
 
@@ -112,9 +119,19 @@ def block(name: str, kind: type[SpeculatorModel], layer: PretrainedConfig, **opt
 
         def forward(tokens: Tensor) -> tuple[Tensor, Tensor | None]:
             # Only the loss sees the final logits and confidences.
-            with mock.patch(f"{kind.__module__}.compute_metrics", return_value=(0, {})) as loss:
+            with (
+                mock.patch(f"{kind.__module__}.compute_metrics", return_value=(0, {})) as loss,
+                outputs_of(model.norm) as normed,
+            ):
                 documents = torch.zeros_like(tokens)
                 model(taps(model, states), tokens, anchor, states[-1], documents, max_anchors=1)
+            if kind is DFlash2DraftModel:  # Its loss also scores the right token, so ask again.
+                previous = model._predecessor_ids(
+                    tokens, length - 1 + torch.arange(model.block_size)
+                )
+                unary = loss.call_args.kwargs["unary_logits"]
+                candidates, scores = model.candidate_selector.select(unary, normed[-1], previous)
+                return among_candidates(candidates[0, -steps:], scores[0, -steps:]), None
             logits, _, confidences, *_ = loss.call_args.args
             if kind is not DSparkDraftModel:
                 return logits[0, -steps:], None
@@ -164,6 +181,16 @@ if __name__ == "__main__":
         block_size=4,
         target_layer_ids=[2, 6],
         sample_from_anchor=True,
+    )
+    block(
+        "dflash2-speculators",
+        DFlash2DraftModel,
+        Qwen3Config(**layer_config(2, **sliding(11))),
+        draft_vocab_size=VOCAB,
+        block_size=4,
+        target_layer_ids=[2, 6],
+        sliding_window_non_causal=True,
+        selector_rank=8,
     )
     block(
         "dspark-speculators",

@@ -110,7 +110,7 @@ def test_gemmas_assistant_gives_the_logits_of_transformers(
     assert worst_error(Pair(head, target), expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["eagle3-specforge", "dspark-speculators"])
+@pytest.mark.parametrize("name", ["eagle3-specforge", "dspark-speculators", "dflash2-zlab"])
 def test_so_do_the_reference_ops(worst_error, name):
     assert worst_error(Pair(FIXTURES / name, kernels="reference"), expected_of(name)) < TOLERANCE
 
@@ -122,6 +122,7 @@ def test_so_do_the_reference_ops(worst_error, name):
         ("eagle3-specforge", {"rope_theta": 1e4, "rope_parameters": None}),
         ("dflash-speculators", {"aux_hidden_state_layer_ids": [1, 2, 7]}),
         ("dflash-zlab-sliding", {"sliding_window": 12}),
+        ("dflash2-speculators", {"sliding_window_non_causal": False}),
     ],
 )
 def test_a_miswired_head_would_fail_these_tests(worst_error, tmp_path, name, fields):
@@ -171,7 +172,12 @@ def test_the_ways_that_published_configs_differ_change_nothing(worst_error, tmp_
         ("dflash-speculators", {"draft_vocab_size": "x"}, "cannot read the config"),
         ("dflash-speculators", {"speculators_model_type": ["dflash"]}, "of type"),
         ("dflash-zlab", {"dflash_config": {}}, "mask_token_id"),
-        ("dflash-zlab", {"architectures": ["DFlash2DraftModel"]}, "architecture DFlash2"),
+        ("dflash-zlab", {"architectures": ["DFlash2DraftModel"]}, "conv_kernel_size is None"),
+        ("dflash2-zlab", {"architectures": ["DFlashDraftModel"]}, "no use for: candidate_selector"),
+        ("dflash2-speculators", {"conv_kernel_size": 5}, "conv_kernel_size is 5, not from 1 to 4"),
+        ("dflash2-speculators", {"conv_group_size": 12}, "12 does not divide 32"),
+        ("dflash2-speculators", {"selector_top_k": 97}, "selector_top_k is 97"),
+        ("dflash2-speculators", {"draft_vocab_size": 40}, "reduced vocabulary"),
         ("dspark-speculators", {"markov_head_type": "rnn"}, "Markov head rnn"),
         ("dspark-speculators", {"enable_confidence_head": False}, "no use for: confidence_head"),
         ("eagle1", {"architectures": ["Gemma4AssistantForCausalLM"]}, "Gemma 4, not of a llama"),
@@ -207,7 +213,7 @@ def test_it_reads_only_the_tensors_that_it_borrows(monkeypatch):
     assert read == ["model.embed_tokens.weight"] * 2 + ["lm_head.weight"]
 
 
-@pytest.mark.parametrize("name", ["eagle3-specforge", "dspark-speculators"])
+@pytest.mark.parametrize("name", ["eagle3-specforge", "dspark-speculators", "dflash2-speculators"])
 def test_each_node_of_a_tree_starts_from_its_own_parent(monkeypatch, name):
     """Its probability is the same as on a chain that is steered down its path."""
     tokens, run = expected_of(name)["tokens"].tolist(), HeadPasses._run

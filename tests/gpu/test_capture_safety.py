@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
@@ -32,7 +33,7 @@ from draftwire_target.step import Step, run_step
 from tests.support.checkpoints import random_llama, save
 from tests.support.engines import CPU, GREEDY, load
 from tests.support.gpu import ON_GPU, TRITON
-from tests.support.heads import FIXTURES, TARGET, gemma_with_assistant
+from tests.support.heads import FIXTURES, TARGET, edited, gemma_with_assistant
 from tests.support.kernel_cases import ragged_segments
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU the capture itself is tested")
@@ -172,13 +173,18 @@ def test_the_drafts_growth(engine):
         assert read_trees(replayed[: len(segments)]) == read_trees(eager)
 
 
-@pytest.mark.parametrize("name", ["eagle3-speculators-qwen3", "dspark-speculators-gated", "mtp"])
+@pytest.mark.parametrize(
+    "name", ["eagle3-speculators-qwen3", "dspark-speculators-gated", "dflash2-zlab", "assistant"]
+)
 def test_a_heads_growth_which_also_equals_that_on_the_reference_ops(name, tmp_path):
     target, head = (
         gemma_with_assistant(tmp_path, clustered=True)[:2]
-        if name == "mtp"
+        if name == "assistant"
         else (TARGET, str(FIXTURES / name))
     )
+    if name == "dflash2-zlab":  # One layer, since the interpreter is slow.
+        second = [key for key in load_file(f"{head}/model.safetensors") if "layers.1." in key]
+        head = edited(name, tmp_path, dict.fromkeys(second), num_hidden_layers=1, layer_types=None)
     checkpoints, options = (Checkpoint(head), Checkpoint(target)), EngineOptions(**TRITON)
     kind = head_kind(checkpoints[0], options)
     (loaded, ours), (_, theirs) = (

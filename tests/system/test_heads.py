@@ -29,7 +29,7 @@ from tests.support.heads import FIXTURES, TARGET, gemma_with_assistant
 from tests.support.services import draft_info, eventually, is_idle, scrape, target_info
 from tests.support.workloads import assert_same_as_plain
 
-KINDS = ["eagle1", "eagle3-specforge", "dflash-zlab-sliding", "dspark-speculators", "mtp"]
+KINDS = ["eagle1", "eagle3-specforge", "dflash-zlab-sliding", "dspark-speculators", "assistant"]
 ROW_BYTES = 3 * 32 * 2  # For the default head.
 
 
@@ -118,11 +118,17 @@ def plain_of(lasting_services):
 @pytest.fixture
 def cluster(request, services, monkeypatch, plain_of):
     name = getattr(request, "param", "eagle3-specforge")
-    pair = request.getfixturevalue("gemma") if name == "mtp" else (TARGET, str(FIXTURES / name))
+    pair = (
+        request.getfixturevalue("gemma") if name == "assistant" else (TARGET, str(FIXTURES / name))
+    )
     return Cluster(services, monkeypatch, plain_of(pair[0]), *pair)
 
 
 every_kind = pytest.mark.parametrize("cluster", KINDS, indirect=True)
+# A pass for each token, and a pass for a block. Both score a part of the vocabulary.
+both_styles = pytest.mark.parametrize(
+    "cluster", ["eagle3-specforge", "dspark-speculators"], indirect=True
+)
 
 
 def accepted(finishes):
@@ -255,7 +261,7 @@ def test_several_choices_and_a_cancelled_stream(cluster):
     cluster.audit.check(60)
 
 
-@pytest.mark.parametrize("cluster", ["mtp"], indirect=True)
+@pytest.mark.parametrize("cluster", ["assistant"], indirect=True)
 def test_a_conversation_recalls_no_more_than_its_last_round(cluster):
     cluster.start()
     with cluster.client.converse() as conversation:
@@ -275,7 +281,7 @@ def test_draft_prefill_beside_the_targets(cluster, monkeypatch):
     cluster.audit.check(40)
 
 
-@every_kind
+@pytest.mark.parametrize("cluster", [*KINDS, "dflash2-zlab"], indirect=True)
 def test_on_graphs(cluster, monkeypatch):
     capture, small = Capture(), {"max_cudagraph_capture_size": 16}
     monkeypatch.setattr(device, "graph_capture", lambda _: capture)
@@ -286,20 +292,20 @@ def test_on_graphs(cluster, monkeypatch):
     cluster.audit.check(20)
 
 
-@every_kind
+@both_styles
 def test_simulated_acceptance(cluster):
     cluster.start(target={"simulate_acceptance": 3})
     counts = cluster.client.generate([5, 6], **hot(0, max_tokens=31)).wait().finish.speculation
     assert (counts.rounds, counts.accepted_draft_tokens) == (11, 20)
 
 
-@every_kind
+@both_styles
 def test_rejection_sampling(cluster):
     cluster.start(accept="rejection", num_speculative_tokens=20)
     assert accepted([cluster.client.generate([5, 6], **hot(0, max_tokens=80)).wait().finish]) > 3
 
 
-@pytest.mark.parametrize("cluster", ["mtp"], indirect=True)
+@pytest.mark.parametrize("cluster", ["assistant"], indirect=True)
 def test_structured_output(cluster):
     cluster.start()
     assert (

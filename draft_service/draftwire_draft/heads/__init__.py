@@ -2,11 +2,12 @@
 
 from draftwire.errors import StartupError
 from draftwire_draft.heads.dflash import DFlash
+from draftwire_draft.heads.dflash2 import DFlash2
 from draftwire_draft.heads.dspark import DSpark
 from draftwire_draft.heads.eagle import Eagle
 from draftwire_draft.heads.eagle3 import Eagle3
+from draftwire_draft.heads.gemma_assistant import GemmaAssistant
 from draftwire_draft.heads.interface import HeadKind
-from draftwire_draft.heads.mtp import FrozenKvMtp
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import architecture_in, read_fields
 from draftwire_engine.options import EngineOptions
@@ -14,6 +15,7 @@ from draftwire_engine.options import EngineOptions
 _BY_SPECULATORS_TYPE: dict[str, type[HeadKind]] = {
     "eagle3": Eagle3,
     "dflash": DFlash,
+    "dflash2": DFlash2,
     "dspark": DSpark,
 }
 _BY_ARCHITECTURE: dict[str, type[HeadKind]] = {
@@ -25,11 +27,12 @@ _BY_ARCHITECTURE: dict[str, type[HeadKind]] = {
     "Qwen3Eagle3Model": Eagle3,
     "Gemma4Eagle3Model": Eagle3,
     "DFlashDraftModel": DFlash,
+    "DFlash2DraftModel": DFlash2,
     "DSparkDraftModel": DSpark,
     "Qwen3DSparkModel": DSpark,
     "Gemma4DSparkModel": DSpark,
-    "Gemma4AssistantForCausalLM": FrozenKvMtp,
-    "Gemma4UnifiedAssistantForCausalLM": FrozenKvMtp,
+    "Gemma4AssistantForCausalLM": GemmaAssistant,
+    "Gemma4UnifiedAssistantForCausalLM": GemmaAssistant,
 }
 _PLAIN_MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 

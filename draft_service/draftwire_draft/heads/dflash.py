@@ -1,6 +1,9 @@
 """DFlash: one pass scores a block of masked positions, attending to auxiliary hidden states."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,9 +23,13 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.config import windows_by_type
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.layers import Linear, Norm
+from draftwire_engine.models.gemma4 import Gemma4
+from draftwire_engine.models.layers import Attention, Linear, Norm
 from draftwire_engine.models.qwen import Qwen3
-from draftwire_engine.pages import KvCache
+from draftwire_engine.pages import KvCache, LayerCache
+
+# Takes rows of the block, and the token before each. Returns their scores, and any confidences.
+Refine: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 
 class DFlash(HeadKind):
@@ -69,7 +76,8 @@ class DFlash(HeadKind):
         """Z Lab's heads take the output of the target's embedding module, which Gemma scales.
         speculators trains on a plain copy of its weights."""
         takes_module = is_borrowed and not is_speculators(self.fields)
-        default = self.target.embedding_scale if takes_module else self.layers.embedding_scale
+        is_scaled = takes_module and isinstance(self.target, Gemma4)
+        default = self.target.embedding_scale if is_scaled else self.layers.embedding_scale
         return float(self.settings.get("input_embedding_scale", default))
 
     def build(self, own: Loader, targets: Loader) -> Head:
@@ -81,6 +89,23 @@ def _spread(count: int, target_layers: int) -> list[int]:
     if count == 1:
         return [target_layers // 2]
     return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
+
+
+class BlockLayer(Protocol):
+    attention: Attention
+
+    def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        """`attend` runs its attention over the context and the block. Overwrites `x`."""
+
+
+class _Layer:
+    def __init__(self, kind: DFlash, own: Loader, index: int) -> None:
+        self._norm = Norm(own, f"layers.{index}.input_layernorm", kind.config)
+        self._block = kind.layers.build(own, f"layers.{index}", kind.config, index, Qwen3.style)
+        self.attention = self._block.attention
+
+    def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        return self._block.finish(x, attend(self._norm(x)))
 
 
 class BlockHead(Head):
@@ -96,18 +121,15 @@ class BlockHead(Head):
             Norm(own, "hidden_norm", config),
             Norm(own, "norm", config),
         )
-        self._layers = [
-            (
-                Norm(own, f"layers.{index}.input_layernorm", config),
-                kind.layers.build(own, f"layers.{index}", config, index, Qwen3.style),
-            )
-            for index in range(len(config.layers))
-        ]
+        self._layers = [self._layer(own, index) for index in range(len(config.layers))]
+
+    def _layer(self, own: Loader, index: int) -> BlockLayer:
+        return _Layer(self._kind, own, index)
 
     def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
         context = self._context_norm(self._fc(aux_states))
-        for (_, block), kv in zip(self._layers, cache.layers, strict=True):
-            block.attention.store(context, batch, kv)
+        for layer, kv in zip(self._layers, cache.layers, strict=True):
+            layer.attention.store(context, batch, kv)
 
     def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
         kind, newest = self._kind, roots.token_ids[roots.output_rows]
@@ -120,19 +142,17 @@ class BlockHead(Head):
             scores *= multiplier
         if cap := kind.settings.get("final_logit_softcapping"):
             self._ops.soft_cap(scores, float(cap))
+        refine = self._refiner(scores, states)
 
         def guess(rows: Tensor, previous: Tensor) -> Guess:
-            refined, confidences = self._refine(scores[rows], states[rows], previous)
+            refined, confidences = refine(rows, previous)
             return Guess(self._vocabulary.widen(refined), rows, confidences)
 
         first_rows = torch.arange(len(newest), device=newest.device) * kind.block_depth
         return guess(first_rows, newest), lambda nodes, rows: guess(rows + 1, nodes.token_ids)
 
-    def _refine(
-        self, scores: Tensor, states: Tensor, previous: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        """The scores, and any confidences, once the token before each position is known."""
-        return scores, None
+    def _refiner(self, scores: Tensor, states: Tensor) -> Refine:
+        return lambda rows, previous: (scores[rows], None)
 
     def _run_block(
         self, roots: Batch, newest: Tensor, aux_states: Tensor, cache: KvCache
@@ -155,13 +175,11 @@ class BlockHead(Head):
             causal, ancestors=torch.full_like(causal.ancestors, (2 << kind.block_rows) - 1)
         )
 
+        def attend(attention: Attention, seen: Batch, kv: LayerCache, x: Tensor) -> Tensor:
+            queries = attention.store(torch.cat([context, x]), both, kv)
+            return attention.attend(queries[len(context) :], seen, kv)
+
         x = self._vocabulary.embed(causal.token_ids) * self._embedding_scale
-        for (norm, block), kv, is_causal in zip(
-            self._layers, cache.layers, kind.causal, strict=True
-        ):
-            queries = block.attention.store(torch.cat([context, norm(x)]), both, kv)
-            attended = block.attention.attend(
-                queries[len(context) :], causal if is_causal else whole, kv
-            )
-            x = block.finish(x, attended)
+        for layer, kv, is_causal in zip(self._layers, cache.layers, kind.causal, strict=True):
+            x = layer(x, partial(attend, layer.attention, causal if is_causal else whole, kv))
         return self._final_norm(x)

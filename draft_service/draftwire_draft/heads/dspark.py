@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from draftwire_draft.heads.dflash import BlockHead, DFlash
+from draftwire_draft.heads.dflash import BlockHead, DFlash, Refine
 from draftwire_draft.heads.interface import Fields, Head
 from draftwire_draft.heads.layouts import is_speculators
 from draftwire_engine.config import refuse_if
@@ -45,6 +45,9 @@ class _DSpark(BlockHead):
         if kind.has_confidence:
             inputs = hidden + kind.confidence_rank
             self._confidence = Linear(own, "confidence_head.proj", inputs, 1, has_bias=True)
+
+    def _refiner(self, scores: Tensor, states: Tensor) -> Refine:
+        return lambda rows, previous: self._refine(scores[rows], states[rows], previous)
 
     def _refine(
         self, scores: Tensor, states: Tensor, previous: Tensor

@@ -1,4 +1,4 @@
-"""Frozen-KV MTP: Gemma 4's assistant, which attends to a copy of two target layers' KV."""
+"""Gemma 4's assistant (frozen-KV MTP), which attends to a copy of two target layers' KV."""
 
 from dataclasses import replace
 from functools import partial
@@ -33,7 +33,7 @@ class _Assistant(Gemma4):
         return self._target.last_layer_with_kv(kind)
 
 
-class FrozenKvMtp(HeadKind):
+class GemmaAssistant(HeadKind):
     def __init__(self, fields: Fields, target: Family) -> None:
         super().__init__(fields, target)
         if not isinstance(target, Gemma4):
@@ -53,11 +53,11 @@ class FrozenKvMtp(HeadKind):
         return [self.target.config.layers[index].kv for index in self.kv_layers]
 
     def build(self, own: Loader, targets: Loader) -> Head:
-        return _Mtp(self, own, targets)
+        return _AssistantHead(self, own, targets)
 
 
-class _Mtp(Head):
-    def __init__(self, kind: FrozenKvMtp, own: Loader, targets: Loader) -> None:
+class _AssistantHead(Head):
+    def __init__(self, kind: GemmaAssistant, own: Loader, targets: Loader) -> None:
         config, self._wide = kind.config, kind.target.config.hidden_size
         self._ops, self._kind = own.ops, kind
         self._embedding = kind.target.load_embedding(targets)
@@ -119,7 +119,7 @@ class _Mtp(Head):
 class _Clusters:
     """Scores only the tokens of the few clusters whose centroids score highest."""
 
-    def __init__(self, kind: FrozenKvMtp, loader: Loader, output: Linear) -> None:
+    def __init__(self, kind: GemmaAssistant, loader: Loader, output: Linear) -> None:
         config, count = kind.config, kind.source.num_centroids
         self._output, self._chosen = output, kind.source.centroid_intermediate_top_k
         self._centroids = Linear(loader, "masked_embedding.centroids", config.hidden_size, count)
