@@ -32,14 +32,14 @@ def run_delta_net(projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPa
             mixed = functional.silu((taps * net.convolution[-len(taps) :]).sum(0))
             query, key, value = _heads(mixed, shape)
 
-            state = sequence.state_after([start + each for each in nodes[:-1]])
+            state = sequence.state_after([start + each for each in nodes[1:-1]])
             recalled = decays[row, :, None] * _read(state, key)
             value = b[row, :, None].sigmoid() * (value - recalled)
             entry = torch.cat([inputs[row], key.flatten(), value.flatten()])
             after = _advance(state, entry, decays[row], shape)
             out[row] = _read(after, query)
 
-            sequence.own[path[-1]] = inputs[row]
+            sequence.own[path[-1]], sequence.latest = inputs[row], (path[-1], after)
             if is_committed := len(nodes) == 1:
                 sequence.state = after
             if (slot := int(batch.slots[row])) >= 0:
@@ -70,6 +70,7 @@ class _Sequence:
         if held:
             page, last = self._place(held - 1)
             self.state = _replay(cache.states[page], [(page, i) for i in range(last + 1)], cache)
+        self.latest = held - 1, self.state  # The entry that ran last, and the state after it.
 
     def inputs(self, entry: int) -> Tensor:
         if entry in self.own:
@@ -77,8 +78,10 @@ class _Sequence:
         return self._cache.entries[self._place(entry)][: self._cache.shape.channels]
 
     def state_after(self, path: list[int]) -> Tensor:
-        """`path` has the entries of a root and of some nodes below it, or none."""
-        return _replay(self.state, map(self._place, path[1:]), self._cache)
+        """`path` has the entries of the nodes that lead down from the root."""
+        if path and path[-1] == self.latest[0]:
+            return self.latest[1]
+        return _replay(self.state, map(self._place, path), self._cache)
 
     def _place(self, entry: int) -> tuple[int, int]:
         return int(self._pages[entry // PAGE_TOKENS]), entry % PAGE_TOKENS
