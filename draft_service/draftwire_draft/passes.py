@@ -64,14 +64,18 @@ def below_roots(
     root_positions = (roots.positions[roots.output_rows] * live)[:, None]
     page_starts = roots.page_starts[roots.output_rows]
     entries = root_positions + nodes
-    pages = roots.pages[page_starts[:, None] + entries // PAGE_TOKENS]
-    slots = (pages * PAGE_TOKENS + entries % PAGE_TOKENS).masked_fill(~live[:, None], NO_SLOT)
+    places, offsets = page_starts[:, None] + entries // PAGE_TOKENS, entries % PAGE_TOKENS
+
+    def slots_in(pages: Tensor) -> Tensor:
+        slots = pages[places] * PAGE_TOKENS + offsets
+        return slots.masked_fill(~live[:, None], NO_SLOT).flatten()
+
     starts, counts = rows[::width].contiguous(), live * width
     sampling = roots.sampling.map(lambda column: column.repeat_interleave(width))
     return Batch(
         token_ids=token_ids.flatten().contiguous(),
         positions=(root_positions + depths).flatten(),
-        slots=slots.flatten(),
+        slots=slots_in(roots.pages),
         tree_starts=root_positions.repeat_interleave(width),
         ancestors=ancestors.flatten().contiguous(),
         page_starts=page_starts.repeat_interleave(width),
@@ -83,4 +87,6 @@ def below_roots(
         pages=roots.pages,
         output_rows=rows,
         sampling=replace(sampling, positions=sampling.positions + depths.flatten()),
+        window_slots=None if roots.window_pages is None else slots_in(roots.window_pages),
+        window_pages=roots.window_pages,
     )

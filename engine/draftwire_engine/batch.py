@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_engine.pages import PAGE_TOKENS
+from draftwire_engine.pages import NULL_PAGE, PAGE_TOKENS, PageTable, window_pages
 
 NO_SLOT = -1
 NOT_FORCED = -1
@@ -27,7 +27,7 @@ class Segment:
     The last committed token is the tree's root. Without a tree it yields no logits.
     """
 
-    pages: Sequence[int]
+    pages: Sequence[int]  # A PageTable if the cache has a window group.
     start: int
     token_ids: Sequence[int]
     tree: TokenTree | None
@@ -42,6 +42,8 @@ class Segment:
     writes_kv: bool = True
     # A token's position minus its row's. It is 1 for a head.
     shift: int = 0
+    rank: int = 0  # Under data-parallel attention, the rank that holds its pages.
+    returns_logits: bool = True  # False spares that rank sending its logits to rank 0.
 
     @property
     def rows(self) -> int:
@@ -125,11 +127,21 @@ class Batch:
     sampling: Sampling
     # Rows of the longest segment if the batch is known to have no draft nodes, and otherwise zero.
     longest_chunk: int = 0
+    # The same as `slots` and `pages` for the window group, if the cache has one.
+    window_slots: torch.Tensor | None = None
+    window_pages: torch.Tensor | None = None
 
     @property
     def windowed(self) -> "Batch":
         """The same rows, for layers whose page layout has a window."""
-        return self
+        return self._in_window_group or self
+
+    @cached_property
+    def _in_window_group(self) -> "Batch | None":
+        slots, pages = self.window_slots, self.window_pages
+        if slots is None or pages is None:
+            return None
+        return replace(self, slots=slots, pages=pages, window_slots=None, window_pages=None)
 
     @cached_property
     def without_slots(self) -> "Batch":
@@ -142,6 +154,7 @@ class BatchShape(NamedTuple):
     segments: int
     outputs: int
     pages: int
+    has_window_group: bool = False
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> "BatchShape":
@@ -150,6 +163,7 @@ class BatchShape(NamedTuple):
             len(segments),
             sum(each.outputs for each in segments),
             sum(len(each.pages) for each in segments),
+            bool(segments) and isinstance(segments[0].pages, PageTable),
         )
 
 
@@ -159,6 +173,7 @@ _COLUMNS = {
     "token_ids": ("rows", 0),
     "positions": ("rows", 0),
     "slots": ("rows", NO_SLOT),
+    "window_slots": ("rows", NO_SLOT),
     "tree_starts": ("rows", 0),
     "pick_positions": ("outputs", 0),
     "ancestors": ("rows", 1),
@@ -186,6 +201,10 @@ class BatchBuffer:
     def __init__(self, shape: BatchShape, device: torch.device, longest_chunk: int = 0) -> None:
         lengths = {name: getattr(shape, dimension) for name, (dimension, _) in _COLUMNS.items()}
         lengths |= dict.fromkeys(_OPTION_COLUMNS, shape.outputs) | {"pages": shape.pages}
+        if shape.has_window_group:
+            lengths["window_pages"] = shape.pages
+        else:
+            del lengths["window_slots"]
         spans, size = {}, 0
         for name, length in lengths.items():
             spans[name] = slice(size, size + length)
@@ -198,7 +217,7 @@ class BatchBuffer:
         # What the last fill wrote. A page table is kept with its place in `pages`.
         self._columns: dict[str, list[int]] = {}
         self._options = b""
-        self._tables: list[tuple[int, list[int]]] = []
+        self._tables: dict[str, list[tuple[int, list[int]]]] = {}
         self._is_current = False  # Whether the device has all that. Not after a fill that raised.
 
         views = {name: self._device[span] for name, span in spans.items()}
@@ -216,11 +235,17 @@ class BatchBuffer:
         """It does not wait for the device. The upload is ordered on the current stream."""
         was_current, self._is_current = self._is_current, False
         if not was_current:
-            self._columns, self._options, self._tables = {}, b"", []
+            self._columns, self._options, self._tables = {}, b"", {}
         page_starts = self._page_starts(segments)
         columns, options = _inputs(segments, page_starts)
+        new_pages = self._write_tables("pages", [each.pages for each in segments], page_starts)
+        if self._shape.has_window_group:
+            columns["window_slots"] = [slot for each in segments for slot in _window_slots(each)]
+            tables = [window_pages(each.pages) for each in segments]
+            new_pages += self._write_tables("window_pages", tables, page_starts)
+        else:
+            del columns["window_slots"]
         end = max(self._write_columns(columns), self._write_options(options))
-        new_pages = self._write_tables(segments, page_starts)
         if not was_current:
             end, new_pages = len(self._host), []
         if not self._is_shared:
@@ -277,14 +302,14 @@ class BatchBuffer:
         return end
 
     def _write_tables(
-        self, segments: Sequence[Segment], starts: Sequence[int]
+        self, name: str, wanted: Sequence[Sequence[int]], starts: Sequence[int]
     ) -> list[tuple[int, int]]:
         """Returns the ranges of the buffer that changed."""
-        changed, tables, base = [], self._tables, self._spans["pages"].start
-        tables[len(segments) :] = []
-        tables += [(0, [])] * (len(segments) - len(tables))
-        for index, (segment, start) in enumerate(zip(segments, starts, strict=True)):
-            (last_start, last), pages = tables[index], segment.pages
+        changed, tables, base = [], self._tables.setdefault(name, []), self._spans[name].start
+        tables[len(wanted) :] = []
+        tables += [(0, [])] * (len(wanted) - len(tables))
+        for index, (pages, start) in enumerate(zip(wanted, starts, strict=True)):
+            last_start, last = tables[index]
             if start == last_start and pages == last:
                 continue
             pages = list(pages)  # The page pool changes its own list in place.
@@ -310,6 +335,17 @@ def build_batch(segments: Sequence[Segment], device: torch.device) -> Batch:
 
 def _device_buffer(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     return host if device.type == "cpu" else torch.empty_like(host, device=device)
+
+
+def _window_slots(segment: Segment) -> list[int]:
+    """Rows in the middle of a recurrent layer's chunk have no page, and so no slot."""
+    pages, first = window_pages(segment.pages), segment.start + segment.skipped_rows
+    return [
+        page * PAGE_TOKENS + entry % PAGE_TOKENS
+        if segment.writes_kv and (page := pages[entry // PAGE_TOKENS]) != NULL_PAGE
+        else NO_SLOT
+        for entry in range(first, first + segment.rows)
+    ]
 
 
 def _inputs(

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Generic, TypeVar
 
@@ -18,15 +19,18 @@ from draftwire_engine.config import ModelConfig
 from draftwire_engine.dummy_weights import DummyWeights
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import AuxLayers
+from draftwire_engine.kv_sizes import KvSizes
 from draftwire_engine.loader import Loader, WeightCounter
-from draftwire_engine.memory import plan_kv, usable_memory
+from draftwire_engine.memory import KvPlan, plan_kv, usable_memory
 from draftwire_engine.models import read_family
+from draftwire_engine.models.experts import unneeded_on
 from draftwire_engine.models.family import Model
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.page_pool import PagePool
-from draftwire_engine.pages import PAGE_TOKENS, KvCache, PageLayout
+from draftwire_engine.pages import PAGE_TOKENS, KvCache, PageLayout, window_pages
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.quantization.rounding import choose_rounding
+from draftwire_engine.window_pool import WindowPool
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +42,9 @@ class Runtime(Generic[ModelT]):
 
     Not thread-safe: a service keeps it on its model thread.
     """
+
+    # A head's rows may read from other positions than their own, so it keeps all its pages.
+    _frees_window_pages = False
 
     def __init__(
         self,
@@ -70,11 +77,13 @@ class Runtime(Generic[ModelT]):
         counter = count(rounding)
         table_bytes = counter.bytes_per_position * (options.max_model_len or config.max_positions)
         self._weight_sizes = counter.sizes
+        rows = options.max_num_batched_tokens or self.ops.default_pass_rows
+        self.kv_sizes = KvSizes.of(layouts, self.ops, rows if self._frees_window_pages else None)
         plan = plan_kv(
             options,
             usable_memory(options, self.device, config.vocab_size, ranks.shard.size),
             weight_bytes=counter.sizes.nbytes + table_bytes,
-            token_bytes=sum(each.page_bytes(self.ops) for each in layouts) // PAGE_TOKENS,
+            sizes=self.kv_sizes,
             max_positions=config.max_positions,
         )
         plan = min(ranks.share(plan))  # Rank 0 hands out pages for all.
@@ -86,29 +95,40 @@ class Runtime(Generic[ModelT]):
             # A tree at the end of the context reaches a little past it.
             positions = self.max_model_len + MAX_DRAFT_NODES
             self.model = build(Loader(weights, self.ops, config.dtype, positions, ranks, rounding))
-            self.cache = KvCache(layouts, self.ops, plan.pages)
+            self.cache = KvCache(layouts, self.ops, plan.pages, plan.window_pages)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
         weights.refuse_unread(unneeded)
-        self.pool = PagePool(plan.pages, self.copy_page, caching=options.enable_prefix_caching)
+        self.pool = self._new_pool(plan)
         self._digest = f"{weights.digest} {rounding}"
         self.ops.tune()
 
-    def copy_page(self, source: int, goal: int) -> None:
-        with self.ranks.together("copy_page", source, goal):
-            self.cache.copy_page(source, goal)
+    def _new_pool(self, plan: KvPlan) -> PagePool:
+        sizes, windows = self.kv_sizes, None
+        if sizes.window and plan.window_pages:
+            copy = partial(self.copy_page, windowed=True)
+            windows = WindowPool(sizes.window, plan.window_pages, sizes.pass_rows, copy)
+        caching = self.options.enable_prefix_caching
+        return PagePool(plan.pages, self.copy_page, caching=caching, windows=windows)
+
+    def copy_page(self, source: int, goal: int, windowed: bool = False) -> None:
+        with self.ranks.together("copy_page", source, goal, windowed):
+            self.cache.copy_page(source, goal, windowed=windowed)
 
 
 class Engine(Runtime[Model]):
     """Runs a whole language model, or one rank's shard of it."""
+
+    _frees_window_pages = True
 
     def __init__(
         self, checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks = ALONE
     ) -> None:
         family = read_family(checkpoint, options.dtype)
         config = family.config
+        unneeded = unneeded_on(ranks.shard, config, family.unneeded)
         super().__init__(
-            checkpoint, options, config, config.page_layouts, family.build, family.unneeded, ranks
+            checkpoint, options, config, config.page_layouts, family.build, unneeded, ranks
         )
         # Every rank samples for itself, so all must compute the same bits.
         if len(kernels := set(ranks.share(self.ops.numerics))) > 1:
@@ -136,7 +156,8 @@ class Engine(Runtime[Model]):
 
     def read_kv(self, layer: int, pages: Sequence[int], positions: range) -> Tensor:
         """One sequence's KV: [positions, all heads' keys and then all heads' values], bf16."""
-        held = [pages[position // PAGE_TOKENS] for position in positions]
+        table = window_pages(pages) if self.config.page_layouts[layer].window else pages
+        held = [table[position // PAGE_TOKENS] for position in positions]
         offsets = [position % PAGE_TOKENS for position in positions]
         kv = self.cache.layers[layer]
         with self.ranks.together("read_kv", layer, pages, positions):

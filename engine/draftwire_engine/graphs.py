@@ -119,7 +119,8 @@ class Graphs(Generic[Kind, Outputs]):
         engine = self._engine
         assert engine.capture
         most_pages = bucket.segments * pages_for(engine.max_model_len + MAX_DRAFT_NODES)
-        shape = BatchShape(bucket.rows, bucket.segments, bucket.outputs, most_pages)
+        sizes = bucket.rows, bucket.segments, bucket.outputs, most_pages
+        shape = BatchShape(*sizes, engine.cache.has_window_group)
         buffer = BatchBuffer(shape, engine.device)
         buffer.fill([])  # All padding, so capturing touches no KV.
         return buffer, engine.capture(partial(self._step, bucket.kind, buffer.batch))

@@ -10,8 +10,9 @@ import torch
 
 from draftwire.errors import StartupError
 from draftwire_engine.device import EAGER_PASS_BYTES
+from draftwire_engine.kv_sizes import KvSizes
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.pages import PAGE_TOKENS, pages_for
+from draftwire_engine.pages import PAGE_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _CGROUP_LIMITS = (
 class KvPlan:
     pages: int
     max_model_len: int
+    window_pages: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,19 +76,18 @@ def plan_kv(
     memory: Memory,
     *,
     weight_bytes: int,
-    token_bytes: int,
+    sizes: KvSizes,
     max_positions: int,
 ) -> KvPlan:
     length = options.max_model_len or max_positions
     if length > max_positions:
         raise StartupError(f"--max-model-len {length} is above the model's own {max_positions}")
 
-    page_bytes = token_bytes * PAGE_TOKENS
-    context_bytes = pages_for(length) * page_bytes
+    context_bytes = sizes.context_bytes(length)
     kv_bytes = options.kv_cache_memory_bytes
     if kv_bytes is None:
         share = int((memory.free - weight_bytes) * memory.kv_share)
-        least = context_bytes if options.max_model_len else page_bytes
+        least = context_bytes if options.max_model_len else sizes.context_bytes(1)
         kv_bytes = max(least, min(share, _MAX_USEFUL_CONTEXTS * context_bytes))
     if weight_bytes + kv_bytes > memory.free:
         raise StartupError(
@@ -94,8 +95,8 @@ def plan_kv(
             f"{_size(kv_bytes)}, but only {_size(memory.free)} {memory.where}"
         )
 
-    pages = kv_bytes // page_bytes
-    if pages < pages_for(length):
+    if kv_bytes < context_bytes:
+        pages = sizes.longest_pages(kv_bytes)
         if options.max_model_len or not pages:
             raise StartupError(
                 f"{length} tokens need {_size(context_bytes)} of KV cache, not {_size(kv_bytes)}: "
@@ -106,7 +107,8 @@ def plan_kv(
             # A power of two, so that small changes in free memory do not change the context.
             length = 1 << length.bit_length() - 1
         logger.warning("the KV cache limits the context to %d of %d tokens", length, max_positions)
-    return KvPlan(pages, length)
+    pages, window_pages = sizes.divide(kv_bytes, length)
+    return KvPlan(pages, length, window_pages)
 
 
 def _size(count: int) -> str:

@@ -51,6 +51,7 @@ class EngineOptions:
     load_format: str = "auto"
     max_model_len: int | None = None
     kv_cache_memory_bytes: int | None = None
+    max_num_batched_tokens: int | None = None  # The cache has room for a pass of this many.
     enable_prefix_caching: bool = True
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False

@@ -1,7 +1,7 @@
 """What each kind of layer keeps in a page of the cache, and the tensors that hold it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -14,10 +14,26 @@ if TYPE_CHECKING:
     from draftwire_engine.kernels.interface import Ops
 
 PAGE_TOKENS = 32
+# In the window group, it stands for every page that a sequence does not hold. It stays all zeros,
+# since a kernel may read past a window and multiply what it finds by zero.
+NULL_PAGE = 0
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+class PageTable(list[int]):
+    """A sequence's pages, for a cache that has a window group."""
+
+    def __init__(self, pages: Iterable[int], windowed: list[int]) -> None:
+        super().__init__(pages)
+        self.windowed = windowed  # As many, in the window group.
+
+
+def window_pages(pages: Sequence[int]) -> Sequence[int]:
+    """The table that layers with a window read."""
+    return pages.windowed if isinstance(pages, PageTable) else pages
 
 
 class Stack(Protocol):
@@ -47,6 +63,11 @@ class PageLayout(Protocol):
 
         Zero means that it reads them all. A layer with a window runs on `Batch.windowed`.
         """
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a pass's committed rows read one another without the cache. The middle of a
+        prefill chunk then gets no pages."""
 
     def sharded(self, shard: Shard) -> "PageLayout":
         """The part that one rank holds."""
@@ -88,6 +109,10 @@ class KvShape(NamedTuple):
     def window(self) -> int:
         return 0
 
+    @property
+    def is_recurrent(self) -> bool:
+        return False
+
     def sharded(self, shard: Shard) -> "KvShape":
         return KvShape(shard.width(self.heads), self.head_dim)
 
@@ -104,6 +129,7 @@ class Sliding:
 
     kv: KvShape
     window: int
+    is_recurrent = False
 
     def sharded(self, shard: Shard) -> "Sliding":
         return Sliding(self.kv.sharded(shard), self.window)
@@ -116,19 +142,37 @@ class Sliding:
 
 
 class KvCache:
-    def __init__(self, layouts: Sequence[PageLayout], ops: "Ops", pages: int) -> None:
-        counts = Counter(layouts)
-        stacks = {each: each.new_stack(ops, pages, count) for each, count in counts.items()}
-        self._ops, self._layouts, self.stacks = ops, list(stacks), list(stacks.values())
-        supply = {each: map(stacks[each].layer, range(count)) for each, count in counts.items()}
+    def __init__(
+        self, layouts: Sequence[PageLayout], ops: "Ops", pages: int, window_pages: int = 0
+    ) -> None:
+        """With no `window_pages` there is one group, and every layer keeps all its pages."""
+        self._ops, counts = ops, Counter(layouts)
+        self.has_window_group = window_pages > 0
+        self._full: list[Stack] = []
+        self._windowed: list[Stack] = []
+        supply = {}
+        for layout, count in counts.items():
+            is_windowed = window_pages and layout.window
+            stack = layout.new_stack(ops, window_pages if is_windowed else pages, count)
+            (self._windowed if is_windowed else self._full).append(stack)
+            supply[layout] = map(stack.layer, range(count))
         # Each is of the type that its layout's stack gives.
         self.layers: list[Any] = [next(supply[each]) for each in layouts]
+        self.stacks = self._full + self._windowed
+        for stored in self.tensors(windowed=True):
+            stored[:, NULL_PAGE] = 0
 
-    def copy_page(self, source: int, destination: int) -> None:
-        for stack in self.stacks if source != destination else ():
-            for stored in stack.tensors:
-                stored[:, destination] = stored[:, source]
+    def tensors(self, *, windowed: bool) -> list[Tensor]:
+        """Those of one group."""
+        stacks = self._windowed if windowed else self._full
+        return [stored for stack in stacks for stored in stack.tensors]
+
+    def copy_page(self, source: int, destination: int, *, windowed: bool = False) -> None:
+        for stored in self.tensors(windowed=windowed) if source != destination else ():
+            stored[:, destination] = stored[:, source]
 
     def keep_paths(self, batch: "Batch", paths: Tensor) -> None:
-        for layout, stack in zip(self._layouts, self.stacks, strict=True):
-            stack.keep_paths(self._ops, batch.windowed if layout.window else batch, paths)
+        for stack in self._full:
+            stack.keep_paths(self._ops, batch, paths)
+        for stack in self._windowed:
+            stack.keep_paths(self._ops, batch.windowed, paths)

@@ -2,7 +2,10 @@
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
+
+from draftwire_engine.pages import NULL_PAGE
 
 _BY_TOKENS = attrgetter("token_ids")
 
@@ -16,12 +19,28 @@ class CachedPage:
     parent: "CachedPage | None" = None
     children: list["CachedPage"] = field(default_factory=list)  # Sorted by their tokens.
     users: int = 0
+    # Its page in the window group, which it keeps while that has users or is a checkpoint.
+    window_page: int = NULL_PAGE
+    window_users: int = 0
+    is_checkpoint: bool = False
 
     def closest_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
         """The child with the longest common prefix with `token_ids`, and that prefix's length."""
         place = bisect_left(self.children, token_ids, key=_BY_TOKENS)
-        neighbours = self.children[max(place - 1, 0) : place + 1]
-        matches = ((child, _common_length(child.token_ids, token_ids)) for child in neighbours)
+        return self._closest(self.children[max(place - 1, 0) : place + 1], token_ids)
+
+    def closest_windowed_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
+        """The same among the children that have a window page."""
+        place = bisect_left(self.children, token_ids, key=_BY_TOKENS)
+        neighbours: list[CachedPage] = []
+        for side in (reversed(self.children[:place]), self.children[place:]):
+            neighbours += islice((child for child in side if child.window_page != NULL_PAGE), 1)
+        return self._closest(neighbours, token_ids)
+
+    def _closest(
+        self, children: list["CachedPage"], token_ids: tuple[int, ...]
+    ) -> tuple["CachedPage", int]:
+        matches = ((child, _common_length(child.token_ids, token_ids)) for child in children)
         return max(matches, key=lambda match: match[1], default=(self, 0))
 
     def add_child(self, page: int, token_ids: tuple[int, ...]) -> "CachedPage":

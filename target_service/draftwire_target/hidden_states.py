@@ -1,16 +1,17 @@
 """Gathers what a drafter's head reads of the target: states, and some layers' KV."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from draftwire.hidden_states import MAX_HIDDEN_STATE_BYTES, row_bytes
-from draftwire.sampling import SamplingOptions
 from draftwire.sequence_table import SequenceKey
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
 from draftwire_engine.engine import Engine
+from draftwire_target.replays import Replays
 from draftwire_target.step import Verifier, VerifyOutput
 
 
@@ -39,31 +40,34 @@ class HiddenStateReader:
                 message.rows = piece.numpy().tobytes()
 
     def recompute(
-        self, stream: int, recalls: Sequence[target_pb2.Recall], most_rows: int
+        self, stream: int, recalls: Sequence[target_pb2.Recall], most_rows: int, replays: Replays
     ) -> list[common_pb2.Features]:
         pool, spare_rows = self._engine.pool, min(most_rows, self._spare_rows)
-        messages, segments = [common_pb2.Features() for _ in recalls], {}
-        for index, recall in enumerate(recalls):
+        messages = [common_pb2.Features() for _ in recalls]
+        running, replaying = [], set()
+        for recall, message in zip(recalls, messages, strict=True):
             key = SequenceKey(stream, recall.sequence_id)
-            token_ids = pool.tokens_of(key)[recall.start : recall.end]
-            if 0 < len(token_ids) <= spare_rows:
-                spare_rows -= len(token_ids)
-                segments[index] = Segment(
-                    pool.pages_of(key),
-                    recall.start,
-                    token_ids,
-                    None,
-                    SamplingOptions(),
-                    writes_kv=False,
-                )
-        if segments:
-            outputs = self._verifier.verify([*segments.values()])
+            end = min(recall.end, len(pool.tokens_of(key)))
+            if key in replaying or not 0 < end - recall.start <= spare_rows:
+                continue
+            if segment := replays.segment(key, recall.start, end, spare_rows):
+                spare_rows -= segment.rows
+                running.append((key, segment, recall.start - segment.start, message))
+                if segment.writes_kv:
+                    replaying.add(key)
+        if running:
+            outputs = self._verifier.verify([segment for _, segment, _, _ in running])
             self.write(
                 [
-                    (segments[i], each, messages[i])
-                    for i, each in zip(segments, outputs, strict=True)
+                    (*_without_rows(segment, output, unwanted), message)
+                    for (_, segment, unwanted, message), output in zip(
+                        running, outputs, strict=True
+                    )
+                    if unwanted < segment.rows
                 ]
             )
+            for key, segment, _, _ in running:
+                replays.commit(key, segment)
         return messages
 
     def _gather(self, segment: Segment, output: VerifyOutput) -> Tensor:
@@ -77,3 +81,10 @@ class HiddenStateReader:
         for layer in self._spec.kv_layers:
             parts.append(self._engine.read_kv(layer, segment.pages, positions))
         return torch.cat(parts, dim=1)
+
+
+def _without_rows(
+    segment: Segment, output: VerifyOutput, leading: int
+) -> tuple[Segment, VerifyOutput]:
+    rest = replace(segment, start=segment.start + leading, token_ids=segment.token_ids[leading:])
+    return rest, replace(output, states=output.states[leading:])

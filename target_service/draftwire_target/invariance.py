@@ -35,7 +35,7 @@ class _Pass(NamedTuple):
 def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Proof:
     """Computes the logits after one prompt by prefill, plain steps and trees, in every tile and
     graph. The copies of the sequence share their pages, since they write the same KV."""
-    room = engine.pool.load().total_kv_tokens - _MAX_TREE_ROWS + 2
+    room = engine.pool.most_borrowed - _MAX_TREE_ROWS + 2
     length = min(_PROMPT_TOKENS[engine.device.type], room, max(engine.max_model_len, 2))
     prompt = random.Random(0).choices(range(engine.config.vocab_size), k=length)
     graphs = [(step, shape.rows) for step, shape in verifier.graphs.shapes() if shape.captured]

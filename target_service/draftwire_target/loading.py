@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from draftwire.errors import StartupError
@@ -60,7 +60,8 @@ def load_target(options: TargetOptions) -> LoadedTarget:
     limit = override_generation(
         text_config, options.generation_config, options.override_generation_config or {}
     )
-    with leading_engine(checkpoint, options.engine, options.tensor_parallel_size) as engine:
+    engine_options = replace(options.engine, max_num_batched_tokens=options.max_num_batched_tokens)
+    with leading_engine(checkpoint, engine_options, options.tensor_parallel_size) as engine:
         return _serve_on(engine, options, text_config, fingerprint(tokenizer), limit)
 
 

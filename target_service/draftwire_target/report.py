@@ -42,7 +42,8 @@ class Report:
 def measure_target(options: TargetOptions) -> Report:
     worker, info, _, proof = load_target(options)
     engine = worker.engine
-    context = max(min(_CONTEXT, engine.max_model_len - _TREE_ROWS), 0)
+    room = min(engine.max_model_len, engine.pool.most_borrowed)
+    context = max(min(_CONTEXT, room - _TREE_ROWS), 0)
     size = min(engine.pass_bytes, _MAX_READ_BYTES)
     with engine.pool.borrowed(context + _TREE_ROWS) as pages, _memory_reader(engine, size) as read:
         passes = {

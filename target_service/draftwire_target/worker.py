@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.sequence_table import Refusal, SequenceKey, SequenceTable, refuse_oversized
@@ -16,6 +17,7 @@ from draftwire_target.hidden_states import HiddenStateReader
 from draftwire_target.items import Item, check_item
 from draftwire_target.logprobs import read_logprobs
 from draftwire_target.prefill import most_uncached_tokens, with_uncached_tokens
+from draftwire_target.replays import Replays
 from draftwire_target.simulation import SimulatedAcceptance
 from draftwire_target.step import Step, Verifier, VerifyOutput
 
@@ -38,8 +40,9 @@ class TargetWorker:
         self.verifier = Verifier(engine)
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
+        self._replays = Replays(engine.pool)
         self.sequences = SequenceTable(
-            engine.max_model_len, engine.config.vocab_size, engine.pool.release
+            engine.max_model_len, engine.config.vocab_size, self._release
         )
         if engine.capture or engine.device.type == "cuda":
             self._compile_options()
@@ -82,6 +85,10 @@ class TargetWorker:
                     self.verifier.graphs.retry_captures()
                 response.graphs.CopyFrom(self.verifier.graph_status())
         return responses
+
+    def _release(self, key: SequenceKey) -> None:
+        self._replays.release(key)
+        self.engine.pool.release(key)
 
     def _take(
         self, stream: int, request: target_pb2.VerifyRequest, admitted: list[_Admitted]
@@ -132,7 +139,7 @@ class TargetWorker:
     ) -> list[common_pb2.Features]:
         try:
             if reader:
-                return reader.recompute(stream, request.recalls, self.max_pass_rows)
+                return reader.recompute(stream, request.recalls, self.max_pass_rows, self._replays)
         except Exception:
             logger.exception("recomputing hidden states failed")
             synchronize(self.engine.device)
@@ -144,9 +151,10 @@ class TargetWorker:
         pool.rewind(update.key, update.start)
         most_nodes = min(free_rows - len(update.token_ids), self.engine.max_model_len - update.end)
         tree = (item.tree or NO_TREE).prefix(most_nodes)
-        if not pool.reserve(update.key, update.end + len(tree), update.cache_salt):
+        reserve = partial(pool.reserve, update.key, update.end, update.cache_salt)
+        if not reserve(len(tree)):
             tree = NO_TREE
-            if not pool.reserve(update.key, update.end, update.cache_salt):
+            if not (reserve() or (self._replays.release_all() and reserve())):
                 raise Refusal.no_room()
         return Segment(
             pool.pages_of(update.key),
@@ -173,7 +181,6 @@ class TargetWorker:
         for each, output in pairs:
             update, pool = each.item.update, self.engine.pool
             held = update.end + len(output.path)
-            pool.reserve(update.key, held)  # Returns the rejected nodes' pages.
             pool.commit(update.key, update.token_ids + output.token_ids[:-1])
             each.result.outcome.CopyFrom(self.sequences.advance(update.key, held))
 

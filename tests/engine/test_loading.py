@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from draftwire.errors import StartupError
 from draftwire_draft.drafters import load_drafter
 from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.kv_sizes import KvSizes
 from draftwire_engine.memory import KvPlan, Memory, plan_kv
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import read_text_config
@@ -259,7 +260,7 @@ def test_sampling_defaults_and_end_tokens_come_from_the_generation_config(copy, 
 
 
 def plan(free, **options):
-    sizes = {"weight_bytes": 1000, "token_bytes": 1, "max_positions": 320}
+    sizes = {"weight_bytes": 1000, "sizes": KvSizes(32), "max_positions": 320}
     return plan_kv(EngineOptions(**options), Memory(free, 0.4), **sizes)
 
 

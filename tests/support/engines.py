@@ -1,5 +1,7 @@
 """Drives an engine directly, without any service."""
 
+from copy import deepcopy
+
 import torch
 
 from draftwire.sampling import SamplingOptions
@@ -23,8 +25,8 @@ def load(name, **options):
 
 
 def segment(engine, owner, start, token_ids, tree=PLAIN, sampling=GREEDY):
-    assert engine.pool.reserve(owner, start + len(token_ids) + len(tree or ()))
-    return Segment(list(engine.pool.pages_of(owner)), start, token_ids, tree, sampling)
+    assert engine.pool.reserve(owner, start + len(token_ids), scratch=len(tree or ()))
+    return Segment(deepcopy(engine.pool.pages_of(owner)), start, token_ids, tree, sampling)
 
 
 def run(engine, *segments):

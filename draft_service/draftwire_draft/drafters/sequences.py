@@ -30,8 +30,8 @@ class Sequences:
             self._pool.rewind(update.key, self._first_entry(update))
         except Refusal as refusal:
             raise Refusal.resend((refusal.held or 0) + self._shift) from None
-        entries = update.end - self._shift + scratch_entries
-        if has_room := self._pool.reserve(update.key, entries, update.cache_salt):
+        entries = update.end - self._shift
+        if has_room := self._pool.reserve(update.key, entries, update.cache_salt, scratch_entries):
             self.histories[update.key].update(update.start, update.token_ids)
         return has_room
 

@@ -55,7 +55,7 @@ class Scheduler:
         """
         shortfall = self._admit(kv) if self.waiting else 0
         if self.parked and not self._released:  # With releases pending, `kv` is out of date.
-            self._free_parked(max(shortfall, kv_reserve - kv.free_kv_tokens))
+            self._free_parked(max(shortfall, kv_lacking(kv, kv_reserve)))
         spare_rows = max(min(self._max_rows, most_rows) - len(self.running), 0)
         # With KV about to be freed, the next round may admit a sequence.
         steps = 1 if shortfall and self._released else MAX_STEPS
@@ -124,6 +124,9 @@ class Scheduler:
     def _admit(self, kv: common_pb2.WorkerLoad) -> int:
         """Returns the tokens of KV that the next waiting sequence lacks."""
         free = kv.free_kv_tokens - sum(map(_kv_still_needed, self.running.values()))
+        free_window = kv.free_window_tokens - sum(
+            _window_still_needed(each, kv) for each in self.running.values()
+        )
         while self.waiting and len(self.running) < self.max_running:
             if (sequence := self.waiting[0]).is_finished:  # A stop string, found after an eviction.
                 self.waiting.popleft()
@@ -133,6 +136,9 @@ class Scheduler:
             fits_alone = free + _KV_HEADROOM_TOKENS >= 0 or kv.free_kv_tokens == kv.total_kv_tokens
             if free < 0 and (self.running or not fits_alone):
                 return -free
+            free_window -= _window_still_needed(sequence, kv)
+            if free_window < 0:
+                return -free_window
             self.running[sequence.id] = self.waiting.popleft()
             # Only a released sequence's last page is in the prefix cache.
             self._unpark([each for each in self.parked if each.id == sequence.previous_turn_id])
@@ -172,6 +178,17 @@ def _next_rows(sequence: Sequence, spare_rows: int) -> tuple[ScheduledSequence, 
     elif sequence.needs_lookup:
         start = end - 1
     return sequence.scheduled(start, min(end, start + 1 + spare_rows)), is_isolated
+
+
+def kv_lacking(kv: common_pb2.WorkerLoad, tokens: int) -> int:
+    """By how many tokens the fuller group is short of a new sequence this long, if positive."""
+    in_window = min(tokens, kv.sequence_window_tokens) - kv.free_window_tokens
+    return max(tokens - kv.free_kv_tokens, in_window)
+
+
+def _window_still_needed(sequence: Sequence, kv: common_pb2.WorkerLoad) -> int:
+    most = kv.sequence_window_tokens
+    return min(len(sequence.tokens) + _KV_HEADROOM_TOKENS, most) - min(sequence.num_computed, most)
 
 
 def _kv_still_needed(sequence: Sequence) -> int:

@@ -7,6 +7,7 @@ from functools import partial
 
 from draftwire.errors import StartupError
 from draftwire_gateway.context import Context
+from draftwire_gateway.core.scheduler import kv_lacking
 from draftwire_gateway.fleet.discovery import Replicas
 from draftwire_gateway.fleet.router import Router
 from draftwire_gateway.fleet.session import ReplicaSession
@@ -78,10 +79,8 @@ class Fleet:
             if session.target.stream.is_open:
                 session.choose_drafter(self.drafters.taking_work)
                 self._wind_down(session)
-                if (
-                    session.scheduler.parked
-                    and session.target.load.free_kv_tokens < session.target.kv_reserve
-                ):
+                client = session.target
+                if session.scheduler.parked and kv_lacking(client.load, client.kv_reserve) > 0:
                     session.engine.wake()
         if sessions:
             self._had_target_at = time.monotonic()

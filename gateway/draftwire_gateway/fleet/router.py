@@ -5,6 +5,7 @@ from collections import deque
 
 import xxhash
 
+from draftwire_gateway.core.scheduler import kv_lacking
 from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.errors import NoTarget
 from draftwire_gateway.fleet.prefixes import prefix_keys
@@ -87,7 +88,7 @@ class Router:
 
 def _cost(session: ReplicaSession, sequence: Sequence, keys: list[int]) -> tuple[bool, float, int]:
     cached, target = session.prefixes.cached_tokens(keys), session.target
-    lacks_kv = len(sequence.tokens) - cached > target.load.free_kv_tokens
+    lacks_kv = kv_lacking(target.load, len(sequence.tokens) - cached) > 0
     load = session.num_sequences - math.log2(1 + cached / _TOKENS_FOR_A_SEQUENCE)
     # Rendezvous hashing: gateways break a tie the same way, so they agree on a prefix's target.
     opening = keys[0] if keys else sequence.id

@@ -136,8 +136,12 @@ class Metrics:
 
 
 def _used_share(loads: Sequence[common_pb2.WorkerLoad]) -> float:
-    total = sum(each.total_kv_tokens for each in loads)
-    return 1 - sum(each.free_kv_tokens for each in loads) / total if total else 0
+    """Of the fuller group."""
+    groups = (
+        (sum(e.free_kv_tokens for e in loads), sum(e.total_kv_tokens for e in loads)),
+        (sum(e.free_window_tokens for e in loads), sum(e.total_window_tokens for e in loads)),
+    )
+    return max(1 - free / total if total else 0 for free, total in groups)
 
 
 def _pages(load: common_pb2.WorkerLoad) -> dict[str, int]:

@@ -1,3 +1,5 @@
+import pytest
+
 from draftwire.v1.common_pb2 import ITEM_STATUS_OK, WorkerLoad
 from draftwire.v1.target_pb2 import VerifyResponse, VerifyResult
 from draftwire_gateway.batch import MAX_STEPS, Proposal, Rpc, Step
@@ -107,3 +109,11 @@ def test_rows_that_crashed_a_target_run_alone_until_they_have_passed():
         assert (len(schedule(successor).sequences), schedule(successor).is_isolated) == (1, True)
         run(successor, [held, 5])
     assert not schedule(successor).is_isolated
+
+
+@pytest.mark.parametrize(("length", "expected"), [(3000, 3), (18, 6)])
+def test_a_sequence_needs_no_more_of_the_window_group_than_its_window(length, expected):
+    kv = WorkerLoad(free_kv_tokens=10**6, free_window_tokens=300, sequence_window_tokens=100)
+    scheduler = scheduler_with(*[length] * 8)
+    for _ in range(2):  # Those that have not run yet still count.
+        assert len(scheduler.schedule(kv, 0, 999, ()).sequences) == expected

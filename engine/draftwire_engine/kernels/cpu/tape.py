@@ -35,12 +35,12 @@ class Buffers:
     def __init__(self) -> None:
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def take(self, shape: tuple[int, ...]) -> Tensor:
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         """The memory is reused once the tensor is dropped. It is never freed."""
-        size = math.prod(shape)
+        size = math.prod(shape) * dtype.itemsize
         free = self._free[size.bit_length()]
-        buffer = free.pop() if free else torch.empty(1 << size.bit_length())
-        tensor = buffer[:size].view(shape)
+        buffer = free.pop() if free else torch.empty(1 << size.bit_length(), dtype=torch.uint8)
+        tensor = buffer[:size].view(dtype).view(shape)
         weakref.finalize(tensor, free.append, buffer)
         return tensor
 
@@ -49,10 +49,15 @@ class Tape:
     """The recorded calls read the tape's own copy of the batch, and write to `outputs`."""
 
     def __init__(self, first: Batch) -> None:
-        columns: dict[str, Any] = {name: getattr(first, name).clone() for name in _COLUMNS}
-        pages = first.pages.new_empty(1 << len(first.pages).bit_length())
-        pages[: len(first.pages)] = first.pages
-        self.batch = replace(first, pages=pages, **columns)
+        self._columns, self._tables = [*_COLUMNS], ["pages"]
+        if first.windowed is not first:
+            self._columns.append("window_slots")
+            self._tables.append("window_pages")
+        own: dict[str, Any] = {name: getattr(first, name).clone() for name in self._columns}
+        for name in self._tables:
+            own[name] = first.pages.new_empty(1 << len(first.pages).bit_length())
+            own[name][: len(first.pages)] = getattr(first, name)
+        self.batch = replace(first, **own)
         self.calls: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         self.outputs: list[Tensor] = []
 
@@ -61,9 +66,10 @@ class Tape:
         return len(batch.positions), len(batch.row_starts), len(batch.pages).bit_length()
 
     def replay(self, batch: Batch) -> list[Tensor]:
-        for name in _COLUMNS:
+        for name in self._columns:
             getattr(self.batch, name).copy_(getattr(batch, name))
-        self.batch.pages[: len(batch.pages)] = batch.pages
+        for name in self._tables:
+            getattr(self.batch, name)[: len(batch.pages)] = getattr(batch, name)
         for kernel, arguments in self.calls:
             kernel(*arguments)
         return self.outputs
