@@ -1,6 +1,6 @@
 """Compiles every launch of a real step ahead of time, and prints what each needs, as JSON.
 
-    python compile_kernels.py CONFIG_FOLDER CAPABILITY
+    python -m tests.gpu.compile_kernels CONFIG_FOLDER CAPABILITY
 
 The model runs on meta tensors, so the arguments are the real ones and nothing is computed. It is a
 script because a process that has imported Triton's interpreter cannot compile.
@@ -10,12 +10,17 @@ import json
 import re
 import sys
 from itertools import chain
+from pathlib import Path
+from subprocess import check_output
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import torch
 import triton
+from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
@@ -25,69 +30,94 @@ from draftwire_engine.batch import Draws, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import Activation
 from draftwire_engine.engine import Engine
-from draftwire_engine.kernels.triton import launch, tiles
+from draftwire_engine.kernels.interface import Experts, Routing
+from draftwire_engine.kernels.triton import launch, packing, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.loader import Loader
 from draftwire_engine.models import read_family
 from draftwire_engine.pages import KvCache, KvShape
 from draftwire_target.step import Step, run_step
+from tests.gpu.weights import random_weight
 
 META = torch.device("meta")
-POINTERS = {
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-}
+# Between them: every code, every type of factor, offsets, and an order.
+FORMATS = ("fp8 by output", "q5_k", "mxfp4", "nvfp4", "act-order")
 
 
-def describe(kernel, arguments, settings):
-    """What Triton's launcher would specialize on."""
-    signature, constants, aligned = {}, {}, {}
-    for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
-        if isinstance(value, torch.Tensor):
-            signature[name], aligned[index,] = POINTERS[value.dtype], [["tt.divisibility", 16]]
-        elif value is None:
-            signature[name], constants[name] = "constexpr", None
-        else:
-            signature[name] = "fp32" if isinstance(value, float) else "i32"
-            if isinstance(value, int) and value % 16 == 0 and name not in kernel.do_not_specialize:
-                aligned[index,] = [["tt.divisibility", 16]]
-    for name in kernel.arg_names[len(arguments) :]:
-        signature[name], constants[name] = "constexpr", settings.pop(name)
-    return signature, constants, aligned
+def compile_for(target, kernel, arguments, settings):
+    """Specializes as Triton's launcher would."""
+    backend, settings = make_backend(target), settings | {"enable_fp_fusion": False}
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *specialization = kernel._pack_args(backend, settings, *bind(*arguments, **settings))
+    return triton.compile(ASTSource(kernel, *specialization), target, vars(options))
+
+
+def spilled_bytes(cubin):
+    with NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(cubin)
+        usage = check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
+def waits_for_a_load(ttgir):
+    """Whether a loop around a dot reads global memory other than by asynchronous copies."""
+    loops = re.findall(r"^( *)\S.* scf\.for .*\n((?:\1 .*\n)*)", ttgir, re.MULTILINE)
+    bodies = [body for _, body in loops if re.search(r"[._]dot ", body)]
+    return not bodies or any("tt.load" in body for body in bodies)
+
+
+def launch_quantized_and_experts(ops, x):
+    def matrix(name, outputs=64):
+        return random_weight(name, outputs, x.shape[1], x.dtype)
+
+    tiles.TunedMatmul.tile = lambda *_: tiles.FIRST
+    for name in FORMATS:
+        ops.narrow_linear(x, packed := ops.pack([matrix(name)]))
+    ops.embed(packed, x.new_empty(1, dtype=torch.int64))
+    scores = x.new_empty((1, 256), dtype=torch.float32)
+    routing = Routing(8, scores[0], is_sigmoid=True, bias=scores[0], groups=8, top_groups=4)
+    ops.route(scores, routing)
+    routed = ops.route(scores, Routing(8, scores[0]))
+    for name, rows in (("dense", 1), ("fp8 by block", 2)):
+        gate_up = ops.pack_experts(2, lambda _, name=name: [matrix(name, 128)])
+        down = ops.pack_experts(2, lambda _, name=name: [random_weight(name, 64, 64, x.dtype)])
+        experts = Experts(gate_up, down, Activation.SWIGLU_OAI, 0, scores, scores)
+        ops.run_experts(*(each.repeat(rows, 1) for each in (x, *routed)), experts)
+    ops.head_linear(x[:, :128], down)
+    packed = ops.pack([matrix("awq")])
+    for tile in set(chain.from_iterable(tiles.QUANTIZED_CANDIDATES.values())) - {tiles.FIRST}:
+        tiles.TunedMatmul.tile = lambda *_, tile=tile: tile
+        ops.gated_linear(x, packed, Activation.SILU)
 
 
 def main(folder, capability):
-    compiled = {}
+    compiled, target = {}, GPUTarget("cuda", int(capability), 32)
 
     def compile_launch(kernel, grid, *arguments, **settings):
-        signature, constants, aligned = describe(kernel, arguments, settings)
-        output_type = next(iter(signature.values()))
-        if (key := f"{kernel.__name__} {constants} {output_type} {settings}") not in compiled:
-            result = triton.compile(
-                ASTSource(kernel, signature, constants, aligned),
-                target=GPUTarget("cuda", int(capability), 32),
-                options=settings | {"enable_fp_fusion": False},
-            )
+        types = tree_map(lambda each: getattr(each, "dtype", type(each)), arguments)
+        if (key := f"{kernel.__name__} {settings} {types}") not in compiled:
+            result = compile_for(target, kernel, arguments, settings)
             compiled[key] = {
                 "shared": result.metadata.shared,
-                "pipelined": "cp.async" in result.asm["ptx"],
+                "spilled": spilled_bytes(result.asm["cubin"]),
+                "pipelined": not waits_for_a_load(result.asm["ttgir"]),
                 "dots": sorted(
                     set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", result.asm["ptx"]))
                 ),
             }
 
+    packing.converts_fp8 = lambda _: int(capability) >= 89
     launch.launch = compile_launch
     tiles.is_batch_invariant = lambda *_: True
     tiles.TunedMatmul.tile = lambda *_: tiles.FIRST
     family = read_family(Checkpoint(folder))
     config, engine = family.config, Engine.__new__(Engine)
     ops = engine.ops = TritonOps(META, config.dtype, exact=True)
-    weights = SimpleNamespace(
-        tensor=lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device=META)
-    )
+
+    def empty(_name, shape, dtype, **_):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    weights = SimpleNamespace(tensor=empty, weight=empty)
     engine.model = family.build(Loader(weights, ops, config.dtype, 1024))
     engine.cache = KvCache(config.page_layouts, ops, 32)
     engine.config, engine.device = config, META
@@ -117,6 +147,7 @@ def main(folder, capability):
     for tile in set(chain.from_iterable(tiles.CANDIDATES.values())):
         tiles.TunedMatmul.tile = lambda *_, tile=tile: tile
         ops.gated_linear(x, x.new_empty(x.shape[1], x.shape[1]), Activation.SILU)
+    launch_quantized_and_experts(ops, x)
     print(json.dumps(compiled, indent=1))
 
 

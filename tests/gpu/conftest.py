@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.gpu import ON_GPU
+from tests.support.gpu import DEVICE, DTYPES, ON_GPU
 
 pytest.importorskip("triton", reason="triton runs only on Linux")
 if ON_GPU and not torch.cuda.is_available():
@@ -16,3 +16,23 @@ def interpreter(monkeypatch):
         interpreter.dot_like_a_tensor_core(monkeypatch)
         interpreter.skip_repeated_work(monkeypatch)
         interpreter.shorten_the_invariance_proof(monkeypatch)
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def ops(dtype):
+    from draftwire_engine.kernels.triton.ops import TritonOps
+
+    return TritonOps(DEVICE, dtype, exact=True)
+
+
+@pytest.fixture
+def short_splits(monkeypatch):
+    """Small matrices are split too."""
+    if not ON_GPU:
+        monkeypatch.setattr("draftwire_engine.kernels.triton.matmul._MIN_SPLIT_DEPTH", 96)

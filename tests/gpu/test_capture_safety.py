@@ -14,7 +14,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from draftwire.hidden_states import row_bytes
 from draftwire.sampling import SamplingOptions
@@ -30,13 +32,16 @@ from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.options import EngineOptions
 from draftwire_target.step import Step, run_step
-from tests.support.checkpoints import random_llama, save
+from tests.support.checkpoints import random_family, random_llama, save
 from tests.support.engines import CPU, GREEDY, load
 from tests.support.gpu import ON_GPU, TRITON
 from tests.support.heads import FIXTURES, TARGET, edited, gemma_with_assistant
 from tests.support.kernel_cases import ragged_segments
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU the capture itself is tested")
+
+MICRO = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
+MICRO |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 real_launch, launches = launch.launch, []
 
@@ -45,15 +50,16 @@ real_launch, launches = launch.launch, []
 def traced_launch(number: int, tensors: list[Tensor]) -> None:
     kernel, grid, arguments, settings = launches[number]
     supply = iter(tensors)
-    filled = [next(supply) if each is Tensor else each for each in arguments]
+    filled = tree_map(lambda each: next(supply) if each is Tensor else each, arguments)
     with torch._C.DisableTorchFunction():  # The interpreter is the device, and may read.
         real_launch(kernel, grid, *filled, **settings)
 
 
 def record_launch(kernel, grid, *arguments, **settings):
-    blanked = [Tensor if isinstance(each, Tensor) else each for each in arguments]
+    blanked = tree_map_only(Tensor, lambda _: Tensor, arguments)
     launches.append((kernel, grid, blanked, settings))
-    traced_launch(len(launches) - 1, [each for each in arguments if isinstance(each, Tensor)])
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
+    traced_launch(len(launches) - 1, tensors)
 
 
 class HostRead(AssertionError):
@@ -95,9 +101,7 @@ def capture(step):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
-    heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    return save(random_llama(**sizes, **heads), tmp_path_factory.mktemp("micro"), corpus=None)
+    return save(random_llama(**MICRO), tmp_path_factory.mktemp("micro"), corpus=None)
 
 
 @pytest.fixture
@@ -157,6 +161,19 @@ def test_the_targets_step(engine, kind, batches):
         assert torch.equal(replayed[1][:count], eager[1][:count])
         assert torch.equal(replayed.states[: len(eager.states)], eager.states)
         assert torch.equal(replayed[1][3 : 3 + outputs], eager[1][count:])
+
+
+def test_a_step_of_quantized_experts_whose_routing_changes_between_replays(tmp_path):
+    moe = random_family("mixtral", **MICRO, num_local_experts=3)
+    engine = load(save(moe, tmp_path, corpus=None), **TRITON, quantization="int4")
+    step = partial(run_step, engine, Step.VERIFY)
+    buffer, replay = captured(engine, BatchShape(3, 1, 3, 1), step)
+    for token_ids in ([5, 6], [7]):  # One eager row is not sorted, and a replayed one is.
+        segments = [Segment([1], 0, token_ids, TokenTree(), GREEDY)]
+        eager, replayed = eager_and_replayed(engine, step, buffer, replay, segments)
+        assert torch.equal(replayed[0][:1], eager[0])
+    theirs = load(tmp_path, kernels="reference", dtype=TRITON["dtype"], quantization="int4")
+    assert_close(eager[0], theirs.logits(build_batch(segments, CPU)), atol=0.02, rtol=0)
 
 
 def test_the_drafts_growth(engine):

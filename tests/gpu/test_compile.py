@@ -13,6 +13,11 @@ from tests.support.gpu import ON_GPU
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     "_matmul",
+    "_embed",
+    "_reorder",
+    "_route",
+    "_sort_pairs",
+    "_sum_experts",
     "_add_norm",
     "_gated",
     "_norm_heads",
@@ -38,14 +43,15 @@ KERNELS = {
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_at_the_shapes_of_llama_8b(tmp_path, capability):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("compile_kernels.py")
-    command = [sys.executable, script, write_config(LLAMA_3_1_8B, tmp_path), str(capability)]
-    compiled = json.loads(subprocess.check_output(command, env=env))
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
+    command += [write_config(LLAMA_3_1_8B, tmp_path), str(capability)]
+    compiled = json.loads(subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2]))
 
     assert {key.split()[0] for key in compiled} == KERNELS
     assert max(each["shared"] for each in compiled.values()) <= SHARED_BYTES[capability]
     # Without asynchronous copies a matmul cannot keep the memory bus busy.
-    assert all(each["pipelined"] for key, each in compiled.items() if key.startswith("_matmul"))
+    matmuls = {key: each for key, each in compiled.items() if key.startswith("_matmul")}
+    assert not [key for key, each in matmuls.items() if not each["pipelined"] or each["spilled"]]
     # The forms of attention can only agree to the bit if they run on the same instructions.
     attention = {key: each["dots"] for key, each in compiled.items() if key.startswith("_attend")}
     for head_dim in (128, 256, 512):

@@ -7,22 +7,17 @@ import torch
 from torch.testing import assert_close
 
 from draftwire_engine.config import Activation
+from draftwire_engine.kernels import tuning
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.kernels.triton import launch, matmul, tiles
 from draftwire_engine.kernels.triton.matmul import Epilogue
 from draftwire_engine.kernels.triton.ops import TritonOps
-from tests.support.gpu import DEVICE, DTYPES, ON_GPU
+from tests.gpu.weights import random_weight
+from tests.support.gpu import DEVICE, ON_GPU
 
 reference = ReferenceOps()
 EVERY_TILE = sorted(set(chain.from_iterable(tiles.CANDIDATES.values())))
-
-
-@pytest.fixture(params=DTYPES, ids=str)
-def dtype(request, monkeypatch):
-    torch.manual_seed(0)
-    if not ON_GPU:
-        monkeypatch.setattr(matmul, "_MIN_SPLIT_DEPTH", 96)  # Small matrices are split too.
-    return request.param
+pytestmark = pytest.mark.usefixtures("short_splits")
 
 
 @pytest.fixture
@@ -31,7 +26,7 @@ def timed(monkeypatch, tmp_path):
     launched, timed, real_launch = [], [], launch.launch
 
     def record(*arguments, **settings):
-        launched.append((settings["ROWS"], settings["COLUMNS"]))
+        launched.append((settings.get("ROWS"), settings.get("COLUMNS")))
         real_launch(*arguments, **settings)
 
     def seconds(work, _device):
@@ -41,6 +36,8 @@ def timed(monkeypatch, tmp_path):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(launch, "launch", record)
+    monkeypatch.setattr(tuning, "_TURNS", 1)
+    monkeypatch.setattr(tuning, "_WINS", 1)
     monkeypatch.setattr(tiles, "cold_seconds", seconds)
     monkeypatch.setattr(tiles, "_can_time", lambda _: True)
     return timed
@@ -56,7 +53,9 @@ def test_a_tile_matches_the_reference_and_leaves_its_counters_at_zero(dtype, til
     assert matmul.split_count(*weight.shape) == 4
     arrivals = matmul.new_arrivals(DEVICE)
     ours = matmul.matmul(x, weight, tile, Epilogue(), arrivals)
-    assert_close(ours.cpu(), reference.linear(x.cpu().float(), weight.cpu()), atol=2e-3, rtol=1e-4)
+    assert_close(
+        ours.cpu(), reference.linear(x.cpu().float(), [weight.cpu()]), atol=2e-3, rtol=1e-4
+    )
     assert not arrivals.any()
     if not ON_GPU:  # A GPU may round its tiles differently, and then does not use them.
         first = matmul.matmul(x[-9:], weight, tiles.FIRST, Epilogue(), arrivals[:1])
@@ -104,13 +103,25 @@ def test_the_fastest_tile_is_timed_once_and_changes_neither_bits_nor_numerics(dt
 def test_a_tile_that_rounds_differently_is_not_used(dtype, timed, monkeypatch, is_off, chosen):
     exact = matmul.matmul
 
-    def slightly_off(x, weight, tile, epilogue, arrivals):
-        sums = exact(x, weight, tile, Epilogue(), arrivals)
+    def slightly_off(x, weight, tile, epilogue, *rest):
+        sums = exact(x, weight, tile, Epilogue(), *rest)
         return (sums.nextafter(sums * 2) if is_off(tile) else sums).to(epilogue.dtype)
 
     monkeypatch.setattr(matmul, "matmul", slightly_off)
     _, weight = operands(dtype, 1, 2, 64)
-    assert tiles.TunedMatmul(DEVICE, "").tile(weight, Epilogue(dtype), 20)[:2] == chosen
+    assert tiles.TunedMatmul(DEVICE, dtype, "").tile(weight, Epilogue(dtype), 20)[:2] == chosen
+
+
+def test_each_format_is_tuned_and_experts_for_their_share_of_the_rows(ops, dtype, timed):
+    weights = [random_weight("fp8 by block", 2, 32)]
+    tuner = tiles.TunedMatmul(DEVICE, dtype, "")
+    tuner.tile(ops.pack([random_weight("dense", 2, 32, dtype)]), Epilogue(), 17)
+    timed.clear()
+    tuner.tile(ops.pack(weights), Epilogue(), 17)
+    assert set(timed) == {(32, 64), (32, 128)}
+    timed.clear()
+    tuner.tile(ops.pack_experts(2, lambda _: weights), Epilogue(), 64, top_k=1)
+    assert set(timed) == {(32, 64), (32, 128)}
 
 
 def test_nothing_is_timed_during_a_capture(dtype, timed, monkeypatch):

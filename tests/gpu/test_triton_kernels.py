@@ -14,28 +14,16 @@ from draftwire_engine.config import Activation
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.kernels.reference_sampling import truncated
 from draftwire_engine.kernels.triton import attention, logit_rows, rejection, sampling, truncation
-from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.pages import KvShape, LayerCache
 from draftwire_engine.rotary import rotary_table
 from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
-from tests.support.gpu import DEVICE, DTYPES, ON_GPU
+from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
 reference = ReferenceOps()
 SHAPES = [(8, 2, 128), (3, 1, 64), (1, 1, 24)]  # Query heads, KV heads, head size.
 WINDOWED = [(8, 2, 128, 0), (3, 1, 64, 0), (1, 1, 24, 3), (2, 1, 256, 45)]  # And the window.
 PAGES = 64
-
-
-@pytest.fixture(params=DTYPES, ids=str)
-def dtype(request):
-    torch.manual_seed(0)
-    return request.param
-
-
-@pytest.fixture
-def ops(dtype):
-    return TritonOps(DEVICE, dtype, exact=True)
 
 
 @pytest.fixture

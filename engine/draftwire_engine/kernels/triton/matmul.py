@@ -3,6 +3,9 @@
 The matrix's shape alone sets the splits. Each is accumulated from zero, and their sums are added
 in order. So a tile may give each split a program, which fills the GPU when rows are few, or take
 them in turn, which saves writing the partial sums when rows are many.
+
+Quantized weights have an inner loop of their own. With experts, a tile's rows are those of one
+expert, and each is summed as it would be in a dense matrix of that shape.
 """
 
 from typing import NamedTuple
@@ -13,7 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwire_engine.config import Activation
-from draftwire_engine.kernels.triton import launch
+from draftwire_engine.kernels.triton import grouping, launch, packing, quantized
+from draftwire_engine.kernels.triton.grouping import Groups
+from draftwire_engine.kernels.triton.packing import PackedWeight, Part
 from draftwire_engine.kernels.triton.rowwise import activate, narrow
 
 # Outputs times splits: at 64 columns a program, about two programs for each of an H100's 132 SMs.
@@ -22,13 +27,13 @@ _MAX_SPLITS = 8
 # A shorter split would spend its time filling the load pipeline.
 _MIN_SPLIT_DEPTH = 512
 # Every tile's depth divides it, so all tiles cut the inputs at the same places.
-_SPLIT_ALIGNMENT = 128
+_SPLIT_ALIGNMENT = packing.BLOCK
 
 
 class Tile(NamedTuple):
     rows: int
     columns: int
-    depth: int
+    depth: int  # Quantized weights are always read a block at a time.
     warps: int
     stages: int
     parallel: bool  # Whether each split has a program of its own.
@@ -54,79 +59,116 @@ def split_count(outputs: int, inputs: int) -> int:
 @triton.jit
 def _split_sums(
     x_at,
-    weight_at,
     has_row,
-    has_column,
+    weights,
+    column,
+    expert,
     first,
     span,
+    outputs,
     inputs,
-    DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
     EVEN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
-    depth = tl.arange(0, DEPTH)
-    x_at += first + depth[None, :]
-    weight_at += first + depth[:, None]
-    sums = tl.zeros((x_at.shape[0], weight_at.shape[1]), tl.float32)
-    for start in range(0, span, DEPTH):
-        inside = depth < (DEPTH if EVEN else inputs - first - start)
-        x = tl.load(x_at + start, has_row & inside[None, :], other=0.0)
-        weight = tl.load(weight_at + start, has_column & inside[:, None], other=0.0)
-        sums = tl.dot(x, weight, sums)
+    if FORMAT is None:
+        depth = tl.arange(0, DEPTH)
+        x_at = x_at[:, None] + first + depth[None, :]
+        weight_at = weights + (expert * outputs + column[None, :]) * inputs + first + depth[:, None]
+        sums = tl.zeros((x_at.shape[0], weight_at.shape[1]), tl.float32)
+        for start in range(0, span, DEPTH):
+            inside = depth < (DEPTH if EVEN else inputs - first - start)
+            x = tl.load(x_at + start, has_row[:, None] & inside[None, :], other=0.0)
+            sums = tl.dot(x, tl.load(weight_at + start, inside[:, None], other=0.0), sums)
+    else:
+        sums = quantized.split_sums(
+            x_at[None, :],
+            has_row[None, :],
+            weights,
+            column[:, None],
+            expert,
+            first,
+            span,
+            outputs,
+            inputs,
+            FORMAT,
+            EVEN,
+            STAGES,
+        )
     return sums
 
 
 @triton.jit
-def _finish(out_ptr, sums, row, has_row, outputs, GATED: tl.constexpr, GELU: tl.constexpr):
-    if GATED:
+def _finish(out_ptr, sums, bias_at, row, has_row, outputs, stride, ACTIVATION: tl.constexpr):
+    if bias_at is not None:
+        sums += tl.load(bias_at)[None, :]
+    if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-        result, width = activate(gate, up, GELU), outputs // 2
-    else:
-        result, width = sums, outputs
-    column = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    tl.store(out_ptr + row * width + column, narrow(result, out_ptr), has_row & (column < width))
+        sums, outputs, stride = activate(gate, up, ACTIVATION), outputs // 2, stride // 2
+    column = tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    inside = has_row[:, None] & (column < outputs)
+    tl.store(out_ptr + row[:, None] * stride + column, narrow(sums, out_ptr), inside)
 
 
 # Sizes are arguments, not constants, so that a model's matrices share their compilations.
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "fan_out"])
 def _matmul(
     out_ptr,
     x_ptr,
-    weight_ptr,
+    weights,
+    bias_ptr,
+    groups,
     partials_ptr,
     arrivals_ptr,
     rows,
+    fan_out,
     outputs,
     inputs,
+    stride,
     span,
+    FORMAT: tl.constexpr,
     SPLITS: tl.constexpr,
     EVEN: tl.constexpr,
-    GATED: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     # Row tiles vary fastest, so programs that share weights run together and hit in L2.
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    has_row, has_column = row < rows, column < outputs
-    # A gate and its up become neighbours, which one thread holds.
-    source = column // 2 + column % 2 * (outputs // 2) if GATED else column
-    x_at, weight_at = x_ptr + row * inputs, weight_ptr + source * inputs
+    if groups is None:
+        expert, row = tl.zeros((), tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        has_row, x_row = row < rows, row
+    else:
+        expert, row, size = grouping.find_tile(tl.program_id(0), groups, rows, ROWS, EXPERT_BLOCK)
+        if size <= 0:
+            return
+        has_row, x_row = tl.arange(0, ROWS) < size, row // fan_out
+    row, x_at = row.to(tl.int64), x_ptr + x_row.to(tl.int64) * inputs
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    # Columns past the end read the first ones, so the weights' loads need no mask.
+    source = column % outputs
+    if ACTIVATION is not None:  # A gate and its up become neighbours.
+        source = source // 2 + source % 2 * (outputs // 2)
+    bias_at = None if bias_ptr is None else bias_ptr + expert * stride + source
+    operands = x_at, has_row, weights, source, expert
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
 
     if partials_ptr is None:
         for split in range(SPLITS):
             sums += _split_sums(
-                x_at, weight_at, has_row, has_column, split * span, span, inputs, DEPTH, EVEN
+                *operands, split * span, span, outputs, inputs, FORMAT, EVEN, DEPTH, STAGES
             )
-        _finish(out_ptr, sums, row, has_row, outputs, GATED, GELU)
+        _finish(out_ptr, sums, bias_at, row, has_row, outputs, stride, ACTIVATION)
     else:
         own = tl.program_id(2)
         partial = _split_sums(
-            x_at, weight_at, has_row, has_column, own * span, span, inputs, DEPTH, EVEN
+            *operands, own * span, span, outputs, inputs, FORMAT, EVEN, DEPTH, STAGES
         )
-        partials_at, inside = partials_ptr + row * SPLITS * outputs + column, has_row & has_column
+        partials_at = partials_ptr + row[:, None] * SPLITS * outputs + column[None, :]
+        inside = has_row[:, None] & (column[None, :] < outputs)
         tl.store(partials_at + own * outputs, partial, inside)
         tl.debug_barrier()  # One thread counts the arrival, and releases all threads' stores.
         arrivals_at = arrivals_ptr + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
@@ -134,47 +176,71 @@ def _matmul(
             # Whichever program is last adds in split order. It bypasses L1, which is per SM.
             for split in tl.static_range(SPLITS):
                 sums += tl.load(partials_at + split * outputs, inside, 0.0, cache_modifier=".cg")
-            _finish(out_ptr, sums, row, has_row, outputs, GATED, GELU)
+            _finish(out_ptr, sums, bias_at, row, has_row, outputs, stride, ACTIVATION)
             tl.store(arrivals_at, 0)
 
 
-def new_arrivals(device: torch.device, count: int = 4096) -> Tensor:
+def new_arrivals(device: torch.device, count: int = 1 << 16) -> Tensor:
     """A counter for each output tile. A launch leaves them at zero, so one stream reuses them."""
     return torch.zeros(count, dtype=torch.int32, device=device)
 
 
-def matmul(x: Tensor, weight: Tensor, tile: Tile, epilogue: Epilogue, arrivals: Tensor) -> Tensor:
-    """[rows, inputs] times [outputs, inputs] -> [rows, outputs], before the epilogue."""
-    rows, (outputs, inputs) = x.shape[0], weight.shape
+def matmul(
+    x: Tensor,
+    weight: Part,
+    tile: Tile,
+    epilogue: Epilogue,
+    arrivals: Tensor,
+    groups: Groups | None = None,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """[rows, inputs] times [outputs, inputs] -> [rows, outputs], before the epilogue.
+
+    With `groups` the result has a row for each pair, and `x` has one for each pair or each row.
+    `x` is already in a packed weight's order.
+    `out` and `bias` may be the same columns of wider tensors, if there is no activation.
+    """
+    outputs, inputs = weight.shape[-2:]
+    rows = len(x) if groups is None else groups.rows * groups.top_k
     is_gated = epilogue.activation is not None
-    out = x.new_empty((rows, outputs // 2 if is_gated else outputs), dtype=epilogue.dtype)
+    if out is None:
+        out = x.new_empty((rows, outputs // 2 if is_gated else outputs), dtype=epilogue.dtype)
     splits = split_count(outputs, inputs)
     span = triton.cdiv(inputs, splits * _SPLIT_ALIGNMENT) * _SPLIT_ALIGNMENT
-    grid = [triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.columns)]
+    row_tiles = triton.cdiv(rows, tile.rows) if groups is None else groups.most_tiles(tile.rows)
+    grid = [row_tiles, triton.cdiv(outputs, tile.columns)]
     workspace: tuple[Tensor | None, Tensor | None] = None, None
     if tile.parallel and splits > 1:
         if (tiles := grid[0] * grid[1]) > len(arrivals):
             arrivals = new_arrivals(x.device, tiles)
         workspace = x.new_empty((rows, splits, outputs), dtype=torch.float32), arrivals
         grid.append(splits)
+    is_packed = isinstance(weight, PackedWeight)
     launch.launch(
         _matmul,
         tuple(grid),
         out,
         x,
-        weight,
+        (weight.codes, weight.scales, weight.offsets) if is_packed else weight,
+        bias,
+        None if groups is None else groups[2:],
         *workspace,
         rows,
+        rows // max(len(x), 1),
         outputs,
         inputs,
+        outputs if is_gated else out.stride(0),
         span,
+        FORMAT=packing.format_of(weight),
         SPLITS=splits,
-        EVEN=splits * span == inputs,
-        GATED=is_gated,
-        GELU=epilogue.activation is Activation.GELU,
+        EVEN=inputs % packing.BLOCK == 0 if is_packed else splits * span == inputs,
+        ACTIVATION=None if epilogue.activation is None else epilogue.activation.name,
+        EXPERT_BLOCK=0 if groups is None else triton.next_power_of_2(groups.count),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
+        STAGES=tile.stages,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -1,7 +1,7 @@
 """The ops on Triton: weights, KV and matmul inputs in 16 bits; residuals and sums in f32."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -11,18 +11,25 @@ from torch.nn import functional
 from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import Activation
-from draftwire_engine.kernels.interface import AuxLayers, Layers
+from draftwire_engine.kernels.interface import AuxLayers, Experts, Layers
 from draftwire_engine.kernels.triton import (
     acceptance,
     attention,
     delta,
+    grouping,
+    packing,
+    quantized,
     rejection,
+    routing,
     rowwise,
     sampling,
     tiles,
 )
+from draftwire_engine.kernels.triton.grouping import Groups
 from draftwire_engine.kernels.triton.matmul import Epilogue
+from draftwire_engine.kernels.triton.packing import Packed, PackedWeight, Part
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
+from draftwire_engine.quantization.weight import Weight
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +45,7 @@ class TritonOps:
     norm_heads = staticmethod(rowwise.norm_heads)
     soft_cap = staticmethod(rowwise.soft_cap)
     multiply_by_sigmoid = staticmethod(rowwise.multiply_by_sigmoid)
+    route = staticmethod(routing.route)
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
     attend = staticmethod(attention.attend)
     run_delta_net = staticmethod(delta.run_delta_net)
@@ -64,7 +72,7 @@ class TritonOps:
         self.tile_rows = tiles.TILE_ROWS
         self.name = f"triton-{chip}"
         self.numerics = f"{self.name} {triton.__version__} v{_KERNEL_VERSION} exact={self.exact}"
-        self._matmul = tiles.TunedMatmul(device, self.numerics)
+        self._matmul = tiles.TunedMatmul(device, dtype, self.numerics)
 
     def tune(self) -> None:
         """Each matmul is timed at its first use, when its epilogue is known."""
@@ -85,31 +93,70 @@ class TritonOps:
     def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def pack(self, weights: Sequence[Tensor]) -> Tensor:
-        return torch.cat([weight.to(self.device) for weight in weights])
+    def pack(self, weights: Sequence[Weight]) -> Packed:
+        return packing.pack(weights, self.device, self._dtype)
+
+    def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Packed:
+        return packing.pack_experts(count, weights_of, self.device, self._dtype)
 
     def run_layers(
         self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
     ) -> list[Tensor]:
         return layers(batch, cache, aux_layers)
 
-    def embed(self, table: Tensor, token_ids: Tensor) -> Tensor:
+    def embed(self, table: Part, token_ids: Tensor) -> Tensor:
+        if isinstance(table, PackedWeight):
+            return quantized.embed(table, token_ids)
         return table.index_select(0, token_ids).float()
 
-    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, x: Tensor, weight: Packed) -> Tensor:
         return self._multiply(x, weight, Epilogue())
 
-    def narrow_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+    def narrow_linear(self, x: Tensor, weight: Packed) -> Tensor:
         return self._multiply(x, weight, Epilogue(self._dtype))
 
-    def gated_linear(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
         return self._multiply(x, weight, Epilogue(self._dtype, activation))
 
-    def _multiply(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
-        x = x.to(self._dtype)
-        if self.exact:
-            return self._matmul(x, weight, epilogue)
-        out = functional.linear(x, weight)
+    def head_linear(self, x: Tensor, weight: Packed) -> Tensor:
+        rows, heads = len(x), packing.parts_of(weight)[0].shape[0]
+        groups = Groups(rows, top_k=heads, first=0, count=heads)
+        out = self._multiply(x.reshape(rows * heads, -1), weight, Epilogue(self._dtype), groups)
+        return out.view(rows, -1)
+
+    def run_experts(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: Experts
+    ) -> Tensor:
+        groups = grouping.group(
+            expert_ids, experts.first, packing.parts_of(experts.down)[0].shape[0]
+        )
+        gated = Epilogue(self._dtype, experts.activation)
+        inner = self._multiply(x, experts.gate_up, gated, groups, experts.gate_up_bias)
+        results = self._multiply(inner, experts.down, Epilogue(), groups, experts.down_bias)
+        return grouping.weighted_sum(results, weights, groups)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        weight: Packed,
+        epilogue: Epilogue,
+        groups: Groups | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        x = x.to(self._dtype).contiguous()
+        if isinstance(weight, tuple):
+            widths = [part.shape[-2] for part in weight]
+            rows = len(x) if groups is None else groups.rows * groups.top_k
+            dtype = epilogue.dtype if epilogue.activation is None else torch.float32
+            out = x.new_empty((rows, sum(widths)), dtype=dtype)
+            biases = [None] * len(widths) if bias is None else bias.split(widths, dim=1)
+            for part, own_bias, own in zip(weight, biases, out.split(widths, dim=1), strict=True):
+                self._matmul(x, part, Epilogue(dtype), groups, own_bias, own)
+        # cuBLAS reads neither packed weights nor groups.
+        elif self.exact or groups is not None or isinstance(weight, PackedWeight):
+            return self._matmul(x, weight, epilogue, groups, bias)
+        else:
+            out = functional.linear(x, weight)
         return out if epilogue.activation is None else self.gated(out, epilogue.activation)
 
     def add_norm(

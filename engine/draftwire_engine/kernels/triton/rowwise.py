@@ -77,28 +77,36 @@ def norm_heads(x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> No
 
 
 @triton.jit
-def activate(gate, up, GELU: tl.constexpr):
-    # GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
-    share = tl.sigmoid((1.59576912 + 0.0713548163 * gate * gate) * gate if GELU else gate)
+def activate(gate, up, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "GELU":  # Its tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
+        share = tl.sigmoid((1.59576912 + 0.0713548163 * gate * gate) * gate)
+    elif ACTIVATION == "SWIGLU_OAI":
+        gate, up = tl.minimum(gate, 7.0), tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+        share = tl.sigmoid(1.702 * gate)
+    else:
+        share = tl.sigmoid(gate)
     return gate * share * up
 
 
 @triton.jit
-def _gated(out_ptr, gate_up_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
+def _gated(
+    out_ptr, gate_up_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     gate_at = gate_up_ptr + row * 2 * WIDTH + column
     gate = tl.load(gate_at, inside, other=0.0).to(tl.float32)
     up = tl.load(gate_at + WIDTH, inside, other=0.0).to(tl.float32)
-    tl.store(out_ptr + row * WIDTH + column, narrow(activate(gate, up, GELU), out_ptr), inside)
+    result = narrow(activate(gate, up, ACTIVATION), out_ptr)
+    tl.store(out_ptr + row * WIDTH + column, result, inside)
 
 
 def gated(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((rows, width), dtype=dtype)
-    grid, is_gelu = (rows, triton.cdiv(width, _BLOCK)), activation is Activation.GELU
-    launch.launch(_gated, grid, out, gate_up, WIDTH=width, BLOCK=_BLOCK, GELU=is_gelu)
+    grid = (rows, triton.cdiv(width, _BLOCK))
+    launch.launch(_gated, grid, out, gate_up, WIDTH=width, BLOCK=_BLOCK, ACTIVATION=activation.name)
     return out
 
 

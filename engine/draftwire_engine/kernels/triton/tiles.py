@@ -1,4 +1,4 @@
-"""Chooses the matmul's tile for each matrix shape and range of rows.
+"""Chooses the matmul's tile for each matrix shape, format and range of rows.
 
 The first tile is the reference. All add in the same order, but Hopper runs the larger ones on other
 tensor-core instructions, and nothing promises that those round alike. So each is checked on the
@@ -9,6 +9,7 @@ import logging
 from bisect import bisect_left
 from collections import Counter
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,8 +17,10 @@ from torch import Tensor
 
 from draftwire_engine.device import cold_seconds
 from draftwire_engine.kernels import tuning
-from draftwire_engine.kernels.triton import matmul
+from draftwire_engine.kernels.triton import grouping, matmul, quantized
+from draftwire_engine.kernels.triton.grouping import Groups
 from draftwire_engine.kernels.triton.matmul import Epilogue, Tile
+from draftwire_engine.kernels.triton.packing import Format, PackedWeight, Part, format_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +34,24 @@ CANDIDATES = {
     256: (Tile(64, 64, 128, 4, 3, False), Tile(128, 128, 64, 8, 3, False)),
     512: (Tile(128, 128, 64, 8, 3, False), Tile(128, 64, 64, 4, 4, False)),
 }
+# A group's products and its inputs' sums need registers too, so these have fewer outputs a thread.
+# A warp group takes 64 columns, so on Hopper all run on the same instructions.
+QUANTIZED_CANDIDATES = {
+    16: (Tile(16, 64, 128, 4, 4, True), Tile(16, 64, 128, 4, 6, True)),
+    32: (Tile(32, 64, 128, 4, 4, True), Tile(32, 128, 128, 8, 4, True)),
+    64: (Tile(64, 64, 128, 4, 3, True), Tile(64, 128, 128, 8, 3, True)),
+    128: (Tile(64, 64, 128, 4, 3, True), Tile(64, 64, 128, 4, 3, False)),
+    256: (Tile(64, 64, 128, 4, 3, False), Tile(64, 128, 128, 8, 3, False)),
+    512: (Tile(64, 128, 128, 8, 3, False), Tile(64, 64, 128, 4, 3, False)),
+}
 RANGES = tuple(CANDIDATES)
 FIRST = CANDIDATES[RANGES[0]][0]
 # The fewest rows in each range.
 TILE_ROWS = (1, *(rows + 1 for rows in RANGES[:-1]))
 # Moves each row to another place in every tile.
 _SHIFT = 5
+# Experts in the last range are tuned for a whole prefill chunk, since each gets few of its rows.
+_PREFILL_ROWS = 2048
 
 
 def is_batch_invariant(device: torch.device, dtype: torch.dtype) -> bool:
@@ -47,26 +62,45 @@ def is_batch_invariant(device: torch.device, dtype: torch.dtype) -> bool:
     return bool(_agreeing([FIRST], x, weight, Epilogue(), matmul.new_arrivals(device)))
 
 
+class _Job(NamedTuple):
+    shape: tuple[int, ...]
+    format: Format | None
+    epilogue: Epilogue
+    rows: int  # The most in its range.
+    top_k: int  # Zero without experts.
+
+
 class TunedMatmul:
     """Tunes at a shape's first use: in warm-up, or in the eager run before a graph capture."""
 
-    def __init__(self, device: torch.device, numerics: str) -> None:
-        self._device, self._numerics = device, numerics
+    def __init__(self, device: torch.device, dtype: torch.dtype, numerics: str) -> None:
+        self._device, self._dtype, self._numerics = device, dtype, numerics
         self._arrivals = matmul.new_arrivals(device)
-        self._chosen: dict[tuple[torch.Size, Epilogue, int], Tile] = {}
+        self._chosen: dict[_Job, Tile] = {}
 
-    def __call__(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
-        tile = self.tile(weight, epilogue, x.shape[0])
-        return matmul.matmul(x, weight, tile, epilogue, self._arrivals)
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Part,
+        epilogue: Epilogue,
+        groups: Groups | None = None,
+        bias: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        rows, top_k = (len(x), 0) if groups is None else (groups.rows, groups.top_k)
+        tile = self.tile(weight, epilogue, rows, top_k)
+        if isinstance(weight, PackedWeight) and weight.order is not None:
+            x = quantized.reorder(x, weight.order, groups)
+        return matmul.matmul(x, weight, tile, epilogue, self._arrivals, groups, bias, out)
 
-    def tile(self, weight: Tensor, epilogue: Epilogue, rows: int) -> Tile:
-        index = min(bisect_left(RANGES, rows), len(RANGES) - 1)
-        if (key := (weight.shape, epilogue, index)) not in self._chosen:
+    def tile(self, weight: Part, epilogue: Epilogue, rows: int, top_k: int = 0) -> Tile:
+        job = _Job(tuple(weight.shape), format_of(weight), epilogue, _range_of(rows), top_k)
+        if job not in self._chosen:
             if _is_capturing(self._device):
                 raise RuntimeError("a matmul must run eagerly before it is captured")
-            self._chosen[key] = self._choose(weight, epilogue, index)
-            logger.debug("matmul %s: %s", key, self._chosen[key])
-        return self._chosen[key]
+            self._chosen[job] = self._choose(weight, job)
+            logger.debug("matmul %s: %s", job, self._chosen[job])
+        return self._chosen[job]
 
     def describe(self) -> str:
         if not (_can_time(self._device) and self._chosen):
@@ -75,35 +109,58 @@ class TunedMatmul:
         listed = ", ".join(f"{name} for {count}" for name, count in uses.items())
         return f"matmul tiles for {len(self._chosen)} pairs of shape and row range: {listed}"
 
-    def _choose(self, weight: Tensor, epilogue: Epilogue, index: int) -> Tile:
-        rows = RANGES[index]
-        tiles = list(CANDIDATES[rows] if _can_time(self._device) else CANDIDATES[rows][:1])
+    def _choose(self, weight: Part, job: _Job) -> Tile:
+        rows = rows_per_matrix = job.rows
+        if job.top_k:
+            rows = job.top_k * (_PREFILL_ROWS if job.rows == RANGES[-1] else job.rows)
+            rows_per_matrix = triton.cdiv(rows, job.shape[0])
+        candidates = (QUANTIZED_CANDIDATES if job.format else CANDIDATES)[
+            _range_of(rows_per_matrix)
+        ]
+        tiles = list(candidates if _can_time(self._device) else candidates[:1])
         if tiles == [FIRST]:
             return FIRST
-        x = _probe(rows, weight.shape[1], self._device, weight.dtype)
-        one_tile = x[: max(tile.rows for tile in tiles)]
+        one_tile = _probe(
+            max(tile.rows for tile in tiles), job.shape[-1], self._device, self._dtype
+        )
         # Rounding to 16 bits would hide most differences, so the f32 sums are compared too.
-        for each in dict.fromkeys([Epilogue(), epilogue]):
+        for each in dict.fromkeys([Epilogue(), job.epilogue]):
             tiles = _agreeing(tiles, one_tile, weight, each, self._arrivals)
         if not tiles:
-            return self.tile(weight, epilogue, RANGES[index - 1]) if index else FIRST
+            index = RANGES.index(job.rows)
+            return self.tile(weight, job.epilogue, RANGES[index - 1], job.top_k) if index else FIRST
+
+        x = one_tile.repeat(triton.cdiv(rows, len(one_tile)), 1)[:rows]
+        groups = _spread(rows, job.shape[0], weight, self._device)
 
         def seconds(tile: Tile) -> float:
-            run = partial(matmul.matmul, x, weight, tile, epilogue, self._arrivals)
+            run = partial(matmul.matmul, x, weight, tile, job.epilogue, self._arrivals, groups)
             return cold_seconds(run, self._device)
 
-        job = f"matmul {rows} {tuple(weight.shape)} {weight.dtype} {epilogue}"
-        return tuning.fastest(f"{_chip(self._device)} {self._numerics} {job}", tiles, seconds)
+        key = f"{_chip(self._device)} {self._numerics} matmul {self._dtype} {job}"
+        return tuning.fastest(key, tiles, seconds)
+
+
+def _range_of(rows: int) -> int:
+    return RANGES[min(bisect_left(RANGES, rows), len(RANGES) - 1)]
+
+
+def _spread(rows: int, count: int, weight: Part, device: torch.device) -> Groups | None:
+    """If the weights are experts', deals the rows out to the first `count`."""
+    if len(weight.shape) == 2:
+        return None
+    return grouping.group(torch.arange(rows, device=device)[:, None] % count, 0, weight.shape[0])
 
 
 def _agreeing(
-    tiles: list[Tile], x: Tensor, weight: Tensor, epilogue: Epilogue, arrivals: Tensor
+    tiles: list[Tile], x: Tensor, weight: Part, epilogue: Epilogue, arrivals: Tensor
 ) -> list[Tile]:
-    expected = matmul.matmul(x, weight, FIRST, epilogue, arrivals).roll(_SHIFT, 0)
+    groups = _spread(len(x), 1, weight, x.device)
+    expected = matmul.matmul(x, weight, FIRST, epilogue, arrivals, groups).roll(_SHIFT, 0)
 
     def agrees(tile: Tile) -> bool:
         try:
-            result = matmul.matmul(x.roll(_SHIFT, 0), weight, tile, epilogue, arrivals)
+            result = matmul.matmul(x.roll(_SHIFT, 0), weight, tile, epilogue, arrivals, groups)
         except triton.OutOfResources:
             return False
         return torch.equal(result, expected)

@@ -1,0 +1,242 @@
+"""The layout of weights on the device. Quantized ones keep their bits and their factors' types.
+
+A row is cut into blocks of 128 inputs, and a block into pieces, each of which lies within one group
+of every factor. A byte holds codes that are a piece apart, so unpacking is a shift and a mask that
+moves nothing between threads. Codes of 5 and 6 bits keep their high bits in bytes of their own.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftwire.errors import StartupError
+from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight, Weight
+
+BLOCK = 128
+# The group of a factor that has one value for each output, whatever the matrix's width.
+_WHOLE_ROW = 1 << 24
+# Codes packed at a time, which bounds the temporaries on the device.
+_CHUNK = 1 << 24
+
+
+@dataclass(frozen=True)
+class FactorFormat:
+    group: int
+    dtype: str  # As torch names it.
+    bits: int
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def word_span(self) -> int:
+        """Inputs of a block that share a word."""
+        return math.gcd(BLOCK, self.group * self.per_word)
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a kernel is compiled for."""
+
+    code: Code
+    zero: int
+    scales: tuple[FactorFormat, ...]
+    offsets: tuple[FactorFormat, ...]
+
+    @property
+    def bits(self) -> int:
+        return self.code.bits
+
+    @property
+    def low_bits(self) -> int:
+        return 8 if self.bits == 8 else 4
+
+    @property
+    def exponent_bits(self) -> int:
+        return {Code.E2M1: 2, Code.E4M3: 4}.get(self.code, 0)
+
+    @property
+    def group(self) -> int:
+        """Inputs of a block that share all their factors."""
+        return math.gcd(BLOCK, *(each.group for each in self.scales + self.offsets))
+
+    @property
+    def piece(self) -> int:
+        """At most the bytes that a block's narrowest field fills."""
+        return min(self.group, BLOCK * (self.bits - self.low_bits or self.low_bits) // 8)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """For experts, each tensor has a leading dimension more, as does `shape`."""
+
+    format: Format
+    shape: torch.Size  # [outputs, inputs], where the inputs are `order`'s entries if it is set.
+    codes: Tensor  # [pieces of bytes, outputs, piece], so that a tile's load is contiguous.
+    # [words, outputs], int32, each with consecutive groups: no smaller load is asynchronous.
+    scales: tuple[Tensor, ...]
+    offsets: tuple[Tensor, ...]
+    order: Tensor | None
+    width: int  # The inputs before `order`.
+
+
+# A dense part is [outputs, inputs], or [experts, outputs, inputs].
+Part: TypeAlias = Tensor | PackedWeight
+# Fused weights that differ in format stay apart.
+Packed: TypeAlias = Part | tuple[Part, ...]
+
+
+def parts_of(matrix: Packed) -> tuple[Part, ...]:
+    return matrix if isinstance(matrix, tuple) else (matrix,)
+
+
+def tensors_of(part: Part) -> list[Tensor]:
+    if isinstance(part, Tensor):
+        return [part]
+    return [part.codes, *part.scales, *part.offsets, *([] if part.order is None else [part.order])]
+
+
+def format_of(part: Part) -> Format | None:
+    return part.format if isinstance(part, PackedWeight) else None
+
+
+def pack(weights: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> Packed:
+    parts = tuple(_pack_run(run, device, dtype) for run in _runs(weights, fuses_orders=True))
+    return parts if len(parts) > 1 else parts[0]
+
+
+def pack_experts(
+    count: int,
+    weights_of: Callable[[int], Sequence[Weight]],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Packed:
+    """Holds one expert at a time beside the result."""
+    stacked: tuple[Part, ...] = ()
+    for expert in range(count):
+        # A gate and its up may have one order in some experts, and two in others.
+        runs = _runs(weights_of(expert), fuses_orders=False)
+        parts = [_pack_run(run, device, dtype) for run in runs]
+        stacked = stacked or tuple(_empty_stack(count, part) for part in parts)
+        if [_layout(part, 0) for part in parts] != [_layout(part, 1) for part in stacked]:
+            raise StartupError(f"expert {expert} is not stored in the format of its layer's first")
+        for whole, part in zip(stacked, parts, strict=True):
+            for goal, source in zip(tensors_of(whole), tensors_of(part), strict=True):
+                goal[expert] = source
+    return stacked if len(stacked) > 1 else stacked[0]
+
+
+def _layout(part: Part, first_dimension: int) -> object:
+    return format_of(part), [each.shape[first_dimension:] for each in tensors_of(part)]
+
+
+def _empty_stack(count: int, part: Part) -> Part:
+    def empty(tensor: Tensor) -> Tensor:
+        return tensor.new_empty((count, *tensor.shape))
+
+    if isinstance(part, Tensor):
+        return empty(part)
+    return replace(
+        part,
+        shape=torch.Size((count, *part.shape)),
+        codes=empty(part.codes),
+        scales=tuple(map(empty, part.scales)),
+        offsets=tuple(map(empty, part.offsets)),
+        order=None if part.order is None else empty(part.order),
+    )
+
+
+def _format(weight: QuantizedWeight) -> Format:
+    def formats(factors: tuple[Factor, ...]) -> tuple[FactorFormat, ...]:
+        return tuple(
+            FactorFormat(
+                group if values.shape[1] > 1 else _WHOLE_ROW,
+                str(values.dtype).removeprefix("torch."),
+                8 * values.itemsize,
+            )
+            for values, group in factors
+        )
+
+    return Format(weight.code, weight.zero, formats(weight.scales), formats(weight.offsets))
+
+
+def _runs(weights: Sequence[Weight], *, fuses_orders: bool) -> list[list[Weight]]:
+    """Neighbours that one launch can multiply."""
+    runs: list[list[Weight]] = []
+    for weight in weights:
+        if not (runs and _can_fuse(runs[-1][0], weight, fuses_orders)):
+            runs.append([])
+        runs[-1].append(weight)
+    return runs
+
+
+def _can_fuse(first: Weight, second: Weight, fuses_orders: bool) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor)
+    if _format(first) != _format(second):
+        return False
+    if first.order is None or second.order is None:
+        return first.order is second.order
+    return fuses_orders and torch.equal(first.order, second.order)
+
+
+def _pack_run(run: list[Weight], device: torch.device, dtype: torch.dtype) -> Part:
+    weights = [each for each in run if isinstance(each, QuantizedWeight)]
+    if not weights:
+        return torch.cat([each.to(device, dtype) for each in run if isinstance(each, Tensor)])
+    form, order, inputs = _format(weights[0]), weights[0].order, weights[0].codes.shape[1]
+    outputs, padded = sum(map(len, weights)), inputs + -inputs % BLOCK
+    size = (padded * form.bits // 8 // form.piece, outputs, form.piece)
+    codes = torch.empty(size, dtype=torch.uint8, device=device)
+    first = 0
+    for weight in weights:
+        for chunk in weight.codes.split(max(_CHUNK // inputs, 1)):
+            whole_blocks = functional.pad(chunk.to(device), (0, padded - inputs))
+            codes[:, first : first + len(chunk)] = _pack_codes(whole_blocks, form)
+            first += len(chunk)
+    if form.code is Code.E4M3 and converts_fp8(device):
+        codes = codes.view(torch.float8_e4m3fn)
+
+    def factors(of_each: list[tuple[Factor, ...]]) -> tuple[Tensor, ...]:
+        return tuple(_pack_factor(same, padded, device) for same in zip(*of_each, strict=True))
+
+    return PackedWeight(
+        form,
+        torch.Size((outputs, inputs)),
+        codes,
+        factors([each.scales for each in weights]),
+        factors([each.offsets for each in weights]),
+        None if order is None else order.to(device, torch.int32),
+        inputs if order is None else int((order >= 0).sum()),
+    )
+
+
+def _pack_codes(codes: Tensor, form: Format) -> Tensor:
+    def squeeze(fields: Tensor, bits: int) -> Tensor:
+        pieces = fields.reshape(len(codes), codes.shape[1] // BLOCK, -1, 8 // bits, form.piece)
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
+        return (pieces << shifts[:, None]).sum(3, dtype=torch.uint8)
+
+    fields = [squeeze(codes & (1 << form.low_bits) - 1, form.low_bits)]
+    if high_bits := form.bits - form.low_bits:
+        fields.append(squeeze(codes >> form.low_bits, high_bits))
+    return torch.cat(fields, dim=2).flatten(1, 2).transpose(0, 1)
+
+
+def _pack_factor(factors: Sequence[Factor], inputs: int, device: torch.device) -> Tensor:
+    first, group = factors[0]
+    groups = -(-inputs // group) if first.shape[1] > 1 else 1
+    words = -(-groups * first.itemsize // 4)
+    values = torch.cat([each.values.to(device).flatten() for each in factors])
+    values = values.view(torch.uint8).view(-1, first.shape[1] * first.itemsize)
+    return functional.pad(values, (0, 4 * words - values.shape[1])).view(torch.int32).T.contiguous()
+
+
+def converts_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)

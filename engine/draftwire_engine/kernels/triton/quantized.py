@@ -1,0 +1,201 @@
+"""Reads packed weights: the matmul's inner loop for them, and the embedding lookup.
+
+No weight is rounded. Every code is exact in 16 bits, so the codes themselves go into the dot, and a
+group's f32 sum is then multiplied by its scale. Its offset multiplies the sum of its inputs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwire_engine.kernels.triton import launch, packing
+from draftwire_engine.kernels.triton.grouping import Groups
+from draftwire_engine.kernels.triton.packing import PackedWeight
+
+_BLOCK = tl.constexpr(packing.BLOCK)
+_REORDER_BLOCK = 1024
+
+
+@triton.jit
+def _small_float(code, BITS: tl.constexpr, EXPONENT: tl.constexpr):
+    """Moves the fields to those of an f32, subnormals too, and makes up for the smaller bias."""
+    FIELDS: tl.constexpr = -(1 << 31) | ((1 << BITS - 1) - 1) << 24 + EXPONENT - BITS
+    bits = (code.to(tl.int32) << 32 - BITS >> 8 - EXPONENT) & FIELDS
+    return bits.to(tl.float32, bitcast=True) * 2.0 ** (128 - (1 << EXPONENT - 1))
+
+
+@triton.jit
+def _field(block_at, step, PIECE: tl.constexpr, FIRST: tl.constexpr, BITS: tl.constexpr):
+    stored = tl.load(block_at + (FIRST + PIECE * BITS // 8) * step)
+    return (stored.to(tl.int32) >> PIECE * BITS % 8) & (1 << BITS) - 1
+
+
+@triton.jit
+def _values(block_at, step, PIECE: tl.constexpr, FORMAT: tl.constexpr):
+    """`code - zero` in f32, for one piece of a block.
+
+    `step` leads to an output's next piece of bytes.
+    """
+    if block_at.dtype.element_ty.is_fp8():
+        # By way of f32, since the direct conversion to bf16 runs at a quarter of the rate.
+        values = tl.load(block_at + PIECE * step).to(tl.float16).to(tl.float32)
+    else:
+        LOW: tl.constexpr = FORMAT.low_bits
+        code = _field(block_at, step, PIECE, 0, LOW)
+        if FORMAT.bits > LOW:
+            LOW_PIECES: tl.constexpr = _BLOCK * LOW // 8 // FORMAT.piece
+            code |= _field(block_at, step, PIECE, LOW_PIECES, FORMAT.bits - LOW) << LOW
+        if FORMAT.exponent_bits > 0:
+            values = _small_float(code, FORMAT.bits, FORMAT.exponent_bits)
+        else:
+            # These are the bits of 2**23 + code. A conversion would run at a quarter of the rate.
+            values = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORMAT.zero)
+    return values
+
+
+@triton.jit
+def _ones(block_at):
+    """Made from the codes, which LLVM folds away, so that Triton lays both out alike.
+
+    Before Hopper it does not pipeline a load of `x` that feeds dots of two layouts.
+    """
+    return (tl.load(block_at).to(tl.int32) >> 8) + 1
+
+
+@triton.jit
+def _factor(words_ptr, place, AT: tl.constexpr, FACTOR: tl.constexpr):
+    """Its value for the input `AT` of a block."""
+    expert, column, start, outputs, padded = place
+    SPAN: tl.constexpr = FACTOR.group * FACTOR.per_word
+    words_at = words_ptr + expert * tl.cdiv(padded, SPAN) * outputs + column
+    # Groups in one word get the same expression, so the compiler loads it once.
+    word = tl.load(words_at + (start + (AT - AT % FACTOR.word_span)) // SPAN * outputs)
+    bits = word >> ((start + AT) // FACTOR.group % FACTOR.per_word * FACTOR.bits).to(tl.int32)
+    if FACTOR.dtype == "int8":
+        value = bits.to(tl.int8).to(tl.float32)
+    elif FACTOR.dtype == "float8_e4m3fn":
+        value = _small_float(bits, 8, 4)
+    elif FACTOR.dtype == "float8_e8m0fnu":  # Its zero is 2**-127, a subnormal.
+        value = tl.maximum((bits & 0xFF) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif FACTOR.dtype == "float16":
+        value = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    else:  # bf16 is the top half of an f32.
+        value = (bits << 32 - FACTOR.bits).to(tl.float32, bitcast=True)
+    return value
+
+
+@triton.jit
+def _product(pointers, place, AT: tl.constexpr, FACTORS: tl.constexpr):
+    value = _factor(pointers[0], place, AT, FACTORS[0])
+    if len(pointers) > 1:
+        value *= _factor(pointers[1], place, AT, FACTORS[1])
+    return value
+
+
+@triton.jit
+def split_sums(
+    x_at,
+    has_row,
+    weights,
+    column,
+    expert,
+    first,
+    span,
+    outputs,
+    inputs,
+    FORMAT: tl.constexpr,
+    EVEN: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """[rows, columns]. Every column must exist.
+
+    It multiplies the transposes, since Hopper takes only a dot's left operand from registers.
+    """
+    codes_ptr, scales, offsets = weights
+    PIECE: tl.constexpr = FORMAT.piece
+    GROUP: tl.constexpr = FORMAT.group
+    BLOCK_BYTES: tl.constexpr = _BLOCK * FORMAT.bits // 8
+    SHAPE: tl.constexpr = column.shape[0], x_at.shape[1]
+    depth, padded = tl.arange(0, PIECE), tl.cdiv(inputs, _BLOCK) * _BLOCK
+    codes_at = codes_ptr + column * PIECE + depth[None, :]
+    sums = tl.zeros(SHAPE, tl.float32)
+    end = tl.minimum(first + span, padded) // _BLOCK
+    # With `num_stages`, the factors' loads are pipelined too, though they feed no dot.
+    for block in tl.range(first // _BLOCK, end, num_stages=STAGES):
+        start = block * _BLOCK
+        block_at = codes_at + (expert * (padded // _BLOCK) + block) * BLOCK_BYTES * outputs
+        place = expert, column, tl.cast(start, tl.uint32), outputs, padded
+        for group in tl.static_range(0, _BLOCK, GROUP):
+            products, x_sums = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
+            for at in tl.static_range(group, group + GROUP, PIECE):
+                position = start + at + depth[:, None]
+                x = tl.load(
+                    x_at + position, has_row if EVEN else has_row & (position < inputs), 0.0
+                )
+                values = _values(block_at, outputs * PIECE, at // PIECE, FORMAT)
+                products = tl.dot(values.to(x.dtype), x, products)
+                if len(offsets) > 0:  # Not `tl.sum`, whose order depends on the tile.
+                    x_sums = tl.dot(_ones(block_at).to(x.dtype), x, x_sums)
+            scale = _product(scales, place, group, FORMAT.scales)
+            sums = tl.fma(products, tl.broadcast_to(scale, SHAPE), sums)
+            if len(offsets) > 0:
+                offset = _product(offsets, place, group, FORMAT.offsets)
+                sums = tl.fma(x_sums, tl.broadcast_to(offset, SHAPE), sums)
+    return tl.trans(sums)
+
+
+@triton.jit
+def _embed(out_ptr, ids_ptr, weights, order_ptr, outputs, inputs, width, FORMAT: tl.constexpr):
+    codes_ptr, scales, offsets = weights
+    PIECE: tl.constexpr = FORMAT.piece
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * _BLOCK
+    token, depth = tl.load(ids_ptr + row), tl.arange(0, PIECE)
+    block_at = codes_ptr + start // 8 * FORMAT.bits * outputs + token * PIECE + depth
+    place = 0, token, start, outputs, inputs
+    for at in tl.static_range(0, _BLOCK, PIECE):
+        weight = _values(block_at, outputs * PIECE, at // PIECE, FORMAT)
+        weight *= _product(scales, place, at, FORMAT.scales)
+        if len(offsets) > 0:
+            weight += _product(offsets, place, at, FORMAT.offsets)
+        goal = start + at + depth
+        if order_ptr is not None:
+            goal = tl.load(order_ptr + goal, goal < inputs, -1)
+        tl.store(out_ptr + row * width + goal, weight, (goal >= 0) & (goal < width))
+
+
+def embed(table: PackedWeight, token_ids: Tensor) -> Tensor:
+    out = token_ids.new_empty((len(token_ids), table.width), dtype=torch.float32)
+    grid = (len(token_ids), triton.cdiv(table.shape[1], packing.BLOCK))
+    weights = table.codes, table.scales, table.offsets
+    arguments = out, token_ids.contiguous(), weights, table.order, *table.shape, table.width
+    launch.launch(_embed, grid, *arguments, FORMAT=table.format, num_warps=1)
+    return out
+
+
+@triton.jit(do_not_specialize=["first", "count", "fan_out"])
+def _reorder(
+    out_ptr, x_ptr, order_ptr, ids_ptr, first, count, fan_out, width, inputs, BLOCK: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    expert = row % count if ids_ptr is None else tl.load(ids_ptr + row) - first
+    # Any order will do for another rank's expert.
+    order_ptr += tl.minimum(tl.maximum(expert, 0), count - 1) * inputs
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = tl.load(order_ptr + column, column < inputs, -1)
+    x = tl.load(x_ptr + row // fan_out * width + source, source >= 0, 0.0)
+    tl.store(out_ptr + row * inputs + column, x, column < inputs)
+
+
+def reorder(x: Tensor, order: Tensor, groups: Groups | None) -> Tensor:
+    """Gathers the inputs ahead of the matmul, whose loads would otherwise not be vectorized.
+
+    Each expert has its own order, so the result then has a row for each pair.
+    """
+    groups = groups or Groups(len(x), top_k=1, first=0, count=1)
+    rows, inputs = groups.rows * groups.top_k, order.shape[-1]
+    out = x.new_empty((rows, inputs))
+    sizes = groups.first, groups.count, rows // len(x), x.shape[1], inputs
+    grid = (rows, triton.cdiv(inputs, _REORDER_BLOCK))
+    launch.launch(_reorder, grid, out, x, order, groups.expert_ids, *sizes, BLOCK=_REORDER_BLOCK)
+    return out
