@@ -236,11 +236,35 @@ def _gemma4(meta: Metadata) -> Fields:
     return fields | (experts | {"enable_moe_block": True} if experts["num_experts"] else {})
 
 
+def _qwen35(meta: Metadata) -> Fields:
+    interval, layers = meta.get("full_attention_interval", 4), _layer_count(meta)
+    recurs = meta.each("attention.recurrent_layers", [(i + 1) % interval for i in range(layers)])
+    return _attention(meta, rotates_part=True) | {
+        "intermediate_size": meta.get("feed_forward_length", 0),
+        "layer_types": ["linear_attention" if each else _FULL for each in recurs[:layers]],
+        "linear_conv_kernel_dim": meta["ssm.conv_kernel"],
+        "linear_num_key_heads": meta["ssm.group_count"],
+        "linear_num_value_heads": meta["ssm.time_step_rank"],
+        "linear_key_head_dim": meta["ssm.state_size"],
+        "linear_value_head_dim": meta["ssm.inner_size"] // meta["ssm.time_step_rank"],
+        "mtp_num_hidden_layers": meta.get("nextn_predict_layers", 0),
+    }
+
+
+def _qwen35_moe(meta: Metadata) -> Fields:
+    return (_qwen35(meta) | _experts(meta, "num_experts")) | {
+        "moe_intermediate_size": meta["expert_feed_forward_length"],
+        "shared_expert_intermediate_size": meta["expert_shared_feed_forward_length"],
+    }
+
+
 class Architecture(NamedTuple):
     model_type: str
     fields: Callable[[Metadata], Fields]
     # The converter reorders q and k, so that rope turns neighbours and not a head's two halves.
     permutes_qk: bool = False
+    shifts_norms: bool = False  # It adds the 1 that the model would add to a norm's weights.
+    tiles_value_heads: bool = False  # See `delta_net_sources`.
 
 
 # By `general.architecture`. A multimodal model's file holds only its text model.
@@ -254,6 +278,12 @@ ARCHITECTURES = {
     "qwen3vl": Architecture("qwen3", _dense),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
     "qwen3vlmoe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen35": Architecture("qwen3_5_text", _qwen35, shifts_norms=True, tiles_value_heads=True),
+    "qwen35moe": Architecture(
+        "qwen3_5_moe_text", _qwen35_moe, shifts_norms=True, tiles_value_heads=True
+    ),
+    # The same arithmetic, and the converter has split its projections as Qwen3.5's are.
+    "qwen3next": Architecture("qwen3_5_moe_text", _qwen35_moe, shifts_norms=True),
     "gemma4": Architecture("gemma4_text", _gemma4),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "glm4moe": Architecture("glm4_moe", _glm4_moe),

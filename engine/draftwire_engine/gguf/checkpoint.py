@@ -1,6 +1,5 @@
 """A GGUF model, with the config and the tensor names of a Hugging Face checkpoint."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,10 @@ from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.gguf import blocks
 from draftwire_engine.gguf.architectures import config_fields
 from draftwire_engine.gguf.files import find_files, is_gguf, refuse_untagged
-from draftwire_engine.gguf.header import Header, read_header
+from draftwire_engine.gguf.header import Header, StoredTensor, read_header
 from draftwire_engine.gguf.metadata import Metadata
-from draftwire_engine.gguf.names import Source, TensorNames
+from draftwire_engine.gguf.names import TensorNames
+from draftwire_engine.gguf.source import Source
 from draftwire_engine.gguf.tensors import TensorReader, select_inputs
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Extent, length, locate
@@ -81,17 +81,17 @@ class GgufCheckpoint(Checkpoint):
         """In f32, as a GGUF keeps its small tensors whatever the type of its matrices."""
         whole, part = locate(shape)
         with reading(f"{name} of {self.name}"):
-            source = self._source(name, whole)
-            values = self._read_rows(source, slice(None)).float().reshape(whole)
-            return (source.restore(values) if source.restore else values)[part].contiguous()
+            source, stored = self._locate(name, whole)
+            values = self._read_rows(source, stored, slice(None)).float().reshape(whole)
+            return (source.restore(values) if source.restore else values)[part].float()
 
     def weight(
         self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
     ) -> Weight:
         whole, (rows, columns) = locate(shape)
         with reading(f"{name} of {self.name}"):
-            source = self._source(name, whole)
-            weight = self._read_rows(source, rows)
+            source, stored = self._locate(name, whole)
+            weight = self._read_rows(source, stored, rows)
             if source.inputs is not None or length(shape[1]) < whole[1]:
                 inputs = torch.arange(whole[1]) if source.inputs is None else source.inputs
                 weight = select_inputs(weight, inputs[columns])
@@ -99,7 +99,7 @@ class GgufCheckpoint(Checkpoint):
 
     def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
         with reading(f"{name} of {self.name}"):
-            kind = self._source(name, locate(shape)[0]).stored.type
+            kind = self._locate(name, locate(shape)[0])[1].type
         outputs, inputs = map(length, shape)
         if kind in blocks.FLOATS:
             return torch.empty(outputs, inputs, dtype=dtype, device="meta")
@@ -107,9 +107,7 @@ class GgufCheckpoint(Checkpoint):
 
     def refuse_unread(self, unneeded: str) -> None:
         unread = sorted(
-            name
-            for name in self._unread
-            if not any(re.search(unneeded, each) for each in self._names.originals(name))
+            name for name in self._unread if not self._names.is_unneeded(name, unneeded)
         )
         if unread:
             more = f", and {len(unread) - 8} more" if len(unread) > 8 else ""
@@ -143,21 +141,20 @@ class GgufCheckpoint(Checkpoint):
             data = np.frombuffer(bytearray(stream.read(stored.nbytes)), np.uint8)
         return blocks.decode(stored.type, data[None]).float().flatten().tolist()
 
-    def _source(self, name: str, whole: tuple[int, ...]) -> Source:
+    def _locate(self, name: str, whole: tuple[int, ...]) -> tuple[Source, StoredTensor]:
         if not (source := self._names.find(name)):
             raise StartupError(f"{self.name} has no tensor for {name}")
-        found = source.stored.shape
-        found = found if source.rows is None else (len(source.rows), *found[1:])
+        stored = self._tensors[source.name]
+        stored = stored if source.expert is None else stored.select(source.expert)
+        found = stored.shape if source.rows is None else (len(source.rows), *stored.shape[1:])
         # ggml drops dimensions of one.
         if [each for each in found if each != 1] != [each for each in whole if each != 1]:
             raise StartupError(
                 f"{source.name} of {self.name} has shape {found}; its metadata says {whole}"
             )
-        if whole[0] == 1 < found[0]:
-            return source._replace(stored=source.stored._replace(shape=whole))
-        return source
+        return source, stored._replace(shape=whole) if whole[0] == 1 < found[0] else stored
 
-    def _read_rows(self, source: Source, part: slice) -> Weight:
-        rows = torch.arange(source.stored.shape[0]) if source.rows is None else source.rows
+    def _read_rows(self, source: Source, stored: StoredTensor, part: slice) -> Weight:
+        rows = torch.arange(stored.shape[0]) if source.rows is None else source.rows
         self._unread.discard(source.name)
-        return self._reader.read(source.stored, rows[part])
+        return self._reader.read(stored, rows[part])

@@ -1,21 +1,23 @@
 """Finds a Hugging Face tensor in a GGUF, and undoes what llama.cpp's converter did to it."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
-from torch import Tensor
 
 from draftwire_engine.gguf.architectures import ARCHITECTURES, Fields
+from draftwire_engine.gguf.delta_nets import delta_net_sources
 from draftwire_engine.gguf.header import StoredTensor
+from draftwire_engine.gguf.source import Source
 
-_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_LAYER = re.compile(r"(model|mtp)\.layers\.(\d+)\.(.+)")
+_STORED_LAYER = re.compile(r"blk\.(\d+)\.(.+?)(\.\w+)?")
 _EXPERT = re.compile(r"(?:\w+\.)?experts\.(\d+)\.(\w+)\.(weight|bias)")
+_ATTENTION = re.compile(r"self_attn\.([qkv])_proj\.(weight|bias)")
 _PROJECTIONS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _PROJECTIONS |= {"w1": "gate", "w3": "up", "w2": "down"}
-# A layer's tensors that the converter names by itself, and not by gguf's table.
+# A layer's tensors that the converter renames before it looks them up in gguf's table.
 _RENAMED = {
     "layer_scalar": "layer_output_scale.weight",
     "self_attn.sinks": "attn_sinks.weight",
@@ -24,57 +26,89 @@ _RENAMED = {
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     "block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias",
 }
-
-
-class Source(NamedTuple):
-    name: str  # In the file.
-    stored: StoredTensor  # All or a part of that tensor.
-    rows: Tensor | None = None  # Which of its rows the original had, in their order.
-    inputs: Tensor | None = None  # The same for its columns.
-    restore: Callable[[Tensor], Tensor] | None = None
+# A file keeps Qwen's MTP layer as DeepSeek does, in a block after the last.
+_QWEN_MTP = {
+    "mtp.fc.weight": "eh_proj",
+    "mtp.pre_fc_norm_embedding.weight": "enorm",
+    "mtp.pre_fc_norm_hidden.weight": "hnorm",
+    "mtp.norm.weight": "shared_head_norm",
+}
 
 
 class TensorNames:
     def __init__(self, architecture: str, fields: Fields, tensors: dict[str, StoredTensor]) -> None:
         self._architecture = ARCHITECTURES[architecture]
-        self._fields, self._tensors = fields, tensors
+        self._fields, self._tensors, self._layers = fields, tensors, fields["num_hidden_layers"]
+        self._mtp_layers = fields.get("num_nextn_predict_layers") or fields.get(
+            "mtp_num_hidden_layers", 0
+        )
         [kind] = (each for each, name in MODEL_ARCH_NAMES.items() if name == architecture)
-        # Each layer's names are those of layer 0.
-        self._table = get_tensor_name_map(kind, 1)
+        self._table = get_tensor_name_map(kind, 1)  # Every layer's names are like the first's.
+        self._own = {name: [Source(stored)] for name, stored in _RENAMED.items()}
+        if "linear_num_key_heads" in fields:
+            self._own |= delta_net_sources(fields, is_tiled=self._architecture.tiles_value_heads)
 
     def find(self, name: str) -> Source | None:
-        if not (layer := _LAYER.fullmatch(name)):
-            return self._whole(self._table.get_name(name, (".weight",)) or "")
-        block, name = f"blk.{layer[1]}.", layer[2]
-        if expert := _EXPERT.fullmatch(name):
-            return self._expert(block, int(expert[1]), _PROJECTIONS[expert[2]], expert[3])
-        if name.endswith((".gate_up_proj", ".down_proj", "_linear.weight")):
-            return None  # A stack of experts. They are handed out one by one.
-        stored = self._table.get_name(f"model.layers.0.{name}", (".weight", ".bias")) or ""
-        source = self._whole(block + _RENAMED.get(name, stored.removeprefix("blk.0.")))
-        if source and self._architecture.permutes_qk and re.match(r"self_attn\.[qk]_proj", name):
-            pairs = torch.arange(source.stored.shape[0]).view(-1, self._fields["head_dim"] // 2, 2)
-            return source._replace(rows=pairs.transpose(1, 2).flatten())
+        source = next((each for each in self._places(name) if each.name in self._tensors), None)
+        is_norm = source and re.search(r"(?<!ssm_)norm\.weight$", source.name)
+        if source and is_norm and self._architecture.shifts_norms:
+            return source._replace(restore=lambda weights: weights - 1)
         return source
 
-    def originals(self, name: str) -> list[str]:
-        """The names that a layer's stored tensor may have had."""
-        if not (match := re.fullmatch(r"blk\.(\d+)\.(.+)(\.\w+)", name)):
-            return []
-        return [
-            original.replace(".0.", f".{match[1]}.") + match[3]
-            for original, (_, stored) in self._table.mapping.items()
-            if stored == f"blk.0.{match[2]}"
-        ]
+    def is_unneeded(self, stored: str, unneeded: str) -> bool:
+        """Whether it is an MTP layer's, or one of the names that it may have had is `unneeded`."""
+        if not (match := _STORED_LAYER.fullmatch(stored)):
+            return False
+        layer, module, suffix = match.groups("")
+        return self._layers <= int(layer) < self._layers + self._mtp_layers or any(
+            re.search(unneeded, original.replace(".0.", f".{layer}.") + suffix)
+            for original, (_, name) in self._table.mapping.items()
+            if name == f"blk.0.{module}" and original.startswith("model.layers.")
+        )
 
-    def _whole(self, name: str) -> Source | None:
-        return Source(name, self._tensors[name]) if name in self._tensors else None
+    def _places(self, name: str) -> Iterator[Source]:
+        if match := _LAYER.fullmatch(name):
+            block = f"blk.{int(match[2]) + (self._layers if match[1] == 'mtp' else 0)}."
+            for source in self._places_in_layer(block, match[3]):
+                yield source._replace(name=block + source.name)
+        elif name in _QWEN_MTP:
+            yield Source(f"blk.{self._layers}.nextn.{_QWEN_MTP[name]}.weight")
+        elif stored := self._table.get_name(name, (".weight",)):
+            yield Source(stored)
 
-    def _expert(self, block: str, index: int, projection: str, suffix: str) -> Source | None:
-        if source := self._whole(f"{block}ffn_{projection}_exps.{suffix}"):
-            return source._replace(stored=source.stored.select(index))
-        if projection != "down" and (source := self._whole(f"{block}ffn_gate_up_exps.{suffix}")):
-            both = source.stored.select(index)
-            half = both.shape[0] // 2
-            return source._replace(stored=both.narrow(half if projection == "up" else 0, half))
-        return None
+    def _places_in_layer(self, block: str, name: str) -> Iterator[Source]:
+        if name in self._own:
+            yield from self._own[name]
+        elif match := _EXPERT.fullmatch(name):
+            yield from self._expert(block, int(match[1]), _PROJECTIONS[match[2]], match[3])
+        elif match := _ATTENTION.fullmatch(name):
+            yield from self._attention(block, *match.groups())
+        else:
+            stored = self._table.get_name(f"model.layers.0.{name}", (".weight", ".bias"))
+            if stored and "_exps" not in stored:  # Experts are read one by one, never as a stack.
+                yield Source(stored.removeprefix("blk.0."))
+
+    def _expert(self, block: str, index: int, projection: str, suffix: str) -> Iterator[Source]:
+        yield Source(f"ffn_{projection}_exps.{suffix}", expert=index)
+        fused = f"ffn_gate_up_exps.{suffix}"
+        if projection != "down" and (both := self._tensors.get(block + fused)):
+            gate, up = torch.arange(both.shape[1]).chunk(2)
+            yield Source(fused, gate if projection == "gate" else up, expert=index)
+
+    def _attention(self, block: str, part: str, suffix: str) -> Iterator[Source]:
+        name, fused, head_dim = (
+            f"attn_{part}.{suffix}",
+            f"attn_qkv.{suffix}",
+            self._fields["head_dim"],
+        )
+        if stored := self._tensors.get(block + name):
+            rows = torch.arange(stored.shape[0])
+        elif stored := self._tensors.get(block + fused):
+            keys = self._fields["num_key_value_heads"] * head_dim
+            parts = torch.arange(stored.shape[0]).split([stored.shape[0] - 2 * keys, keys, keys])
+            name, rows = fused, parts["qkv".index(part)]
+        else:
+            return
+        if self._architecture.permutes_qk and part != "v":
+            rows = rows.view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
+        yield Source(name, rows)
