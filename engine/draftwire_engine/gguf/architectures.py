@@ -182,6 +182,29 @@ def _glm4_moe(meta: Metadata) -> Fields:
     }
 
 
+def _deepseek3(meta: Metadata) -> Fields:
+    if meta.get("expert_gating_func") != ExpertGatingFuncType.SIGMOID:
+        meta.refuse("DeepSeek V2's softmax routing")
+    rope, rope_dim = _rope(meta), meta["rope.dimension_count"]
+    if scale := round(10 * meta.get("rope.scaling.yarn_log_multiplier", 0), 6):
+        rope |= {"mscale": scale, "mscale_all_dim": scale}
+    # In newer files the plain keys describe the absorbed form, which has one KV head.
+    meta.ignore("attention.head_count_kv")
+    key_dim, value_dim = (
+        meta.get(f"attention.{each}_length_mla", meta[f"attention.{each}_length"])
+        for each in ("key", "value")
+    )
+    return _grouped_experts(meta) | {
+        "num_key_value_heads": meta["attention.head_count"],
+        "q_lora_rank": meta.get("attention.q_lora_rank") or None,
+        "kv_lora_rank": meta["attention.kv_lora_rank"],
+        "qk_rope_head_dim": rope_dim,
+        "qk_nope_head_dim": key_dim - rope_dim,
+        "v_head_dim": value_dim,
+        "rope_parameters": rope,
+    }
+
+
 def _minimax_m2(meta: Metadata) -> Fields:
     meta.expect("expert_gating_func", ExpertGatingFuncType.SIGMOID)
     meta.ignore("feed_forward_length")
@@ -287,6 +310,7 @@ ARCHITECTURES = {
     "gemma4": Architecture("gemma4_text", _gemma4),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "glm4moe": Architecture("glm4_moe", _glm4_moe),
+    "deepseek2": Architecture("deepseek_v3", _deepseek3),
     "minimax-m2": Architecture("minimax_m2", _minimax_m2),
 }
 

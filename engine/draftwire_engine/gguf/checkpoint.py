@@ -45,8 +45,6 @@ def open_checkpoint(
 class GgufCheckpoint(Checkpoint):
     """Only its headers are read at first. A file is downloaded when one of its weights is."""
 
-    quant_method = "gguf"
-
     def __init__(self, name: str, options: EngineOptions, folder: Path | None = None) -> None:
         if options.load_format == "safetensors":
             raise StartupError(f"{name} is a GGUF, which --load-format safetensors does not read")
@@ -71,6 +69,11 @@ class GgufCheckpoint(Checkpoint):
     def digest(self) -> str:
         return self._reader.digest.hexdigest()
 
+    @property
+    def quant_method(self) -> str | None:
+        is_plain = all(each.type in blocks.FLOATS for each in self._tensors.values())
+        return None if is_plain else "gguf"
+
     def has(self, name: str) -> bool:
         return self._names.find(name) is not None
 
@@ -90,6 +93,12 @@ class GgufCheckpoint(Checkpoint):
     ) -> Weight:
         whole, (rows, columns) = locate(shape)
         with reading(f"{name} of {self.name}"):
+            if halves := self._names.kv_b_halves(name):
+                return (
+                    self._join_kv_b(*halves)
+                    .view(whole)[rows, columns]
+                    .to(self._held(halves, dtype))
+                )
             source, stored = self._locate(name, whole)
             weight = self._read_rows(source, stored, rows)
             if source.inputs is not None or length(shape[1]) < whole[1]:
@@ -98,9 +107,11 @@ class GgufCheckpoint(Checkpoint):
         return weight.to(dtype) if isinstance(weight, Tensor) else weight
 
     def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        outputs, inputs = map(length, shape)
+        if halves := self._names.kv_b_halves(name):
+            return torch.empty(outputs, inputs, dtype=self._held(halves, dtype), device="meta")
         with reading(f"{name} of {self.name}"):
             kind = self._locate(name, locate(shape)[0])[1].type
-        outputs, inputs = map(length, shape)
         if kind in blocks.FLOATS:
             return torch.empty(outputs, inputs, dtype=dtype, device="meta")
         return blocks.empty(kind, outputs, inputs, "meta")
@@ -153,6 +164,20 @@ class GgufCheckpoint(Checkpoint):
                 f"{source.name} of {self.name} has shape {found}; its metadata says {whole}"
             )
         return source, stored._replace(shape=whole) if whole[0] == 1 < found[0] else stored
+
+    def _join_kv_b(self, *halves: str) -> Tensor:
+        keys, values = (
+            self._read_rows(Source(name), stored := self._tensors[name], slice(None))
+            .float()
+            .view(stored.shape)
+            for name in halves
+        )
+        return torch.cat([keys.mT, values], dim=1)
+
+    def _held(self, halves: tuple[str, str], dtype: torch.dtype) -> torch.dtype:
+        """The halves' blocks run along different axes, so only f32 holds both without rounding."""
+        is_plain = all(self._tensors[each].type in blocks.FLOATS for each in halves)
+        return dtype if is_plain else torch.float32
 
     def _read_rows(self, source: Source, stored: StoredTensor, part: slice) -> Weight:
         rows = torch.arange(stored.shape[0]) if source.rows is None else source.rows

@@ -55,6 +55,14 @@ class TensorNames:
             return source._replace(restore=lambda weights: weights - 1)
         return source
 
+    def kv_b_halves(self, name: str) -> tuple[str, str] | None:
+        """The converter splits DeepSeek's `kv_b_proj` by head, and transposes the keys' half."""
+        if match := re.fullmatch(r"model\.layers\.(\d+)\.self_attn\.kv_b_proj\.weight", name):
+            keys, values = (f"blk.{match[1]}.attn_{each}_b.weight" for each in "kv")
+            if keys in self._tensors and values in self._tensors:
+                return keys, values
+        return None
+
     def is_unneeded(self, stored: str, unneeded: str) -> bool:
         """Whether it is an MTP layer's, or one of the names that it may have had is `unneeded`."""
         if not (match := _STORED_LAYER.fullmatch(stored)):
@@ -96,11 +104,8 @@ class TensorNames:
             yield Source(fused, gate if projection == "gate" else up, expert=index)
 
     def _attention(self, block: str, part: str, suffix: str) -> Iterator[Source]:
-        name, fused, head_dim = (
-            f"attn_{part}.{suffix}",
-            f"attn_qkv.{suffix}",
-            self._fields["head_dim"],
-        )
+        name, fused = f"attn_{part}.{suffix}", f"attn_qkv.{suffix}"
+        head_dim = self._fields.get("head_dim", 0)
         if stored := self._tensors.get(block + name):
             rows = torch.arange(stored.shape[0])
         elif stored := self._tensors.get(block + fused):
