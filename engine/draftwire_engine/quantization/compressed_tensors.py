@@ -90,6 +90,8 @@ def _scheme(weights: dict[str, Any]) -> Scheme:
         )
     one_of("symmetric floats", symmetric, True)
     if one_of("bits", bits, 4, 8) == 8:
+        if weights.get("scale_dtype") == "torch.uint8":
+            dtype = torch.float8_e8m0fnu
         return Fp8(group=group, scale_dtype=dtype, block_rows=rows)
     is_nvfp4 = one_of("FP4 groups of", group, 16, 32) == 16
     return nvfp4("_packed") if is_nvfp4 else Fp4(suffix="_packed")
