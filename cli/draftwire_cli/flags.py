@@ -147,9 +147,11 @@ engine_flags = together(
     flag("--dtype", "The weights' type in memory.", type=Dtype(), default="auto"),
     flag(
         "--quantization",
-        "Quantize the weights at load. CPU only.",
+        "int8 or int4 quantizes the weights at load. A quantized checkpoint needs no flag, but "
+        "it may name the checkpoint's method, as in vLLM.",
         alias="-q",
         type=click.Choice(QUANTIZATIONS),
+        metavar="[int8|int4|METHOD]",
     ),
     flag("--kernels", "Which kernels to run.", type=click.Choice(KERNELS), default="auto"),
     flag(
