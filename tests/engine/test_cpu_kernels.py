@@ -12,8 +12,9 @@ from draftwire_engine.config import Activation
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import KvShape, LayerCache
+from draftwire_engine.quantization.rounding import round_to_int8
 from draftwire_engine.rotary import rotary_table
-from tests.support.engines import BF16_KERNELS, CPU, GREEDY, PLAIN
+from tests.support.engines import CPU, GREEDY, PLAIN
 from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
 reference = ReferenceOps()
@@ -43,9 +44,9 @@ def test_linear_and_embed(ops, dtype, outputs, inputs):
 
 
 def test_int8_weights_are_within_half_a_step(kernels):
-    ops, weight = CpuOps(kernels, int8_weights=True), torch.randn(75, 300).bfloat16()
+    ops, weight = CpuOps(kernels), torch.randn(75, 300).bfloat16()
     weight[3] = 0
-    packed = ops.pack([weight])
+    packed = ops.pack([round_to_int8(weight)])
     held = ops.embed(packed, torch.arange(75))
     assert ((held - weight).abs() <= weight.float().abs().amax(1, keepdim=True) / 253).all()
     x = torch.randn(29, 300)

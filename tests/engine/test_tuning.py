@@ -9,6 +9,7 @@ import torch
 from draftwire_engine.kernels import tuning
 from draftwire_engine.kernels.cpu import tuner
 from draftwire_engine.kernels.cpu.ops import CpuOps
+from draftwire_engine.quantization.rounding import round_to_int8
 from tests.support.engines import RUNNABLE, load
 
 TIMES = {"default": 1.0, "slow": 2.0, "fast": 0.5}
@@ -58,9 +59,10 @@ def test_a_choice_made_under_other_load_is_not_kept(cache):
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("kernels", RUNNABLE)
 def test_no_tiling_moves_a_bit_or_the_numerics(kernels, int8, monkeypatch):
-    ops, results = CpuOps(kernels, int8_weights=int8), []
+    ops, results = CpuOps(kernels), []
     numerics, x = ops.numerics, torch.randn(70, 128)
-    matrix = ops.pack([torch.randn(96, 128).bfloat16()])
+    weight = torch.randn(96, 128).bfloat16()
+    matrix = ops.pack([round_to_int8(weight) if int8 else weight])
 
     def try_all(key, candidates, seconds):
         for each in candidates:

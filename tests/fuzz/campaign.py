@@ -23,6 +23,7 @@ from draftwire_engine.config import Activation
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.options import EngineOptions
+from draftwire_engine.quantization.rounding import round_to_int4, round_to_int8
 from tests.fuzz import instruments
 from tests.fuzz.episodes import DraftEpisode, RaiseErrors, TargetEpisode
 from tests.fuzz.peers import CONTEXT
@@ -35,7 +36,7 @@ def run_episode(seed, subject, steps):
         device="cpu",
         kernels=rng.choice(_native.instruction_sets())[0],
         dtype=rng.choice(["auto", "auto", "bfloat16", "float16", "float32"]),
-        quantization=rng.choice([None, None, None, "int8"]),
+        quantization=rng.choice([None, None, None, None, "int8", "int4"]),
         max_model_len=CONTEXT,
         enable_prefix_caching=rng.random() < 0.8,
         enforce_eager=rng.random() < 0.7,
@@ -62,13 +63,14 @@ def feed_any_bits(seed):
     torch.manual_seed(seed)
     hot = Sampling.greedy(64, torch.device("cpu")).untruncated(temperature=1)
     cut = replace(hot, top_ks=hot.top_ks + 5, top_ps=hot.top_ps / 2, gaps=hot.top_ps)
-    for (kernels, _), int8 in product(_native.instruction_sets(), (False, True)):
-        ops = CpuOps(kernels, int8_weights=int8)
+    forms = torch.Tensor.bfloat16, round_to_int8, round_to_int4
+    for (kernels, _), form in product(_native.instruction_sets(), forms):
+        ops = CpuOps(kernels)
         bits = torch.randint(-(2**31), 2**31, (64, 100), dtype=torch.int32)
         bits[::2] |= 0x7F800000  # Rows of nothing but NaN.
         x = bits.view(torch.float32)
-        ops.linear(x, ops.pack([torch.randn(40, 100, dtype=torch.bfloat16)]))
-        ops.linear(x[:37, :96].contiguous(), ops.pack([torch.randn(40, 96, dtype=torch.bfloat16)]))
+        ops.linear(x, ops.pack([form(torch.randn(40, 100))]))
+        ops.linear(x[:37, :96].contiguous(), ops.pack([form(torch.randn(40, 96))]))
         ops.add_norm(x.clone(), x, x[1], 1e-5)
         ops.gated(x, Activation.GELU)
         ops.soft_cap(x.clone(), 5.0)

@@ -44,9 +44,6 @@ class ReferenceOps:
     def describe_tuning(self) -> str:
         return ""
 
-    def bytes_per_weight(self, dtype: torch.dtype) -> float:
-        return dtype.itemsize
-
     def kv_bytes_per_token(self, shape: KvShape) -> int:
         return 2 * shape.heads * shape.head_dim * torch.float32.itemsize
 

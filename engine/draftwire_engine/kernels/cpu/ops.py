@@ -25,7 +25,6 @@ from draftwire_engine.kernels.cpu.tuner import Tiling, fastest_tiling, is_batch_
 from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Routing
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
-from draftwire_engine.quantization.rounding import round_to_int8
 from draftwire_engine.quantization.weight import Weight
 
 logger = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ class CpuOps(ReferenceOps):
     kv_dtype = torch.float16
     tile_rows: tuple[int, ...] = (1, 13)  # `tune` checks every tile height.
 
-    def __init__(self, instruction_set: str = "auto", *, int8_weights: bool = False) -> None:
+    def __init__(self, instruction_set: str = "auto") -> None:
         runnable = _native.instruction_sets()
         names = [name for name, _ in runnable]
         if instruction_set not in ("auto", *names):
@@ -54,8 +53,7 @@ class CpuOps(ReferenceOps):
         self._isa = 0 if instruction_set == "auto" else names.index(instruction_set)
         name, self._panel_columns = runnable[self._isa]
         self.name = f"cpu-{name}"
-        self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION} int8={int8_weights}"
-        self._int8_weights = int8_weights
+        self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION}"
         self._arena, self._buffers = Arena(), Buffers()
         self._packer = Packer(self._isa, self._panel_columns, self._arena)
         self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()
@@ -80,9 +78,6 @@ class CpuOps(ReferenceOps):
     def describe_tuning(self) -> str:
         percent, distance = self._tiling
         return f"matmul tiles at {percent}% of their height, prefetching {distance} bytes ahead"
-
-    def bytes_per_weight(self, dtype: torch.dtype) -> float:
-        return 1.0625 if self._int8_weights else dtype.itemsize
 
     def kv_bytes_per_token(self, shape: KvShape) -> int:
         return shape.heads * (shape.head_dim + self._pad(shape.head_dim)) * 2
@@ -109,12 +104,7 @@ class CpuOps(ReferenceOps):
     def pack_experts(
         self, count: int, weights_of: Callable[[int], Sequence[Weight]]
     ) -> PackedMatrix:
-        def rounded(expert: int) -> list[Weight]:
-            return [round_to_int8(w) if isinstance(w, Tensor) else w for w in weights_of(expert)]
-
-        self._untuned.append(
-            self._packer.pack(count, rounded if self._int8_weights else weights_of)
-        )
+        self._untuned.append(self._packer.pack(count, weights_of))
         return self._untuned[-1]
 
     def run_layers(

@@ -80,9 +80,6 @@ class TritonOps:
     def describe_tuning(self) -> str:
         return self._matmul.describe()
 
-    def bytes_per_weight(self, dtype: torch.dtype) -> float:
-        return dtype.itemsize
-
     def kv_bytes_per_token(self, shape: KvShape) -> int:
         return 2 * shape.heads * shape.head_dim * self._dtype.itemsize
 
