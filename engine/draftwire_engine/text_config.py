@@ -14,6 +14,7 @@ from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.gguf.checkpoint import GgufCheckpoint
 from draftwire_engine.gguf.tokenizer import build_tokenizer, generation_config
+from draftwire_engine.kimi_tokenizer import load_kimi_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ def load_tokenizer(checkpoint: Checkpoint) -> TokenizersBackend | None:
         with reading(f"the tokenizer of {checkpoint.name}"):
             return build_tokenizer(checkpoint.metadata)
     if not any(map(checkpoint.small_file, _VOCABULARY_FILES)):
-        return None
+        with reading(f"the tokenizer of {checkpoint.name}"):
+            return load_kimi_tokenizer(checkpoint)
     checkpoint.small_file("tokenizer_config.json")  # Refuses a Git LFS pointer by name.
     with reading(f"the tokenizer of {checkpoint.name}"):
         tokenizer = _load(checkpoint, fix_mistral_regex=False)

@@ -82,7 +82,7 @@ int main(void) {
 
     float *rotary = random_floats(64 * HEAD_DIM);
     for (int i = 0; i < 2; i++) {
-        struct layer_cache cache = {calloc(64, 64), calloc(64, 64), KV_HEADS, HEAD_DIM, HEAD_DIM};
+        struct layer_cache cache = {calloc(64, 64), calloc(64, 64), KV_HEADS, HEAD_DIM, HEAD_DIM, HEAD_DIM};
         attend(both[i], results[i], x, rotary, &cache, 0, ROWS);
         for (int row = 0, width = HEADS * HEAD_DIM; row < ROWS; row++) {
             attend(both[i], alone, x, rotary, &cache, row, 1);

@@ -26,7 +26,9 @@ TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 1]}
 
 
-@pytest.mark.parametrize(("family", "kind"), [("qwen3.5", "qwen3_5"), ("qwen3.5-moe", "qwen3_5_moe")])
+@pytest.mark.parametrize(
+    ("family", "kind"), [("qwen3.5", "qwen3_5"), ("qwen3.5-moe", "qwen3_5_moe")]
+)
 def test_a_published_checkpoint_has_a_vision_tower_and_an_mtp_layer(tmp_path, family, kind):
     changes = {"rope_parameters": dict(MROPE), "linear_value_head_dim": 64}
     # With every expert chosen, the C kernels' rounding cannot turn a near tie among them.

@@ -42,7 +42,8 @@ _QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^
 _TEKKEN = rf"{_cased_words()}|{_DIGIT}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 _GPT4O = rf"{_cased_words(_SUFFIX + '?')}|{_DIGITS}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 _NOT_HAN = (each[:-1] + r"&&[^\p{Han}]]" for each in (_UPPER, _LOWER))
-_KIMI = rf"\p{{Han}}+|{_cased_words(_SUFFIX + '?', *_NOT_HAN)}|{_DIGITS}|{_SIGNS}[\r\n]*|{_BLANKS}"
+_KIMI_WORDS = _cased_words(_SUFFIX + "?", *_NOT_HAN)
+KIMI_SPLIT = rf"\p{{Han}}+|{_KIMI_WORDS}|{_DIGITS}|{_SIGNS}[\r\n]*|{_BLANKS}"
 _CJK = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 _DEEPSEEK3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
@@ -74,7 +75,7 @@ _BYTE_LEVEL = {
         "gpt-4o minimax-m2": _ByteLevel((_GPT4O,)),
         "deepseek-v3": _ByteLevel((_DIGITS, _CJK, _DEEPSEEK3)),
         "deepseek-coder": _ByteLevel(_DEEPSEEK_CODER),
-        "kimi-k2": _ByteLevel((_KIMI,), ignore_merges=True),
+        "kimi-k2": _ByteLevel((KIMI_SPLIT,), ignore_merges=True),
     }.items()
     for name in names.split()
 }

@@ -121,6 +121,12 @@ class Ops(Protocol):
     def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """`linear`, whose result a backend may round to the weights' type. Not for logits."""
 
+    def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """`narrow_linear` with a matrix for each head, from `pack_experts`.
+
+        [rows, heads * inputs] -> [rows, heads * outputs].
+        """
+
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:
@@ -168,6 +174,21 @@ class Ops(Protocol):
         A `rotary` table narrower than a head rotates the head's first dimensions.
         """
 
+    def rotate_and_store_latent(
+        self,
+        kv: Tensor,
+        absorbed: Tensor,
+        rope: Tensor,
+        rotary: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+    ) -> Tensor:
+        """Stores each row of `kv`, which is a latent and then a key that is rotated first.
+
+        Returns queries of the same form, [rows, heads, rank + rope_dim], made of `absorbed`
+        [rows, heads * rank] and `rope` [rows, heads * rope_dim].
+        """
+
     def attend(
         self,
         queries: Tensor,
@@ -183,6 +204,7 @@ class Ops(Protocol):
         A sliding `window` hides the positions that far, or further, behind the row's own.
         `sinks` [heads], f32, are logits that join each head's softmax and have no value.
         `scale` multiplies the scores, in place of 1 / sqrt(head_dim).
+        In a latent cache the values are the keys' first dimensions, and the result has their width.
         """
 
     def run_delta_net(

@@ -77,6 +77,9 @@ class ReferenceOps:
     def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return self.linear(x, weight)
 
+    def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        return torch.cat([*map(self.linear, x.chunk(len(weight), dim=1), weight)], dim=1)
+
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:
@@ -139,15 +142,28 @@ class ReferenceOps:
     ) -> Tensor:
         _, kv_heads, _, head_dim = cache.keys.shape
         heads = qkv.reshape(len(qkv), -1, head_dim)
-        half = rotary.shape[1] // 2
-        first, second, rest = heads[:, :-kv_heads].tensor_split([half, 2 * half], dim=2)
-        cos, sin = rotary[batch.positions, None].chunk(2, dim=2)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
+        rotated = _rotate(heads[:, :-kv_heads], rotary[batch.positions])
         live = batch.slots != NO_SLOT
         page, offset = batch.slots[live] // PAGE_TOKENS, batch.slots[live] % PAGE_TOKENS
         cache.keys[page, :, offset] = rotated[live, -kv_heads:].to(cache.keys.dtype)
         cache.values[page, :, offset] = heads[live, -kv_heads:].to(cache.values.dtype)
         return rotated[:, :-kv_heads]
+
+    def rotate_and_store_latent(
+        self,
+        kv: Tensor,
+        absorbed: Tensor,
+        rope: Tensor,
+        rotary: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+    ) -> Tensor:
+        rank, live = cache.values.shape[3], batch.slots != NO_SLOT
+        latents = torch.cat([kv[:, :rank], absorbed], dim=1).unflatten(1, (-1, rank))
+        ropes = torch.cat([kv[:, rank:], rope], dim=1).unflatten(1, (-1, rotary.shape[1]))
+        joined = torch.cat([latents, _rotate(ropes, rotary[batch.positions])], dim=2)
+        cache.keys.flatten(0, 2)[batch.slots[live]] = joined[live, 0].to(cache.keys.dtype)
+        return joined[:, 1:]
 
     def attend(
         self,
@@ -159,7 +175,7 @@ class ReferenceOps:
         sinks: Tensor | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        out = torch.zeros_like(queries)
+        out = queries.new_zeros(*queries.shape[:2], cache.values.shape[3])
         for first, count in _each(batch.row_starts, batch.row_counts):
             if not count:
                 continue
@@ -238,6 +254,13 @@ def _kept_nodes(batch: Batch, paths: Tensor) -> list[list[tuple[int, int]]]:
 
 def _each(*columns: Tensor) -> "zip[tuple[int, ...]]":
     return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    half = cos_sin.shape[1] // 2
+    first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
+    cos, sin = cos_sin[:, None].chunk(2, dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
 
 def _visible_entries(tree_starts: Tensor, ancestors: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import (
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.config import architecture_in, read_fields, refuse_if
+from draftwire_engine.models.deepseek import DeepseekV3, DeepseekV32, KimiK25
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4, MultimodalGemma4
 from draftwire_engine.models.glm4_moe import Glm4Moe
@@ -45,6 +46,11 @@ _FAMILIES: dict[str, type[Family]] = {
     "GraniteMoeForCausalLM": GraniteMoe,
     "GptOssForCausalLM": GptOss,
     "Glm4MoeForCausalLM": Glm4Moe,
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "DeepseekV32ForCausalLM": DeepseekV32,
+    "GlmMoeDsaForCausalLM": DeepseekV32,
+    "KimiK25ForConditionalGeneration": KimiK25,
+    "Kimi_K25ForConditionalGeneration": KimiK25,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4ForConditionalGeneration": MultimodalGemma4,
     "Gemma4UnifiedForCausalLM": Gemma4,
@@ -75,7 +81,9 @@ def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
 
 def _read_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> PreTrainedConfig:
     config: PreTrainedConfig
-    if checkpoint.small_file("config.json") and not checkpoint.config_overrides:
+    if fields.get("model_type") == "kimi_k2":  # Its own code is a copy of DeepSeek V3's.
+        fields = fields | {"model_type": "deepseek_v3"}
+    elif checkpoint.small_file("config.json") and not checkpoint.config_overrides:
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         return config
     # Through a file, since only from_pretrained knows that a Mistral with layer_types is Ministral.

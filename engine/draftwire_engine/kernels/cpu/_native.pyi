@@ -45,6 +45,20 @@ def rotate_and_store(
     cache: _Struct,
     /,
 ) -> None: ...
+def head_linear(
+    isa: int,
+    out: int,
+    x: int,
+    rows: int,
+    heads: int,
+    inputs: int,
+    fused: _Struct,
+    tiling: _Struct,
+    /,
+) -> None: ...
+def rotate_and_store_latent(
+    isa: int, tensors: _Struct, heads: int, batch: _Struct, cache: _Struct, /
+) -> None: ...
 def attend(
     isa: int,
     out: int,

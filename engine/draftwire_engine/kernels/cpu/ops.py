@@ -88,8 +88,7 @@ class CpuOps(ReferenceOps):
             raise StartupError(f"the C kernels take heads of up to {_MAX_HEAD_DIM}, not {dim}")
 
         def halves(*page_shape: int) -> Tensor:
-            size = (layers, pages, shape.heads, *page_shape)
-            return self._arena.take(math.prod(size) * 2).view(torch.float16).view(size)
+            return self.new_pages((layers, pages, shape.heads, *page_shape), self.kv_dtype)
 
         keys = halves(dim, PAGE_TOKENS).transpose(3, 4)
         return KvStack(keys, halves(PAGE_TOKENS, self._pad(dim))[..., :dim])
@@ -139,6 +138,12 @@ class CpuOps(ReferenceOps):
         out = self._empty(x.shape[0], weight.outputs)
         operands = out.data_ptr(), _floats(x), x.shape[0], weight.inputs, weight.struct
         self._call(_native.linear, self._isa, *operands, self._tiling)
+        return out
+
+    def head_linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:
+        out = self._empty(x.shape[0], weight.experts * weight.outputs)
+        operands = out.data_ptr(), _floats(x), x.shape[0], weight.experts, weight.inputs
+        self._call(_native.head_linear, self._isa, *operands, weight.struct, self._tiling)
         return out
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -231,6 +236,22 @@ class CpuOps(ReferenceOps):
         )
         return out
 
+    def rotate_and_store_latent(
+        self,
+        kv: Tensor,
+        absorbed: Tensor,
+        rope: Tensor,
+        rotary: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+    ) -> Tensor:
+        (rows, width), heads = kv.shape, rope.shape[1] // rotary.shape[1]
+        out = self._empty(rows, heads, width)
+        tensors = out.data_ptr(), _floats(kv), _floats(absorbed), _floats(rope), _floats(rotary)
+        structs = _batch_struct(batch), _cache_struct(cache)
+        self._call(_native.rotate_and_store_latent, self._isa, tensors, heads, *structs)
+        return out
+
     def attend(
         self,
         queries: Tensor,
@@ -242,7 +263,7 @@ class CpuOps(ReferenceOps):
         scale: float | None = None,
     ) -> Tensor:
         rows, heads, head_dim = queries.shape
-        out = self._empty(rows, heads * head_dim)
+        out = self._empty(rows, heads * cache.values.shape[3])
         structs = _batch_struct(batch), _cache_struct(cache)
         softmax = window, 0 if sinks is None else _floats(sinks), scale or head_dim**-0.5
         self._call(
@@ -354,5 +375,6 @@ def _cache_struct(cache: LayerCache) -> tuple[int, ...]:
         cache.values.data_ptr(),
         kv_heads,
         head_dim,
+        cache.values.shape[3],
         cache.values.stride(2),
     )

@@ -9,6 +9,9 @@ Trees and plain steps take two kernels. `_attend_prefix` reads the blocks below 
 its rows, one split to a program. `_attend_tail` gathers the rest of each row's keys, its ancestors
 among them, into position order, folds those and merges. Prefill chunks take `_attend_chunk`, which
 does the same folds and merges in one program, and so saves no states.
+
+In a latent cache a key is its value and then ROPE more dimensions, so a block is loaded once.
+A KV head with more query heads than fit in a tile counts as several, COPIES of them.
 """
 
 import math
@@ -49,10 +52,38 @@ _MAX_TILE, _MIN_TILE, _TILE_ELEMENTS = 64, 16, 64 * 128
 
 
 @triton.jit
-def _load_heads(pointer, heads, mask, HEAD_DIM: tl.constexpr, DIM: tl.constexpr):
-    """[len(heads), DIM] from a tensor seen as [heads, HEAD_DIM]."""
-    dim = tl.arange(0, DIM)[None, :]
-    return tl.load(pointer + heads[:, None] * HEAD_DIM + dim, mask[:, None] & (dim < HEAD_DIM), 0.0)
+def _load_heads(
+    pointer, heads, mask, HEAD_DIM: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr
+):
+    """[len(heads), DIM] and [len(heads), ROPE] from a tensor seen as [heads, HEAD_DIM + ROPE]."""
+    at, dim = pointer + heads[:, None] * (HEAD_DIM + ROPE), tl.arange(0, DIM)[None, :]
+    head = tl.load(at + dim, mask[:, None] & (dim < HEAD_DIM), 0.0)
+    if ROPE:
+        rope = tl.load(at + HEAD_DIM + tl.arange(0, ROPE)[None, :], mask[:, None], 0.0)
+    else:
+        rope = head  # Never read.
+    return head, rope
+
+
+@triton.jit
+def _read_block(
+    queries,
+    rope_queries,
+    keys_ptr,
+    values_ptr,
+    heads,
+    mask,
+    HEAD_DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+):
+    """The queries' products with a block's keys, and the block's values."""
+    keys, rope_keys = _load_heads(keys_ptr, heads, mask, HEAD_DIM, queries.shape[1], ROPE)
+    products = tl.dot(queries, tl.trans(keys))
+    if ROPE:
+        products, values = tl.dot(rope_queries, tl.trans(rope_keys), products), keys
+    else:
+        values, _ = _load_heads(values_ptr, heads, mask, HEAD_DIM, queries.shape[1], ROPE)
+    return products, values
 
 
 @triton.jit
@@ -72,9 +103,9 @@ def _first_state(sinks_ptr, head, exists, DIM: tl.constexpr):
 
 
 @triton.jit
-def _cache_heads(pages_ptr, entry, mask, kv_head, KV_HEADS: tl.constexpr):
+def _cache_heads(pages_ptr, entry, mask, kv_head, KV_HEADS: tl.constexpr, COPIES: tl.constexpr):
     page = tl.load(pages_ptr + entry // PAGE, mask, other=0)
-    return (page * KV_HEADS + kv_head) * PAGE + entry % PAGE
+    return (page * (KV_HEADS // COPIES) + kv_head // COPIES) * PAGE + entry % PAGE
 
 
 @triton.jit
@@ -85,6 +116,7 @@ def _oldest(position, WINDOW: tl.constexpr):
 @triton.jit
 def _fold_split(
     queries,
+    rope_queries,
     oldest,
     ends,
     split,
@@ -97,6 +129,8 @@ def _fold_split(
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    COPIES: tl.constexpr,
+    ROPE: tl.constexpr,
 ):
     """One split's state over each query's entries from `oldest` to its end, which lie in place."""
     peak, total, sums = empty_state(TILE, queries.shape[1])
@@ -104,11 +138,12 @@ def _fold_split(
     skipped = tl.min(tl.where(ends > 0, oldest, end)) // (SPLITS * TILE) * (SPLITS * TILE)
     for start in range(skipped + split * TILE, end, SPLITS * TILE):
         entry = start + tl.arange(0, TILE)
-        heads = _cache_heads(pages_ptr, entry, entry < end, kv_head, KV_HEADS)
-        keys = _load_heads(keys_ptr, heads, entry < end, HEAD_DIM, queries.shape[1])
-        values = _load_heads(values_ptr, heads, entry < end, HEAD_DIM, queries.shape[1])
+        heads = _cache_heads(pages_ptr, entry, entry < end, kv_head, KV_HEADS, COPIES)
+        products, values = _read_block(
+            queries, rope_queries, keys_ptr, values_ptr, heads, entry < end, HEAD_DIM, ROPE
+        )
         visible = (entry[None, :] >= oldest[:, None]) & (entry[None, :] < ends[:, None])
-        peak, total, sums = fold(peak, total, sums, queries, keys, values, visible, scale)
+        peak, total, sums = fold(peak, total, sums, products, values, visible, scale)
     return peak, total, sums
 
 
@@ -147,19 +182,22 @@ def _attend_chunk(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    COPIES: tl.constexpr,
+    ROPE: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
     first_pair, segment, kv_head = tl.program_id(0) * TILE, tl.program_id(1), tl.program_id(2)
     first_row, rows = tl.load(row_starts_ptr + segment), tl.load(row_counts_ptr + segment)
     if first_pair < rows * GROUP:
         row, heads, exists = _tile(first_pair, first_row, rows, kv_head, KV_HEADS, GROUP, TILE)
-        queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM)
+        queries, rope_queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM, ROPE)
         ends = tl.load(positions_ptr + row, exists, other=-1).to(tl.int32) + 1
         pages = pages_ptr + tl.load(page_starts_ptr + first_row)
         peak, total, sums = _first_state(sinks_ptr, heads % (KV_HEADS * GROUP), exists, DIM)
         for split in range(tl.minimum(tl.cdiv(tl.max(ends), TILE), SPLITS)):
             split_peak, split_total, split_sums = _fold_split(
                 queries,
+                rope_queries,
                 _oldest(ends - 1, WINDOW),
                 ends,
                 split,
@@ -172,6 +210,8 @@ def _attend_chunk(
                 HEAD_DIM,
                 TILE,
                 SPLITS,
+                COPIES,
+                ROPE,
             )
             peak, total, sums = merge(peak, total, sums, split_peak, split_total, split_sums)
         _store_result(out_ptr, heads, exists, total, sums, HEAD_DIM)
@@ -198,6 +238,8 @@ def _attend_prefix(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    COPIES: tl.constexpr,
+    ROPE: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
     split, kv_head = tl.program_id(0), tl.program_id(1)
@@ -208,10 +250,11 @@ def _attend_prefix(
             ends = tl.load(tree_starts_ptr + row, exists, other=0).to(tl.int32) // TILE * TILE
             oldest = _oldest(tl.load(positions_ptr + row, exists, other=0).to(tl.int32), WINDOW)
             takes_part = ends > split * TILE
-            queries = _load_heads(queries_ptr, heads, takes_part, HEAD_DIM, DIM)
+            queries, rope_queries = _load_heads(queries_ptr, heads, takes_part, HEAD_DIM, DIM, ROPE)
             pages = pages_ptr + tl.load(page_starts_ptr + first_row)
             peak, total, sums = _fold_split(
                 queries,
+                rope_queries,
                 oldest,
                 ends,
                 split,
@@ -224,6 +267,8 @@ def _attend_prefix(
                 HEAD_DIM,
                 TILE,
                 SPLITS,
+                COPIES,
+                ROPE,
             )
             save_state(
                 stats_ptr, sums_ptr, heads * SPLITS + split, takes_part, peak, total, sums, DIM
@@ -260,6 +305,8 @@ def _attend_tail(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    COPIES: tl.constexpr,
+    ROPE: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
 ):
@@ -270,20 +317,21 @@ def _attend_tail(
     newest = tree_start + tl.sum(((ancestors >> tl.arange(0, 64)) & 1).to(tl.int32)) - 1
     pages = pages_ptr + tl.load(page_starts_ptr + row)
     _, heads, exists = _tile(0, row, 1, kv_head, KV_HEADS, GROUP, TILE)
-    queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM)
+    queries, rope_queries = _load_heads(queries_ptr, heads, exists, HEAD_DIM, DIM, ROPE)
 
     # Each of these blocks is the last of its split. Not pipelined: the loop writes what it reads.
     for block in tl.range(tree_start // TILE, newest // TILE + 1, num_stages=1):
         position = block * TILE + tl.arange(0, TILE)
         visible = (position >= oldest) & (position <= newest)
         entry = _entries_at(position, tree_start, ancestors)
-        cached = _cache_heads(pages, entry, visible, kv_head, KV_HEADS)
-        keys = _load_heads(keys_ptr, cached, visible, HEAD_DIM, DIM)
-        values = _load_heads(values_ptr, cached, visible, HEAD_DIM, DIM)
+        cached = _cache_heads(pages, entry, visible, kv_head, KV_HEADS, COPIES)
+        products, values = _read_block(
+            queries, rope_queries, keys_ptr, values_ptr, cached, visible, HEAD_DIM, ROPE
+        )
         state = heads * SPLITS + block % SPLITS
         begun = tl.where(block >= SPLITS, exists, False)
         peak, total, sums = load_state(stats_ptr, sums_ptr, state, begun, DIM)
-        peak, total, sums = fold(peak, total, sums, queries, keys, values, visible[None, :], scale)
+        peak, total, sums = fold(peak, total, sums, products, values, visible[None, :], scale)
         tl.debug_barrier()  # Several threads may hold one value, and all must have read it.
         save_state(stats_ptr, sums_ptr, state, exists, peak, total, sums, DIM)
     tl.debug_barrier()
@@ -324,15 +372,17 @@ def attend(
     sinks: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    rows, heads, head_dim = queries.shape
-    kv_heads, segments = cache.keys.shape[1], batch.row_starts.shape[0]
-    group, dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
+    (rows, heads, query_dim), (_, cached_heads, _, head_dim) = queries.shape, cache.values.shape
+    segments, dim = batch.row_starts.shape[0], max(16, triton.next_power_of_2(head_dim))
+    tile = max(min(_TILE_ELEMENTS // dim, _MAX_TILE), _MIN_TILE)
+    group = next(each for each in range(tile, 0, -1) if not heads // cached_heads % each)
+    kv_heads = heads // group
     out = queries.new_empty((rows, heads * head_dim))
     inputs = queries, cache.keys, cache.values, batch.pages, batch.page_starts
     spans = batch.row_starts, batch.row_counts, batch.positions
-    scale = (scale or head_dim**-0.5) * LOG2_E.value
+    scale = (scale or query_dim**-0.5) * LOG2_E.value
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": head_dim, "DIM": dim}
-    tile = max(min(_TILE_ELEMENTS // dim, _MAX_TILE), _MIN_TILE)
+    shape |= {"COPIES": kv_heads // cached_heads, "ROPE": query_dim - head_dim}
     splits = split_count(heads, kv_heads, dim)
     shape |= {"TILE": tile, "SPLITS": splits, "WINDOW": window}
     settings = {**shape, "num_warps": 4, "num_stages": 2}

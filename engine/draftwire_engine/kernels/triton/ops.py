@@ -17,6 +17,7 @@ from draftwire_engine.kernels.triton import (
     attention,
     delta,
     grouping,
+    latent,
     packing,
     quantized,
     rejection,
@@ -47,6 +48,7 @@ class TritonOps:
     multiply_by_sigmoid = staticmethod(rowwise.multiply_by_sigmoid)
     route = staticmethod(routing.route)
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
+    rotate_and_store_latent = staticmethod(latent.rotate_and_store_latent)
     attend = staticmethod(attention.attend)
     run_delta_net = staticmethod(delta.run_delta_net)
     top_tokens = staticmethod(sampling.top_tokens)

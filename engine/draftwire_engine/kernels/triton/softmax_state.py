@@ -19,13 +19,13 @@ def empty_state(QUERIES: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
-def fold(peak, total, sums, queries, keys, values, visible, scale):
+def fold(peak, total, sums, products, values, visible, scale):
     """Takes in one block of keys. A query that sees none of them keeps its state exactly."""
-    scores = tl.where(visible, tl.dot(queries, tl.trans(keys)) * scale, float("-inf"))
+    scores = tl.where(visible, products * scale, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     decay = tl.exp2(peak - new_peak)
     weights = tl.exp2(scores - new_peak[:, None]).to(values.dtype)
-    ones = tl.full((keys.shape[0], 16), 1, tl.float32).to(values.dtype)
+    ones = tl.full((values.shape[0], 16), 1, tl.float32).to(values.dtype)
     total = total * decay + tl.max(tl.dot(weights, ones), 1)
     return new_peak, total, tl.dot(weights, values, sums * decay[:, None])
 

@@ -11,11 +11,11 @@
 
 #include "tile.h"
 
-#define HEAD_STRIDE (MAX_HEAD_DIM + ROW_GAP)
+#define HEAD_STRIDE (MAX_HEAD_DIM + MAX_ROPE_DIM + ROW_GAP)
 
 struct attention_job {
     float *out;
-    const float *queries; /* [rows][query_heads][head_dim], as is `out` */
+    const float *queries; /* [rows][query_heads][head_dim]. In `out` a head has value_dim. */
     int64_t query_heads, tiles_per_head;
     struct softmax softmax;
     const struct batch *batch;
@@ -78,6 +78,40 @@ TARGET static void score(int count, float *scores, int64_t stride, const float *
     }
 }
 
+/* `rows` queries times two neighbouring latent entries. A score is a chain in each lane, and then a
+ * fixed tree over the lanes. */
+INLINE void score_two_entries(const int rows, float *scores, int64_t stride, const float *queries,
+                              const char *entry, int64_t dim, const char *prefetch) {
+    floats left_sums[TILE_ROWS], right_sums[TILE_ROWS];
+    EACH_ROW left_sums[row] = right_sums[row] = (floats){0};
+    for (int64_t i = 0; i < dim; i += LANES) {
+        __builtin_prefetch(prefetch + i * 4, 0, 2);
+        floats left = WIDEN_F16(entry + i * 2), right = WIDEN_F16(entry + (dim + i) * 2);
+        EACH_ROW {
+            floats query = load(queries + row * HEAD_STRIDE + i);
+            left_sums[row] = MULTIPLY_ADD(query, left, left_sums[row]);
+            right_sums[row] = MULTIPLY_ADD(query, right, right_sums[row]);
+        }
+    }
+    EACH_ROW {
+        EACH_DISTANCE {
+            left_sums[row] += (floats)swap_lanes((words)left_sums[row], distance);
+            right_sums[row] += (floats)swap_lanes((words)right_sums[row], distance);
+        }
+        scores[row * stride] = left_sums[row][0], scores[row * stride + 1] = right_sums[row][0];
+    }
+}
+
+/* `score` for a latent cache. Its keys are also its values, so they lie token by token. */
+TARGET static void score_latents(int count, float *scores, int64_t stride, const float *queries,
+                                 struct head_pages at, int64_t first, int64_t end) {
+    for (int64_t entry = first; entry < end; entry += 2) {
+        const char *keys = entry_value(at, entry), *later = entry_value(at, min64(entry + 8, end - 1));
+        WITH_FIXED_ROWS(count, score_two_entries, scores + entry, stride, queries, keys,
+                        at.cache->head_dim, later);
+    }
+}
+
 /* Turns one query's scores into unnormalized weights in position order. Returns their sum,
  * with the weight of the `sink`, which is -inf for none. */
 TARGET static float weigh(float *scores, struct view view, int64_t first, float sink) {
@@ -113,7 +147,7 @@ TARGET static void add_values(int count, float *sums, const float *weights, int6
         tile.depth = min64(PAGE_TOKENS - entry % PAGE_TOKENS, end - entry);
         const char *values = entry_value(at, entry);
         const char *next_page = entry_value(at, min64(entry + tile.depth, end - 1));
-        for (int64_t dim = 0; dim < at.cache->head_dim; dim += PANEL) {
+        for (int64_t dim = 0; dim < at.cache->value_dim; dim += PANEL) {
             tile.out = sums + dim;
             tile.panel = values + dim * 2;
             tile.prefetch = next_page + dim * PAGE_TOKENS * 2;
@@ -143,7 +177,7 @@ TARGET static void attend_tile(void *context, int64_t task) {
     struct attention_job *job = context;
     const struct batch *batch = job->batch;
     int64_t dim = job->cache->head_dim, group = job->query_heads / job->cache->heads;
-    int64_t segment = 0, tile = task % job->tiles_per_head;
+    int64_t value_dim = job->cache->value_dim, segment = 0, tile = task % job->tiles_per_head;
     while (tile >= segment_tiles(job, segment)) tile -= segment_tiles(job, segment++);
     struct head_pages at = {job->cache, batch->pages + batch->page_starts[batch->row_starts[segment]],
                             task / job->tiles_per_head};
@@ -154,19 +188,19 @@ TARGET static void attend_tile(void *context, int64_t task) {
     _Alignas(floats) float queries[TILE_ROWS][HEAD_STRIDE], sums[TILE_ROWS][HEAD_STRIDE];
     float totals[TILE_ROWS], sinks[TILE_ROWS];
     struct view views[TILE_ROWS];
-    int64_t offsets[TILE_ROWS], end = 0, shared = INT64_MAX, first = INT64_MAX;
+    int64_t heads[TILE_ROWS], end = 0, shared = INT64_MAX, first = INT64_MAX;
     const struct softmax softmax = job->softmax;
     for (int q = 0; q < count; q++) {
         int64_t pair = first_pair + q, row = batch->row_starts[segment] + pair / group;
         int64_t head = at.head * group + pair % group;
-        offsets[q] = (row * job->query_heads + head) * dim;
+        heads[q] = row * job->query_heads + head;
         sinks[q] = softmax.sinks ? softmax.sinks[head] : -INFINITY;
         int64_t oldest = softmax.window ? max64(batch->positions[row] + 1 - softmax.window, 0) : 0;
         views[q] = (struct view){oldest, batch->tree_starts[row], (uint64_t)batch->ancestors[row]};
         first = min64(first, min64(oldest, views[q].start) / PAGE_TOKENS * PAGE_TOKENS);
         end = max64(end, view_end(views[q]));
         shared = min64(shared, in_place_count(views[q]));
-        for (int64_t i = 0; i < dim; i++) queries[q][i] = job->queries[offsets[q] + i] * softmax.scale;
+        for (int64_t i = 0; i < dim; i++) queries[q][i] = job->queries[heads[q] * dim + i] * softmax.scale;
         memset(sums[q], 0, job->cache->value_stride * sizeof(float));
     }
 
@@ -176,12 +210,12 @@ TARGET static void attend_tile(void *context, int64_t task) {
         job->out_of_memory = true;
         return;
     }
-    score(count, scores, stride, (float *)queries, at, first, end);
+    (value_dim < dim ? score_latents : score)(count, scores, stride, (float *)queries, at, first, end);
     for (int q = 0; q < count; q++) totals[q] = weigh(scores + q * stride, views[q], first, sinks[q]);
     add_values(count, (float *)sums, scores + first, stride, at, first, shared);
     for (int q = 0; q < count; q++) {
         add_own_values(sums[q], scores + q * stride, at, views[q], shared);
-        for (int64_t i = 0; i < dim; i++) job->out[offsets[q] + i] = sums[q][i] / totals[q];
+        for (int64_t i = 0; i < value_dim; i++) job->out[heads[q] * value_dim + i] = sums[q][i] / totals[q];
     }
     free(scores);
 }

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "delta.h"
 #include "experts.h"
+#include "latent.h"
 #include "matrices.h"
 #include "routing.h"
 #include "rowwise.h"
@@ -14,6 +15,7 @@ const struct kernels KERNELS = {
     .pack = pack,
     .embed = embed,
     .linear = linear,
+    .head_linear = head_linear,
     .run_experts = run_experts,
     .route = route,
     .add_norm = add_norm,
@@ -22,6 +24,7 @@ const struct kernels KERNELS = {
     .soft_cap = soft_cap,
     .multiply_by_sigmoid = multiply_by_sigmoid,
     .rotate_and_store = rotate_and_store,
+    .rotate_and_store_latent = rotate_and_store_latent,
     .attend = attend,
     .run_delta_net = run_delta_net,
     .fold_page = fold_page,

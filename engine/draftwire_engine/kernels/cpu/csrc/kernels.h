@@ -14,6 +14,7 @@
 #define MAX_DELTA_DIM 256
 #define MAX_TAPS 8
 #define MAX_HEAD_DIM 512
+#define MAX_ROPE_DIM 64 /* What a latent key has beyond that. */
 #define FACTORS 4
 
 enum dtype { UINT4, UINT5, UINT6, UINT8, E2M1, E4M3, BF16, F16, F32, INT8, E8M0 };
@@ -59,10 +60,11 @@ struct tiling {
 };
 
 /* One layer's KV, in f16. Keys are [page][head][head_dim][token], so that a page is a run of
- * panels; values are [page][head][token][value_stride], padded to whole panels. */
+ * panels; values are [page][head][token][value_stride], padded to whole panels.
+ * A latent cache has only [page][token][head_dim], and a value is a key's first `value_dim`. */
 struct layer_cache {
     uint16_t *keys, *values;
-    int64_t heads, head_dim, value_stride;
+    int64_t heads, head_dim, value_dim, value_stride;
 };
 
 /* The options of `attend` in interface.py. */
@@ -102,6 +104,8 @@ struct kernels {
     void (*embed)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
     /* False when scratch memory ran out. */
     bool (*linear)(float *out, const float *x, int64_t rows, int64_t inputs, struct fused, struct tiling);
+    bool (*head_linear)(float *out, const float *x, int64_t rows, int64_t heads, int64_t inputs,
+                        struct fused, struct tiling);
     bool (*run_experts)(float *out, const float *x, int64_t rows, const int64_t *expert_ids,
                         const float *weights, int64_t top_k, const struct experts *, struct tiling);
     void (*route)(int64_t *expert_ids, float *weights, const float *logits, int64_t rows,
@@ -117,6 +121,9 @@ struct kernels {
     void (*rotate_and_store)(float *queries, const float *qkv, int64_t query_heads,
                              const float *rotary, int64_t rotary_dim, const struct batch *,
                              const struct layer_cache *);
+    void (*rotate_and_store_latent)(float *queries, const float *kv, const float *absorbed,
+                                    const float *rope, int64_t heads, const float *rotary,
+                                    const struct batch *, const struct layer_cache *);
     /* False when scratch memory ran out. */
     bool (*attend)(float *out, const float *queries, int64_t query_heads, const struct batch *,
                    const struct layer_cache *, struct softmax);

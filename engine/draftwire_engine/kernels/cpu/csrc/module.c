@@ -53,8 +53,8 @@ static int experts(PyObject *tuple, struct experts *e) {
 }
 
 static int layer_cache(PyObject *tuple, struct layer_cache *c) {
-    return PyArg_ParseTuple(tuple, "O&O&LLL", address, &c->keys, address, &c->values, &c->heads,
-                            &c->head_dim, &c->value_stride);
+    return PyArg_ParseTuple(tuple, "O&O&LLLL", address, &c->keys, address, &c->values, &c->heads,
+                            &c->head_dim, &c->value_dim, &c->value_stride);
 }
 
 static int delta_pages(PyObject *tuple, struct delta_pages *p) {
@@ -156,6 +156,20 @@ BINDING(linear) {
     Py_RETURN_NONE;
 }
 
+BINDING(head_linear) {
+    const struct kernels *isa;
+    struct fused weight;
+    void *out, *x;
+    long long rows, heads, inputs;
+    struct tiling tiling;
+    PARSE("O&O&O&LLLO&(ii)", instruction_set, &isa, address, &out, address, &x, &rows, &heads, &inputs,
+          fused, &weight, &tiling.percent, &tiling.prefetch_bytes);
+    bool done;
+    WITHOUT_GIL(done = isa->head_linear(out, x, rows, heads, inputs, weight, tiling));
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
 BINDING(route) {
     const struct kernels *isa;
     struct routing rule;
@@ -244,6 +258,18 @@ BINDING(rotate_and_store) {
     Py_RETURN_NONE;
 }
 
+BINDING(rotate_and_store_latent) {
+    const struct kernels *isa;
+    struct batch rows;
+    struct layer_cache cache;
+    void *queries, *kv, *absorbed, *rope, *rotary;
+    long long heads;
+    PARSE("O&(O&O&O&O&O&)LO&O&", instruction_set, &isa, address, &queries, address, &kv, address,
+          &absorbed, address, &rope, address, &rotary, &heads, batch, &rows, layer_cache, &cache);
+    WITHOUT_GIL(isa->rotate_and_store_latent(queries, kv, absorbed, rope, heads, rotary, &rows, &cache));
+    Py_RETURN_NONE;
+}
+
 BINDING(attend) {
     const struct kernels *isa;
     struct batch rows;
@@ -319,11 +345,13 @@ static PyMethodDef methods[] = {
     METHOD(pack),
     METHOD(embed),
     METHOD(linear),
+    METHOD(head_linear),
     METHOD(route),
     METHOD(run_experts),
     METHOD(add_norm),
     METHOD(gated),
     METHOD(rotate_and_store),
+    METHOD(rotate_and_store_latent),
     METHOD(attend),
     METHOD(multiply_by_sigmoid),
     METHOD(run_delta_net),

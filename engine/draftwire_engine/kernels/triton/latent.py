@@ -1,0 +1,80 @@
+"""Assembles latent attention's queries and cache entries: a latent, and then a rotated part."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwire_engine.batch import Batch
+from draftwire_engine.kernels.triton import launch
+from draftwire_engine.kernels.triton.rowwise import narrow
+from draftwire_engine.pages import LayerCache
+
+_HEAD_BLOCK = 8
+
+
+@triton.jit
+def _join(out_at, latent_at, rope_at, angles_ptr, mask, RANK: tl.constexpr, HALF: tl.constexpr):
+    """The pointers and the mask are [heads, 1]."""
+    dim, pair = tl.arange(0, RANK)[None, :], tl.arange(0, HALF)[None, :]
+    tl.store(out_at + dim, narrow(tl.load(latent_at + dim, mask, 0.0).to(tl.float32), out_at), mask)
+    first = tl.load(rope_at + pair, mask, 0.0).to(tl.float32)
+    second = tl.load(rope_at + HALF + pair, mask, 0.0).to(tl.float32)
+    cos, sin = tl.load(angles_ptr + pair), tl.load(angles_ptr + HALF + pair)
+    tl.store(out_at + RANK + pair, narrow(first * cos - second * sin, out_at), mask)
+    tl.store(out_at + RANK + HALF + pair, narrow(second * cos + first * sin, out_at), mask)
+
+
+@triton.jit
+def _rotate_and_store_latent(
+    queries_ptr,
+    entries_ptr,
+    kv_ptr,
+    absorbed_ptr,
+    rope_ptr,
+    rotary_ptr,
+    positions_ptr,
+    slots_ptr,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    HALF: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+):
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    width = RANK + 2 * HALF
+    angles_ptr = rotary_ptr + tl.load(positions_ptr + row) * 2 * HALF
+    if block == 0:
+        one = tl.zeros((1, 1), tl.int64)
+        slot, kv_at = tl.load(slots_ptr + row + one), kv_ptr + row * width + one
+        _join(entries_ptr + slot * width, kv_at, kv_at + RANK, angles_ptr, slot >= 0, RANK, HALF)
+    else:
+        head = ((block - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
+        index = row * HEADS + head
+        absorbed_at, rope_at = absorbed_ptr + index * RANK, rope_ptr + index * 2 * HALF
+        _join(
+            queries_ptr + index * width, absorbed_at, rope_at, angles_ptr, head < HEADS, RANK, HALF
+        )
+
+
+def rotate_and_store_latent(
+    kv: Tensor, absorbed: Tensor, rope: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache
+) -> Tensor:
+    (rows, width), rank = kv.shape, cache.values.shape[3]
+    heads = absorbed.shape[1] // rank
+    queries = kv.new_empty((rows, heads, width), dtype=cache.keys.dtype)
+    launch.launch(
+        _rotate_and_store_latent,
+        (rows, 1 + triton.cdiv(heads, _HEAD_BLOCK)),
+        queries,
+        cache.keys,
+        kv,
+        absorbed,
+        rope,
+        rotary,
+        batch.positions,
+        batch.slots,
+        HEADS=heads,
+        RANK=rank,
+        HALF=rotary.shape[1] // 2,
+        HEAD_BLOCK=_HEAD_BLOCK,
+    )
+    return queries
