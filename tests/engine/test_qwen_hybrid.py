@@ -10,7 +10,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.delta_pages import DeltaShape
+from draftwire_engine.kernels.cpu.ops import CpuOps
+from draftwire_engine.kv_sizes import KvSizes
 from draftwire_engine.models import read_family
+from draftwire_engine.pages import KvShape
 from draftwire_engine.parallel.shards import Shard
 from draftwire_engine.quantization.rounding import round_to_int8
 from tests.engine.test_against_transformers import (
@@ -20,10 +23,13 @@ from tests.engine.test_against_transformers import (
 )
 from tests.engine.test_invariance import check_trees_in_a_batch
 from tests.support.checkpoints import HYBRID, edit_json, edit_tensors, random_family, save
-from tests.support.engines import load
+from tests.support.engines import F32_KERNELS, load
+from tests.target_service import test_tensor_parallel
 
 TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 1]}
+
+spread = test_tensor_parallel.spread
 
 
 @pytest.mark.parametrize(
@@ -56,7 +62,7 @@ def test_a_text_model_may_keep_the_names_that_it_had_in_its_wrapper(tmp_path):
 def test_quantized_projections_are_regrouped_with_their_scales(tmp_path, family):
     model = random_family(family, **{"num_experts": 0} if family == "qwen3-next" else {})
     folder, token_ids = save(model, tmp_path, corpus=None), list(range(1, 50))
-    for name, weight in model.float().named_parameters():
+    for weight in model.float().parameters():
         if weight.ndim == 2:
             weight.copy_(round_to_int8(weight.bfloat16()).float())
     engine = load(folder, kernels="reference", quantization="int8")
@@ -88,3 +94,19 @@ def test_what_the_kernels_lack_is_refused_by_name(tmp_path, changes, named):
 def test_ranks_must_divide_the_heads():
     with pytest.raises(StartupError, match="size 6 does not fit 48 linear value heads over 16"):
         DeltaShape(16, 48, 128, 128, 4).sharded(Shard(0, 6))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next"])
+def test_two_ranks_may_share_a_key_head(spread, tmp_path, family):
+    folder = save(random_family(family, linear_num_key_heads=1), tmp_path, corpus=None)
+    # In f32: a first query that is nearly orthogonal to its key magnifies the key's rounding.
+    in_f32 = spread(folder, 2, kernels="reference")
+    test_tensor_parallel.assert_agrees_with_transformers(in_f32, folder)
+    test_tensor_parallel.assert_a_tree_in_a_batch_equals_plain_steps(spread(folder, 2), nodes=3)
+
+
+def test_a_longer_sequence_needs_more_only_for_its_attention_layers():
+    layouts = 18 * [DeltaShape(16, 16, 128, 128, 4)] + 6 * [KvShape(2, 256)]  # Qwen3.5-2B's.
+    sizes = KvSizes.of(layouts, CpuOps(F32_KERNELS), pass_rows=2048)
+    assert sizes.context_bytes(32768) - sizes.context_bytes(1024) == (32768 - 1024) * 12288
+    assert sizes.window.sequence_pages * sizes.window_bytes < 62e6
