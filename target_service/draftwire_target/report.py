@@ -45,7 +45,7 @@ def measure_target(options: TargetOptions) -> Report:
     room = min(engine.max_model_len, engine.pool.most_borrowed)
     context = max(min(_CONTEXT, room - _TREE_ROWS), 0)
     size = min(engine.pass_bytes, _MAX_READ_BYTES)
-    with engine.pool.borrowed(context + _TREE_ROWS) as pages, _memory_reader(engine, size) as read:
+    with engine.pool.borrowed(context + _TREE_ROWS) as pages, memory_reader(engine, size) as read:
         passes = {
             rows: partial(worker.verifier.verify, _chains(pages, context, rows))
             for rows in _ROWS
@@ -74,7 +74,7 @@ def _chains(pages: list[int], context: int, rows: int) -> list[Segment]:
 
 
 @contextmanager
-def _memory_reader(engine: Engine, size: int) -> Iterator[Callable[[], None]]:
+def memory_reader(engine: Engine, size: int) -> Iterator[Callable[[], None]]:
     """On a CPU it uses huge pages and the kernels' number of threads, as a pass does."""
     if engine.device.type == "cpu":
         words = Arena().take(size).view(torch.float32).fill_(1)
