@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from draftwire_engine.config import Activation, ModelConfig, MoeConfig, refuse_if, windows_by_type
-from draftwire_engine.models.experts import MoeLayout
+from draftwire_engine.models.experts import MoeLayout, local_experts
 from draftwire_engine.models.layers import AttentionStyle
 from draftwire_engine.models.llama import Llama
 
@@ -28,7 +28,4 @@ class GptOss(Llama):
         return windows_by_type(self.source)
 
     def _moe(self, index: int) -> MoeConfig:
-        source = self.source
-        return MoeConfig(
-            source.num_local_experts, source.num_experts_per_tok, source.intermediate_size
-        )
+        return local_experts(self.source)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from draftwire_engine.config import ModelConfig, MoeConfig, Multipliers
-from draftwire_engine.models.experts import MoeLayout
+from draftwire_engine.models.experts import MoeLayout, local_experts
 from draftwire_engine.models.layers import AttentionStyle
 from draftwire_engine.models.llama import Llama
 
@@ -33,7 +33,4 @@ class GraniteMoe(Granite):
     moe_layout = MoeLayout("router.layer", stacked=("input_linear.weight", "output_linear.weight"))
 
     def _moe(self, index: int) -> MoeConfig:
-        source = self.source
-        return MoeConfig(
-            source.num_local_experts, source.num_experts_per_tok, source.intermediate_size
-        )
+        return local_experts(self.source)

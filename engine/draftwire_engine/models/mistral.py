@@ -11,7 +11,7 @@ from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, refuse_
 from draftwire_engine.kernels.interface import Matrix
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.decoder import Mixer
-from draftwire_engine.models.experts import MoeLayout
+from draftwire_engine.models.experts import MoeLayout, local_experts
 from draftwire_engine.models.family import Model
 from draftwire_engine.models.layers import Attention
 from draftwire_engine.models.llama import Llama
@@ -30,10 +30,7 @@ class Mixtral(Mistral):
     moe_layout = MoeLayout(projections=("w1", "w3", "w2"))
 
     def _moe(self, index: int) -> MoeConfig:
-        source = self.source
-        return MoeConfig(
-            source.num_local_experts, source.num_experts_per_tok, source.intermediate_size
-        )
+        return local_experts(self.source)
 
 
 class Ministral3(Mistral):

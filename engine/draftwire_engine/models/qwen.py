@@ -30,8 +30,11 @@ class Qwen3Moe(Qwen3):
             source.num_experts,
             source.num_experts_per_tok,
             source.moe_intermediate_size,
-            source.norm_topk_prob,
+            self._renormalizes(),
         )
+
+    def _renormalizes(self) -> bool:
+        return bool(self.source.norm_topk_prob)
 
 
 class Qwen3Vl(Qwen3):
@@ -50,6 +53,5 @@ class Qwen3Vl(Qwen3):
 class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
     moe_layout = MoeLayout(is_transposed=True)
 
-    def _moe(self, index: int) -> MoeConfig | None:
-        self.source.norm_topk_prob = True  # Its model does not read the field.
-        return super()._moe(index)
+    def _renormalizes(self) -> bool:
+        return True  # transformers' model does not read `norm_topk_prob`.
