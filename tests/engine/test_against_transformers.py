@@ -168,12 +168,14 @@ def test_the_auxiliary_hidden_states_are_those_of_transformers(tmp_path, family)
             assert (states - expected[layer][0]).abs().max() < 0.01 * expected[layer].abs().max()
 
 
-def assert_agrees(folder, oracle=AutoModelForCausalLM):
+def assert_agrees(folder, oracle=AutoModelForCausalLM, near_ties=0):
+    """In up to `near_ties` rows, the C kernels' f16 KV may turn the choice between two experts."""
     token_ids = list(range(1, 150))
     model = oracle.from_pretrained(folder, dtype=torch.float32)
     for kernels, tolerance in TOLERANCE.items():
         logits = logits_at_every_position(load(folder, kernels=kernels), token_ids)
-        assert (logits - oracle_logits(model, token_ids)).abs().max() < tolerance
+        is_close = (logits - oracle_logits(model, token_ids)).abs().amax(1) < tolerance
+        assert (~is_close).sum() <= (0 if kernels == "reference" else near_ties)
 
 
 @pytest.fixture(scope="module")

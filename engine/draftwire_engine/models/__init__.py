@@ -21,6 +21,7 @@ from draftwire_engine.models.glm4_moe import Glm4Moe
 from draftwire_engine.models.gpt_oss import GptOss
 from draftwire_engine.models.granite import Granite, GraniteMoe
 from draftwire_engine.models.llama import Llama
+from draftwire_engine.models.minimax import MiniMaxM2
 from draftwire_engine.models.mistral import Ministral3, Mistral, Mistral3, Mixtral
 from draftwire_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
 from draftwire_engine.models.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
@@ -42,6 +43,7 @@ _FAMILIES: dict[str, type[Family]] = {
     "Qwen3_5ForConditionalGeneration": Qwen35,
     "Qwen3_5MoeForCausalLM": Qwen35Moe,
     "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
+    "MiniMaxM2ForCausalLM": MiniMaxM2,
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,
     "GptOssForCausalLM": GptOss,
