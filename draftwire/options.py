@@ -96,8 +96,19 @@ def _prompt_field(prompt: Prompt) -> tuple[str, object]:
         kind = type(prompt).__name__
         raise _invalid(f"a prompt is text, or a list of token ids or messages, not {kind}")
     if len(prompt) and isinstance(prompt[0], Mapping):
-        return "chat", {"messages": [dict(t) if isinstance(t, Mapping) else t for t in prompt]}
+        return "chat", {"messages": [_message(index, each) for index, each in enumerate(prompt)]}
     return "token_ids", {"ids": prompt}
+
+
+def _message(index: int, message: object) -> object:
+    if not isinstance(message, Mapping):
+        return message
+    if isinstance(parts := message.get("content"), list | tuple):  # As OpenAI's API writes images.
+        kinds = [part.get("type") if isinstance(part, Mapping) else part for part in parts]
+        raise _invalid(
+            f"messages[{index}].content must be one string, not the parts {kinds!s:.200}"
+        )
+    return dict(message)
 
 
 def _field_value(name: str, value: Any) -> Any:
