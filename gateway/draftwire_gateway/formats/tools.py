@@ -153,6 +153,23 @@ TOOL_FORMATS = (
         call_id="functions.{name}:{number}",  # The template shows an earlier call by its id alone.
         other_bodies=("$name:$number<|tool_call_argument_begin|>$json",),
     ),
+    ToolFormat(
+        names=("minimax_m2",),
+        signature="<minimax:tool_call>",
+        section=("<minimax:tool_call>\n", "\n</minimax:tool_call>"),
+        open="<invoke",
+        body=' name="$name">\n$parameters',
+        close="</invoke>",
+        separator="\n",
+        parameter=Parameter("<parameter", ' name="$key">', "</parameter>", after="\n"),
+    ),
+    ToolFormat(
+        names=("granite",),
+        signature=r"<\|tool_call\|> followed by a JSON list",
+        open="<|tool_call|>",
+        body="$objects",
+        separator=None,
+    ),
     _dsml("deepseek_v32", "function_calls"),
     _dsml("deepseek_v41", "calls", space=" "),
     _dsml("deepseek_v4", "tool_calls"),

@@ -61,6 +61,8 @@ CALLS = {
     "deepseek_v32": DSML.replace("|calls", "|function_calls").replace("|", "｜DSML｜"),
     "deepseek_v4": DSML.replace("|calls", "|tool_calls").replace("|", "｜DSML｜"),
     "deepseek_v41": DSML.replace("|", "｜DSML｜ "),
+    "minimax_m2": re.sub(r' string="\w+"|\|', "", DSML.replace("|calls", "minimax:tool_call")),
+    "granite": f"<|tool_call|>[{OBJECT}]",
     "kimi_k2": (
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:7<|tool_call_argument_begin|>"
         f"{JSON}<|tool_call_end|><|tool_calls_section_end|>"
@@ -71,7 +73,7 @@ CALLS = {
     "openai": f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{JSON}",
 }
 TOKENS = re.compile(
-    r'<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[[A-Z_]+\]|｜DSML｜|</?(?:tool_call|arg_\w+)>'
+    r'<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[[A-Z_]+\]|｜DSML｜|</?(?:[\w:]*tool_call|arg_\w+)>'
 )
 ODD_SCHEMA = {
     "type": "object",
