@@ -201,13 +201,13 @@ def test_a_head_needs_its_target_named():
 
 
 def test_it_reads_only_the_tensors_that_it_borrows(monkeypatch):
-    read, tensor = [], Checkpoint.tensor
+    read, original = [], Checkpoint.read
 
     def noted(checkpoint, name, *rest):
         read.extend([name] * (checkpoint.name == TARGET))
-        return tensor(checkpoint, name, *rest)
+        return original(checkpoint, name, *rest)
 
-    monkeypatch.setattr(Checkpoint, "tensor", noted)
+    monkeypatch.setattr(Checkpoint, "read", noted)
     for name in ("eagle3-speculators", "eagle3-specforge", "dflash-zlab"):
         load_drafter(str(FIXTURES / name), EngineOptions(), target_model=TARGET)
     assert read == ["model.embed_tokens.weight"] * 2 + ["lm_head.weight"]

@@ -26,6 +26,7 @@ from tests.support.checkpoints import random_llama, save
 from tests.support.engines import load
 from tests.support.graphs import Capture
 from tests.support.heads import FIXTURES, TARGET, gemma_with_assistant
+from tests.support.mtp import with_mtp
 from tests.support.services import draft_info, eventually, is_idle, scrape, target_info
 from tests.support.workloads import assert_same_as_plain
 
@@ -118,9 +119,12 @@ def plain_of(lasting_services):
 @pytest.fixture
 def cluster(request, services, monkeypatch, plain_of):
     name = getattr(request, "param", "eagle3-specforge")
-    pair = (
-        request.getfixturevalue("gemma") if name == "assistant" else (TARGET, str(FIXTURES / name))
-    )
+    if name.startswith("mtp-"):
+        pair = with_mtp(name.removeprefix("mtp-"), request.getfixturevalue("tmp_path")), "auto"
+    elif name == "assistant":
+        pair = request.getfixturevalue("gemma")
+    else:
+        pair = TARGET, str(FIXTURES / name)
     return Cluster(services, monkeypatch, plain_of(pair[0]), *pair)
 
 
@@ -290,6 +294,20 @@ def test_on_graphs(cluster, monkeypatch):
     assert all(each.speculation.graph_rounds == each.speculation.rounds for each in finishes)
     assert sum(isinstance(kind, BestFirst) for kind, _ in capture.replayed) > 10
     cluster.audit.check(20)
+
+
+@pytest.mark.parametrize("cluster", ["mtp-qwen3.5", "mtp-deepseek"], indirect=True)
+def test_a_models_own_mtp_layer_on_graphs_and_after_a_prefix_hit(cluster, monkeypatch):
+    capture, small = Capture(), {"max_cudagraph_capture_size": 8}
+    monkeypatch.setattr(device, "graph_capture", lambda _: capture)
+    cluster.start(target=small | {"max_num_batched_tokens": 48}, draft=small)
+    assert cluster.client.info().drafter == "mtp"
+    cluster.ask((prompt(0, 70), hot(0, max_tokens=2, num_speculative_tokens=0)))
+    finishes = cluster.ask(*((prompt(0, n), hot(n, max_tokens=16)) for n in (5, 80)))
+    assert finishes[1].cached_tokens > 0 < cluster.metric("draftwire_recalled_tokens_total")
+    assert accepted(finishes) > 0
+    assert any(isinstance(kind, BestFirst) for kind, _ in capture.replayed)
+    cluster.audit.check(5)
 
 
 @both_styles

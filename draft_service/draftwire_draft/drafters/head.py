@@ -1,12 +1,10 @@
 """Drafts with a head, from the target's auxiliary hidden states. `heads/` has the kinds."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from draftwire.errors import StartupError
 from draftwire.hidden_states import VALUE_BYTES, row_bytes
 from draftwire.v1 import draft_pb2
 from draftwire_draft.drafters.interface import DraftJob
@@ -19,7 +17,6 @@ from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Runtime
-from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.graphs import Bucket
 from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.options import EngineOptions
@@ -31,22 +28,15 @@ class HeadDrafter(PagedDrafter):
 
     def __init__(
         self,
+        name: str,
         checkpoint: Checkpoint,
         kind: type[HeadKind],
-        target_model: str | None,
+        target: Checkpoint,
         options: EngineOptions,
     ) -> None:
-        if target_model is None:
-            raise StartupError(f"{checkpoint.name} is a head, so it needs --target-model")
-        target = open_checkpoint(
-            target_model,
-            replace(
-                options, revision=options.target_revision, hf_overrides=options.target_hf_overrides
-            ),
-        )
         head, runtime = load_head(checkpoint, kind, target, options)
         info = draft_pb2.DraftServiceInfoResponse(
-            drafter=checkpoint.name,
+            drafter=name,
             tokenizer_fingerprint=fingerprint(load_tokenizer(target)),
             features={"state_layers": head.state_layers, "kv_layers": head.kv_layers},
             target_shape=head.target.config.shape(),

@@ -9,13 +9,14 @@ from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import DraftJob, Verified
 from draftwire_draft.lookup import History
+from draftwire_draft.names import NGRAM
 from draftwire_draft.recycling import CONTEXT_TOKENS, TOP_LOGITS, RecycledLogits
 
 _MAX_TOKENS = 1 << 21  # Bounds a round's time, since lookup scans the whole sequence.
 
 
 class NgramDrafter:
-    name = "ngram"
+    name = NGRAM
 
     def __init__(self, max_model_len: int | None = None, *, shares_recycled: bool = False) -> None:
         self.max_model_len = max_model_len or _MAX_TOKENS

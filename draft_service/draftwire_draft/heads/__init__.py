@@ -1,4 +1,4 @@
-"""The kinds of head, and which one a checkpoint is."""
+"""The kinds of head, and which one a checkpoint is. `mtp.py` is no checkpoint of its own."""
 
 from draftwire.errors import StartupError
 from draftwire_draft.heads.dflash import DFlash

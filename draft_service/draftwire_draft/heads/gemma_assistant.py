@@ -49,7 +49,7 @@ class GemmaAssistant(HeadKind):
             require_same(f"layer {source}", layer.kv, target.config.layers[source].kv)
 
     @property
-    def kv_shapes(self) -> list[KvShape]:
+    def page_layouts(self) -> list[KvShape]:
         return [self.target.config.layers[index].kv for index in self.kv_layers]
 
     def build(self, own: Loader, targets: Loader) -> Head:
@@ -74,14 +74,14 @@ class _AssistantHead(Head):
         )
         cos_sin = torch.tensor([[1.0, 0.0]], device=own.ops.device)
         self._no_rotation = [
-            cos_sin.repeat_interleave(dim // 2, dim=1) for _, dim in kind.kv_shapes
+            cos_sin.repeat_interleave(dim // 2, dim=1) for _, dim in kind.page_layouts
         ]
         self._scale = kind.target.embedding_scale
 
     def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
         """The target has applied RoPE to the keys, so they are stored with no rotation."""
         unrotated = replace(batch, positions=torch.zeros_like(batch.positions))
-        widths = [2 * heads * dim for heads, dim in self._kind.kv_shapes]
+        widths = [2 * heads * dim for heads, dim in self._kind.page_layouts]
         layers = zip(
             aux_states[:, self._wide :].split(widths, dim=1),
             self._no_rotation,

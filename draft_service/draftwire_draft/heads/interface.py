@@ -13,8 +13,8 @@ from torch import Tensor
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.loader import Loader
-from draftwire_engine.models.family import Family
-from draftwire_engine.pages import KvCache, KvShape
+from draftwire_engine.models.family import ROTARY_BUFFERS, Family
+from draftwire_engine.pages import KvCache, PageLayout
 
 Fields: TypeAlias = dict[str, Any]
 
@@ -52,12 +52,14 @@ class HeadKind(ABC):
     kv_layers: Sequence[int] = ()
     # If one pass scores several positions: how many, and the KV entries that the pass needs.
     block_depth, block_rows = 0, 0
+    # t2d is the inverse of d2t, and speculators needs the target's last modules only for its loss.
+    unneeded = rf"{ROTARY_BUFFERS}|^t2d$|^verifier_(lm_head|norm)\.weight$"
 
     def __init__(self, fields: Fields, target: Family) -> None:
         self.fields, self.target = fields, target
 
     @property
-    def kv_shapes(self) -> list[KvShape]:
+    def page_layouts(self) -> Sequence[PageLayout]:
         return self.config.kv_shapes
 
     @abstractmethod

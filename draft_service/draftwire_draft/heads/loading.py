@@ -9,11 +9,7 @@ from draftwire_engine.config import read_fields, refuse_if
 from draftwire_engine.engine import Runtime
 from draftwire_engine.loader import Loader
 from draftwire_engine.models import read_family
-from draftwire_engine.models.family import ROTARY_BUFFERS
 from draftwire_engine.options import EngineOptions
-
-# t2d is the inverse of d2t, and speculators needs the target's last modules only for its loss.
-_UNNEEDED = rf"{ROTARY_BUFFERS}|^t2d$|^verifier_(lm_head|norm)\.weight$"
 
 
 def load_head(
@@ -40,4 +36,4 @@ def load_head(
         head.config, dtype=family.config.dtype, max_positions=family.config.max_positions
     )
     options = replace(options, is_draft=True)
-    return head, Runtime(checkpoint, options, config, head.kv_shapes, build, _UNNEEDED)
+    return head, Runtime(checkpoint, options, config, head.page_layouts, build, head.unneeded)

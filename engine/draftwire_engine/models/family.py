@@ -12,6 +12,7 @@ from draftwire_engine.config import ModelConfig, refuse_if, stored_dtype
 from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.layers import Linear, vocabulary_table
+from draftwire_engine.models.mtp import MtpLayout
 from draftwire_engine.options import DTYPES
 from draftwire_engine.pages import KvCache
 
@@ -57,6 +58,10 @@ class Family(ABC):
     @property
     def embedding_scale(self) -> float:
         return self.config.multipliers.embedding
+
+    def mtp(self) -> MtpLayout | None:
+        """Its first MTP layer, if the family has them. A checkpoint may still lack it."""
+        return None
 
     def load_embedding(self, loader: Loader) -> Linear:
         name, output, has = f"{self.prefix}.embed_tokens", self.output_name, loader.stores

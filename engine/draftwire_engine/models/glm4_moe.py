@@ -1,11 +1,13 @@
 """GLM-4.5 and its successors of the same architecture."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from draftwire_engine.config import MoeConfig
 from draftwire_engine.models.experts import MoeLayout
 from draftwire_engine.models.layers import AttentionStyle
 from draftwire_engine.models.llama import Llama
+from draftwire_engine.models.mtp import MtpLayout
 
 
 class Glm4Moe(Llama):
@@ -19,9 +21,10 @@ class Glm4Moe(Llama):
         return AttentionStyle(has_bias=source.attention_bias, norms_heads=source.use_qk_norm)
 
     def _moe(self, index: int) -> MoeConfig | None:
+        return None if index < self.source.first_k_dense_replace else self._experts()
+
+    def _experts(self) -> MoeConfig:
         source = self.source
-        if index < source.first_k_dense_replace:
-            return None
         return MoeConfig(
             source.n_routed_experts,
             source.num_experts_per_tok,
@@ -34,6 +37,11 @@ class Glm4Moe(Llama):
             top_groups=source.topk_group,
             shared_size=source.moe_intermediate_size * source.n_shared_experts,
         )
+
+    def mtp(self) -> MtpLayout:
+        layers = self.config.layers
+        name = f"{self.prefix}.layers.{len(layers)}"
+        return MtpLayout.deepseek(replace(layers[-1], moe=self._experts()), name)
 
     @property
     def unneeded(self) -> str:

@@ -20,6 +20,7 @@ from draftwire_engine.models.delta_net import (
     separate_projections,
 )
 from draftwire_engine.models.layers import AttentionStyle, Linear, Norm
+from draftwire_engine.models.mtp import MtpLayout
 from draftwire_engine.pages import KvShape
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
@@ -70,13 +71,17 @@ class Qwen35(DecoderFamily):
     def _moe(self, index: int) -> MoeConfig | None:
         return None
 
+    def mtp(self) -> MtpLayout:
+        """A first layer, but with full attention."""
+        return MtpLayout.qwen(replace(self.config.layers[0], pages=None))
+
     @property
     def unneeded(self) -> str:
         return rf"{super().unneeded}|^mtp\.|^model\.visual\."
 
     def load_embedding(self, loader: Loader) -> Linear:
         # transformers may save a text model alone under the names that it had in its wrapper.
-        if loader.stores(f"{_WRAPPED}.norm.weight"):
+        if self.prefix != _WRAPPED and loader.stores(f"{_WRAPPED}.norm.weight"):
             self.prefix = _WRAPPED
         return super().load_embedding(loader)
 

@@ -1,0 +1,92 @@
+"""The target's own MTP (NextN) layer: one more of its decoder layers, which drafts as EAGLE does.
+
+It takes the target's hidden state after the final norm, and feeds back its own after its norm.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from draftwire.errors import StartupError
+from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind
+from draftwire_draft.mtp_probe import declared_layers
+from draftwire_engine.batch import Batch
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.config import read_fields, refuse_if
+from draftwire_engine.loader import Loader
+from draftwire_engine.models import read_family
+from draftwire_engine.models.decoder import DecoderFamily, DecoderLayer
+from draftwire_engine.models.family import ROTARY_BUFFERS, Family
+from draftwire_engine.models.latent_attention import LatentAttention
+from draftwire_engine.models.layers import Attention, Linear
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.pages import KvCache, PageLayout
+
+
+def require_mtp(target: Checkpoint, options: EngineOptions) -> None:
+    if not declared_layers(read_fields(target)):
+        raise StartupError(f"{target.name} has no MTP layer: its config declares none")
+    family = read_family(target, options.dtype)
+    if not (layout := family.mtp()):
+        raise StartupError(f"draftwire does not run the MTP layers of a {family.config.family}")
+    name = f"{layout.projection}.weight"
+    if options.load_format != "dummy" and not target.has(name):
+        raise StartupError(
+            f"{target.name} has no MTP layer: its config declares one, but its files lack {name}"
+        )
+
+
+class Mtp(HeadKind):
+    """Of several layers, the first drafts every token."""
+
+    target: DecoderFamily
+
+    def __init__(self, fields: Fields, target: Family) -> None:
+        super().__init__(fields, target)
+        if not (layout := target.mtp()):
+            raise ValueError("it has no MTP layer")
+        dedicated = "mtp_use_dedicated_embeddings"
+        refuse_if(dedicated, getattr(target.source, dedicated, False))
+        self.layout, self.unneeded = layout, f"{ROTARY_BUFFERS}|{layout.others}"
+        self.config = replace(target.config, layers=(layout.layer,))
+        self.state_layers = [len(target.config.layers)]
+
+    @property
+    def page_layouts(self) -> list[PageLayout]:
+        return self.config.page_layouts
+
+    def build(self, own: Loader, targets: Loader) -> Head:
+        return _Mtp(self, own)
+
+
+class _Mtp(Head):
+    def __init__(self, kind: Mtp, loader: Loader) -> None:
+        family, layout, hidden = kind.target, kind.layout, kind.config.hidden_size
+        self._embedding_norm = family.norm(loader, layout.embedding_norm)
+        self._hidden_norm = family.norm(loader, layout.hidden_norm)
+        self._project = Linear(loader, layout.projection, 2 * hidden, hidden)
+        self._layer = DecoderLayer(loader, layout.decoder_layer, family, layout.layer)
+        self._final_norm = family.norm(loader, layout.final_norm)
+        self._embedding = family.load_embedding(loader)
+        self._output = family.load_output(loader, self._embedding)
+
+    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
+        x = self._layer.input_norm(self._residual(batch, aux_states))
+        cast(Attention | LatentAttention, self._layer.attention).store(x, batch, cache.layers[0])
+
+    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+        return self._step(cache, roots, aux_states), partial(self._step, cache)
+
+    def _residual(self, batch: Batch, states: Tensor) -> Tensor:
+        embedded = self._embedding_norm(self._embedding.rows(batch.token_ids))
+        return self._project(torch.cat([embedded, self._hidden_norm(states)], dim=1))
+
+    def _step(self, cache: KvCache, batch: Batch, states: Tensor) -> Guess:
+        layer, residual = self._layer, self._residual(batch, states)
+        attended = layer.attention(layer.input_norm(residual), batch, cache.layers[0])
+        residual = residual[batch.output_rows]
+        x = self._final_norm(residual, layer.feed_forward(residual, attended[batch.output_rows]))
+        return Guess(self._output(x), x)

@@ -1,0 +1,80 @@
+"""Tells whether a model has an MTP layer, without its weights and seldom with torch.
+
+`draftwire serve` asks before it starts any service, since it must divide a GPU between them.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from draftwire_engine import hub
+from draftwire_engine.gguf.files import find_files, is_gguf
+from draftwire_engine.hf_overrides import override_fields
+from draftwire_engine.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+_PROJECTION = re.compile(r"^mtp\.fc\.|\.eh_proj\.")
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
+# A GGUF's metadata on the model comes before its tokenizer.
+_GGUF_START_BYTES = 1 << 16
+
+
+def declared_layers(fields: dict[str, Any]) -> int:
+    text = fields.get("text_config") or fields
+    # Qwen3-Next's config does not mention its layer.
+    default = int(text.get("model_type") == "qwen3_next")
+    return int(next((text[name] or 0 for name in _COUNTS if name in text), default))
+
+
+def has_mtp(model: str, options: EngineOptions) -> bool:
+    """False too for a model that cannot be read, which its target will explain."""
+    try:
+        is_stored = (_probe_gguf if is_gguf(model) else _probe_safetensors)(model, options)
+    except Exception as error:
+        logger.info("drafting with ngram, since looking for an MTP layer failed: %s", error)
+        return False
+    if is_stored is False:
+        logger.warning("drafting with ngram: the files of %s lack its MTP layer", model)
+    return bool(is_stored)
+
+
+def _probe_safetensors(model: str, options: EngineOptions) -> bool | None:
+    """Whether the files have the layer. None if the config declares none."""
+    if not (folder := Path(model).expanduser()).is_dir():
+        folder = hub.download_small_files(model, options.revision)
+    fields = json.loads((folder / "config.json").read_bytes())
+    if not declared_layers(override_fields(fields, options.hf_overrides or {})):
+        return None
+    return options.load_format == "dummy" or any(map(_PROJECTION.search, _tensors(model, folder)))
+
+
+def _tensors(model: str, folder: Path) -> Iterable[str]:
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if index.exists() and not whole.exists():
+        return list(json.loads(index.read_bytes())["weight_map"])
+    is_local = whole.exists() or Path(model).expanduser().is_dir()
+    with whole.open("rb") if is_local else hub.open_remote(model, folder, whole.name) as file:
+        size = min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)
+        return list(json.loads(file.read(size)))
+
+
+def _probe_gguf(model: str, options: EngineOptions) -> bool | None:
+    files = find_files(model, options.revision)
+    with files.open(files.names[0]) as file:
+        if b".nextn_predict_layers" not in file.read(_GGUF_START_BYTES):
+            return None
+    from draftwire_engine.config import read_fields
+    from draftwire_engine.gguf.checkpoint import open_checkpoint
+    from draftwire_engine.models import read_family
+
+    checkpoint = open_checkpoint(model, options)
+    if not declared_layers(read_fields(checkpoint)) or not (
+        layout := read_family(checkpoint).mtp()
+    ):
+        return None
+    return checkpoint.has(f"{layout.projection}.weight")

@@ -1,0 +1,85 @@
+"""Small random checkpoints with an MTP layer in the published names, and transformers' drafts."""
+
+import re
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.generation.candidate_generator import MTPCandidateGenerator
+
+from tests.support.checkpoints import FULL, edit_json, edit_tensors, random_family, save
+
+LENGTHS = [9, 10, 13, 34, 38]
+_QWEN = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc")
+_DEEPSEEK = [f"model.layers.2.{each}" for each in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
+
+
+def with_mtp(family, folder, **overrides):
+    """A model of two layers. Its MTP layer has the weights of the second, shuffled."""
+    is_qwen, folder = family.startswith("qwen"), Path(folder)
+    kinds = {"layer_types": ["linear_attention", FULL]} if is_qwen else {}
+    if family == "qwen3-next":
+        kinds["mlp_only_layers"] = []
+    model = random_family(family, num_hidden_layers=2, **kinds | overrides)
+    save(model, folder)
+    torch.manual_seed(1)
+    hidden, prefix = model.config.hidden_size, "mtp.layers.0." if is_qwen else "model.layers.2."
+    tensors = {
+        name.replace("model.layers.1.", prefix): each.flatten()[
+            torch.randperm(each.numel())
+        ].view_as(each)
+        for name, each in load_file(folder / "model.safetensors").items()
+        if name.startswith("model.layers.1.")
+    }
+    *norms, projection = _QWEN if is_qwen else _DEEPSEEK
+    tensors |= {f"{each}.weight": torch.rand(hidden) + 0.5 - int(is_qwen) for each in norms}
+    tensors[f"{projection}.weight"] = torch.randn(hidden, 2 * hidden) * 0.2
+    if not is_qwen:  # Published files have copies here, which no engine reads.
+        unread = torch.zeros_like(model.lm_head.weight)
+        tensors |= {
+            f"{prefix}{each}.weight": unread for each in ("embed_tokens", "shared_head.head")
+        }
+    edit_tensors(folder, {name: each.bfloat16() for name, each in tensors.items()})
+    if family != "qwen3-next":
+        count = "mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers"
+        edit_json(folder / "config.json", **{count: 1})
+    return str(folder)
+
+
+def strip_mtp(folder):
+    names = load_file(Path(folder, "model.safetensors"))
+    edit_tensors(folder, {name: None for name in names if re.match(r"mtp|model.layers.2", name)})
+    return folder
+
+
+@torch.no_grad()
+def drafts_of_transformers(folder):
+    """In the form of the heads' fixtures."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # It finds the layer only by a published model's depth, and is not told of Qwen's.
+    model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", r"model\.layers\.2\."]
+    model.config.num_mtp_layers, model.config.mtp_layer_types = 1, [FULL]
+    generator = MTPCandidateGenerator(model, GenerationConfig(), {})
+    tokens = torch.randint(1, 96, (LENGTHS[-1],), generator=torch.Generator().manual_seed(0))
+    logits = torch.stack([_draft(model, generator, tokens[None, :length]) for length in LENGTHS])
+    expected = {"tokens": tokens, "lengths": torch.tensor(LENGTHS), "logits": logits}
+    return expected | {"drafts": logits.argmax(2)}
+
+
+def _draft(model, generator, tokens):
+    """transformers drafts one token with a layer. For more, its output is fed back."""
+    outputs = model(tokens[:, :-1], output_hidden_states=True, use_cache=False)
+    mtp, states, steps = generator.mtp_model, outputs.hidden_states[-1], []
+    generator.is_main_model_prefill = True
+    generator.mtp_cache = type(generator.mtp_cache)(config=mtp.config)
+    positions = {"position_ids": torch.arange(tokens.shape[1])[None]}
+    _, first = generator.get_candidates(tokens, positions, outputs, False, 0)
+    for _ in range(3):
+        positions = torch.arange(1, tokens.shape[1])[None]
+        newest = mtp.forward_layer(0, states, positions, None, input_ids=tokens[:, 1:])[:, -1:]
+        steps.append(mtp.shared_head(newest)[0, 0])
+        states = torch.cat([states, newest], dim=1)
+        tokens = torch.cat([tokens, steps[-1].argmax().view(1, 1)], dim=1)
+    torch.testing.assert_close(steps[0], first[0, 0], atol=1e-4, rtol=0)
+    return torch.stack(steps)
