@@ -9,6 +9,8 @@ from tests.released_surface import RELEASED, breaks, read_surface
 from tests.support.services import eventually
 
 SURFACE = json.loads(RELEASED.read_text())
+# auto still means ngram for every model that the release could run, since none has an MTP layer.
+NEW_DEFAULT = "default was 'ngram' and is 'auto'"
 
 
 def test_nothing_that_was_released_is_gone_or_changed(start, target, self_draft):
@@ -18,7 +20,7 @@ def test_nothing_that_was_released_is_gone_or_changed(start, target, self_draft)
     with Client(gateway.address) as client:
         eventually(lambda: client.info().drafter)
     current = read_surface(gateway.address, gateway.url, SURFACE["routes"])
-    broken = list(breaks(SURFACE, current))
+    broken = [each for each in breaks(SURFACE, current) if not each.endswith(NEW_DEFAULT)]
     assert not broken, "\n".join(broken)
 
 

@@ -12,8 +12,10 @@ from draftwire.errors import DraftwireError, StartupError
 from draftwire.rpc import require_free_port
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
-from draftwire_cli.flags import NO_DRAFT, check_revision, check_sharing
+from draftwire_cli.flags import NO_DRAFT, check_revision, check_sharing, options_from
 from draftwire_cli.supervisor import Supervisor, TargetSupervisor
+from draftwire_draft.names import AUTO, NGRAM
+from draftwire_engine.options import EngineOptions
 from draftwire_gateway.formats.selection import check_parser_names
 
 _LOOPBACK = "127.0.0.1"
@@ -49,7 +51,7 @@ class Cluster:
         self._host = host
         self._grpc_port = grpc_port
         self._http_port = http_port
-        self._values, self._draft_values = divide_flags(_QUIET | values)
+        self._values, self._draft_values = divide_flags(_QUIET | choose_drafter(model, values))
         self._draft_values["target_model"] = model
         self._restart_workers = restart_workers
         self._children: dict[str, Child] = {}
@@ -184,6 +186,17 @@ class Cluster:
         return self._spawn(command, model, host=_LOOPBACK, port=port, **overrides)
 
 
+def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Turns auto into ngram where it can only mean that, so that the target keeps its whole GPU."""
+    if values["draft"] != AUTO:
+        return values
+    from draftwire_draft.mtp_probe import has_mtp  # The hub's client is slow to import.
+
+    if not values["share_recycled_tokens"] and has_mtp(model, options_from(EngineOptions, values)):
+        return values
+    return values | {"draft": NGRAM}
+
+
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags for the target and the gateway, and those that differ for the drafter."""
     check_sharing(values["draft"], values["share_recycled_tokens"])
@@ -194,7 +207,7 @@ def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     shares_gpu = not _gpus(device, values["tensor_parallel_size"]).isdisjoint(
         _gpus(draft_device, 1)
     )
-    if shares_gpu and values["draft"] not in (NO_DRAFT, "ngram"):
+    if shares_gpu and values["draft"] not in (NO_DRAFT, NGRAM):
         draft_part = values["draft_gpu_memory_utilization"] or whole * _DRAFT_SHARE
         target_part = whole - draft_part
         if target_part <= 0:

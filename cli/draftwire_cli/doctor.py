@@ -13,7 +13,7 @@ import grpc
 from draftwire import Client, DraftwireError, Stream
 from draftwire.options import Options, Prompt
 from draftwire_cli import flags
-from draftwire_cli.cluster import Cluster, divide_flags
+from draftwire_cli.cluster import Cluster, choose_drafter, divide_flags
 from draftwire_cli.command import VllmCommand
 from draftwire_cli.lifecycle import configure_logging
 from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
@@ -34,6 +34,7 @@ _SPECULATIVE: Options = {"temperature": 0, "max_tokens": 64}
 @flags.cluster_flags
 def doctor(model: str, **values: Any) -> None:
     """Check and time MODEL on this machine, and measure what speculation gains."""
+    values = choose_drafter(model, values)
     target_values, _ = divide_flags(values)
     # In a process of its own, which gives all its memory back before the services start.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -22,6 +22,7 @@ from draftwire_cli.flag_types import (
     json_object,
     json_strings,
 )
+from draftwire_draft.names import AUTO, MTP, NGRAM
 from draftwire_engine.options import KERNELS, LOAD_FORMATS, QUANTIZATIONS, EngineOptions
 from draftwire_gateway.options import ACCEPT_RULES, GatewayOptions
 
@@ -114,17 +115,22 @@ def log_level_flag(default: str) -> Callable[[Command], Command]:
 
 
 def check_revision(flag_name: str, revision: str | None, model: str | None) -> None:
-    if revision and model in (None, NO_DRAFT, "ngram"):
+    if revision and model in (None, NO_DRAFT, AUTO, MTP, NGRAM):
         raise click.UsageError(f"{flag_name} needs a model from the hub to apply to")
 
 
 def check_sharing(drafter: str, share_recycled_tokens: bool) -> None:
-    if share_recycled_tokens and drafter != "ngram":
+    if share_recycled_tokens and drafter not in (AUTO, NGRAM):
         raise click.UsageError("--share-recycled-tokens needs the ngram drafter")
 
 
 draft_flags = together(
-    flag("--draft", f"A draft model or head, ngram or {NO_DRAFT}.", default="ngram"),
+    flag(
+        "--draft",
+        f"A draft model or head, mtp, ngram or {NO_DRAFT}. "
+        "auto is mtp if MODEL has that layer, else ngram.",
+        default=AUTO,
+    ),
     flag("--draft-revision", "The draft's branch, tag or commit on the hub. Default: main."),
     flag(
         "--speculative-config",

@@ -12,6 +12,7 @@ from draftwire_cli import flags, security
 from draftwire_cli.command import VllmCommand
 from draftwire_cli.flag_types import Number
 from draftwire_cli.lifecycle import run_service, show_request_log
+from draftwire_draft.names import AUTO
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.options import GatewayOptions
 
@@ -48,7 +49,7 @@ def target(host: str, port: int, **values: Any) -> None:
 
 
 @click.command(cls=VllmCommand)
-@click.argument("drafter", default="ngram")
+@click.argument("drafter", default=AUTO)
 @flags.host_flag
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50053)
 @flags.flag("--target-model", "The model that a head drafts for, and borrows tensors from.")
@@ -66,7 +67,10 @@ def draft(
     share_recycled_tokens: bool,
     **values: Any,
 ) -> None:
-    """Run a draft service for DRAFTER: a hub id, a folder, or ngram."""
+    """Run a draft service for DRAFTER: a hub id, a folder, mtp or ngram.
+
+    The default, auto, is mtp if --target-model has that layer, else ngram.
+    """
     if drafter == flags.NO_DRAFT:
         raise click.UsageError("to decode plainly, start the gateway without --draft-address")
     flags.check_sharing(drafter, share_recycled_tokens)

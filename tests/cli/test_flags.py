@@ -2,7 +2,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from draftwire_cli.cluster import divide_flags
+from draftwire_cli.cluster import choose_drafter, divide_flags
 from draftwire_cli.main import main
 
 
@@ -37,6 +37,7 @@ def test_a_bad_value_is_refused_by_name(flag):
     "words",
     [
         ["serve", "model", "--draft-revision=v1"],
+        ["serve", "model", "--draft=mtp", "--draft-revision=v1"],
         ["draft", "ngram", "--revision=v1"],
         ["draft", "head", "--target-revision=v1"],
     ],
@@ -51,6 +52,16 @@ def test_a_revision_of_no_model_is_refused(words):
     ("flags", "target", "draft"),
     [
         ([], 0.9, 0.9),
+        (["--load-format=dummy", "--hf-overrides.mtp_num_hidden_layers=1"], 0.72, 0.18),
+        (
+            [
+                "--load-format=dummy",
+                "--hf-overrides.mtp_num_hidden_layers=1",
+                "--share-recycled-tokens",
+            ],
+            0.9,
+            0.9,
+        ),
         (["--draft=small"], 0.72, 0.18),
         (
             ["--draft=small", "--draft-device=cuda:0", "--draft-gpu-memory-utilization=0.1"],
@@ -62,7 +73,9 @@ def test_a_revision_of_no_model_is_refused(words):
         (["--draft=small", "--draft-device=cuda:2", "--tensor-parallel-size=2"], 0.9, 0.9),
     ],
 )
-def test_workers_on_one_gpu_divide_its_memory(flags, target, draft):
+def test_workers_on_one_gpu_divide_its_memory(tmp_path, flags, target, draft):
+    (tmp_path / "config.json").write_text("{}")
     values = main.commands["serve"].make_context("serve", ["model", *flags]).params
+    values = choose_drafter(str(tmp_path), values)
     shares = [each["gpu_memory_utilization"] for each in divide_flags(values)]
     assert shares == pytest.approx([target, draft])

@@ -60,6 +60,9 @@ def parse(line, command="serve"):
         ),
         ("m -sc.model d -sc.revision v", {"draft_revision": "v"}),
         ("m -sc.method ngram -sc.prompt_lookup_max 4", {"draft": "ngram"}),
+        ("m -sc.method mtp", {"draft": "mtp"}),
+        ("m -sc.method qwen3_next_mtp -sc.model m", {"draft": "mtp"}),
+        ("m -sc.method mtp -sc.model assistant", {"draft": "assistant"}),
     ],
 )
 def test_vllms_spellings(line, expected):
@@ -89,7 +92,8 @@ def test_a_name_in_the_environment_may_have_spaces(monkeypatch):
         ("m --hf-overrides [1]", "not a JSON object"),
         ("m --allowed-origins *", "not a JSON list"),
         ("m -sc.method medusa", "'medusa' is not built"),
-        ("m -sc.method mtp", "needs a model"),
+        ("m -sc.method eagle3", "needs a model"),
+        ("m -sc.method mimo_mtp", "'mimo_mtp' is not built"),
         ("m -sc.model d -sc.moe_backend x", "leave out moe_backend"),
         ("m -sc.model d -sc.num_speculative_tokens 99", "not in the range"),
         ("m -sc.model d --draft e", "disagrees with --draft"),
