@@ -18,8 +18,8 @@ def loaded(model, **options):
 def spoil_attention(monkeypatch, is_spoiled):
     attend = CpuOps.attend
 
-    def spoiled(ops, queries, batch, *rest):
-        out = attend(ops, queries, batch, *rest)
+    def spoiled(ops, queries, batch, *rest, **named):
+        out = attend(ops, queries, batch, *rest, **named)
         if is_spoiled(batch):
             ops.add(out, torch.tensor(0.01))
         return out
