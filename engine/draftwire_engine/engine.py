@@ -86,7 +86,9 @@ class Runtime(Generic[ModelT]):
             sizes=self.kv_sizes,
             max_positions=config.max_positions,
         )
-        plan = min(ranks.share(plan))  # Rank 0 hands out pages for all.
+        # Rank 0 hands out pages for all. With two groups, fewer of one may mean more of the other.
+        size = self.kv_sizes.cache_bytes
+        plan = min(ranks.share(plan), key=lambda each: (size(each.pages, each.window_pages), each))
         self.max_model_len = plan.max_model_len
 
         if weights is not checkpoint:

@@ -11,6 +11,9 @@ from draftwire_engine.window_pool import Window
 _TYPICAL_TOKENS = 8192
 # For each such sequence, the window group has this many more pages for checkpoints.
 _CHECKPOINT_PAGES = 2
+# A small window would then leave room for few sequences, however short. So the window group may
+# take this share of the budget, until it serves this many.
+_WINDOW_SHARE, _MANY_SEQUENCES = 0.25, 256
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class KvSizes:
         pages = pages_for(length)
         return pages * self.full_bytes + min(pages, self._least_window_pages) * self.window_bytes
 
+    def cache_bytes(self, pages: int, window_pages: int) -> int:
+        return pages * self.full_bytes + (window_pages or pages) * self.window_bytes
+
     def longest_pages(self, budget: int) -> int:
         """The longest context that the budget serves, which must be too small for some."""
         least = self._least_window_pages
@@ -50,8 +56,13 @@ class KvSizes:
         typical = min(context, max(pages_for(_TYPICAL_TOKENS), 2 * own))
         if not self.full_bytes:  # Its pages are then only the prefix tree's nodes.
             typical = context
-        each = typical * self.full_bytes + (own + _CHECKPOINT_PAGES) * self.window_bytes
-        pages = max((budget - (least - own) * self.window_bytes) * typical // each, context)
+        in_window = (own + _CHECKPOINT_PAGES) * self.window_bytes
+        shared = budget - (least - own) * self.window_bytes
+        pages = shared * typical // (typical * self.full_bytes + in_window)
+        if self.full_bytes:
+            floor = min(int(shared * _WINDOW_SHARE), _MANY_SEQUENCES * in_window)
+            pages = min(pages, (shared - floor) // self.full_bytes)
+        pages = max(pages, context)
         if context <= least and pages <= in_one_group:
             return in_one_group, 0
         # Past this, the full group would always run out first.

@@ -19,7 +19,7 @@ class CachedPage:
     parent: "CachedPage | None" = None
     children: list["CachedPage"] = field(default_factory=list)  # Sorted by their tokens.
     users: int = 0
-    # Its page in the window group, which it keeps while that has users or is a checkpoint.
+    # Its page in the window group, which may be evicted before this one.
     window_page: int = NULL_PAGE
     window_users: int = 0
     is_checkpoint: bool = False

@@ -1,8 +1,9 @@
 """The pages of layers that read only a window: sliding attention and recurrent layers.
 
 They form a second KV cache group, with its own page table. A sequence gives back the pages that
-have left its window. The prefix cache keeps only checkpoints: the pages that a row would read at
-a position where a later prompt is likely to resume.
+have left its window. The prefix cache favours checkpoints: the pages that a row would read at a
+position where a later prompt is likely to resume. Other pages are evicted first, or at once if
+they hold recurrent states, which are large.
 """
 
 from collections import OrderedDict
@@ -70,11 +71,13 @@ class WindowPool:
         self.pages = pages - 1  # Less the null page.
         self._pass_pages = window.pass_pages(pass_rows)
         self._empty = list(reversed(range(NULL_PAGE + 1, pages)))
-        self._idle: OrderedDict[CachedPage, None] = OrderedDict()  # Checkpoints, oldest first.
+        # Cached pages without users, oldest first.
+        self._checkpoints: OrderedDict[CachedPage, None] = OrderedDict()
+        self._others: OrderedDict[CachedPage, None] = OrderedDict()
 
     @property
     def free_pages(self) -> int:
-        return len(self._empty) + len(self._idle)
+        return len(self._empty) + len(self._checkpoints) + len(self._others)
 
     def unpromised_pages(self, tables: Iterable[WindowTable]) -> int:
         """Those free for new sequences, so that none of these tables has to wait for a page."""
@@ -149,7 +152,7 @@ class WindowPool:
         self._give_back(table, shared, len(table.pages))
 
     def evict(self, cached: CachedPage) -> None:
-        self._idle.pop(cached, None)
+        self._unlist(cached)
         self._free(cached.window_page)
         cached.window_page, cached.is_checkpoint = NULL_PAGE, False
 
@@ -165,15 +168,21 @@ class WindowPool:
                 if cached.window_users:
                     continue
                 if cached.is_checkpoint:
-                    self._idle[cached] = None
-                else:
+                    self._checkpoints[cached] = None
+                elif self.window.is_recurrent:
                     self.evict(cached)
+                else:
+                    self._others[cached] = None
 
     def _use(self, cached: CachedPage) -> int:
         if cached.window_page != NULL_PAGE:
             cached.window_users += 1
-            self._idle.pop(cached, None)
+            self._unlist(cached)
         return cached.window_page
+
+    def _unlist(self, cached: CachedPage) -> None:
+        self._checkpoints.pop(cached, None)
+        self._others.pop(cached, None)
 
     def _free(self, page: int) -> None:
         if page != NULL_PAGE:
@@ -181,5 +190,5 @@ class WindowPool:
 
     def _take_page(self) -> int:
         if not self._empty:
-            self.evict(next(iter(self._idle)))
+            self.evict(next(iter(self._others or self._checkpoints)))
         return self._empty.pop()

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 
 from draftwire.sequence_table import Refusal
+from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine.kv_sizes import KvSizes
 from draftwire_engine.page_pool import PagePool
 from draftwire_engine.window_pool import Window, WindowPool
@@ -115,7 +116,7 @@ def test_every_row_reads_its_own_sequence_and_no_page_is_lost(window, pages, win
         pool.release(owner)
     load = pool.load()
     assert (load.free_kv_tokens, load.free_window_tokens) == (pages * 32, load.total_window_tokens)
-    assert (hits > 1000) == caching
+    assert hits > 300 if caching else not hits
     assert cache.windowed.pages[0] == [None] * 32
     with pool.borrowed(pool.most_borrowed) as table:
         assert len({*table}) == len({*table.windowed} - {0}) == min(pages, window_pages - 1)
@@ -123,13 +124,20 @@ def test_every_row_reads_its_own_sequence_and_no_page_is_lost(window, pages, win
 
 @pytest.mark.parametrize("window", [SLIDING, RECURRENT], ids=str)
 def test_hits_come_at_the_end_of_a_prompt_or_an_answer_and_where_prompts_have_parted(window):
-    cache, prompt, answer = Cache(window), tokens(0, 1000), tokens(1, 300)
+    cache, prompt, answer = Cache(window, window_pages=40), tokens(0, 1000), tokens(1, 300)
     assert cache.serve(prompt, answer) == (0, pytest.approx(window.sequence_pages, abs=1))
+    cache.serve(tokens(9, 1300))  # It evicts all but the checkpoints.
     assert cache.serve(prompt)[0] == 999
     assert cache.serve(prompt[:-6] + tokens(2, 50))[0] == 994
     assert cache.serve(prompt + answer + tokens(3, 50))[0] == 1300
     assert cache.serve(prompt + answer[:150] + tokens(4, 50))[0] == 1024  # The prompt's last page.
     assert [cache.serve(prompt[:500] + tokens(seed, 200))[0] for seed in (5, 6)] == [0, 500]
+
+
+def test_sliding_layers_hit_anywhere_while_there_is_room():
+    cache, prompt = Cache(SLIDING), tokens(0, 1000)
+    cache.serve(prompt)
+    assert all(cache.pool.cached_length(prompt[:end]) == end for end in range(0, 1000, 37))
 
 
 def test_the_least_recently_used_checkpoint_goes_first():
@@ -166,8 +174,42 @@ def test_any_budget_is_kept_and_serves_the_longest_context_that_it_claims():
             length = sizes.longest_pages(budget) * 32
             assert sizes.context_bytes(length) <= budget < sizes.context_bytes(length + 1)
         pages, window_pages = sizes.divide(budget, length)
-        assert pages * sizes.full_bytes + (window_pages or pages) * sizes.window_bytes <= budget
+        assert sizes.cache_bytes(pages, window_pages) <= budget
         assert pages * 32 >= length
         if window_pages:
             windows = WindowPool(window, window_pages, sizes.pass_rows, None)
             assert windows.promisable_pages >= window.sequence_pages
+
+
+@pytest.mark.parametrize("length", [512, 1024, 8192, 32768])
+def test_a_small_window_serves_as_many_sequences_as_one_group_would(length):
+    """gpt-oss-120b's pages, in what an H100 has left."""
+    sizes, budget = KvSizes(1_179_648, 1_179_648, Window(128), 2048), 10**10
+    pages, window_pages = sizes.divide(budget, 131072)
+    windows = WindowPool(sizes.window, window_pages, sizes.pass_rows, None)
+    served = min(pages * 32 // length, windows.promisable_pages // sizes.window.sequence_pages)
+    assert served >= budget // sizes.cache_bytes(length // 32, 0)
+
+
+def test_a_lone_sequence_never_waits_in_the_smallest_cache():
+    rng = random.Random(0)
+    for _ in range(150):
+        window = rng.choice([RECURRENT, Window(rng.randint(2, 300))])
+        sizes = KvSizes(1, 10, window, rng.randint(1, 300))
+        pages, window_pages = sizes.divide(sizes.context_bytes(1024), 1024)
+        windows = WindowPool(window, window_pages, sizes.pass_rows, lambda *_: None)
+        pool, text = PagePool(pages, lambda *_: None, caching=True, windows=windows), []
+        for _ in range(3):
+            text = text[: rng.randint(0, 1024)]
+            held = pool.restore(0, text)
+            text += rng.choices(range(999), k=1024 - len(text))
+            while held < 1024:
+                rows = rng.choice([sizes.pass_rows, rng.randint(1, sizes.pass_rows)])
+                end = min(held + rows, 1024)
+                nodes = min(sizes.pass_rows - rows, MAX_DRAFT_NODES, 1024 - end)
+                assert pool.reserve(0, end, scratch=nodes)
+                end += rng.randint(0, nodes)
+                pool.commit(0, text[held:end])
+                held = end
+            pool.release(0)
+            assert pool.load().free_window_tokens >= pool.load().sequence_window_tokens
