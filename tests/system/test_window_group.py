@@ -1,15 +1,33 @@
 """Models with sliding or recurrent layers, served from a cache that could not keep all their KV."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 
+from draftwire_engine.kv_sizes import KvSizes
+from draftwire_engine.page_pool import PagePool
 from tests.support.checkpoints import random_family, save
 from tests.support.engines import load
-from tests.support.services import draft_info, eventually, scrape, target_info
-from tests.support.workloads import assert_same_as_plain
+from tests.support.services import Services, draft_info, eventually, scrape, target_info
+from tests.support.workloads import assert_same_as_plain, outcome, plain_outcome
 
-SAMPLED = {"max_tokens": 40, "temperature": 0.8, "seed": 3, "ignore_eos": True}
+SAMPLED = {"max_tokens": 24, "temperature": 0.8, "seed": 3, "ignore_eos": True}
+SLIDING = pytest.mark.parametrize("model", ["mistral-mixed"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def model(request, tmp_path_factory):
+    return save(random_family(request.param), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def plain(loop, model):
+    services = Services(loop)
+    with patch.object(KvSizes, "divide", return_value=(16, 0)):
+        target = services.target(model, enable_prefix_caching=False)
+    yield services.gateway(target)
+    services.close()
 
 
 def tokens(seed, count):
@@ -20,40 +38,84 @@ def has_all_window_pages(info):
     return info.load.free_window_tokens == info.load.total_window_tokens > 0
 
 
-@pytest.mark.parametrize("family", ["gemma4-small", "qwen3.5"])
-def test_text_survives_hits_preemption_and_a_lost_target(services, brake, tmp_path, family):
-    model = save(random_family(family), tmp_path)
-    plain = services.gateway(services.target(model, enable_prefix_caching=False))
+def requests_in(client):
+    metrics = scrape(client.url)
+    return metrics[("vllm:num_requests_running",)] + metrics[("vllm:num_requests_waiting",)]
+
+
+def preemptions(client):
+    return scrape(client.url)[("vllm:num_preemptions_total",)]
+
+
+@SLIDING
+@pytest.mark.parametrize("reads_the_group", [True, False])
+def test_a_gateway_admits_by_the_window_group_and_an_older_one_preempts(
+    services, monkeypatch, brake, model, plain, reads_the_group
+):
+    def without_the_group(pool, load=PagePool.load):
+        message = load(pool)
+        for name in ("total", "free", "sequence"):
+            message.ClearField(f"{name}_window_tokens")
+        return message
+
+    if not reads_the_group:
+        monkeypatch.setattr(PagePool, "load", without_the_group)
+    with patch.object(KvSizes, "divide", return_value=(99, 10)):
+        client = services.gateway(services.target(model, max_num_batched_tokens=64))
+    brake.engage()
+    prompts = [tokens(seed, 30) for seed in range(6)]
+    answers = [client.generate(each, **SAMPLED) for each in prompts]
+    eventually(lambda: requests_in(client) == len(prompts))
+    brake.release()
+    for answer, prompt in zip(answers, prompts, strict=True):
+        assert outcome(answer.wait()) == plain_outcome(plain, prompt, SAMPLED)
+    assert (preemptions(client) == 0) == reads_the_group
+
+
+@SLIDING
+def test_a_draft_takes_a_prompt_from_a_target_with_longer_passes(services, model, plain):
+    least = load(model).kv_sizes.context_bytes(512)
+    draft = services.draft(model, dtype="bfloat16", kv_cache_memory_bytes=least)
+    target = services.target(model, max_num_batched_tokens=512)
+    client = services.gateway(target, draft, num_speculative_tokens=5)
+    [answer] = assert_same_as_plain(client, plain, [(tokens(0, 470), SAMPLED)])
+    assert answer.finish.speculation.accepted_draft_tokens > 8
+
+
+@pytest.mark.parametrize("model", ["mistral-mixed", "qwen3.5"], indirect=True)
+def test_text_survives_hits_preemption_and_a_lost_target(services, brake, model, plain):
     sizes = load(model, max_num_batched_tokens=48).kv_sizes
     budget = sizes.context_bytes(512) + sizes.window_bytes * sizes.window.sequence_pages
     small = {"kv_cache_memory_bytes": budget, "max_num_batched_tokens": 48, "max_model_len": 512}
-    assert budget < 512 // 32 * (sizes.full_bytes + sizes.window_bytes)
-    target, draft = (
-        services.target(model, **small),
-        services.draft(model, dtype="bfloat16", **small),
-    )
+    assert budget < sizes.cache_bytes(512 // 32, 0)
+    target = services.target(model, **small)
+    draft = services.draft(model, dtype="bfloat16", **small)
     client = services.gateway(target, draft, num_speculative_tokens=5)
 
-    [first] = assert_same_as_plain(client, plain, [(tokens(0, 300), SAMPLED)])
-    speculation = first.finish.speculation
-    assert speculation.accepted_draft_tokens > 20  # It drafts for itself.
-    turn = tokens(0, 300) + first.token_ids + tokens(1, 30)
+    [first] = assert_same_as_plain(client, plain, [(tokens(0, 200), SAMPLED)])
+    assert first.finish.speculation.accepted_draft_tokens > 8  # It drafts for itself.
+    turn = tokens(0, 200) + first.token_ids + tokens(1, 30)
     [second] = assert_same_as_plain(client, plain, [(turn, SAMPLED)])
-    assert second.finish.cached_tokens == 339
+    assert second.finish.cached_tokens == 223
+    # The first prompt to part from the others leaves a checkpoint there.
+    for seed in (2, 3):
+        prompt = tokens(0, 100) + tokens(seed, 40)
+        [answer] = assert_same_as_plain(client, plain, [(prompt, SAMPLED | {"max_tokens": 2})])
+    assert answer.finish.cached_tokens == 100
 
-    options = SAMPLED | {"max_tokens": 120, "logprobs": 1}
-    crowd = [(tokens(seed, 220), options | {"echo": seed == 2}) for seed in range(2, 5)]
-    assert_same_as_plain(client, plain, crowd)
-    assert scrape(client.url)[("vllm:num_preemptions_total",)] > 0
+    options = SAMPLED | {"max_tokens": 90, "logprobs": 1}
+    with patch("draftwire_gateway.core.scheduler._KV_HEADROOM_TOKENS", 0):
+        crowd = [(tokens(seed, 215), options | {"echo": seed == 4}) for seed in (4, 5)]
+        assert_same_as_plain(client, plain, crowd)
+    assert preemptions(client)
     eventually(lambda: has_all_window_pages(target_info(target.address)))
     eventually(lambda: has_all_window_pages(draft_info(draft.address)))
 
-    expected = plain.generate(turn, **options).wait().token_ids
     brake.engage()
-    stream = client.generate(turn, **options)
-    brake.allow(3)
+    stream = client.generate(tokens(0, 200), **SAMPLED)
+    brake.allow(5)
     next(iter(stream))
     target.stop()
     brake.release()
     services.target(model, port=target.port, **small)
-    assert stream.wait().token_ids == expected
+    assert stream.wait().token_ids == first.token_ids

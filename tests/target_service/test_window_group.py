@@ -9,23 +9,30 @@ import torch
 from draftwire.hidden_states import row_bytes
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine import device
+from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kv_sizes import KvSizes
+from draftwire_engine.options import EngineOptions
+from draftwire_target.parallel import leading_engine
 from draftwire_target.worker import TargetWorker
 from tests.support.checkpoints import random_family, save
-from tests.support.engines import load
 from tests.support.graphs import Capture
+from tests.target_service import test_tensor_parallel
 
 ROWS = 80
+
+spread = test_tensor_parallel.spread
 
 
 class Target:
     """It fills every page with NaNs as soon as the window group has freed it."""
 
-    def __init__(self, folder, pages, window_pages, rows, kv_layers, **options):
-        with patch.object(KvSizes, "divide", return_value=(pages, window_pages)):
-            options |= {"max_cudagraph_capture_size": 8, "max_num_batched_tokens": rows}
-            self.engine = load(folder, **options)
-        self.worker = TargetWorker(self.engine, rows, None)
+    def __init__(self, folder, pages, window_pages, rows, kv_layers, ranks=1, **options):
+        options |= {"max_cudagraph_capture_size": 8, "max_num_batched_tokens": rows}
+        with (
+            patch.object(KvSizes, "divide", return_value=(pages, window_pages)),
+            leading_engine(Checkpoint(folder), EngineOptions(**options), ranks) as self.engine,
+        ):
+            self.worker = TargetWorker(self.engine, rows, None)
         self.spec = common_pb2.FeatureSpec(state_layers=[1, 2], kv_layers=kv_layers)
         self.row_bytes = row_bytes(self.spec, self.engine.config.shape())
 
@@ -128,3 +135,25 @@ def test_a_replay_gives_its_pages_to_a_request(tmp_path):
     [result] = target.ask(items=[item(1, [7] * ROWS, 0, None)]).results
     assert (result.outcome.status, result.outcome.held) == (common_pb2.ITEM_STATUS_OK, ROWS)
     assert not target.worker._replays._keys
+
+
+@pytest.mark.usefixtures("spread")
+@pytest.mark.parametrize(("family", "kv_layers"), [("mistral-mixed", [1]), ("qwen3.5", [])])
+def test_every_rank_follows_the_window_table(tmp_path, family, kv_layers):
+    folder = save(random_family(family), tmp_path, corpus=None)
+    oracle = Target(folder, 8, 0, 160, kv_layers, ranks=2)
+    target, rng = Target(folder, 30, 12, ROWS, kv_layers, ranks=2), random.Random(0)
+    tokens = list(range(126))
+    for start in (0, 50):
+        target.ask(items=[item(1, tokens[: start + 50], start, None)])
+    assert target.engine.pool.pages_of((0, 1)).windowed[:2] == [0, 0]
+    target.worker.sequences.release_stream(0)
+
+    [outcome] = target.ask(lookups=[{"sequence_id": 2, "token_ids": tokens[:99]}]).lookups
+    assert outcome.held == 99
+    for _ in range(2):
+        tree = tree_for(oracle, rng, tokens)
+        [ours] = target.ask(items=[item(2, tokens, outcome.held, tree)]).results
+        assert ours.path
+        assert ours.top_logits == oracle.whole(tokens, tree).top_logits
+        tokens, outcome = [*tokens, *ours.token_ids], ours.outcome

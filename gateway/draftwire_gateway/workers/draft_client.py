@@ -29,6 +29,7 @@ ProposeRpc = Rpc[draft_pb2.ProposeResponse]
 Refusals = dict[int, Fallback]  # By sequence.
 
 _MAX_BACKOFF_SECONDS = 30.0
+_LEAST_WINDOW_ROWS = 128  # Every drafter's window group keeps room for a chunk this long.
 _MAX_FAILURES = 2  # In a row. The first may have been another sequence's doing.
 _FALLBACK_BY_STATUS = {
     common_pb2.ITEM_STATUS_RESEND: Fallback.DRAFT_BEHIND,
@@ -103,7 +104,15 @@ class DraftClient:
     @property
     def chunk_rows(self) -> int:
         """The most tokens that one chunk of draft prefill carries."""
-        return min(self._target.info.max_pass_rows, self.hidden_states.rows_in_a_message)
+        return min(self._pass_rows, self.hidden_states.rows_in_a_message)
+
+    @property
+    def _pass_rows(self) -> int:
+        """A drafter's window group is not sized for the target's passes, and may be smaller."""
+        rows = self._target.info.max_pass_rows
+        if self._replica and (load := self._replica.load).total_window_tokens:
+            return min(rows, max(load.free_window_tokens, _LEAST_WINDOW_ROWS))
+        return rows
 
     def num_held(self, sequence: ScheduledSequence) -> int:
         held = self._held.get(sequence.sequence_id)
@@ -166,7 +175,7 @@ class DraftClient:
     ) -> tuple[dict[int, TokenTree], Refusals, ProposeRpc | None]:
         """Asks for each sequence's tree, within its budget. `request` has the thresholds."""
         items, behind, states = [], {}, self.hidden_states
-        spare_rows, message_rows = self._target.info.max_pass_rows, states.rows_in_a_message
+        spare_rows, message_rows = self._pass_rows, states.rows_in_a_message
         for each, nodes in budgets:
             start = min(self.num_held(each), each.end - 1)  # An update is never empty.
             most = min(each.end - start, 1 + nodes + spare_rows, message_rows)
