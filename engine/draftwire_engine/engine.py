@@ -21,7 +21,7 @@ from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.kv_sizes import KvSizes
 from draftwire_engine.loader import Loader, WeightCounter
-from draftwire_engine.memory import KvPlan, plan_kv, usable_memory
+from draftwire_engine.memory import KvPlan, plan_kv, smaller_weights, usable_memory
 from draftwire_engine.models import read_family
 from draftwire_engine.models.experts import unneeded_on
 from draftwire_engine.models.family import Model
@@ -76,7 +76,7 @@ class Runtime(Generic[ModelT]):
 
         counter = count(rounding)
         table_bytes = counter.bytes_per_position * (options.max_model_len or config.max_positions)
-        self._weight_sizes = counter.sizes
+        self.weight_sizes = counter.sizes
         rows = options.max_num_batched_tokens or self.ops.default_pass_rows
         self.kv_sizes = KvSizes.of(layouts, self.ops, rows if self._frees_window_pages else None)
         plan = plan_kv(
@@ -85,6 +85,12 @@ class Runtime(Generic[ModelT]):
             weight_bytes=counter.sizes.nbytes + table_bytes,
             sizes=self.kv_sizes,
             max_positions=config.max_positions,
+            shrink_weights=partial(
+                smaller_weights,
+                counter.sizes,
+                None if checkpoint.quant_method else lambda each: count(each).sizes,
+                ranks.shard.size if self.device.type == "cuda" and not options.is_draft else None,
+            ),
         )
         # Rank 0 hands out pages for all. With two groups, fewer of one may mean more of the other.
         size = self.kv_sizes.cache_bytes
@@ -144,7 +150,7 @@ class Engine(Runtime[Model]):
     @property
     def pass_bytes(self) -> int:
         """Bytes of weights that a pass of one token reads on this rank."""
-        return self._weight_sizes.pass_bytes(self.config.tied_embeddings)
+        return self.weight_sizes.pass_bytes(self.config.tied_embeddings)
 
     def forward(self, batch: Batch, aux_layers: AuxLayers) -> tuple[Tensor, list[Tensor]]:
         return self.model.forward(batch, self.cache, aux_layers)

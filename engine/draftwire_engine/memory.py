@@ -1,7 +1,9 @@
 """Decides whether a model fits, and how large its KV cache is."""
 
 import logging
+import math
 import resource
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,8 @@ import torch
 from draftwire.errors import StartupError
 from draftwire_engine.device import EAGER_PASS_BYTES
 from draftwire_engine.kv_sizes import KvSizes
-from draftwire_engine.options import EngineOptions
+from draftwire_engine.loader import WeightSizes
+from draftwire_engine.options import ROUNDINGS, EngineOptions
 from draftwire_engine.pages import PAGE_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,8 @@ _MAX_USEFUL_CONTEXTS = 64
 # The graphs' output buffer, their memory pool and eager passes each hold logits. The rest of this
 # allowance is for the CUDA context.
 _LOGIT_COPIES = 8
+# Of the smallest formats that we read, with their scales.
+_LEAST_BITS = 4.25
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
@@ -78,7 +83,9 @@ def plan_kv(
     weight_bytes: int,
     sizes: KvSizes,
     max_positions: int,
+    shrink_weights: Callable[[int], list[str]] = lambda _: [],
 ) -> KvPlan:
+    """`shrink_weights` lists the ways to save that many bytes of weights."""
     length = options.max_model_len or max_positions
     if length > max_positions:
         raise StartupError(f"--max-model-len {length} is above the model's own {max_positions}")
@@ -89,10 +96,16 @@ def plan_kv(
         share = int((memory.free - weight_bytes) * memory.kv_share)
         least = context_bytes if options.max_model_len else sizes.context_bytes(1)
         kv_bytes = max(least, min(share, _MAX_USEFUL_CONTEXTS * context_bytes))
-    if weight_bytes + kv_bytes > memory.free:
+    if (excess := weight_bytes + kv_bytes - memory.free) > 0:
+        ways = [
+            *_shrink_kv(options, sizes, kv_bytes - excess),
+            *shrink_weights(excess),
+            f"{_size(excess)} more memory",
+        ]
         raise StartupError(
             f"not enough memory: the weights need {_size(weight_bytes)} and the KV cache "
-            f"{_size(kv_bytes)}, but only {_size(memory.free)} {memory.where}"
+            f"{_size(kv_bytes)}, but only {_size(memory.free)} {memory.where}. "
+            f"It would fit with {', or with '.join(ways)}"
         )
 
     if kv_bytes < context_bytes:
@@ -109,6 +122,42 @@ def plan_kv(
         logger.warning("the KV cache limits the context to %d of %d tokens", length, max_positions)
     pages, window_pages = sizes.divide(kv_bytes, length)
     return KvPlan(pages, length, window_pages)
+
+
+def _shrink_kv(options: EngineOptions, sizes: KvSizes, room: int) -> list[str]:
+    if room < sizes.context_bytes(1):
+        return []
+    flags = []
+    if options.kv_cache_memory_bytes:
+        flags.append(f"--kv-cache-memory-bytes {room}")
+    if options.max_model_len and room < sizes.context_bytes(options.max_model_len):
+        flags.append(f"--max-model-len {sizes.longest_pages(room) * PAGE_TOKENS}")
+    return [" ".join(flags)]
+
+
+def smaller_weights(
+    held: WeightSizes, rounded: Callable[[str], WeightSizes] | None, ranks: int | None, excess: int
+) -> list[str]:
+    """The ways to save `excess` bytes.
+
+    `rounded` is None for a checkpoint that is quantized already, and `ranks` is None where more
+    of them would bring no memory.
+    """
+    if (room := held.nbytes - excess) <= 0:
+        return []
+    ways = []
+    if rounded:
+        for rounding in ROUNDINGS:
+            if (size := rounded(rounding).nbytes) <= room:
+                ways.append(f"--quantization {rounding} ({_size(size)})")
+                break
+    elif (bits := 80 * room // held.parameters / 10) >= _LEAST_BITS:
+        own = 8 * held.nbytes / held.parameters
+        ways.append(f"a quantization of at most {bits:g} bits a weight (this one has {own:.1f})")
+    if ranks:
+        needed = ranks << math.ceil(math.log2(held.nbytes / room))
+        ways.append(f"--tensor-parallel-size {needed} or more")
+    return ways
 
 
 def _size(count: int) -> str:

@@ -1,6 +1,7 @@
 """Rounding at load, what weights take in memory, and the reading of their files."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,11 +9,12 @@ import pytest
 import torch
 
 from draftwire.errors import StartupError
-from draftwire_engine import weight_files
+from draftwire_engine import memory, weight_files
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.loader import Loader, WeightCounter
+from draftwire_engine.loader import Loader, WeightCounter, WeightSizes
 from draftwire_engine.models import read_family
+from draftwire_engine.pages import PAGE_TOKENS
 from draftwire_engine.quantization.rounding import round_to_int4
 from draftwire_engine.quantization.weight import Code
 from tests.support.checkpoints import random_family, save
@@ -75,6 +77,38 @@ def test_a_pass_reads_only_a_tokens_experts_and_no_input_table(moe):
     )
     assert counter.sizes.nbytes == 4 * model.num_parameters()
     assert counter.sizes.pass_bytes(tied_embeddings=False) == pytest.approx(4 * active, abs=1)
+
+
+def test_what_a_refusal_advises_does_fit(moe, monkeypatch):
+    def advice(free, **options):
+        monkeypatch.setattr(memory, "_free_host_memory", lambda _: free)
+        with pytest.raises(StartupError, match=r"not enough memory.* more memory$") as refusal:
+            load(moe[1], **options)
+        flags = re.findall(r"--([a-z-]+) (\w+)", str(refusal.value).partition("would fit")[2])
+        changes = {flag.replace("-", "_"): int(x) if x.isdigit() else x for flag, x in flags}
+        if changes:
+            load(moe[1], **options | changes)
+        return changes
+
+    short = {"max_model_len": PAGE_TOKENS, "kv_cache_memory_bytes": None}
+    plain, int8, int4 = (load(moe[1], quantization=x, **short) for x in (None, "int8", "int4"))
+    page = plain.kv_sizes.context_bytes(1)
+    for engine, rounding in ((int8, "int8"), (int4, "int4")):
+        assert advice(engine.weight_sizes.nbytes + page + 5000, **short) == {
+            "quantization": rounding
+        }
+    assert not advice(int4.weight_sizes.nbytes, **short)
+    free, long = int4.weight_sizes.nbytes + 3 * page, {"quantization": "int4", "max_model_len": 128}
+    assert list(advice(free, **short | long)) == ["max_model_len"]
+    assert len(advice(free, **long, kv_cache_memory_bytes=free)) == 2
+
+
+def test_a_quantized_checkpoint_is_told_what_size_or_how_many_gpus_would_fit():
+    q8 = WeightSizes(parameters=1600, nbytes=1700)
+    assert memory.smaller_weights(q8, None, None, excess=690) == [
+        "a quantization of at most 5 bits a weight (this one has 8.5)"
+    ]
+    assert memory.smaller_weights(q8, None, 2, excess=1100) == ["--tensor-parallel-size 8 or more"]
 
 
 @pytest.mark.parametrize("kept", [0, 5, 300, -1])
