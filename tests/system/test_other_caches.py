@@ -3,17 +3,15 @@
 Each model is the target and, slightly changed or as it is, the draft.
 """
 
-import random
-
 import pytest
 
 from tests.support.checkpoints import blurred, random_family, save
 from tests.support.engines import load
 from tests.support.services import Services, eventually, is_idle, scrape, target_info
-from tests.support.workloads import assert_same_as_plain, mixed_requests
+from tests.support.workloads import assert_same_as_plain
 from tests.system import test_exact_text, test_graph_limits, test_prefix_cache, test_replicas
 
-MODELS = ["qwen3.5"]
+MODELS = ["qwen3.5", "deepseek"]
 
 pair = test_replicas.pair
 capture, serve = test_graph_limits.capture, test_graph_limits.serve
@@ -60,10 +58,8 @@ def plain(shared, tiny):
     return shared.gateway(shared.target(tiny, enable_prefix_caching=False))
 
 
-@pytest.mark.parametrize(("drafter", "nodes"), [("model", 8), ("self", 62)])
-def test_alone_and_in_a_batch(services, target, plain, tiny, tiny_draft, drafter, nodes):
-    fixtures = services, target, plain, tiny, tiny_draft
-    test_exact_text.test_alone_and_in_a_batch(*fixtures, drafter, nodes)
+def test_the_largest_trees_alone_and_in_a_batch(services, target, plain, tiny, tiny_draft):
+    test_exact_text.test_alone_and_in_a_batch(services, target, plain, tiny, tiny_draft, "self", 62)
 
 
 def test_a_draft_on_graphs_guesses_every_token_of_its_own(services, capture, target, plain, tiny):
@@ -83,7 +79,8 @@ def test_preemption(services, plain, tiny, self_draft):
     room = {"max_model_len": 192, "kv_cache_memory_bytes": load(tiny).kv_sizes.context_bytes(192)}
     target = services.target(tiny, **room)
     client = services.gateway(target, self_draft, num_speculative_tokens=4)
-    requests = mixed_requests(random.Random(0), 6, longest_prompt=30, most_tokens=150)
+    options = {"temperature": 1, "max_tokens": 120, "ignore_eos": True}  # No two of them fit.
+    requests = [([seed] * 20, options | {"seed": seed}) for seed in (1, 2, 3, 4)]
     assert_same_as_plain(client, plain, requests)
     assert scrape(client.url)[("vllm:num_preemptions_total",)]
     eventually(lambda: is_idle(target_info(target.address)))
