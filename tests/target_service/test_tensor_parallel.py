@@ -29,7 +29,7 @@ from draftwire_engine.parallel import collectives, lockstep
 from draftwire_target import constrained, parallel
 from draftwire_target.hidden_states import HiddenStateReader
 from draftwire_target.step import Verifier
-from tests.support.checkpoints import FAMILIES, random_family, random_llama, save
+from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family, random_llama, save
 from tests.support.engines import F32_KERNELS, load, random_tree, segment
 from tests.support.gpu import TRITON
 from tests.support.graphs import Capture
@@ -115,10 +115,17 @@ def assert_a_tree_in_a_batch_equals_plain_steps(target, nodes=6):
         assert torch.equal(row, expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | MOE_FAMILIES)
 def test_every_family_agrees_with_transformers_and_is_batch_invariant(spread, tmp_path, family):
     folder = save(random_family(family), tmp_path, corpus=None)
     target = spread(folder, 2)
+    assert_agrees_with_transformers(target, folder)
+    assert_a_tree_in_a_batch_equals_plain_steps(target, nodes=3)
+
+
+def test_a_norm_across_heads_counts_a_replicated_head_once(spread, tmp_path):
+    model = random_family("minimax-m2", num_attention_heads=8, num_local_experts=7)
+    target = spread(folder := save(model, tmp_path, corpus=None), 4)
     assert_agrees_with_transformers(target, folder)
     assert_a_tree_in_a_batch_equals_plain_steps(target, nodes=3)
 
