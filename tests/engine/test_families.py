@@ -34,6 +34,7 @@ PUBLISHED = {
     "gpt-oss": ("mlp.experts.gate_up_proj", (6, 72, 80)),
     "glm4-moe": ("mlp.experts.11.down_proj.weight", (72, 40)),
     "minimax-m2": ("block_sparse_moe.e_score_correction_bias", (6,)),
+    "deepseek": ("self_attn.kv_b_proj.weight", (160, 32)),
     "gemma4-moe": ("experts.gate_up_proj", (6, 80, 64)),
     "qwen3.5-moe": ("mlp.shared_expert_gate.weight", (1, 72)),
     "qwen3-next": ("mlp.up_proj.weight", (100, 72)),
