@@ -41,7 +41,7 @@ def count_weights(checkpoint: Checkpoint, options: EngineOptions) -> None:
 def run_a_pass(checkpoint: Checkpoint, options: EngineOptions) -> None:
     engine = Engine(checkpoint, options)
     engine.pool.reserve(0, len(_PROMPT))
-    segment = Segment(list(engine.pool.pages_of(0)), 0, _PROMPT, TokenTree(), SamplingOptions())
+    segment = Segment(engine.pool.pages_of(0), 0, _PROMPT, TokenTree(), SamplingOptions())
     if not engine.logits(build_batch([segment], engine.device)).isfinite().all():
         raise ArithmeticError(f"the logits of {checkpoint.name} are not finite")
 
