@@ -27,8 +27,8 @@ def exact_allocations(*, tapes):
             tensors = {k: v.clone() for k, v in columns.items() if isinstance(v, torch.Tensor)}
             buffer.batch = replace(batch, **tensors, sampling=batch.sampling.map(torch.clone))
 
-    def activations(_, shape):
-        kept.append(torch.empty(shape))  # A tape holds its address.
+    def activations(_, shape, dtype):
+        kept.append(torch.empty(shape, dtype=dtype))  # A tape holds its address.
         return kept[-1]
 
     with ExitStack() as stack:

@@ -148,8 +148,7 @@ class CpuOps(ReferenceOps):
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         (rows, experts), top_k = logits.shape, routing.top_k
-        expert_ids, weights = torch.empty(rows, top_k, dtype=torch.int64), self._empty(rows, top_k)
-        self._call(id, expert_ids)  # A tape's buffers are floats, so it must hold this itself.
+        expert_ids, weights = self._empty(rows, top_k, dtype=torch.int64), self._empty(rows, top_k)
         rule = routing.is_sigmoid, routing.renormalizes, routing.groups, routing.top_groups
         struct = experts, top_k, *rule, _floats(routing.gains), _floats(routing.bias)
         tensors = expert_ids.data_ptr(), weights.data_ptr(), _floats(logits)
@@ -318,8 +317,10 @@ class CpuOps(ReferenceOps):
         _native.residual_logits(out.data_ptr(), _floats(logits), rows, vocab, options, drawn)
         return out
 
-    def _empty(self, *shape: int) -> Tensor:
-        return self._buffers.take(shape) if self._recording else torch.empty(shape)
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self._recording:
+            return self._buffers.take(shape, dtype)
+        return torch.empty(shape, dtype=dtype)
 
     def _call(self, kernel: Callable[[*_Arguments], object], *arguments: *_Arguments) -> None:
         kernel(*arguments)
@@ -344,7 +345,7 @@ def _indices(tensor: Tensor) -> int:
     return _address(tensor, torch.int64)
 
 
-@lru_cache(maxsize=1)  # Every layer of a pass asks for the same batch.
+@lru_cache(maxsize=2)  # Every layer of a pass asks for the same batch, in one of two groups.
 def _batch_struct(batch: Batch) -> tuple[int, ...]:
     by_row = batch.positions, batch.slots, batch.tree_starts, batch.ancestors, batch.page_starts
     by_segment = batch.row_starts, batch.row_counts

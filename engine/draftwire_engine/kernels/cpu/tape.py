@@ -35,7 +35,7 @@ class Buffers:
     def __init__(self) -> None:
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The memory is reused once the tensor is dropped. It is never freed."""
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size.bit_length()]
