@@ -94,8 +94,10 @@ def test_the_mtp_layer_of_glm_is_left_unread_and_no_other_tensor(tmp_path):
     folder = save(random_family("glm4-moe"), tmp_path, corpus=None)
     edit_tensors(folder, {"model.layers.2.eh_proj.weight": torch.ones(72, 144)})
     load(folder)
-    edit_tensors(folder, {"model.layers.1.eh_proj.weight": torch.ones(72, 144)})
-    with pytest.raises(StartupError, match=r"no use for: model\.layers\.1\.eh_proj\.weight$"):
+    edit_tensors(folder, {f"model.layers.{i}.enorm.weight": torch.ones(72) for i in (1, 3)})
+    with pytest.raises(
+        StartupError, match=r"no use for: \S+1\.enorm\.weight, \S+3\.enorm\.weight$"
+    ):
         load(folder)
 
 

@@ -46,5 +46,7 @@ class Glm4Moe(Llama):
     @property
     def unneeded(self) -> str:
         """The MTP layers, which only a drafter reads, are numbered on from the last layer."""
-        own = "|".join(map(str, range(len(self.config.layers))))
-        return rf"{super().unneeded}|^model\.layers\.(?!({own})\.)"
+        first = len(self.config.layers)
+        count = getattr(self.source, "num_nextn_predict_layers", 0) or 1  # 0 may just turn it off.
+        indices = "|".join(map(str, range(first, first + count)))
+        return rf"{super().unneeded}|^model\.layers\.({indices})\."
