@@ -3,7 +3,8 @@
     python -m benchmarks.configs FOLDER [--run]
 
 FOLDER holds files NAME_config.json, each perhaps with a NAME_hf_quant_config.json. A refusal is
-reported in its one line. Any other exception ends the run, since it is a bug.
+reported in its one line. Any other exception ends the run, since it is a bug. A model that runs
+only with less than its published context is counted apart, as limited.
 """
 
 import argparse
@@ -46,7 +47,8 @@ def run_a_pass(checkpoint: Checkpoint, options: EngineOptions) -> None:
         raise ArithmeticError(f"the logits of {checkpoint.name} are not finite")
 
 
-def refusal_of(stem: Path, options: EngineOptions, *, runs: bool) -> str | None:
+def judge(stem: Path, options: EngineOptions, *, runs: bool) -> tuple[str, str]:
+    """Its verdict, and what to say of it."""
     with tempfile.TemporaryDirectory() as folder:
         for filename in (_CONFIG, _MODELOPT):
             if (path := Path(f"{stem}_{filename}")).exists():
@@ -56,8 +58,12 @@ def refusal_of(stem: Path, options: EngineOptions, *, runs: bool) -> str | None:
         except StartupError as error:
             if not isinstance(error.__cause__, ValueError | None):  # A fault, put in one line.
                 raise
-            return str(error).replace(folder, stem.name)
-    return None
+            return "refused", str(error).replace(folder, stem.name)
+        family = read_family(Checkpoint(folder, options))
+    context, published = family.config.max_positions, family.source.max_position_embeddings
+    if context < published:
+        return "limited", f"{stem.name}, to {context} of {published} tokens"
+    return "accepted", stem.name
 
 
 def main() -> None:
@@ -77,12 +83,12 @@ def main() -> None:
         for path in sorted(arguments.folder.glob(f"{arguments.only}_{_CONFIG}"))
         if not path.name.endswith(_MODELOPT)
     ]
-    accepted = 0
+    counts = dict.fromkeys(("accepted", "limited", "refused"), 0)
     for stem in stems:
-        refusal = refusal_of(stem, options, runs=arguments.run)
-        print(f"refused   {refusal}" if refusal else f"accepted  {stem.name}", flush=True)
-        accepted += not refusal
-    print(f"{accepted} of {len(stems)} accepted")
+        verdict, detail = judge(stem, options, runs=arguments.run)
+        print(f"{verdict:10}{detail}", flush=True)
+        counts[verdict] += 1
+    print(f"of {len(stems)}:", ", ".join(f"{count} {name}" for name, count in counts.items()))
 
 
 if __name__ == "__main__":
