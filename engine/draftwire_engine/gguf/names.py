@@ -66,8 +66,10 @@ class TensorNames:
     def is_unneeded(self, stored: str, unneeded: str) -> bool:
         """Whether it is an MTP layer's, or one of the names that it may have had is `unneeded`."""
         if not (match := _STORED_LAYER.fullmatch(stored)):
-            return False
+            return stored == "output_norm.weight" and bool(re.search(unneeded, "model.norm.weight"))
         layer, module, suffix = match.groups("")
+        if re.search(unneeded, f"model.layers.{layer}."):  # The whole layer is.
+            return True
         return self._layers <= int(layer) < self._layers + self._mtp_layers or any(
             re.search(unneeded, original.replace(".0.", f".{layer}.") + suffix)
             for original, (_, name) in self._table.mapping.items()
