@@ -15,10 +15,14 @@ from draftwire_draft.mtp_probe import has_mtp
 from draftwire_engine.options import EngineOptions
 from tests.draft_service.test_heads import TOLERANCE, Pair, worst_error  # noqa: F401
 from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.gguf_files import SIZES
 from tests.support.heads import FIXTURES, TARGET
-from tests.support.mtp import drafts_of_transformers, strip_mtp, with_mtp
+from tests.support.mtp import drafts_of_transformers, glm_as_gguf, strip_mtp, with_mtp
+from tests.support.quantized import projections, write_fp8
 
 FAMILIES = ["deepseek", "glm4-moe", "qwen3.5", "qwen3.5-moe", "qwen3-next"]
+WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32}
+WHOLE_BLOCKS |= {"q_lora_rank": 32, "v_head_dim": 16}
 SMALL = {"max_model_len": 64, "kv_cache_memory_bytes": 1 << 20}
 
 
@@ -47,11 +51,42 @@ def drafts(target):
     return tree.token_ids, tree.probs
 
 
+def keep_only(folder, *prefixes):
+    """The index puts every other tensor in a shard that does not exist."""
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    needed = {name: each for name, each in tensors.items() if name.startswith(prefixes)}
+    save_file(needed, folder / "needed.safetensors")
+    shards = {name: f"{'needed' if name in needed else 'absent'}.safetensors" for name in tensors}
+    edit_json(folder / "model.safetensors.index.json", weight_map=shards)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_its_logits_are_those_of_transformers(worst_error, saved, family):  # noqa: F811
     folder = saved(family)
     assert worst_error(Pair("mtp", folder), drafts_of_transformers(folder)) < TOLERANCE
     assert has_mtp(folder, EngineOptions())
+
+
+def test_the_hidden_state_of_another_layer_would_fail_that(worst_error, saved):  # noqa: F811
+    pair = Pair("mtp", folder := saved("qwen3.5"))
+    pair.spec.state_layers[0] -= 1
+    assert worst_error(pair, drafts_of_transformers(folder)) > 2 * TOLERANCE
+
+
+def test_in_an_fp8_file(worst_error, tmp_path):  # noqa: F811
+    folder = with_mtp("deepseek", tmp_path / "fp8", **WHOLE_BLOCKS)
+    expanded = shutil.copytree(folder, tmp_path / "expanded")
+    weights = {name: x for name, x in projections(folder).items() if "eh_proj" not in name}
+    edit_tensors(expanded, write_fp8(folder, weights, weight_block_size=(16, 32)))
+    assert worst_error(Pair("mtp", folder), drafts_of_transformers(expanded)) < TOLERANCE
+
+
+def test_in_a_gguf(worst_error, tmp_path):  # noqa: F811
+    folder = with_mtp("glm4-moe", tmp_path, **SIZES, moe_intermediate_size=32)
+    path = glm_as_gguf(folder)
+    assert worst_error(Pair("mtp", path), drafts_of_transformers(folder)) < TOLERANCE
+    assert has_mtp(path, EngineOptions())
 
 
 def test_a_multimodal_wrapper_changes_nothing(qwen):
@@ -64,6 +99,8 @@ def test_a_multimodal_wrapper_changes_nothing(qwen):
     wrapper = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
     (qwen / "config.json").write_text(json.dumps(wrapper | {"text_config": text}))
     assert (drafts(qwen), unnamed(qwen)) == (expected, "mtp")
+    keep_only(qwen, "mtp.", "lm_head", "model.language_model.embed")
+    assert unnamed(qwen) == "mtp"
 
 
 def test_of_several_layers_the_first_drafts(qwen):
@@ -76,18 +113,17 @@ def test_of_several_layers_the_first_drafts(qwen):
 @pytest.mark.parametrize(("family", "own"), [("qwen3.5", "mtp."), ("glm4-moe", "model.layers.2.")])
 def test_it_opens_only_the_shards_that_it_needs(saved, tmp_path, family, own):
     folder = shutil.copytree(saved(family), tmp_path / "sharded")
-    tensors = load_file(folder / "model.safetensors")
-    (folder / "model.safetensors").unlink()
-    needed = {k: v for k, v in tensors.items() if k.startswith((own, "lm_head", "model.embed"))}
-    save_file(needed, folder / "needed.safetensors")
-    shards = {name: f"{'needed' if name in needed else 'absent'}.safetensors" for name in tensors}
-    edit_json(folder / "model.safetensors.index.json", weight_map=shards)
+    keep_only(folder, own, "lm_head", "model.embed")
     assert unnamed(folder) == "mtp"
 
 
-def test_dummy_weights_need_only_the_config(qwen):
+def test_dummy_weights_with_simulated_acceptance_need_only_the_config(qwen, services):
     (qwen / "model.safetensors").unlink()
-    assert unnamed(qwen, load_format="dummy") == "mtp"
+    dummy = SMALL | {"load_format": "dummy"}
+    target = services.target(str(qwen), simulate_acceptance=3, **dummy)
+    client = services.gateway(target, services.draft("auto", target_model=str(qwen), **dummy))
+    counts = client.generate([5, 6], max_tokens=13, ignore_eos=True).wait().finish.speculation
+    assert (client.info().drafter, counts.rounds, counts.accepted_draft_tokens) == ("mtp", 5, 8)
 
 
 @pytest.mark.parametrize(

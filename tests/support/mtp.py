@@ -4,11 +4,13 @@ import re
 from pathlib import Path
 
 import torch
+from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.generation.candidate_generator import MTPCandidateGenerator
 
 from tests.support.checkpoints import FULL, edit_json, edit_tensors, random_family, save
+from tests.support.gguf_files import convert, write
 
 LENGTHS = [9, 10, 13, 34, 38]
 _QWEN = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc")
@@ -51,6 +53,24 @@ def strip_mtp(folder):
     names = load_file(Path(folder, "model.safetensors"))
     edit_tensors(folder, {name: None for name in names if re.match(r"mtp|model.layers.2", name)})
     return folder
+
+
+@torch.no_grad()
+def glm_as_gguf(folder):
+    """The converter makes the MTP layer one more block."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, num_hidden_layers=3)
+    keys, tensors = convert(model, "glm4moe", Type.F32)
+    stored = load_file(Path(folder, "model.safetensors"))
+    for module in _DEEPSEEK:
+        name = module.removeprefix("model.layers.2.").replace(".", "_")
+        weight = stored[f"{module}.weight"].float().numpy()
+        tensors[f"blk.2.nextn.{name}.weight"] = weight, Type.F32
+    own = {"nextn_predict_layers": 1, "rope.dimension_count": 8, "leading_dense_block_count": 1}
+    own |= {"expert_count": 12, "expert_used_count": 3, "expert_feed_forward_length": 32}
+    own |= {"expert_group_count": 4, "expert_group_used_count": 2, "expert_shared_count": 1}
+    own |= {"expert_weights_scale": 2.5, "expert_weights_norm": True}
+    keys |= {f"glm4moe.{key}": value for key, value in own.items()}
+    return write(Path(folder, "model.gguf"), keys, tensors)
 
 
 @torch.no_grad()
