@@ -43,8 +43,8 @@ def test_linear_and_embed(ops, dtype, outputs, inputs):
     assert torch.equal(ops.embed(ops.pack(weights[-1:]), token_ids), weights[-1].float())
 
 
-def test_int8_weights_are_within_half_a_step(kernels):
-    ops, weight = CpuOps(kernels), torch.randn(75, 300).bfloat16()
+def test_int8_weights_are_within_half_a_step(ops):
+    weight = torch.randn(75, 300).bfloat16()
     weight[3] = 0
     packed = ops.pack([round_to_int8(weight)])
     held = ops.embed(packed, torch.arange(75))
@@ -53,7 +53,9 @@ def test_int8_weights_are_within_half_a_step(kernels):
     x[0, :64], x[1, 7] = 0, 30
     steps = [run.abs().amax(1, keepdim=True) / 127 + 1e-30 for run in x.split(32, dim=1)]
     rounded = [(run / s).round() * s for run, s in zip(x.split(32, dim=1), steps, strict=True)]
-    assert_close(ops.linear(x, packed), torch.cat(rounded, dim=1) @ held.T, atol=3e-3, rtol=1e-4)
+    expected = torch.cat(rounded, dim=1)
+    x = expected.lerp(x, 0.9)  # Near a tie, the last bit of a step would decide the code.
+    assert_close(ops.linear(x, packed), expected @ held.T, atol=3e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("width", [3, 72, 4099])
