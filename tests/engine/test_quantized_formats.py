@@ -1,5 +1,6 @@
 import copy
 import shutil
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from draftwire_engine.quantization.weight import QuantizedWeight
 from tests.support.checkpoints import edit_json, edit_tensors, random_family, random_llama, save
 from tests.support.engines import CPU, load, run, segment
 from tests.support.quantized import projections, write_compressed_tensors, write_fp8, write_integers
+from tests.target_service import test_tensor_parallel
+
+spread = test_tensor_parallel.spread
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
 DOWN = "model.layers.0.mlp.down_proj"
@@ -190,6 +194,26 @@ def test_mxfp4_experts(tmp_path):
     assert_runs(folder, plain, weights, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        partial(write_integers, **GPTQ | {"desc_act": True}),
+        lambda folder: write_fp8(folder, projections(folder), weight_block_size=(32, 128)),
+    ],
+    ids=["act-order", "blocks"],
+)
+def test_quantized_experts_and_attention_on_two_ranks(spread, tmp_path, write):
+    sizes = SIZES | {"moe_intermediate_size": 128, "num_hidden_layers": 1, "mlp_only_layers": []}
+    folder = Path(save(random_family("qwen3-moe", **sizes), tmp_path / "model", corpus=None))
+    twin = shutil.copytree(folder, tmp_path / "twin")
+    weights = write(folder)
+    assert sum(".experts." in name for name in weights) == 15
+    edit_tensors(twin, {name: each.contiguous() for name, each in weights.items()})
+    on_reference = spread(str(folder), 2, kernels="reference")
+    test_tensor_parallel.assert_agrees_with_transformers(on_reference, twin)
+    test_tensor_parallel.assert_a_tree_in_a_batch_equals_plain_steps(spread(str(folder), 2), 3)
+
+
 def projections_of_experts(model):
     return {name: each for name, each in model.state_dict().items() if name.endswith("_proj")}
 
@@ -293,3 +317,11 @@ def test_the_flag_may_only_name_a_quantized_checkpoints_own_method(folder):
     for other in ("int8", "gptq"):
         with pytest.raises(StartupError, match=r"already quantized \(awq\)"):
             load(str(folder), quantization=other)
+
+
+def test_a_draft_need_not_share_the_format_that_its_targets_flag_names(folder):
+    unnamed = logits(folder, is_draft=True)
+    assert torch.equal(logits(folder, is_draft=True, quantization="awq"), unnamed)
+    write_integers(folder, **AWQ)
+    unnamed = logits(folder, is_draft=True)
+    assert torch.equal(logits(folder, is_draft=True, quantization="int4"), unnamed)

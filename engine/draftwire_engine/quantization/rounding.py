@@ -1,5 +1,6 @@
 """Quantizes a matrix as it is loaded, for `--quantization`."""
 
+import logging
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,8 @@ from draftwire.errors import StartupError
 from draftwire_engine.options import QUANT_METHODS, ROUNDINGS, EngineOptions
 from draftwire_engine.quantization.integers import middle
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight
+
+logger = logging.getLogger(__name__)
 
 # Weights rounded at a time on a CPU, so that their f32 copies stay in its cache, and on a GPU.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 16, 1 << 24
@@ -23,19 +26,25 @@ def choose_rounding(
     options: EngineOptions, model: str, method: str | None, on_c_kernels: bool
 ) -> str | None:
     """For a checkpoint that is quantized by `method`, or not at all."""
+    default = "int8" if on_c_kernels and options.is_draft and options.dtype == "auto" else None
     if not (asked := options.quantization):
-        return "int8" if on_c_kernels and options.is_draft and options.dtype == "auto" else None
-    if method and method not in QUANT_METHODS.get(asked, ()):
+        return default
+    if not method and asked in ROUNDINGS:
+        return asked
+    if method in QUANT_METHODS.get(asked, ()):
+        return default
+    if options.is_draft:  # It is given its target's flag, and need not share its format.
+        logger.info("--quantization %s does not apply to the drafter %s", asked, model)
+        return default
+    if method:
         raise StartupError(
             f"{model} is already quantized ({method}), and runs as it is: "
             f"leave out --quantization {asked}"
         )
-    if not method and asked not in ROUNDINGS:
-        raise StartupError(
-            f"--quantization {asked} names a checkpoint's format, but {model} is not quantized; "
-            f"{' and '.join(ROUNDINGS)} quantize at load"
-        )
-    return None if method else asked
+    raise StartupError(
+        f"--quantization {asked} names a checkpoint's format, but {model} is not quantized; "
+        f"{' and '.join(ROUNDINGS)} quantize at load"
+    )
 
 
 def round_to_int8(weight: Tensor) -> QuantizedWeight:
