@@ -169,6 +169,7 @@ TOOL_FORMATS = (
         open="<|tool_call|>",
         body="$objects",
         separator=None,
+        other_opens=("<tool_call>",),  # Granite 3.1 writes this, whatever its template asks.
     ),
     _dsml("deepseek_v32", "function_calls"),
     _dsml("deepseek_v41", "calls", space=" "),

@@ -217,6 +217,7 @@ F = [("f", {})]
         ("llama3_json", 'Write {"name": "f", "parameters": {}}', None, []),
         ("mistral", "So[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}[TOOL_CALLS]f{}", "So", F * 2),
         ("openai", " to=functions.f<|channel|>commentary json<|message|>{}<|call|>", "", F),
+        ("granite", '<tool_call>[{"arguments": {}, "name": "f"}]', "", F),
         ("gemma4", "<|tool_call>call:f{a:None}<tool_call|>", "", [("f", {"a": None})]),
         ("gemma4", "<|tool_call>call:f{a:Oslo}<tool_call|>", None, []),
         ("glm47", "<tool_call>f</tool_call>", "", F),
