@@ -119,7 +119,7 @@ class _Convolutions:
 def _convolve(x: Tensor, kernels: Tensor) -> Tensor:
     """`kernels` is [blocks, rows, taps, hidden]. Tap t weighs the row that is t earlier."""
     blocks = x.unflatten(0, kernels.shape[:2])
-    out = kernels[:, :, 0] * blocks
+    out: Tensor = kernels[:, :, 0] * blocks
     for tap in range(1, kernels.shape[2]):
         out[:, tap:].addcmul_(kernels[:, tap:, tap], blocks[:, :-tap])
     return out.flatten(0, 1)
