@@ -32,13 +32,16 @@ def main(model: str, quantization: str | None, load_format: str) -> None:
     options = EngineOptions(
         device="cpu", quantization=quantization, load_format=load_format, max_model_len=PAGE_TOKENS
     )
-    runtime = psutil.Process().memory_info().rss
+    before = psutil.Process().memory_info()
     try:
         engine = Engine(open_checkpoint(model, options), options)
     except StartupError as error:
         raise click.ClickException(str(error)) from error
-    weights = engine.weight_sizes.nbytes
-    loaded = psutil.Process().memory_info().rss - runtime
+    weights, after = engine.weight_sizes.nbytes, psutil.Process().memory_info()
+    # Linux may evict the libraries' pages meanwhile, which would flatter the result.
+    evicted = max(getattr(before, "shared", 0) - getattr(after, "shared", 0), 0)
+    runtime = before.rss - evicted
+    loaded = after.rss - runtime
     click.echo(f"runtime {runtime / 1e6:.0f} MB, packed weights {weights / 1e6:.0f} MB")
     for name, held in (("peak", peak_resident_bytes() - runtime), ("once loaded", loaded)):
         click.echo(f"{name} {held / 1e6:.0f} MB, {held / weights:.2f}x")
