@@ -4,6 +4,7 @@
 #define AVX512 "avx512f,avx512bw,avx2,fma,f16c"
 #define LANES 16
 #define TILE_ROWS 12
+#define VECTOR_REGISTER "v"
 #define SPLAT(x) _mm512_set1_ps(x)
 #define MULTIPLY_ADD(a, b, c) _mm512_fmadd_ps(a, b, c)
 #define WIDEN_F16(p) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p)))

@@ -5,6 +5,7 @@
 #define TARGET
 #define LANES 4
 #define TILE_ROWS 12
+#define VECTOR_REGISTER "w"
 #define SPLAT(x) vdupq_n_f32(x)
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
 #define WIDEN_F16(p) vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)(p))))

@@ -8,6 +8,7 @@
  * four steps of the depth, a quad. Below 8 bits, four vectors hold two quads' low nibbles each, and
  * the rest the high bits.
  */
+#include "byte_sums.h"
 #include "factors.h"
 #include "product.h"
 
@@ -19,16 +20,8 @@
 #define E2M1_ZERO 12
 static const uint8_t E2M1_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-#ifdef DOT_BYTES
-#define HALVES 2 /* Of the panel, whose weights are in registers at once. */
-#define ROW_STEP 3 /* Rows whose chains are interleaved, to hide the instruction's latency. */
-#define IS_SIGNED(dtype) false
-#else
-#define HALVES 1
-#define ROW_STEP 1
-/* A pair of products of unsigned 8-bit codes would overflow 16 bits. */
-#define IS_SIGNED(dtype) ((dtype) == UINT8)
-#endif
+/* A row has two vectors of integer sums and two of totals in registers. */
+#define BLOCK_ROWS (TILE_ROWS / 2)
 
 struct activation_run {
     int32_t quads[QUADS];
@@ -100,99 +93,127 @@ TARGET static void read_quantized(float *out, const struct matrix *matrix, int64
     }
 }
 
+/* Kept rolled, so that the compiler vectorizes the loop as a whole. */
+#define EACH_INPUT(count) _Pragma("GCC unroll 1") for (int i = 0; i < (count); i++)
+
 /* Rounds a run to int8. Returns the step between its values. */
-INLINE float round_run(ints out[RUN / LANES], const float *x, int64_t count) {
-    floats values[RUN / LANES], peaks = SPLAT(1e-30f);
-    for (int i = 0; i < RUN / LANES; i++) {
-        values[i] = load_up_to(x + i * LANES, max64(count - i * LANES, 0));
-        peaks = larger(peaks, (floats)((words)values[i] & 0x7fffffff));
+INLINE float round_run(int8_t *restrict out, int32_t half_sums[restrict 2], const float *x) {
+    int32_t bits[RUN], rounded[RUN], largest = 0x0da24260; /* 1e-30. Magnitudes order as their bits do. */
+    memcpy(bits, x, sizeof bits);
+    EACH_INPUT(RUN) largest = (bits[i] & INT32_MAX) > largest ? bits[i] & INT32_MAX : largest;
+    float peak;
+    memcpy(&peak, &largest, sizeof peak);
+    /* Adding 0x1.8p23 leaves the nearest integer in the low bits. */
+    for (int i = 0; i < RUN; i += LANES) {
+        words shifted = (words)(load(x + i) * (INT8_MAX / peak) + 0x1.8p23f);
+        store((float *)rounded + i, (floats)((ints)(shifted << 24) >> 24));
     }
-    float peak = largest_lane(peaks);
-    /* Adding 0x1.8p23 leaves the nearest integer in the low bits. A NaN leaves any bits, so sums
-     * of these are unsigned, which may wrap. */
-    for (int i = 0; i < RUN / LANES; i++)
-        out[i] = (ints)((words)(values[i] * (INT8_MAX / peak) + 0x1.8p23f) - (words)SPLAT(0x1.8p23f));
-    return peak / INT8_MAX;
+    EACH_INPUT(RUN) out[i] = (int8_t)rounded[i];
+    EACH(half, 2) {
+        int32_t sum = 0;
+        EACH_INPUT(RUN / 2) sum += rounded[half * RUN / 2 + i];
+        half_sums[half] = sum;
+    }
+    return peak * (1.f / INT8_MAX);
 }
 
 /* As [run][row], and then each step's sum of activations as [row][2 * runs]. */
 TARGET static void prepare_quantized(void *out, const float *const *x, int rows, const struct matrix *matrix) {
-    typedef int8_t narrow __attribute__((vector_size(LANES)));
     struct activation_run *run = out;
-    int64_t runs = runs_of(matrix), steps = RUN / common_step(matrix, RUN);
+    int64_t depth = matrix->depth, runs = runs_of(matrix), steps = RUN / common_step(matrix, RUN);
+    const int64_t *order = matrix->order;
     float *step_sums = (float *)(run + runs * rows), gain = matrix->dtype == E2M1 ? 0.5f : 1;
-    uint32_t zero = (uint32_t)zero_of(matrix);
-    for (int64_t k = 0; k < matrix->depth; k += RUN)
+    int32_t zero = (int32_t)zero_of(matrix);
+    for (int64_t k = 0; k < depth; k += RUN, step_sums += steps)
         for (int row = 0; row < rows; row++, run++) {
-            int64_t count = min64(RUN, matrix->depth - k);
+            const float *inputs = x[row] + k;
             float gathered[RUN];
-            for (int64_t i = 0; matrix->order && i < count; i++)
-                gathered[i] = matrix->order[k + i] < 0 ? 0 : x[row][matrix->order[k + i]];
-            ints rounded[RUN / LANES];
-            words sums[2] = {0};
-            run->scale = round_run(rounded, matrix->order ? gathered : x[row] + k, count) * gain;
-            EACH(i, RUN / LANES) {
-                narrow narrowed = __builtin_convertvector(rounded[i], narrow);
-                memcpy(run->quads + i * LANES / 4, &narrowed, sizeof narrowed);
-                sums[2 * i * LANES / RUN] += (words)rounded[i];
+            if (order || k + RUN > depth) {
+                for (int64_t i = 0; i < RUN; i++) {
+                    int64_t source = k + i >= depth ? -1 : order ? order[k + i] : k + i;
+                    gathered[i] = source < 0 ? 0 : x[row][source];
+                }
+                inputs = gathered;
             }
-            for (int step = 0; step < steps; step++) {
-                uint32_t sum = sum_words(steps == 1 ? sums[0] + sums[1] : step ? sums[1] : sums[0]);
-                run->first_sums[step] = (int32_t)(sum * -zero);
-                step_sums[row * 2 * runs + k / RUN * steps + step] = (int32_t)sum * run->scale;
-            }
+            int32_t sums[2];
+            float scale = run->scale = round_run((int8_t *)run->quads, sums, inputs) * gain;
+            if (steps == 1) sums[0] += sums[1];
+            EACH(step, 2) run->first_sums[step] = sums[step] * -zero;
+            EACH(step, 2) if (step < steps) step_sums[row * 2 * runs + step] = sums[step] * scale;
         }
 }
 
-/* Adds one run, for `rows` rows and HALVES halves. The run has `steps` scales. */
-INLINE void multiply_run(const int rows, const enum dtype dtype, const int steps, floats (*totals)[2],
-                         const struct activation_run *x, words weights[HALVES][QUADS],
-                         floats (*scales)[2], const int first_half) {
-    floats scaled[ROW_STEP][HALVES];
-    EACH(step, steps) {
-        ints sums[ROW_STEP][HALVES];
-        const int quads = QUADS / steps;
-        EACH(row, rows) EACH(half, HALVES) sums[row][half] = x[row].first_sums[step] + (ints){0};
-#ifdef DOT_BYTES
-        EACH(i, quads) EACH(row, rows) EACH(half, HALVES) {
-            ints all = x[row].quads[step * quads + i] + (ints){0};
-            sums[row][half] = DOT_BYTES(sums[row][half], all, weights[half][step * quads + i]);
+/* A few rows of a tile, times the runs of one chunk. */
+struct block {
+    floats (*totals)[2], (*scales)[2];
+    const struct activation_run *x;
+    int64_t x_stride, runs, steps;
+    const char *codes, *prefetch;
+    int64_t prefetch_stride;
+};
+
+#define EACH_SUM EACH(row, rows) EACH(half, 2)
+
+INLINE int64_t prefetches_per_run(enum dtype dtype) { return ceil_div(run_bytes(dtype) * 9 / 8, 64); }
+
+/* A step is the part of a run that has one scale: all of it, or each half. */
+INLINE void multiply_block_fixed(const int rows, const enum dtype dtype, struct block block) {
+    if (rows > BLOCK_ROWS) return;
+    floats totals[BLOCK_ROWS][2];
+    EACH_SUM totals[row][half] = block.totals[row][half];
+    for (; block.runs--; block.x += block.x_stride, block.codes += run_bytes(dtype)) {
+        _Pragma("GCC unroll 18") for (int line = 0; line < prefetches_per_run(dtype); line++) {
+            __builtin_prefetch(block.prefetch, 0, 2);
+            block.prefetch += block.prefetch_stride;
         }
-#else
-        /* As many quads as cannot overflow are added in 16 bits. */
-        const int most = dtype == UINT4 ? quads : dtype == UINT8 ? 1 : dtype == UINT6 ? 2 : 4;
-        shorts pairs = {0};
-        EACH(i, quads) {
-            ints all = x->quads[step * quads + i] + (ints){0};
-            words codes = weights[0][step * quads + i];
-            pairs += IS_SIGNED(dtype) ? MULTIPLY_SIGNED_BYTES(codes, all) : MULTIPLY_BYTES(codes, all);
-            if ((i + 1) % most == 0) sums[0][0] += ADD_PAIRS(pairs), pairs = (shorts){0};
-        }
-#endif
-        EACH(row, rows) EACH(half, HALVES) {
-            floats sum = __builtin_convertvector(sums[row][half], floats), scale = scales[step][first_half + half];
-            scaled[row][half] = step ? (floats)MULTIPLY_ADD(sum, scale, scaled[row][half]) : sum * scale;
+        struct sums sums[BLOCK_ROWS][2];
+        EACH(quad, QUADS) {
+            bool is_split = block.steps == 2;
+            if (quad == 0 || (quad == QUADS / 2 && is_split))
+                EACH_SUM sums[row][half] = sums_from(block.x[row].first_sums + (quad != 0));
+            words weights[2];
+            EACH(half, 2) weights[half] = unpack(dtype, block.codes + half * run_bytes(dtype) / 2, quad);
+            EACH_SUM add_quad(dtype, quad, &sums[row][half], block.x[row].quads[quad] + (ints){0}, weights[half]);
+            if (quad != QUADS - 1 && !(quad == QUADS / 2 - 1 && is_split)) continue;
+            EACH_SUM {
+                floats scaled = __builtin_convertvector(total_of(sums[row][half]), floats) * (*block.scales)[half];
+                totals[row][half] = MULTIPLY_ADD(scaled, SPLAT(block.x[row].scale), totals[row][half]);
+            }
+            block.scales++;
         }
     }
-    EACH(row, rows) EACH(half, HALVES) {
-        floats *total = &totals[row][first_half + half];
-        *total = MULTIPLY_ADD(scaled[row][half], SPLAT(x[row].scale), *total);
-    }
+    EACH_SUM block.totals[row][half] = totals[row][half];
 }
 
-/* A run's weights are unpacked into registers once, and every row of the tile passes over them. */
-INLINE void multiply_typed_runs(const enum dtype dtype, const int steps, int rows,
-                                const struct product_tile *tile) {
+#define CODE_CASE(dtype) \
+    case dtype: \
+        WITH_FIXED_ROWS(rows, multiply_block_fixed, dtype, *block); \
+        break;
+
+TARGET static void multiply_block(int rows, int64_t dtype, const struct block *block) {
+    switch (dtype) { CODE_CASE(UINT4) CODE_CASE(UINT5) CODE_CASE(UINT6) CODE_CASE(UINT8) CODE_CASE(E2M1) }
+}
+
+/* A chunk's factors are widened once, for all the blocks of the tile. */
+TARGET static void multiply_quantized(int rows, const struct product_tile *tile) {
     const struct matrix *matrix = tile->matrix;
+    const enum dtype dtype = matrix->dtype;
     const struct activation_run *x = tile->x;
-    const int64_t runs = runs_of(matrix), lines = ceil_div(run_bytes(dtype) * 9 / 8, 64);
-    const int64_t factor_bytes = start_of(matrix, CODES);
-    const char *codes = tile->panel + factor_bytes, *prefetch = tile->prefetch + factor_bytes;
-    int64_t stride = ceil_div(factor_bytes + runs * run_bytes(dtype), runs * lines * tile->prefetch_divisor);
+    int64_t runs = runs_of(matrix), steps = RUN / common_step(matrix, RUN), blocks = ceil_div(rows, BLOCK_ROWS);
+    int64_t factor_bytes = start_of(matrix, CODES), prefetches = prefetches_per_run(dtype);
     floats totals[MAX_TILE_ROWS][2], factors[2 * CHUNK_RUNS][2];
     struct factor_cursor cursors[FACTORS];
+    /* The first block reads a whole chunk before the others have done their share of prefetching. */
+    int64_t lead = CHUNK_RUNS * run_bytes(dtype) * (blocks - 1) / blocks;
+    struct block block = {
+        .scales = factors,
+        .x_stride = rows,
+        .steps = steps,
+        .codes = tile->panel + factor_bytes,
+        .prefetch = tile->prefetch + factor_bytes + lead,
+        .prefetch_stride = ceil_div(quantized_panel_bytes(matrix), runs * prefetches * blocks * tile->prefetch_divisor),
+    };
     struct tile offsets = {
-        .out = (float *)totals,
         .out_stride = PANEL,
         .resume = true,
         .x_stride = 2 * runs,
@@ -203,45 +224,23 @@ INLINE void multiply_typed_runs(const enum dtype dtype, const int steps, int row
     const float *step_sums = (const float *)(x + runs * rows);
     start_cursors(cursors, matrix, tile->panel);
     memset(totals, 0, rows * sizeof *totals);
-    for (int64_t first = 0; first < runs; first += CHUNK_RUNS) {
-        int64_t count = min64(CHUNK_RUNS, runs - first);
-        read_factors(factors, cursors + SCALES, count * steps, RUN / steps);
-        for (int64_t run = 0; run < count; run++, x += rows, codes += run_bytes(dtype)) {
-            _Pragma("GCC unroll 18") for (int line = 0; line < lines; line++, prefetch += stride)
-                __builtin_prefetch(prefetch, 0, 2);
-            EACH(part, 2 / HALVES) {
-                words weights[HALVES][QUADS];
-                EACH(half, HALVES) EACH(quad, QUADS)
-                    weights[half][quad] = unpack(dtype, codes + (part + half) * run_bytes(dtype) / 2, quad);
-                int row = 0;
-                for (; row + ROW_STEP <= rows; row += ROW_STEP)
-                    multiply_run(ROW_STEP, dtype, steps, totals + row, x + row, weights, factors + run * steps, part);
-                for (; ROW_STEP > 1 && row < rows; row++)
-                    multiply_run(1, dtype, steps, totals + row, x + row, weights, factors + run * steps, part);
-            }
+    for (int64_t first = 0; first < runs; first += CHUNK_RUNS, block.codes += CHUNK_RUNS * run_bytes(dtype)) {
+        block.runs = min64(CHUNK_RUNS, runs - first);
+        read_factors(factors, cursors + SCALES, block.runs * steps, RUN / steps);
+        for (int row = 0, left = (int)blocks, height; left; row += height, left--) {
+            height = (rows - row) / left;
+            block.totals = totals + row, block.x = x + first * rows + row;
+            multiply_block(height, dtype, &block);
+            block.prefetch += block.runs * prefetches * block.prefetch_stride;
         }
         if (!matrix->factors[OFFSETS].group) continue;
-        read_factors(factors, cursors + OFFSETS, offsets.depth = count * steps, RUN / steps);
+        read_factors(factors, cursors + OFFSETS, offsets.depth = block.runs * steps, RUN / steps);
         for (int row = 0; row < rows; row += TILE_ROWS) {
             offsets.out = (float *)totals[row], offsets.x = step_sums + row * 2 * runs + first * steps;
             multiply((int)min64(TILE_ROWS, rows - row), F32, &offsets);
         }
     }
     for (int row = 0; row < rows; row++) memcpy(tile->out + row * tile->out_stride, totals[row], sizeof *totals);
-}
-
-#define CODE_CASE(dtype) \
-    case dtype: \
-        if (common_step(tile->matrix, RUN) == RUN) \
-            multiply_typed_runs(dtype, 1, rows, tile); \
-        else \
-            multiply_typed_runs(dtype, 2, rows, tile); \
-        break;
-
-TARGET static void multiply_quantized(int rows, const struct product_tile *tile) {
-    switch (tile->matrix->dtype) {
-        CODE_CASE(UINT4) CODE_CASE(UINT5) CODE_CASE(UINT6) CODE_CASE(UINT8) CODE_CASE(E2M1)
-    }
 }
 
 INLINE struct product_kernel quantized_kernel(const struct matrix *matrix) {

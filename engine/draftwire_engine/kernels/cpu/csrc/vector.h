@@ -43,8 +43,8 @@ INLINE floats larger(floats a, floats b) {
 
 /* Swaps each lane with the one `distance` away. */
 INLINE words swap_lanes(words value, const int distance) {
-    words swapped, partners;
-    _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) partners[lane] = lane ^ distance;
+    static const uint32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    words swapped, partners = (words)load(lanes) ^ distance;
 #ifdef __clang__
     for (int lane = 0; lane < LANES; lane++) swapped[lane] = value[partners[lane]];
 #else
@@ -57,11 +57,6 @@ INLINE words swap_lanes(words value, const int distance) {
 
 INLINE float largest_lane(floats value) {
     EACH_DISTANCE value = larger(value, (floats)swap_lanes((words)value, distance));
-    return value[0];
-}
-
-INLINE uint32_t sum_words(words value) {
-    EACH_DISTANCE value += swap_lanes(value, distance);
     return value[0];
 }
 
