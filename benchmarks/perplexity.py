@@ -1,8 +1,9 @@
-"""The perplexity of a gateway's model on a text file, by llama-perplexity's method.
+"""The perplexity of a gateway's model on a text file, on the tokens that llama-perplexity scores.
 
-    python -m benchmarks.perplexity FILE
+    python -m benchmarks.perplexity FILE --chunks 8
+    llama-perplexity -m MODEL.gguf -f FILE --chunks 8
 
-The text is cut into chunks of 512 tokens, and the second half of each is scored.
+The text is cut into chunks, and the second half of each is scored.
 """
 
 import math
@@ -10,31 +11,46 @@ import statistics
 from pathlib import Path
 
 import click
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from draftwire import Client
 from draftwire_cli import flags
+from draftwire_engine.gguf.checkpoint import open_checkpoint
+from draftwire_engine.text_config import load_tokenizer
 
-_CHUNK_TOKENS = 512
+
+def cut(tokenizer: Tokenizer, text: str, size: int) -> list[list[int]]:
+    """Whole chunks only. Where the tokenizer adds a BOS, it replaces each chunk's first token."""
+    tokenizer.encode_special_tokens = True  # Their names are plain text here.
+    bos, token_ids = tokenizer.encode("").ids, tokenizer.encode(text.removesuffix("\n")).ids
+    starts = range(0, len(token_ids) - size + 1, size)
+    return [bos + token_ids[start + len(bos) : start + size] for start in starts]
+
+
+def score(client: Client, chunk: list[int]) -> list[float]:
+    """The log probabilities that the rows of its second half give to their next tokens."""
+    echo = client.generate(chunk, echo=True, logprobs=0, max_tokens=0).wait().echo
+    return [each.token.logprob for each in echo.logprobs[len(chunk) // 2 + 1 :]]
 
 
 @click.command(help=__doc__)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @flags.address_flag
 @click.option("--chunks", type=click.IntRange(1), default=8, help="At most.")
-def main(file: Path, address: str, chunks: int) -> None:
+@click.option("--ctx-size", type=click.IntRange(8), default=512, help="A chunk's tokens.")
+@click.option("--tokenizer", "source", help="A checkpoint or a GGUF. By default the served name.")
+def main(file: Path, address: str, chunks: int, ctx_size: int, source: str | None) -> None:
+    logprobs: list[float] = []
     with Client(address) as client:
-        tokenizer = Tokenizer.from_file(hf_hub_download(client.info().model, "tokenizer.json"))
-        token_ids = tokenizer.encode(file.read_text(encoding="utf-8-sig")).ids
-        logprobs = []
-        for chunk in range(min(chunks, len(token_ids) // _CHUNK_TOKENS)):
-            prompt = token_ids[chunk * _CHUNK_TOKENS :][:_CHUNK_TOKENS]
-            echo = client.generate(prompt, echo=True, logprobs=0, max_tokens=0).wait().echo
-            logprobs += [each.token.logprob for each in echo.logprobs[_CHUNK_TOKENS // 2 + 1 :]]
+        source = source or client.info().model
+        if (tokenizer := load_tokenizer(open_checkpoint(source))) is None:
+            raise click.ClickException(f"{source} has no tokenizer")
+        text = file.read_bytes().decode()  # With its line ends as they are.
+        for chunk in cut(tokenizer.backend_tokenizer, text, ctx_size)[:chunks]:
+            logprobs += score(client, chunk)
+            click.echo(f"{math.exp(-statistics.fmean(logprobs)):.4f} over {len(logprobs)} tokens")
     if not logprobs:
-        raise click.ClickException(f"{file} has fewer than {_CHUNK_TOKENS} tokens")
-    click.echo(f"{math.exp(-statistics.fmean(logprobs)):.4f} over {len(logprobs)} tokens")
+        raise click.ClickException(f"{file} has fewer than {ctx_size} tokens")
 
 
 if __name__ == "__main__":
