@@ -99,6 +99,10 @@ def _attention(meta: Metadata, *, rotates_part: bool = False) -> Fields:
     }
 
 
+def _has_attention_bias(meta: Metadata) -> bool:
+    return any(f"blk.0.attn_{each}.bias" in meta.tensors for each in ("q", "qkv"))
+
+
 def _dense(meta: Metadata) -> Fields:
     return _attention(meta) | {"intermediate_size": meta["feed_forward_length"]}
 
@@ -143,6 +147,7 @@ def _granite(meta: Metadata) -> Fields:
         "embedding_multiplier": meta.get("embedding_scale") or 1.0,
         "residual_multiplier": meta.get("residual_scale") or 1.0,
         "logits_scaling": meta["logit_scale"],
+        "attention_bias": _has_attention_bias(meta),
     }
 
 
@@ -177,7 +182,7 @@ def _grouped_experts(meta: Metadata) -> Fields:
 
 def _glm4_moe(meta: Metadata) -> Fields:
     return (_attention(meta, rotates_part=True) | _grouped_experts(meta)) | {
-        "attention_bias": "blk.0.attn_q.bias" in meta.tensors,
+        "attention_bias": _has_attention_bias(meta),
         "use_qk_norm": "blk.0.attn_q_norm.weight" in meta.tensors,
     }
 
