@@ -7,16 +7,23 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.models.latent_attention import _transposed_heads
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight
 from draftwire_engine.text_config import load_tokenizer
-from tests.engine.test_against_transformers import assert_agrees
+from tests.engine.test_against_transformers import (
+    assert_agrees,
+    logits_at_every_position,
+    oracle_logits,
+)
+from tests.engine.test_invariance import check_trees_in_a_batch
 from tests.support.checkpoints import edit_json, edit_tensors, random_family, save
 from tests.support.engines import PLAIN, load, random_tree, run, segment, step_by_step
+from tests.support.quantized import write_fp8
 
 SPARSE = {"index_topk": 160, "index_n_heads": 2, "index_head_dim": 32}
 
@@ -99,6 +106,40 @@ def test_at_full_width_a_row_has_the_same_bits_in_any_pass_and_one_entry_in_the_
     logits = run(engine, segment(engine, 0, 0, [5] * 3, PLAIN), segment(engine, 1, 0, prompt, tree))
     path = [tree.token_ids[n - 1] for n in range(1, 10) if tree.ancestor_masks()[-1] >> n & 1]
     assert torch.equal(logits[-1], step_by_step(engine, prompt + path)[-1])
+
+
+def test_an_fp8_file_runs_as_the_weights_that_transformers_reads_from_it(tmp_path):
+    """With DeepSeek's blocks and heads, and every projection quantized, as in its own files."""
+    sizes = ("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank")
+    sizes += ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    heads["qk_rope_head_dim"] = 64
+    model = random_family(
+        "deepseek",
+        **dict.fromkeys(sizes, 128),
+        **heads,
+        qk_rope_head_dim=64,
+        initializer_range=0.05,
+    )
+    folder, twin = (save(model, tmp_path / name, corpus=None) for name in ("fp8", "twin"))
+    tensors = load_file(f"{folder}/model.safetensors")
+    weights = {name: each for name, each in tensors.items() if "_proj" in name}
+    # transformers' quantizer takes only whole blocks, and this one's last is half.
+    partial = [name for name in weights if "kv_a_proj" in name]
+    weights |= {name: functional.pad(weights[name], (0, 0, 0, 64)) for name in partial}
+    values = write_fp8(folder, weights, weight_block_size=(128, 128))
+    codes = load_file(f"{folder}/model.safetensors")
+    edit_tensors(folder, {name: codes[name][:192] for name in partial})
+    edit_tensors(twin, values | {name: values[name][:192] for name in partial})
+
+    token_ids = list(range(1, 40))
+    oracle = AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32)
+    expected = oracle_logits(oracle, token_ids)
+    exact = logits_at_every_position(load(folder, kernels="reference"), token_ids)
+    assert (exact - expected).abs().max() < 1e-3
+    engine = load(folder)  # The C kernels may round activations.
+    assert (logits_at_every_position(engine, token_ids) - expected).norm() < 0.1 * expected.norm()
+    check_trees_in_a_batch(engine, random.Random(0), sequences=2, longest=40, most_nodes=8)
 
 
 @pytest.mark.parametrize(("block", "stays_packed"), [(128, True), (1, False)])
