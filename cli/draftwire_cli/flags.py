@@ -222,6 +222,11 @@ target_flags = together(
         default=1,
     ),
     flag(
+        "--enable-dp-attention",
+        "Give each of those ranks sequences of its own, and split only the experts.",
+        is_flag=True,
+    ),
+    flag(
         "--max-num-batched-tokens",
         "Most tokens in one forward pass of the target.",
         type=Size(1, 2**32 - 1),

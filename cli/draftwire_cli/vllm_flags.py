@@ -43,7 +43,8 @@ _ADVICE = {
     "*mm-* *-mm *media* video-* language-model-only": "leave it out. Only text is served.",
     "task runner convert pooler-config": "leave it out. Only generation is served.",
     "data-parallel-* dp dp? api-server-count": (
-        "start a `draftwire target` for each replica, and give the gateway every --target-address."
+        "start a `draftwire target` for each replica, and give the gateway every --target-address. "
+        "To share experts, use --tensor-parallel-size with --enable-dp-attention."
     ),
     "pipeline-parallel-size pp *context-parallel-size dcp pcp nnodes node-rank master-*": (
         "use --tensor-parallel-size, on one machine."
@@ -51,7 +52,9 @@ _ADVICE = {
     "distributed-* ray-* disable-custom-all-reduce": (
         "leave it out. --tensor-parallel-size starts its own processes."
     ),
-    "*expert* ep *eplb* *moe* all2all-*": "leave it out. Mixtures of experts are not supported.",
+    "*expert* ep *eplb* *moe* all2all-*": (
+        "leave it out. --tensor-parallel-size always gives each rank whole experts."
+    ),
     "compilation-config cc O O? optimization-level cudagraph-capture-sizes max-seq-len-to-*": (
         "use --max-cudagraph-capture-size or --enforce-eager. Nothing is compiled by torch."
     ),

@@ -131,7 +131,7 @@ class StepTimings(_message.Message):
     def __init__(self, queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
-    __slots__ = ("sequences", "free_kv_tokens", "total_kv_tokens", "cached_kv_tokens", "page_tokens", "total_window_tokens", "free_window_tokens", "sequence_window_tokens")
+    __slots__ = ("sequences", "free_kv_tokens", "total_kv_tokens", "cached_kv_tokens", "page_tokens", "total_window_tokens", "free_window_tokens", "sequence_window_tokens", "longest_free_kv_tokens")
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     FREE_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +140,7 @@ class WorkerLoad(_message.Message):
     TOTAL_WINDOW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FREE_WINDOW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_WINDOW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_FREE_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     sequences: int
     free_kv_tokens: int
     total_kv_tokens: int
@@ -148,7 +149,8 @@ class WorkerLoad(_message.Message):
     total_window_tokens: int
     free_window_tokens: int
     sequence_window_tokens: int
-    def __init__(self, sequences: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., total_kv_tokens: _Optional[int] = ..., cached_kv_tokens: _Optional[int] = ..., page_tokens: _Optional[int] = ..., total_window_tokens: _Optional[int] = ..., free_window_tokens: _Optional[int] = ..., sequence_window_tokens: _Optional[int] = ...) -> None: ...
+    longest_free_kv_tokens: int
+    def __init__(self, sequences: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., total_kv_tokens: _Optional[int] = ..., cached_kv_tokens: _Optional[int] = ..., page_tokens: _Optional[int] = ..., total_window_tokens: _Optional[int] = ..., free_window_tokens: _Optional[int] = ..., sequence_window_tokens: _Optional[int] = ..., longest_free_kv_tokens: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("worker_id", "streams", "draining", "overdue_seconds")

@@ -13,7 +13,7 @@ from torch import Tensor
 from draftwire.errors import StartupError
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine import device as devices
-from draftwire_engine.batch import Batch
+from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint, Weights, reading
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.dummy_weights import DummyWeights
@@ -30,6 +30,7 @@ from draftwire_engine.page_pool import PagePool
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, PageLayout, window_pages
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.quantization.rounding import choose_rounding
+from draftwire_engine.rank_pools import Pool, RankPools
 from draftwire_engine.window_pool import WindowPool
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class Runtime(Generic[ModelT]):
         self.kv_sizes = KvSizes.of(layouts, self.ops, rows if self._frees_window_pages else None)
         plan = plan_kv(
             options,
-            usable_memory(options, self.device, config.vocab_size, ranks.shard.size),
+            usable_memory(options, self.device, config.vocab_size, ranks.group.size),
             weight_bytes=counter.sizes.nbytes + table_bytes,
             sizes=self.kv_sizes,
             max_positions=config.max_positions,
@@ -89,7 +90,7 @@ class Runtime(Generic[ModelT]):
                 smaller_weights,
                 counter.sizes,
                 None if checkpoint.quant_method else lambda each: count(each).sizes,
-                ranks.shard.size if self.device.type == "cuda" and not options.is_draft else None,
+                ranks.group.size if self.device.type == "cuda" and not options.is_draft else None,
             ),
         )
         # Rank 0 hands out pages for all. With two groups, fewer of one may mean more of the other.
@@ -107,21 +108,26 @@ class Runtime(Generic[ModelT]):
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error
         weights.refuse_unread(unneeded)
-        self.pool = self._new_pool(plan)
+        self.pool: Pool = (
+            RankPools([self._new_pool(plan, rank) for rank in range(ranks.group.size)])
+            if ranks.dp_attention
+            else self._new_pool(plan, 0)
+        )
         self._digest = f"{weights.digest} {rounding}"
         self.ops.tune()
 
-    def _new_pool(self, plan: KvPlan) -> PagePool:
+    def _new_pool(self, plan: KvPlan, rank: int) -> PagePool:
         sizes, windows = self.kv_sizes, None
         if sizes.window and plan.window_pages:
-            copy = partial(self.copy_page, windowed=True)
+            copy = partial(self.copy_page, rank, windowed=True)
             windows = WindowPool(sizes.window, plan.window_pages, sizes.pass_rows, copy)
         caching = self.options.enable_prefix_caching
-        return PagePool(plan.pages, self.copy_page, caching=caching, windows=windows)
+        return PagePool(plan.pages, partial(self.copy_page, rank), caching=caching, windows=windows)
 
-    def copy_page(self, source: int, goal: int, windowed: bool = False) -> None:
-        with self.ranks.together("copy_page", source, goal, windowed):
-            self.cache.copy_page(source, goal, windowed=windowed)
+    def copy_page(self, rank: int, source: int, goal: int, windowed: bool = False) -> None:
+        with self.ranks.together("copy_page", rank, source, goal, windowed):
+            if self.ranks.holds(rank):
+                self.cache.copy_page(source, goal, windowed=windowed)
 
 
 class Engine(Runtime[Model]):
@@ -134,7 +140,7 @@ class Engine(Runtime[Model]):
     ) -> None:
         family = read_family(checkpoint, options.dtype)
         config = family.config
-        unneeded = unneeded_on(ranks.shard, config, family.unneeded)
+        unneeded = unneeded_on(ranks.group, config, family.unneeded)
         super().__init__(
             checkpoint, options, config, config.page_layouts, family.build, unneeded, ranks
         )
@@ -145,6 +151,8 @@ class Engine(Runtime[Model]):
         self.processors = list(dict.fromkeys(chain.from_iterable(names)))
         # One digest for each rank, so the id also depends on the tensor-parallel size.
         identity = f"{' '.join(ranks.share(self._digest))} {config} {self.ops.numerics}"
+        if ranks.dp_attention:
+            identity += " dp-attention"
         self.numerics_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     @property
@@ -162,14 +170,24 @@ class Engine(Runtime[Model]):
     def keep_paths(self, batch: Batch, paths: Tensor) -> None:
         self.cache.keep_paths(batch, paths)
 
-    def read_kv(self, layer: int, pages: Sequence[int], positions: range) -> Tensor:
+    def keep_own_paths(self, segments: Sequence[Segment], paths: Sequence[int]) -> None:
+        """`keep_paths`, for those of the segments whose KV this rank holds."""
+        if own := [i for i, each in enumerate(segments) if self.ranks.holds(each.rank)]:
+            batch = build_batch([segments[i] for i in own], self.device)
+            self.keep_paths(batch, torch.tensor([paths[i] for i in own], device=self.device))
+
+    def read_kv(self, layer: int, pages: Sequence[int], positions: range, rank: int = 0) -> Tensor:
         """One sequence's KV: [positions, all heads' keys and then all heads' values], bf16."""
         table = window_pages(pages) if self.config.page_layouts[layer].window else pages
         held = [table[position // PAGE_TOKENS] for position in positions]
         offsets = [position % PAGE_TOKENS for position in positions]
         kv = self.cache.layers[layer]
-        with self.ranks.together("read_kv", layer, pages, positions):
+        with self.ranks.together("read_kv", layer, pages, positions, rank):
             own = torch.stack([each[held, :, offsets] for each in (kv.keys, kv.values)], dim=1)
+            if self.ranks.dp_attention:
+                counts = [len(own) * (each == rank) for each in range(self.ranks.group.size)]
+                own = own[: counts[self.ranks.group.rank]]
+                return self.ranks.gather(own.bfloat16(), counts).flatten(1)
             by_rank = self.ranks.stack(own.bfloat16())
         copies = max(len(by_rank) // self.config.kv_shapes[layer].heads, 1)
         return by_rank[::copies].movedim(0, 2).flatten(1)

@@ -51,7 +51,7 @@ class Graphs(Generic[Kind, Outputs]):
         self._graphs: dict[Bucket[Kind], tuple[BatchBuffer, Callable[[], Outputs]]] = {}
         self._short_of_memory: list[Bucket[Kind]] = []
         self._retry_at = 0.0
-        if engine.ranks.shard.size > 1:
+        if engine.ranks.group.size > 1:
             weakref.finalize(self, _free_graphs, self._graphs, engine.ranks)
         self._capture(self._buckets)
 
@@ -97,7 +97,7 @@ class Graphs(Generic[Kind, Outputs]):
             except Exception as error:
                 synchronize(self._engine.device)
                 failures[bucket] = f"{type(error).__name__}: {error}".partition("\n")[0]
-                if self._engine.ranks.shard.size > 1:  # Other ranks may be stuck in a collective.
+                if self._engine.ranks.group.size > 1:  # Other ranks may be stuck in a collective.
                     raise DeviceLost(
                         f"could not capture a graph of {bucket.rows} rows ({failures[bucket]}); "
                         "lower --max-cudagraph-capture-size or pass --enforce-eager"

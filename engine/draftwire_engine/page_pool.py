@@ -86,6 +86,10 @@ class PagePool:
             load.sequence_window_tokens = windows.window.sequence_pages * PAGE_TOKENS
         return load
 
+    def rank_of(self, owner: Hashable) -> int:
+        """Only under data-parallel attention does a sequence have a rank of its own."""
+        return 0
+
     def pages_of(self, owner: Hashable) -> list[int]:
         return self._allocations[owner].pages
 

@@ -37,7 +37,7 @@ def is_constrained(segment: Segment, masks: Sequence[bytes]) -> bool:
 
 def undecided(segment: Segment) -> Segment:
     """The same rows, for a pass that accepts no node and so moves no KV."""
-    return replace(segment, sampling=SamplingOptions(), forced_depth=0)
+    return replace(segment, sampling=SamplingOptions(), forced_depth=0, returns_logits=True)
 
 
 def decide(
@@ -63,7 +63,10 @@ def decide(
     paths = ops.accept(batch, picks)
     values = torch.cat([paths, picks]).tolist()
     with engine.ranks.together("keep_paths", segments, values[: len(items)]):
-        engine.keep_paths(batch, paths)
+        if engine.ranks.dp_attention:
+            engine.keep_own_paths(segments, values[: len(items)])
+        else:
+            engine.keep_paths(batch, paths)
 
     decided, first = [], len(items)
     for (each, output), path in zip(pairs, values, strict=False):

@@ -79,7 +79,7 @@ class HiddenStateReader:
         # The accepted nodes' KV is in position order by now.
         positions = range(segment.start, segment.start + len(rows))
         for layer in self._spec.kv_layers:
-            parts.append(self._engine.read_kv(layer, segment.pages, positions))
+            parts.append(self._engine.read_kv(layer, segment.pages, positions, segment.rank))
         return torch.cat(parts, dim=1)
 
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -44,6 +44,8 @@ def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Proof
     proof, expected = Proof(graphs=len(graphs)), None
     with engine.pool.borrowed(length - 2 + _MAX_TREE_ROWS) as pages:
         for name, segments, output in _passes(prompt, pages, sizes):
+            if engine.ranks.dp_attention:
+                segments = _on_every_rank(segments, engine.ranks.group.size, proof.passes)
             logits = torch.stack([each.logits[output] for each in verifier.verify(segments)])
             bits = logits.float().view(torch.int32)  # A NaN would not equal itself.
             expected = bits[0] if expected is None else expected
@@ -70,6 +72,15 @@ def _passes(prompt: list[int], pages: list[int], sizes: list[tuple[Step, int]]) 
             place = min(rows - 1, 2)
             trees = (_fan(prompt[last], place, (rows + i) // count - 1) for i in range(count))
             yield _Pass(f"trees of {rows} rows", [ending(last - 1, last, t) for t in trees], place)
+
+
+def _on_every_rank(segments: list[Segment], size: int, turn: int) -> list[Segment]:
+    """The ranks take turns to run all the segments, while each of the others runs one."""
+    return [
+        replace(each, rank=rank)
+        for rank in range(size)
+        for each in (segments if rank == turn % size else segments[:1])
+    ]
 
 
 def _fan(token: int, place: int, nodes: int) -> TokenTree:

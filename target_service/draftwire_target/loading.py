@@ -35,6 +35,7 @@ class TargetOptions:
     max_num_batched_tokens: int | None = None
     simulate_acceptance: float | None = None
     tensor_parallel_size: int = 1
+    enable_dp_attention: bool = False
 
 
 class LoadedTarget(NamedTuple):
@@ -61,7 +62,8 @@ def load_target(options: TargetOptions) -> LoadedTarget:
         text_config, options.generation_config, options.override_generation_config or {}
     )
     engine_options = replace(options.engine, max_num_batched_tokens=options.max_num_batched_tokens)
-    with leading_engine(checkpoint, engine_options, options.tensor_parallel_size) as engine:
+    size, dp_attention = options.tensor_parallel_size, options.enable_dp_attention
+    with leading_engine(checkpoint, engine_options, size, dp_attention) as engine:
         return _serve_on(engine, options, text_config, fingerprint(tokenizer), limit)
 
 

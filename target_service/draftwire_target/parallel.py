@@ -1,9 +1,8 @@
-"""A tensor-parallel target. Rank 0 serves, and the others run its calls on their own shards."""
+"""A target of several ranks. Rank 0 serves, and the others run its calls on their own shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -11,7 +10,6 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from draftwire.errors import DeviceLost, StartupError
-from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.cpu_info import usable_threads
 from draftwire_engine.device import rank_devices
@@ -22,7 +20,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.lockstep import Follower, Leader
 from draftwire_engine.parallel.processes import RankProcesses, one_line
 from draftwire_engine.parallel.shards import Shard, check_heads
-from draftwire_target.step import Verifier
+from draftwire_target.dp_attention import new_verifier
 
 
 class _Assignment(NamedTuple):
@@ -30,17 +28,28 @@ class _Assignment(NamedTuple):
     model: str
     folder: Path
     options: EngineOptions
+    dp_attention: bool
 
 
 @contextmanager
-def leading_engine(checkpoint: Checkpoint, options: EngineOptions, size: int) -> Iterator[Engine]:
+def leading_engine(
+    checkpoint: Checkpoint, options: EngineOptions, size: int, dp_attention: bool = False
+) -> Iterator[Engine]:
     """Starts the other ranks and yields rank 0's engine. They build a Verifier next, whose warm-up
     has collectives, so the block must build one too. They keep running unless the block raises."""
     if size == 1:
+        if dp_attention:
+            raise StartupError("--enable-dp-attention needs a --tensor-parallel-size of 2 or more")
         yield Engine(checkpoint, options)
         return
     config = read_family(checkpoint, options.dtype).config
-    check_heads(size, config.query_heads, {layer.kv.heads for layer in config.layers})
+    if not dp_attention:
+        check_heads(size, config.query_heads, {layer.kv.heads for layer in config.layers})
+    elif not any(layer.moe for layer in config.layers):
+        raise StartupError(
+            f"--enable-dp-attention splits only experts, and {checkpoint.name} has none: "
+            "leave it out, or start a target for each device"
+        )
     own, *others = (replace(options, device=name) for name in rank_devices(options, size))
     threads = max(usable_threads() // size, 1)
     torch.set_num_threads(threads)
@@ -48,8 +57,9 @@ def leading_engine(checkpoint: Checkpoint, options: EngineOptions, size: int) ->
     followers = RankProcesses("draftwire_target.rank", size, environment)
     try:
         for rank, (channel, theirs) in enumerate(zip(followers.channels, others, strict=True), 1):
-            channel.send(_Assignment(Shard(rank, size), checkpoint.name, checkpoint.folder, theirs))
-        engine = Engine(checkpoint, own, Leader(followers))
+            model = checkpoint.name, checkpoint.folder
+            channel.send(_Assignment(Shard(rank, size), *model, theirs, dp_attention))
+        engine = Engine(checkpoint, own, Leader(followers, dp_attention))
         followers.watch()
         yield engine
     except BaseException as error:
@@ -61,21 +71,16 @@ def leading_engine(checkpoint: Checkpoint, options: EngineOptions, size: int) ->
 
 
 def follow(channel: Connection) -> NoReturn:
-    shard, model, folder, options = channel.recv()
-    ranks = Follower(shard, channel)
+    shard, model, folder, options, dp_attention = channel.recv()
+    ranks = Follower(shard, channel, dp_attention)
     engine = Engine(open_checkpoint(model, options, folder), options, ranks)
-    verifier = Verifier(engine)
+    verifier = new_verifier(engine)
     ranks.follow(
         {
             "verify": verifier.verify,
             "keep_aux_layers": verifier.keep_aux_layers,
-            "keep_paths": partial(_keep_paths, engine),
+            "keep_paths": engine.keep_own_paths,
             "copy_page": engine.copy_page,
             "read_kv": engine.read_kv,
         }
     )
-
-
-def _keep_paths(engine: Engine, segments: Sequence[Segment], paths: Sequence[int]) -> None:
-    batch = build_batch(segments, engine.device)
-    engine.keep_paths(batch, torch.tensor(paths, device=engine.device))

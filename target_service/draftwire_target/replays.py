@@ -1,9 +1,12 @@
 """Runs a sequence's earlier tokens again, for a head that needs their hidden states."""
 
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
 from draftwire.sampling import SamplingOptions
 from draftwire.sequence_table import SequenceKey
 from draftwire_engine.batch import Segment
-from draftwire_engine.page_pool import PagePool
+from draftwire_engine.rank_pools import Pool
 
 
 class Replays:
@@ -13,7 +16,7 @@ class Replays:
     from one recall to the next, since a head reads a long prompt in many.
     """
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._keys: set[SequenceKey] = set()
 
@@ -22,10 +25,7 @@ class Replays:
         pool, owner, token_ids = self._pool, (self, key), self._pool.tokens_of(key)
         if pool.holds(key, start, end):
             self.release(key)
-            rows = token_ids[start:end]
-            return Segment(
-                pool.pages_of(key), start, rows, None, SamplingOptions(), writes_kv=False
-            )
+            return replace(self._rows(key, start, token_ids[start:end]), writes_kv=False)
         held = len(pool.tokens_of(owner))
         if key not in self._keys or held > start or pool.tokens_of(owner) != token_ids[:held]:
             self._keys.add(key)
@@ -34,7 +34,11 @@ class Replays:
             end = min(held + most_rows, start)
         if not pool.reserve(owner, end):
             return None
-        return Segment(pool.pages_of(owner), held, token_ids[held:end], None, SamplingOptions())
+        return self._rows(owner, held, token_ids[held:end])
+
+    def _rows(self, owner: Hashable, start: int, token_ids: Sequence[int]) -> Segment:
+        pages, rank = self._pool.pages_of(owner), self._pool.rank_of(owner)
+        return Segment(pages, start, token_ids, None, SamplingOptions(), rank=rank)
 
     def commit(self, key: SequenceKey, segment: Segment) -> None:
         if segment.writes_kv:

@@ -118,8 +118,11 @@ class Verifier:
 
     def _bucket(self, segments: Sequence[Segment]) -> Bucket[Step] | None:
         """A verify graph can also run a plain step."""
-        plain = _step_for(segments) is Step.PLAIN and self.graphs.fitting(Step.PLAIN, segments)
-        return plain or self.graphs.fitting(Step.VERIFY, segments)
+        plain = step_for(segments) is Step.PLAIN and self._fitting(Step.PLAIN, segments)
+        return plain or self._fitting(Step.VERIFY, segments)
+
+    def _fitting(self, step: Step, segments: Sequence[Segment]) -> Bucket[Step] | None:
+        return self.graphs.fitting(step, segments)
 
     def _graph_step(self, step: Step, batch: Batch) -> StepOutputs:
         logits, decisions, states = run_step(self._engine, step, batch, self.aux_layers)
@@ -135,7 +138,7 @@ class Verifier:
         else:
             batch = build_batch(segments, self._engine.device)
             logits, decisions, states = run_step(
-                self._engine, _step_for(segments), batch, self.aux_layers
+                self._engine, step_for(segments), batch, self.aux_layers
             )
 
         values = decisions.tolist()  # The round's one copy to the host.
@@ -158,7 +161,7 @@ def _is_decoding(segment: Segment) -> bool:
     return segment.tree is not None and len(segment.token_ids) == 1
 
 
-def _step_for(segments: Sequence[Segment]) -> Step:
+def step_for(segments: Sequence[Segment]) -> Step:
     return Step.VERIFY if any(each.tree for each in segments) else Step.PLAIN
 
 

@@ -13,13 +13,14 @@ from draftwire_engine.batch import Segment
 from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
 from draftwire_target import constrained
+from draftwire_target.dp_attention import new_verifier
 from draftwire_target.hidden_states import HiddenStateReader
 from draftwire_target.items import Item, check_item
 from draftwire_target.logprobs import read_logprobs
 from draftwire_target.prefill import most_uncached_tokens, with_uncached_tokens
 from draftwire_target.replays import Replays
 from draftwire_target.simulation import SimulatedAcceptance
-from draftwire_target.step import Step, Verifier, VerifyOutput
+from draftwire_target.step import Step, VerifyOutput
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class TargetWorker:
         self, engine: Engine, max_pass_rows: int, simulation: SimulatedAcceptance | None
     ) -> None:
         self.engine = engine
-        self.verifier = Verifier(engine)
+        self.verifier = new_verifier(engine)
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
         self._replays = Replays(engine.pool)
@@ -118,6 +119,7 @@ class TargetWorker:
                 segment = self._admit(item, free_rows)
             except (Refusal, ValueError) as refusal:
                 result.outcome.CopyFrom(self.sequences.refuse(key, refusal))
+                result.kv_rank = self.engine.pool.rank_of(key)
             else:
                 admitted.append(_Admitted(item, segment, result, reader if item.features else None))
                 free_rows -= segment.rows
@@ -163,6 +165,8 @@ class TargetWorker:
             None if item.tree is None else tree,
             update.sampling,
             scored_rows=len(item.scored_token_ids),
+            rank=pool.rank_of(update.key),
+            returns_logits=bool(item.top_logits) or item.logprobs is not None,
         )
 
     def _run_pass(self, admitted: list[_Admitted]) -> None:
@@ -224,7 +228,7 @@ class TargetWorker:
         result.token_ids.extend(output.token_ids)
         result.path.extend(output.path)
         result.verified_nodes = len(admitted.segment.tree or ())
-        result.can_run_cuda_graph = output.on_graph
+        result.can_run_cuda_graph, result.kv_rank = output.on_graph, admitted.segment.rank
         if item.top_logits:
             logits, token_ids = output.logits[root:].topk(item.top_logits)
             for node_ids, node_logits in zip(token_ids.tolist(), logits.tolist(), strict=True):

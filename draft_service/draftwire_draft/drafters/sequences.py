@@ -7,7 +7,7 @@ from draftwire.sequence_table import Refusal, SequenceKey, Update
 from draftwire.tree import TokenTree
 from draftwire_draft.lookup import History
 from draftwire_engine.batch import Segment
-from draftwire_engine.page_pool import PagePool
+from draftwire_engine.rank_pools import Pool
 
 
 class Sequences:
@@ -16,7 +16,7 @@ class Sequences:
     Only committed tokens keep their KV. Accepted nodes run again in the next round's first pass.
     """
 
-    def __init__(self, pool: PagePool, vocab_size: int, shift: int) -> None:
+    def __init__(self, pool: Pool, vocab_size: int, shift: int) -> None:
         self._pool, self._vocab_size, self._shift = pool, vocab_size, shift
         self.histories: defaultdict[SequenceKey, History] = defaultdict(History)
 

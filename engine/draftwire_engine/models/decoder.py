@@ -72,7 +72,7 @@ def _factor(loader: Loader, value: float) -> Tensor | None:
 class _Decoder(Model):
     def __init__(self, family: DecoderFamily, loader: Loader) -> None:
         config, self._ops = family.config, loader.ops
-        self._is_alone = loader.ranks.shard.size == 1
+        self._is_alone = loader.ranks.group.size == 1
         self._embedding = family.load_embedding(loader)
         self._embedding_scale = _factor(loader, family.embedding_scale)
         self._output = family.load_output(loader, self._embedding)

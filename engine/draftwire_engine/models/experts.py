@@ -49,13 +49,26 @@ class Router:
         return self._ops.route(self._logits(x), self._routing)
 
 
+class RoutedExperts:
+    """Runs a rank's share of a layer's experts. `Ranks.sum` completes the result."""
+
+    def __init__(self, loader: Loader, experts: Experts) -> None:
+        self._ops, self._ranks, self._experts = loader.ops, loader.ranks, experts
+
+    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        return self._ranks.exchange_rows(self._run, x, expert_ids, weights)
+
+    def _run(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        return self._ops.run_experts(x, expert_ids, weights, self._experts)
+
+
 def load_experts(
     loader: Loader, name: str, config: ModelConfig, moe: MoeConfig, layout: MoeLayout
 ) -> Experts:
-    """Tensor parallelism gives each rank whole experts, so it cuts no quantized block."""
+    """Each rank gets whole experts, so no quantized block is cut."""
     kind = _Stacks if loader.stores(f"{name}.{layout.stacked[0]}") else _Modules
     stored = kind(loader, name, layout, moe.experts, config.hidden_size, moe.intermediate_size)
-    own = _own_experts(loader.ranks.shard, moe)
+    own = _own_experts(loader.ranks.group, moe)
     active = moe.top_k * len(own) / moe.experts
     experts = Experts(
         loader.pack_experts(len(own), lambda index: stored.gate_up(own[index]), active),
@@ -165,7 +178,7 @@ class Moe:
         self._router = Router(
             loader, f"{name}.{layout.router}", hidden, routing, has_bias=layout.has_biases
         )
-        self._experts = load_experts(loader, name, config, moe, layout)
+        self._experts = RoutedExperts(loader, load_experts(loader, name, config, moe, layout))
         self._shared, self._shared_gate = None, None
         if moe.shared_size:
             shared = replace(layer, intermediate_size=moe.shared_size)
@@ -176,7 +189,7 @@ class Moe:
             self._shared_gate = Router(loader, f"{name}.shared_expert_gate", hidden, gating)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._ops.run_experts(x, *self._router(x), self._experts)
+        out = self._experts(x, *self._router(x))
         if self._shared:
             shared = self._shared.partial(x)
             if self._shared_gate:

@@ -12,7 +12,7 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, refuse_if, windows_by_type
 from draftwire_engine.kernels.interface import AuxLayers, Routing
 from draftwire_engine.loader import Loader
-from draftwire_engine.models.experts import MoeLayout, Router, load_experts
+from draftwire_engine.models.experts import MoeLayout, RoutedExperts, Router, load_experts
 from draftwire_engine.models.family import Family, Model
 from draftwire_engine.models.layers import (
     Attention,
@@ -98,14 +98,14 @@ class _Experts:
         self._router_norm = loader.floats(f"{name}.router.scale", hidden) * hidden**-0.5
         routing = Routing(moe.top_k, loader.floats(f"{name}.router.per_expert_scale", moe.experts))
         self._router = Router(loader, f"{name}.router.proj", hidden, routing)
-        self._experts = load_experts(loader, name, config, moe, MoeLayout())
+        self._experts = RoutedExperts(loader, load_experts(loader, name, config, moe, MoeLayout()))
         self._before = Norm(loader, f"{name}.pre_feedforward_layernorm_2", config)
         self._after = Norm(loader, f"{name}.post_feedforward_layernorm_2", config)
         self._after_dense = Norm(loader, f"{name}.post_feedforward_layernorm_1", config)
 
     def __call__(self, x: Tensor, dense: Tensor) -> Tensor:
         chosen = self._router(self._ops.add_norm(x, None, self._router_norm, self._epsilon))
-        routed = self._ops.run_experts(self._before(x), *chosen, self._experts)
+        routed = self._experts(self._before(x), *chosen)
         return self._after_dense(dense).float() + self._after(self._ranks.sum(routed))
 
 

@@ -1,1 +1,1 @@
-"""Tensor parallelism: one model over several processes, which are its ranks."""
+"""One model over several processes, which are its ranks."""

@@ -1,4 +1,4 @@
-"""All-gather and a batch-invariant all-reduce, over NCCL or gloo.
+"""All-gather, all-to-all and a batch-invariant all-reduce, over NCCL or gloo.
 
 The libraries only move data. Their own all-reduce picks its order of additions by the message's
 size, which would make a row's result depend on its batch.
@@ -6,7 +6,7 @@ size, which would make a row's result depend on its batch.
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -63,7 +63,7 @@ class Collectives:
 
     def __init__(self, store: Store, shard: Shard, device: torch.device) -> None:
         """Waits for the other ranks."""
-        self._size, self.exchanges = shard.size, 0
+        self.rank, self._size, self.exchanges = shard.rank, shard.size, 0
         with self._exchange():
             self._backend = _open_backend(store, shard.rank, shard.size, device)
         self.stack(torch.zeros(1, device=device))  # So NCCL allocates before KV is sized.
@@ -78,12 +78,19 @@ class Collectives:
     def sum(self, x: Tensor) -> Tensor:
         """All-reduce, in f32 and in rank order. Both branches do the same additions."""
         if self._size == 2 or x.numel() < _LARGE_SUM or x.numel() % self._size:
-            return _add_in_order(self.stack(x))
+            return add_in_order(self.stack(x))
         # Reduce-scatter, then all-gather: a rank receives 2 times `x`'s size, not `ranks` times.
         pieces = x.new_empty((self._size, x.numel() // self._size))
         with self._exchange():
             self._backend.alltoall_base(pieces.view(-1), x.contiguous().view(-1), [], []).wait()
-        return self.stack(_add_in_order(pieces)).view(x.shape)
+        return self.stack(add_in_order(pieces)).view(x.shape)
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """The counts are of rows, to each rank and from each. Any may be zero."""
+        out = x.new_empty((sum(received), *x.shape[1:]))
+        with self._exchange():
+            self._backend.alltoall_base(out, x.contiguous(), [*received], [*sent]).wait()
+        return out
 
     @contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -94,7 +101,7 @@ class Collectives:
             raise DeviceLost(f"a collective failed: {error}") from error
 
 
-def _add_in_order(parts: Tensor) -> Tensor:
+def add_in_order(parts: Tensor) -> Tensor:
     total = parts[0].float() + parts[1]
     for rank in range(2, len(parts)):
         total += parts[rank]

@@ -6,7 +6,7 @@ rank in a collective that will never finish, or with different KV, and so ends a
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn, Protocol
@@ -17,6 +17,7 @@ from torch import Tensor
 from draftwire.errors import DeviceLost, StartupError
 from draftwire_engine.device import synchronize
 from draftwire_engine.parallel.collectives import TIMEOUT, Collectives, join_store, open_store
+from draftwire_engine.parallel.experts import exchange_rows
 from draftwire_engine.parallel.processes import one_line
 from draftwire_engine.parallel.ranks import Ranks, Value
 from draftwire_engine.parallel.shards import Shard
@@ -42,27 +43,49 @@ class _Failure(NamedTuple):
 
 class _Member(Ranks):
     _collectives: Collectives
+    _row_counts: Sequence[int] = ()
 
     def stack(self, x: Tensor) -> Tensor:
-        return self._collectives.stack(x)
+        return x[None] if self.dp_attention else self._collectives.stack(x)
 
     def sum(self, x: Tensor) -> Tensor:
-        return self._collectives.sum(x)
+        return x if self.dp_attention else self._collectives.sum(x)
+
+    def exchange_rows(self, experts: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        if not self.dp_attention:
+            return experts(*inputs)
+        counts = self._row_counts or [len(inputs[0])] * self.group.size
+        return exchange_rows(self._collectives, counts, experts, inputs)
+
+    @contextmanager
+    def with_rows(self, counts: Sequence[int]) -> Iterator[None]:
+        self._row_counts = counts
+        try:
+            yield
+        finally:
+            self._row_counts = ()
+
+    def gather(self, x: Tensor, counts: Sequence[int]) -> Tensor:
+        sent = [len(x)] + [0] * (len(counts) - 1)
+        received = [0] * len(counts) if self.group.rank else counts
+        if not sum(counts) * math.prod(x.shape[1:]):  # Then no rank has anything to send.
+            return x.new_empty((sum(received), *x.shape[1:]))
+        return self._collectives.all_to_all(x, sent, received)
 
     def _failure(self, error: Exception) -> _Failure:
         return _Failure(type(error).__name__, self._collectives.exchanges)
 
 
 class Leader(_Member):
-    def __init__(self, followers: Followers) -> None:
-        self.shard = Shard(0, 1 + len(followers.channels))
+    def __init__(self, followers: Followers, dp_attention: bool = False) -> None:
+        self.group, self.dp_attention = Shard(0, 1 + len(followers.channels)), dp_attention
         self._followers = followers
 
     def connect(self, device: torch.device) -> None:
         self._device = device
         store = open_store()
         self.share(store.port)
-        self._collectives = Collectives(store, self.shard, device)
+        self._collectives = Collectives(store, self.group, device)
 
     def share(self, value: Value) -> list[Value]:
         try:
@@ -105,11 +128,11 @@ class Leader(_Member):
 
 
 class Follower(_Member):
-    def __init__(self, shard: Shard, channel: Connection) -> None:
-        self.shard, self._channel = shard, channel
+    def __init__(self, group: Shard, channel: Connection, dp_attention: bool = False) -> None:
+        self.group, self._channel, self.dp_attention = group, channel, dp_attention
 
     def connect(self, device: torch.device) -> None:
-        self._collectives = Collectives(join_store(self.share(0)[0]), self.shard, device)
+        self._collectives = Collectives(join_store(self.share(0)[0]), self.group, device)
 
     def share(self, value: Value) -> list[Value]:
         self._channel.send(value)

@@ -1,6 +1,6 @@
-"""An engine's interface to its tensor-parallel group."""
+"""An engine's interface to its group of ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -18,7 +18,17 @@ class Ranks:
     Every rank must make the same calls in the same order.
     """
 
-    shard = Shard()
+    group = Shard()  # This rank among all. It has that share of the routed experts.
+    dp_attention = False  # Whether each rank has sequences of its own, and not a part of each.
+
+    @property
+    def shard(self) -> Shard:
+        """This rank's part of all but the routed experts. `stack` and `sum` join those parts."""
+        return Shard() if self.dp_attention else self.group
+
+    def holds(self, rank: int) -> bool:
+        """Whether this rank has KV of the sequences that were placed on `rank`."""
+        return not self.dp_attention or rank == self.group.rank
 
     def connect(self, device: torch.device) -> None:
         """Creates the process group. Call it before `stack` or `sum`."""
@@ -33,6 +43,21 @@ class Ranks:
 
     def sum(self, x: Tensor) -> Tensor:
         """All-reduce, adding in rank order."""
+        return x
+
+    def exchange_rows(self, experts: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Calls `experts`, which runs this rank's share. `sum` completes the result."""
+        return experts(*inputs)
+
+    def with_rows(self, counts: Sequence[int]) -> AbstractContextManager[None]:
+        """For a pass of data-parallel attention in which the ranks have that many rows each.
+
+        In any other pass all must have the same number, as they do in a graph.
+        """
+        return nullcontext()
+
+    def gather(self, x: Tensor, counts: Sequence[int]) -> Tensor:
+        """Each rank has its count of rows. Rank 0 alone gets them all, in rank order."""
         return x
 
     def replay(self, graph: Callable[[], Value]) -> Value:

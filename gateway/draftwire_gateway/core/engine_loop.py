@@ -99,17 +99,18 @@ class EngineLoop:
     async def _recover(self, step: Step) -> None:
         """From a target that crashed or ran out of KV."""
         scheduler, target = self._scheduler, self._target
+        refused = [r for r in step.results if r.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM]
         if target.stream.has_crashed and not step.results:
             scheduled = (each.sequence for each in step.proposals)
             scheduler.suspect(scheduled, ran_alone=target.was_running_alone)
-        elif any(each.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM for each in step.results):
+        elif refused:
             if len(scheduler.running) == 1 and not scheduler.can_free_kv:
                 # Another gateway holds the rest, and may be stuck too. Only one should give way.
                 free_before = target.load.free_kv_tokens
                 await self._wait_for_other_gateways()
                 if target.load.free_kv_tokens > free_before:
                     return
-            self._context.metrics.preemptions.inc(scheduler.make_room())
+            self._context.metrics.preemptions.inc(scheduler.make_room(refused[0].kv_rank))
 
     async def _wait_for_work(self) -> None:
         if self._target.has_unsent_releases:

@@ -108,14 +108,15 @@ class Scheduler:
         """Without a preemption."""
         return bool(self.parked) or any(each.is_finished for each in self.running.values())
 
-    def make_room(self) -> bool:
-        """For a target that is out of KV. Returns whether it preempted a sequence."""
+    def make_room(self, kv_rank: int = 0) -> bool:
+        """For a target that is out of KV on that rank. Returns whether it preempted a sequence."""
         if any(each.is_finished for each in self.running.values()):
             return False
         if self.parked:
             self._free_parked(1)
             return False
-        last = self.running.pop(max(self.running.values(), key=lambda each: each.rank).id)
+        last = max(self.running.values(), key=lambda each: (each.kv_rank == kv_rank, each.rank))
+        del self.running[last.id]
         last.evict()
         last.join(self.waiting)
         self._released.append(last.id)
@@ -136,6 +137,10 @@ class Scheduler:
             fits_alone = free + _KV_HEADROOM_TOKENS >= 0 or kv.free_kv_tokens == kv.total_kv_tokens
             if free < 0 and (self.running or not fits_alone):
                 return -free
+            if kv.HasField("longest_free_kv_tokens"):
+                needed = len(sequence.tokens) + (_KV_HEADROOM_TOKENS if self.running else 0)
+                if needed > kv.longest_free_kv_tokens:
+                    return needed - kv.longest_free_kv_tokens
             free_window -= _window_still_needed(sequence, kv)
             if free_window < 0:
                 return -free_window

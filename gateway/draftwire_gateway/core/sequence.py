@@ -39,6 +39,7 @@ class Sequence:
         self.rank = request.priority, sequence_id  # The lowest runs first.
         self.tokens = [*request.prompt, *request.resumed_tokens]
         self.num_computed = 0
+        self.kv_rank = 0  # The target's rank that has its KV, under data-parallel attention.
         self.is_finished = False
         self.needs_lookup = True  # In the prefix cache of the target that it is on.
         self.expected_hit = 0  # The router's guess at what that lookup will find.
@@ -73,6 +74,7 @@ class Sequence:
             self._cached_tokens = min(hit, len(self.request.prompt))
         self.tokens += (token_ids := result.token_ids[:])
         self.num_computed, self.needs_lookup = result.outcome.held, False
+        self.kv_rank = result.kv_rank
         if self.num_computed >= self.suspected_rows.stop:
             self.suspected_rows = range(0)
         if not self.scores_prompt:

@@ -117,3 +117,13 @@ def test_a_sequence_needs_no_more_of_the_window_group_than_its_window(length, ex
     scheduler = scheduler_with(*[length] * 8)
     for _ in range(2):  # Those that have not run yet still count.
         assert len(scheduler.schedule(kv, 0, 999, ()).sequences) == expected
+
+
+def test_a_sequence_waits_for_room_on_one_rank_and_only_a_full_rank_is_preempted():
+    scheduler = scheduler_with(1, 1, 1, 200)
+    kv = WorkerLoad(free_kv_tokens=999, total_kv_tokens=999, longest_free_kv_tokens=199)
+    scheduler.schedule(kv, 0, 999, ())
+    first, second, third = scheduler.running.values()
+    first.kv_rank = second.kv_rank = 1
+    assert scheduler.make_room(kv_rank=1)
+    assert [*scheduler.running.values()] == [first, third]
