@@ -80,6 +80,7 @@ class Runtime(Generic[ModelT]):
         self.weight_sizes = counter.sizes
         rows = options.max_num_batched_tokens or self.ops.default_pass_rows
         self.kv_sizes = KvSizes.of(layouts, self.ops, rows if self._frees_window_pages else None)
+        is_quantized = checkpoint.quant_method or rounding == "int4"
         plan = plan_kv(
             options,
             usable_memory(options, self.device, config.vocab_size, ranks.group.size),
@@ -89,7 +90,7 @@ class Runtime(Generic[ModelT]):
             shrink_weights=partial(
                 smaller_weights,
                 counter.sizes,
-                None if checkpoint.quant_method else lambda each: count(each).sizes,
+                None if is_quantized else lambda each: count(each).sizes,
                 ranks.group.size if self.device.type == "cuda" and not options.is_draft else None,
             ),
         )

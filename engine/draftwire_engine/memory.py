@@ -140,7 +140,7 @@ def smaller_weights(
 ) -> list[str]:
     """The ways to save `excess` bytes.
 
-    `rounded` is None for a checkpoint that is quantized already, and `ranks` is None where more
+    `rounded` is None for weights that no flag would shrink, and `ranks` is None where more
     of them would bring no memory.
     """
     if (room := held.nbytes - excess) <= 0:
@@ -151,6 +151,8 @@ def smaller_weights(
             if (size := rounded(rounding).nbytes) <= room:
                 ways.append(f"--quantization {rounding} ({_size(size)})")
                 break
+        else:
+            ways.append(f"--quantization {rounding} and {_size(size - room)} more memory")
     elif (bits := 80 * room // held.parameters / 10) >= _LEAST_BITS:
         own = 8 * held.nbytes / held.parameters
         ways.append(f"a quantization of at most {bits:g} bits a weight (this one has {own:.1f})")

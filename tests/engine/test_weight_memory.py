@@ -97,7 +97,9 @@ def test_what_a_refusal_advises_does_fit(moe, monkeypatch):
         assert advice(engine.weight_sizes.nbytes + page + 5000, **short) == {
             "quantization": rounding
         }
-    assert not advice(int4.weight_sizes.nbytes, **short)
+    assert not advice(int4.weight_sizes.nbytes, **short | {"quantization": "int4"})
+    with pytest.raises(StartupError, match=r"--quantization int4 and [\d.]+ MB more memory, or"):
+        load(moe[1], **short)
     free, long = int4.weight_sizes.nbytes + 3 * page, {"quantization": "int4", "max_model_len": 128}
     assert list(advice(free, **short | long)) == ["max_model_len"]
     assert len(advice(free, **long, kv_cache_memory_bytes=free)) == 2
