@@ -23,9 +23,12 @@ FeedForward: TypeAlias = Callable[[Tensor], Tensor]
 class DecoderFamily(Family):
     """In `attention` and `mlp`, `name` is that of the layer."""
 
-    style = AttentionStyle()
     moe_name = "mlp"
     moe_layout = MoeLayout()
+
+    @property
+    def style(self) -> AttentionStyle:
+        return AttentionStyle()
 
     def build(self, loader: Loader) -> Model:
         return _Decoder(self, loader)

@@ -1,7 +1,6 @@
 """GLM-4.5 and its successors of the same architecture."""
 
 from dataclasses import replace
-from functools import cached_property
 
 from draftwire_engine.config import MoeConfig
 from draftwire_engine.models.experts import MoeLayout
@@ -15,7 +14,7 @@ class Glm4Moe(Llama):
     partial_rotary = True
     moe_layout = MoeLayout(shared_expert="shared_experts")
 
-    @cached_property
+    @property
     def style(self) -> AttentionStyle:
         source = self.source
         return AttentionStyle(has_bias=source.attention_bias, norms_heads=source.use_qk_norm)

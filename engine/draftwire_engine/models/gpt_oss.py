@@ -1,7 +1,6 @@
 """gpt-oss: experts with biases and a clamped activation, and attention with sinks."""
 
 from dataclasses import replace
-from functools import cached_property
 
 from draftwire_engine.config import Activation, ModelConfig, MoeConfig, refuse_if, windows_by_type
 from draftwire_engine.models.experts import MoeLayout, local_experts
@@ -13,7 +12,7 @@ class GptOss(Llama):
     reads_attention_bias = True
     moe_layout = MoeLayout(router="router", is_transposed=True, interleaves=True, has_biases=True)
 
-    @cached_property
+    @property
     def style(self) -> AttentionStyle:
         has_bias = self.source.attention_bias
         return AttentionStyle(has_bias=has_bias, has_output_bias=has_bias, has_sinks=True)

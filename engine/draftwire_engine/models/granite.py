@@ -1,7 +1,6 @@
 """Granite, dense or with experts: a Llama with four constant multipliers."""
 
 from dataclasses import replace
-from functools import cached_property
 
 from draftwire_engine.config import ModelConfig, MoeConfig, Multipliers
 from draftwire_engine.models.experts import MoeLayout, local_experts
@@ -12,7 +11,7 @@ from draftwire_engine.models.llama import Llama
 class Granite(Llama):
     reads_attention_bias = True
 
-    @cached_property
+    @property
     def style(self) -> AttentionStyle:
         has_bias, scale = self.source.attention_bias, self.config.multipliers.attention
         return AttentionStyle(has_bias=has_bias, has_output_bias=has_bias, scale=scale)
