@@ -52,6 +52,8 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest .wheels -c constraints.txt -r scripts/gpu-wheels.txt \
 		--only-binary :all: --python-version 3.12 \
 		$(WHEEL_PLATFORMS:%=--platform %_x86_64)
+	@# gguf asks for it, and it would hide the one that the machine's torch was installed with.
+	rm -f .wheels/numpy-*.whl
 
 .wheels-installed/done: $(wildcard .wheels/*.whl)
 	rm -rf $(@D)
