@@ -8,9 +8,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.load import Workload
+from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.device import synchronize
+from draftwire_engine.dummy_weights import DummyWeights
+from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.loader import WeightCounter
+from draftwire_engine.models import read_family
 
 _DECODED_TOKENS = 32
+_CPU = torch.device("cpu")
 
 
 def measure(
@@ -24,8 +30,20 @@ def measure(
     read = [weight for weight in model.parameters() if weight.ndim == 2]
     if not model.config.tie_word_embeddings:  # A step reads only a row of the embedding.
         read = [weight for weight in read if weight is not model.get_input_embeddings().weight]
-    words = torch.ones(sum(weight.nbytes for weight in read) // 4, device=device)
-    return _best_seconds(words.sum, device, repeats=10) * 1e3, speeds
+    return read_ms(sum(weight.nbytes for weight in read), device), speeds
+
+
+def read_ms(size: int, device: torch.device) -> float:
+    words = torch.ones(size // 4, device=device)
+    return _best_seconds(words.sum, device, repeats=10) * 1e3
+
+
+def pass_bytes(folder: str) -> int:
+    """What a pass of one token reads: packed weights, and only the experts that it is routed to."""
+    checkpoint = Checkpoint(folder)
+    family, weights = read_family(checkpoint), DummyWeights(_CPU, checkpoint.quantization)
+    family.build(counter := WeightCounter(weights, ReferenceOps(), dtype=family.config.dtype))
+    return counter.sizes.pass_bytes(family.config.tied_embeddings)
 
 
 def _decoding_speed(model: Any, workload: Workload, requests: int) -> float:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import gpu
+from benchmarks import baselines, gpu, gpu_services, shapes
 from benchmarks.shapes import LLAMA_3_1_8B, LLAMA_3_2_1B, write_config
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kernels.reference import ReferenceOps
@@ -13,7 +13,13 @@ from draftwire_engine.models import read_family
 
 
 @pytest.mark.parametrize(
-    ("shape", "parameters"), [(LLAMA_3_1_8B, 8_030_261_248), (LLAMA_3_2_1B, 1_235_814_400)]
+    ("shape", "parameters"),
+    [
+        (LLAMA_3_1_8B, 8_030_261_248),
+        (LLAMA_3_2_1B, 1_235_814_400),
+        (shapes.QWEN3_30B_A3B, 30_532_122_624),
+        (shapes.QWEN3_5_27B, 26_895_998_464),
+    ],
 )
 def test_the_shapes_have_the_published_parameter_counts(tmp_path, shape, parameters):
     checkpoint = Checkpoint(write_config(shape, tmp_path))
@@ -21,17 +27,34 @@ def test_the_shapes_have_the_published_parameter_counts(tmp_path, shape, paramet
     assert counter.count == parameters
 
 
+def test_a_token_reads_its_own_experts_and_packed_weights(tmp_path):
+    # Of Qwen's 3.3B active parameters, 0.3B are the embedding, of which a token reads one row.
+    moe = baselines.pass_bytes(write_config(shapes.QWEN3_30B_A3B, tmp_path / "moe"))
+    assert moe == pytest.approx(2 * 3.04e9, rel=0.01)
+    # The layers have a byte a weight and an f32 for each 128. The output layer stays in bf16.
+    fp8 = baselines.pass_bytes(write_config(shapes.LLAMA_3_1_8B_FP8, tmp_path / "fp8"))
+    assert fp8 == pytest.approx(6.98e9 * (1 + 4 / 128) + 2 * 0.525e9, rel=0.01)
+
+
 def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):
     small = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
     folder = write_config(LLAMA_3_1_8B | small, tmp_path)
     flags = ["--device=cpu", "--prompt-tokens=4", "--answer-tokens=60", "--turns=1", "--json"]
     flags += [f"--target={folder}", f"--draft={folder}"]
+    # The FP8 part runs the code of the experts' part, so one model stands for both.
+    experts = {"num_experts": 9, "moe_intermediate_size": 128, "num_attention_heads": 4}
+    experts["quantization_config"] = shapes.LLAMA_3_1_8B_FP8["quantization_config"]
+    hybrid = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_attention_heads": 4}
+    hybrid |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    for part, sizes in (("moe", experts), ("hybrid", hybrid)):
+        flags += [f"--{part}={write_config(gpu.SHAPES[part] | small | sizes, tmp_path / part)}"]
+    flags += [f"--only={part}" for part in gpu.PARTS if part != "fp8"]
     result = CliRunner().invoke(gpu.main, flags, catch_exceptions=False)
     assert result.exit_code == 0, result.stderr
     report = json.loads(result.stdout)
     rounds = report["rounds"]
-    shapes = {each["matrix"]: (each["outputs"], each["inputs"]) for each in report["matmuls"]}
-    assert (shapes["qkv"], shapes["down"]) == ((192, 128), (128, 64))
+    sizes = {each["matrix"]: (each["outputs"], each["inputs"]) for each in report["matmuls"]}
+    assert (sizes["qkv"], sizes["down"]) == ((192, 128), (128, 64))
     assert min(each["cublas_us"] for each in report["matmuls"]) > 0
     assert set(rounds["default policy"]) == set(rounds["tree, no-exact"]) == {"1", "8", "32"}
     assert rounds["plain"]["32"]["tokens_per_round"] == 1
@@ -39,6 +62,10 @@ def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):
     simulated = rounds["simulated"]["1"]
     assert simulated["tokens_per_round"] == pytest.approx(3.51, abs=0.4)
     assert min(simulated[part] for part in ("draft_ms", "verify_ms", "gateway_and_wire_ms")) > 0
+    assert rounds["moe, plain"]["1"]["tokens_per_round"] == 1
+    assert rounds["hybrid, mtp"]["1"]["tokens_per_round"] == pytest.approx(3, abs=0.2)
+    goals = [value for label, value in report["figures"].items() if "goal" in label]
+    assert min(goals[-2:]) > 0
 
 
 def test_contenders_alternate_and_keep_their_median_turn(monkeypatch):
@@ -48,8 +75,10 @@ def test_contenders_alternate_and_keep_their_median_turn(monkeypatch):
         order.append(address)
         return SimpleNamespace(median_round_ms=next(times))
 
-    monkeypatch.setattr(gpu.load, "measure", measure)
-    contenders = {name: gpu.Contender(SimpleNamespace(address=name), None, (1,)) for name in "ab"}
-    results = gpu.take_turns(contenders, turns=3)
+    monkeypatch.setattr(gpu_services.load, "measure", measure)
+    contenders = {
+        name: gpu_services.Contender(SimpleNamespace(address=name), None, (1,)) for name in "ab"
+    }
+    results = gpu_services.take_turns(contenders, turns=3)
     assert order == list("ababab")
     assert [results[name][1].median_round_ms for name in "ab"] == [5, 3]
