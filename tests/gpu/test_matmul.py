@@ -120,7 +120,7 @@ def test_each_format_is_tuned_and_experts_for_their_share_of_the_rows(ops, dtype
     tuner.tile(ops.pack(weights), Epilogue(), 17)
     assert set(timed) == {(32, 64), (32, 128)}
     timed.clear()
-    tuner.tile(ops.pack_experts(2, lambda _: weights), Epilogue(), 64, top_k=1)
+    assert not tuner.tile(ops.pack_experts(2, lambda _: weights), Epilogue(), 64, top_k=1).parallel
     assert set(timed) == {(32, 64), (32, 128)}
 
 

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 # Keyed by a range's most rows, default tile first. The last range also takes all larger batches.
 # Each tile fits the 99 KB of shared memory that the smallest sm_8x chips have.
-CANDIDATES = {
+CANDIDATES: dict[int, tuple[Tile, ...]] = {
     16: (Tile(16, 64, 128, 4, 4, True), Tile(16, 32, 128, 2, 6, True)),
     32: (Tile(32, 64, 128, 4, 4, True), Tile(32, 32, 128, 4, 5, True)),
     64: (Tile(64, 64, 128, 4, 3, True), Tile(64, 32, 128, 4, 4, False)),
@@ -117,6 +117,9 @@ class TunedMatmul:
         candidates = (QUANTIZED_CANDIDATES if job.format else CANDIDATES)[
             _range_of(rows_per_matrix)
         ]
+        if job.top_k and job.rows > RANGES[0]:
+            # The experts fill the GPU, and a prefill chunk's partial sums could take gigabytes.
+            candidates = tuple(dict.fromkeys(each._replace(parallel=False) for each in candidates))
         tiles = list(candidates if _can_time(self._device) else candidates[:1])
         if tiles == [FIRST]:
             return FIRST
