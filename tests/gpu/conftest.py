@@ -32,6 +32,16 @@ def ops(dtype):
 
 
 @pytest.fixture
+def two_splits(monkeypatch):
+    """For whole models, where the interpreter would spend a third of its time on empty splits."""
+    from draftwire_engine.kernels.triton import attention
+
+    if not ON_GPU:
+        monkeypatch.setattr(attention, "_MAX_SPLITS", 2)
+        monkeypatch.setattr(attention, "MERGED_AT_ONCE", 1)
+
+
+@pytest.fixture
 def short_splits(monkeypatch):
     """Small matrices are split too."""
     if not ON_GPU:

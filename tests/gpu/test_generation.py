@@ -13,13 +13,15 @@ from tests.support.engines import load, run, segment, step_by_step
 from tests.support.gpu import ON_GPU, TRITON
 from tests.support.workloads import assert_same_as_plain, mixed_requests
 
+pytestmark = pytest.mark.usefixtures("two_splits")
+
 SMALL_GRAPHS = TRITON | {"max_cudagraph_capture_size": 64}
 
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """A target and its draft. They are narrow for the interpreter, which pays for each tile."""
-    narrow = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
+    narrow = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 16, "num_hidden_layers": 1}
     sizes = {} if ON_GPU else narrow | {"num_attention_heads": 2, "num_key_value_heads": 1}
     models = random_llama(**sizes), blurred(random_llama(**sizes))
     return [save(model, tmp_path_factory.mktemp("pair")) for model in models]

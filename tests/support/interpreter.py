@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 from functools import cache
+from operator import index
 
 import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 from draftwire_engine import warm_up
@@ -11,6 +13,9 @@ from draftwire_engine.kernels.triton import matmul, tiles
 from draftwire_target import invariance, loading
 
 _is_batch_invariant = tiles.is_batch_invariant
+_get_np_dtype = interpreter._get_np_dtype
+_block_type_init, _tensor_init = tl.block_type.__init__, tl.tensor.__init__
+_numpy_dtypes, _block_types, _tensors = {}, {}, {}
 # The smallest depth of any matmul tile.
 _DOT_STEP = 64
 
@@ -54,8 +59,33 @@ def skip_repeated_work(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
 
+    # It builds a result's type and shape anew for every operation.
+    monkeypatch.setattr(interpreter, "_get_np_dtype", _numpy_dtype)
+    monkeypatch.setattr(tl.block_type, "__init__", _init_block_type)
+    monkeypatch.setattr(tl.tensor, "__init__", _init_tensor)
+
     monkeypatch.setattr(warm_up, "_TIMED_STEPS", 1)  # Its times mean nothing.
     monkeypatch.setattr(tiles, "is_batch_invariant", lambda *which: _ask(matmul.matmul, *which))
+
+
+def _numpy_dtype(dtype):
+    if dtype.name not in _numpy_dtypes:
+        _numpy_dtypes[dtype.name] = _get_np_dtype(dtype)
+    return _numpy_dtypes[dtype.name]
+
+
+def _init_block_type(self, element, shape):
+    if (key := (element.name, *map(index, shape))) not in _block_types:
+        _block_type_init(self, element, shape)
+        _block_types[key] = vars(self).copy()
+    vars(self).update(_block_types[key])
+
+
+def _init_tensor(self, handle, kind):
+    if kind.name not in _tensors:
+        _tensor_init(self, None, kind)
+        _tensors[kind.name] = vars(self).copy()
+    vars(self).update(_tensors[kind.name], handle=handle)
 
 
 @cache
