@@ -29,12 +29,14 @@ from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Draws, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import Activation
+from draftwire_engine.delta_pages import DeltaShape
 from draftwire_engine.engine import Engine
-from draftwire_engine.kernels.interface import Experts, Routing
+from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
 from draftwire_engine.kernels.triton import launch, packing, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.loader import Loader
 from draftwire_engine.models import read_family
+from draftwire_engine.models.latent_attention import Latent
 from draftwire_engine.pages import KvCache, KvShape
 from draftwire_target.step import Step, run_step
 from tests.gpu.weights import random_weight
@@ -77,8 +79,11 @@ def launch_quantized_and_experts(ops, x):
     scores = x.new_empty((1, 256), dtype=torch.float32)
     routing = Routing(8, scores[0], is_sigmoid=True, bias=scores[0], groups=8, top_groups=4)
     ops.route(scores, routing)
+    ops.route(scores[:, :1], Routing(1, scores[0], is_sigmoid=True, renormalizes=False))
     routed = ops.route(scores, Routing(8, scores[0]))
     for name, rows in (("dense", 1), ("fp8 by block", 2)):
+        tile = tiles.FIRST._replace(parallel=rows == 1)
+        tiles.TunedMatmul.tile = lambda *_, tile=tile: tile
         gate_up = ops.pack_experts(2, lambda _, name=name: [matrix(name, 128)])
         down = ops.pack_experts(2, lambda _, name=name: [random_weight(name, 64, 64, x.dtype)])
         experts = Experts(gate_up, down, Activation.SWIGLU_OAI, 0, scores, scores)
@@ -90,10 +95,32 @@ def launch_quantized_and_experts(ops, x):
         ops.gated_linear(x, packed, Activation.SILU)
 
 
+def launch_delta_net(ops, batch):
+    """Qwen3.5-27B's."""
+    shape = DeltaShape(16, 48, 128, 128, 4)
+    cache, floats = KvCache([shape], ops, 32), torch.empty(128, device=META)
+    projected = cache.layers[0].entries.new_empty(1, shape.channels + shape.value_width + 2 * 48)
+    out = ops.run_delta_net(projected, DeltaNet(*[floats] * 4, 1e-6), batch, cache.layers[0])
+    cache.keep_paths(batch, batch.output_counts)
+    ops.multiply_by_sigmoid(out, out)
+
+
+def launch_latent_attention(ops, batches):
+    """DeepSeek's."""
+    [cache], rotary = KvCache([Latent(512, 64)], ops, 32).layers, torch.empty(9, 64, device=META)
+    for batch in batches:
+        rows = len(batch.token_ids)
+        parts = (cache.keys.new_empty(rows, width) for width in (576, 128 * 512, 128 * 64))
+        ops.attend(ops.rotate_and_store_latent(*parts, rotary, batch, cache), batch, cache)
+
+
 def main(folder, capability):
     compiled, target = {}, GPUTarget("cuda", int(capability), 32)
 
     def compile_launch(kernel, grid, *arguments, **settings):
+        # Only a dot is lowered differently for later chips.
+        if target.arch > 80 and not kernel.__name__.startswith(("_matmul", "_attend")):
+            return
         types = tree_map(lambda each: getattr(each, "dtype", type(each)), arguments)
         if (key := f"{kernel.__name__} {settings} {types}") not in compiled:
             result = compile_for(target, kernel, arguments, settings)
@@ -135,10 +162,13 @@ def main(folder, capability):
     ops.top_tokens(drawn, batch(1).sampling, MAX_DRAW_TOKENS)
     draws = Draws(drawn.long(), drawn, drawn[:, 0].long(), drawn)
     ops.residual_logits(logits, batch(1).sampling, draws)
-    for head_dim, window in ((256, 512), (512, 0)):  # Those of a Gemma 4.
+    for head_dim, window in ((256, 512), (512, 0)):  # A Gemma 4's, and gpt-oss's sinks.
         [cache] = KvCache([KvShape(1, head_dim)], ops, 32).layers
         for rows in (1, 64):
-            ops.attend(cache.keys.new_empty(rows, 8, head_dim), batch(rows), cache, window)
+            queries, sinks = cache.keys.new_empty(rows, 8, head_dim), logits if window else None
+            ops.attend(queries, batch(rows), cache, window, sinks=sinks)
+    launch_latent_attention(ops, [batch(1), batch(64)])
+    launch_delta_net(ops, batch(1))
     ops.norm_heads(logits, torch.empty(10, 256, device=META), 1e-6)
     ops.gated(logits, Activation.GELU)
     ops.soft_cap(logits, 30.0)

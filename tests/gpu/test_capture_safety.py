@@ -1,10 +1,7 @@
-"""The steps that get captured, traced once on the CPU and replayed on other batches.
-
-Like a CUDA graph, the trace keeps only the ops and the kernel launches, with their grids and
-scalar arguments as they were. Anything that the step decided in Python stays decided.
-"""
+"""The steps that get captured, traced once on the CPU and replayed on other batches."""
 
 import random
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -12,11 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from draftwire.hidden_states import row_bytes
 from draftwire.sampling import SamplingOptions
@@ -29,74 +22,25 @@ from draftwire_draft.passes import ModelPasses
 from draftwire_draft.trees.best_first import BestFirst, read_trees
 from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.kernels.triton import launch
 from draftwire_engine.options import EngineOptions
 from draftwire_target.step import Step, run_step
+from tests.gpu.tracing import HostRead, capture
 from tests.support.checkpoints import random_family, random_llama, save
-from tests.support.engines import CPU, GREEDY, load
+from tests.support.engines import CPU, GREEDY, load, run, segment
 from tests.support.gpu import ON_GPU, TRITON
 from tests.support.heads import FIXTURES, TARGET, edited, gemma_with_assistant
 from tests.support.kernel_cases import ragged_segments
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="on a GPU the capture itself is tested")
+pytestmark = [
+    pytest.mark.skipif(ON_GPU, reason="on a GPU the capture itself is tested"),
+    pytest.mark.usefixtures("two_splits"),
+]
 
 MICRO = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
 MICRO |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-
-real_launch, launches = launch.launch, []
-
-
-@torch.library.custom_op("draftwire_test::launch", mutates_args=["tensors"])
-def traced_launch(number: int, tensors: list[Tensor]) -> None:
-    kernel, grid, arguments, settings = launches[number]
-    supply = iter(tensors)
-    filled = tree_map(lambda each: next(supply) if each is Tensor else each, arguments)
-    with torch._C.DisableTorchFunction():  # The interpreter is the device, and may read.
-        real_launch(kernel, grid, *filled, **settings)
-
-
-def record_launch(kernel, grid, *arguments, **settings):
-    blanked = tree_map_only(Tensor, lambda _: Tensor, arguments)
-    launches.append((kernel, grid, blanked, settings))
-    tensors = [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
-    traced_launch(len(launches) - 1, tensors)
-
-
-class HostRead(AssertionError):
-    pass
-
-
-class NoCopies(TorchFunctionMode):
-    """These move data between host and device without an op that a trace would show."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func.__name__ in {"tolist", "numpy", "cpu", "tensor", "as_tensor", "__array__"}:
-            raise HostRead(func.__name__)
-        return func(*args, **kwargs or {})
-
-
-class NoWaits(TorchDispatchMode):
-    """Ops whose result, or its shape, makes the host wait for the device."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
-        if waits:
-            raise HostRead(func)
-        return func(*args, **kwargs or {})
-
-
-def capture(step):
-    def guarded():
-        with NoCopies(), NoWaits():
-            return step()
-
-    step()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "launch", record_launch)
-        return make_fx(guarded)()
+MICRO_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+MICRO_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+MICRO_LATENT = {"num_key_value_heads": 2}
 
 
 @pytest.fixture(scope="module")
@@ -113,27 +57,29 @@ def engine(model):
     return engine
 
 
+def stored(engine):
+    return [each for stack in engine.cache.stacks for each in stack.tensors]
+
+
 def captured(engine, shape, step):
     """Captures on padding alone, as a service does."""
-    buffer, before = BatchBuffer(shape, CPU), engine.cache.stacks[0].keys.clone()
+    buffer, before = BatchBuffer(shape, CPU), deepcopy(stored(engine))
     buffer.fill([])
     replay = capture(lambda: step(buffer.batch))
-    assert torch.equal(engine.cache.stacks[0].keys, before)
+    assert all(map(torch.equal, stored(engine), before))
     return buffer, replay
 
 
 def eager_and_replayed(engine, step, buffer, replay, segments):
     """Also checks that both leave the same cache, so padding has touched none of it."""
-    [cache] = engine.cache.stacks
-    before = cache.keys.clone(), cache.values.clone()
+    before = deepcopy(stored(engine))
     eager = step(build_batch(segments, CPU))
-    after = cache.keys.clone(), cache.values.clone()
-    cache.keys.copy_(before[0])
-    cache.values.copy_(before[1])
+    after = deepcopy(stored(engine))
+    for each, old in zip(stored(engine), before, strict=True):
+        each.copy_(old)
     buffer.fill(segments)
     replayed = replay()
-    assert torch.equal(cache.keys, after[0])
-    assert torch.equal(cache.values, after[1])
+    assert all(map(torch.equal, stored(engine), after))
     return eager, replayed
 
 
@@ -163,17 +109,40 @@ def test_the_targets_step(engine, kind, batches):
         assert torch.equal(replayed[1][3 : 3 + outputs], eager[1][count:])
 
 
-def test_a_step_of_quantized_experts_whose_routing_changes_between_replays(tmp_path):
-    moe = random_family("mixtral", **MICRO, num_local_experts=3)
-    engine = load(save(moe, tmp_path, corpus=None), **TRITON, quantization="int4")
+@pytest.mark.parametrize(
+    ("family", "sizes", "quantization"),
+    [
+        ("gpt-oss", {"num_local_experts": 3}, "int4"),
+        ("qwen3.5", MICRO_HYBRID, None),
+        ("deepseek", MICRO_LATENT, "int8"),
+    ],
+    ids=["experts and a window", "hybrid", "latent"],
+)
+def test_the_other_layers_replay_and_agree_with_the_reference_ops(
+    tmp_path, family, sizes, quantization
+):
+    folder = save(random_family(family, **MICRO | sizes), tmp_path, corpus=None)
+    options = TRITON | {"quantization": quantization, "max_num_batched_tokens": 32}
+    engine, theirs = (load(folder, **options | {"kernels": k}) for k in ("triton", "reference"))
+    assert engine.cache.has_window_group == (family != "deepseek")
     step = partial(run_step, engine, Step.VERIFY)
-    buffer, replay = captured(engine, BatchShape(3, 1, 3, 1), step)
-    for token_ids in ([5, 6], [7]):  # One eager row is not sorted, and a replayed one is.
-        segments = [Segment([1], 0, token_ids, TokenTree(), GREEDY)]
-        eager, replayed = eager_and_replayed(engine, step, buffer, replay, segments)
-        assert torch.equal(replayed[0][:1], eager[0])
-    theirs = load(tmp_path, kernels="reference", dtype=TRITON["dtype"], quantization="int4")
-    assert_close(eager[0], theirs.logits(build_batch(segments, CPU)), atol=0.02, rtol=0)
+    buffer, replay = captured(engine, BatchShape(4, 2, 4, 4, family != "deepseek"), step)
+    guesses = TokenTree(tuple(range(32)), (0,) * 32, (0.5,) * 32)
+    logits = run(theirs, segment(theirs, 0, 0, [5], guesses))
+    # The second node is accepted, so its entry moves.
+    best, worst = int(logits[0].argmax()), int(logits[0].argmin())
+    segments = [segment(engine, 0, 0, [5], TokenTree((worst, best), (0, 0), (0.5, 0.5)))]
+    eager, replayed = eager_and_replayed(engine, step, buffer, replay, segments)
+    assert torch.equal(replayed.logits[:3], eager.logits)
+    assert replayed.decisions[0] == 0b101
+    assert_close(eager.logits, logits[[0, 1 + worst, 1 + best]], atol=0.03, rtol=0)
+
+    # One eager row is not sorted by expert, and a replayed one is.
+    segments = [segment(engine, 0, 2, [9])]
+    eager, replayed = eager_and_replayed(engine, step, buffer, replay, segments)
+    assert torch.equal(replayed.logits[:1], eager.logits)
+    expected = run(theirs, segment(theirs, 1, 0, [5, best, 9]))
+    assert_close(eager.logits, expected, atol=0.03, rtol=0)
 
 
 def test_the_drafts_growth(engine):

@@ -5,13 +5,20 @@ import random
 import pytest
 import torch
 
+from draftwire.tree import TokenTree
 from draftwire_engine.device import CudaCapture, synchronize
 from draftwire_target.step import Verifier
-from tests.support.checkpoints import random_llama, save
+from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family, random_llama, save
 from tests.support.engines import load, random_tree, run, segment, step_by_step
 from tests.support.gpu import DEVICE, ON_GPU, TRITON
+from tests.support.mtp import with_mtp
+from tests.support.workloads import assert_same_as_plain, mixed_requests
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a GPU: make test-gpu")
+
+# Passes are short, so that sliding and recurrent layers get a group of their own.
+SMALL = TRITON | {"kv_cache_memory_bytes": 1 << 25, "max_cudagraph_capture_size": 32}
+SMALL |= {"max_num_batched_tokens": 96}
 
 
 def test_a_capture_that_fails_leaves_the_device_and_later_captures_working():
@@ -55,3 +62,49 @@ def test_rows_keep_their_bits_at_a_real_models_width_and_past_the_last_split(tmp
         assert torch.equal(
             run(engine, segment(engine, 0, 0, prompt[:length]))[0], expected[length - 1]
         )
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [
+        *((family, None) for family in FAMILIES | MOE_FAMILIES),
+        *(("qwen3.5-moe", "int4"), ("gpt-oss", "int4"), ("deepseek", "int8")),
+    ],
+)
+def test_a_family_agrees_with_the_reference_ops_and_keeps_its_bits_on_graphs(
+    tmp_path, family, quantization
+):
+    folder, rng = save(random_family(family), tmp_path, corpus=None), random.Random(0)
+    options = SMALL | {"dtype": "float16", "quantization": quantization}
+    engine, text = load(folder, **options), rng.choices(range(300), k=93)
+    theirs = load(folder, **options | {"device": "cpu", "kernels": "reference"})
+    steps = torch.stack(step_by_step(engine, text))
+    errors = (steps.cpu() - torch.stack(step_by_step(theirs, text))).abs().amax(1)
+    assert errors.quantile(0.75) < 0.1  # At a near tie, rounding may choose another expert.
+
+    verifier = Verifier(engine)
+    assert all(shape.captured for _, shape in verifier.graphs.shapes())
+    assert torch.equal(run(engine, segment(engine, 0, 0, text[:90]))[0], steps[89])
+    # The text's own tokens are a path of the tree, beside another sequence and some padding.
+    tree = TokenTree((1, text[91], 2, text[92]), (0, 0, 1, 2), (0.5,) * 4)
+    first, nodes = verifier.verify(
+        [segment(engine, 1, 0, text[:1]), segment(engine, 0, 90, text[90:91], tree)]
+    )
+    assert nodes.on_graph
+    assert torch.equal(first.logits[0], steps[0])
+    assert torch.equal(nodes.logits[[0, 2, 4]], steps[90:])
+
+
+@pytest.mark.parametrize("drafter", ["itself", "mtp"])
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "deepseek"])
+def test_speculation_on_graphs_gives_the_tokens_of_plain_eager_decoding(
+    services, tmp_path, family, drafter
+):
+    folder = with_mtp(family, tmp_path)
+    plain = services.gateway(services.target(folder, **SMALL, enforce_eager=True))
+    draft = services.draft(folder if drafter == "itself" else drafter, target_model=folder, **SMALL)
+    client = services.gateway(services.target(folder, **SMALL), draft, num_speculative_tokens=7)
+    answers = assert_same_as_plain(client, plain, mixed_requests(random.Random(0), 12))
+    counts = [answer.finish.speculation for answer in answers]
+    assert sum(each.graph_rounds for each in counts) > 0
+    assert sum(each.accepted_draft_tokens for each in counts) > 0
