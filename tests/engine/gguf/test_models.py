@@ -57,7 +57,8 @@ def test_fused_qkv_in_a_split_file(tmp_path):
 
 
 def test_granite_moe(tmp_path):
-    keys, tensors = convert(model := random_family("granite-moe", **SIZES), "granitemoe")
+    model = random_family("granite-moe", **SIZES, attention_bias=True)
+    keys, tensors = convert(model, "granitemoe")
     own = {"expert_count": 6, "expert_used_count": 2, "attention.scale": 0.1, "logit_scale": 2.0}
     own |= {"embedding_scale": 3.0, "residual_scale": 0.4}
     assert_agrees(model, write(tmp_path / "x.gguf", with_keys(keys, own), tensors))
