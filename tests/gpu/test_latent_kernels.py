@@ -10,8 +10,9 @@ from draftwire_engine.batch import BatchShape, Segment, build_batch
 from draftwire_engine.models.latent_attention import Latent
 from draftwire_engine.rotary import rotary_table
 from tests.gpu.test_triton_kernels import assert_near, padded_batch, reference
-from tests.support.engines import CPU, GREEDY, PLAIN
-from tests.support.gpu import DEVICE
+from tests.support.checkpoints import random_family, save
+from tests.support.engines import CPU, GREEDY, PLAIN, load, run, segment
+from tests.support.gpu import DEVICE, TRITON
 from tests.support.kernel_cases import ragged_segments
 
 RANK, ROPE_DIM, PAGES = 512, 64, 4
@@ -62,3 +63,11 @@ def test_a_kept_node_and_a_prompt_row_have_the_bits_of_a_plain_step(
     stacks[0].keep_paths(ops, batch, torch.tensor([0b101], device=DEVICE))
     assert torch.equal(attend(queries[2:], 32, PLAIN)[1][0], nodes[2])
     assert torch.equal(attend(queries[1:], 31, None, tokens=2)[1][1], nodes[2])
+
+
+def test_logits_agree_with_transformers(tmp_path):
+    model = random_family("deepseek", num_attention_heads=2, num_key_value_heads=2)
+    folder, prompt = save(model, tmp_path, corpus=None), [5, 6, 7]
+    expected = model.float()(torch.tensor([prompt])).logits[0, -1]
+    engine = load(folder, **TRITON | {"dtype": "float16"})
+    assert (run(engine, segment(engine, 0, 0, prompt))[0].cpu() - expected).abs().max() < 0.1
