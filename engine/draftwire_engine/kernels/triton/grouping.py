@@ -20,18 +20,18 @@ _SUM_BLOCK = 256
 class Groups(NamedTuple):
     rows: int
     top_k: int
-    first: int  # This rank has `count` experts, from this id.
-    count: int
+    first: int  # The id of this rank's first expert.
+    experts: int  # How many this rank has.
     expert_ids: Tensor | None = None  # [rows, top_k]. Without them each row takes every expert.
     # One row's experts have nothing to share, so it gets neither of these and saves a launch.
     pairs: Tensor | None = None  # This rank's, by expert.
-    sizes: Tensor | None = None  # [count]
+    sizes: Tensor | None = None  # [experts]
 
     def most_tiles(self, tile_rows: int) -> int:
         pairs = self.rows * self.top_k
         if self.pairs is None:
             return self.top_k * -(-self.rows // tile_rows)
-        return min(pairs, (pairs + self.count * (tile_rows - 1)) // tile_rows)
+        return min(pairs, (pairs + self.experts * (tile_rows - 1)) // tile_rows)
 
 
 @triton.jit(do_not_specialize=["first", "pairs"])
@@ -116,7 +116,7 @@ def weighted_sum(results: Tensor, weights: Tensor, groups: Groups) -> Tensor:
     """[pairs, width] -> [rows, width], added in the order of each row's experts."""
     (rows, top_k), width = weights.shape, results.shape[1]
     out = results.new_empty((rows, width))
-    arguments = out, results, groups.expert_ids, weights.contiguous(), groups.first, groups.count
+    arguments = out, results, groups.expert_ids, weights.contiguous(), groups.first, groups.experts
     grid = (rows, triton.cdiv(width, _SUM_BLOCK))
     launch.launch(_sum_experts, grid, *arguments, width, TOP_K=top_k, BLOCK=_SUM_BLOCK, num_warps=2)
     return out

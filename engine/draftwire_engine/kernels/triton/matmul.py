@@ -216,13 +216,13 @@ def matmul(
             arrivals = new_arrivals(x.device, tiles)
         workspace = x.new_empty((rows, splits, outputs), dtype=torch.float32), arrivals
         grid.append(splits)
-    is_packed = isinstance(weight, PackedWeight)
+    packed = weight if isinstance(weight, PackedWeight) else None
     launch.launch(
         _matmul,
         tuple(grid),
         out,
         x,
-        (weight.codes, weight.scales, weight.offsets) if is_packed else weight,
+        (packed.codes, packed.scales, packed.offsets) if packed else weight,
         bias,
         None if groups is None else groups[2:],
         *workspace,
@@ -234,9 +234,9 @@ def matmul(
         span,
         FORMAT=packing.format_of(weight),
         SPLITS=splits,
-        EVEN=inputs % packing.BLOCK == 0 if is_packed else splits * span == inputs,
+        EVEN=inputs % packing.BLOCK == 0 if packed else splits * span == inputs,
         ACTIVATION=None if epilogue.activation is None else epilogue.activation.name,
-        EXPERT_BLOCK=0 if groups is None else triton.next_power_of_2(groups.count),
+        EXPERT_BLOCK=0 if groups is None else triton.next_power_of_2(groups.experts),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,

@@ -119,7 +119,7 @@ class TritonOps:
 
     def head_linear(self, x: Tensor, weight: Packed) -> Tensor:
         rows, heads = len(x), packing.parts_of(weight)[0].shape[0]
-        groups = Groups(rows, top_k=heads, first=0, count=heads)
+        groups = Groups(rows, top_k=heads, first=0, experts=heads)
         out = self._multiply(x.reshape(rows * heads, -1), weight, Epilogue(self._dtype), groups)
         return out.view(rows, -1)
 

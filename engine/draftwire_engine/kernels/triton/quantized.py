@@ -192,10 +192,10 @@ def reorder(x: Tensor, order: Tensor, groups: Groups | None) -> Tensor:
 
     Each expert has its own order, so the result then has a row for each pair.
     """
-    groups = groups or Groups(len(x), top_k=1, first=0, count=1)
+    groups = groups or Groups(len(x), top_k=1, first=0, experts=1)
     rows, inputs = groups.rows * groups.top_k, order.shape[-1]
     out = x.new_empty((rows, inputs))
-    sizes = groups.first, groups.count, rows // len(x), x.shape[1], inputs
+    sizes = groups.first, groups.experts, rows // len(x), x.shape[1], inputs
     grid = (rows, triton.cdiv(inputs, _REORDER_BLOCK))
     launch.launch(_reorder, grid, out, x, order, groups.expert_ids, *sizes, BLOCK=_REORDER_BLOCK)
     return out
