@@ -14,6 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.dummy_weights import DummyWeights
+from draftwire_engine.models import read_family
 from draftwire_engine.parallel.shards import Span
 from draftwire_engine.quantization.weight import QuantizedWeight
 from tests.support.checkpoints import edit_json, edit_tensors, random_family, random_llama, save
@@ -325,3 +326,15 @@ def test_a_draft_need_not_share_the_format_that_its_targets_flag_names(folder):
     write_integers(folder, **AWQ)
     unnamed = logits(folder, is_draft=True)
     assert torch.equal(logits(folder, is_draft=True, quantization="int4"), unnamed)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [({"quant_method": "mxfp4"}, torch.bfloat16), (GPTQ, torch.float16), (None, torch.float32)],
+)
+def test_a_quantized_checkpoint_that_names_no_dtype_is_held_in_16_bits(folder, config, dtype):
+    edit_json(folder / "config.json", quantization_config=config, dtype="float32")
+    assert read_family(Checkpoint(str(folder))).config.dtype == torch.float32
+    edit_json(folder / "config.json", dtype=None)
+    assert read_family(Checkpoint(str(folder))).config.dtype == dtype
+    assert read_family(Checkpoint(str(folder)), "float32").config.dtype == torch.float32

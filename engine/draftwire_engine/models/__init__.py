@@ -78,6 +78,8 @@ def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
         refuse_if(f"the model_type {source.model_type}", architecture not in _FAMILIES)
         text = source.get_text_config()
         refuse_if("bidirectional attention (is_causal)", not getattr(text, "is_causal", True))
+        if checkpoint.quantization and not (source.dtype or text.dtype):  # As gpt-oss is published.
+            source.dtype = checkpoint.quantization.float_dtype
         return _FAMILIES[architecture](source, dtype)
 
 

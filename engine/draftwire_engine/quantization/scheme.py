@@ -77,6 +77,11 @@ class Quantization:
     targets: Sequence[tuple[Modules, Scheme]]  # The first that has a module counts.
     ignored: Modules = field(default_factory=Modules)
 
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """Of the matrices that its tools leave unquantized, for a config that names no type."""
+        return torch.float16 if self.method in ("awq", "gptq") else torch.bfloat16
+
     def expected(self, module: str) -> Scheme | None:
         """By the config alone, for when the files are not at hand."""
         return None if module in self.ignored else self._targeted(module)
