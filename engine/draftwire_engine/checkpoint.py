@@ -187,6 +187,14 @@ class Checkpoint:
             self._digest.update(repr(scheme).encode())
             with reading(f"{name} of {self.name}"):
                 return scheme.read(matrix)
+        # Early versions of AutoGPTQ and AutoAWQ kept their settings only in a file of their own.
+        if not self.header(name) and (
+            packed := next(filter(self.header, formats.packed_names(name)), None)
+        ):
+            raise StartupError(
+                f"{packed} of {self.name} is quantized, but no quantization_config in its "
+                "config.json describes it; --hf-overrides can give one"
+            )
         return matrix.read(name, matrix.outputs, matrix.inputs, *FLOATS).contiguous().to(dtype)
 
     def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:

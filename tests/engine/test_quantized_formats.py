@@ -338,3 +338,23 @@ def test_a_quantized_checkpoint_that_names_no_dtype_is_held_in_16_bits(folder, c
     edit_json(folder / "config.json", dtype=None)
     assert read_family(Checkpoint(str(folder))).config.dtype == dtype
     assert read_family(Checkpoint(str(folder)), "float32").config.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quant_algo": "fp8_pb_wo"},
+        {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8_PB_WO"}},
+    ],
+)
+def test_modelopts_other_spellings(folder, config):
+    edit_json(folder / "config.json", quantization_config=config)
+    assert Checkpoint(str(folder)).quantization.expected(DOWN).block_rows == 128
+
+
+@pytest.mark.parametrize("config", [None, {"quant_method": "fp8"}])
+def test_a_format_that_the_config_does_not_describe_is_not_called_a_missing_tensor(folder, config):
+    write_integers(folder, **GPTQ)
+    edit_json(folder / "config.json", quantization_config=config)
+    with pytest.raises(StartupError, match=r"q_proj.qweight of .* no quantization_config"):
+        load(str(folder), kernels="reference")

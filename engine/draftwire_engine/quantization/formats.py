@@ -43,10 +43,8 @@ def read_quantization(
         or fields.get("compression_config")
         or {}
     )
-    if hf_quant_config:
-        return read_modelopt(hf_quant_config.get("quantization", hf_quant_config))
-    if "quant_algo" in config:
-        return read_modelopt(config)
+    if hf_quant_config or "quant_algo" in config:
+        return read_modelopt(hf_quant_config or config)
     if not config:
         return None
     method = str(config.get("quant_method", "unnamed")).lower()

@@ -28,13 +28,15 @@ _SCHEMES = {
 
 
 def _scheme(config: dict[str, Any]) -> Scheme:
-    scheme = _SCHEMES[one_of("ModelOpt's quant_algo", config.get("quant_algo"), *_SCHEMES)]
+    algorithm = str(config.get("quant_algo")).upper()  # Some versions write it in lower case.
+    scheme = _SCHEMES[one_of("ModelOpt's quant_algo", algorithm, *_SCHEMES)]
     if scheme.group:
         one_of("the group_size", config.get("group_size"), None, scheme.group)
     return scheme
 
 
 def read_modelopt(config: dict[str, Any]) -> Quantization:
+    config = config.get("quantization", config)
     targets: list[tuple[Modules, Scheme]] = []
     if config.get("quant_algo") == "MIXED_PRECISION":
         if not (layers := config.get("quantized_layers")):
