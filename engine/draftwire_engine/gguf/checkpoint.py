@@ -52,6 +52,10 @@ class GgufCheckpoint(Checkpoint):
             self._files = find_files(name, options.revision, folder)
         super().__init__(name, options, self._files.folder)
         self.metadata, self._tensors = header = self._read_headers()
+        if options.load_format == "dummy" and self.quant_method:
+            raise StartupError(
+                f"{name} is a quantized GGUF, whose types --load-format dummy does not make"
+            )
         self._unread = set(self._tensors)
         with reading(name):
             meta = Metadata(header, self._read_floats)

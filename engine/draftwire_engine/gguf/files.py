@@ -39,7 +39,9 @@ class GgufFiles:
 
 
 def is_gguf(name: str) -> bool:
-    return not Path(name).expanduser().is_dir() and (name.lower().endswith(".gguf") or ":" in name)
+    """A file need not have the suffix, since no other kind of model is a single file."""
+    path = Path(name).expanduser()
+    return not path.is_dir() and (path.is_file() or name.lower().endswith(".gguf") or ":" in name)
 
 
 def find_files(name: str, revision: str | None, snapshot: Path | None = None) -> GgufFiles:

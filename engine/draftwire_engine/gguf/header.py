@@ -64,7 +64,7 @@ def read_header(filename: str, stream: IO[bytes]) -> Header:
             "install git-lfs and run `git lfs pull` there"
         )
     if magic != b"GGUF":
-        raise ValueError("it is not a GGUF file")
+        raise ValueError("it is not a GGUF file; any other checkpoint is named by its folder")
     if (version := reader.integer(4)) not in _VERSIONS:
         kind = f"GGUF version {version}" if version & 0xFFFF else "big-endian"
         raise ValueError(f"it is {kind}, which draftwire does not support")

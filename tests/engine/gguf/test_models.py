@@ -158,5 +158,11 @@ def test_options_that_do_not_fit_a_gguf_are_refused(llama, tmp_path):
         open_checkpoint(path, EngineOptions(revision="v1"))
     with pytest.raises(StartupError, match="--load-format safetensors"):
         open_checkpoint(path, EngineOptions(load_format="safetensors"))
+    with pytest.raises(StartupError, match="--load-format dummy"):
+        open_checkpoint(path, EngineOptions(load_format="dummy"))
     with pytest.raises(StartupError, match=r"y\.gguf is not a file"):
         open_checkpoint(str(tmp_path / "y.gguf"))
+
+
+def test_a_file_needs_no_suffix(llama, tmp_path):
+    assert open_checkpoint(write(tmp_path / "sha256-0f", *llama)).quant_method == "gguf"
