@@ -172,3 +172,10 @@ def test_kimis_tokenizer_is_read_without_its_code(tmp_path):
     expected = [*b"iP", 259, *b"4", *"a漢".encode(), *b"a", 261, 265]
     assert tokenizer.encode("iP1234a漢abc[EOS]") == expected
     assert tokenizer.eos_token_id == 265
+
+
+def test_the_numerics_id_covers_how_rotary_pairs_are_stored(tmp_path):
+    folder = save(random_family("deepseek"), tmp_path, corpus=None)
+    before = load(folder, kernels="reference").numerics_id
+    edit_json(tmp_path / "config.json", rope_interleave=False)
+    assert load(folder, kernels="reference").numerics_id != before

@@ -62,6 +62,7 @@ class GgufCheckpoint(Checkpoint):
             self.fields = config_fields(meta)
         self._names = TensorNames(meta.architecture, self.fields, self._tensors)
         self._reader = TensorReader(self._files)
+        self._reader.digest.update(meta.architecture.encode())  # It decides the order of rows.
 
     def small_file(self, filename: str) -> None:
         """Whatever lies beside it is no part of it."""

@@ -28,6 +28,7 @@ class DeepseekV3(Glm4Moe):
             refuse_if(f"{name} {value}", value != fixed)
         pages = Latent(source.kv_lora_rank, source.qk_rope_head_dim)
         kv, rope = KvShape(1, pages.rank + pages.rope_dim), dict(source.rope_parameters)
+        rope["interleaves"] = getattr(source, "rope_interleave", True)
         layers = [
             LayerConfig(kv, source.intermediate_size, rope, pages=pages, moe=self._moe(index))
             for index in range(source.num_hidden_layers)
@@ -40,7 +41,7 @@ class DeepseekV3(Glm4Moe):
         if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
             scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
         sizes = source.q_lora_rank, source.qk_nope_head_dim, source.v_head_dim
-        style = LatentStyle(*sizes, scale, interleaves=getattr(source, "rope_interleave", True))
+        style = LatentStyle(*sizes, scale, interleaves=rope["interleaves"])
         return LatentAttention(loader, f"{name}.self_attn", self.config, layer, style)
 
 
