@@ -113,7 +113,6 @@ def test_an_fp8_file_runs_as_the_weights_that_transformers_reads_from_it(tmp_pat
     sizes = ("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank")
     sizes += ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
-    heads["qk_rope_head_dim"] = 64
     model = random_family(
         "deepseek",
         **dict.fromkeys(sizes, 128),
