@@ -2,8 +2,8 @@
 
 They form a second KV cache group, with its own page table. A sequence gives back the pages that
 have left its window. The prefix cache favours checkpoints: the pages that a row would read at a
-position where a later prompt is likely to resume. Other pages are evicted first, or at once if
-they hold recurrent states, which are large.
+position where a later prompt is likely to resume. Other pages are evicted first. Recurrent states
+are large, so the only other one that stays cached is the last full page of a prefill chunk.
 """
 
 from collections import OrderedDict
@@ -59,6 +59,9 @@ class WindowTable:
     pages: list[int] = field(default_factory=list)
     first: int = 0  # All before this place are null.
     checkpoints: set[int] = field(default_factory=set)  # The places whose pages stay cached.
+    # The place of the latest chunk's last full page. A request's other choices resume after it,
+    # since the page in which their prompt ends is not cached until it is full.
+    chunk_end: int = -1
 
 
 class WindowPool:
@@ -114,9 +117,11 @@ class WindowPool:
         pages, size = table.pages, pages_for(end + scratch)
         written = range(start // PAGE_TOKENS, size)
         missing = [place for place in written if place >= len(pages) or pages[place] == NULL_PAGE]
+        if end - start > _REWIND_TOKENS:  # After fewer, the sequence still holds that page.
+            table.chunk_end = end // PAGE_TOKENS - 1
         if missing and self.window.is_recurrent:
-            first = self.window.kept_at(end).start
-            missing = [place for place in missing if place >= first or place in table.checkpoints]
+            first, wanted = self.window.kept_at(end).start, {*table.checkpoints, table.chunk_end}
+            missing = [place for place in missing if place >= first or place in wanted]
             if len(missing) > self.free_pages:
                 missing = [place for place in missing if place >= first]
         if len(missing) > self.free_pages:
@@ -169,7 +174,7 @@ class WindowPool:
                     continue
                 if cached.is_checkpoint:
                     self._checkpoints[cached] = None
-                elif self.window.is_recurrent:
+                elif self.window.is_recurrent and place != table.chunk_end:
                     self.evict(cached)
                 else:
                     self._others[cached] = None

@@ -134,6 +134,16 @@ def test_hits_come_at_the_end_of_a_prompt_or_an_answer_and_where_prompts_have_pa
     assert [cache.serve(prompt[:500] + tokens(seed, 200))[0] for seed in (5, 6)] == [0, 500]
 
 
+@pytest.mark.parametrize("window", [SLIDING, RECURRENT], ids=str)
+def test_a_prompt_hits_up_to_its_last_page_while_another_choice_decodes(window):
+    for length in range(193, 223):
+        cache, prompt = Cache(window), tokens(0, length)
+        for start in range(0, length, 50):
+            cache.write(0, prompt[: start + 50], start)
+        cache.write(0, [*prompt, 1], length)
+        assert cache.pool.restore(1, prompt[:-1]) == 192
+
+
 def test_sliding_layers_hit_anywhere_while_there_is_room():
     cache, prompt = Cache(SLIDING), tokens(0, 1000)
     cache.serve(prompt)
@@ -141,7 +151,7 @@ def test_sliding_layers_hit_anywhere_while_there_is_room():
 
 
 def test_the_least_recently_used_checkpoint_goes_first():
-    cache, prompts = Cache(RECURRENT, window_pages=6), [tokens(seed, 120) for seed in range(6)]
+    cache, prompts = Cache(RECURRENT, window_pages=7), [tokens(seed, 120) for seed in range(6)]
     for prompt in [*prompts[:4], prompts[0], *prompts[4:]]:
         cache.serve(prompt)
     assert [cache.pool.cached_length(each) for each in prompts] == [120, 0, 0, 120, 120, 120]
