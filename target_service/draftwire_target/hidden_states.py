@@ -11,6 +11,7 @@ from draftwire.sequence_table import SequenceKey
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
 from draftwire_engine.engine import Engine
+from draftwire_engine.pages import KvShape, Sliding
 from draftwire_target.replays import Replays
 from draftwire_target.step import Verifier, VerifyOutput
 
@@ -22,6 +23,9 @@ class HiddenStateReader:
         """Raises ValueError if the model has no such features."""
         self._engine, self._verifier, self._spec = engine, verifier, spec
         self._row_bytes = row_bytes(spec, engine.config.shape())
+        for layer in spec.kv_layers:
+            if not isinstance(engine.config.page_layouts[layer], KvShape | Sliding):
+                raise ValueError(f"kv_layers names layer {layer}, which caches no keys and values")
         self._spare_rows = MAX_HIDDEN_STATE_BYTES // self._row_bytes
         verifier.keep_aux_layers(spec.state_layers)
 

@@ -125,6 +125,14 @@ def test_chunks_trees_hits_rewinds_and_recalls(tmp_path, monkeypatch, family, kv
     assert (free.free_kv_tokens, free.free_window_tokens) == (60 * 32, free.total_window_tokens)
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek"])
+def test_the_kv_of_a_layer_that_has_none_is_refused(tmp_path, family):
+    target = Target(save(random_family(family), tmp_path, corpus=None), 16, 0, ROWS, [0])
+    outcome = target.whole([1, 2]).outcome
+    assert outcome.status == common_pb2.ITEM_STATUS_INVALID
+    assert "layer 0, which caches no keys and values" in outcome.detail
+
+
 def test_a_replay_gives_its_pages_to_a_request(tmp_path):
     target = Target(save(random_family("mistral"), tmp_path, corpus=None), 60, 8, ROWS, [])
     target.whole([1])
