@@ -46,13 +46,32 @@ class KvSizes:
             return pages
         return (budget - least * self.window_bytes) // self.full_bytes
 
+    def default_pages(self, budget: int, length: int) -> int:
+        """The context if no flag sets it. The longest might leave one sequence's window pages."""
+        context = pages_for(length)
+        pages = context if budget >= self.context_bytes(length) else self.longest_pages(budget)
+        if not (self.window and self.full_bytes):
+            return pages
+        in_one_group = budget // (self.full_bytes + self.window_bytes)
+        return min(pages, max(self._full_share(budget, context), in_one_group))
+
     def divide(self, budget: int, length: int) -> tuple[int, int]:
         """The pages of each group. The window group gets none if it would save nothing."""
         context, least = pages_for(length), self._least_window_pages
         in_one_group = budget // (self.full_bytes + self.window_bytes)
         if not self.window:
             return in_one_group, 0
-        own = self.window.sequence_pages
+        pages = max(self._full_share(budget, context), context)
+        if context <= least and pages <= in_one_group:
+            return in_one_group, 0
+        # Past this, the full group would always run out first.
+        window_pages = min((budget - pages * self.full_bytes) // self.window_bytes, pages + least)
+        return pages, window_pages
+
+    def _full_share(self, budget: int, context: int) -> int:
+        """The full group's pages, unless the context needs more."""
+        assert self.window
+        own, least = self.window.sequence_pages, self._least_window_pages
         typical = min(context, max(pages_for(_TYPICAL_TOKENS), 2 * own))
         if not self.full_bytes:  # Its pages are then only the prefix tree's nodes.
             typical = context
@@ -62,12 +81,7 @@ class KvSizes:
         if self.full_bytes:
             floor = min(int(shared * _WINDOW_SHARE), _MANY_SEQUENCES * in_window)
             pages = min(pages, (shared - floor) // self.full_bytes)
-        pages = max(pages, context)
-        if context <= least and pages <= in_one_group:
-            return in_one_group, 0
-        # Past this, the full group would always run out first.
-        window_pages = min((budget - pages * self.full_bytes) // self.window_bytes, pages + least)
-        return pages, window_pages
+        return pages
 
     @property
     def _least_window_pages(self) -> int:

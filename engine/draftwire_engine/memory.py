@@ -108,13 +108,13 @@ def plan_kv(
             f"It would fit with {', or with '.join(ways)}"
         )
 
-    if kv_bytes < context_bytes:
-        pages = sizes.longest_pages(kv_bytes)
-        if options.max_model_len or not pages:
-            raise StartupError(
-                f"{length} tokens need {_size(context_bytes)} of KV cache, not {_size(kv_bytes)}: "
-                "raise --kv-cache-memory-bytes or lower --max-model-len"
-            )
+    if kv_bytes < sizes.context_bytes(options.max_model_len or 1):
+        raise StartupError(
+            f"{length} tokens need {_size(context_bytes)} of KV cache, not {_size(kv_bytes)}: "
+            "raise --kv-cache-memory-bytes or lower --max-model-len"
+        )
+    pages = sizes.default_pages(kv_bytes, length)
+    if not options.max_model_len and pages * PAGE_TOKENS < length:
         length = pages * PAGE_TOKENS
         if options.kv_cache_memory_bytes is None:
             # A power of two, so that small changes in free memory do not change the context.

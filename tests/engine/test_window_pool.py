@@ -1,6 +1,8 @@
 """The window group and its sizing, with each entry standing for the tokens that led to it."""
 
 import random
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -8,6 +10,8 @@ import pytest
 from draftwire.sequence_table import Refusal
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine.kv_sizes import KvSizes
+from draftwire_engine.memory import Memory, plan_kv
+from draftwire_engine.options import EngineOptions
 from draftwire_engine.page_pool import PagePool
 from draftwire_engine.window_pool import Window, WindowPool
 
@@ -180,6 +184,7 @@ def test_any_budget_is_kept_and_serves_the_longest_context_that_it_claims():
         )
         length = rng.randint(1, 1 << rng.randint(5, 17))
         budget = max(int(sizes.context_bytes(length) * 2 ** rng.uniform(-2, 4)), 507)
+        assert 0 < sizes.context_bytes(sizes.default_pages(budget, length) * 32) <= budget
         if budget < sizes.context_bytes(length):
             length = sizes.longest_pages(budget) * 32
             assert sizes.context_bytes(length) <= budget < sizes.context_bytes(length + 1)
@@ -199,6 +204,20 @@ def test_a_small_window_serves_as_many_sequences_as_one_group_would(length):
     windows = WindowPool(sizes.window, window_pages, sizes.pass_rows, None)
     served = min(pages * 32 // length, windows.promisable_pages // sizes.window.sequence_pages)
     assert served >= budget // sizes.cache_bytes(length // 32, 0)
+
+
+@pytest.mark.parametrize("gigabytes", [10, 25, 40])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_the_default_context_leaves_the_window_group_its_share(gigabytes, is_given):
+    """Gemma 4 31B's pages."""
+    sizes, budget = KvSizes(2_621_440, 26_214_400, Window(1024), 2048), gigabytes * 10**9
+    options = EngineOptions(kv_cache_memory_bytes=budget if is_given else None)
+    fit = partial(plan_kv, memory=Memory(budget, 1), weight_bytes=0, sizes=sizes)
+    plan, in_one_group = fit(options, max_positions=262144), budget // sizes.cache_bytes(1, 0)
+    assert plan.window_pages > in_one_group * 0.6
+    assert plan.max_model_len > in_one_group * 32
+    asked = replace(options, max_model_len=65536)
+    assert fit(asked, max_positions=262144).max_model_len == 65536
 
 
 def test_a_lone_sequence_never_waits_in_the_smallest_cache():

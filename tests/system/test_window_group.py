@@ -75,7 +75,7 @@ def test_a_gateway_admits_by_the_window_group_and_an_older_one_preempts(
 @SLIDING
 def test_a_draft_takes_a_prompt_from_a_target_with_longer_passes(services, model, plain):
     least = load(model).kv_sizes.context_bytes(512)
-    draft = services.draft(model, dtype="bfloat16", kv_cache_memory_bytes=least)
+    draft = services.draft(model, dtype="bfloat16", kv_cache_memory_bytes=least, max_model_len=512)
     target = services.target(model, max_num_batched_tokens=512)
     client = services.gateway(target, draft, num_speculative_tokens=5)
     [answer] = assert_same_as_plain(client, plain, [(tokens(0, 470), SAMPLED)])
