@@ -105,9 +105,7 @@ def _message(index: int, message: object) -> object:
         return message
     if isinstance(parts := message.get("content"), list | tuple):  # As OpenAI's API writes images.
         kinds = [part.get("type") if isinstance(part, Mapping) else part for part in parts]
-        raise _invalid(
-            f"messages[{index}].content must be a string, not the parts {kinds!s:.200}"
-        )
+        raise _invalid(f"messages[{index}].content must be a string, not the parts {kinds!s:.200}")
     return dict(message)
 
 

@@ -120,7 +120,7 @@ def _llama(meta: Metadata) -> Fields:
 
 
 def _mistral3(meta: Metadata) -> Fields:
-    fields = _dense(meta) | {"sliding_window": None}
+    fields: Fields = _dense(meta) | {"sliding_window": None}
     if (beta := meta.get("attention.temperature_scale")) is None:
         return fields | {"model_type": "mistral"}
     fields["rope_parameters"] |= {

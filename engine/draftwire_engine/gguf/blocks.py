@@ -100,7 +100,9 @@ def _q5_1(blocks: Bytes) -> QuantizedWeight:
 
 def _q8_0(blocks: Bytes) -> QuantizedWeight:
     scale, signed = _fields(blocks, 2, 32)
-    return QuantizedWeight(Code.UINT8, _rows(signed ^ 128), (_factor(scale, 32),), zero=128)
+    return QuantizedWeight(
+        Code.UINT8, _rows(np.bitwise_xor(signed, 128)), (_factor(scale, 32),), zero=128
+    )
 
 
 def _k_factors(field: Bytes) -> tuple[tuple[Factor, ...], tuple[Factor, ...]]:
