@@ -28,6 +28,7 @@ class TargetClient:
         self.hidden_state_spec: common_pb2.FeatureSpec | None = None  # What the drafter reads.
         self.was_running_alone = False  # See VerifyRequest.alone.
         self._held: set[int] = set()
+        self._foreign_at_send: int | None = None
         self._unsent_releases: list[int] = []
         self._is_stepping = False
 
@@ -37,7 +38,9 @@ class TargetClient:
 
     @property
     def foreign_sequences(self) -> int:
-        """Those of other gateways."""
+        """Those of other gateways. `load` may or may not count ours of an unanswered request."""
+        if self._foreign_at_send is not None:
+            return self._foreign_at_send
         return max(self.load.sequences - len(self._held), 0)
 
     @property
@@ -62,6 +65,7 @@ class TargetClient:
             return
         steps = min(max_steps, *(each.max_steps for each in proposals))
         request = target_pb2.VerifyRequest(alone=batch.is_isolated, steps=steps)
+        self._foreign_at_send = self.foreign_sequences
         for proposal in proposals:
             self._add_item(request, proposal, trace)
         if request.lookups:
@@ -139,6 +143,7 @@ class TargetClient:
         def on_reply(rpc: VerifyRpc) -> None:
             if rpc.response and not rpc.response.begun:
                 self._held.difference_update(released)
+                self._foreign_at_send = None
                 self._note_state(rpc.response)
             replies.put_nowait(rpc)
 
