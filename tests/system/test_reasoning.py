@@ -60,7 +60,7 @@ def test_a_schema_starts_where_the_thought_ends_even_within_a_tree(gateways):
         assert json.loads(answer.text) in ("a fox", 12345)
         assert answer.finish.usage.reasoning_tokens == answer.token_ids.index(CLOSE) + 1
     chunks = [chunk for _, options in batch for chunk in client.generate(CHAT, **options)]
-    assert any(CLOSE in each.token_ids[1:-1] and each.drafted_tokens for each in chunks)
+    assert any(CLOSE in each.token_ids[: each.drafted_tokens] for each in chunks)
 
 
 def test_a_required_call_follows_the_thought_in_the_familys_own_syntax(gateways):

@@ -33,6 +33,7 @@ from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family, ran
 from tests.support.engines import F32_KERNELS, load, random_tree, segment
 from tests.support.gpu import TRITON
 from tests.support.graphs import Capture
+from tests.support.services import eventually
 
 PROMPT = list(range(5, 330, 8))  # Some of every rank's part of the vocabulary.
 
@@ -267,8 +268,12 @@ def test_graphs_are_freed_before_the_process_group(spread, tiny, monkeypatch):
     monkeypatch.setattr(device, "graph_capture", lambda _: capture)
     monkeypatch.setattr(collectives, "_open_backend", lambda *a: tracked(open_backend(*a), "group"))
     spread(tiny, 2, max_cudagraph_capture_size=2)
-    gc.collect()
-    gc.collect()
+
+    def is_group_freed():
+        gc.collect()  # It does nothing while another thread collects.
+        return "group" in freed
+
+    eventually(is_group_freed)
     assert freed[-1] == "group"
     assert set(freed[:-1]) == {"graph"}
 
