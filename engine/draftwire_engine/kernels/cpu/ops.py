@@ -30,7 +30,7 @@ from draftwire_engine.quantization.weight import Weight
 logger = logging.getLogger(__name__)
 
 # Raise this with any change to csrc/ that can move a result by a bit.
-_KERNEL_VERSION = 4
+_KERNEL_VERSION = 5
 _MAX_HEAD_DIM = 512
 # With more rows than this, Python's overhead is negligible, so no tape is recorded.
 _MAX_TAPED_ROWS, _MAX_TAPES = 32, 256

@@ -13,7 +13,7 @@
 #include "product.h"
 
 #define QUADS (RUN / 4)
-#define CHUNK_RUNS 16 /* The runs whose factors are read at once. */
+#define CHUNK_RUNS 32 /* The runs whose factors are read at once. */
 #define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
 
 /* FP4's values, doubled to be integers and moved up to be unsigned. */
@@ -156,18 +156,25 @@ struct block {
 
 INLINE int64_t prefetches_per_run(enum dtype dtype) { return ceil_div(run_bytes(dtype) * 9 / 8, 64); }
 
+/* Prefetches in a burst stall the loop until memory takes them, so each quad has its share. */
+INLINE void prefetch_for_quad(struct block *block, const enum dtype dtype, const int quad) {
+    const int lines = prefetches_per_run(dtype);
+    EACH(line, (quad + 1) * lines / QUADS - quad * lines / QUADS) {
+        __builtin_prefetch(block->prefetch, 0, 2);
+        block->prefetch += block->prefetch_stride;
+    }
+    __asm__ volatile("" ::: "memory");
+}
+
 /* A step is the part of a run that has one scale: all of it, or each half. */
 INLINE void multiply_block_fixed(const int rows, const enum dtype dtype, struct block block) {
     if (rows > BLOCK_ROWS) return;
     floats totals[BLOCK_ROWS][2];
     EACH_SUM totals[row][half] = block.totals[row][half];
     for (; block.runs--; block.x += block.x_stride, block.codes += run_bytes(dtype)) {
-        _Pragma("GCC unroll 18") for (int line = 0; line < prefetches_per_run(dtype); line++) {
-            __builtin_prefetch(block.prefetch, 0, 2);
-            block.prefetch += block.prefetch_stride;
-        }
         struct sums sums[BLOCK_ROWS][2];
         EACH(quad, QUADS) {
+            prefetch_for_quad(&block, dtype, quad);
             bool is_split = block.steps == 2;
             if (quad == 0 || (quad == QUADS / 2 && is_split))
                 EACH_SUM sums[row][half] = sums_from(block.x[row].first_sums + (quad != 0));

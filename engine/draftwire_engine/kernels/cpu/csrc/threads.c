@@ -13,6 +13,7 @@
 
 /* Covers the gaps within a pass. Longer would take the cores from the other worker. */
 #define SPIN_NANOSECONDS 200000
+#define MAX_RANGES 128
 
 static struct {
     pthread_mutex_t in_use, sleep_lock;
@@ -20,7 +21,8 @@ static struct {
     int64_t workers;
     void (*task)(void *, int64_t);
     void *job;
-    int64_t count, grain, chunks;
+    int64_t count, grain, chunks, ranges;
+    _Atomic int64_t next_in_range[MAX_RANGES];
     /* A thread reads the fields above only after it has claimed a chunk, which keeps them valid. */
     _Alignas(64) _Atomic int64_t unclaimed;
     _Alignas(64) _Atomic int64_t unfinished;
@@ -60,9 +62,20 @@ static void wake(pthread_cond_t *change) {
     pthread_cond_broadcast(change);
 }
 
-static void drain(void) {
-    for (int64_t left; has_work() && (left = pool.unclaimed--) > 0;) {
-        int64_t first = (pool.chunks - left) * pool.grain, end = min64(first + pool.grain, pool.count);
+static int64_t range_start(int64_t range) { return range * pool.chunks / pool.ranges; }
+
+/* A thread takes consecutive chunks of its own range, so that its prefetches lead into its next
+ * chunk, and then helps with the others. One is left for each claim. */
+static int64_t take_chunk(int64_t thread) {
+    for (int64_t range = thread % pool.ranges;; range = (range + 1) % pool.ranges) {
+        int64_t chunk = pool.next_in_range[range]++;
+        if (chunk < range_start(range + 1)) return chunk;
+    }
+}
+
+static void drain(int64_t thread) {
+    while (has_work() && pool.unclaimed-- > 0) {
+        int64_t first = take_chunk(thread) * pool.grain, end = min64(first + pool.grain, pool.count);
         for (int64_t i = first; i < end; i++) pool.task(pool.job, i);
         if (--pool.unfinished == 0) wake(&pool.is_done);
     }
@@ -70,7 +83,7 @@ static void drain(void) {
 
 static void *work(void *number) {
     for (;;) {
-        if ((intptr_t)number < threads) drain();
+        if ((intptr_t)number < threads) drain((intptr_t)number);
         wait_until(has_work, &pool.has_work);
     }
     return NULL;
@@ -105,9 +118,11 @@ void run_tasks(void (*task)(void *, int64_t), void *job, int64_t count, int64_t 
     if (pool.workers + 1 < threads) start_workers();
     pool.task = task, pool.job = job, pool.count = count, pool.grain = grain;
     pool.unfinished = pool.chunks = ceil_div(count, grain);
+    pool.ranges = min64(min64(threads, pool.chunks), MAX_RANGES);
+    for (int64_t range = 0; range < pool.ranges; range++) pool.next_in_range[range] = range_start(range);
     pool.unclaimed = pool.chunks;
     wake(&pool.has_work);
-    drain();
+    drain(0);
     while (!is_done()) wait_until(is_done, &pool.is_done);
     pthread_mutex_unlock(&pool.in_use);
 }
