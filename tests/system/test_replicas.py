@@ -289,7 +289,8 @@ def test_a_request_that_fails_the_drafter_alone_goes_without_it(services, plain,
             return super().propose(jobs)
 
     drafter = Allergic()
-    client = services.gateway(target, services.draft(drafter))
+    # On a busy machine the default policy would count some of these rounds as `does_not_pay`.
+    client = services.gateway(target, services.draft(drafter), num_speculative_tokens=3)
     requests = [([3, 4] * 9, LONG | {"seed": seed}) for seed in (13, 1, 2)]
     bad, *good = (a.finish.speculation for a in assert_same_as_plain(client, plain, requests))
     assert drafter.failures == 2
