@@ -177,7 +177,11 @@ engine_flags = together(
         type=SHARE,
         default=EngineOptions.gpu_memory_utilization,
     ),
-    flag("--exact/--no-exact", "--no-exact lets a GPU use cuBLAS, and text vary.", default=True),
+    flag(
+        "--exact/--no-exact",
+        "--no-exact serves on kernels whose text may vary with the batch, such as cuBLAS.",
+        default=True,
+    ),
     flag("--enforce-eager", "Use no CUDA graphs.", is_flag=True),
     flag(
         "--max-cudagraph-capture-size",
@@ -281,7 +285,8 @@ gateway_flags = together(
     ),
     flag(
         "--reasoning-parser",
-        "Return reasoning apart from the answer: a format's name, auto or none.",
+        "The format of the model's reasoning. none leaves reasoning in the answer's text.",
+        default=GatewayOptions.reasoning_parser,
         callback=lambda _, __, name: None if name == "none" else name,
     ),
     flag("--tool-call-parser", "The format of tool calls. Default: the checkpoint's."),
