@@ -83,6 +83,7 @@ class Proposal(NamedTuple):
     unpruned: TokenTree | None = None  # As the drafter sent it.
     draft_seconds: float = 0.0
     masks: Sequence[bytes] = ()
+    predicted: tuple[int, ...] = ()  # The nodes that the request's `prediction` proposed.
 
 
 @dataclass(slots=True)
