@@ -52,6 +52,7 @@ class Options(TypedDict, total=False):
     regex: str | None
     grammar: str | None
     num_speculative_tokens: int | None
+    prediction: str | None
     prompt_logprobs: int | None
     cache_salt: str | None
     priority: int | None

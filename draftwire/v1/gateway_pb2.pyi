@@ -59,7 +59,7 @@ class GatewayServiceInfoResponse(_message.Message):
     def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., max_model_len: _Optional[int] = ..., has_chat_template: bool = ..., drafter: _Optional[str] = ..., kernels: _Optional[str] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., simulated_acceptance: _Optional[float] = ..., targets: _Optional[int] = ..., drafters: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "token_ids", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "stop_token_ids", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "n", "ignore_eos", "min_tokens", "logprobs", "echo", "json_object", "json_schema", "regex", "grammar", "num_speculative_tokens", "resume", "cache_salt", "priority", "add_special_tokens", "skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens", "request_id", "prompt_logprobs")
+    __slots__ = ("text", "token_ids", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "stop_token_ids", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "n", "ignore_eos", "min_tokens", "logprobs", "echo", "json_object", "json_schema", "regex", "grammar", "num_speculative_tokens", "resume", "cache_salt", "priority", "add_special_tokens", "skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens", "request_id", "prompt_logprobs", "prediction")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class GenerateRequest(_message.Message):
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: TokenIds
     chat: Chat
@@ -135,7 +136,8 @@ class GenerateRequest(_message.Message):
     truncate_prompt_tokens: int
     request_id: str
     prompt_logprobs: int
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., n: _Optional[int] = ..., ignore_eos: bool = ..., min_tokens: _Optional[int] = ..., logprobs: _Optional[int] = ..., echo: bool = ..., json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., grammar: _Optional[str] = ..., num_speculative_tokens: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., add_special_tokens: bool = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
+    prediction: str
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., n: _Optional[int] = ..., ignore_eos: bool = ..., min_tokens: _Optional[int] = ..., logprobs: _Optional[int] = ..., echo: bool = ..., json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., grammar: _Optional[str] = ..., num_speculative_tokens: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., add_special_tokens: bool = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., truncate_prompt_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., prediction: _Optional[str] = ...) -> None: ...
 
 class Resume(_message.Message):
     __slots__ = ("numerics_id", "prompt_token_ids", "answers")
@@ -334,7 +336,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class SpeculationCounts(_message.Message):
-    __slots__ = ("rounds", "proposed_draft_tokens", "accepted_draft_tokens", "emitted_draft_tokens", "fallback_rounds", "graph_rounds", "draft_seconds", "verify_seconds", "acceptance_histogram")
+    __slots__ = ("rounds", "proposed_draft_tokens", "accepted_draft_tokens", "emitted_draft_tokens", "fallback_rounds", "graph_rounds", "draft_seconds", "verify_seconds", "acceptance_histogram", "accepted_prediction_tokens", "rejected_prediction_tokens")
     class FallbackRoundsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -351,6 +353,8 @@ class SpeculationCounts(_message.Message):
     DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     VERIFY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTANCE_HISTOGRAM_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     rounds: int
     proposed_draft_tokens: int
     accepted_draft_tokens: int
@@ -360,4 +364,6 @@ class SpeculationCounts(_message.Message):
     draft_seconds: float
     verify_seconds: float
     acceptance_histogram: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rounds: _Optional[int] = ..., proposed_draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., emitted_draft_tokens: _Optional[int] = ..., fallback_rounds: _Optional[_Mapping[str, int]] = ..., graph_rounds: _Optional[int] = ..., draft_seconds: _Optional[float] = ..., verify_seconds: _Optional[float] = ..., acceptance_histogram: _Optional[_Iterable[int]] = ...) -> None: ...
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+    def __init__(self, rounds: _Optional[int] = ..., proposed_draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., emitted_draft_tokens: _Optional[int] = ..., fallback_rounds: _Optional[_Mapping[str, int]] = ..., graph_rounds: _Optional[int] = ..., draft_seconds: _Optional[float] = ..., verify_seconds: _Optional[float] = ..., acceptance_histogram: _Optional[_Iterable[int]] = ..., accepted_prediction_tokens: _Optional[int] = ..., rejected_prediction_tokens: _Optional[int] = ...) -> None: ...

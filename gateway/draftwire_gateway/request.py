@@ -59,6 +59,7 @@ class Request:
     grammar: LLMatcher | None = None  # Shared between requests, so match on a copy.
     parsing: Parsing | None = None
     max_draft_nodes: int = MAX_DRAFT_NODES
+    prediction: tuple[int, ...] = ()  # What the client expects of the answer. For drafting only.
     resumed_answers: tuple[tuple[int, ...], ...] = ()  # By choice.
     span: Span | None = None  # Set only if its trace is sampled.
     request_id: str = ""  # The same.

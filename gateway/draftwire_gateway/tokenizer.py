@@ -61,6 +61,11 @@ class TextCodec:
         [encoding] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def encode_what_fits(self, text: str) -> list[int]:
+        """The text's first tokens, as many as the context holds, with no special token added."""
+        start = text[: self._max_model_len * self._longest_token]
+        return self.encode(start, add_special_tokens=False)[: self._max_model_len]
+
 
 def _read_vocabulary(
     config: target_pb2.TextConfig, tokenizer: Tokenizer, vocab_size: int

@@ -22,6 +22,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_SALT_BYTES = 256
+MAX_PREDICTION_BYTES = 1 << 20
 # Each takes about 30 bytes of JSON.
 MAX_REPLY_LOGPROBS = 1 << 22
 
@@ -74,6 +75,7 @@ def validate(
         priority=message.priority,
         parsing=plan_parsing(message, model, prompt),
         max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),
+        prediction=_prediction(message.prediction, model),
         resumed_answers=tuple(tuple(each.ids) for each in message.resume.answers),
     )
 
@@ -139,8 +141,9 @@ def _check_counts(message: gateway_pb2.GenerateRequest) -> None:
             raise InvalidRequest(f"{name} can list {MAX_TOP_LOGPROBS} top tokens, not {top}")
     if _given(message, "truncate_prompt_tokens", 1) == 0:
         raise InvalidRequest("truncate_prompt_tokens must be at least 1")
-    if (size := len(message.cache_salt.encode())) > MAX_SALT_BYTES:
-        raise InvalidRequest(f"cache_salt may have {MAX_SALT_BYTES} bytes, not {size}")
+    for name, limit in (("cache_salt", MAX_SALT_BYTES), ("prediction", MAX_PREDICTION_BYTES)):
+        if (size := len(getattr(message, name).encode())) > limit:
+            raise InvalidRequest(f"{name} may have {limit} bytes, not {size}")
 
 
 def _check_resume(message: gateway_pb2.GenerateRequest, model: ServedModel) -> None:
@@ -217,6 +220,16 @@ def _prompt(
         raise PromptTooLong(limit, f"the prompt has {len(prompt)} tokens")
     _check_vocabulary("prompt token", prompt, model)
     return prompt
+
+
+def _prediction(text: str, model: ServedModel) -> tuple[int, ...]:
+    if not text:
+        return ()
+    if not model.codec.tokenizer:
+        raise InvalidRequest("prediction needs a model with a tokenizer")
+    token_ids = model.codec.encode_what_fits(text)
+    # A tokenizer may have added tokens that the model lacks, and so never writes.
+    return tuple(token for token in token_ids if token < model.info.vocab_size)
 
 
 def _check_count(what: str, items: Collection[object], limit: int) -> None:

@@ -51,6 +51,11 @@ class SequenceStats:
             counts.proposed_draft_tokens += proposed
             counts.accepted_draft_tokens += accepted
             counts.emitted_draft_tokens += chunk.drafted_tokens
+            if predicted := proposal.predicted:
+                ran = sum(node <= result.verified_nodes for node in predicted)
+                kept = len(set(predicted).intersection(result.path[: chunk.drafted_tokens]))
+                counts.accepted_prediction_tokens += kept
+                counts.rejected_prediction_tokens += ran - kept
             histogram.extend([0] * (proposed + 1 - len(histogram)))
             histogram[accepted] += 1
             metrics.count_draft(proposed, accepted)

@@ -21,6 +21,7 @@ _PLAIN_WORDS = {
 class MaskedTree(NamedTuple):
     tree: TokenTree
     masks: list[bytes]  # For the root and each node.
+    predicted: tuple[int, ...]  # As in a Proposal, by the nodes' new numbers.
 
 
 class Constraint:
@@ -37,7 +38,9 @@ class Constraint:
     def length(self) -> int:
         return len(self._answer)
 
-    def mask(self, new_token_ids: Sequence[int], tree: TokenTree) -> MaskedTree:
+    def mask(
+        self, new_token_ids: Sequence[int], tree: TokenTree, predicted: tuple[int, ...] = ()
+    ) -> MaskedTree:
         """Moves on by the tokens that were emitted, and masks `tree`. Raises InvalidRequest."""
         matcher = self._matcher = self._matcher or self._grammar.deep_copy()
         self._answer += new_token_ids
@@ -50,9 +53,11 @@ class Constraint:
         if matcher.is_error():
             raise InvalidRequest(describe_error(matcher))
         if tree.draws:  # A forbidden draw has to be tried and rejected, or the sample is biased.
-            return MaskedTree(tree, [masks.get(node, b"") for node in range(1 + len(tree))])
+            every = [masks.get(node, b"") for node in range(1 + len(tree))]
+            return MaskedTree(tree, every, predicted)
         nodes = sorted(masks)
-        return MaskedTree(tree.keeping(nodes[1:]), [masks[node] for node in nodes])
+        predicted = tuple(new for new, old in enumerate(nodes) if old in predicted)
+        return MaskedTree(tree.keeping(nodes[1:]), [masks[node] for node in nodes], predicted)
 
     def _masks_below(self, matcher: LLMatcher, tree: TokenTree, node: int) -> dict[int, bytes]:
         """For `node`, where the matcher stands, and the nodes that the grammar allows under it."""

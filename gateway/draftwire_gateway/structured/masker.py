@@ -58,7 +58,7 @@ class Masker:
             )
             new_tokens = tokens[len(request.prompt) + constraint.length :]
             self._jobs[sequence_id] = job = asyncio.get_running_loop().run_in_executor(
-                self._threads, constraint.mask, new_tokens, proposal.tree
+                self._threads, constraint.mask, new_tokens, proposal.tree, proposal.predicted
             )
             job.add_done_callback(self._note_ready)
         return self._jobs[sequence_id]
@@ -74,11 +74,16 @@ class Masker:
         if error := (job := self._jobs.pop(sequence_id)).exception():
             self._on_error(sequence_id, InvalidRequest(str(error)))
             return None
-        tree, masks = job.result()
+        tree, masks, predicted = job.result()
         tree = tree.prefix(proposal.node_budget)
         unpruned = (tree or None) if proposal.unpruned is None else proposal.unpruned
-        masks = masks[: 1 + len(tree)]
-        return proposal._replace(tree=tree, unpruned=unpruned, masks=masks, max_steps=1)
+        return proposal._replace(
+            tree=tree,
+            unpruned=unpruned,
+            masks=masks[: 1 + len(tree)],
+            predicted=tuple(node for node in predicted if node <= len(tree)),
+            max_steps=1,
+        )
 
 
 def _is_constrained(proposal: Proposal) -> bool:

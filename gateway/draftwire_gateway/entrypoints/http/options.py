@@ -1,10 +1,11 @@
 """The fields that both kinds of completion share. The request path checks their ranges."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.conversation import Content
 from draftwire_gateway.entrypoints.http.fields import (
     MAX_UINT32,
     REQUEST_LABELS,
@@ -71,6 +72,11 @@ class StreamOptions(Object):
     continuous_usage_stats: bool = False
 
 
+class Prediction(Object):
+    type: Literal["content"]
+    content: Content
+
+
 class Options(Addressed):
     labels = REQUEST_LABELS
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {
@@ -112,6 +118,7 @@ class Options(Addressed):
     ignore_eos: bool = False
     min_tokens: Count = 0
     num_speculative_tokens: Count | None = None
+    prediction: Prediction | None = None
 
     cache_salt: str | None = None
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
@@ -143,6 +150,7 @@ class Options(Addressed):
             **{name: getattr(self, name) for name in _AS_THEY_ARE},
             **self._structure(),
             **fields,
+            prediction="".join(p.text for p in self.prediction.content) if self.prediction else "",
             seed=None if self.seed is None else self.seed % 2**64,
             truncate_prompt_tokens=kept and kept % 2**32,  # -1 keeps as many as fit.
             top_k=None if self.top_k is None else max(self.top_k, 0),

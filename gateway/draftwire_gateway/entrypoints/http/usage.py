@@ -32,11 +32,16 @@ class Usage:
         }
 
     def usage(self) -> Json:
-        reasoning_tokens = sum(each.usage.reasoning_tokens for each in self.finishes)
+        counts = [finish.speculation for finish in self.finishes]
+        details = {
+            "reasoning_tokens": sum(each.usage.reasoning_tokens for each in self.finishes),
+            "accepted_prediction_tokens": sum(each.accepted_prediction_tokens for each in counts),
+            "rejected_prediction_tokens": sum(each.rejected_prediction_tokens for each in counts),
+        }
         return {
             **self.running_usage(),
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+            "completion_tokens_details": details,
         }
 
     def metrics(self) -> Json:
