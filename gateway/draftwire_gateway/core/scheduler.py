@@ -49,7 +49,7 @@ class Scheduler:
     def schedule(
         self, kv: common_pb2.WorkerLoad, kv_reserve: int, most_rows: int, blocked: Container[int]
     ) -> Batch:
-        """Every running sequence gets one row, and the oldest prefills share the rest.
+        """Every running sequence gets one row, and the prefills share the rest.
 
         Parked sequences give way if fewer than `kv_reserve` tokens of KV are free.
         """
@@ -59,14 +59,13 @@ class Scheduler:
         spare_rows = max(min(self._max_rows, most_rows) - len(self.running), 0)
         # With KV about to be freed, the next round may admit a sequence.
         steps = 1 if shortfall and self._released else MAX_STEPS
-        scheduled, misses = [], 0
-        for sequence in self.running.values():
-            if sequence.id in blocked:
-                continue
-            rows, is_isolated = _next_rows(sequence, spare_rows)
-            if is_isolated:
-                return Batch([rows], spare_rows - (rows.end - rows.start - 1), is_isolated=True)
-            scheduled.append(rows)
+        ready = [each for each in self.running.values() if each.id not in blocked]
+        if suspect := next(filter(_is_suspected, ready), None):
+            rows = _next_rows(suspect, spare_rows)
+            return Batch([rows], spare_rows - (rows.end - rows.start - 1), is_isolated=True)
+        scheduled, misses, shares = [], 0, _share_prefill_rows(ready, spare_rows)
+        for sequence in ready:
+            scheduled.append(rows := _next_rows(sequence, shares.get(sequence.id, 0)))
             spare_rows -= rows.end - rows.start - 1
             steps = min(steps, 1 if sequence.suspected_rows else sequence.tokens_left)
             if rows.needs_lookup:
@@ -172,17 +171,46 @@ class Scheduler:
             self._released.append(sequence.id)
 
 
-def _next_rows(sequence: Sequence, spare_rows: int) -> tuple[ScheduledSequence, bool]:
-    """Also whether they are suspected of a crash."""
-    start, end, suspected = sequence.num_computed, len(sequence.tokens), sequence.suspected_rows
-    is_isolated = bool(suspected) and start >= suspected.start
-    if suspected and not is_isolated:
-        end = min(end, suspected.start)
+def _share_prefill_rows(sequences: list[Sequence], spare_rows: int) -> dict[int, int]:
+    """Half go to the prompts with the least left, so that none waits for a far longer one. The
+    rest go by priority and arrival, so that a long one is never starved."""
+    prefills = [each for each in sequences if each.num_computed + 1 < len(each.tokens)]
+    prefills.sort(key=lambda each: each.rank)
+    wanted = {each.id: _prefill_rows_left(each) for each in prefills}
+    shares = dict.fromkeys(wanted, 0)
+
+    def hand_out(rows: int, order: Iterable[int]) -> None:
+        for sequence_id in order:
+            taken = min(wanted[sequence_id] - shares[sequence_id], rows)
+            shares[sequence_id] += taken
+            rows -= taken
+
+    hand_out(spare_rows // 2, sorted(wanted, key=wanted.__getitem__))
+    hand_out(spare_rows - sum(shares.values()), wanted)
+    return shares
+
+
+def _prefill_rows_left(sequence: Sequence) -> int:
+    """Beyond the one that every sequence gets."""
+    expects_hit = sequence.needs_lookup and not sequence.scores_prompt
+    done = sequence.expected_hit if expects_hit else sequence.num_computed
+    return max(len(sequence.tokens) - done - 1, 0)
+
+
+def _is_suspected(sequence: Sequence) -> bool:
+    """Whether its next rows were in a pass that crashed a target."""
+    return bool(sequence.suspected_rows) and sequence.num_computed >= sequence.suspected_rows.start
+
+
+def _next_rows(sequence: Sequence, spare_rows: int) -> ScheduledSequence:
+    start, end = sequence.num_computed, len(sequence.tokens)
+    if sequence.suspected_rows and not _is_suspected(sequence):
+        end = min(end, sequence.suspected_rows.start)
     if sequence.scores_prompt:  # Every row has to run. The last token's is only for sampling.
         end = min(end, start + _MAX_SCORED_ROWS, len(sequence.tokens) - (not sequence.tokens_left))
     elif sequence.needs_lookup:
         start = end - 1
-    return sequence.scheduled(start, min(end, start + 1 + spare_rows)), is_isolated
+    return sequence.scheduled(start, min(end, start + 1 + spare_rows))
 
 
 def kv_lacking(kv: common_pb2.WorkerLoad, tokens: int) -> int:

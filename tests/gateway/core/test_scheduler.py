@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from draftwire.v1.common_pb2 import ITEM_STATUS_OK, WorkerLoad
@@ -44,7 +46,39 @@ def test_a_new_sequence_leaves_its_prompt_to_the_lookup():
 def test_a_long_prompt_is_chunked_and_leaves_every_other_sequence_its_row():
     scheduler = scheduler_with(30, 3, 1)
     run(scheduler, [8], [1], [1, 5])
-    assert rows(schedule(scheduler)) == [(8, 16, False), (1, 2, False), (1, 2, False)]
+    assert rows(schedule(scheduler)) == [(8, 15, False), (1, 3, False), (1, 2, False)]
+
+
+def passes_to_first_tokens(scheduler):
+    """Plays a target with an empty prefix cache, which gives lookups their rows in order."""
+    sequences, done = list(scheduler.waiting), {}
+    for number in itertools.count(1):
+        batch, answers = schedule(scheduler, free=10**6), []
+        spare = batch.spare_rows
+        for each in batch.sequences:
+            end = min(each.end, 1 + spare) if each.needs_lookup else each.end
+            spare -= end - 1 if each.needs_lookup else 0
+            answers.append([end, 5] if end == each.length else [end])
+        for finished, output in run(scheduler, *answers, free=10**6):
+            if output.token_ids:
+                done[finished.id] = number
+        if len(done) == len(sequences):
+            return [done[each.id] for each in sequences]
+
+
+@pytest.mark.parametrize("ahead", [[20_000], [20_000, 5000, 5000]])
+def test_a_short_prompt_does_not_wait_for_the_long_ones_ahead_of_it(ahead):
+    [alone] = passes_to_first_tokens(scheduler_with(1000, max_rows=100, max_tokens=1))
+    *_, behind = passes_to_first_tokens(scheduler_with(*ahead, 1000, max_rows=100, max_tokens=1))
+    assert behind <= 2 * alone + 2
+
+
+def test_a_long_prompt_is_not_starved_and_equal_ones_go_in_turn():
+    first, *rest = passes_to_first_tokens(
+        scheduler_with(1000, *[500] * 7, max_rows=100, max_tokens=1)
+    )
+    assert first <= 2 * 11
+    assert rest == sorted(set(rest))
 
 
 def test_sequences_wait_in_order_for_a_place_and_for_kv():
