@@ -1,5 +1,6 @@
 """gRPC servers and channels, with the defaults that would bite a long-lived stream changed."""
 
+import errno
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -21,6 +22,7 @@ WORKER_MESSAGE_BYTES = 64 << 20
 DO_NOT_RETRY = ("grpc-retry-pushback-ms", "-1")
 _STOP_GRACE_SECONDS = 0.5
 _FOR_EVER_SECONDS = 1e6
+_WILDCARDS, _LOOPBACKS = ("0.0.0.0", "::"), ("127.0.0.1", "::1")
 
 
 class Endpoint(NamedTuple):
@@ -88,14 +90,42 @@ def worker_channel(address: str, name: str, tls: Tls | None) -> grpc.aio.Channel
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Refuses a port on which this host's clients could reach another process."""
+    if port:
+        _require_no_other_listener(host, port)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # As for gRPC, "::" takes IPv4 clients too.
     both = host == "::" and socket.has_dualstack_ipv6()
     try:
         return socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0]
-        raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}") from error
+        raise _cannot_listen(host, port, error) from error
+
+
+def _require_no_other_listener(host: str, port: int) -> None:
+    """IPv4 and IPv6 have separate ports, and a client of "localhost" may try either first."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(host, port, error) from error
+    addresses = [str(address[0]) for *_, address in found]
+    if not set(addresses).isdisjoint(_WILDCARDS):
+        addresses += _WILDCARDS + _LOOPBACKS
+    elif not set(addresses).isdisjoint(_LOOPBACKS):
+        addresses += _LOOPBACKS
+    for address in addresses:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        try:
+            socket.create_server((address, port), family=family).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:  # Not, say, a machine without IPv6.
+                where = "" if address == host else f" at {join_address(address, port)}"
+                raise _cannot_listen(host, port, error, where) from error
+
+
+def _cannot_listen(host: str, port: int, error: Exception, where: str = "") -> StartupError:
+    cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+    return StartupError(f"cannot listen on {join_address(host, port)}: {cause}{where}")
 
 
 def require_free_port(host: str, port: int) -> None:

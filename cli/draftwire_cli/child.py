@@ -5,7 +5,9 @@ import os
 import selectors
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import IO, Any, cast
 
 import click
@@ -13,6 +15,7 @@ import click
 from draftwire.errors import StartupError, describe_status
 from draftwire_cli.flags import ENV_PREFIX
 from draftwire_cli.lifecycle import SUPERVISED
+from draftwire_cli.security import VLLM_API_KEY
 
 _STOP_SECONDS = 5
 
@@ -29,6 +32,7 @@ class Child:
         self.name = str(command.name)
         self.address = self.url = self._error = ""
         self._has_reported = False
+        self.started_at = time.monotonic()
         flags = [
             word
             for option in command.params
@@ -36,7 +40,8 @@ class Child:
             for word in _words(option, values.get(str(option.name)))
         ]
         # `values` already has the DRAFTWIRE_* variables that apply to this child.
-        env = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
+        ours = ENV_PREFIX, VLLM_API_KEY
+        env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         if values.get("api_keys") and any(option.name == "api_keys" for option in command.params):
             # In the environment, since other users can read a command line.
             env[f"{ENV_PREFIX}API_KEY"] = " ".join(values["api_keys"])
@@ -82,7 +87,9 @@ class Child:
             self.process.communicate(timeout=_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
-            self.process.communicate()
+            # A process that is stuck in a driver or a dead mount outlives even SIGKILL.
+            with suppress(subprocess.TimeoutExpired):
+                self.process.communicate(timeout=_STOP_SECONDS)
 
 
 def _words(option: click.Option, value: object) -> list[str]:

@@ -12,9 +12,10 @@ from draftwire.errors import DraftwireError, StartupError
 from draftwire.rpc import require_free_port
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
-from draftwire_cli.flags import NO_DRAFT, check_revision, check_sharing, options_from
+from draftwire_cli.flags import NO_DRAFT, check_revision, options_from
+from draftwire_cli.revisions import resolve_revision
 from draftwire_cli.supervisor import Supervisor, TargetSupervisor
-from draftwire_draft.names import AUTO, NGRAM
+from draftwire_draft.names import AUTO, MTP, NGRAM
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.formats.selection import check_parser_names
 
@@ -41,18 +42,18 @@ class Cluster:
         host: str,
         grpc_port: int,
         values: dict[str, Any],
-        http_port: int | None = 0,
+        http_port: int = 0,
         *,
         restart_workers: bool = False,
     ) -> None:
-        """With an `http_port` of None, the gateway chooses. Without `restart_workers`, the
-        target's exit ends the cluster, and the drafter's leaves it decoding plainly."""
+        """Without `restart_workers`, the target's exit ends the cluster, and the drafter's leaves
+        it decoding plainly."""
         self._model = model
         self._host = host
         self._grpc_port = grpc_port
         self._http_port = http_port
-        self._values, self._draft_values = divide_flags(_QUIET | choose_drafter(model, values))
-        self._draft_values["target_model"] = model
+        self._values = _QUIET | values
+        check_revision("--draft-revision", values["draft_revision"], values["draft"])
         self._restart_workers = restart_workers
         self._children: dict[str, Child] = {}
         self._supervisors: list[Supervisor] = []
@@ -114,19 +115,26 @@ class Cluster:
         # The gateway would refuse these too, but only once the model has loaded.
         check_parser_names(self._values["reasoning_parser"], self._values["tool_call_parser"])
         require_free_port(self._host, self._grpc_port)
-        if self._http_port:
-            require_free_port(self._host, self._http_port)
+        require_free_port(self._host, self._http_port)
+        if self._http_port and self._http_port == self._grpc_port:
+            raise click.UsageError("--port and --grpc-port must differ")
+        values = choose_drafter(self._model, _pin_revisions(self._model, self._values))
+        self._values, draft_values = divide_flags(values)
         spawn_target = partial(self._spawn_worker, services.target, self._model, {})
         spawn_draft = partial(
-            self._spawn_worker, services.draft, self._values["draft"], self._draft_values
+            self._spawn_worker,
+            services.draft,
+            values["draft"],
+            draft_values | {"target_model": self._model},
         )
         target = spawn_target(0)
         draft = spawn_draft(0) if self._values["draft"] != NO_DRAFT else None
         wait_until_ready(self._children.values())
         if self._restart_workers:
-            self._supervisors.append(TargetSupervisor(target, spawn_target))
+            patience = values["watchdog_timeout"]
+            self._supervisors.append(TargetSupervisor(target, spawn_target, patience))
             if draft:
-                self._supervisors.append(Supervisor(draft, spawn_draft))
+                self._supervisors.append(Supervisor(draft, spawn_draft, patience))
         addresses = {f"{name}_addresses": [child.address] for name, child in self._children.items()}
         self._spawn(
             services.gateway,
@@ -186,21 +194,26 @@ class Cluster:
         return self._spawn(command, model, host=_LOOPBACK, port=port, **overrides)
 
 
+def _pin_revisions(model: str, values: dict[str, Any]) -> dict[str, Any]:
+    pinned = {"revision": resolve_revision(model, values["revision"])}
+    if values["draft"] not in (NO_DRAFT, AUTO, MTP, NGRAM):
+        pinned["draft_revision"] = resolve_revision(values["draft"], values["draft_revision"])
+    return values | pinned
+
+
 def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
     """Turns auto into ngram where it can only mean that, so that the target keeps its whole GPU."""
     if values["draft"] != AUTO:
         return values
     from draftwire_draft.mtp_probe import has_mtp  # The hub's client is slow to import.
 
-    if not values["share_recycled_tokens"] and has_mtp(model, options_from(EngineOptions, values)):
+    if has_mtp(model, options_from(EngineOptions, values)):
         return values
     return values | {"draft": NGRAM}
 
 
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags for the target and the gateway, and those that differ for the drafter."""
-    check_sharing(values["draft"], values["share_recycled_tokens"])
-    check_revision("--draft-revision", values["draft_revision"], values["draft"])
     device, whole = values["device"], values["gpu_memory_utilization"]
     draft_device = values["draft_device"] or device
     draft_part, target_part = values["draft_gpu_memory_utilization"] or whole, whole

@@ -7,6 +7,7 @@ from typing import Any
 import click
 import yaml
 
+from draftwire_cli.flag_types import AccessOption
 from draftwire_cli.vllm_flags import refuse_flags
 
 
@@ -14,6 +15,13 @@ def read_config_file(path: str, command: click.Command, ctx: click.Context) -> d
     try:
         raw = Path(path).read_bytes()
         typed, as_written = yaml.safe_load(raw), yaml.load(raw, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        # Its own message quotes the line, which may hold a key.
+        where = f" at line {mark.line + 1}" if (mark := error.problem_mark) else ""
+        raise click.UsageError(
+            f"cannot read {path}: it is not valid YAML{where}. Quote a value with special signs.",
+            ctx,
+        ) from None
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise click.UsageError(f"cannot read {path}: {error}", ctx) from error
     if not isinstance(typed, dict | None):
@@ -40,6 +48,8 @@ def defaults_from(
     defaults: dict[str, Any] = {}
     for flag, value in by_flag.items():
         param = params[flag]
+        if isinstance(param, AccessOption) and value in (None, {}):
+            value = ""  # Which it refuses.
         if value is None:
             continue
         if param.multiple:

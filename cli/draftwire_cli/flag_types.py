@@ -2,18 +2,48 @@
 
 import json
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from draftwire.rpc import join_address, split_address
 from draftwire_engine.options import DTYPES
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+class AccessOption(click.Option):
+    """An option that guards access. click takes an empty variable, and YAML an empty value, as
+    not given, so a secret that failed to arrive would leave the server open."""
+
+    def consume_value(
+        self, ctx: click.Context, opts: Mapping[str, Any]
+    ) -> tuple[Any, ParameterSource]:
+        value, source = super().consume_value(ctx, opts)
+        if source is ParameterSource.COMMANDLINE:
+            texts = value if self.multiple else [value]
+            if any(not text.strip() or _is_flag(text, ctx.command) for text in texts):
+                raise click.BadParameter("its value is empty or missing.", ctx, self)
+        elif source is ParameterSource.DEFAULT_MAP:
+            if value in ("", [], [""]):
+                problem = "it is empty in --config. Quote a value that starts with #."
+                raise click.BadParameter(problem, ctx, self)
+        elif not os.getenv(str(self.envvar), "unset").strip():
+            problem = "the variable is set but blank. Unset it to go without."
+            raise click.BadParameter(problem, ctx, self)
+        return value, source
+
+
+def _is_flag(text: str, command: click.Command) -> bool:
+    """In `--api-key $UNSET --enforce-eager`, the next flag would become the key."""
+    name = text.partition("=")[0].replace("_", "-")
+    return name.startswith("-") and any(name in p.opts + p.secondary_opts for p in command.params)
 
 
 class Size(click.IntRange):
@@ -64,6 +94,12 @@ def device_name(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", text.lower()):
         raise ValueError(f"{text!r} is not auto, cpu, cuda or cuda:N.")
     return text.lower()
+
+
+def host_name(text: str) -> str:
+    if not text.strip():  # To a socket, that means every interface.
+        raise ValueError("it is empty. To listen on every interface, give 0.0.0.0.")
+    return text
 
 
 def host_and_port(text: str) -> str:

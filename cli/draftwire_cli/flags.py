@@ -12,6 +12,7 @@ from draftwire.sequence_table import MAX_BATCH_ENTRIES
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS
 from draftwire_cli.flag_types import (
+    AccessOption,
     ContextLength,
     Dtype,
     Name,
@@ -19,6 +20,7 @@ from draftwire_cli.flag_types import (
     Size,
     device_name,
     host_and_port,
+    host_name,
     json_object,
     json_strings,
 )
@@ -70,7 +72,9 @@ def options_from(options: type[Options], values: dict[str, Any]) -> Options:
     return options(**{name: value for name, value in values.items() if name in names})
 
 
-host_flag = flag("--host", "Address to listen on.", default="127.0.0.1")
+host_flag = flag(
+    "--host", "Address to listen on.", type=host_name, metavar="HOST", default="127.0.0.1"
+)
 grpc_port_flag = flag("--grpc-port", "Port for clients; 0 takes any.", type=PORT, default=50051)
 address_flag = flag("--address", "The service's HOST:PORT.", default=DEFAULT_ADDRESS)
 
@@ -92,6 +96,7 @@ config_flag = flag(
     "A YAML file of flags. The command line and the environment override it.",
     metavar="FILE",
     expose_value=False,
+    cls=AccessOption,
 )
 gateway_seed_flag = flag(
     "--seed", "Seeds the draw of seeds for requests that bring none. Default: random.", type=SEED
@@ -104,8 +109,9 @@ log_requests_flag = flag(
 )
 share_flag = flag(
     "--share-recycled-tokens",
-    "Let ngram draft for each request from the target's logits in all the others.",
+    "Draft from the logits of other requests with the same key and cache_salt. That is always on.",
     is_flag=True,
+    expose_value=False,
 )
 
 
@@ -117,11 +123,6 @@ def log_level_flag(default: str) -> Callable[[Command], Command]:
 def check_revision(flag_name: str, revision: str | None, model: str | None) -> None:
     if revision and model in (None, NO_DRAFT, AUTO, MTP, NGRAM):
         raise click.UsageError(f"{flag_name} needs a model from the hub to apply to")
-
-
-def check_sharing(drafter: str, share_recycled_tokens: bool) -> None:
-    if share_recycled_tokens and drafter not in (AUTO, NGRAM):
-        raise click.UsageError("--share-recycled-tokens needs the ngram drafter")
 
 
 draft_flags = together(
@@ -297,6 +298,7 @@ gateway_flags = together(
     ),
 )
 
+_ALL_BY_DEFAULT: dict[str, Any] = {"default": '["*"]', "cls": AccessOption, **JSON_STRINGS}
 cors_flags = together(
     flag(
         "--allowed-origins",
@@ -304,8 +306,8 @@ cors_flags = together(
         default="[]",
         **JSON_STRINGS,
     ),
-    flag("--allowed-methods", "Methods that those pages may use.", default='["*"]', **JSON_STRINGS),
-    flag("--allowed-headers", "Headers that they may send.", default='["*"]', **JSON_STRINGS),
+    flag("--allowed-methods", "Methods that those pages may use.", **_ALL_BY_DEFAULT),
+    flag("--allowed-headers", "Headers that they may send.", **_ALL_BY_DEFAULT),
     flag("--allow-credentials", "Let them send cookies and other credentials.", is_flag=True),
 )
 

@@ -8,9 +8,14 @@ from typing import Any
 import click
 
 from draftwire.tls import Tls
+from draftwire_cli.flag_types import AccessOption
 from draftwire_cli.flags import flag, together
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+VLLM_API_KEY = "VLLM_API_KEY"
+_FILE: dict[str, Any] = {
+    "type": click.Path(exists=True, dir_okay=False, path_type=Path),
+    "cls": AccessOption,
+}
 
 
 def api_key(text: str) -> str:
@@ -20,18 +25,21 @@ def api_key(text: str) -> str:
     return key
 
 
-def _refuse_blank(_: click.Context, option: click.Option, keys: tuple[str, ...]) -> tuple[str, ...]:
-    """click treats a blank variable as unset, so an empty secret would turn authentication off."""
-    if not keys and str(option.envvar) in os.environ:
-        raise click.BadParameter("the variable is set but blank. Unset it to serve without a key.")
-    return keys
+def _or_vllms_key(_: click.Context, __: click.Option, keys: tuple[str, ...]) -> tuple[str, ...]:
+    """A deployment that moves from vLLM must not lose its authentication on the way."""
+    if keys or VLLM_API_KEY not in os.environ:
+        return keys
+    try:
+        return (api_key(os.environ[VLLM_API_KEY]),)
+    except ValueError as error:
+        raise click.UsageError(f"{VLLM_API_KEY} is set, but {error}") from None
 
 
 API_KEY: dict[str, Any] = {"type": api_key, "metavar": "KEY"}
 
 identity_flags = together(
-    flag("--ssl-certfile", "The PEM certificate to present.", type=_FILE),
-    flag("--ssl-keyfile", "Its key.", type=_FILE),
+    flag("--ssl-certfile", "The PEM certificate to present.", **_FILE),
+    flag("--ssl-keyfile", "Its key.", **_FILE),
 )
 front_flags = together(
     flag(
@@ -39,19 +47,26 @@ front_flags = together(
         "A key that clients must send. Repeat for more.",
         to="api_keys",
         multiple=True,
-        callback=_refuse_blank,
+        callback=_or_vllms_key,
+        cls=AccessOption,
         **API_KEY,
+    ),
+    flag(
+        "--share-cache-across-keys",
+        "Let all keys share the prefix cache and earlier answers. Each can then guess the others' "
+        "prompts.",
+        is_flag=True,
     ),
     identity_flags,
 )
 mtls_flags = together(
-    flag("--mtls-certfile", "This service's PEM certificate, for mutual TLS.", type=_FILE),
-    flag("--mtls-keyfile", "Its key.", type=_FILE),
-    flag("--mtls-ca-certs", "Who signs the other services' certificates.", type=_FILE),
+    flag("--mtls-certfile", "This service's PEM certificate, for mutual TLS.", **_FILE),
+    flag("--mtls-keyfile", "Its key.", **_FILE),
+    flag("--mtls-ca-certs", "Who signs the other services' certificates.", **_FILE),
 )
 trust_flags = together(
     flag("--ssl", "Use TLS, trusting the usual authorities.", is_flag=True),
-    flag("--ssl-ca-certs", "Use TLS, trusting these PEM certificates.", type=_FILE),
+    flag("--ssl-ca-certs", "Use TLS, trusting these PEM certificates.", **_FILE),
 )
 
 

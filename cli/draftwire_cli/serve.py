@@ -24,7 +24,7 @@ from draftwire_cli.services import http_port_flag
 @flags.gateway_seed_flag
 @flags.log_level_flag("info")
 @flags.log_requests_flag
-def serve(model: str, host: str, port: int | None, grpc_port: int, **values: Any) -> None:
+def serve(model: str, host: str, port: int, grpc_port: int, **values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""
     configure_logging("serve", values["log_level"])
     security.front_tls(values)  # Fails on a bad certificate before the model loads.

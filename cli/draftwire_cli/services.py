@@ -16,10 +16,7 @@ from draftwire_draft.names import AUTO
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.options import GatewayOptions
 
-# With no default, gateways that differ only in --grpc-port can share a machine.
-http_port_flag = flags.flag(
-    "--port", "Port for HTTP; 0 takes any. Default: 8000, or any if that is busy.", type=flags.PORT
-)
+http_port_flag = flags.flag("--port", "Port for HTTP; 0 takes any.", type=flags.PORT, default=8000)
 service_flags = flags.together(
     flags.drain_flag, security.mtls_flags, flags.log_level_flag("info"), flags.config_flag
 )
@@ -59,21 +56,13 @@ def target(host: str, port: int, **values: Any) -> None:
 @flags.engine_flags
 @flags.watchdog_flag
 @service_flags
-def draft(
-    drafter: str,
-    host: str,
-    port: int,
-    target_model: str | None,
-    share_recycled_tokens: bool,
-    **values: Any,
-) -> None:
+def draft(drafter: str, host: str, port: int, target_model: str | None, **values: Any) -> None:
     """Run a draft service for DRAFTER: a hub id, a folder, mtp or ngram.
 
     The default, auto, is mtp if --target-model has that layer, else ngram.
     """
     if drafter == flags.NO_DRAFT:
         raise click.UsageError("to decode plainly, start the gateway without --draft-address")
-    flags.check_sharing(drafter, share_recycled_tokens)
     flags.check_revision("--revision", values["revision"], drafter)
     flags.check_revision("--target-revision", values["target_revision"], target_model)
     endpoint = Endpoint(host, port, security.mutual_tls(values))
@@ -82,13 +71,7 @@ def draft(
         from draftwire_draft import drafters, service
 
         options = flags.options_from(EngineOptions, values)
-        load = partial(
-            drafters.load_drafter,
-            drafter,
-            options,
-            target_model=target_model,
-            share_recycled_tokens=share_recycled_tokens,
-        )
+        load = partial(drafters.load_drafter, drafter, options, target_model=target_model)
         return service.serving(load, endpoint, tracing, values["watchdog_timeout"])
 
     run_service("draft", serving, values["drain_timeout"], values["log_level"])
@@ -123,7 +106,7 @@ def draft(
 @security.front_flags
 @flags.cors_flags
 @service_flags
-def gateway(host: str, port: int | None, grpc_port: int, **values: Any) -> None:
+def gateway(host: str, port: int, grpc_port: int, **values: Any) -> None:
     """Run a gateway in front of targets and drafters."""
     endpoint = Endpoint(host, grpc_port, security.front_tls(values))
     values["worker_tls"] = security.mutual_tls(values)

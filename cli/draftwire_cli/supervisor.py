@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 STABLE_SECONDS = 60
 # Above two, which is how many targets one request can crash before the gateway fails it.
 MAX_TARGET_EXITS = 5
+# A reload may take this many times the first load, as when the weights have left the page cache.
+_RELOAD_FACTOR = 3
 _MAX_BACKOFF_SECONDS = 60
 _INFO_SECONDS = 3
 
@@ -25,11 +27,14 @@ _INFO_SECONDS = 3
 class Supervisor:
     """Restarts a worker at once, then with exponential backoff while it keeps exiting."""
 
-    def __init__(self, child: Child, spawn: Callable[[int], Child]) -> None:
-        """`child` is ready, and `spawn` starts another on a given port."""
+    def __init__(self, child: Child, spawn: Callable[[int], Child], patience: float) -> None:
+        """`child` has just become ready, and `spawn` starts another on a given port. A reload
+        counts as hung `patience` seconds after it should have ended."""
         self.child, self._spawn = child, spawn
         self._port = split_address(child.address)[1]
-        self._ready_at: float | None = time.monotonic()
+        now = time.monotonic()
+        self._load_limit = _RELOAD_FACTOR * (now - child.started_at) + patience
+        self._ready_at: float | None = now
         self._restart_at: float | None = None
         self._exits = 0  # In a row.
 
@@ -41,15 +46,23 @@ class Supervisor:
                 self.child = self._spawn(self._port)
                 self._ready_at = self._restart_at = None
         elif self.child.process.poll() is not None:
-            was_stable = self._ready_at is not None and now - self._ready_at >= STABLE_SECONDS
-            self._exits = 1 if was_stable else self._exits + 1
-            self._report_exit(self.child.describe_exit())
-            self.child.stop()
-            backoff = min(2 ** (self._exits - 2), _MAX_BACKOFF_SECONDS) if self._exits > 1 else 0
-            self._restart_at = now + backoff
-        elif self._ready_at is None and self._is_ready():
-            self._ready_at = now
-            logger.info("the %s process is serving again", self.child.name)
+            self._restart_later(now, self.child.describe_exit())
+        elif self._ready_at is None:
+            if self._is_ready():
+                self._ready_at = now
+                logger.info("the %s process is serving again", self.child.name)
+            elif now - self.child.started_at > self._load_limit:
+                self.child.process.kill()
+                name, limit = self.child.name, self._load_limit
+                self._restart_later(now, f"the {name} process did not load within {limit:.0f} s")
+
+    def _restart_later(self, now: float, cause: str) -> None:
+        was_stable = self._ready_at is not None and now - self._ready_at >= STABLE_SECONDS
+        self._exits = 1 if was_stable else self._exits + 1
+        self._report_exit(cause)
+        self.child.stop()
+        backoff = min(2 ** (self._exits - 2), _MAX_BACKOFF_SECONDS) if self._exits > 1 else 0
+        self._restart_at = now + backoff
 
     def _report_exit(self, cause: str) -> None:
         logger.warning("%s; starting it again", cause)
@@ -61,8 +74,8 @@ class Supervisor:
 class TargetSupervisor(Supervisor):
     """Requests wait for the target without a limit, so this gives up if it is not coming back."""
 
-    def __init__(self, child: Child, spawn: Callable[[int], Child]) -> None:
-        super().__init__(child, spawn)
+    def __init__(self, child: Child, spawn: Callable[[int], Child], patience: float) -> None:
+        super().__init__(child, spawn, patience)
         try:
             self._identity = _read_identity(child.address, timeout=None)
         except grpc.RpcError as error:

@@ -21,6 +21,13 @@ from draftwire.errors import StartupError
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
+def is_hub_id(name: str) -> bool:
+    """Whether a model's name is no path. Either kind may end in a GGUF's tag."""
+    source = name.rpartition(":")[0] or name
+    is_path = any(Path(each).expanduser().exists() for each in (name, source))
+    return not (is_path or source.lower().endswith(".gguf"))
+
+
 def download_small_files(name: str, revision: str | None) -> Path:
     """Returns the snapshot's folder, which is named after its commit."""
     with _fetching(name, revision):
@@ -83,3 +90,6 @@ def _fetching(name: str, revision: str | None) -> Iterator[None]:
             ) from error
         except EntryNotFoundError as error:
             raise StartupError(f"{name} has no config.json{pinned}") from error
+        except Exception as error:  # Which others it raises depends on its HTTP library.
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise StartupError(f"cannot read {name} from the hub: {cause}") from error

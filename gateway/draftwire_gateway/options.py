@@ -14,6 +14,7 @@ class GatewayOptions:
     draft_addresses: Sequence[str] = ()
     worker_tls: Tls | None = None
     api_keys: Sequence[str] = field(default=(), repr=False)
+    share_cache_across_keys: bool = False
     num_speculative_tokens: int | None = None  # None lets the policy choose.
     overlap: bool = True  # Where the workers share no processor.
     accept: str = ACCEPT_RULES[0]

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from draftwire.rpc import Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
+from draftwire_gateway.entrypoints.auth import ApiKeys
 from draftwire_gateway.entrypoints.grpc_server import GatewayServicer
 from draftwire_gateway.entrypoints.http.server import serving_http
 from draftwire_gateway.entrypoints.state import ServerState
@@ -25,17 +26,16 @@ class _Stop(Exception):
 
 @asynccontextmanager
 async def serving(
-    options: GatewayOptions, endpoint: Endpoint, http_port: int | None, tracing: Tracing
+    options: GatewayOptions, endpoint: Endpoint, http_port: int, tracing: Tracing
 ) -> AsyncIterator[Service]:
     """Serves during the block, which is entered once a target has answered."""
-    state = ServerState(tracing, options.api_keys)
+    state = ServerState(tracing, ApiKeys(options))
     server = Server(
         gateway_pb2.DESCRIPTOR.services_by_name["GatewayService"],
         GatewayServicer(state),
         gateway_pb2_grpc.add_GatewayServiceServicer_to_server,
         max_request_bytes=MAX_REQUEST_BYTES,
     )
-    # gRPC first, so that HTTP's default port gives way to it.
     address = await server.start(endpoint)
     try:
         async with (

@@ -59,8 +59,8 @@ def test_a_revision_of_no_model_is_refused(words):
                 "--hf-overrides.mtp_num_hidden_layers=1",
                 "--share-recycled-tokens",
             ],
-            0.9,
-            0.9,
+            0.72,
+            0.18,
         ),
         (["--draft=small"], 0.72, 0.18),
         (

@@ -17,6 +17,7 @@ from draftwire_engine.options import EngineOptions
 from tests.support.checkpoints import edit_tensors
 from tests.support.engines import load
 from tests.support.heads import FIXTURES, TARGET
+from tests.support.services import eventually
 
 OLD, NEW = "1" * 40, "2" * 40
 
@@ -72,3 +73,22 @@ def test_each_revision_reaches_its_own_model(cache):
     )
     assert result.returncode == 0, result.stderr
     assert "drafter: someone/head" in result.stderr
+
+
+def test_restarted_workers_load_the_commits_that_they_first_resolved(
+    start, cache, tiny, tiny_draft
+):
+    publish(cache, "model", tiny, "main", OLD)
+    publish(cache, "draft", tiny_draft, "main", OLD)
+    serve = start(
+        *("serve", "someone/model", "--draft=someone/draft", "--port=0", "--grpc-port=0"),
+        env={"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"},
+    )
+    assert serve.address
+    for name in ("model", "draft"):  # A worker that followed main could not load.
+        (publish(cache, name, tiny, "main", NEW) / "model.safetensors").unlink()
+    for name, child in serve.children().items():
+        if name != "gateway":
+            child.kill()
+    eventually(lambda: serve.log.count("is serving again") == 2 or "status 1" in serve.log, 200)
+    assert "status 1" not in serve.log

@@ -3,6 +3,7 @@
 import os
 import pty
 import shutil
+import subprocess
 import time
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import grpc
 import pytest
 
 from draftwire import Client, DraftwireError
+from draftwire.errors import StartupError
 from draftwire_cli import supervisor
 from tests.support.checkpoints import blurred, random_llama, save
 from tests.support.processes import is_gone
@@ -111,15 +113,15 @@ def test_run_waits_for_a_paused_target(start, tiny):
 def test_backoff_doubles_until_a_worker_has_served_for_a_minute(monkeypatch):
     clock, process = SimpleNamespace(now=0), SimpleNamespace(status=None)
     process.poll = lambda: process.status
-    child = SimpleNamespace(name="draft", address="127.0.0.1:1", process=process)
+    child = SimpleNamespace(name="draft", address="127.0.0.1:1", process=process, started_at=0)
     child.is_ready, child.describe_exit, child.stop = lambda: True, str, str
     monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def spawn(port):
-        process.status = None
+        process.status, child.started_at = None, clock.now
         return child
 
-    worker, backoffs = supervisor.Supervisor(child, spawn), []
+    worker, backoffs = supervisor.Supervisor(child, spawn, 120), []
     for uptime in (1, 1, 1, 59, 60, 1):
         clock.now += uptime
         process.status, died_at = 1, clock.now
@@ -129,3 +131,34 @@ def test_backoff_doubles_until_a_worker_has_served_for_a_minute(monkeypatch):
         backoffs.append(clock.now - died_at)
         worker.check()
     assert backoffs == [0, 1, 2, 4, 0, 1]
+
+
+def test_a_hung_reload_is_killed_and_serve_gives_up_in_the_end(target, monkeypatch):
+    clock, spawned = SimpleNamespace(now=0), []
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def spawn(port):
+        """A real process, which never reports."""
+        process = subprocess.Popen(["sleep", "300"])
+        child = SimpleNamespace(name="target", address=target.address, process=process)
+        child.started_at, child.is_ready, child.stop = clock.now, lambda: False, process.wait
+        child.describe_exit = lambda: "it died"
+        spawned.append(child)
+        return child
+
+    first = spawn(0)
+    clock.now = 10
+    worker = supervisor.TargetSupervisor(first, spawn, 120)
+    first.process.kill()
+    first.process.wait()
+
+    def pass_seconds(count):
+        for _ in range(count):
+            clock.now += 1
+            worker.check()
+
+    pass_seconds(150)
+    assert spawned[1].process.poll() is None
+    with pytest.raises(StartupError, match=r"giving up on the target.*did not load within 150 s"):
+        pass_seconds(600)
+    assert [each.process.wait(5) for each in spawned] == [-9] * supervisor.MAX_TARGET_EXITS

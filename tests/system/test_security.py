@@ -4,7 +4,6 @@ import json
 import shutil
 import ssl
 
-import click
 import grpc
 import httpx
 import openai
@@ -154,12 +153,10 @@ def test_bad_files_and_keys_are_named(certify):
     gateway = ("gateway", "--target-address", f"{HOST}:1")
     assert "go together" in command(*gateway, "--mtls-certfile", ours.certfile).stderr
     assert "go together" in command(*gateway, "--ssl-keyfile", ours.keyfile).stderr
-    assert "one or more" in command(*gateway, "--api-key", "").stderr
-
-
-@pytest.mark.parametrize("blank", ["", " ", "\r\n"])
-def test_a_blank_secret_does_not_open_the_server(blank):
-    for name, words in (("gateway", ["--target-address", f"{HOST}:1"]), ("serve", ["model"])):
-        runner = CliRunner(env={"DRAFTWIRE_API_KEY": blank})
-        with runner.isolation(), pytest.raises(click.BadParameter, match="set but blank"):
-            main.commands[name].make_context(name, words)
+    assert "one or more" in command(*gateway, "--api-key", "a b").stderr
+    other.keyfile.write_text("")
+    for files in ((ours.certfile, other.keyfile), (other.keyfile, ours.keyfile)):
+        with pytest.raises(StartupError, match="not a PEM certificate"):
+            Tls(*files)
+    with pytest.raises(StartupError, match="has no PEM certificate"):
+        Tls(ours.certfile, ours.keyfile, other.keyfile)

@@ -6,7 +6,6 @@ from contextlib import aclosing, asynccontextmanager, closing
 from draftwire.rpc import DO_NOT_RETRY, Context
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
 from draftwire_gateway.conversation import Conversation
-from draftwire_gateway.entrypoints.auth import check_api_key
 from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.errors import NoTarget, RequestError, Unavailable
 
@@ -22,8 +21,9 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
             return self._state.gateway.info()
 
     async def Generate(self, request: gateway_pb2.GenerateRequest, context: Context) -> None:
-        async with self._call(context) as headers:
+        async with self._call(context) as (headers, key):
             gateway = self._state.gateway
+            self._state.api_keys.scope(request, key)
             with self._state.span(headers) as span:
                 async with aclosing(gateway.generate(request, span)) as events:
                     async for event in events:
@@ -32,23 +32,23 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
     async def Converse(
         self, requests: AsyncIterator[gateway_pb2.ConverseRequest], context: Context
     ) -> None:
-        async with self._call(context) as headers:
+        async with self._call(context) as (headers, key):
             with closing(Conversation(self._state.gateway)) as conversation:
                 async for request in requests:
                     if self._state.is_draining:
                         raise Unavailable("the gateway is stopping")
+                    self._state.api_keys.scope(request.turn, key)
                     with self._state.span(headers) as span:
                         async with aclosing(conversation.answer(request.turn, span)) as events:
                             async for event in events:
                                 await context.write(gateway_pb2.ConverseResponse(response=event))
 
     @asynccontextmanager
-    async def _call(self, context: Context) -> AsyncIterator[dict[str, str | bytes]]:
-        """Yields the headers of a caller that may enter, and gives each error its status."""
+    async def _call(self, context: Context) -> AsyncIterator[tuple[dict[str, str | bytes], bytes]]:
+        """Yields an admitted caller's headers and key, and gives each error its status."""
         headers = dict(context.invocation_metadata() or ())
         try:
-            check_api_key(headers, self._state.api_keys)
-            yield headers
+            yield headers, self._state.api_keys.check(headers)
         except RequestError as error:
             trailers = (DO_NOT_RETRY,) if isinstance(error, NoTarget) else ()
             await context.abort(error.grpc_status, error.detail, trailers)

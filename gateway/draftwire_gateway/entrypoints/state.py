@@ -1,13 +1,14 @@
 """What the gRPC and HTTP servers share: the gateway, and the requests under way."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from opentelemetry import propagate
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from draftwire.tracing import Tracing
+from draftwire_gateway.entrypoints.auth import ApiKeys
 from draftwire_gateway.errors import RequestError, Unavailable
 from draftwire_gateway.gateway import Gateway
 
@@ -15,7 +16,7 @@ from draftwire_gateway.gateway import Gateway
 class ServerState:
     """The servers listen before the target has answered, and so before there is a gateway."""
 
-    def __init__(self, tracing: Tracing, api_keys: Sequence[str]) -> None:
+    def __init__(self, tracing: Tracing, api_keys: ApiKeys) -> None:
         self.api_keys = api_keys
         self._tracer = tracing.tracer
         self._gateway: Gateway | None = None

@@ -15,7 +15,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.entrypoints.auth import check_api_key
 from draftwire_gateway.entrypoints.http.agents.messages_reply import MessagesReply
 from draftwire_gateway.entrypoints.http.agents.messages_request import (
     CountTokensRequest,
@@ -84,15 +83,18 @@ class Routes:
 
     def _keyed(self, handler: Handler) -> Handler:
         async def checked(request: Request) -> Response:
-            try:
-                check_api_key(request.headers, self._state.api_keys)
-            except Unauthenticated:
-                if not (is_anthropic(request) and (key := request.headers.get("x-api-key"))):
-                    raise
-                check_api_key({"authorization": f"Bearer {key}"}, self._state.api_keys)
+            request.state.api_key = self._check_key(request)
             return await handler(request)
 
         return checked
+
+    def _check_key(self, request: Request) -> bytes:
+        try:
+            return self._state.api_keys.check(request.headers)
+        except Unauthenticated:
+            if not (is_anthropic(request) and (key := request.headers.get("x-api-key"))):
+                raise
+            return self._state.api_keys.check({"authorization": f"Bearer {key}"})
 
     async def _chat(self, request: Request) -> Response:
         return await self._complete(request, ChatRequest, partial(choices_reply, ChatChoice))
@@ -119,6 +121,8 @@ class Routes:
 
         is_small = len(raw) <= _MAX_INLINE_BYTES
         body, messages = translate() if is_small else await self._in_thread(translate)
+        for message in messages:
+            self._state.api_keys.scope(message, request.state.api_key)
         exchange = Exchange(request, body, messages, model)
         return Completion(self._state, reply(exchange), self._stopping)
 

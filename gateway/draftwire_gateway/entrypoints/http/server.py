@@ -1,8 +1,6 @@
 """uvicorn on the gateway's own event loop, without its handling of signals and logging."""
 
 import asyncio
-import errno
-import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -13,30 +11,32 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from draftwire.errors import StartupError
 from draftwire.rpc import Service, join_address, listen
 from draftwire.tls import Tls
+from draftwire_gateway.entrypoints.http.lingering import LINGER_SECONDS, LingeringClose
 from draftwire_gateway.entrypoints.http.routes import Routes
 from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.options import GatewayOptions
 
-logger = logging.getLogger(__name__)
-
-DEFAULT_PORT = 8000
 MAX_HEAD_BYTES = 64 << 10
 # Longer than clients and proxies keep an idle connection, so that none reuses one as it closes.
 _KEEP_ALIVE_SECONDS = 120
 _STOP_GRACE_SECONDS = 0.5
+_LONG_HEAD = f"the headers are longer than {MAX_HEAD_BYTES} bytes"
+_LONG_HEAD_RESPONSE = (
+    "HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n"
+    f"content-length: {len(_LONG_HEAD)}\r\n\r\n{_LONG_HEAD}"
+).encode()
 
 
 @asynccontextmanager
 async def serving_http(
-    state: ServerState, options: GatewayOptions, host: str, port: int | None, tls: Tls | None
+    state: ServerState, options: GatewayOptions, host: str, port: int, tls: Tls | None
 ) -> AsyncIterator[Service]:
-    """Serves during the block. Port None prefers DEFAULT_PORT to any other."""
+    """Serves during the block."""
     routes = Routes(state)
     config = uvicorn.Config(
-        _with_cors(routes.app(), options),
+        LingeringClose(_with_cors(routes.app(), options)),
         http=_BoundedHead,
         ws="none",
         lifespan="off",
@@ -51,7 +51,9 @@ async def serving_http(
     # `Server.serve` would take over the signals, and stop only by polling.
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
-    listener = _listen(host, port)
+    listener = listen(host, port)
+    # Connections inherit it. asyncio sets it only on its own sockets, and tokens would wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     await server.startup([listener])
     clock = asyncio.create_task(server.main_loop())  # It keeps the Date header current.
     address = join_address(host, listener.getsockname()[1])
@@ -99,23 +101,6 @@ async def _stop(server: uvicorn.Server) -> None:
         await asyncio.wait(state.tasks, timeout=_STOP_GRACE_SECONDS)
 
 
-def _listen(host: str, port: int | None) -> socket.socket:
-    try:
-        listener = listen(host, DEFAULT_PORT if port is None else port)
-    except StartupError as error:
-        if port is not None or getattr(error.__cause__, "errno", None) != errno.EADDRINUSE:
-            raise
-        listener = listen(host, 0)
-        logger.warning(
-            "port %d is busy, so HTTP is on port %d; choose one with --port",
-            DEFAULT_PORT,
-            listener.getsockname()[1],
-        )
-    # Connections inherit it. asyncio sets it only on its own sockets, and tokens would wait 40 ms.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
 class _BoundedHead(HttpToolsProtocol):
     """httptools by itself buffers a URL or a header of any length."""
 
@@ -123,11 +108,14 @@ class _BoundedHead(HttpToolsProtocol):
     _head_bytes = 0
 
     def data_received(self, data: bytes) -> None:
+        if self._head_bytes > MAX_HEAD_BYTES:  # Refused already. See lingering.py.
+            return
         if self._in_head:
             self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"the headers are longer than {MAX_HEAD_BYTES} bytes")
+            self.transport.write(_LONG_HEAD_RESPONSE)
+            self.loop.call_later(LINGER_SECONDS, self.transport.close)
 
     def on_headers_complete(self) -> None:
         self._in_head, self._head_bytes = False, 0

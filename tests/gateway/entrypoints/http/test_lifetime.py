@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 import time
 
 import httpx
@@ -13,12 +12,12 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from draftwire.rpc import Endpoint
 from draftwire.tracing import Tracing
 from draftwire_gateway import service
-from draftwire_gateway.entrypoints.http import choices, server
+from draftwire_gateway.entrypoints.http import choices
 from draftwire_gateway.options import GatewayOptions
 from tests.support.drafters import Watched
 from tests.support.http import error_of, events, named_events, post_and_hold
 from tests.support.processes import free_port
-from tests.support.services import HOST, Running, eventually
+from tests.support.services import HOST, eventually
 
 PATH = "/v1/completions"
 LONG = {"prompt": "fox", "max_tokens": 400}
@@ -152,21 +151,3 @@ def test_a_bug_is_a_500_that_quotes_nothing(web, monkeypatch):
     error = error_of(web.post(PATH, json={"prompt": "fox"}), 500)
     assert events(web.post(PATH, json={"prompt": "fox", "stream": True})) == [{"error": error}]
     assert "secret" not in json.dumps(error)
-
-
-def test_the_default_port_is_taken_if_free_and_given_up_if_busy(loop, target, monkeypatch, caplog):
-    def url():
-        options = GatewayOptions(target_addresses=[target.address])
-        running = Running(
-            loop, lambda: service.serving(options, Endpoint(HOST, 0), None, Tracing("gateway"))
-        )
-        assert httpx.get(f"{running.url}/health").status_code == 200
-        running.stop()
-        return running.url
-
-    port = free_port()
-    monkeypatch.setattr(server, "DEFAULT_PORT", port)
-    assert url() == f"http://{HOST}:{port}"
-    with socket.create_server((HOST, port)):
-        assert url() != f"http://{HOST}:{port}"
-    assert f"port {port} is busy" in caplog.text

@@ -1,0 +1,20 @@
+"""Pins a model on the hub to one commit, so that every worker and every restart loads the same."""
+
+from draftwire.errors import StartupError
+
+
+def resolve_revision(model: str, revision: str | None) -> str | None:
+    """The commit that `revision` names now. A folder or a file has none."""
+    # The hub's client is slow to import.
+    from draftwire_engine import hub
+    from draftwire_engine.gguf.files import is_gguf, refuse_untagged
+
+    if not hub.is_hub_id(model):
+        return revision
+    if is_gguf(model):
+        return hub.find_snapshot(model.rpartition(":")[0], revision).name
+    try:
+        return hub.download_small_files(model, revision).name
+    except StartupError:
+        refuse_untagged(model, revision)
+        raise
