@@ -22,7 +22,7 @@ class Choice:
 
     @property
     def reasoning(self) -> str:
-        """Empty unless the gateway or the request keeps reasoning apart from the text."""
+        """Empty under `--reasoning-parser none`, unless the request asks to keep it apart."""
         return "".join(self._reasoning)
 
     @property

@@ -10,6 +10,7 @@ import grpc
 
 from draftwire.conversation import AsyncConversation, Conversation
 from draftwire.gateways import Attempts, Gateways, reply_to
+from draftwire.interrupts import resend_lost_interrupts
 from draftwire.options import Options, Prompt, build_request
 from draftwire.streams import AsyncStream, Stream
 from draftwire.v1 import gateway_pb2
@@ -30,6 +31,7 @@ class _Connected:
     ) -> None:
         """A call that breaks resumes at the next address. When all have failed, they are tried
         again for `resume_timeout` seconds. `credentials` turns TLS on."""
+        resend_lost_interrupts()
         self._gateways = Gateways(self._api, address, api_key, credentials, resume_timeout)
 
 

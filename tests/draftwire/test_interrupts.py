@@ -1,0 +1,44 @@
+import signal
+import sys
+import time
+
+import pytest
+
+from draftwire import Client
+from draftwire.interrupts import resend_lost_interrupts
+
+
+@pytest.fixture
+def ignored(monkeypatch):
+    """pytest has a hook of its own, so the client's is installed anew."""
+    monkeypatch.setattr(sys, "unraisablehook", (ignored := []).append)
+    resend_lost_interrupts.cache_clear()
+    return ignored
+
+
+def test_ctrl_c_within_a_calls_finalizer_is_raised_afterwards(ignored, plain):
+    def press_ctrl_c(frame, event, _):
+        if frame.f_code.co_name == "__del__" and "grpc" in frame.f_code.co_filename:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    def drop_and_wait(streams):
+        sys.setprofile(press_ctrl_c)
+        streams.clear()
+        time.sleep(5)
+
+    with Client(plain.address) as client:
+        streams = [client.generate("fox", max_tokens=1).wait()]
+        with pytest.raises(KeyboardInterrupt):
+            drop_and_wait(streams)
+    assert not ignored
+
+
+def test_other_exceptions_reach_the_earlier_hook(ignored):
+    class Faulty:
+        def __del__(self):
+            raise LookupError
+
+    resend_lost_interrupts()
+    Faulty()
+    assert [each.exc_type for each in ignored] == [LookupError]
