@@ -62,6 +62,11 @@ class Child:
         if not self.address:
             raise StartupError(self._error or self.describe_exit())
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has been seen to fail at its start."""
+        return self._has_reported and not self.address
+
     def is_ready(self) -> bool:
         """Whether it has reported its address. Does not wait."""
         if not self._has_reported:
@@ -101,13 +106,15 @@ def _words(option: click.Option, value: object) -> list[str]:
     return [f"{option.opts[0]}={each}" for each in values if each is not None]
 
 
-def wait_until_ready(children: Iterable[Child]) -> None:
+def wait_until_ready(children: Iterable[Child], timeout: float | None = None) -> None:
     """Fails as soon as any child does, however long the others would take to load."""
     with selectors.DefaultSelector() as selector:
         for child in children:
             if not child.address:
                 selector.register(child.reports, selectors.EVENT_READ, child)
         while selector.get_map():
-            for key, _ in selector.select():
+            if not (reported := selector.select(timeout)):
+                raise StartupError(f"it did not load within {timeout:g} s")
+            for key, _ in reported:
                 selector.unregister(key.fileobj)
                 key.data.read_report()

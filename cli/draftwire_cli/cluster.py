@@ -1,5 +1,6 @@
 """Runs the three services as child processes, none of which outlives this one."""
 
+import logging
 import math
 import signal
 import threading
@@ -19,10 +20,14 @@ from draftwire_draft.names import AUTO, MTP, NGRAM
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.formats.selection import check_parser_names
 
+logger = logging.getLogger(__name__)
+
 _LOOPBACK = "127.0.0.1"
 # A draft model's part of --gpu-memory-utilization, when it is on the target's GPU.
 _DRAFT_SHARE = 0.2
 _POLL_SECONDS = 0.2
+# Among the flags' values: true if auto chose the draft, which must then never cost the start.
+_IS_AUTO = "draft_is_automatic"
 # For the commands that have no flags for these, since their output is an answer and not a log.
 _QUIET = {"log_level": "warning", "enable_log_requests": False}
 
@@ -119,35 +124,47 @@ class Cluster:
         if self._http_port and self._http_port == self._grpc_port:
             raise click.UsageError("--port and --grpc-port must differ")
         values = choose_drafter(self._model, _pin_revisions(self._model, self._values))
+        try:
+            self._launch(values)
+        except StartupError as error:
+            target = self._children["target"]
+            # A draft takes memory that the target may need.
+            if not values.get(_IS_AUTO) or (target.has_failed and "memory" not in str(error)):
+                raise
+            logger.warning("drafting with ngram, and not with %s: %s", values["draft"], error)
+            for child in list(self._children.values()):
+                if child is not target or target.has_failed:
+                    self._children.pop(child.name).stop()
+            self._launch(values | {"draft": NGRAM, "draft_revision": None, _IS_AUTO: False})
+        self._monitor.start()
+
+    def _launch(self, values: dict[str, Any]) -> None:
+        """Keeps a target that an earlier try has started."""
         self._values, draft_values = divide_flags(values)
-        spawn_target = partial(self._spawn_worker, services.target, self._model, {})
+        draft_values["target_model"], patience = self._model, values["watchdog_timeout"]
+        spawn_target = partial(self._spawn_worker, services.target, self._model, {}, {})
+        is_offline = values.get(_IS_AUTO) and not values["revision"]  # The model is local.
         spawn_draft = partial(
             self._spawn_worker,
             services.draft,
             values["draft"],
-            draft_values | {"target_model": self._model},
+            draft_values,
+            {"HF_HUB_OFFLINE": "1"} if is_offline else {},
         )
-        target = spawn_target(0)
-        draft = spawn_draft(0) if self._values["draft"] != NO_DRAFT else None
-        wait_until_ready(self._children.values())
+        target = self._children.get("target") or spawn_target(0)
+        draft = spawn_draft(0) if values["draft"] != NO_DRAFT else None
+        if values.get(_IS_AUTO):
+            wait_until_ready([target])
+        wait_until_ready(self._children.values(), patience if values.get(_IS_AUTO) else None)
         if self._restart_workers:
-            patience = values["watchdog_timeout"]
-            self._supervisors.append(TargetSupervisor(target, spawn_target, patience))
+            self._supervisors = [TargetSupervisor(target, spawn_target, patience)]
             if draft:
                 self._supervisors.append(Supervisor(draft, spawn_draft, patience))
         addresses = {f"{name}_addresses": [child.address] for name, child in self._children.items()}
-        self._spawn(
-            services.gateway,
-            None,
-            # Only this process can tell a paused or loading target from one that is gone for good.
-            target_timeout=math.inf,
-            host=self._host,
-            grpc_port=self._grpc_port,
-            port=self._http_port,
-            **addresses,
-        )
-        wait_until_ready(self._children.values())
-        self._monitor.start()
+        settings = {"host": self._host, "grpc_port": self._grpc_port, "port": self._http_port}
+        # Only this process can tell a paused or loading target from one that is gone for good.
+        settings["target_timeout"] = math.inf
+        wait_until_ready([self._spawn(services.gateway, None, settings | addresses, {})])
 
     def _monitor_children(self) -> None:
         gateway = self._children["gateway"]
@@ -183,33 +200,48 @@ class Cluster:
         while self._children:
             self._children.popitem()[1].stop()
 
-    def _spawn(self, command: click.Command, argument: str | None, **overrides: Any) -> Child:
-        child = Child(command, argument, self._values | overrides)
+    def _spawn(
+        self,
+        command: click.Command,
+        argument: str | None,
+        overrides: dict[str, Any],
+        environment: dict[str, str],
+    ) -> Child:
+        child = Child(command, argument, self._values | overrides, environment)
         self._children[child.name] = child
         return child
 
     def _spawn_worker(
-        self, command: click.Command, model: str, overrides: dict[str, Any], port: int
+        self,
+        command: click.Command,
+        model: str,
+        overrides: dict[str, Any],
+        environment: dict[str, str],
+        port: int,
     ) -> Child:
-        return self._spawn(command, model, host=_LOOPBACK, port=port, **overrides)
+        endpoint = {"host": _LOOPBACK, "port": port}
+        return self._spawn(command, model, overrides | endpoint, environment)
 
 
 def _pin_revisions(model: str, values: dict[str, Any]) -> dict[str, Any]:
     pinned = {"revision": resolve_revision(model, values["revision"])}
-    if values["draft"] not in (NO_DRAFT, AUTO, MTP, NGRAM):
+    if values["draft"] not in (NO_DRAFT, AUTO, MTP, NGRAM) and not values.get(_IS_AUTO):
         pinned["draft_revision"] = resolve_revision(values["draft"], values["draft_revision"])
     return values | pinned
 
 
 def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
-    """Turns auto into ngram where it can only mean that, so that the target keeps its whole GPU."""
+    """Replaces auto, before any service starts, since the workers may have to divide a GPU."""
+    check_revision("--draft-revision", values["draft_revision"], values["draft"])
     if values["draft"] != AUTO:
         return values
-    from draftwire_draft.mtp_probe import has_mtp  # The hub's client is slow to import.
+    if values["num_speculative_tokens"] == 0:
+        return values | {"draft": NGRAM}
+    from draftwire_draft.auto import choose_draft  # The hub's client is slow to import.
 
-    if has_mtp(model, options_from(EngineOptions, values)):
-        return values
-    return values | {"draft": NGRAM}
+    device = values["draft_device"] or values["device"]
+    name, revision = choose_draft(model, options_from(EngineOptions, values), device)
+    return values | {"draft": name, "draft_revision": revision, _IS_AUTO: name != NGRAM}
 
 
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

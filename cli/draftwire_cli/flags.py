@@ -128,8 +128,8 @@ def check_revision(flag_name: str, revision: str | None, model: str | None) -> N
 draft_flags = together(
     flag(
         "--draft",
-        f"A draft model or head, mtp, ngram or {NO_DRAFT}. "
-        "auto is mtp if MODEL has that layer, else ngram.",
+        f"A draft model or head, mtp, ngram (no model) or {NO_DRAFT}. "
+        "auto is MODEL's MTP layer, else a small model that suits it.",
         default=AUTO,
     ),
     flag("--draft-revision", "The draft's branch, tag or commit on the hub. Default: main."),

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from draftwire_draft.target_probe import find_folder, read_config
 from draftwire_engine import hub
 from draftwire_engine.gguf.files import find_files, is_gguf
-from draftwire_engine.hf_overrides import override_fields
 from draftwire_engine.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -36,19 +36,17 @@ def has_mtp(model: str, options: EngineOptions) -> bool:
     try:
         is_stored = (_probe_gguf if is_gguf(model) else _probe_safetensors)(model, options)
     except Exception as error:
-        logger.info("drafting with ngram, since looking for an MTP layer failed: %s", error)
+        logger.info("looking for an MTP layer failed: %s", error)
         return False
     if is_stored is False:
-        logger.warning("drafting with ngram: the files of %s lack its MTP layer", model)
+        logger.warning("the files of %s lack its MTP layer", model)
     return bool(is_stored)
 
 
 def _probe_safetensors(model: str, options: EngineOptions) -> bool | None:
     """Whether the files have the layer. None if the config declares none."""
-    if not (folder := Path(model).expanduser()).is_dir():
-        folder = hub.download_small_files(model, options.revision)
-    fields = json.loads((folder / "config.json").read_bytes())
-    if not declared_layers(override_fields(fields, options.hf_overrides or {})):
+    folder = find_folder(model, options)
+    if not declared_layers(read_config(folder, options)):
         return None
     return options.load_format == "dummy" or any(map(_PROJECTION.search, _tensors(model, folder)))
 

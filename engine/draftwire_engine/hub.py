@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import IO, cast
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
@@ -19,6 +21,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from draftwire.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+class Unreachable(StartupError):
+    """The hub does not answer."""
 
 
 def is_hub_id(name: str) -> bool:
@@ -49,6 +55,39 @@ def find_snapshot(name: str, revision: str | None) -> Path:
                 name, revision=revision, allow_patterns=".gitattributes"
             )
         )
+
+
+def find_cached_safetensors(name: str) -> Path | None:
+    """The snapshot of its main branch, if that has weights. It does not ask the hub."""
+    config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    folder = Path(config).parent if isinstance(config, str) else None
+    return folder if folder and any(folder.glob("*.safetensors")) else None
+
+
+def download_safetensors(name: str) -> Path:
+    """Returns a snapshot with weights. Without a hub, it fails after one try."""
+    with _fetching(name, None):
+        # A download would retry for minutes.
+        url = huggingface_hub.hf_hub_url(name, "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    snapshot = download_small_files(name, None)
+    with _fetching(name, None):
+        huggingface_hub.snapshot_download(
+            name, revision=snapshot.name, allow_patterns="model*.safetensors"
+        )
+    if not any(snapshot.glob("*.safetensors")):
+        raise StartupError(f"{name} has no safetensors")
+    return snapshot
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """As under HF_HUB_OFFLINE=1, for the whole process."""
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def list_files(name: str, revision: str | None) -> list[str] | None:
@@ -92,4 +131,5 @@ def _fetching(name: str, revision: str | None) -> Iterator[None]:
             raise StartupError(f"{name} has no config.json{pinned}") from error
         except Exception as error:  # Which others it raises depends on its HTTP library.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise StartupError(f"cannot read {name} from the hub: {cause}") from error
+            kind = StartupError if isinstance(error, HfHubHTTPError) else Unreachable
+            raise kind(f"cannot read {name} from the hub: {cause}") from error

@@ -55,6 +55,14 @@ class Gateway:
             )
         gateway = cls(Context(options, model, tracing, Metrics(model.info.model)), tasks)
         await gateway.fleet.start()
+        logger.info(
+            "serving %s, drafter: %s, kernels: %s, context: %s tokens, KV cache: %s tokens",
+            model.info.model,
+            gateway.fleet.drafter or "none",
+            model.info.kernels,
+            f"{model.info.max_model_len:,}",
+            f"{sum(load.total_kv_tokens for load in gateway.fleet.targets.loads()):,}",
+        )
         return gateway
 
     def info(self) -> gateway_pb2.GatewayServiceInfoResponse:

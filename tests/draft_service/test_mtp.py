@@ -155,7 +155,7 @@ def test_a_layer_that_cannot_run_fails_only_if_it_was_asked_for(
     with pytest.raises(StartupError, match=cause):
         load("mtp", qwen)
     assert unnamed(qwen) == "ngram"
-    logged = [each for each in caplog.messages if "drafting with ngram" in each]
+    logged = [each for each in caplog.messages if "MTP layer" in each]
     assert [warning in each for each in logged] == [True] * bool(warning)
 
 

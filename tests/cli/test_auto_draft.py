@@ -1,0 +1,26 @@
+"""A draft that `auto` chose never costs the start."""
+
+import pytest
+
+from draftwire import Client
+from draftwire_cli.cluster import Cluster
+from draftwire_cli.main import main
+from draftwire_draft import auto
+
+
+def test_the_target_serves_on_when_the_chosen_draft_fails(plain, tiny, tmp_path, caplog, capfd):
+    (tmp_path / "config.json").write_text("damaged")
+    values = main.commands["serve"].make_context("serve", [tiny]).params
+    cluster = Cluster(tiny, "127.0.0.1", 0, values, restart_workers=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(auto, "choose_draft", lambda *_: auto.Choice(str(tmp_path)))
+        cluster.start()
+    try:
+        with Client(cluster.address) as client:
+            info, answer = client.info(), client.generate("fox", max_tokens=9).wait()
+    finally:
+        cluster.stop()
+    assert answer.token_ids == plain.generate("fox", max_tokens=9).wait().token_ids
+    assert caplog.text.count(f"drafting with ngram, and not with {tmp_path}: cannot read") == 1
+    start = f"serving {tiny}, drafter: ngram, kernels: {info.kernels}, context: "
+    assert capfd.readouterr().err.count(f"{start}{info.max_model_len:,} tokens, KV cache: ") == 1
