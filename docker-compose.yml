@@ -1,4 +1,4 @@
-# The three services and Jaeger, on a CPU. MODEL and DRAFT choose the checkpoints.
+# The three services and Jaeger, on a CPU. MODEL chooses the model, and DRAFT may name its drafter.
 #   docker compose up --build --scale target=2 --scale draft=2
 # Gateways need a port each:
 #   HTTP_PORT=8000-8001 GRPC_PORT=50051-50052 docker compose up --build --scale gateway=2
@@ -39,6 +39,11 @@ services:
   target:
     <<: *worker
     command: [target, "${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}", --host, 0.0.0.0, --port, "50052"]
+    environment:
+      <<: *environment
+      DRAFTWIRE_REVISION: ${REVISION:-}
+      # It outlasts a restart of the container, but not a new one.
+      DRAFTWIRE_REVISION_FILE: /tmp/revision
     healthcheck:
       <<: *healthcheck
       test: [CMD, draftwire, health, --address, "127.0.0.1:50052"]
@@ -47,13 +52,16 @@ services:
     <<: *worker
     command:
       - draft
-      - ${DRAFT:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      - ${DRAFT:-auto}
       - --target-model
       - ${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       - --host
       - 0.0.0.0
       - --port
       - "50053"
+    environment:
+      <<: *environment
+      DRAFTWIRE_TARGET_REVISION: ${REVISION:-}
     healthcheck:
       <<: *healthcheck
       test: [CMD, draftwire, health, --address, "127.0.0.1:50053"]

@@ -51,7 +51,9 @@ class _CommandLine:
     def value_of(self, name: str) -> str | None:
         option = self.options_by_name[name]
         given = [value for flag, value in self._flags if flag in option.opts]
-        return given[-1] if given else option.resolve_envvar_value(self._ctx)
+        if len(given) > 1:  # The one that lost may hold an API key.
+            raise click.UsageError(f"give {option.opts[0]} only once", self._ctx)
+        return given[0] if given else option.resolve_envvar_value(self._ctx)
 
     def words(self, *, has_model: bool) -> list[str]:
         # In `serve --api-key KEY MODEL`, the last value is the command's argument.

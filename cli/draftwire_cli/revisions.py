@@ -1,5 +1,9 @@
 """Pins a model on the hub to one commit, so that every worker and every restart loads the same."""
 
+import json
+from contextlib import suppress
+from pathlib import Path
+
 from draftwire.errors import StartupError
 
 
@@ -18,3 +22,17 @@ def resolve_revision(model: str, revision: str | None) -> str | None:
     except StartupError:
         refuse_untagged(model, revision)
         raise
+
+
+def remember_revision(model: str, revision: str | None, file: Path) -> str | None:
+    """The commit that an earlier start with these arguments kept in `file`, or else today's."""
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        *asked, commit = json.loads(file.read_bytes())
+        if asked == [model, revision]:
+            return str(commit)
+    if resolved := resolve_revision(model, revision):
+        try:
+            file.write_text(json.dumps([model, revision, resolved]))
+        except OSError as error:
+            raise StartupError(f"cannot write {file}: {error.strerror}") from error
+    return resolved

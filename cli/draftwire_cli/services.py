@@ -2,6 +2,7 @@
 
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,6 +13,7 @@ from draftwire_cli import flags, security
 from draftwire_cli.command import VllmCommand
 from draftwire_cli.flag_types import Number
 from draftwire_cli.lifecycle import run_service, show_request_log
+from draftwire_cli.revisions import remember_revision
 from draftwire_draft.names import AUTO
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.options import GatewayOptions
@@ -26,11 +28,16 @@ service_flags = flags.together(
 @click.argument("model")
 @flags.host_flag
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50052)
+@flags.flag(
+    "--revision-file",
+    "Keeps the commit that --revision first named, so that a restart loads the same one.",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+)
 @flags.engine_flags
 @flags.target_flags
 @flags.watchdog_flag
 @service_flags
-def target(host: str, port: int, **values: Any) -> None:
+def target(host: str, port: int, revision_file: Path | None, **values: Any) -> None:
     """Run a target service for MODEL, a hub id or a folder."""
     endpoint = Endpoint(host, port, security.mutual_tls(values))
 
@@ -38,6 +45,9 @@ def target(host: str, port: int, **values: Any) -> None:
         from draftwire_target import service
         from draftwire_target.loading import TargetOptions
 
+        if revision_file:
+            model, revision = values["model"], values["revision"]
+            values["revision"] = remember_revision(model, revision, revision_file)
         values["engine"] = flags.options_from(EngineOptions, values)
         options = flags.options_from(TargetOptions, values)
         return service.serving(options, endpoint, tracing, values["watchdog_timeout"])
@@ -49,7 +59,7 @@ def target(host: str, port: int, **values: Any) -> None:
 @click.argument("drafter", default=AUTO)
 @flags.host_flag
 @flags.flag("--port", "Port for gateways; 0 takes any.", type=flags.PORT, default=50053)
-@flags.flag("--target-model", "The model that a head drafts for, and borrows tensors from.")
+@flags.flag("--target-model", "The model to draft for. auto, mtp and heads need it.")
 @flags.flag("--target-revision", "The branch, tag or commit of --target-model. Default: main.")
 @flags.flag("--target-hf-overrides", "The --hf-overrides of that target.", **flags.JSON_OBJECT)
 @flags.share_flag
@@ -59,7 +69,7 @@ def target(host: str, port: int, **values: Any) -> None:
 def draft(drafter: str, host: str, port: int, target_model: str | None, **values: Any) -> None:
     """Run a draft service for DRAFTER: a hub id, a folder, mtp or ngram.
 
-    The default, auto, is mtp if --target-model has that layer, else ngram.
+    The default, auto, finds one for --target-model.
     """
     if drafter == flags.NO_DRAFT:
         raise click.UsageError("to decode plainly, start the gateway without --draft-address")
@@ -68,10 +78,14 @@ def draft(drafter: str, host: str, port: int, target_model: str | None, **values
     endpoint = Endpoint(host, port, security.mutual_tls(values))
 
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[Service]:
-        from draftwire_draft import drafters, service
+        from draftwire_draft import auto, drafters, service
 
         options = flags.options_from(EngineOptions, values)
-        load = partial(drafters.load_drafter, drafter, options, target_model=target_model)
+        load = (
+            partial(auto.load_chosen_draft, target_model, options)
+            if drafter == AUTO
+            else partial(drafters.load_drafter, drafter, options, target_model=target_model)
+        )
         return service.serving(load, endpoint, tracing, values["watchdog_timeout"])
 
     run_service("draft", serving, values["drain_timeout"], values["log_level"])

@@ -46,6 +46,11 @@ def test_a_key_from_elsewhere_overrides_an_empty_one(config, monkeypatch):
     assert parse(config("api-key: '#b'"))["api_keys"] == ("#b",)
 
 
+def test_a_second_config_cannot_drop_the_first_ones_key(config):
+    with pytest.raises(click.UsageError, match="give --config only once"):
+        parse(config("api-key: a"), "--config=other.yaml")
+
+
 def test_an_empty_host_does_not_mean_every_interface():
     with pytest.raises(click.BadParameter, match="it is empty"):
         parse("--host=")

@@ -18,7 +18,7 @@ def test_serve_has_every_flag_of_the_services_that_it_starts():
         return {each.name for each in options if isinstance(each, click.Option)}
 
     chosen_by_serve = {"target_addresses", "draft_addresses", "target_timeout"}
-    chosen_by_serve |= {"target_model", "target_revision", "target_hf_overrides"}
+    chosen_by_serve |= {"target_model", "target_revision", "target_hf_overrides", "revision_file"}
     between_machines = {"mtls_certfile", "mtls_keyfile", "mtls_ca_certs"}
     missing = names("target", "draft", "gateway") - names("serve")
     assert missing == chosen_by_serve | between_machines

@@ -11,6 +11,7 @@ import torch
 from tokenizers import Tokenizer, models
 
 from draftwire.errors import StartupError
+from draftwire_cli.revisions import remember_revision
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
@@ -49,6 +50,17 @@ def test_a_revision_chooses_the_weights_and_so_the_numerics_id(cache):
     assert numerics_id("v1") == numerics_id(OLD) == load(TARGET).numerics_id != numerics_id(None)
     with pytest.raises(StartupError, match="revision v9"):
         numerics_id("v9")
+
+
+def test_a_revision_file_outlasts_a_moved_branch_but_not_other_arguments(cache):
+    file = cache / "revision"
+    publish(cache, "model", TARGET, "main", OLD)
+    assert remember_revision("someone/model", None, file) == OLD
+    publish(cache, "model", TARGET, "main", NEW)
+    assert remember_revision("someone/model", None, file) == OLD
+    assert remember_revision("someone/model", "main", file) == NEW
+    file.write_text('["someone/mo')
+    assert remember_revision("someone/model", None, file) == NEW
 
 
 def test_a_folder_has_no_revision():

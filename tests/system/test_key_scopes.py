@@ -43,6 +43,14 @@ def test_the_cache_is_scoped_by_key_and_then_by_salt(services, shared_target, hi
         hits(one, "sk-a", 3, "x" * (MAX_SALT_BYTES + 1))
 
 
+def test_a_conversation_keeps_its_salt(services, shared_target, hits):
+    gateway = services.gateway(shared_target)
+    conversation = gateway.converse()
+    conversation.generate([6, *range(10, 50)], max_tokens=1, cache_salt="x").wait()
+    assert conversation.generate([7], max_tokens=1).wait().finish.cached_tokens
+    assert not hits(gateway, None, 6)
+
+
 def test_sharing_across_keys_still_heeds_the_salt(services, shared_target, hits):
     gateway = services.gateway(shared_target, api_keys=KEYS, share_cache_across_keys=True)
     assert [hits(gateway, key, 5) for key in KEYS] == [False, True]

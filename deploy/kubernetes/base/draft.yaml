@@ -13,6 +13,10 @@ spec:
       containers:
         - name: draftwire
           args: [draft, $(DRAFT), --target-model, $(MODEL), --host, 0.0.0.0, --port, "50053"]
+          env:
+            - name: DRAFTWIRE_TARGET_REVISION
+              valueFrom:
+                configMapKeyRef: {name: draftwire, key: REVISION, optional: true}
           ports:
             - {name: grpc, containerPort: 50053}
           startupProbe:

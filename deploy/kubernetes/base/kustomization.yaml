@@ -26,6 +26,6 @@ configMapGenerator:
   - name: draftwire
     literals:
       - MODEL=HuggingFaceTB/SmolLM2-1.7B-Instruct
-      - DRAFT=HuggingFaceTB/SmolLM2-135M-Instruct
+      - DRAFT=auto
       # Not auto, so that a missing GPU is an error and not a slow server.
       - DRAFTWIRE_DEVICE=cuda

@@ -19,6 +19,12 @@ spec:
       containers:
         - name: draftwire
           args: [target, $(MODEL), --host, 0.0.0.0, --port, "50052"]
+          env:
+            - name: DRAFTWIRE_REVISION
+              valueFrom:
+                configMapKeyRef: {name: draftwire, key: REVISION, optional: true}
+            # It outlasts a restart of the container, but not a new pod.
+            - {name: DRAFTWIRE_REVISION_FILE, value: /tmp/revision}
           ports:
             - {name: grpc, containerPort: 50052}
           startupProbe:

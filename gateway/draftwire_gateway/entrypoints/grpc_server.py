@@ -33,10 +33,13 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
         self, requests: AsyncIterator[gateway_pb2.ConverseRequest], context: Context
     ) -> None:
         async with self._call(context) as (headers, key):
+            salt = ""
             with closing(Conversation(self._state.gateway)) as conversation:
                 async for request in requests:
                     if self._state.is_draining:
                         raise Unavailable("the gateway is stopping")
+                    # A turn holds all the earlier ones, which must not leave their scope.
+                    salt = request.turn.cache_salt = request.turn.cache_salt or salt
                     self._state.api_keys.scope(request.turn, key)
                     with self._state.span(headers) as span:
                         async with aclosing(conversation.answer(request.turn, span)) as events:
