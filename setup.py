@@ -3,10 +3,28 @@
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 SOURCES = Path("engine/draftwire_engine/kernels/cpu/csrc")
 
+
+class BuildKernels(build_ext):
+    def run(self) -> None:
+        try:
+            super().run()
+        except (CCompilerError, ExecError, PlatformError) as error:
+            raise SystemExit(
+                f"error: draftwire's C kernels did not build: {error}\n"
+                "They need gcc or clang, and Python's headers. Install those, and try again:\n"
+                "  Debian, Ubuntu: apt install build-essential python3-dev\n"
+                "  Fedora, RHEL:   dnf install gcc python3-devel\n"
+                "  macOS:          xcode-select --install"
+            ) from error
+
+
 setup(
+    cmdclass={"build_ext": BuildKernels},
     ext_modules=[
         Extension(
             "draftwire_engine.kernels.cpu._native",
@@ -17,8 +35,6 @@ setup(
             extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
             libraries=["m", "pthread"],
             py_limited_api=True,
-            # Without a compiler the install succeeds, and the engine warns and runs on torch.
-            optional=True,
         )
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
