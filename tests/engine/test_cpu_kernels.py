@@ -7,14 +7,14 @@ import torch
 from torch.testing import assert_close
 
 from draftwire.sampling import SamplingOptions
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import build_batch
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.pages import KvShape, LayerCache
 from draftwire_engine.quantization.rounding import round_to_int8
 from draftwire_engine.rotary import rotary_table
-from tests.support.engines import CPU, GREEDY, PLAIN
+from tests.support.engines import CPU, GREEDY
 from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
 reference = ReferenceOps()
@@ -119,14 +119,6 @@ def test_rotary_store_and_tree_attention(ops, heads, kv_heads, head_dim):
         expected = reference.attend(queries, batch, theirs, window, **options)
         attended = ops.attend(queries, batch, ours, window, **options)
         assert_close(attended, expected, atol=2e-5, rtol=1e-5)
-
-
-def test_kv_beyond_f16_saturates(ops):
-    cache = layer_cache(ops, 1, 1, 2)
-    batch = build_batch([Segment([0], 0, [1], PLAIN, GREEDY)], CPU)
-    qkv = torch.tensor([[0, 0, 0, 0, 1e9, -1e9]])
-    ops.rotate_and_store(qkv, torch.tensor([[1.0, 0.0]]), batch, cache)
-    assert cache.values[0, 0, 0].tolist() == [65504, -65504]
 
 
 @pytest.mark.parametrize("rounded", [False, True], ids=["distinct", "ties"])

@@ -240,13 +240,14 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_looked_for(
         load(str(copy))
 
 
-def test_without_the_extension_the_reference_ops_run_with_a_warning(tiny, monkeypatch, caplog):
+def test_without_the_extension_the_reference_ops_take_a_flag(tiny, monkeypatch):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name: None if "_native" in name else find_spec(name)
     )
-    assert not load(tiny).ops.exact
-    assert "C kernels were not built" in caplog.text
+    with pytest.raises(StartupError, match=r"C compiler.*--kernels reference"):
+        load(tiny)
+    assert load(tiny, exact=False).ops.name == load(tiny, kernels="reference").ops.name
 
 
 def test_sampling_defaults_and_end_tokens_come_from_the_generation_config(copy, caplog):

@@ -135,7 +135,6 @@ def test_nothing_is_timed_during_a_capture(dtype, timed, monkeypatch):
     assert not timed
 
 
-def test_a_device_whose_matmul_depends_on_the_row_is_not_called_exact(dtype, monkeypatch, caplog):
+def test_a_device_whose_matmul_depends_on_the_row_is_not_called_exact(dtype, monkeypatch):
     monkeypatch.setattr(matmul, "matmul", lambda x, *_: torch.arange(len(x)))
     assert not TritonOps(DEVICE, dtype, exact=True).exact
-    assert "not exact" in caplog.text

@@ -22,13 +22,15 @@ def select_ops(options: EngineOptions, device: torch.device, dtype: torch.dtype)
         from draftwire_engine.kernels.cpu.ops import CpuOps
 
         if not options.exact:
-            logger.warning("--no-exact gains nothing on a CPU; the text stays exact")
+            logger.warning("--no-exact makes nothing quicker on a CPU")
         return CpuOps(options.kernels)
 
-    cause = "the C kernels were not built; reinstall draftwire with a C compiler and Python headers"
-    if options.kernels != "auto":
-        raise StartupError(cause)
-    logger.warning("%s. Running on the reference ops, which are slow and not exact.", cause)
+    if options.exact or options.kernels != "auto":
+        raise StartupError(
+            "the C kernels are not built: reinstall draftwire with a C compiler and Python's "
+            "headers, or pass --kernels reference to run on slow ops whose text is not exact"
+        )
+    logger.warning("the C kernels are not built, so this runs on the slow reference ops")
     return ReferenceOps()
 
 

@@ -1,4 +1,9 @@
-"""What a kernel backend provides. reference.py defines each op's result."""
+"""What a kernel backend provides. reference.py defines each op's result.
+
+No op of a layer hides NaN or an overflow. It stays in its row and reaches the row's final hidden
+state, where the caller looks for it. Keys and values in the cache are always finite, since rows
+that mask them out still multiply them by zero.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -62,7 +67,7 @@ class DeltaNet:
 class Ops(Protocol):
     name: str
     device: torch.device
-    # Changes whenever results may change by a bit.
+    # The kernels and what they run on. Ranks must agree on it, and it keys the tuning cache.
     numerics: str
     # Batch invariance: a row's results are bitwise equal in any batch, tree or prefill chunk.
     exact: bool
@@ -130,7 +135,10 @@ class Ops(Protocol):
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:
-        """Adds `delta` into `residual` in place, and returns the sum's RMS norm."""
+        """Adds `delta` into `residual` in place, and returns the sum's RMS norm.
+
+        All of a row is NaN if its sum of squares is not finite.
+        """
 
     def add(self, x: Tensor, addend: Tensor) -> None:
         """In place. A vector is added to every row."""
@@ -158,7 +166,7 @@ class Ops(Protocol):
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each row's expert ids, best first with ties to the lowest, and their f32 weights.
 
-        [rows, experts] -> [rows, top_k] twice.
+        [rows, experts] -> [rows, top_k] twice. One broken logit makes all a row's weights NaN.
         """
 
     def run_experts(
@@ -171,7 +179,8 @@ class Ops(Protocol):
     ) -> Tensor:
         """Stores each row's rotated key and its value. Returns queries [rows, heads, head_dim].
 
-        A `rotary` table narrower than a head rotates the head's first dimensions.
+        A `rotary` table narrower than a head rotates the head's first dimensions. What the cache
+        cannot hold is stored as zero, and puts NaN in the row's queries.
         """
 
     def rotate_and_store_latent(
@@ -186,7 +195,7 @@ class Ops(Protocol):
         """Stores each row of `kv`, which is a latent and then a key that is rotated first.
 
         Returns queries of the same form, [rows, heads, rank + rope_dim], made of `absorbed`
-        [rows, heads * rank] and `rope` [rows, heads * rope_dim].
+        [rows, heads * rank] and `rope` [rows, heads * rope_dim]. Overflow is as above.
         """
 
     def attend(

@@ -1,7 +1,7 @@
 """Every op in plain torch: the definition that the kernels are tested against.
 
-It also runs models where no kernel was built. torch picks its order of summation by shape, so a
-row's last bits depend on its batch, which means that these ops are not batch-invariant.
+`--kernels reference` serves on them. torch picks its order of summation by shape, so a row's last
+bits depend on its batch, which means that these ops are not batch-invariant.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from draftwire_engine.config import Activation
 from draftwire_engine.delta_pages import DeltaPages
 from draftwire_engine.kernels import reference_delta, reference_experts, reference_rejection
 from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Matrix, Routing
+from draftwire_engine.kernels.reference_rowwise import nan_unless_finite, rms_norm, sigmoid
 from draftwire_engine.kernels.reference_sampling import noisy_scores
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache, pages_for
 from draftwire_engine.quantization.weight import QuantizedWeight, Weight
@@ -85,7 +86,7 @@ class ReferenceOps:
     ) -> Tensor:
         if delta is not None:
             residual += delta
-        return residual * (residual.square().mean(1, keepdim=True) + epsilon).rsqrt() * weight
+        return rms_norm(residual, weight, epsilon)
 
     def add(self, x: Tensor, addend: Tensor) -> None:
         x += addend
@@ -94,24 +95,24 @@ class ReferenceOps:
         x *= factor
 
     def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
-        x *= gates.sigmoid()
+        x *= sigmoid(gates)
 
     def copy(self, x: Tensor) -> Tensor:
         return x.clone()
 
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> None:
         heads = x[:, start : start + weights.numel()].unflatten(1, weights.shape)
-        heads.copy_(functional.rms_norm(heads, weights.shape[1:], eps=epsilon) * weights)
+        heads.copy_(rms_norm(heads, weights, epsilon))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
-        logits.div_(cap).tanh_().mul_(cap)
+        logits.copy_(nan_unless_finite((logits / cap).tanh() * cap, logits))
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
         if activation is Activation.GELU:
             return functional.gelu(gate, approximate="tanh") * up
         if activation is Activation.SWIGLU_OAI:
-            gate = gate.clamp(max=7)
+            gate = nan_unless_finite(gate.clamp(max=7), gate + up)
             return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
         return functional.silu(gate) * up
 
@@ -145,9 +146,10 @@ class ReferenceOps:
         rotated = _rotate(heads[:, :-kv_heads], rotary[batch.positions])
         live = batch.slots != NO_SLOT
         page, offset = batch.slots[live] // PAGE_TOKENS, batch.slots[live] % PAGE_TOKENS
-        cache.keys[page, :, offset] = rotated[live, -kv_heads:].to(cache.keys.dtype)
-        cache.values[page, :, offset] = heads[live, -kv_heads:].to(cache.values.dtype)
-        return rotated[:, :-kv_heads]
+        queries, keys, values = rotated[:, :-kv_heads], rotated[:, -kv_heads:], heads[:, -kv_heads:]
+        cache.keys[page, :, offset] = _storable(keys, cache.keys.dtype, queries)[live]
+        cache.values[page, :, offset] = _storable(values, cache.values.dtype, queries)[live]
+        return queries
 
     def rotate_and_store_latent(
         self,
@@ -162,8 +164,10 @@ class ReferenceOps:
         latents = torch.cat([kv[:, :rank], absorbed], dim=1).unflatten(1, (-1, rank))
         ropes = torch.cat([kv[:, rank:], rope], dim=1).unflatten(1, (-1, rotary.shape[1]))
         joined = torch.cat([latents, _rotate(ropes, rotary[batch.positions])], dim=2)
-        cache.keys.flatten(0, 2)[batch.slots[live]] = joined[live, 0].to(cache.keys.dtype)
-        return joined[:, 1:]
+        entries, queries = joined[:, :1], joined[:, 1:]
+        stored = _storable(entries, cache.keys.dtype, queries)
+        cache.keys.flatten(0, 2)[batch.slots[live]] = stored[live, 0]
+        return queries
 
     def attend(
         self,
@@ -176,6 +180,7 @@ class ReferenceOps:
         scale: float | None = None,
     ) -> Tensor:
         out = queries.new_zeros(*queries.shape[:2], cache.values.shape[3])
+        scale = scale or queries.shape[2] ** -0.5
         for first, count in _each(batch.row_starts, batch.row_counts):
             if not count:
                 continue
@@ -189,14 +194,14 @@ class ReferenceOps:
                 stored[pages].transpose(0, 1).flatten(1, 2)[:, :end].float()
                 for stored in (cache.keys, cache.values)
             )
-            bias = torch.where(visible, 0.0, -torch.inf)
-            if sinks is not None:  # One more entry, whose key and value are zero.
-                keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
-                sink_bias = sinks[:, None, None].expand(-1, count, 1)
-                bias = torch.cat([bias.expand(len(sinks), -1, -1), sink_bias], dim=2)
-            out[rows] = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1), keys, values, bias, scale=scale, enable_gqa=True
-            ).transpose(0, 1)
+            grouped = queries[rows].transpose(0, 1).unflatten(0, (len(keys), -1))
+            scores = torch.einsum("kgrd,ked->kgre", grouped * scale, keys)
+            scores.masked_fill_(~visible, -torch.inf)
+            if sinks is not None:  # One more entry, which has no value.
+                sink_scores = sinks.view(len(keys), -1, 1, 1).expand(-1, -1, count, 1)
+                scores = torch.cat([scores, sink_scores], dim=3)
+            weights = scores.softmax(3)[..., :end]
+            out[rows] = torch.einsum("kgre,ked->rkgd", weights, values).flatten(1, 2)
         return out.flatten(1)
 
     def run_delta_net(
@@ -261,6 +266,13 @@ def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
     first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
     cos, sin = cos_sin[:, None].chunk(2, dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
+
+
+def _storable(heads: Tensor, dtype: torch.dtype, queries: Tensor) -> Tensor:
+    """Zeroes what `dtype` cannot hold, and makes those rows' `queries` NaN in place."""
+    fits = heads.abs() <= torch.finfo(dtype).max
+    queries[~fits.flatten(1).all(1)] = torch.nan
+    return heads.where(fits, 0).to(dtype)
 
 
 def _visible_entries(tree_starts: Tensor, ancestors: Tensor) -> Tensor:

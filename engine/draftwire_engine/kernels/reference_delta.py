@@ -10,6 +10,7 @@ from draftwire.tree import nodes_in
 from draftwire_engine.batch import Batch
 from draftwire_engine.delta_pages import DeltaPages, DeltaShape
 from draftwire_engine.kernels.interface import DeltaNet
+from draftwire_engine.kernels.reference_rowwise import inverse_root, rms_norm, sigmoid
 from draftwire_engine.pages import PAGE_TOKENS
 
 L2_EPSILON = 1e-6
@@ -34,7 +35,7 @@ def run_delta_net(projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPa
 
             state = sequence.state_after([start + each for each in nodes[1:-1]])
             recalled = decays[row, :, None] * _read(state, key)
-            value = b[row, :, None].sigmoid() * (value - recalled)
+            value = sigmoid(b[row, :, None]) * (value - recalled)
             entry = torch.cat([inputs[row], key.flatten(), value.flatten()])
             after = _advance(state, entry, decays[row], shape)
             out[row] = _read(after, query)
@@ -47,7 +48,7 @@ def run_delta_net(projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPa
                 cache.entries[page, offset], cache.decays[page, offset] = entry, decays[row]
                 if is_committed and not offset:
                     cache.states[page] = state
-    normed = functional.rms_norm(out, [shape.value_dim], net.norm, net.epsilon)
+    normed = rms_norm(out, net.norm, net.epsilon)
     return normed.flatten(1) * functional.silu(gates)
 
 
@@ -90,7 +91,7 @@ class _Sequence:
 def _heads(mixed: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor, Tensor]:
     both, value = mixed.split([2 * shape.key_width, shape.value_width])
     both = both.view(2, shape.key_heads, shape.key_dim)
-    query, key = both * (both.square().sum(2, keepdim=True) + L2_EPSILON).rsqrt()
+    query, key = both * inverse_root(both.square().sum(2, keepdim=True) + L2_EPSILON)
     return query * shape.key_dim**-0.5, key, value.view(shape.value_heads, shape.value_dim)
 
 

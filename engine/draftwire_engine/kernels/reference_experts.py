@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from draftwire_engine.kernels.interface import Routing
+from draftwire_engine.kernels.reference_rowwise import nan_unless_finite
 
 
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -14,6 +15,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     ranks = scores if routing.is_sigmoid else logits
     if routing.bias is not None:
         ranks = scores + routing.bias
+    scores = nan_unless_finite(scores, (logits + ranks).sum(1, keepdim=True))
     if routing.top_groups < routing.groups:
         grouped = ranks.unflatten(1, (routing.groups, -1))
         kept = _best(grouped.topk(2).values.sum(2), routing.top_groups)

@@ -26,6 +26,8 @@ def truncated(logits: Tensor, sampling: Sampling, row: int) -> Tensor:
     """One row, with -inf for cut tokens. Cutting by value keeps ties together in any sort order."""
     temperature = float(sampling.temperatures[row])
     top_k, top_p = int(sampling.top_ks[row]), float(sampling.top_ps[row])
+    if not logits[row].max().isfinite():  # The caller drops a broken row's sample.
+        return logits[row]
     ranked = logits[row].sort(descending=True).values
     ranked = ranked[ranked >= ranked[0] - sampling.gaps[row].float()]
     if 0 < top_k < len(ranked):

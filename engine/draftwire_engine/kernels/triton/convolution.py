@@ -11,7 +11,7 @@ from draftwire_engine.kernels.interface import DeltaNet
 from draftwire_engine.kernels.reference_delta import L2_EPSILON
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.kernels.triton.acceptance import NODES, PAGE
-from draftwire_engine.kernels.triton.rowwise import narrow
+from draftwire_engine.kernels.triton.rowwise import inverse_root, narrow, sigmoid
 
 EPSILON = tl.constexpr(L2_EPSILON)
 
@@ -98,7 +98,7 @@ def _convolve(
     for part in tl.static_range(2):  # The query, then the key.
         column = part * KEYS + key_head * KEY_DIM + tl.arange(0, KEY_DIM)
         x = _mix(column, own, kept, is_kept, rows_at, is_here, cached_at, is_cached, weights_at)
-        x *= tl.rsqrt(tl.sum(x * x) + EPSILON)
+        x *= inverse_root(tl.sum(x * x) + EPSILON)
         if part == 0:
             tl.store(mixed + column, x * KEY_DIM**-0.5)
         else:
@@ -113,7 +113,7 @@ def _convolve(
         a = tl.load(own + CHANNELS + VALUES + VALUE_HEADS + head).to(tl.float32)
         step = _softplus(a + tl.load(step_biases_ptr + head))
         decay = tl.exp(-tl.load(decay_rates_ptr + head) * step)
-        tl.store(mixed + CHANNELS + head, tl.sigmoid(b))
+        tl.store(mixed + CHANNELS + head, sigmoid(b))
         tl.store(mixed + CHANNELS + VALUE_HEADS + head, decay)
         tl.store(decays_ptr + slot * VALUE_HEADS + head, decay, is_kept)
 
@@ -161,7 +161,7 @@ def _gated_norm(
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * DIM + tl.arange(0, DIM)
     x = tl.load(x_ptr + row * X_STRIDE + column)
     gate = tl.load(gates_ptr + row * GATE_STRIDE + column).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x) / DIM + epsilon) * tl.load(weight_ptr + tl.arange(0, DIM))
+    x *= inverse_root(tl.sum(x * x) / DIM + epsilon) * tl.load(weight_ptr + tl.arange(0, DIM))
     tl.store(out_ptr + row * WIDTH + column, narrow(x * gate * tl.sigmoid(gate), out_ptr))
 
 

@@ -6,22 +6,38 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.kernels.triton import launch
-from draftwire_engine.kernels.triton.rowwise import narrow
+from draftwire_engine.kernels.triton.rowwise import fits, narrow
 from draftwire_engine.pages import LayerCache
 
 _HEAD_BLOCK = 8
 
 
 @triton.jit
-def _join(out_at, latent_at, rope_at, angles_ptr, mask, RANK: tl.constexpr, HALF: tl.constexpr):
-    """The pointers and the mask are [heads, 1]."""
+def _load_parts(latent_at, rope_at, angles_ptr, mask, RANK: tl.constexpr, HALF: tl.constexpr):
+    """The latent and the two rotated halves, in f32. The pointers and the mask are [heads, 1]."""
     dim, pair = tl.arange(0, RANK)[None, :], tl.arange(0, HALF)[None, :]
-    tl.store(out_at + dim, narrow(tl.load(latent_at + dim, mask, 0.0).to(tl.float32), out_at), mask)
+    latent = tl.load(latent_at + dim, mask, 0.0).to(tl.float32)
     first = tl.load(rope_at + pair, mask, 0.0).to(tl.float32)
     second = tl.load(rope_at + HALF + pair, mask, 0.0).to(tl.float32)
     cos, sin = tl.load(angles_ptr + pair), tl.load(angles_ptr + HALF + pair)
-    tl.store(out_at + RANK + pair, narrow(first * cos - second * sin, out_at), mask)
-    tl.store(out_at + RANK + HALF + pair, narrow(second * cos + first * sin, out_at), mask)
+    return latent, first * cos - second * sin, second * cos + first * sin
+
+
+@triton.jit
+def _store_parts(out_at, latent, first, second, mask):
+    RANK: tl.constexpr = latent.shape[1]
+    HALF: tl.constexpr = first.shape[1]
+    dim, pair = tl.arange(0, RANK)[None, :], tl.arange(0, HALF)[None, :]
+    tl.store(out_at + dim, narrow(latent, out_at), mask)
+    tl.store(out_at + RANK + pair, narrow(first, out_at), mask)
+    tl.store(out_at + RANK + HALF + pair, narrow(second, out_at), mask)
+
+
+@triton.jit
+def _storable(values, pointer):
+    """With zero for what the pointer's type cannot hold, and how many those were."""
+    is_sound = fits(values, pointer)
+    return tl.where(is_sound, values, 0.0), tl.sum(tl.where(is_sound, 0, 1))
 
 
 @triton.jit
@@ -42,17 +58,22 @@ def _rotate_and_store_latent(
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     width = RANK + 2 * HALF
     angles_ptr = rotary_ptr + tl.load(positions_ptr + row) * 2 * HALF
+    one = tl.zeros((1, 1), tl.int64)
+    kv_at = kv_ptr + row * width + one
+    latent, first, second = _load_parts(kv_at, kv_at + RANK, angles_ptr, one == 0, RANK, HALF)
+    latent, in_latent = _storable(latent, entries_ptr)
+    first, in_first = _storable(first, entries_ptr)
+    second, in_second = _storable(second, entries_ptr)
     if block == 0:
-        one = tl.zeros((1, 1), tl.int64)
-        slot, kv_at = tl.load(slots_ptr + row + one), kv_ptr + row * width + one
-        _join(entries_ptr + slot * width, kv_at, kv_at + RANK, angles_ptr, slot >= 0, RANK, HALF)
+        slot = tl.load(slots_ptr + row + one)
+        _store_parts(entries_ptr + slot * width, latent, first, second, slot >= 0)
     else:
         head = ((block - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
-        index = row * HEADS + head
+        index, exists = row * HEADS + head, head < HEADS
         absorbed_at, rope_at = absorbed_ptr + index * RANK, rope_ptr + index * 2 * HALF
-        _join(
-            queries_ptr + index * width, absorbed_at, rope_at, angles_ptr, head < HEADS, RANK, HALF
-        )
+        absorbed, left, right = _load_parts(absorbed_at, rope_at, angles_ptr, exists, RANK, HALF)
+        left = tl.where(in_latent + in_first + in_second == 0, left, float("nan"))
+        _store_parts(queries_ptr + index * width, absorbed, left, right, exists)
 
 
 def rotate_and_store_latent(

@@ -1,6 +1,5 @@
 """The ops on Triton: weights, KV and matmul inputs in 16 bits; residuals and sums in f32."""
 
-import logging
 from collections.abc import Callable, Sequence
 
 import torch
@@ -32,11 +31,6 @@ from draftwire_engine.kernels.triton.packing import Packed, PackedWeight, Part
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
 from draftwire_engine.quantization.weight import Weight
 
-logger = logging.getLogger(__name__)
-
-# Raise this with any change to the kernels that can move a result by a bit.
-_KERNEL_VERSION = 3
-
 
 class TritonOps:
     cheap_rows = 128
@@ -64,8 +58,6 @@ class TritonOps:
         if dtype not in (torch.bfloat16, torch.float16):
             raise StartupError("the Triton kernels take 16-bit weights: pass --dtype bfloat16")
         self.exact = exact and tiles.is_batch_invariant(device, dtype)
-        if exact and not self.exact:
-            logger.warning("this device's matmul depends on a row's place, so text is not exact")
         if device.type == "cuda":
             chip = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         else:
@@ -73,7 +65,7 @@ class TritonOps:
         # One row reaches the tree attention kernels, and 65 rows the prefill kernel.
         self.tile_rows = tiles.TILE_ROWS
         self.name = f"triton-{chip}"
-        self.numerics = f"{self.name} {triton.__version__} v{_KERNEL_VERSION} exact={self.exact}"
+        self.numerics = f"{self.name} {triton.__version__} exact={self.exact}"
         self._matmul = tiles.TunedMatmul(device, dtype, self.numerics)
 
     def tune(self) -> None:

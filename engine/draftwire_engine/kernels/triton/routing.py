@@ -7,6 +7,7 @@ from torch import Tensor
 
 from draftwire_engine.kernels.interface import Routing
 from draftwire_engine.kernels.triton import launch
+from draftwire_engine.kernels.triton.rowwise import nan_unless_finite
 
 
 @triton.jit
@@ -52,7 +53,8 @@ def _route(
         ranks = logits
     if bias_ptr is not None:
         ranks = scores + tl.load(bias_ptr + expert, inside, 0.0)
-    # A padded row may hold NaNs, and must still get distinct experts that exist.
+    scores = nan_unless_finite(scores, tl.sum(tl.where(inside, logits + ranks, 0.0)))
+    # A broken row must still get distinct experts that exist.
     ranks = tl.where(inside & (ranks == ranks), ranks, -float("inf"))
     if TOP_GROUPS < GROUPS:
         ranks = _within_best_groups(ranks, tl.where(inside, expert, -1), TOP_GROUPS)

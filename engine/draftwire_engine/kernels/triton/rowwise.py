@@ -11,15 +11,39 @@ from draftwire_engine.kernels.triton import launch
 from draftwire_engine.pages import PAGE_TOKENS, LayerCache
 
 _BLOCK = 1024
-_ROTARY_HEADS = 8
+
+
+@triton.jit
+def fits(value, pointer):
+    """Whether it is a finite number that the pointer's type can hold."""
+    if pointer.dtype.element_ty == tl.float16:
+        is_within = tl.abs(value) <= 65504.0
+    else:
+        is_within = tl.abs(value) <= 3.3895313892515355e38  # The largest bf16.
+    return is_within
 
 
 @triton.jit
 def narrow(value, pointer):
-    """Saturates, since an infinity in the cache would reach rows that only mask it out."""
+    """An overflow of f16 gives NaN, since a sigmoid or a clamp would hide an infinity."""
     if pointer.dtype.element_ty == tl.float16:
-        value = tl.minimum(tl.maximum(value, -65504.0), 65504.0)
+        value = tl.where(fits(value, pointer), value, float("nan"))
     return value.to(pointer.dtype.element_ty)
+
+
+@triton.jit
+def nan_unless_finite(result, source):
+    return tl.where(tl.abs(source) < float("inf"), result, float("nan"))
+
+
+@triton.jit
+def inverse_root(squares):
+    return nan_unless_finite(tl.rsqrt(squares), squares)
+
+
+@triton.jit
+def sigmoid(x):
+    return nan_unless_finite(tl.sigmoid(x), x)
 
 
 @triton.jit
@@ -39,7 +63,7 @@ def _add_norm(
     if delta_ptr is not None:
         x += tl.load(delta_ptr + at, inside, other=0.0).to(tl.float32)
         tl.store(residual_ptr + at, x, inside)
-    scale = tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
+    scale = inverse_root(tl.sum(x * x) / WIDTH + epsilon)
     weight = tl.load(weight_ptr + column, inside, other=0.0)
     tl.store(out_ptr + at, narrow(x * scale * weight, out_ptr), inside)
 
@@ -63,7 +87,7 @@ def _norm_heads(
     column = tl.program_id(1) * HEAD_DIM + tl.arange(0, BLOCK)
     at = x_ptr + tl.program_id(0).to(tl.int64) * WIDTH + column
     x = tl.load(at, inside, other=0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(x * x) / HEAD_DIM + epsilon)
+    scale = inverse_root(tl.sum(x * x) / HEAD_DIM + epsilon)
     tl.store(at, narrow(x * scale * tl.load(weights_ptr + column, inside, other=0.0), at), inside)
 
 
@@ -81,7 +105,8 @@ def activate(gate, up, ACTIVATION: tl.constexpr):
     if ACTIVATION == "GELU":  # Its tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
         share = tl.sigmoid((1.59576912 + 0.0713548163 * gate * gate) * gate)
     elif ACTIVATION == "SWIGLU_OAI":
-        gate, up = tl.minimum(gate, 7.0), tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+        gate = nan_unless_finite(tl.minimum(gate, 7.0), gate + up)
+        up = tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
         share = tl.sigmoid(1.702 * gate)
     else:
         share = tl.sigmoid(gate)
@@ -114,7 +139,7 @@ def gated(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor
 def _multiply_by_sigmoid(x_ptr, gates_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    share = tl.sigmoid(tl.load(gates_ptr + at, inside, other=0.0).to(tl.float32))
+    share = sigmoid(tl.load(gates_ptr + at, inside, other=0.0).to(tl.float32))
     x = tl.load(x_ptr + at, inside, other=0.0).to(tl.float32)
     tl.store(x_ptr + at, narrow(x * share, x_ptr), inside)
 
@@ -129,7 +154,7 @@ def multiply_by_sigmoid(x: Tensor, gates: Tensor) -> None:
 def _soft_cap(x_ptr, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = x_ptr + tl.program_id(0).to(tl.int64) * WIDTH + column
-    share = tl.sigmoid(tl.load(at, column < WIDTH, other=0.0).to(tl.float32) * (2 / cap))
+    share = sigmoid(tl.load(at, column < WIDTH, other=0.0).to(tl.float32) * (2 / cap))
     tl.store(at, narrow((2 * share - 1) * cap, at), column < WIDTH)
 
 
@@ -156,26 +181,31 @@ def _rotate_and_store(
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
-    head = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]  # Of q, k and v.
-    dim = tl.arange(0, DIM_BLOCK)[None, :]
-    heads, is_value = QUERY_HEADS + 2 * KV_HEADS, head >= QUERY_HEADS + KV_HEADS
-    inside, is_rotary = (head < heads) & (dim < HEAD_DIM), dim < 2 * HALF
+    """A program takes one row's KV head: its group of queries, then its key, then its value."""
+    GROUP: tl.constexpr = QUERY_HEADS // KV_HEADS
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    member, dim = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
+    heads, is_query, is_value = QUERY_HEADS + 2 * KV_HEADS, member < GROUP, member > GROUP
+    cached_head = QUERY_HEADS + (member - GROUP) * KV_HEADS + kv_head
+    head = tl.where(is_query, kv_head * GROUP + member, cached_head)
+    inside, is_rotary = (member < GROUP + 2) & (dim < HEAD_DIM), dim < 2 * HALF
     source = qkv_ptr + (row * heads + head) * HEAD_DIM
     x = tl.load(source + dim, inside, other=0.0).to(tl.float32)
     paired = tl.load(source + (dim + HALF) % (2 * HALF), inside & is_rotary, other=0.0)
     angles = rotary_ptr + tl.load(positions_ptr + row) * 2 * HALF + dim % HALF
     cos, sin = tl.load(angles), tl.load(angles + HALF)
     turned = x * cos + paired.to(tl.float32) * tl.where(dim < HALF, -sin, sin)
-    result = narrow(tl.where(is_rotary & ~is_value, turned, x), keys_ptr)
-
+    result = tl.where(is_rotary & ~is_value, turned, x)
+    is_sound = fits(result, keys_ptr)
+    queries = tl.where(tl.min(is_sound.to(tl.int32)) == 1, result, float("nan"))
     query_at = queries_ptr + (row * QUERY_HEADS + head) * HEAD_DIM + dim
-    tl.store(query_at, result, inside & (head < QUERY_HEADS))
+    tl.store(query_at, queries.to(keys_ptr.dtype.element_ty), inside & is_query)
 
     slot = tl.load(slots_ptr + row)
-    stored = tl.where(slot >= 0, inside & (head >= QUERY_HEADS), False)  # Padding has no slot.
-    kv_head = tl.where(is_value, head - QUERY_HEADS - KV_HEADS, head - QUERY_HEADS)
+    stored = tl.where(slot >= 0, inside & ~is_query, False)  # Padding has no slot.
+    result = tl.where(is_sound, result, 0.0).to(keys_ptr.dtype.element_ty)
     at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * HEAD_DIM + dim
+    at = tl.broadcast_to(at, result.shape)
     tl.store(keys_ptr + at, result, stored & ~is_value)
     tl.store(values_ptr + at, result, stored & is_value)
 
@@ -186,7 +216,7 @@ def rotate_and_store(qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCach
     queries = qkv.new_empty((rows, heads - 2 * kv_heads, head_dim), dtype=cache.keys.dtype)
     launch.launch(
         _rotate_and_store,
-        (rows, triton.cdiv(heads, _ROTARY_HEADS)),
+        (rows, kv_heads),
         queries,
         cache.keys,
         cache.values,
@@ -199,7 +229,7 @@ def rotate_and_store(qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCach
         HEAD_DIM=head_dim,
         HALF=rotary.shape[1] // 2,
         PAGE=PAGE_TOKENS,
-        HEAD_BLOCK=_ROTARY_HEADS,
+        HEAD_BLOCK=triton.next_power_of_2(heads // kv_heads),
         DIM_BLOCK=triton.next_power_of_2(head_dim),
     )
     return queries

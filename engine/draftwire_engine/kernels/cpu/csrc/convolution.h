@@ -46,14 +46,16 @@ INLINE int64_t slot_of_entry(const struct batch *batch, int64_t row, int64_t ent
 
 INLINE int last_node(uint64_t mask) { return 63 - __builtin_clzll(mask); }
 
-/* Rounds to the nearest finite f16, stores that unless `out` is NULL, and returns it. */
+/* Rounds to the nearest f16, or to NaN past its range. Stores that unless `out` is NULL, and returns
+ * it. Only the row's descendants read it, so the NaN harms no other row. */
 INLINE floats keep_f16(uint16_t *out, floats x) {
-    floats size = -larger(-larger(x, -x), SPLAT(-F16_MAX));
+    floats size = larger(x, -x);
     words bits = (words)size & 0x7fffffff, is_subnormal = (words)(size < 0x1p-14f);
     words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
     words subnormal = (words)(size + 0.5f) & 0x7ff; /* The sum's last bit is worth 2^-24. */
     words sign = (words)x >> 16 & 0x8000;
-    halves rounded = __builtin_convertvector(sign | (is_subnormal & subnormal) | (~is_subnormal & normal), halves);
+    words finite = sign | (is_subnormal & subnormal) | (~is_subnormal & normal);
+    halves rounded = __builtin_convertvector(finite | ~(words)(size <= F16_MAX), halves);
     if (out) memcpy(out, &rounded, sizeof rounded);
     return WIDEN_F16(&rounded);
 }
@@ -95,7 +97,7 @@ INLINE int find_taps(const uint16_t **taps, const struct delta_job *job, int64_t
 INLINE float inverse_length(const float *x, int64_t dim) {
     floats squares = {0};
     for (int64_t i = 0; i < dim; i += LANES) squares = MULTIPLY_ADD(load(x + i), load(x + i), squares);
-    return 1 / sqrtf(sum_lanes(squares) + L2_EPSILON);
+    return inverse_root(sum_lanes(squares) + L2_EPSILON);
 }
 
 INLINE void finish_gates(const struct delta_job *job, int64_t row) {

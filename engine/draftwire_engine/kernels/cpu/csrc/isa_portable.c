@@ -21,13 +21,13 @@
 #define KERNELS_NAME "portable"
 #include "vector.h"
 
-/* For finite values, which is all that weights and the cache hold. */
 INLINE floats widen_f16(const void *source) {
     uint16_t __attribute__((vector_size(LANES * 2))) halves;
     memcpy(&halves, source, sizeof halves);
     words bits = __builtin_convertvector(halves, words);
     floats magnitude = (floats)((bits & 0x7fff) << 13) * 0x1p112f;
-    return (floats)((words)magnitude | (bits & 0x8000) << 16);
+    words infinite = (words)(magnitude >= 0x1p16f) & 0x7f800000; /* Or NaN. */
+    return (floats)((words)magnitude | infinite | (bits & 0x8000) << 16);
 }
 
 INLINE shorts widen_int8(const void *source) {

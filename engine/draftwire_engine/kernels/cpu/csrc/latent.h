@@ -37,11 +37,11 @@ TARGET static void rotate_and_store_latent_row(void *context, int64_t row) {
         rotate(job.queries + head * width + rank, job.rope + head * dim, cos_sin, dim / 2, dim);
     }
     if (job.batch->slots[row] < 0) return; /* Padding. */
-    float key[MAX_ROPE_DIM];
+    float key[MAX_ROPE_DIM], *query = job.queries + row * job.heads * width;
     rotate(key, kv + rank, cos_sin, dim / 2, dim);
     uint16_t *entry = job.cache->keys + job.batch->slots[row] * width;
-    store_f16(entry, 1, kv, rank);
-    store_f16(entry + rank, 1, key, dim);
+    store_f16(entry, 1, kv, rank, query);
+    store_f16(entry + rank, 1, key, dim, query);
 }
 
 TARGET static void rotate_and_store_latent(float *queries, const float *kv, const float *absorbed,

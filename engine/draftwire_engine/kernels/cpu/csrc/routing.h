@@ -52,14 +52,17 @@ TARGET static void route_row(void *context, int64_t row) {
     const float *logits = job->logits + row * count;
     float scores[count], ranks[count], *weights = job->weights + row * routing->top_k, sum = 0;
     bool is_taken[count];
+    int is_finite = true;
     score_experts(scores, logits, routing);
     for (int64_t i = 0; i < count; i++) {
         ranks[i] = routing->bias ? scores[i] + routing->bias[i] : routing->is_sigmoid ? scores[i] : logits[i];
         is_taken[i] = false;
+        is_finite &= fabsf(ranks[i]) < INFINITY;
     }
     if (routing->top_groups < routing->groups) limit_groups(is_taken, ranks, routing);
     for (int64_t i = 0; i < routing->top_k; i++) sum += scores[ids[i] = take_best(ranks, is_taken, count)];
     sum = routing->renormalizes ? sum + 1e-20f : 1;
+    if (!is_finite) sum = NAN; /* Even if the broken expert was not chosen. */
     for (int64_t i = 0; i < routing->top_k; i++) weights[i] = scores[ids[i]] / sum * routing->gains[ids[i]];
 }
 

@@ -17,6 +17,9 @@ struct norm_job {
     float epsilon;
 };
 
+/* NaN if the squares overflowed, since a scale of zero would pass for a result. */
+INLINE float inverse_root(float squares) { return 1 / sqrtf(squares) + NAN_UNLESS_FINITE(squares); }
+
 TARGET static void add_norm_row(void *context, int64_t row) {
     const struct norm_job job = *(struct norm_job *)context;
     float *residual = job.residual + row * job.width;
@@ -27,7 +30,7 @@ TARGET static void add_norm_row(void *context, int64_t row) {
         store_up_to(residual + i, x, job.width - i);
         squares = MULTIPLY_ADD(x, x, squares);
     }
-    float scale = 1 / sqrtf(sum_lanes(squares) / job.width + job.epsilon);
+    float scale = inverse_root(sum_lanes(squares) / job.width + job.epsilon);
     for (int64_t i = 0; i < job.width; i++)
         job.out[row * job.width + i] = residual[i] * scale * job.weight[i];
 }
@@ -63,7 +66,7 @@ TARGET static void norm_heads(float *x, const float *weights, int64_t rows, int6
 INLINE floats sigmoid(floats x) {
     floats e = exp_nonpositive(-larger(x, -x));
     floats one_if_positive = (floats)((words)(x > 0.f) & (words)SPLAT(1.f));
-    return larger(one_if_positive, e) / (1.f + e);
+    return larger(one_if_positive, e) / (1.f + e + NAN_UNLESS_FINITE(x));
 }
 
 struct gate_job {
@@ -81,8 +84,9 @@ TARGET static void gated_row(void *context, int64_t row) {
         /* GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z). */
         floats x = job.activation == GELU ? (1.59576912f + 0.0713548163f * gate * gate) * gate : gate;
         if (job.activation == SWIGLU_OAI) {
+            floats one = 1.f + NAN_UNLESS_FINITE(gate + up);
             gate = -larger(-gate, SPLAT(-7.f)), x = 1.702f * gate;
-            up = larger(-larger(-up, SPLAT(-7.f)), SPLAT(-7.f)) + 1.f;
+            up = larger(-larger(-up, SPLAT(-7.f)), SPLAT(-7.f)) + one;
         }
         store_up_to(job.out + row * job.width + i, gate * sigmoid(x) * up, job.width - i);
     }
@@ -145,10 +149,13 @@ INLINE void rotate(float *restrict out, const float *x, const float *cos_sin, in
     for (int64_t i = 2 * half; i < dim; i++) out[i] = x[i];
 }
 
-INLINE void store_f16(uint16_t *out, int64_t stride, const float *x, int64_t count) {
+/* A value that f16 cannot hold is stored as zero, and makes the row's `query` NaN. */
+INLINE void store_f16(uint16_t *out, int64_t stride, const float *x, int64_t count, float *query) {
     for (int64_t i = 0; i < count; i++) {
-        float capped = x[i] < F16_MAX ? x[i] : F16_MAX;
-        out[i * stride] = NARROW_F16(capped > -F16_MAX ? capped : -F16_MAX);
+        if (__builtin_expect(fabsf(x[i]) <= F16_MAX, 1))
+            out[i * stride] = NARROW_F16(x[i]);
+        else
+            out[i * stride] = 0, *query = NAN;
     }
 }
 
@@ -166,11 +173,11 @@ TARGET static void rotate_and_store_head(void *context, int64_t head) {
 
         int64_t slot = job->batch->slots[row], token = slot % PAGE_TOKENS;
         if (slot < 0) continue; /* Padding. */
-        float key[MAX_HEAD_DIM];
+        float key[MAX_HEAD_DIM], *query = job->queries + (row * job->query_heads + head * group) * dim;
         rotate(key, k, cos_sin, half, dim);
         int64_t block = (slot / PAGE_TOKENS * cache->heads + head) * PAGE_TOKENS;
-        store_f16(cache->keys + block * dim + token, PAGE_TOKENS, key, dim);
-        store_f16(cache->values + (block + token) * cache->value_stride, 1, v, dim);
+        store_f16(cache->keys + block * dim + token, PAGE_TOKENS, key, dim, query);
+        store_f16(cache->values + (block + token) * cache->value_stride, 1, v, dim, query);
     }
 }
 

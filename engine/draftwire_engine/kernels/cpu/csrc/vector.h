@@ -41,6 +41,9 @@ INLINE floats larger(floats a, floats b) {
     return (floats)((a_wins & (words)a) | (~a_wins & (words)b));
 }
 
+/* Zero, or NaN where x is not finite. Adding it keeps a clamp or a limit from hiding an overflow. */
+#define NAN_UNLESS_FINITE(x) ((x) * 0.f)
+
 /* Swaps each lane with the one `distance` away. */
 INLINE words swap_lanes(words value, const int distance) {
     static const uint32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -66,7 +69,8 @@ INLINE float sum_lanes(floats value) {
     return sum;
 }
 
-/* e^x for x <= 0, as 2^n * e^r with |r| <= ln(2)/2. Below -80 it is zero, never subnormal. */
+/* e^x for x <= 0, as 2^n * e^r with |r| <= ln(2)/2. Below -80 it is zero, never subnormal.
+ * NaN stays NaN. */
 INLINE floats exp_nonpositive(floats x) {
     const float rounder = 0x1.8p23f; /* Adding it leaves the nearest integer in the low bits. */
     floats shifted = MULTIPLY_ADD(x, SPLAT(1.44269504f), SPLAT(rounder));
@@ -77,7 +81,7 @@ INLINE floats exp_nonpositive(floats x) {
     floats series = SPLAT(1 / 5040.f);
     for (int i = 0; i < 7; i++) series = MULTIPLY_ADD(series, r, SPLAT(taylor[i]));
     words result = (words)series + ((words)shifted << 23);
-    return (floats)(result & (words)(x > -80.f));
+    return (floats)((result & (words)(x > -80.f)) | (words)(x != x));
 }
 
 #endif

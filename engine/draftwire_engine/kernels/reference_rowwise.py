@@ -1,0 +1,20 @@
+"""Torch's small ops, changed where they would turn an overflow into a finite number."""
+
+import torch
+from torch import Tensor
+
+
+def nan_unless_finite(result: Tensor, source: Tensor) -> Tensor:
+    return result.where(source.isfinite(), torch.nan)
+
+
+def inverse_root(squares: Tensor) -> Tensor:
+    return nan_unless_finite(squares.rsqrt(), squares)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return x * inverse_root(x.square().mean(-1, keepdim=True) + epsilon) * weight
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return nan_unless_finite(x.sigmoid(), x)
