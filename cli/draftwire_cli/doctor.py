@@ -39,7 +39,7 @@ def doctor(model: str, **values: Any) -> None:
     # In a process of its own, which gives all its memory back before the services start.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            lines, has_failed = process.submit(_examine, target_values | {"model": model}).result()
+            lines = process.submit(_examine, target_values | {"model": model}).result()
         except BrokenProcessPool as error:
             raise click.ClickException("the process that loads the model died") from error
     click.echo("\n".join(lines))
@@ -49,20 +49,16 @@ def doctor(model: str, **values: Any) -> None:
             Client(cluster.address, resume_timeout=0) as client,
         ):
             click.echo("\n".join(_measure_speed_up(client)))
-    if has_failed:
-        raise click.ClickException("the model is not batch-invariant on this device")
 
 
-def _examine(values: dict[str, Any]) -> tuple[list[str], bool]:
+def _examine(values: dict[str, Any]) -> list[str]:
     from draftwire_target.loading import TargetOptions
     from draftwire_target.report import measure_target
 
     configure_logging("doctor", "info")
     engine = flags.options_from(EngineOptions, values)
-    report = measure_target(flags.options_from(TargetOptions, values | {"engine": engine}))
-    # There is no proof if the kernels' tile sizes already disagreed during tuning.
-    should_be_exact = engine.exact and report.kernels != "reference"
-    return _describe(report), bool(report.proof.failures) if report.proof else should_be_exact
+    options = flags.options_from(TargetOptions, values | {"engine": engine})
+    return _describe(measure_target(options))
 
 
 def _describe(report: "Report") -> list[str]:

@@ -1,9 +1,8 @@
 """A loaded model with its KV cache."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Generic, TypeVar
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from draftwire.errors import StartupError
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine import device as devices
+from draftwire_engine import numerics
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.checkpoint import Checkpoint, Weights, reading
 from draftwire_engine.config import ModelConfig
@@ -150,11 +150,25 @@ class Engine(Runtime[Model]):
             raise StartupError(f"the ranks' devices differ: {' and '.join(sorted(kernels))}")
         names = ranks.share(devices.processor_names(self.device))
         self.processors = list(dict.fromkeys(chain.from_iterable(names)))
+        self._digests = ranks.share(self._digest)
+
+    @cached_property
+    def numerics_id(self) -> str:
+        """Equal wherever a request gives the same bits. It takes two passes, on every rank."""
+        with self.pool.borrowed(PAGE_TOKENS) as pages, self.ranks.together("probe", pages):
+            results = self.probe(pages)
         # One digest for each rank, so the id also depends on the tensor-parallel size.
-        identity = f"{' '.join(ranks.share(self._digest))} {config} {self.ops.numerics}"
-        if ranks.dp_attention:
-            identity += " dp-attention"
-        self.numerics_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        setup = [*self._digests, self.ranks.dp_attention, self.ops.name, self.ops.exact]
+        return numerics.identify(setup, self.config, results)
+
+    def probe(self, pages: Sequence[int]) -> list[Tensor]:
+        """What the model and the sampler make of fixed inputs."""
+        results = []
+        for batch in numerics.probe_batches(pages, self.config.vocab_size, self.device):
+            logits, [final] = self.forward(batch, (len(self.config.layers),))
+            sampled = self.ops.top_tokens(logits, batch.sampling, 1)
+            results += [final.clone(), logits, *sampled, self.ops.log_normalizers(logits)]
+        return results
 
     @property
     def pass_bytes(self) -> int:

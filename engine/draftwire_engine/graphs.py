@@ -51,13 +51,18 @@ class Graphs(Generic[Kind, Outputs]):
         self._graphs: dict[Bucket[Kind], tuple[BatchBuffer, Callable[[], Outputs]]] = {}
         self._short_of_memory: list[Bucket[Kind]] = []
         self._retry_at = 0.0
+        self.is_enabled = True  # Otherwise all count as not captured.
         if engine.ranks.group.size > 1:
             weakref.finalize(self, _free_graphs, self._graphs, engine.ranks)
         self._capture(self._buckets)
 
+    @property
+    def captured(self) -> int:
+        return len(self._graphs)
+
     def fitting(self, kind: Kind, segments: Sequence[Segment]) -> Bucket[Kind] | None:
         """The smallest captured bucket that takes the segments."""
-        if not self._graphs or not segments:
+        if not (self._graphs and segments and self.is_enabled):
             return None
         needed = BatchShape.of(segments)
         fits = (
@@ -80,7 +85,8 @@ class Graphs(Generic[Kind, Outputs]):
     def shapes(self) -> Iterator[tuple[Kind, common_pb2.GraphShape]]:
         for bucket in self._buckets:
             size = {"rows": bucket.rows, "sequences": bucket.segments}
-            yield bucket.kind, common_pb2.GraphShape(**size, captured=bucket in self._graphs)
+            captured = self.is_enabled and bucket in self._graphs
+            yield bucket.kind, common_pb2.GraphShape(**size, captured=captured)
 
     def retry_captures(self) -> None:
         """Retries the captures that ran out of memory. Call it only when the worker is idle."""

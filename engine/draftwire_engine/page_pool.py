@@ -86,6 +86,10 @@ class PagePool:
             load.sequence_window_tokens = windows.window.sequence_pages * PAGE_TOKENS
         return load
 
+    @property
+    def by_rank(self) -> Sequence["PagePool"]:
+        return [self]
+
     def rank_of(self, owner: Hashable) -> int:
         """Only under data-parallel attention does a sequence have a rank of its own."""
         return 0
@@ -196,7 +200,7 @@ class PagePool:
 
     @contextmanager
     def borrowed(self, tokens: int) -> Iterator[list[int]]:
-        """Temporary pages for a warm-up pass, before any request holds one."""
+        """Temporary pages, for a pass that belongs to no request."""
         if not self.reserve(self, 0, scratch=tokens):
             raise StartupError(
                 f"the KV cache cannot take {tokens} tokens: raise --kv-cache-memory-bytes"

@@ -43,6 +43,10 @@ class RankPools:
         load.longest_free_kv_tokens = max(0, *(each.room for each in uses))
         return load
 
+    @property
+    def by_rank(self) -> Sequence[PagePool]:
+        return self._pools
+
     def rank_of(self, owner: Hashable) -> int:
         return self._places[owner].rank if owner in self._places else 0
 

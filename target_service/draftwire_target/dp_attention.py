@@ -16,7 +16,7 @@ from draftwire_target.step import (
     StepOutputs,
     Verifier,
     VerifyOutput,
-    read_path,
+    read_decisions,
     run_step,
     step_for,
 )
@@ -55,16 +55,19 @@ class DpVerifier(Verifier):
             states.split([each.rows for each in ordered]),
             strict=True,
         ):
-            path, *picks = values[first : (first := first + 1 + segment.outputs)]
-            nodes, token_ids = read_path(segment, path, picks[segment.scored_rows :])
-            results[index] = VerifyOutput(nodes, token_ids, own_logits, own_states, bool(bucket))
+            path, *rest = values[first : (first := first + _decision_count(segment))]
+            picks, flags = rest[: segment.outputs], rest[segment.outputs :]
+            nodes, token_ids, broken = read_decisions(segment, path, picks, flags)
+            results[index] = VerifyOutput(
+                nodes, token_ids, own_logits, own_states, bool(bucket), broken
+            )
         return [results[index] for index in range(len(segments))]
 
     def _gather(self, by_rank: Sequence[Sequence[Segment]], own: StepOutputs) -> StepOutputs:
         gather = self._engine.ranks.gather
         return StepOutputs(
             gather(own.logits, [sum(map(_logit_rows, part)) for part in by_rank]),
-            gather(own.decisions, [sum(1 + each.outputs for each in part) for part in by_rank]),
+            gather(own.decisions, [sum(map(_decision_count, part)) for part in by_rank]),
             gather(own.states, [sum(each.rows for each in part) for part in by_rank]),
         )
 
@@ -88,16 +91,21 @@ def _logit_rows(segment: Segment) -> int:
     return segment.outputs if segment.returns_logits else 0
 
 
+def _decision_count(segment: Segment) -> int:
+    return 1 + segment.outputs + segment.rows
+
+
 def _trimmed(outputs: StepOutputs, segments: Sequence[Segment], paths: int) -> StepOutputs:
-    """Without padding or unwanted logits, and with each segment's path before its own picks."""
+    """Without padding or unwanted logits, and with the decisions grouped by segment."""
     logits, decisions, states = outputs
     logit_rows: list[int] = []
     order: list[int] = []
-    first = 0
+    first, flag = 0, len(decisions) - len(states)
     for index, segment in enumerate(segments):
         logit_rows += range(first, first + _logit_rows(segment))
         order += [index, *range(paths + first, paths + first + segment.outputs)]
-        first += segment.outputs
+        order += range(flag, flag + segment.rows)
+        first, flag = first + segment.outputs, flag + segment.rows
     indices = torch.tensor(logit_rows + order, dtype=torch.int64, device=logits.device)
     return StepOutputs(
         logits[indices[: len(logit_rows)]],

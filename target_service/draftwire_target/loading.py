@@ -80,19 +80,18 @@ def _serve_on(
         options.max_num_batched_tokens or engine.ops.default_pass_rows,
         SimulatedAcceptance(simulated) if simulated else None,
     )
-    proof, failures = None, []
-    if engine.ops.exact:
-        proof = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
-        if failures := proof.failures:
-            logger.warning("TEXT IS NOT EXACT here: a row's bits differ in %s", ", ".join(failures))
+    proof = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
+    if proof.fault:
+        raise StartupError(f"{options.model} cannot be served: on a test prompt, {proof.fault}")
+    is_exact = _check_exactness(engine, proof)
     name, *aliases = dict.fromkeys(filter(None, options.served_model_names)) or [options.model]
     info = target_pb2.TargetServiceInfoResponse(
         model=name,
         model_aliases=aliases,
         max_output_tokens=max_output_tokens,
         # So that a gateway never fails over to it from a replica that is batch-invariant.
-        numerics_id=engine.numerics_id + ("-inexact" if failures else ""),
-        exact=engine.ops.exact and not failures and not simulated,
+        numerics_id=engine.numerics_id + ("-inexact" if proof.failures else ""),
+        exact=is_exact and not simulated,
         simulated_acceptance=simulated,
         tokenizer_fingerprint=tokenizer_fingerprint,
         vocab_size=engine.config.vocab_size,
@@ -105,4 +104,21 @@ def _serve_on(
         shape=engine.config.shape(),
         kernels=engine.ops.name,
     )
-    return LoadedTarget(worker, info, text_config, proof)
+    return LoadedTarget(worker, info, text_config, proof if engine.ops.exact else None)
+
+
+def _check_exactness(engine: Engine, proof: Proof) -> bool:
+    """Whether the text is exact. Raises StartupError if it is not, and no flag allows that."""
+    if engine.ops.exact and not proof.failures:
+        return True
+    cause = f"the {engine.ops.name} kernels are not batch-invariant here"
+    if proof.failures:
+        cause += f": a row's bits differ in {', '.join(proof.failures)}"
+    if engine.options.exact and engine.options.kernels != "reference":
+        others = "try other --kernels" if engine.device.type == "cpu" else "try --enforce-eager"
+        raise StartupError(
+            f"{cause}. To keep the text exact, {others}; to serve text that may vary with the "
+            "batch, pass --no-exact"
+        )
+    logger.warning("the text is not exact, since %s", cause)
+    return False

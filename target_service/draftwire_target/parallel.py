@@ -79,8 +79,10 @@ def follow(channel: Connection) -> NoReturn:
         {
             "verify": verifier.verify,
             "keep_aux_layers": verifier.keep_aux_layers,
+            "enable_graphs": verifier.enable_graphs,
             "keep_paths": engine.keep_own_paths,
             "copy_page": engine.copy_page,
+            "probe": engine.probe,
             "read_kv": engine.read_kv,
         }
     )

@@ -21,6 +21,7 @@ _SMALL_BUCKETS = (1, 2, 4, 8, 16, 32, 48)
 _LARGE_BUCKET_STEP = 32
 # Empty segments still launch programs, so a verify graph does not allow one for every row.
 _MAX_VERIFY_SEGMENTS = 64
+_NO_TOKEN = -1  # The pick from logits that are not all finite.
 
 
 class Step(Enum):
@@ -35,6 +36,7 @@ class VerifyOutput:
     logits: Tensor  # [segment.outputs, vocab]. Valid until the next pass.
     states: Tensor  # [segment.rows, aux_layers, hidden], bf16. Valid as long.
     on_graph: bool
+    broken_rows: Sequence[int] = ()  # The segment's rows that met NaN or overflow, ascending.
 
 
 def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -44,25 +46,41 @@ def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[i
     return nodes[1:], accepted + [picks[leaf] for leaf in nodes[-1:]]
 
 
+def read_decisions(
+    segment: Segment, path: int, picks: Sequence[int], flags: Sequence[int]
+) -> tuple[list[int], list[int], list[int]]:
+    """VerifyOutput's `path`, `token_ids` and `broken_rows`, from the segment's `decisions`."""
+    broken: list[int] = []
+    if any(flags) or _NO_TOKEN in picks:
+        root = segment.rows - segment.tree_outputs
+        rows = zip([*range(segment.scored_rows), *range(root, segment.rows)], picks, strict=True)
+        without_token = {row for row, pick in rows if pick == _NO_TOKEN}
+        broken = [row for row, flag in enumerate(flags) if flag or row in without_token]
+    return *read_path(segment, path, picks[segment.scored_rows :]), broken
+
+
 class StepOutputs(NamedTuple):
     logits: Tensor
-    decisions: Tensor  # Each segment's path, and then each output's sampled token.
+    # Each segment's path, then each output's sampled token, then whether each row's state is NaN.
+    decisions: Tensor
     states: Tensor  # [rows, aux_layers, hidden], bf16.
 
 
 def run_step(engine: Engine, step: Step, batch: Batch, aux_layers: AuxLayers = ()) -> StepOutputs:
     """The part that a CUDA graph captures. It never syncs with the host."""
-    logits, states = engine.forward(batch, aux_layers)
+    logits, states = engine.forward(batch, tuple(sorted({*aux_layers, len(engine.config.layers)})))
     picks = engine.ops.top_tokens(logits, batch.sampling, 1)[0].flatten()
+    picks = picks.where(logits.sum(1).isfinite(), _NO_TOKEN)
+    flags = states[-1][:, 0].isnan()  # The final norm spreads a NaN over its whole row.
     if step is Step.PLAIN:
         paths = batch.output_counts  # 1 is also the mask of the root alone.
     else:
         paths = engine.ops.accept(batch, picks)
         engine.keep_paths(batch, paths)
     stacked = _new_states(engine, len(batch.token_ids), aux_layers)
-    for index, state in enumerate(states):
+    for index, state in enumerate(states[: len(aux_layers)]):
         stacked[:, index] = state
-    return StepOutputs(logits, torch.cat([paths, picks]), stacked)
+    return StepOutputs(logits, torch.cat([paths, picks, flags]), stacked)
 
 
 def _new_states(engine: Engine, rows: int, aux_layers: AuxLayers) -> Tensor:
@@ -87,6 +105,10 @@ class Verifier:
         if not set(layers) <= set(self.aux_layers):
             with self._engine.ranks.together("keep_aux_layers", [*layers]):
                 self._capture(tuple(sorted({*self.aux_layers, *layers})))
+
+    def enable_graphs(self, is_enabled: bool) -> None:
+        with self._engine.ranks.together("enable_graphs", is_enabled):
+            self.graphs.is_enabled = is_enabled
 
     def _capture(self, aux_layers: AuxLayers) -> None:
         self.aux_layers = aux_layers
@@ -143,17 +165,15 @@ class Verifier:
 
         values = decisions.tolist()  # The round's one copy to the host.
         picks = values[bucket.segments if bucket else len(segments) :]
-        rows = [each.rows for each in segments]
-        outputs, first = [], 0
-        for segment, path, own in zip(
-            segments, values, states[: sum(rows)].split(rows), strict=False
-        ):
-            end = first + segment.outputs
-            nodes, token_ids = read_path(segment, path, picks[first + segment.scored_rows : end])
+        flags = values[-len(states) :]
+        outputs, first_output, first_row = [], 0, 0
+        for segment, path in zip(segments, values, strict=False):
+            own = slice(first_output, first_output := first_output + segment.outputs)
+            rows = slice(first_row, first_row := first_row + segment.rows)
+            nodes, token_ids, broken = read_decisions(segment, path, picks[own], flags[rows])
             outputs.append(
-                VerifyOutput(nodes, token_ids, logits[first:end], own, bucket is not None)
+                VerifyOutput(nodes, token_ids, logits[own], states[rows], bool(bucket), broken)
             )
-            first = end
         return outputs
 
 

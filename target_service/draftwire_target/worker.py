@@ -15,8 +15,10 @@ from draftwire_engine.engine import Engine
 from draftwire_target import constrained
 from draftwire_target.dp_attention import new_verifier
 from draftwire_target.hidden_states import HiddenStateReader
+from draftwire_target.invariance import GraphGuard
 from draftwire_target.items import Item, check_item
 from draftwire_target.logprobs import read_logprobs
+from draftwire_target.overflow import before_broken_node, find_fault
 from draftwire_target.prefill import most_uncached_tokens, with_uncached_tokens
 from draftwire_target.replays import Replays
 from draftwire_target.simulation import SimulatedAcceptance
@@ -39,6 +41,7 @@ class TargetWorker:
     ) -> None:
         self.engine = engine
         self.verifier = new_verifier(engine)
+        self._guard = GraphGuard(engine, self.verifier)
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
         self._replays = Replays(engine.pool)
@@ -84,6 +87,7 @@ class TargetWorker:
             if not response.results:
                 if not len(self.sequences):
                     self.verifier.graphs.retry_captures()
+                    self._guard.check_new_graphs()
                 response.graphs.CopyFrom(self.verifier.graph_status())
         return responses
 
@@ -105,6 +109,7 @@ class TargetWorker:
         lookups = self.sequences.look_up(stream, request.lookups, self.engine.pool.restore)
         response = target_pb2.VerifyResponse(lookups=lookups)
         reader, why_no_reader = self._hidden_state_reader(request)
+        self._guard.check_new_graphs()
         if request.recalls:
             response.recalled.extend(self._recompute(stream, request, reader))
         free_rows = self.max_pass_rows - sum(each.segment.rows for each in admitted)
@@ -171,9 +176,13 @@ class TargetWorker:
 
     def _run_pass(self, admitted: list[_Admitted]) -> None:
         try:
-            pairs = list(zip(admitted, self._verify(admitted), strict=True))
-            for each, output in pairs:
-                self._describe(each, output)
+            pairs, faults = [], []
+            for each, output in zip(admitted, self._verify(admitted), strict=True):
+                if fault := find_fault(self.engine, each.segment, output):
+                    faults.append((each, fault))
+                else:
+                    pairs.append((each, before_broken_node(each.segment, output)))
+                    self._describe(*pairs[-1])
             for reader in {each.reader for each in admitted if each.reader}:
                 reader.write(
                     [(a.segment, v, a.result.features) for a, v in pairs if a.reader is reader]
@@ -182,6 +191,9 @@ class TargetWorker:
             synchronize(self.engine.device)
             self._isolate(admitted, error)
             return
+        for each, fault in faults:
+            logger.error("a request failed, since %s", fault)
+            self._fail(each, Refusal(common_pb2.ITEM_STATUS_FAILED, fault))
         for each, output in pairs:
             update, pool = each.item.update, self.engine.pool
             held = update.end + len(output.path)
@@ -198,8 +210,11 @@ class TargetWorker:
             self._run_pass(admitted[half:])
         else:
             logger.error("a verify step failed", exc_info=error)
-            outcome = self.sequences.refuse(admitted[0].item.update.key, Refusal.failed(error))
-            admitted[0].result.outcome.CopyFrom(outcome)
+            self._fail(admitted[0], Refusal.failed(error))
+
+    def _fail(self, admitted: _Admitted, refusal: Refusal) -> None:
+        """The pass's tokens were not committed, so the prefix cache gets none of them."""
+        admitted.result.outcome.CopyFrom(self.sequences.refuse(admitted.item.update.key, refusal))
 
     def _verify(self, admitted: list[_Admitted]) -> list[VerifyOutput]:
         segments = [each.segment for each in admitted]

@@ -8,7 +8,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from draftwire_engine import warm_up
+from draftwire_engine import numerics, warm_up
 from draftwire_engine.kernels.triton import matmul, tiles
 from draftwire_target import invariance, loading
 
@@ -98,4 +98,6 @@ def shorten_the_invariance_proof(monkeypatch):
     """A row takes about a second here, and the kernels' own tests cover every tile."""
     prove = loading.prove_invariance
     monkeypatch.setitem(invariance._PROMPT_TOKENS, "cpu", 3)
+    monkeypatch.setattr(numerics, "_PROMPT_TOKENS", 2)
+    monkeypatch.setattr(numerics, "_CONTEXT_PAGES", 1)
     monkeypatch.setattr(loading, "prove_invariance", lambda *given: prove(*given[:2], max_rows=1))
