@@ -9,6 +9,7 @@ from gguf import ExpertGatingFuncType
 
 from draftwire_engine.gguf.blocks import FLOATS, Type
 from draftwire_engine.gguf.metadata import Metadata
+from draftwire_engine.gguf.rope import original_context, rope_parameters
 
 Fields = dict[str, Any]
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -50,42 +51,8 @@ def _dtype(meta: Metadata) -> torch.dtype:
     return FLOATS[max((Type.BF16, Type.F16), key=lambda kind: sizes[kind])]
 
 
-def _rope(meta: Metadata) -> Fields:
-    rope = {"rope_type": "default", "rope_theta": meta.get("rope.freq_base", 10000.0)}
-    factor = meta.get("rope.scaling.factor") or meta.get("rope.scale_linear")
-    meta.expect("rope.scaling.type", "none", "linear", "yarn")
-    meta.ignore("rope.scaling.finetuned")
-    kind = meta.get("rope.scaling.type", "linear") if factor else "none"
-    original = meta.get("rope.scaling.original_context_length", meta["context_length"])
-    if kind != "none":
-        rope |= {"rope_type": kind, "factor": factor}
-    if kind == "yarn":
-        meta.expect("rope.scaling.yarn_ext_factor", 1)
-        rope["original_max_position_embeddings"] = original
-        for key, name in _YARN.items():
-            if (value := meta.get(f"rope.scaling.yarn_{key}")) is not None:
-                rope[name] = value
-    if "rope_freqs.weight" in meta.tensors:
-        if kind != "none":
-            meta.refuse(f"rope_freqs.weight with {kind} rope scaling")
-        # Llama 3's scaling is stored as a divisor for each frequency, as LongRoPE's is.
-        divisors = meta.read_floats("rope_freqs.weight")
-        rope |= {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors}
-        rope |= {"factor": 1.0, "attention_factor": 1.0}
-        rope["original_max_position_embeddings"] = original
-    return rope
-
-
-_YARN = {
-    "attn_factor": "attention_factor",
-    "beta_fast": "beta_fast",
-    "beta_slow": "beta_slow",
-    "truncate": "truncate",
-}
-
-
 def _attention(meta: Metadata, *, rotates_part: bool = False) -> Fields:
-    heads, rope = meta["attention.head_count"], _rope(meta)
+    heads, rope = meta["attention.head_count"], rope_parameters(meta)
     head_dim = meta.get("attention.key_length") or meta["embedding_length"] // heads
     meta.expect("attention.value_length", head_dim)
     if rotates_part:
@@ -125,6 +92,7 @@ def _mistral3(meta: Metadata) -> Fields:
         return fields | {"model_type": "mistral"}
     fields["rope_parameters"] |= {
         "llama_4_scaling_beta": beta,
+        "original_max_position_embeddings": original_context(meta),
         "mscale": 1.0,
         "mscale_all_dim": meta.get("rope.scaling.yarn_log_multiplier", 0.0),
     }
@@ -190,7 +158,7 @@ def _glm4_moe(meta: Metadata) -> Fields:
 def _deepseek3(meta: Metadata) -> Fields:
     if meta.get("expert_gating_func") != ExpertGatingFuncType.SIGMOID:
         meta.refuse("DeepSeek V2's softmax routing")
-    rope, rope_dim = _rope(meta), meta["rope.dimension_count"]
+    rope, rope_dim = rope_parameters(meta), meta["rope.dimension_count"]
     if scale := round(10 * meta.get("rope.scaling.yarn_log_multiplier", 0), 6):
         rope |= {"mscale": scale, "mscale_all_dim": scale}
     # In newer files the plain keys describe the absorbed form, which has one KV head.

@@ -145,7 +145,15 @@ class GgufCheckpoint(Checkpoint):
                 f"{self.name} is one of {count} files, whose names must end as in "
                 f"-00001-of-{count:05}.gguf"
             )
-        return Header(metadata, {name: x for each in headers for name, x in each.tensors.items()})
+        tensors: dict[str, StoredTensor] = {}
+        for index, (filename, part) in enumerate(zip(self._files.names, headers, strict=True)):
+            where = self._files.describe(filename)
+            if (number := part.metadata.get(Keys.Split.LLM_KV_SPLIT_NO, index)) != index:
+                raise StartupError(f"{where} says that it is part {number + 1}")
+            if repeated := tensors.keys() & part.tensors.keys():
+                raise StartupError(f"{where} has {min(repeated)}, as an earlier part does")
+            tensors |= part.tensors
+        return Header(metadata, tensors)
 
     def _read_floats(self, name: str) -> list[float]:
         """A vector that belongs to the config, so it must not wait for a download."""

@@ -69,7 +69,11 @@ def read_header(filename: str, stream: IO[bytes]) -> Header:
         kind = f"GGUF version {version}" if version & 0xFFFF else "big-endian"
         raise ValueError(f"it is {kind}, which draftwire does not support")
     tensor_count, key_count = reader.integer(8), reader.integer(8)
-    metadata = {reader.string(): reader.value() for _ in range(key_count)}
+    metadata = {}
+    for _ in range(key_count):
+        if (key := reader.string()) in metadata:
+            raise ValueError(f"it has the key {key} twice")
+        metadata[key] = reader.value()
     listed = [reader.tensor() for _ in range(tensor_count)]
 
     alignment = metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)

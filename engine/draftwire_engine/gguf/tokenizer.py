@@ -5,6 +5,7 @@ and leaves out NFC, `ignore_merges` and DeepSeek's special tokens.
 """
 
 import logging
+import re
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -20,6 +21,9 @@ from tokenizers import (
 )
 from transformers import GenerationConfig, TokenizersBackend
 from transformers.tokenization_utils_base import generate_merges
+
+from draftwire_engine.gguf.vocabulary import LEARNED, Vocabulary, under
+from draftwire_engine.unknown_keys import warn_of_unknown
 
 logger = logging.getLogger(__name__)
 
@@ -86,12 +90,13 @@ _UNSUPPORTED = (
     "remove_extra_whitespaces",
 )
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-# A file seldom names every token that ends a turn, so llama.cpp too goes by their text.
-_TURN_ENDS = {
-    *("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
-    *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma 4
-    *("<|return|>", "<|call|>"),  # gpt-oss
-    *("<｜end▁of▁sentence｜>", "[EOS]", "[EOT]", "[e~["),  # DeepSeek, Kimi and MiniMax
+_KNOWN = {
+    *_UNSUPPORTED,
+    *("model", "pre", "tokens", "token_type", "scores", "merges", "normalizer.nfc"),
+    *("add_space_prefix", "metaspace.prepend_scheme", "eos_token_ids", "suppress_tokens"),
+    *("add_bos_token", "add_eos_token"),
+    # These concern encoders, or a tidying of decoded text that the gateway never does.
+    *("add_sep_token", "token_type_count", "clean_spaces"),
 }
 _SAMPLING = {
     "temp": "temperature",
@@ -100,36 +105,48 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-_LEARNED = (TokenType.NORMAL, TokenType.BYTE)
 
 
 def build_tokenizer(metadata: dict[str, Any]) -> TokenizersBackend | None:
-    keys = _under("tokenizer.ggml.", metadata)
+    vocabulary = Vocabulary(metadata)
+    keys, tokens, kinds = vocabulary.keys, vocabulary.tokens, vocabulary.kinds
     if keys.get("model", "none") in ("none", "no_vocab"):
         return None
     for name in filter(keys.get, _UNSUPPORTED):
         raise ValueError(f"it uses tokenizer.ggml.{name}, which draftwire does not support")
-    tokens, kinds = keys["tokens"], _kinds(keys)
+    if not tokens:
+        raise ValueError("it has no tokenizer.ggml.tokens")
+    roles = {key for key in keys if key.endswith("_token_id")}
+    warn_of_unknown("the GGUF's tokenizer.ggml", keys, _KNOWN | roles)
     # Tokens after the last learned one were added later. The original keeps those out of its
     # model, and so out of its fingerprint. Gemma's model has them all.
-    size = 1 + max(index for index, kind in enumerate(kinds) if kind in _LEARNED)
+    size = 1 + max(index for index, kind in enumerate(kinds) if kind in LEARNED)
     size = len(tokens) if keys["model"] == "gemma4" else size
-    backend, adds_bos = _backend(keys, {token: index for index, token in enumerate(tokens[:size])})
+    backend, adds_bos = _backend(
+        vocabulary, {token: index for index, token in enumerate(tokens[:size])}
+    )
 
     # Padding is left out, except where it keeps a later token at its id.
     end = 1 + max(index for index, kind in enumerate(kinds) if kind != TokenType.UNUSED)
+    # A file has no place for a token's `rstrip`, so llama.cpp too knows Phi-3's by its name.
+    strips = bool(re.search("phi-?3", metadata.get("general.name", ""), re.IGNORECASE))
     backend.add_tokens(
         [
-            AddedToken(tokens[index], special=kind != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                tokens[index],
+                special=kind != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=strips and tokens[index] not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for index, kind in enumerate(kinds[:end])
-            if index >= size or kind not in (*_LEARNED, TokenType.UNUSED)
+            if index >= size or kind not in (*LEARNED, TokenType.UNUSED)
         ]
     )
     if backend.get_vocab_size() != max(size, end):
         raise ValueError("its vocabulary has a token twice")
 
-    ids = {role: keys[key] for role, name in _ROLES.items() if (key := f"{name}_token_id") in keys}
-    before = ["bos"] if keys.get("add_bos_token", adds_bos) and "bos" in ids else []
+    ids = {role: x for role, name in _ROLES.items() if (x := vocabulary.id_of(name)) is not None}
+    before = ["bos"] if adds_bos and "bos" in ids else []
     after = ["eos"] if keys.get("add_eos_token") and "eos" in ids else []
     backend.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
@@ -137,7 +154,7 @@ def build_tokenizer(metadata: dict[str, Any]) -> TokenizersBackend | None:
             {"id": x, "ids": [ids[x]], "tokens": [tokens[ids[x]]]} for x in before + after
         ],
     )
-    templates = _under("tokenizer.chat_template.", metadata)
+    templates = under("tokenizer.chat_template.", metadata)
     if "tokenizer.chat_template" in metadata:
         templates["default"] = metadata["tokenizer.chat_template"]
     return TokenizersBackend(
@@ -148,44 +165,41 @@ def build_tokenizer(metadata: dict[str, Any]) -> TokenizersBackend | None:
 
 
 def generation_config(metadata: dict[str, Any]) -> GenerationConfig:
-    keys, sampling = _under("tokenizer.ggml.", metadata), _under("general.sampling.", metadata)
-    ends = [keys[key] for role in ("eos", "eot", "eom") if (key := f"{role}_token_id") in keys]
-    listed = enumerate(zip(keys.get("tokens", ()), _kinds(keys), strict=True))
-    ends += [index for index, (x, kind) in listed if x in _TURN_ENDS and kind not in _LEARNED]
+    vocabulary, sampling = Vocabulary(metadata), under("general.sampling.", metadata)
+    if sampling.get("penalty_last_n") == 0:  # It turns the penalty off.
+        sampling = {key: x for key, x in sampling.items() if not key.startswith("penalty_")}
     for name in sorted(sampling.keys() - _SAMPLING.keys()):
         logger.warning("general.sampling.%s in the GGUF is not applied", name)
     return GenerationConfig(
-        eos_token_id=list(dict.fromkeys(ends)),
-        suppress_tokens=keys.get("suppress_tokens"),
+        eos_token_id=vocabulary.turn_ends(),
+        suppress_tokens=vocabulary.within(vocabulary.keys.get("suppress_tokens", [])) or None,
         do_sample=bool(sampling.keys() & {"temp", "top_k", "top_p", "min_p"}),
         **{ours: sampling[name] for name, ours in _SAMPLING.items() if name in sampling},
     )
 
 
-def _under(prefix: str, metadata: dict[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix(prefix): x for key, x in metadata.items() if key.startswith(prefix)}
-
-
-def _kinds(keys: dict[str, Any]) -> list[int]:
-    return keys.get("token_type") or [TokenType.NORMAL] * len(keys.get("tokens", ()))
-
-
-def _backend(keys: dict[str, Any], vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """Also whether it adds BOS where the file does not say."""
+def _backend(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
+    """Also whether it adds BOS."""
+    keys, scheme = vocabulary.keys, vocabulary.keys.get("metaspace.prepend_scheme")
     match keys["model"]:
         case "gpt2":
             if (name := keys.get("pre", "unnamed")) not in _BYTE_LEVEL:
                 raise ValueError(
                     f"its tokenizer.ggml.pre is {name}; draftwire knows {', '.join(_BYTE_LEVEL)}"
                 )
-            return _byte_level(keys, vocabulary, _BYTE_LEVEL[name]), _BYTE_LEVEL[name].adds_bos
+            if scheme not in (None, "never"):
+                raise ValueError(
+                    "it uses tokenizer.ggml.metaspace.prepend_scheme with byte-level BPE, "
+                    "which draftwire does not support"
+                )
+            rules = _BYTE_LEVEL[name]
+            return _byte_level(keys, ids, rules), keys.get("add_bos_token", rules.adds_bos)
         case "llama":
-            merges = _merges_by_score(keys, vocabulary)
-            return _sentencepiece(
-                keys, vocabulary, merges, keys.get("add_space_prefix", True)
-            ), True
-        case "gemma4":
-            return _sentencepiece(keys, vocabulary, _merges(keys), adds_space=False), True
+            scheme = scheme if keys.get("add_space_prefix", True) else "never"
+            backend = _sentencepiece(vocabulary, ids, _merges_by_score(vocabulary, ids), scheme)
+            return backend, keys.get("add_bos_token", True)
+        case "gemma4":  # It needs BOS, and llama.cpp overrules the early files that say otherwise.
+            return _sentencepiece(vocabulary, ids, _merges(keys), scheme or "never"), True
     raise ValueError(
         f"its tokenizer.ggml.model is {keys['model']}; draftwire knows gpt2, llama and gemma4"
     )
@@ -203,20 +217,23 @@ def _byte_level(keys: dict[str, Any], vocabulary: dict[str, int], rules: _ByteLe
 
 
 def _sentencepiece(
-    keys: dict[str, Any],
-    vocabulary: dict[str, int],
-    merges: list[tuple[str, str]],
-    adds_space: bool,
+    vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]], scheme: str | None
 ) -> Tokenizer:
-    unknown = keys["tokens"][keys.get("unknown_token_id", 0)]
+    """`scheme` is Metaspace's. Without one, a space goes before each run of text."""
+    unknown = vocabulary.tokens[vocabulary.id_of("unknown") or 0]
     backend = Tokenizer(
-        models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    prefix = [normalizers.Prepend(_SPACE)] if adds_space else []
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    if adds_space and (scheme := keys.get("metaspace.prepend_scheme")):
-        backend.normalizer = None
+    adds_space = scheme != "never"
+    changes: list[normalizers.Normalizer] = []
+    if vocabulary.keys.get("normalizer.nfc"):
+        changes.append(normalizers.NFC())
+    if scheme and adds_space:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    else:
+        changes += [normalizers.Prepend(_SPACE)] * adds_space + [normalizers.Replace(" ", _SPACE)]
+    if changes:
+        backend.normalizer = normalizers.Sequence(changes)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * adds_space)
     return backend
@@ -228,10 +245,10 @@ def _merges(keys: dict[str, Any]) -> list[tuple[str, str]]:
     return [(left, right) for left, _, right in (each.partition(" ") for each in keys["merges"])]
 
 
-def _merges_by_score(keys: dict[str, Any], vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+def _merges_by_score(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece merges the pair that makes the token with the highest score."""
-    kinds, scores = _kinds(keys), keys.get("scores") or [0] * len(vocabulary)
-    learned = {x: index for x, index in vocabulary.items() if kinds[index] == TokenType.NORMAL}
+    kinds, scores = vocabulary.kinds, vocabulary.keys.get("scores") or [0] * len(ids)
+    learned = {x: index for x, index in ids.items() if kinds[index] == TokenType.NORMAL}
     # A vocabulary converted from a tokenizer.json has no scores, but is in their order.
     has_scores = len({scores[index] for index in learned.values()}) > 1
     ranked = {x: scores[index] if has_scores else -index for x, index in learned.items()}

@@ -53,7 +53,7 @@ DEEPSEEK = {"scoring_func": "sigmoid"}
 DEEPSEEK |= {"rope_parameters": SHORT_YARN | {"mscale": 0.5, "mscale_all_dim": 0.5}}
 CHANGES = {
     "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
-    "llama-yarn": {"rope_parameters": YARN_ROPE},
+    "llama-yarn": {"rope_parameters": YARN_ROPE | {"attn_factor": 0.878}},
     "ministral3": {
         "rope_parameters": FAMILIES["ministral3"]["rope_parameters"]
         | {"mscale": 1.0, "mscale_all_dim": 1.0}

@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType as Type
 
 from draftwire.errors import StartupError
 from draftwire.tree import TokenTree
+from draftwire_engine.engine import Engine
 from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Span
@@ -17,8 +18,9 @@ from tests.support.gguf_files import SIZES, convert, write
 PROMPT = list(range(5, 330, 9))
 
 
-def assert_agrees(model, path):
-    engine = load(path, kernels="reference")
+def assert_agrees(model, path, **options):
+    options = EngineOptions(kernels="reference", **options)
+    engine = Engine(open_checkpoint(path, options), options)
     chain = TokenTree.chain(PROMPT[1:], [1] * len(PROMPT[1:]))
     ours = run(engine, segment(engine, 0, 0, PROMPT[:1], chain))
     assert (ours - model(torch.tensor([PROMPT])).logits[0]).abs().max() < 2e-3
@@ -41,6 +43,65 @@ def test_llama_3(kind, tmp_path):
     divisors = 500.0 ** -(torch.arange(8) / 8) / model.model.rotary_emb.inv_freq
     tensors["rope_freqs.weight"] = floats(divisors)
     assert_agrees(model, write(tmp_path / "x.gguf", keys, tensors))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+YARN_KEYS = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+YARN_KEYS |= {"rope.scaling.original_context_length": 16}
+
+
+@pytest.mark.parametrize(
+    ("rope", "own"),
+    [
+        (
+            YARN | {"attn_factor": 0.878},
+            YARN_KEYS | {"rope.scaling.yarn_attn_factor": 0.878},
+        ),
+        (YARN | {"attn_factor": 1.0}, YARN_KEYS | {"rope.scaling.yarn_attn_factor": 1.0}),
+        (
+            YARN | {"beta_fast": 2.0, "beta_slow": 0.1},
+            YARN_KEYS | {"rope.scaling.yarn_beta_fast": 2.0, "rope.scaling.yarn_beta_slow": 0.1},
+        ),
+        (
+            YARN | {"original_max_position_embeddings": 256},
+            YARN_KEYS | {"rope.scaling.original_context_length": 0, "context_length": 256},
+        ),
+        ({"rope_type": "default"}, {"rope.scaling.factor": 0.0, "rope.scale_linear": 4.0}),
+        ({"rope_type": "linear", "factor": 4.0}, {"rope.scale_linear": 4.0}),
+        (
+            {"rope_type": "linear", "factor": 2.0},
+            {"rope.scaling.factor": 2.0, "rope.scale_linear": 4.0, "rope.scaling.attn_factor": 1.0},
+        ),
+    ],
+)
+def test_rope_scaling(tmp_path, rope, own):
+    model = random_llama(**SIZES, rope_parameters=rope | {"rope_theta": 500.0})
+    keys, tensors = convert(model, "llama")
+    assert_agrees(model, write(tmp_path / "x.gguf", with_keys(keys, own), tensors))
+
+
+def test_an_attention_factor_can_be_given_as_an_override(tmp_path):
+    rope = YARN | {"attention_factor": 1.5}
+    model = random_llama(**SIZES, rope_parameters=rope | {"rope_theta": 500.0})
+    keys, tensors = convert(model, "llama")
+    keys = with_keys(keys, YARN_KEYS | {"rope.scaling.yarn_attn_factor": 1.5})
+    path = write(tmp_path / "x.gguf", keys, tensors)
+    assert_agrees(model, path, hf_overrides={"rope_parameters": rope})
+
+
+def test_parts_that_are_not_of_one_split_are_refused(llama, tmp_path):
+    write(tmp_path / "x.gguf", *llama, split_max_tensors=8)
+    first, second, third = sorted(tmp_path.iterdir())
+    third.write_bytes(second.read_bytes())
+    with pytest.raises(StartupError, match=r"x-00003-of-00003\.gguf says that it is part 2"):
+        open_checkpoint(str(first))
+
+
+def test_a_key_that_is_given_twice_is_refused(llama, tmp_path):
+    write(path := tmp_path / "x.gguf", llama[0] | {"llama.block_c0unt": 1}, llama[1])
+    path.write_bytes(path.read_bytes().replace(b"block_c0unt", b"block_count"))
+    with pytest.raises(StartupError, match=r"the key llama\.block_count twice"):
+        open_checkpoint(str(path))
 
 
 def test_fused_qkv_in_a_split_file(tmp_path):
@@ -117,6 +178,7 @@ def test_the_numerics_id_follows_the_weights_and_not_the_neighbours(llama, tmp_p
         ({"llama.attention.clamp_kqv": 8.0}, {}, "it uses llama.attention.clamp_kqv, which"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal = False"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "llama.rope.scaling.type = longrope"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "llama.rope.scaling.attn_factor = 1.2"),
         ({"llama.rope.dimension_count": 8}, {}, "llama.rope.dimension_count = 8"),
         ({"llama.feed_forward_length": [96, 32]}, {}, "feed_forward_length differs by layer"),
         ({"llama.feed_forward_length": 32}, {}, r"ffn_gate.weight of .* has shape \(96, 64\)"),

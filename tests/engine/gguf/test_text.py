@@ -73,9 +73,84 @@ def test_bos_is_added_as_llama_cpp_adds_it(pre, flag, expected):
 def test_a_turn_ends_at_the_tokens_that_end_one():
     tokenizer = train_tokenizer()
     size = tokenizer.get_vocab_size()
-    tokenizer.add_special_tokens(["<|end|>", "<|return|>", "<|user|>"])
-    keys = vocabulary_keys(tokenizer, size=size + 3) | {"tokenizer.ggml.eot_token_id": size + 2}
-    assert sorted(generation_config(keys).eos_token_id) == [0, size + 1, size + 2]
+    tokenizer.add_special_tokens(["<|end|>", "<|return|>", "<|user|>", "<|call|>"])
+    keys = vocabulary_keys(tokenizer, size=size + 4) | {"tokenizer.ggml.eot_token_id": size + 2}
+    assert sorted(generation_config(keys).eos_token_id) == [0, size + 1, size + 2, size + 3]
+
+
+def pieces(*added, **keys):
+    """A SentencePiece vocabulary, whose keys name no token."""
+    learned = ["▁", "e", "\u00e9", "\u0301"]
+    kinds = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.NORMAL] * len(learned)]
+    own = {
+        "model": "llama",
+        "tokens": ["<unk>", "<s>", "</s>", *learned, *added],
+        "token_type": kinds + [TokenType.CONTROL] * len(added),
+        "merges": [],
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in (own | keys).items()}
+
+
+GEMMA = {"model": "gemma4", "bos_token_id": 1}
+
+
+@pytest.mark.parametrize(
+    ("keys", "text", "expected"),
+    [
+        ({}, "e", [1, 3, 4]),
+        ({"bos_token_id": 2**32 - 1, "padding_token_id": 99}, "e", [1, 3, 4]),
+        ({"add_eos_token": True, "add_bos_token": False}, "e", [3, 4, 2]),
+        ({}, "e\u0301", [1, 3, 4, 6]),
+        ({"normalizer.nfc": True}, "e\u0301", [1, 3, 5]),
+        ({"normalizer.nfc": True, "metaspace.prepend_scheme": "first"}, "e\u0301", [1, 3, 5]),
+        (GEMMA | {"add_bos_token": False}, "e", [1, 4]),
+        (GEMMA | {"metaspace.prepend_scheme": "first"}, "e<s>e", [1, 3, 4, 1, 4]),
+    ],
+)
+def test_the_defaults_and_settings_of_sentencepiece(keys, text, expected):
+    assert build_tokenizer(pieces(**keys))(text).input_ids == expected
+
+
+def test_a_space_that_was_never_added_is_not_stripped():
+    tokenizer = build_tokenizer(pieces(**{"metaspace.prepend_scheme": "never"}))
+    assert tokenizer.decode(tokenizer(" e", add_special_tokens=False).input_ids) == " e"
+
+
+def test_the_markers_of_phi_3_take_the_blanks_after_them():
+    keys = pieces("<|user|>", add_bos_token=False, add_space_prefix=False)
+    assert build_tokenizer(keys)("<|user|> e").input_ids == [7, 3, 4]
+    assert build_tokenizer(keys | {"general.name": "Phi-3 mini"})("<|user|> e").input_ids == [7, 4]
+
+
+@pytest.mark.parametrize(
+    ("added", "keys", "expected"),
+    [
+        (["<|end|>", "<end_of_turn>", "<|user|>"], {}, {2, 7, 8}),
+        (["<|end|>", "<|return|>", "<|call|>"], {}, {2, 8, 9}),
+        (["<eos>", "<|tool_response>"], GEMMA, {7, 8}),
+        (["<a>", "<b>", "<c>"], {"fim_sep_token_id": 7, "eos_token_ids": [8]}, {2, 7, 8}),
+        (["<|im_end|>"], {"token_type": [TokenType.NORMAL] * 8}, {2, 7}),
+    ],
+)
+def test_the_tokens_that_end_a_turn(added, keys, expected):
+    assert set(generation_config(pieces(*added, **keys)).eos_token_id) == expected
+
+
+def test_an_end_of_turn_with_the_wrong_type_is_still_one_token():
+    keys = pieces("<|im_end|>", token_type=[TokenType.NORMAL] * 8, add_bos_token=False)
+    assert build_tokenizer(keys)("<|im_end|>").input_ids == [7]
+
+
+def test_settings_that_llama_cpp_drops_are_dropped():
+    sampling = {"general.sampling.penalty_repeat": 1.3, "general.sampling.penalty_last_n": 0}
+    config = generation_config(pieces(suppress_tokens=[-1, 4, 7]) | sampling)
+    assert (config.suppress_tokens, config.repetition_penalty) == ([4], None)
+
+
+def test_an_unknown_key_of_the_tokenizer_is_named(caplog):
+    build_tokenizer(pieces(fold_digits=True, mask_token_id=1))
+    assert "fold_digits" in caplog.text
+    assert "mask_token_id" not in caplog.text
 
 
 def test_templates_and_sampling_come_from_the_file(llama, tmp_path):
@@ -89,7 +164,13 @@ def test_templates_and_sampling_come_from_the_file(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("pre", "viking"), ("model", "bert"), ("normalizer.lowercase", True)]
+    ("key", "value"),
+    [
+        ("pre", "viking"),
+        ("model", "bert"),
+        ("normalizer.lowercase", True),
+        ("metaspace.prepend_scheme", "first"),
+    ],
 )
 def test_an_unknown_tokenizer_is_refused(llama, tmp_path, key, value):
     path = write(tmp_path / "x.gguf", llama[0] | {f"tokenizer.ggml.{key}": value}, llama[1])
