@@ -123,7 +123,7 @@ class Checkpoint:
 
         with reading(f"the config of {self.name}"):
             fields = override_fields(fields_of("config.json"), self.config_overrides)
-            return formats.read_quantization(fields, fields_of("hf_quant_config.json"))
+            return formats.read_quantization(fields, fields_of)
 
     @property
     def quant_method(self) -> str | None:

@@ -19,7 +19,13 @@ from draftwire_engine.parallel.shards import Span
 from draftwire_engine.quantization.weight import QuantizedWeight
 from tests.support.checkpoints import edit_json, edit_tensors, random_family, random_llama, save
 from tests.support.engines import CPU, load, run, segment
-from tests.support.quantized import projections, write_compressed_tensors, write_fp8, write_integers
+from tests.support.quantized import (
+    pack_words,
+    projections,
+    write_compressed_tensors,
+    write_fp8,
+    write_integers,
+)
 from tests.target_service import test_tensor_parallel
 
 spread = test_tensor_parallel.spread
@@ -158,6 +164,88 @@ def test_awq_and_gptq(folder, original, tmp_path, config):
     assert_runs(folder, original[1], assert_holds(folder, expected), tmp_path)
 
 
+V2 = {"format": "gptq_v2"}
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("written", "label"), [(V2, "gptq"), ({}, "gptq_v2")])
+def test_symmetric_gptq_under_the_wrong_label(folder, bits, written, label):
+    config = GPTQ | {"sym": True, "bits": bits}
+    expected = write_integers(folder, **config | written)
+    edit_json(folder / "config.json", quantization_config=config | {"checkpoint_format": label})
+    assert_holds(folder, expected)
+
+
+def test_zero_points_that_vary_are_read_whatever_sym_says(folder):
+    expected = write_integers(folder, **GPTQ)[f"{DOWN}.weight"]
+    edit_json(folder / "config.json", quantization_config=GPTQ | {"sym": True})
+    held = Checkpoint(str(folder)).weight(f"{DOWN}.weight", expected.shape, None)
+    assert torch.equal(held.float(), expected)
+
+
+def test_symmetric_gptq_with_another_zero_point_is_refused(folder):
+    write_integers(folder, **GPTQ | {"sym": True})
+    edit_tensors(folder, {f"{DOWN}.qzeros": pack_words(torch.zeros(4, 128), 4)})
+    with pytest.raises(StartupError, match=r"down_proj.* sym.* stored as 0"):
+        load(str(folder), kernels="reference")
+
+
+@pytest.mark.parametrize(
+    ("inside", "beside"), [({}, {"checkpoint_format": "gptq_v2"}), ({"version": "gptq_v2"}, {})]
+)
+def test_the_other_places_that_name_a_gptq_format(folder, inside, beside):
+    expected = write_integers(folder, **GPTQ | V2)
+    edit_json(folder / "config.json", quantization_config=GPTQ | inside)
+    edit_json(folder / "quantize_config.json", **beside)
+    assert_holds(folder, expected)
+
+
+def test_a_rotation_that_only_quantize_config_names_is_refused(folder):
+    edit_json(folder / "config.json", quantization_config=GPTQ)
+    edit_json(folder / "quantize_config.json", rotation="hadamard")
+    with pytest.raises(StartupError, match="rotation"):
+        load(str(folder))
+
+
+def test_fp8_whose_scales_divide(folder):
+    expected = write_fp8(folder, projections(folder), weight_block_size=(32, 32))
+    stored = load_file(folder / "model.safetensors")
+    edit_tensors(folder, {name: 1 / x for name, x in stored.items() if name.endswith("_inv")})
+    config = {"quant_method": "fp8", "weight_block_size": [32, 32], "format": "float8_e4m3fn"}
+    config["weight_scale_semantics"] = "inverse"
+    edit_json(folder / "config.json", quantization_config=config)
+    assert_holds(folder, expected, rtol=1e-6)
+
+
+def test_awq_with_settings_for_some_modules(folder):
+    expected = write_integers(folder, **AWQ)
+    config = AWQ | {"group_size": 128, "dynamic": {"+:.*_proj": {"group_size": 64}}}
+    edit_json(folder / "config.json", quantization_config=config)
+    assert_holds(folder, expected)
+
+
+def test_which_of_several_groups_of_compressed_tensors_counts(folder, model):
+    groups = {
+        "a": scheme(INT4, ["Linear", "re:.*self_attn.*"]),
+        "b": scheme(INT4 | {"group_size": 64}, ["Linear"]),
+        "c": scheme("FP8_DYNAMIC", ["re:.*q_proj"]),
+    }
+    expected = write_compressed_tensors(folder, model, groups)
+    # Its current version writes the modules' names. Earlier ones kept the targets as given.
+    groups["c"] = groups["c"].model_dump(mode="json")
+    edit_json(folder / "config.json", quantization_config=compressed(config_groups=groups))
+    assert_holds(folder, expected)
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "mxfp4", "compressed-tensors"])
+def test_an_unknown_setting_is_named(folder, caplog, method):
+    config = {"quant_method": method, "bits": 4, f"shuffle_{method}": 3, "unset": None}
+    edit_json(folder / "config.json", quantization_config=config)
+    assert Checkpoint(str(folder)).quant_method == method
+    assert f"shuffle_{method}" in caplog.text
+    assert "unset" not in caplog.text
+
+
 def test_modelopt_in_mixed_precision(folder, model):
     """Its tensors are those of compressed-tensors, but for two names and a reciprocal."""
     groups = {"mlp": scheme("NVFP4A16", ["re:.*mlp."]), "rest": scheme("FP8", ["re:.*[qk]_proj"])}
@@ -261,6 +349,14 @@ def test_dummy_weights_are_packed_and_the_same_on_every_rank(folder, config):
         (GPTQ | {"bits": 3}, "bits 3"),
         (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 2}}}, "bits 2"),
         (GPTQ | {"checkpoint_format": "marlin"}, "format marlin"),
+        (GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "formats gptq and gptq_v2"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        (GPTQ | {"adapter": {"name": "lora", "path": "eora"}}, "adapter"),
+        (AWQ | {"checkpoint_format": "gemv"}, "version gemv"),
+        (AWQ | {"backend": "LLM-AWQ"}, "backend llm-awq"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "log"}, "weight_scale_semantics log"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype fp4"),
+        (compressed(INT4 | {"codebook": [1, 2]}), "codebook"),
         (compressed(format="marlin-24"), "format marlin-24"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(transform_config={"config_groups": {"R1": {}}}), "transform_config"),

@@ -13,6 +13,7 @@ from draftwire_engine.quantization.scheme import (
     Modules,
     Quantization,
     Scheme,
+    dynamic_targets,
     one_of,
 )
 from draftwire_engine.quantization.stored import StoredMatrix, covering, unpack
@@ -39,17 +40,18 @@ def _read(matrix: StoredMatrix, name: str, rows: Extent) -> Tensor:
     return codes.view(len(codes), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)[wanted].contiguous()
 
 
-def read_awq(config: dict[str, Any]) -> Quantization:
+def _scheme(config: dict[str, Any]) -> Scheme:
     one_of("bits", config.get("bits", config.get("w_bit", 4)), 4)
-    one_of(
-        "the AWQ version",
-        str(config.get("version") or config.get("format", "gemm")).lower(),
-        "gemm",
-    )
+    for layout in filter(None, map(config.get, ("version", "format", "checkpoint_format"))):
+        one_of("the AWQ version", str(layout).lower(), "gemm")
     one_of("zero_point", config.get("zero_point", True), True)
-    if (backend := config.get("backend")) == "llm-awq":  # It packs otherwise.
+    if (backend := str(config.get("backend")).lower()) == "llm-awq":  # It packs otherwise.
         one_of("the backend", backend, "autoawq")
     group = config.get("group_size", config.get("q_group_size", 128))
-    scheme = _Awq(Code.UINT4, 0 if group == -1 else group, torch.float16, symmetric=False)
-    ignored = Modules.not_converted(config.get("modules_to_not_convert"))
-    return Quantization("awq", [(LINEAR_LAYERS, scheme)], ignored)
+    return _Awq(Code.UINT4, 0 if group == -1 else group, torch.float16, symmetric=False)
+
+
+def read_awq(config: dict[str, Any]) -> Quantization:
+    targets, skipped = dynamic_targets(config, _scheme)
+    ignored = Modules.not_converted(config.get("modules_to_not_convert"), skipped)
+    return Quantization("awq", [*targets, (LINEAR_LAYERS, _scheme(config))], ignored)

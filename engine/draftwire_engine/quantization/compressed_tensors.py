@@ -34,6 +34,10 @@ _FORMATS = (
     "mxfp4-pack-quantized",
     "mxfp8-quantized",
 )
+_ARGUMENTS = {
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder"),
+    *("sub_block_structure", "dynamic", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+}
 _CLASSES = {"Embedding": Modules(patterns=[EMBEDDING]), "Linear": LINEAR_LAYERS}
 
 
@@ -72,6 +76,9 @@ class Integers(Scheme):
 
 
 def _scheme(weights: dict[str, Any]) -> Scheme:
+    for name in sorted(weights.keys() - _ARGUMENTS):  # compressed-tensors refuses these too.
+        if weights[name]:
+            raise ValueError(f"its quantization uses {name}, which draftwire does not support")
     size = weights.get("group_size")
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
     one_of("the strategy", strategy, "tensor", "channel", "group", "tensor_group", "block")
@@ -104,20 +111,19 @@ def _regexes(entries: list[str]) -> list[str]:
 def read_compressed_tensors(config: dict[str, Any]) -> Quantization:
     sparsity = config.get("sparsity_config") or {}
     one_of("the sparse format", sparsity.get("format"), None, "dense")
-    for name in ("transform_config", "moe_sparsity_config"):
-        if config.get(name):
-            raise ValueError(f"its quantization has a {name}, which draftwire does not support")
-    groups = []
+    schemes: dict[str, Scheme] = {}  # Of two groups with the same target, the later counts.
     for name, group in (config.get("config_groups") or {}).items():
         if not isinstance(group, dict):
             raise ValueError(f"its quantization names the preset {name} without its settings")
         if group.get("weights"):
             one_of("the format", group.get("format") or config.get("format"), *_FORMATS)
-            groups.append((group["targets"], _scheme(group["weights"])))
-    # A module's name counts before a regex, and that before its class.
-    targets = [(Modules(entries), scheme) for entries, scheme in groups]
-    targets += [(Modules(patterns=_regexes(entries)), scheme) for entries, scheme in groups]
-    for name, modules in _CLASSES.items():
-        targets += [(modules, scheme) for entries, scheme in groups if name in entries]
+            schemes |= dict.fromkeys(group["targets"], _scheme(group["weights"]))
+    # A module's name counts first, then the regexes in alphabetical order, and then its class.
+    targets = [
+        (Modules(name for name in schemes if schemes[name] == scheme), scheme)
+        for scheme in dict.fromkeys(schemes.values())
+    ]
+    targets += [(Modules(patterns=[x]), schemes[f"re:{x}"]) for x in _regexes(sorted(schemes))]
+    targets += [(modules, schemes[name]) for name, modules in _CLASSES.items() if name in schemes]
     ignored = config.get("ignore") or []
     return Quantization("compressed-tensors", targets, Modules(ignored, _regexes(ignored)))

@@ -7,10 +7,11 @@ from typing import Any
 from draftwire_engine.quantization.awq import read_awq
 from draftwire_engine.quantization.compressed_tensors import read_compressed_tensors
 from draftwire_engine.quantization.fp8 import read_fp8
-from draftwire_engine.quantization.gptq import read_gptq
+from draftwire_engine.quantization.gptq import read_gptq, with_missing_settings
 from draftwire_engine.quantization.modelopt import read_modelopt
 from draftwire_engine.quantization.mxfp4 import read_mxfp4
 from draftwire_engine.quantization.scheme import Quantization, one_of
+from draftwire_engine.quantization.settings import check_other_settings
 
 _READERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
     "awq": read_awq,
@@ -34,21 +35,30 @@ _PARTS = re.compile(
 
 
 def read_quantization(
-    fields: dict[str, Any], hf_quant_config: dict[str, Any] | None
+    fields: dict[str, Any], fields_of: Callable[[str], dict[str, Any]]
 ) -> Quantization | None:
-    """From the fields of config.json, and of ModelOpt's own file."""
+    """From the fields of config.json, and of the files that some tools write beside it."""
     config = (
         fields.get("quantization_config")
         or (fields.get("text_config") or {}).get("quantization_config")
         or fields.get("compression_config")
         or {}
     )
-    if hf_quant_config or "quant_algo" in config:
-        return read_modelopt(hf_quant_config or config)
+    if (own := fields_of("hf_quant_config.json")) or "quant_algo" in config:
+        return _read("modelopt", own or config)
     if not config:
         return None
     method = str(config.get("quant_method", "unnamed")).lower()
-    return _READERS[one_of("the method", method, *_READERS)](config)
+    if method == "gptq":  # GPTQModel reads this file, so config.json may lack some of its keys.
+        config = with_missing_settings(config, fields_of("quantize_config.json"))
+    return _read(one_of("the method", method, *_READERS), config)
+
+
+def _read(method: str, config: dict[str, Any]) -> Quantization:
+    if method == "modelopt":
+        config = config.get("quantization", config)
+    check_other_settings(config)
+    return _READERS[method](config)
 
 
 def packed_names(name: str) -> list[str]:

@@ -25,11 +25,21 @@ class Fp8(Scheme):
         return matrix.dtype_of(matrix.name) == "float8_e4m3fn"
 
     def read(self, matrix: StoredMatrix) -> QuantizedWeight:
+        scales = matrix.factor(self._scales(matrix), self.group)
+        return QuantizedWeight(self.code, matrix.codes(matrix.name, 8, "float8_e4m3fn"), (scales,))
+
+    def _scales(self, matrix: StoredMatrix) -> torch.Tensor:
         # Despite its name, `weight_scale_inv` multiplies the codes too.
         inverse = f"{matrix.name}_scale_inv"
         name = inverse if matrix.dtype_of(inverse) else f"{matrix.name}_scale"
-        scales = matrix.factor(matrix.scales(name, self.group, self.block_rows), self.group)
-        return QuantizedWeight(self.code, matrix.codes(matrix.name, 8, "float8_e4m3fn"), (scales,))
+        return matrix.scales(name, self.group, self.block_rows)
+
+
+class _DividedFp8(Fp8):
+    """GPTQModel's, in which a tensor of the same name divides them."""
+
+    def _scales(self, matrix: StoredMatrix) -> torch.Tensor:
+        return super()._scales(matrix).float().reciprocal()
 
 
 def block_shape(sizes: object) -> tuple[int, int]:
@@ -44,7 +54,11 @@ def read_fp8(config: dict[str, Any]) -> Quantization:
     scale_format = one_of("scale_fmt", config.get("scale_fmt"), None, "float", "ue8m0")
     rows, group = block_shape(sizes) if (sizes := config.get("weight_block_size")) else (1, 0)
     dtype = torch.float8_e8m0fnu if scale_format == "ue8m0" else torch.float32
-    scheme = Fp8(group=group, scale_dtype=dtype, block_rows=rows)
+    one_of("expert_dtype", config.get("expert_dtype"), None, "fp8")
+    divides = one_of(
+        "weight_scale_semantics", config.get("weight_scale_semantics"), None, "inverse"
+    )
+    scheme = (_DividedFp8 if divides else Fp8)(group=group, scale_dtype=dtype, block_rows=rows)
     ignored = config.get("modules_to_not_convert") or config.get("ignored_layers")
     return Quantization(
         config["quant_method"], [(LINEAR_LAYERS, scheme)], Modules.not_converted(ignored)

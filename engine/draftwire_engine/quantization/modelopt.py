@@ -36,7 +36,6 @@ def _scheme(config: dict[str, Any]) -> Scheme:
 
 
 def read_modelopt(config: dict[str, Any]) -> Quantization:
-    config = config.get("quantization", config)
     targets: list[tuple[Modules, Scheme]] = []
     if config.get("quant_algo") == "MIXED_PRECISION":
         if not (layers := config.get("quantized_layers")):

@@ -2,9 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -54,9 +54,12 @@ class Modules:
         self._patterns = [re.compile(pattern) for pattern in patterns]
 
     @classmethod
-    def not_converted(cls, entries: Iterable[str] | None) -> "Modules":
+    def not_converted(
+        cls, entries: Iterable[str] | None, patterns: Iterable[str] = ()
+    ) -> "Modules":
         """transformers' `modules_to_not_convert`: regexes for whole parts of a name."""
-        return cls(patterns=[rf"(.*\.)?(?:{each})((?<=\.)|\.|$)" for each in entries or ()])
+        parts = [rf"(.*\.)?(?:{each})((?<=\.)|\.|$)" for each in entries or ()]
+        return cls(patterns=[*parts, *patterns])
 
     def __contains__(self, module: str) -> bool:
         parts = _WRAPPERS.sub("", module).split(".")
@@ -95,6 +98,20 @@ class Quantization:
 
     def _targeted(self, module: str) -> Scheme | None:
         return next((scheme for modules, scheme in self.targets if module in modules), None)
+
+
+def dynamic_targets(
+    config: dict[str, Any], scheme_of: Callable[[dict[str, Any]], Scheme]
+) -> tuple[list[tuple[Modules, Scheme]], list[str]]:
+    """GPTQModel's overrides: modules with their own settings, and regexes of those skipped."""
+    targets, skipped = [], []
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        if pattern.startswith("-:"):
+            skipped.append(pattern[2:])
+        else:
+            modules = Modules(patterns=[pattern.removeprefix("+:")])
+            targets.append((modules, scheme_of(config | changes)))
+    return targets, skipped
 
 
 def one_of(setting: str, value: object, *supported: T) -> T:
