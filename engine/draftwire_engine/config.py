@@ -13,7 +13,7 @@ from draftwire_engine.checkpoint import Checkpoint, reading
 from draftwire_engine.gguf.checkpoint import GgufCheckpoint
 from draftwire_engine.hf_overrides import override_fields
 from draftwire_engine.pages import KvShape, PageLayout, Sliding
-from draftwire_engine.rotary import scaled_context
+from draftwire_engine.rotary import check_rope, scaled_context
 
 
 class Activation(IntEnum):
@@ -86,6 +86,7 @@ class LayerConfig:
         refuse_if(
             f"heads of {self.kv.head_dim} values", self.kv.head_dim < 2 or self.kv.head_dim % 2
         )
+        check_rope(self.rope)
         # For the other families vLLM rotates a part of each head, and transformers all of it.
         dim, whole = self.rotary_dim, self.kv.head_dim
         fits = dim in range(2, whole + 1, 2) if self.partial_rotary else dim == whole
@@ -215,7 +216,8 @@ def refuse_if(feature: str, is_used: object) -> None:
 def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
     """The config as it was written, since transformers may not know its kind."""
     if isinstance(checkpoint, GgufCheckpoint):
-        return override_fields(checkpoint.fields, checkpoint.config_overrides)
+        with reading(f"the config of {checkpoint.name}"):
+            return override_fields(checkpoint.fields, checkpoint.config_overrides)
     if not checkpoint.small_file("config.json"):
         raise StartupError(f"{checkpoint.name} has no config.json")
     with reading(f"the config of {checkpoint.name}"):

@@ -6,6 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftwire_engine.unknown_keys import warn_of_unknown
+
+# transformers ignores these, and some versions of vLLM do not. They agree at these values.
+_NEUTRAL = {
+    "rope_dim": None,
+    "use_fope": False,
+    "extrapolation_factor": 1,
+    "apply_yarn_scaling": True,
+}
+_KNOWN = {
+    *_NEUTRAL,
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
+    *(
+        "partial_rotary_factor",
+        "low_freq_factor",
+        "high_freq_factor",
+        "short_factor",
+        "long_factor",
+    ),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("llama_4_scaling_beta", "interleaves"),
+    # These change nothing in text.
+    *("mrope_section", "mrope_interleaved", "finetuned", "max_position_embeddings"),
+}
+
+
+def check_rope(rope: dict[str, Any]) -> None:
+    for name, neutral in _NEUTRAL.items():
+        if rope.get(name) not in (None, neutral):
+            raise ValueError(
+                f"it uses the rope setting {name} {rope[name]}, which draftwire does not support"
+            )
+    warn_of_unknown("the model's rope", rope, _KNOWN)
+
 
 def scaled_context(rope: dict[str, Any], max_positions: int) -> int:
     """The context that rope scaling gives. A config's `max_position_embeddings` may be the length
