@@ -21,6 +21,7 @@ _CHAT_OPTIONS = (
     "template_variables",
     "reasoning_effort",
     "separate_reasoning",
+    "thinking_token_budget",
     "continue_final_message",
     "add_generation_prompt",
 )
@@ -68,6 +69,7 @@ class Options(TypedDict, total=False):
     template_variables: Json | None
     reasoning_effort: str | None
     separate_reasoning: bool | None
+    thinking_token_budget: int | None
     continue_final_message: bool | None
     add_generation_prompt: bool | None
 
@@ -83,6 +85,8 @@ def build_request(prompt: Prompt, options: Options) -> gateway_pb2.GenerateReque
         if name in _CHAT_OPTIONS and not request.HasField("chat"):
             raise _invalid(f"{name} needs a prompt of chat messages")
         message = request.chat if name in _CHAT_OPTIONS else request
+        if name == "separate_reasoning" and value is False:  # On the wire, false is unset.
+            request.chat.keep_reasoning_in_text = True
         try:
             message.MergeFrom(type(message)(**{name: _field_value(name, value)}))  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:  # Protobuf's message does not name the field.

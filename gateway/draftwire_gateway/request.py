@@ -42,7 +42,7 @@ class Parsing:
 class Request:
     prompt: tuple[int, ...]
     sampling: SamplingOptions
-    max_tokens: int  # Already cut to what the context has room for, so it may be zero.
+    max_tokens: int  # Already cut to what the context has room for, and zero only for an echo.
     stop_strings: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
@@ -58,6 +58,7 @@ class Request:
     priority: int = 0
     grammar: LLMatcher | None = None  # Shared between requests, so match on a copy.
     parsing: Parsing | None = None
+    thinking_token_budget: int | None = None  # Only with `parsing`.
     max_draft_nodes: int = MAX_DRAFT_NODES
     prediction: tuple[int, ...] = ()  # What the client expects of the answer. For drafting only.
     resumed_answers: tuple[tuple[int, ...], ...] = ()  # By choice.

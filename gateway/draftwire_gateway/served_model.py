@@ -2,7 +2,7 @@
 
 from draftwire.sampling import SamplingOptions
 from draftwire.v1 import target_pb2
-from draftwire_gateway.formats.selection import select_formats
+from draftwire_gateway.formats.selection import AUTO, select_formats
 from draftwire_gateway.tokenizer import TextCodec
 
 
@@ -11,7 +11,7 @@ class ServedModel:
         self,
         info: target_pb2.TargetServiceInfoResponse,
         text: target_pb2.TextConfig,
-        reasoning_parser: str | None = None,
+        reasoning_parser: str | None = AUTO,
         tool_call_parser: str | None = None,
     ) -> None:
         self.info = info

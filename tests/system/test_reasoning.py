@@ -11,7 +11,7 @@ from draftwire.errors import StartupError
 from draftwire.options import build_request
 from draftwire.v1.gateway_pb2 import FINISH_REASON_TOOL_CALLS
 from draftwire.v1.gateway_pb2_grpc import GatewayServiceStub
-from tests.support.checkpoints import random_llama, save, train_tokenizer
+from tests.support.checkpoints import EOS, random_llama, save, train_tokenizer
 from tests.support.workloads import assert_same_as_plain, calls_of
 
 TEMPLATE = (
@@ -43,9 +43,9 @@ def gateways(lasting_services, tmp_path_factory):
     model = save(random_llama(), folder, corpus=None)
     target, draft = lasting_services.target(model), lasting_services.draft(model)
     return (
-        lasting_services.gateway(target, draft, num_speculative_tokens=8, reasoning_parser="auto"),
+        lasting_services.gateway(target, draft, num_speculative_tokens=8),
         lasting_services.gateway(target, reasoning_parser="qwen3"),
-        lasting_services.gateway(target),
+        lasting_services.gateway(target, reasoning_parser=None),
     )
 
 
@@ -83,8 +83,26 @@ def test_keeping_reasoning_apart_changes_no_token(gateways):
     assert (asked.reasoning, asked.text) == (apart.reasoning, apart.text)
 
 
-def test_a_stream_resumes_within_its_thought_and_after_it(gateways):
-    client, options = gateways[0], sampled(1, grammar='root ::= "(" root ")" | "fox"')
+@pytest.mark.parametrize("budget", [0, 1, 2, 7, 12, 40])
+def test_a_thought_closes_at_its_budget_under_any_drafter(gateways, budget):
+    client, plain, unparsed = gateways
+    free = sampled(budget, logit_bias={CLOSE: -100, EOS: -100}, max_tokens=45)
+    options = free | {"thinking_token_budget": budget}
+    batch = [(CHAT, options), (CHAT, options | {"regex": "yes|no"})]
+    answer, matching = assert_same_as_plain(client, plain, batch)
+    length = max(budget, 1)
+    assert answer.finish.usage.reasoning_tokens == length
+    thought = plain.generate(CHAT, **free).wait().token_ids[: length - 1]
+    assert answer.token_ids[:length] == [*thought, CLOSE]
+    assert (answer.token_ids.count(CLOSE), len(answer.token_ids)) == (1, 45)
+    assert unparsed.generate(CHAT, **options).wait().token_ids == answer.token_ids
+    assert matching.text in ("yes", "no")
+    assert length <= matching.finish.usage.reasoning_tokens <= length + 3  # To end a character.
+
+
+@pytest.mark.parametrize("more", [{}, {"logit_bias": {CLOSE: -100}, "thinking_token_budget": 20}])
+def test_a_stream_resumes_within_its_thought_and_after_it(gateways, more):
+    client, options = gateways[0], sampled(1, grammar='root ::= "(" root ")" | "fox"', **more)
     stream = client.generate(CHAT, **options)
     chunks = list(stream)
     assert stream.text.strip("()") == "fox"

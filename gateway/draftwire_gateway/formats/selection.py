@@ -32,19 +32,14 @@ def check_parser_names(reasoning_parser: str | None, tool_call_parser: str | Non
 
 
 def select_formats(
-    template: str, reasoning_parser: str | None = None, tool_call_parser: str | None = None
+    template: str, reasoning_parser: str | None = AUTO, tool_call_parser: str | None = None
 ) -> Formats:
     check_parser_names(reasoning_parser, tool_call_parser)
     named = [each for each in REASONING_FORMATS if reasoning_parser in each.names]
     found = named or [each for each in REASONING_FORMATS if each.signature in template]
     reasoning = found[0] if found else THINK
     # Left in the text, messages' headers would run into their words.
-    separates = bool(reasoning_parser or reasoning.framing)
-    if found and not separates:
-        logger.warning(
-            "this model's chat template has reasoning, which stays in the answer's text and "
-            "which a schema rules out; --reasoning-parser auto keeps it apart"
-        )
+    separates = bool(found and (reasoning_parser or reasoning.framing))
     tools = _select_tools(template, tool_call_parser)
     if tools and not re.search(r"\btools\b", template):
         logger.warning(

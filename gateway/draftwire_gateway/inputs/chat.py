@@ -105,6 +105,8 @@ def _check_chat(chat: gateway_pb2.Chat) -> None:
         raise InvalidRequest(f"the required tool {chat.required_tool!r} is not among the tools")
     if must_call_tools(chat) and not may_call_tools(chat):
         raise InvalidRequest("tool_choice requires a call, but no tool may be called")
+    if chat.separate_reasoning and chat.keep_reasoning_in_text:
+        raise InvalidRequest("separate_reasoning and keep_reasoning_in_text cannot go together")
     if chat.continue_final_message and chat.add_generation_prompt:
         raise InvalidRequest("continue_final_message and add_generation_prompt cannot go together")
     if chat.continue_final_message and chat.messages[-1].tool_calls:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.formats.reasoning import ReasoningFormat
+from draftwire_gateway.formats.selection import Formats
 from draftwire_gateway.inputs import chat as chats
 from draftwire_gateway.inputs.grammar import has_structure
 from draftwire_gateway.request import Parsing, Thought
@@ -18,9 +19,9 @@ def plan_parsing(
 ) -> Parsing | None:
     """None if all of the answer is text."""
     chat, formats = message.chat, model.formats
-    separates = formats.separates_reasoning or chat.separate_reasoning
-    may_call = chats.may_call_tools(chat)
-    if not message.HasField("chat") or not (separates or may_call):
+    separates = _separates(chat, formats)
+    may_call, has_budget = chats.may_call_tools(chat), chat.HasField("thinking_token_budget")
+    if not message.HasField("chat") or not (separates or may_call or has_budget):
         return None
     reasoning, tools = formats.reasoning, chats.tool_format(model) if may_call else None
     thought = _thought(chat, reasoning, model.codec.decode(prompt[-_PROMPT_TAIL_TOKENS:]))
@@ -45,6 +46,12 @@ def plan_parsing(
             text for text in markers.values() if skips and text in reasoning.open + reasoning.close
         ),
     )
+
+
+def _separates(chat: gateway_pb2.Chat, formats: Formats) -> bool:
+    if chat.keep_reasoning_in_text and not formats.reasoning.framing:
+        return False
+    return formats.separates_reasoning or chat.separate_reasoning
 
 
 def _thought(chat: gateway_pb2.Chat, format: ReasoningFormat, prompt_tail: str) -> Thought:

@@ -74,6 +74,7 @@ def validate(
         cache_salt=salt and hashlib.sha256(salt).digest(),
         priority=message.priority,
         parsing=plan_parsing(message, model, prompt),
+        thinking_token_budget=_given(message.chat, "thinking_token_budget", None),
         max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),
         prediction=_prediction(message.prediction, model),
         resumed_answers=tuple(tuple(each.ids) for each in message.resume.answers),
@@ -125,7 +126,7 @@ def _special_tokens_in(stops: Iterable[str], model: ServedModel) -> dict[int, st
     return found
 
 
-def _given(message: gateway_pb2.GenerateRequest, name: Any, default: Any) -> Any:
+def _given(message: gateway_pb2.GenerateRequest | gateway_pb2.Chat, name: Any, default: Any) -> Any:
     return getattr(message, name) if message.HasField(name) else default
 
 
@@ -211,13 +212,18 @@ def _prompt(
         case _:
             raise InvalidRequest("a request needs a prompt: text, token_ids or chat")
     prompt, limit = (*earlier, *token_ids), model.info.max_model_len
-    if kept := message.truncate_prompt_tokens:
-        # Past the context, it means as many as leave room for the answer.
-        prompt = prompt[-(kept if kept <= limit else max(limit - max(message.max_tokens, 1), 1)) :]
+    answer = _given(message, "max_tokens", 1)
+    if (kept := message.truncate_prompt_tokens) > limit:  # As many as leave room for the answer.
+        if answer >= limit:
+            raise PromptTooLong(limit, f"max_tokens is {answer}, which leaves none for the prompt")
+        kept = limit - answer
+    prompt = prompt[-kept:]
     if not prompt:
         raise InvalidRequest("the prompt is empty")
     if len(prompt) > limit:
         raise PromptTooLong(limit, f"the prompt has {len(prompt)} tokens")
+    if len(prompt) == limit and answer:
+        raise PromptTooLong(limit, f"the prompt has {limit} tokens and leaves none for the answer")
     _check_vocabulary("prompt token", prompt, model)
     return prompt
 

@@ -1,4 +1,7 @@
-"""Computes a round's grammar masks in threads, so that a slow grammar delays only its sequence."""
+"""Gives a round its masks, for grammars and thinking budgets.
+
+A grammar's are computed in threads, so that a slow one delays only its sequence.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -8,6 +11,7 @@ from draftwire_gateway.batch import Proposal
 from draftwire_gateway.errors import InvalidRequest, RequestError
 from draftwire_gateway.served_model import ServedModel
 from draftwire_gateway.structured.constraint import Constraint, MaskedTree
+from draftwire_gateway.structured.thinking_budget import ThinkingBudget
 
 # A round waits for masks this long, or for this share of a pass, and then goes on without them.
 _WAIT_SECONDS, _WAIT_SHARE = 0.002, 0.1
@@ -25,6 +29,7 @@ class Masker:
         self._threads = ThreadPoolExecutor(max_sequences, thread_name_prefix="mask")
         self._model, self._on_ready, self._on_error = model, on_ready, on_error
         self._constraints: dict[int, Constraint] = {}
+        self._budgets: dict[int, ThinkingBudget] = {}
         self._jobs: dict[int, asyncio.Future[MaskedTree]] = {}
 
     def busy(self) -> set[int]:
@@ -37,17 +42,24 @@ class Masker:
 
     async def mask(self, proposals: list[Proposal], pass_seconds: float) -> list[Proposal]:
         """Returns those that can run now, with their masks and without forbidden nodes."""
-        jobs = [self._job(each) for each in proposals if _is_constrained(each)]
-        if not jobs:
-            return proposals
-        await asyncio.wait(jobs, timeout=max(_WAIT_SECONDS, _WAIT_SHARE * pass_seconds))
+        if jobs := [self._job(each) for each in proposals if _is_constrained(each)]:
+            await asyncio.wait(jobs, timeout=max(_WAIT_SECONDS, _WAIT_SHARE * pass_seconds))
         masked = (self._take(each) if _is_constrained(each) else each for each in proposals)
-        return list(filter(None, masked))
+        return [self._within_budget(each) for each in masked if each]
 
     def release(self, sequence_ids: Iterable[int]) -> None:
         for sequence_id in sequence_ids:
             self._constraints.pop(sequence_id, None)
+            self._budgets.pop(sequence_id, None)
             self._jobs.pop(sequence_id, None)
+
+    def _within_budget(self, proposal: Proposal) -> Proposal:
+        sequence = proposal.sequence
+        if sequence.request.thinking_token_budget is None or not sequence.samples:
+            return proposal
+        if sequence.sequence_id not in self._budgets:
+            self._budgets[sequence.sequence_id] = ThinkingBudget(sequence.request, self._model)
+        return self._budgets[sequence.sequence_id].apply(proposal)
 
     def _job(self, proposal: Proposal) -> asyncio.Future[MaskedTree]:
         sequence_id, request, tokens, *_ = proposal.sequence
@@ -57,8 +69,11 @@ class Masker:
                 sequence_id, Constraint(request.grammar, self._model)
             )
             new_tokens = tokens[len(request.prompt) + constraint.length :]
+            draft = proposal.tree, proposal.predicted
+            max_nodes = min(proposal.node_budget, request.max_draft_nodes)
+            max_depth = proposal.sequence.tokens_left - 1  # The bonus token comes free.
             self._jobs[sequence_id] = job = asyncio.get_running_loop().run_in_executor(
-                self._threads, constraint.mask, new_tokens, proposal.tree, proposal.predicted
+                self._threads, constraint.mask, new_tokens, *draft, max_nodes, max_depth
             )
             job.add_done_callback(self._note_ready)
         return self._jobs[sequence_id]

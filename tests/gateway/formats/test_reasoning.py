@@ -34,7 +34,7 @@ def opening(text):
 @pytest.fixture(scope="module", params=["special", "added", "text"])
 def thinker(request):
     tokens = {} if request.param == "text" else {request.param: TAGS}
-    return served(THINKING, **tokens)
+    return served(THINKING, reasoning_parser=None, **tokens)
 
 
 @pytest.mark.parametrize("special", [False, True])
@@ -194,11 +194,20 @@ def test_a_message_with_calls_is_not_continued_as_if_it_had_none():
         prompt_of(served(HISTORY), [*HELLO, last], continue_final_message=True)
 
 
-def test_start_up_warns_of_a_thinking_model_without_a_parser(caplog):
-    select_formats(THINKING, "auto"), select_formats(TEMPLATE)
-    assert not caplog.text
-    select_formats(THINKING)
-    assert "--reasoning-parser auto" in caplog.text
+def test_by_default_a_thought_is_kept_apart_and_may_precede_a_schema():
+    model, whole = served(THINKING), "hm</think>42"
+    answer = parsed(model, whole, **opening("<think>"))
+    assert (answer.reasoning, answer.text) == ("hm", "42")
+    assert allows(matcher_of(model, json_schema={}, **opening("<think>")), model, whole)
+    assert parsed(model, whole, separate_reasoning=False, **opening("<think>")).text == whole
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS}, {"thinking_token_budget": 99}])
+def test_a_model_without_reasoning_keeps_its_text_and_its_schema(options):
+    model, whole = served(TEMPLATE + "{# <tool_call> #}"), "<think>\nhm</think>\n42"
+    answer = parsed(model, whole, **options)
+    assert (answer.reasoning, answer.text) == ("", whole)
+    assert not allows(matcher_of(model, json_schema={}, **options), model, whole)
 
 
 def test_an_unknown_parser_is_refused_with_the_known_ones():

@@ -34,6 +34,9 @@ def chain_of_references(length):
         ([330], {}, "prompt token 330"),
         ([-1], {}, "token_ids"),
         ([1] * 513, {}, "513 tokens"),
+        ([1] * 512, {}, "maximum context length is 512 .* none for the answer"),
+        ([1] * 513, {"truncate_prompt_tokens": 512}, "none for the answer"),
+        ("hi", {"truncate_prompt_tokens": 999, "max_tokens": 512}, "none for the prompt"),
         ("x" * 3_000_000, {}, "3000000 characters"),
         ([{"content": "hi"}], {}, "role"),
         ([{"role": "robot", "content": "x" * 99_999}], {}, "no robots"),
@@ -111,9 +114,11 @@ def test_a_drawn_seed_is_reported_and_repeats_the_answer(plain):
     assert (again.start.exact, again.start.numerics_id) == (True, plain.info().numerics_id)
 
 
-def test_a_prompt_that_fills_the_context_ends_at_once(plain):
-    answer = plain.generate([1] * 512).wait()
-    assert (answer.token_ids, answer.finish.reason) == ([], FINISH_REASON_LENGTH)
+def test_the_longest_prompts_are_answered_or_scored(plain):
+    answer = plain.generate([1] * 511).wait()
+    assert (len(answer.token_ids), answer.finish.reason) == (1, FINISH_REASON_LENGTH)
+    scored = plain.generate([1] * 512, echo=True, logprobs=0, max_tokens=0).wait()
+    assert len(scored.echo.logprobs) == 512
 
 
 def test_without_a_tokenizer_only_token_ids_are_served(services, plain, tmp_path):

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.fields import (
+    Count,
     Items,
     JsonText,
     Object,
@@ -140,6 +141,13 @@ class ThinkingSwitch(Object):
     """As DeepSeek's API and Anthropic's have it."""
 
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
+
+
+def thinking_budget(given: int | None, thinking: ThinkingSwitch | None) -> int | None:
+    """The lower of vLLM's field and Anthropic's."""
+    budgets = given, thinking.budget_tokens if thinking else None
+    return min((each for each in budgets if each is not None), default=None)
 
 
 def template_variables(given: str, thinking: ThinkingSwitch | None) -> str:
@@ -158,6 +166,7 @@ class Conversation(Object):
     chat_template_kwargs: JsonText = ""
     reasoning_effort: str = ""
     thinking: ThinkingSwitch | None = None
+    thinking_token_budget: Count | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -172,6 +181,7 @@ class Conversation(Object):
             single_tool_call=not self.parallel_tool_calls,
             template_variables=template_variables(self.chat_template_kwargs, self.thinking),
             reasoning_effort=self.reasoning_effort,
+            thinking_token_budget=thinking_budget(self.thinking_token_budget, self.thinking),
             continue_final_message=self.continue_final_message,
         )
         if self.add_generation_prompt is not None:

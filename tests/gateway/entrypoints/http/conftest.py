@@ -39,7 +39,7 @@ def scripted_workers(lasting_services, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def thinker(lasting_services, scripted_workers):
-    """Has no --reasoning-parser. Its chunks span the ends of thoughts."""
+    """Its chunks span the ends of thoughts."""
     return lasting_services.gateway(*scripted_workers, num_speculative_tokens=4)
 
 

@@ -1,9 +1,11 @@
+import httpx
 import pytest
 
 from tests.support.http import openai_client
 from tests.support.scripted import ANSWER, REMARK, THOUGHT
 
 OSLO = [{"role": "user", "content": "Oslo?"}]
+BUDGET = {"type": "enabled", "budget_tokens": 3}
 ASK = {
     "model": "",
     "messages": OSLO,
@@ -12,9 +14,8 @@ ASK = {
 
 
 @pytest.fixture(scope="module")
-def chats(lasting_services, scripted_workers):
-    options = {"num_speculative_tokens": 4, "reasoning_parser": "auto"}
-    with openai_client(lasting_services.gateway(*scripted_workers, **options)) as client:
+def chats(thinker):
+    with openai_client(thinker) as client:
         yield client.chat.completions
 
 
@@ -35,6 +36,22 @@ def test_deepseeks_switch_turns_thinking_off(chats):
     [first, *rest] = chats.create(**ASK, extra_body={"thinking": {"type": "disabled"}}, stream=True)
     assert first.choices[0].delta.reasoning_content is None
     assert "".join(each.choices[0].delta.content for each in (first, *rest)) == ANSWER
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("chat/completions", {"messages": OSLO, "thinking_token_budget": 3}),
+        ("chat/completions", {"messages": OSLO, "thinking": BUDGET}),
+        ("messages", {"messages": OSLO, "max_tokens": 99, "thinking": BUDGET}),
+        ("responses", {"input": OSLO, "thinking_token_budget": 3}),
+    ],
+)
+def test_each_api_has_a_thinking_budget(thinker, path, body):
+    reply = httpx.post(f"{thinker.url}/v1/{path}", json=body, trust_env=False).text
+    assert '"Look it"' in reply
+    assert THOUGHT not in reply
+    assert REMARK in reply
 
 
 def test_reasoning_can_be_left_out(chats):

@@ -11,6 +11,7 @@ from draftwire_gateway.entrypoints.http.conversation import (
     TextPart,
     ThinkingSwitch,
     template_variables,
+    thinking_budget,
 )
 from draftwire_gateway.entrypoints.http.fields import (
     REQUEST_LABELS,
@@ -112,9 +113,6 @@ class ToolChoice(Object):
 
 
 class ThinkingConfig(ThinkingSwitch):
-    # Anthropic calls the budget a target and not a limit. Claude Code always sends one.
-    labels = frozenset({"budget_tokens"})
-
     display: Literal["summarized", "omitted"] = "summarized"
 
 
@@ -182,6 +180,7 @@ class CountTokensRequest(AgentRequest):
             single_tool_call=choice.disable_parallel_tool_use,
             template_variables=template_variables(self.chat_template_kwargs, self.thinking),
             reasoning_effort=self.output_config.effort,
+            thinking_token_budget=thinking_budget(self.thinking_token_budget, self.thinking),
             continue_final_message=bool(messages) and messages[-1].role == "assistant",
         )
 

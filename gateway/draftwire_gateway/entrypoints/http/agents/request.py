@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import model_validator
 
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.entrypoints.http.fields import JsonText, unsupported
+from draftwire_gateway.entrypoints.http.fields import Count, JsonText, unsupported
 from draftwire_gateway.entrypoints.http.options import Options
 from draftwire_gateway.entrypoints.http.structure import Structure
 from draftwire_gateway.errors import InvalidRequest
@@ -16,6 +16,7 @@ class AgentRequest(Options):
     """Takes the completions' options too, except those that its reply has no place for."""
 
     chat_template_kwargs: JsonText = ""
+    thinking_token_budget: Count | None = None
 
     @model_validator(mode="after")
     def _refuse_what_has_no_place(self) -> Self:

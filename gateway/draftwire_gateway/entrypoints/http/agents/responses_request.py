@@ -181,6 +181,7 @@ class ResponsesRequest(AgentRequest):
             single_tool_call=not self.parallel_tool_calls,
             template_variables=self.chat_template_kwargs,
             reasoning_effort=self.reasoning.effort,
+            thinking_token_budget=self.thinking_token_budget,
         )
         if isinstance(choice := self.tool_choice, Named):
             chat.required_tool = full_name(choice.namespace, choice.name)
