@@ -12,6 +12,7 @@ from draftwire.errors import StartupError
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment
+from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
 from draftwire_engine.numerics import fixed_prompt
 from draftwire_target.overflow import find_fault
@@ -92,6 +93,10 @@ class GraphGuard:
                 logger.error("running without graphs: a row's bits differ in %s", failures[0])
         except StartupError:
             logger.debug("no KV is free to check the new graphs, so they wait")
+        except Exception:
+            synchronize(engine.device)
+            logger.exception("running without graphs: the new ones could not be checked")
+            self._checked = self._captures()
         finally:
             verifier.enable_graphs(is_sound)
 

@@ -23,7 +23,7 @@ _MAX_SPREAD = 1.25
 def fastest(
     key: str, candidates: Sequence[Candidate], seconds: Callable[[Candidate], float]
 ) -> Candidate:
-    """`key` names the device, the kernel version and the job. `seconds` times one run.
+    """`key` names the device, the kernels and the job. `seconds` times one run.
 
     The candidates must give bitwise equal results, and each must have a stable, unique repr.
     """

@@ -166,7 +166,8 @@ def _agreeing(
             result = matmul.matmul(x.roll(_SHIFT, 0), weight, tile, epilogue, arrivals, groups)
         except triton.OutOfResources:
             return False
-        return torch.equal(result, expected)
+        # As bytes, since an overflow gives NaN, which would not equal itself.
+        return torch.equal(result.view(torch.uint8), expected.view(torch.uint8))
 
     return list(filter(agrees, tiles))
 
