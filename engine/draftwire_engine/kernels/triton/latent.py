@@ -24,9 +24,7 @@ def _load_parts(latent_at, rope_at, angles_ptr, mask, RANK: tl.constexpr, HALF: 
 
 
 @triton.jit
-def _store_parts(out_at, latent, first, second, mask):
-    RANK: tl.constexpr = latent.shape[1]
-    HALF: tl.constexpr = first.shape[1]
+def _store_parts(out_at, latent, first, second, mask, RANK: tl.constexpr, HALF: tl.constexpr):
     dim, pair = tl.arange(0, RANK)[None, :], tl.arange(0, HALF)[None, :]
     tl.store(out_at + dim, narrow(latent, out_at), mask)
     tl.store(out_at + RANK + pair, narrow(first, out_at), mask)
@@ -66,14 +64,14 @@ def _rotate_and_store_latent(
     second, in_second = _storable(second, entries_ptr)
     if block == 0:
         slot = tl.load(slots_ptr + row + one)
-        _store_parts(entries_ptr + slot * width, latent, first, second, slot >= 0)
+        _store_parts(entries_ptr + slot * width, latent, first, second, slot >= 0, RANK, HALF)
     else:
         head = ((block - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
         index, exists = row * HEADS + head, head < HEADS
         absorbed_at, rope_at = absorbed_ptr + index * RANK, rope_ptr + index * 2 * HALF
         absorbed, left, right = _load_parts(absorbed_at, rope_at, angles_ptr, exists, RANK, HALF)
         left = tl.where(in_latent + in_first + in_second == 0, left, float("nan"))
-        _store_parts(queries_ptr + index * width, absorbed, left, right, exists)
+        _store_parts(queries_ptr + index * width, absorbed, left, right, exists, RANK, HALF)
 
 
 def rotate_and_store_latent(
