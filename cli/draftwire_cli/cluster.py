@@ -57,7 +57,7 @@ class Cluster:
         self._host = host
         self._grpc_port = grpc_port
         self._http_port = http_port
-        self._values = _QUIET | values
+        self._values: dict[str, Any] = _QUIET | values
         check_revision("--draft-revision", values["draft_revision"], values["draft"])
         self._restart_workers = restart_workers
         self._children: dict[str, Child] = {}
@@ -164,6 +164,8 @@ class Cluster:
         settings = {"host": self._host, "grpc_port": self._grpc_port, "port": self._http_port}
         # Only this process can tell a paused or loading target from one that is gone for good.
         settings["target_timeout"] = math.inf
+        if values["draft"] == NO_DRAFT:
+            settings["num_speculative_tokens"] = 0
         wait_until_ready([self._spawn(services.gateway, None, settings | addresses, {})])
 
     def _monitor_children(self) -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 from draftwire import Client
+from draftwire.errors import StartupError
 from draftwire_cli.cluster import Cluster
 from draftwire_cli.main import main
 from draftwire_draft import auto
@@ -24,3 +25,12 @@ def test_the_target_serves_on_when_the_chosen_draft_fails(plain, tiny, tmp_path,
     assert caplog.text.count(f"drafting with ngram, and not with {tmp_path}: cannot read") == 1
     start = f"serving {tiny}, drafter: ngram, kernels: {info.kernels}, context: "
     assert capfd.readouterr().err.count(f"{start}{info.max_model_len:,} tokens, KV cache: ") == 1
+
+
+def test_a_target_that_lacks_memory_is_tried_again_without_the_draft(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(auto, "choose_draft", lambda *_: auto.Choice(tiny))
+    words = [tiny, f"--kv-cache-memory-bytes={10**15}"]
+    values = main.commands["serve"].make_context("serve", words).params
+    with pytest.raises(StartupError, match="not enough memory"):
+        Cluster(tiny, "127.0.0.1", 0, values).start()
+    assert caplog.text.count(f"not with {tiny}: not enough memory") == 1
