@@ -1,14 +1,17 @@
 """Sampling options, valid by construction."""
 
-from collections.abc import Mapping, Sized
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Self
+from typing import NamedTuple, Self
 
 from draftwire.v1 import common_pb2
 
 MAX_TEMPERATURE = 100.0
 MAX_BIASED_TOKENS = 1024
 MAX_BANNED_TOKENS = 2048  # A request's stop tokens, and the model's own.
+MAX_SUPPRESSED_TOKENS = 1 << 18
+MAX_SEQUENCE_BIASES = 4096
 MAX_TOP_LOGITS = 64  # For each node, on a drafter's behalf.
 MAX_TOP_LOGPROBS = 20
 
@@ -19,11 +22,21 @@ def _check_range(name: str, value: float, low: float, high: float) -> None:
         raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value:g}")
 
 
-def _check_counts(logit_bias: Sized, banned_token_ids: Sized) -> None:
-    if (count := len(logit_bias)) > MAX_BIASED_TOKENS:
+def _check_counts(adjustment: "Adjustment | common_pb2.Adjustment") -> None:
+    if (count := len(adjustment.logit_bias)) > MAX_BIASED_TOKENS:
         raise ValueError(f"logit_bias may have {MAX_BIASED_TOKENS} tokens, not {count}")
-    if (count := len(banned_token_ids)) > MAX_BANNED_TOKENS:
+    if (count := len(adjustment.banned_token_ids)) > MAX_BANNED_TOKENS:
         raise ValueError(f"{MAX_BANNED_TOKENS} tokens may be banned, not {count}")
+    count = len(adjustment.suppressed_token_ids) + len(adjustment.first_suppressed_token_ids)
+    if count > MAX_SUPPRESSED_TOKENS:
+        raise ValueError(f"{MAX_SUPPRESSED_TOKENS} tokens may be suppressed, not {count}")
+    if (count := len(adjustment.sequence_biases)) > MAX_SEQUENCE_BIASES:
+        raise ValueError(f"{MAX_SEQUENCE_BIASES} sequences may be banned or biased, not {count}")
+
+
+class SequenceBias(NamedTuple):
+    token_ids: tuple[int, ...]
+    bias: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,25 +50,37 @@ class Adjustment:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    suppressed_token_ids: tuple[int, ...] = ()
+    first_suppressed_token_ids: tuple[int, ...] = ()
+    sequence_biases: tuple[SequenceBias, ...] = ()
+    no_repeat_ngram_size: int = 0
 
     def __post_init__(self) -> None:
         _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
         _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         _check_range("presence_penalty", self.presence_penalty, -2, 2)
-        _check_counts(self.logit_bias, self.banned_token_ids)
+        _check_counts(self)
         for bias in self.logit_bias.values():
             _check_range("a logit_bias", bias, -100, 100)
+        if not all(token_ids and bias < math.inf for token_ids, bias in self.sequence_biases):
+            raise ValueError("a banned or biased sequence needs a token, and a bias below infinity")
 
     @property
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
+    def reads_context_at(self, position: int) -> bool:
+        """Whether it depends on the order of the tokens before the position, or on their number."""
+        is_first = self.first_suppressed_token_ids and position <= self.prompt_length
+        return bool(is_first or self.sequence_biases or self.no_repeat_ngram_size)
+
     def acts_at(self, position: int) -> bool:
-        return self.has_penalties or bool(self.logit_bias) or position < self.banned_until
+        always = self.has_penalties or self.logit_bias or self.suppressed_token_ids
+        return bool(always) or position < self.banned_until or self.reads_context_at(position)
 
     @classmethod
     def from_proto(cls, message: common_pb2.Adjustment) -> Self:
-        _check_counts(message.logit_bias, message.banned_token_ids)  # Before they are copied.
+        _check_counts(message)  # Before they are copied.
         return cls(
             message.prompt_length,
             tuple(message.banned_token_ids),
@@ -64,10 +89,16 @@ class Adjustment:
             message.repetition_penalty,
             message.frequency_penalty,
             message.presence_penalty,
+            tuple(message.suppressed_token_ids),
+            tuple(message.first_suppressed_token_ids),
+            tuple(SequenceBias(tuple(b.token_ids), b.bias) for b in message.sequence_biases),
+            message.no_repeat_ngram_size,
         )
 
     def to_proto(self) -> common_pb2.Adjustment:
-        return common_pb2.Adjustment(**{f.name: getattr(self, f.name) for f in fields(self)})
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values["sequence_biases"] = [each._asdict() for each in self.sequence_biases]
+        return common_pb2.Adjustment(**values)
 
 
 @dataclass(frozen=True, slots=True)

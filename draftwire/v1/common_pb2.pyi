@@ -38,7 +38,7 @@ class SamplingOptions(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., adjustment: _Optional[_Union[Adjustment, _Mapping]] = ...) -> None: ...
 
 class Adjustment(_message.Message):
-    __slots__ = ("banned_token_ids", "banned_until", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_length")
+    __slots__ = ("banned_token_ids", "banned_until", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_length", "suppressed_token_ids", "first_suppressed_token_ids", "sequence_biases", "no_repeat_ngram_size")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,10 @@ class Adjustment(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESSED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_SUPPRESSED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_BIASES_FIELD_NUMBER: _ClassVar[int]
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
     banned_token_ids: _containers.RepeatedScalarFieldContainer[int]
     banned_until: int
     logit_bias: _containers.ScalarMap[int, float]
@@ -60,7 +64,19 @@ class Adjustment(_message.Message):
     frequency_penalty: float
     presence_penalty: float
     prompt_length: int
-    def __init__(self, banned_token_ids: _Optional[_Iterable[int]] = ..., banned_until: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., prompt_length: _Optional[int] = ...) -> None: ...
+    suppressed_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    first_suppressed_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    sequence_biases: _containers.RepeatedCompositeFieldContainer[SequenceBias]
+    no_repeat_ngram_size: int
+    def __init__(self, banned_token_ids: _Optional[_Iterable[int]] = ..., banned_until: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., prompt_length: _Optional[int] = ..., suppressed_token_ids: _Optional[_Iterable[int]] = ..., first_suppressed_token_ids: _Optional[_Iterable[int]] = ..., sequence_biases: _Optional[_Iterable[_Union[SequenceBias, _Mapping]]] = ..., no_repeat_ngram_size: _Optional[int] = ...) -> None: ...
+
+class SequenceBias(_message.Message):
+    __slots__ = ("token_ids", "bias")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    bias: float
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., bias: _Optional[float] = ...) -> None: ...
 
 class TokenTree(_message.Message):
     __slots__ = ("token_ids", "parents", "chances", "draws")

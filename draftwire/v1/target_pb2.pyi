@@ -71,7 +71,7 @@ class GetTextConfigResponse(_message.Message):
     def __init__(self, piece: _Optional[bytes] = ...) -> None: ...
 
 class TextConfig(_message.Message):
-    __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "eos_token_ids", "default_sampling", "max_new_tokens", "tool_use_template")
+    __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "eos_token_ids", "default_sampling", "max_new_tokens", "tool_use_template", "stop_strings", "min_new_tokens", "min_length", "generation_config")
     class SpecialTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,10 @@ class TextConfig(_message.Message):
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOOL_USE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_CONFIG_FIELD_NUMBER: _ClassVar[int]
     tokenizer_json: str
     chat_template: str
     special_tokens: _containers.ScalarMap[str, str]
@@ -93,7 +97,11 @@ class TextConfig(_message.Message):
     default_sampling: _common_pb2.SamplingOptions
     max_new_tokens: int
     tool_use_template: str
-    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.SamplingOptions, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., tool_use_template: _Optional[str] = ...) -> None: ...
+    stop_strings: _containers.RepeatedScalarFieldContainer[str]
+    min_new_tokens: int
+    min_length: int
+    generation_config: str
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.SamplingOptions, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., tool_use_template: _Optional[str] = ..., stop_strings: _Optional[_Iterable[str]] = ..., min_new_tokens: _Optional[int] = ..., min_length: _Optional[int] = ..., generation_config: _Optional[str] = ...) -> None: ...
 
 class VerifyRequest(_message.Message):
     __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "features", "recalls", "alone", "prefill_rows", "steps")

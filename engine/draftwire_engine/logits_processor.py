@@ -3,11 +3,13 @@
 Every step is elementwise or adds whole numbers, so the result is batch-invariant.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from draftwire.sampling import Adjustment
@@ -37,8 +39,10 @@ class LogitsProcessor:
         self._in_prompt = self._table([history[: a.prompt_length] for a, history in pairs]) > 0
         self._counts = self._table([history[a.prompt_length :] for a, history in pairs])
         self._banned = self._table([a.banned_token_ids for a in each]) > 0
-        biases = [bias for a in each for bias in a.logit_bias.values()]
-        self._biases = self._table([list(a.logit_bias) for a in each], biases)
+        biases = [{**a.logit_bias, **dict.fromkeys(a.suppressed_token_ids, -np.inf)} for a in each]
+        self._biases = self._bias_table(biases)
+        self._pairs = pairs
+        self._reads_context = any(a.reads_context_at(len(history)) for a, history in pairs)
         self._banned_until = torch.tensor([[a.banned_until] for a in each], device=device)
         self._penalties = torch.tensor(
             [[a.repetition_penalty, a.frequency_penalty, a.presence_penalty] for a in each],
@@ -66,11 +70,25 @@ class LogitsProcessor:
         repetition, frequency, presence = self._penalties[owners].chunk(3, dim=1)
 
         logits = logits + self._biases[owners]
+        if self._reads_context:
+            logits += self._context_biases(owners, torch.where(on_path[:, 1:] > 0, node_tokens, -1))
         penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(self._in_prompt[owners] | generated, penalized, logits)
         logits = logits - frequency * counts - presence * generated
         is_early = batch.sampling.positions[:, None] < self._banned_until[owners]
         return logits.masked_fill_(self._banned[owners] & is_early, -torch.inf)
+
+    def _context_biases(self, owners: Tensor, paths: Tensor) -> Tensor:
+        """[outputs, vocab]. `paths` has each row's draft tokens by node, and -1 off its path."""
+        biases = []
+        for owner, path in zip(owners.tolist(), paths.cpu().numpy(), strict=True):
+            adjustment, history = self._pairs[owner]
+            context = np.concatenate([np.asarray(history, np.int64), path[path >= 0]])
+            biases.append(_biases_after(context, adjustment))
+        return self._bias_table(biases)
+
+    def _bias_table(self, biases: Sequence[dict[int, float]]) -> Tensor:
+        return self._table(list(map(list, biases)), [b for each in biases for b in each.values()])
 
     def _table(self, token_lists: Sequence[ArrayLike], values: ArrayLike | None = None) -> Tensor:
         """[sequences, vocab]: the sum of each token's values, or its count."""
@@ -86,6 +104,22 @@ class LogitsProcessor:
         table = torch.zeros(len(token_lists) * width, device=self._device)
         table.index_add_(0, *(torch.as_tensor(each).to(self._device) for each in (places, amounts)))
         return table.view(-1, width)[:, :-1]
+
+
+def _biases_after(context: NDArray[np.int64], adjustment: Adjustment) -> dict[int, float]:
+    biases = defaultdict[int, float](float)
+    longest = max((len(each.token_ids) for each in adjustment.sequence_biases), default=1)
+    tail = tuple(context[-longest:].tolist())
+    for token_ids, bias in adjustment.sequence_biases:
+        if tail[max(len(tail) + 1 - len(token_ids), 0) :] == token_ids[:-1]:
+            biases[token_ids[-1]] += bias
+    banned: list[int] = []
+    if len(context) == adjustment.prompt_length:
+        banned += adjustment.first_suppressed_token_ids
+    if 0 < (size := adjustment.no_repeat_ngram_size) <= len(context):
+        ngrams = sliding_window_view(context, size)
+        banned += ngrams[(ngrams[:, :-1] == ngrams[-1, 1:]).all(1), -1].tolist()
+    return biases | dict.fromkeys(banned, -np.inf)
 
 
 NO_PROCESSING = LogitsProcessor((), (), 0, torch.device("cpu"))

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 
 from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, TokenizersBackend
@@ -16,30 +15,10 @@ from draftwire_engine.gguf.checkpoint import GgufCheckpoint
 from draftwire_engine.gguf.tokenizer import build_tokenizer, generation_config
 from draftwire_engine.kimi_tokenizer import load_kimi_tokenizer
 
-logger = logging.getLogger(__name__)
-
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json")
 # Tekken, Mistral's tokenizer, reserves this many ids. Its byte-level vocabulary follows.
 _TEKKEN_SPECIAL_TOKENS = 1000
 _ZERO_BYTE = "\u0100"
-# Settings that change what transformers generates, and the values at which they do not.
-_UNAPPLIED_SETTINGS: dict[str, object] = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "suppress_tokens": [],
-    "typical_p": 1,
-}
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> TokenizersBackend | None:
@@ -83,14 +62,12 @@ def read_text_config(
 ) -> target_pb2.TextConfig:
     with reading(f"the generation config of {checkpoint.name}"):
         generation = _generation_config(checkpoint)
-        for name, neutral in _UNAPPLIED_SETTINGS.items():
-            if getattr(generation, name, None) not in (None, neutral):
-                logger.warning("%s in the generation config is not applied", name)
         eos = generation.eos_token_id
         text = target_pb2.TextConfig(
             eos_token_ids=[eos] if isinstance(eos, int) else eos,
             default_sampling=_default_sampling(generation).to_proto(),
             max_new_tokens=generation.max_new_tokens,
+            generation_config=_as_json(generation),
         )
     if tokenizer is not None:
         text.tokenizer_json = tokenizer.backend_tokenizer.to_str()
@@ -125,9 +102,17 @@ def _generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     if checkpoint.small_file("generation_config.json"):
         return GenerationConfig.from_pretrained(checkpoint.folder)
     fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
-    return GenerationConfig(
-        eos_token_id=(fields.get("text_config", {}) | fields).get("eos_token_id")
-    )
+    # Older checkpoints keep these settings in config.json, and transformers reads them there.
+    known = GenerationConfig().to_dict().keys()
+    settings = {name: value for name, value in fields.items() if name in known}
+    eos = (fields.get("text_config", {}) | fields).get("eos_token_id")
+    return GenerationConfig(**settings | {"eos_token_id": eos})
+
+
+def _as_json(generation: GenerationConfig) -> str:
+    settings = generation.to_diff_dict()
+    settings.pop("transformers_version", None)  # It is the installed one, and not the model's.
+    return json.dumps(settings, sort_keys=True, default=str)
 
 
 def _default_sampling(generation: GenerationConfig) -> SamplingOptions:

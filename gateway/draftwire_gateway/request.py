@@ -44,6 +44,7 @@ class Request:
     sampling: SamplingOptions
     max_tokens: int  # Already cut to what the context has room for, and zero only for an echo.
     stop_strings: tuple[str, ...] = ()
+    named_stops: frozenset[str] = frozenset()  # Those of them that are the request's own.
     stop_token_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
     choices: int = 1  # The `n` of the APIs.

@@ -19,6 +19,8 @@ class ServedModel:
         self.eos_token_ids = frozenset(text.eos_token_ids)
         self.default_sampling = SamplingOptions.from_proto(text.default_sampling)
         self.max_new_tokens = text.max_new_tokens
+        self.stop_strings = tuple(text.stop_strings)
+        self.min_new_tokens, self.min_length = text.min_new_tokens, text.min_length
         templates = text.chat_template + text.tool_use_template
         self.formats = formats = select_formats(templates, reasoning_parser, tool_call_parser)
         literals = formats.reasoning.literals + (formats.tools.literals if formats.tools else ())

@@ -50,9 +50,11 @@ def decide(
     logits = torch.cat([v.logits[each.segment.scored_rows :] for each, v in pairs]).float()
     histories = [each.history for each in items]
     processor = LogitsProcessor(segments, histories, logits.shape[1], engine.device)
-    logits = processor.apply(logits, batch)
     if any(each.masks for each in items):
         logits.masked_fill_(_forbidden(items, logits), -torch.inf)
+    if (adjusted := processor.apply(logits, batch)) is not logits:
+        # Where all that a grammar allows is banned, the ban gives way.
+        logits = torch.where(adjusted.amax(1, keepdim=True) > -torch.inf, adjusted, logits)
 
     picks = ops.top_tokens(logits, batch.sampling, 1)[0].flatten().contiguous()
     if any(each.tree.draws for each in items):

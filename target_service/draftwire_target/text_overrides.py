@@ -8,9 +8,10 @@ from draftwire.errors import StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import reading
+from draftwire_target import generation_rules
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_OVERRIDABLE = (*_SAMPLING_KEYS, "max_new_tokens")
+_OVERRIDABLE = (*_SAMPLING_KEYS, "max_new_tokens", *generation_rules.APPLIED)
 
 
 def read_chat_template(file_or_text: str) -> str:
@@ -23,14 +24,16 @@ def read_chat_template(file_or_text: str) -> str:
 
 def override_generation(text: target_pb2.TextConfig, source: str, overrides: dict[str, Any]) -> int:
     """Changes `text`'s defaults. Returns the limit on every answer's tokens, or 0 for none."""
-    if unknown := sorted(overrides.keys() - set(_OVERRIDABLE)):
+    if unknown := sorted(overrides.keys() - {*_OVERRIDABLE, *generation_rules.UNSUPPORTED}):
         raise StartupError(
             f"--override-generation-config takes {', '.join(_OVERRIDABLE)}, not {unknown[0]}"
         )
     fields: dict[str, Any] = {}
     if source == "auto":
         own = SamplingOptions.from_proto(text.default_sampling)
-        fields = {key: getattr(own, key) for key in _SAMPLING_KEYS[:-1]}
+        fields = json.loads(text.generation_config or "{}")
+        fields.pop("max_new_tokens", None)  # The checkpoint's is a default, and no limit.
+        fields |= {key: getattr(own, key) for key in _SAMPLING_KEYS[:-1]}
         fields["repetition_penalty"] = (own.adjustment or Adjustment()).repetition_penalty
     else:
         text.max_new_tokens = 0
@@ -42,7 +45,7 @@ def override_generation(text: target_pb2.TextConfig, source: str, overrides: dic
             ends = [eos] if isinstance(eos, int) else eos or []
             text.eos_token_ids.extend(sorted(set(ends) - set(text.eos_token_ids)))
     given = {key: value for key, value in (fields | overrides).items() if value is not None}
-    with reading("--generation-config with --override-generation-config"):
+    with reading("the generation config, with --override-generation-config"):
         sampling = SamplingOptions(
             given.get("temperature", 1.0),  # vLLM samples whatever `do_sample` says.
             top_k=max(given.get("top_k", 0), 0),
@@ -51,6 +54,7 @@ def override_generation(text: target_pb2.TextConfig, source: str, overrides: dic
             adjustment=Adjustment(repetition_penalty=given.get("repetition_penalty", 1.0)),
         )
         text.default_sampling.CopyFrom(sampling.to_proto())
+        generation_rules.apply_rules(text, given)
         limit: int = given.get("max_new_tokens", 0)
         text.max_new_tokens = limit or text.max_new_tokens
     return limit

@@ -250,14 +250,12 @@ def test_without_the_extension_the_reference_ops_take_a_flag(tiny, monkeypatch):
     assert load(tiny, exact=False).ops.name == load(tiny, kernels="reference").ops.name
 
 
-def test_sampling_defaults_and_end_tokens_come_from_the_generation_config(copy, caplog):
+def test_sampling_defaults_and_end_tokens_come_from_the_generation_config(copy):
     settings = {"do_sample": True, "temperature": 0.5, "top_p": 0.75, "eos_token_id": [3, 4]}
-    edit_json(copy / "generation_config.json", **settings, num_beams=1, no_repeat_ngram_size=3)
+    edit_json(copy / "generation_config.json", **settings)
     text = read_text_config(Checkpoint(str(copy)), None)
     assert (text.default_sampling.temperature, text.default_sampling.top_p) == (0.5, 0.75)
     assert text.eos_token_ids == [3, 4]
-    warnings = [each.message for each in caplog.records if each.name.startswith("draftwire")]
-    assert warnings == ["no_repeat_ngram_size in the generation config is not applied"]
 
 
 def plan(free, **options):

@@ -72,7 +72,8 @@ def test_generation_defaults(source, overrides, expected):
 @pytest.mark.parametrize(
     ("source", "overrides", "message"),
     [
-        ("auto", {"num_beams": 2}, "not num_beams"),
+        ("vllm", {"num_beams": 2}, "cannot apply num_beams"),
+        ("auto", {"beams": 2}, "not beams"),
         ("vllm", {"top_p": 7}, "top_p"),
         ("nowhere", {}, "--generation-config nowhere"),
     ],

@@ -1,14 +1,11 @@
 """Chooses a model's formats from its chat templates and the two parser flags."""
 
-import logging
 import re
 from dataclasses import dataclass
 
 from draftwire.errors import StartupError
 from draftwire_gateway.formats.reasoning import REASONING_FORMATS, THINK, ReasoningFormat
 from draftwire_gateway.formats.tools import TOOL_FORMATS, ToolFormat
-
-logger = logging.getLogger(__name__)
 
 AUTO = "auto"
 
@@ -41,11 +38,6 @@ def select_formats(
     # Left in the text, messages' headers would run into their words.
     separates = bool(found and (reasoning_parser or reasoning.framing))
     tools = _select_tools(template, tool_call_parser)
-    if tools and not re.search(r"\btools\b", template):
-        logger.warning(
-            "this model's chat template does not show it a request's tools; describe them in a "
-            "message, or give another template with --chat-template"
-        )
     return Formats(reasoning, bool(found), separates, tools)
 
 

@@ -17,10 +17,17 @@ A grammar writes white space as it stands here. The parser takes any, or none.
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from string import Template
 from typing import NamedTuple
 
 NAME = r"[\w.-]{1,128}"
 PLACEHOLDER = re.compile(r"\$([a-z]+)")
+# Open models call only functions, so a custom tool is one that takes its text.
+INPUT_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+}
 
 
 class Parameter(NamedTuple):
@@ -60,6 +67,19 @@ class ToolFormat:
     def kind(self) -> str:
         """The placeholder that holds the arguments."""
         return str(PLACEHOLDER.findall(self.body)[-1])
+
+    @property
+    def example(self) -> str:
+        """A call, to show a model whose chat template does not."""
+        call = f'{{"name": "NAME", "{self.arguments_key}": {{"KEY": "VALUE"}}}}'
+        values = {"name": "NAME", "number": "0", "object": call, "objects": f"[{call}]"}
+        values |= {"json": '{"KEY": "VALUE"}', "bare": f"{{KEY:{self.quote}VALUE{self.quote}}}"}
+        if each := self.parameter:
+            head = Template(each.head).substitute(key="KEY", string="true")
+            value = f"{each.padding}VALUE{each.padding}"
+            values["parameters"] = f"{each.open}{head}{value}{each.close}{each.after}"
+        body = Template(self.body).substitute(values)
+        return f"{self.section[0]}{self.open}{body}{self.close}{self.section[1]}"
 
     @property
     def opens(self) -> tuple[str, ...]:

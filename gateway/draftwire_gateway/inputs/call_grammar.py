@@ -14,10 +14,13 @@ from llguidance import regex_to_lark
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.formats import schemas
 from draftwire_gateway.formats.schemas import Schema
-from draftwire_gateway.formats.tools import PLACEHOLDER, Parameter, ToolFormat
+from draftwire_gateway.formats.strings import STRING_FORMATS
+from draftwire_gateway.formats.tools import INPUT_SCHEMA, PLACEHOLDER, Parameter, ToolFormat
+from draftwire_gateway.inputs.custom_tools.terminal import write_input
 from draftwire_gateway.inputs.lark import Lark, either, quoted
 
 _FREE_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+_SPACE = r"[ \n]{0,9}"
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 # Qwen3.5's template writes True and None, so a mask against them would hide the model's choice.
 _PYTHON_SPELLINGS = {"boolean": (True, False), "null": (None,)}
@@ -31,9 +34,17 @@ _UNENFORCED = {
 }
 
 
-def write_calls(lark: Lark, format: ToolFormat, tools: Mapping[str, Schema], several: bool) -> str:
-    """All that follows `first_marker`."""
-    call = lark.rule(either(_call(lark, format, name, schema) for name, schema in tools.items()))
+def write_calls(
+    lark: Lark,
+    format: ToolFormat,
+    tools: Mapping[str, Schema],
+    inputs: Mapping[str, str],
+    several: bool,
+) -> str:
+    """All that follows `first_marker`. `inputs` has the custom tools' grammars."""
+    call = lark.rule(
+        either(_call(lark, format, name, tools[name], inputs.get(name, "")) for name in tools)
+    )
     if format.kind == "objects":
         more = f'(", " {call})*' if several else ""
         return rf'/ ?\[/ {call} {more} "]"'
@@ -50,7 +61,11 @@ def first_marker(format: ToolFormat) -> str:
     return format.section[0].strip() or format.open
 
 
-def _call(lark: Lark, format: ToolFormat, name: str, schema: Schema) -> str:
+def _call(lark: Lark, format: ToolFormat, name: str, schema: Schema, grammar: str) -> str:
+    text = ""
+    if grammar:
+        is_json = not (format.parameter or format.quote)
+        schema, text = INPUT_SCHEMA, write_input(lark, name, grammar, in_json=is_json)
     json_object = f'{{"name": "{name}", "{format.arguments_key}": $json}}'
     body = re.sub(r"\$objects?", lambda _: json_object, format.body).replace("$name", name)
     parts = []
@@ -59,11 +74,13 @@ def _call(lark: Lark, format: ToolFormat, name: str, schema: Schema) -> str:
             parts.append(lark.literal(part))
         elif part == "number":
             parts.append("/[0-9]{1,4}/")
+        elif part == "json" and text:
+            parts.append(lark.terminal(rf'/\{{{_SPACE}"input": ?"/ {text} /"{_SPACE}\}}/'))
         elif part == "json":
             parts.append(lark.json({"type": "object"} | schema))
         else:
             try:
-                parts.append(_Arguments(lark, format, name, schema).write())
+                parts.append(_Arguments(lark, format, name, schema, text).write())
             except (TypeError, AttributeError, ValueError, RecursionError) as error:
                 raise InvalidRequest(f"cannot follow the schema of {name}: {error}") from error
     return " ".join(parts)
@@ -72,8 +89,9 @@ def _call(lark: Lark, format: ToolFormat, name: str, schema: Schema) -> str:
 class _Arguments:
     """Arguments come in the order that the template shows them in, and none that is not listed."""
 
-    def __init__(self, lark: Lark, format: ToolFormat, name: str, root: Schema) -> None:
-        self._lark, self._format, self._root = lark, format, root
+    def __init__(self, lark: Lark, format: ToolFormat, name: str, root: Schema, text: str) -> None:
+        """`text` is a terminal that its strings must match, or empty."""
+        self._lark, self._format, self._root, self._text = lark, format, root, text
         self._prefix = lark.rule(quoted(name))
         self._bare_rules: dict[str, str] = {}
 
@@ -168,9 +186,13 @@ class _Arguments:
     def _string(self, schema: Schema, markers: Iterable[str]) -> str:
         if "enum" in schema:
             return self._lark.terminal(either(map(quoted, schema["enum"])))
-        conditions = [self._lark.text_without(markers)]
+        conditions = [self._lark.text_without(markers), *filter(None, [self._text])]
         if schema.keys() & {"minLength", "maxLength"}:
             conditions.append(f"/(?s:.){_repeat(schema, 'minLength', 'maxLength')}/")
+        if name := schema.get("format"):
+            if name not in STRING_FORMATS:
+                raise ValueError(f"this model's tool calls cannot be held to the format {name}")
+            conditions.append(f"/{regex_to_lark(STRING_FORMATS[name], '')}/")
         if pattern := schema.get("pattern"):
             before = "" if pattern.startswith("^") else "(?s:.*)"
             after = "" if pattern.endswith("$") else "(?s:.*)"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from copy import deepcopy
 from typing import Any
 
 from jinja2 import UndefinedError
@@ -9,7 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.formats.tools import NAME, ToolFormat
+from draftwire_gateway.formats.tools import INPUT_SCHEMA, NAME, ToolFormat
 from draftwire_gateway.inputs.json_text import read_json_object
 from draftwire_gateway.served_model import ServedModel
 
@@ -40,11 +41,12 @@ def encode_chat(
     if not codec.chat_template:
         raise InvalidRequest("this model has no chat template; send text or token ids")
     _check_chat(chat)
-    if chat.tools:
-        tool_format(model)
+    format = tool_format(model) if chat.tools else None
     template = codec.tool_use_template if chat.tools else codec.chat_template
     inputs: dict[str, Any] = codec.template_tokens | _template_inputs(chat)
     messages = [_message(part, model) for turn in chat.messages for part in _parts(turn, model)]
+    if format and not re.search(r"\btools\b", template):
+        _describe_tools(messages, inputs["tools"], format)
     try:
         text = _render(template, messages, inputs)
         text.encode()  # An escape in JSON text can make half a surrogate pair.
@@ -66,6 +68,22 @@ def tool_format(model: ServedModel) -> ToolFormat:
 def continues_reasoning(chat: gateway_pb2.Chat) -> bool:
     last = chat.messages[-1]
     return chat.continue_final_message and bool(last.reasoning) and not last.content
+
+
+def thinking_token_budget(chat: gateway_pb2.Chat) -> int | None:
+    """An effort of none is a budget of zero, since some templates open a thought regardless."""
+    if chat.reasoning_effort == "none" and not _template_inputs(chat)["enable_thinking"]:
+        return 0
+    return chat.thinking_token_budget if chat.HasField("thinking_token_budget") else None
+
+
+def _describe_tools(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], format: ToolFormat
+) -> None:
+    """For a template that leaves them out. Not every template takes a new system message."""
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    text = f"You can call these tools:\n{listing}\n\nWrite a call like this:\n{format.example}"
+    messages[0]["content"] = f"{text}\n\n{messages[0]['content'] or ''}"
 
 
 def _render(template: str, messages: list[dict[str, Any]], inputs: dict[str, Any]) -> str:
@@ -99,6 +117,8 @@ def _check_chat(chat: gateway_pb2.Chat) -> None:
     names = {tool.name for tool in chat.tools}
     if len(names) < len(chat.tools) or not all(re.fullmatch(NAME, n) for n in names):
         raise InvalidRequest("each tool needs a name of its own, of letters, digits, _, . and -")
+    if any(tool.input_grammar and tool.parameters for tool in chat.tools):
+        raise InvalidRequest("a tool has parameters or an input_grammar, and not both")
     if chat.tool_choice not in gateway_pb2.ToolChoice.values():
         raise InvalidRequest(f"there is no tool_choice {chat.tool_choice}")
     if chat.required_tool and chat.required_tool not in names:
@@ -123,6 +143,8 @@ def must_call_tools(chat: gateway_pb2.Chat) -> bool:
 
 
 def parameters_of(tool: gateway_pb2.Tool) -> dict[str, Any]:
+    if tool.input_grammar:
+        return deepcopy(INPUT_SCHEMA)  # Rendering may add to it.
     if not tool.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
     return read_json_object(f"the schema of {tool.name}", tool.parameters)
@@ -152,7 +174,7 @@ def _tool(tool: gateway_pb2.Tool) -> dict[str, Any]:
     function = {
         "name": tool.name,
         "description": tool.description,
-        "parameters": tool.parameters and parameters_of(tool),
+        "parameters": (tool.parameters or tool.input_grammar) and parameters_of(tool),
         "strict": tool.strict or "",
     }
     return {"type": "function", "function": {k: v for k, v in function.items() if v != ""}}

@@ -31,7 +31,9 @@ _TOKEN_NAME = re.compile(
 
 def needs_grammar(message: gateway_pb2.GenerateRequest) -> bool:
     chat = message.chat
-    has_strict_tools = chats.may_call_tools(chat) and any(tool.strict for tool in chat.tools)
+    has_strict_tools = chats.may_call_tools(chat) and any(
+        tool.strict or tool.input_grammar for tool in chat.tools
+    )
     return has_structure(message) or has_strict_tools or chats.must_call_tools(chat)
 
 
@@ -138,8 +140,9 @@ def _calls_or_answer(
         for tool in chat.tools
         if chat.required_tool in ("", tool.name)
     }
+    inputs = {tool.name: tool.input_grammar for tool in chat.tools if tool.input_grammar}
     marker = first_marker(format)
-    rest = lark.rule(write_calls(lark, format, tools, several=not chat.required_tool))
+    rest = lark.rule(write_calls(lark, format, tools, inputs, several=not chat.required_tool))
     calls = f"{lark.literal(marker)} {rest}"
     if is_required:
         return calls

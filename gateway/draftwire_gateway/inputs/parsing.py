@@ -1,10 +1,12 @@
 """Decides how a chat's answer is parsed, and where its thought may stand."""
 
+import json
 from collections.abc import Sequence
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.formats.reasoning import ReasoningFormat
 from draftwire_gateway.formats.selection import Formats
+from draftwire_gateway.formats.tools import INPUT_SCHEMA
 from draftwire_gateway.inputs import chat as chats
 from draftwire_gateway.inputs.grammar import has_structure
 from draftwire_gateway.request import Parsing, Thought
@@ -12,6 +14,7 @@ from draftwire_gateway.served_model import ServedModel
 
 # Enough for any marker and the white space after it, at one byte a token.
 _PROMPT_TAIL_TOKENS = 48
+_INPUT = json.dumps(INPUT_SCHEMA)
 
 
 def plan_parsing(
@@ -20,7 +23,7 @@ def plan_parsing(
     """None if all of the answer is text."""
     chat, formats = message.chat, model.formats
     separates = _separates(chat, formats)
-    may_call, has_budget = chats.may_call_tools(chat), chat.HasField("thinking_token_budget")
+    may_call, has_budget = chats.may_call_tools(chat), chats.thinking_token_budget(chat) is not None
     if not message.HasField("chat") or not (separates or may_call or has_budget):
         return None
     reasoning, tools = formats.reasoning, chats.tool_format(model) if may_call else None
@@ -39,7 +42,7 @@ def plan_parsing(
         thought=thought,
         separates=separates,
         tool_format=tools,
-        tools={tool.name: tool.parameters for tool in chat.tools},
+        tools={tool.name: _INPUT if tool.input_grammar else tool.parameters for tool in chat.tools},
         single_tool_call=chat.single_tool_call,
         marker_tokens={token: text for token, text in markers.items() if text in literals},
         skipped_markers=tuple(

@@ -10,8 +10,8 @@ from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest, OtherNumerics, PromptTooLong
-from draftwire_gateway.inputs.chat import encode_chat
-from draftwire_gateway.inputs.grammar import needs_grammar
+from draftwire_gateway.inputs.chat import encode_chat, must_call_tools, thinking_token_budget
+from draftwire_gateway.inputs.grammar import has_structure, needs_grammar
 from draftwire_gateway.inputs.parsing import plan_parsing
 from draftwire_gateway.request import Request
 from draftwire_gateway.served_model import ServedModel
@@ -50,18 +50,21 @@ def validate(
     prompt = _prompt(message, model, earlier)
     room = model.info.max_model_len - len(prompt)
     room = min(room, model.info.max_output_tokens or room)
+    banned, least = _early_bans(message, model, stop_token_ids, len(prompt))
     adjustment = replace(
         adjustment,
         prompt_length=len(prompt),
-        banned_token_ids=tuple(stop_token_ids) if message.min_tokens else (),
-        banned_until=len(prompt) + min(message.min_tokens, room),
+        banned_token_ids=tuple(banned) if least else (),
+        banned_until=len(prompt) + min(least, room),
     )
+    stop_strings = _stop_strings(message, model)
     skips, salt = _given(message, "skip_special_tokens", True), message.cache_salt.encode()
     return Request(
         prompt=prompt,
         sampling=replace(sampling, adjustment=adjustment),
         max_tokens=_max_tokens(message, len(prompt), room),
-        stop_strings=tuple(message.stop),
+        stop_strings=stop_strings,
+        named_stops=frozenset(message.stop),
         stop_token_ids=stop_token_ids,
         min_tokens=message.min_tokens,
         choices=_given(message, "n", 1),
@@ -70,11 +73,11 @@ def validate(
         prompt_logprobs=_prompt_logprobs(message),
         skip_special_tokens=skips,
         keeps_stop=message.include_stop_str_in_output,
-        hidden_stops=_special_tokens_in(message.stop, model) if skips else None,
+        hidden_stops=_special_tokens_in(stop_strings, model) if skips else None,
         cache_salt=salt and hashlib.sha256(salt).digest(),
         priority=message.priority,
         parsing=plan_parsing(message, model, prompt),
-        thinking_token_budget=_given(message.chat, "thinking_token_budget", None),
+        thinking_token_budget=thinking_token_budget(message.chat),
         max_draft_nodes=_given(message, "num_speculative_tokens", MAX_DRAFT_NODES),
         prediction=_prediction(message.prediction, model),
         resumed_answers=tuple(tuple(each.ids) for each in message.resume.answers),
@@ -105,6 +108,29 @@ def _max_tokens(message: gateway_pb2.GenerateRequest, prompt_tokens: int, room: 
     return most
 
 
+def _early_bans(
+    message: gateway_pb2.GenerateRequest,
+    model: ServedModel,
+    stop_token_ids: frozenset[int],
+    prompt_tokens: int,
+) -> tuple[frozenset[int], int]:
+    """The tokens that cannot end the answer early, and for how many tokens."""
+    if message.min_tokens or _is_structured(message):
+        return stop_token_ids, message.min_tokens
+    return model.eos_token_ids, max(model.min_new_tokens, model.min_length - prompt_tokens)
+
+
+def _stop_strings(message: gateway_pb2.GenerateRequest, model: ServedModel) -> tuple[str, ...]:
+    """The model's own count as its ends of sequence."""
+    own = () if message.ignore_eos or _is_structured(message) else model.stop_strings
+    return (*message.stop, *own)
+
+
+def _is_structured(message: gateway_pb2.GenerateRequest) -> bool:
+    """Whether a grammar decides where the answer ends, and so the model's defaults do not."""
+    return has_structure(message) or must_call_tools(message.chat)
+
+
 def _echoes(message: gateway_pb2.GenerateRequest) -> bool:
     return message.echo or message.HasField("prompt_logprobs")
 
@@ -126,7 +152,7 @@ def _special_tokens_in(stops: Iterable[str], model: ServedModel) -> dict[int, st
     return found
 
 
-def _given(message: gateway_pb2.GenerateRequest | gateway_pb2.Chat, name: Any, default: Any) -> Any:
+def _given(message: gateway_pb2.GenerateRequest, name: Any, default: Any) -> Any:
     return getattr(message, name) if message.HasField(name) else default
 
 
@@ -173,11 +199,12 @@ def _sampling(
     given = {name: _given(message, name, getattr(defaults, name)) for name in names}
     # 53 bits, so that a drawn seed survives a trip through JSON.
     seed = _given(message, "seed", secrets.randbits(53))
-    repetition = (defaults.adjustment or Adjustment()).repetition_penalty
+    own = defaults.adjustment or Adjustment()
     try:
-        return SamplingOptions(**given, seed=seed), Adjustment(
+        return SamplingOptions(**given, seed=seed), replace(
+            own,
             logit_bias=dict(message.logit_bias),
-            repetition_penalty=_given(message, "repetition_penalty", repetition),
+            repetition_penalty=_given(message, "repetition_penalty", own.repetition_penalty),
             frequency_penalty=message.frequency_penalty,
             presence_penalty=message.presence_penalty,
         )

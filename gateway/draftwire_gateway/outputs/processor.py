@@ -66,7 +66,7 @@ class OutputProcessor:
 
     @property
     def stop_string(self) -> str:
-        return self._stops.stopped
+        return self._stops.stopped if self._stops.stopped in self.request.named_stops else ""
 
     def _replay(self, token_ids: Sequence[int]) -> None:
         if not self.finish_reason:

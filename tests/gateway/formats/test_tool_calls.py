@@ -330,3 +330,39 @@ def test_a_template_that_needs_descriptions_gets_empty_ones():
     )
     model = served(template, tool_call_parser="hermes")
     assert prompt_of(model, tools=[*TOOLS, {"name": "g", "description": "x"}]) == "f()abcg(x)"
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_template_that_leaves_out_the_tools_gets_them_with_a_call_that_parses(name):
+    template = "{{ messages[0].content }}" + "{# [TOOL_CALLS] #}" * (name == "mistral list")
+    model, tools = served(template, tool_call_parser=name.split()[0]), [{"name": "NAME"}]
+    listing, example, question = prompt_of(model, tools=tools).split("\n\n")
+    assert (listing.splitlines()[-1], question) == ('{"name": "NAME"}', "hello")
+    [call] = parsed(model, example.partition("\n")[2], tools=tools).tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("NAME", {"KEY": "VALUE"})
+
+
+@pytest.mark.parametrize(
+    ("format", "right", "wrong"),
+    [
+        ("date", "2024-02-29", "2100-02-29"),
+        ("date-time", "2025-12-31T23:59:00.5+01:00", "2025-04-31T00:00:00Z"),
+        ("duration", "P1DT2H", "P1H"),
+        ("email", "a.b+c@d.example", "a@"),
+        ("ipv4", "10.0.255.1", "10.0.256.1"),
+        ("ipv6", "2001:db8::1", "1::2::3"),
+        ("uri", "https://a.example/b?c=%20#d", "a b"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123"),
+    ],
+)
+def test_a_string_that_is_not_json_is_held_to_its_format(format, right, wrong):
+    def matcher(format):
+        schema = {"properties": {"a": {"type": "string", "format": format}}}
+        return matcher_of(model, tools=[{"name": "f", "parameters": schema, "strict": True}])
+
+    model = model_of("glm47")
+    call = "<tool_call>f<arg_key>a</arg_key><arg_value>{}</arg_value></tool_call>".format
+    assert allows(matcher(format), model, call(right))
+    assert not allows(matcher(format), model, call(wrong))
+    with pytest.raises(InvalidRequest, match="the format colour"):
+        matcher("colour")

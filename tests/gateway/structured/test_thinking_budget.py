@@ -7,6 +7,7 @@ import pytest
 from draftwire.options import build_request
 from draftwire.tree import TokenTree
 from draftwire_gateway.batch import MAX_STEPS, Proposal, ScheduledSequence
+from draftwire_gateway.entrypoints.http.chat_request import ChatRequest
 from draftwire_gateway.formats.reasoning import REASONING_FORMATS
 from draftwire_gateway.inputs.validation import validate
 from draftwire_gateway.structured.thinking_budget import ThinkingBudget
@@ -54,6 +55,20 @@ def test_steps_are_free_until_the_budget_is_near_and_once_the_answer_has_begun()
     ):
         proposal = masked(model, model.codec.encode(text), budget)
         assert (proposal.masks, proposal.max_steps) == ((), steps)
+
+
+@pytest.mark.parametrize(
+    ("fields", "budget"),
+    [
+        ({"thinking": {"type": "disabled"}}, 0),
+        ({"reasoning_effort": "none"}, 0),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, None),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}, "thinking_token_budget": 7}, 7),
+    ],
+)
+def test_turning_thinking_off_is_a_budget_of_zero(fields, budget):
+    [message] = ChatRequest.model_validate({"messages": HELLO} | fields).to_requests(0)
+    assert validate(message, served()).thinking_token_budget == budget
 
 
 def test_a_spent_budget_opens_no_other_thought():

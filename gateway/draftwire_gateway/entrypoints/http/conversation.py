@@ -145,7 +145,9 @@ class ThinkingSwitch(Object):
 
 
 def thinking_budget(given: int | None, thinking: ThinkingSwitch | None) -> int | None:
-    """The lower of vLLM's field and Anthropic's."""
+    """The lower of vLLM's field and Anthropic's. Some templates have no switch to turn off."""
+    if thinking and thinking.type == "disabled":
+        return 0
     budgets = given, thinking.budget_tokens if thinking else None
     return min((each for each in budgets if each is not None), default=None)
 

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+from llguidance import regex_to_lark
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.agents.request import AgentRequest, History
@@ -12,12 +13,9 @@ from draftwire_gateway.entrypoints.http.conversation import TOOL_CHOICES, Conten
 from draftwire_gateway.entrypoints.http.fields import Count, Items, JsonText, Object, by_type
 from draftwire_gateway.entrypoints.http.structure import Structure
 from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.formats.tools import INPUT_SCHEMA
 from draftwire_gateway.inputs.chat import MAX_TOOLS
 
-# Open models call only functions, so a custom tool becomes one that takes its text.
-_CUSTOM_PARAMETERS = json.dumps(
-    {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-)
 _STATELESS = "this server keeps no responses, so send the whole history as `input`"
 
 
@@ -88,8 +86,18 @@ class Function(Tool):
 
 class InputFormat(Object):
     type: Literal["text", "grammar"] = "text"
-    syntax: str = ""
+    syntax: Literal["lark", "regex"] | None = None
     definition: str = ""
+
+    @model_validator(mode="after")
+    def _check_grammar(self) -> Self:
+        if not (self.type == "grammar") == bool(self.syntax) == bool(self.definition):
+            raise ValueError('A format has a syntax and a definition if its type is "grammar"')
+        return self
+
+    def as_lark(self) -> str:
+        is_regex = self.syntax == "regex"
+        return f"start: /{regex_to_lark(self.definition, '')}/" if is_regex else self.definition
 
 
 class Custom(Tool):
@@ -230,9 +238,10 @@ def _function(namespace: Namespace | None, tool: Tool) -> gateway_pb2.Tool:
     notes.append(tool.description)
     if isinstance(tool, Function):
         function.parameters, function.strict = tool.parameters, tool.strict
-    elif isinstance(tool, Custom):
-        function.parameters = _CUSTOM_PARAMETERS
-        if grammar := tool.format.definition:
-            notes.append(f"`input` must match this {tool.format.syntax} grammar:\n{grammar}")
+    elif isinstance(tool, Custom) and (grammar := tool.format.definition):
+        function.input_grammar = tool.format.as_lark()
+        notes.append(f"`input` must match this {tool.format.syntax} grammar:\n{grammar}")
+    else:
+        function.parameters = json.dumps(INPUT_SCHEMA)
     function.description = "\n".join(filter(None, notes))
     return function
