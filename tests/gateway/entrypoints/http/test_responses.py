@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 from typing import Literal
 
 import agents
@@ -100,6 +101,7 @@ def test_a_request_in_the_shape_of_codexs(thinker, prompts):
     response = post(
         thinker,
         instructions="One.",
+        max_output_tokens=4,
         input=[
             message("developer", "Two."),
             message("user", "Three."),
@@ -127,6 +129,18 @@ def test_a_request_in_the_shape_of_codexs(thinker, prompts):
         '{"input": "x"}}\n</tool_call><eos>[tool1]done<eos>[user]Four.\nFive.<eos>[ask]'
     )
     assert "lark grammar" in prompts[-1]
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"), [("regex", '"[0-9]\n/'), ("lark", 'start: "\\"" /[0-9]/ "\\n/"')]
+)
+def test_a_custom_tools_input_matches_its_grammar(thinker, syntax, definition):
+    format = {"type": "grammar", "syntax": syntax, "definition": definition}
+    tool = {"type": "custom", "name": "patch"}
+    body = {"tools": [tool | {"format": format}], "tool_choice": tool, "thinking_token_budget": 0}
+    [call] = post(thinker, input="Oslo?", max_output_tokens=99, **body).json()["output"]
+    assert call["type"] == "custom_tool_call"
+    assert re.fullmatch('"[0-9]\n/', call["input"])
 
 
 def test_a_call_in_a_namespace_comes_back_with_it(thinker):
