@@ -12,6 +12,8 @@ from draftwire.options import build_request
 from draftwire.v1.gateway_pb2 import FINISH_REASON_TOOL_CALLS
 from draftwire.v1.gateway_pb2_grpc import GatewayServiceStub
 from tests.support.checkpoints import EOS, random_llama, save, train_tokenizer
+from tests.support.engines import load
+from tests.support.services import scrape
 from tests.support.workloads import assert_same_as_plain, calls_of
 
 TEMPLATE = (
@@ -37,10 +39,14 @@ SCHEMA = {
 
 
 @pytest.fixture(scope="module")
-def gateways(lasting_services, tmp_path_factory):
+def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("thinker")
     TOKENIZER.save_pretrained(folder)
-    model = save(random_llama(), folder, corpus=None)
+    return save(random_llama(), folder, corpus=None)
+
+
+@pytest.fixture(scope="module")
+def gateways(lasting_services, model):
     target, draft = lasting_services.target(model), lasting_services.draft(model)
     return (
         lasting_services.gateway(target, draft, num_speculative_tokens=8),
@@ -98,6 +104,15 @@ def test_a_thought_closes_at_its_budget_under_any_drafter(gateways, budget):
     assert unparsed.generate(CHAT, **options).wait().token_ids == answer.token_ids
     assert matching.text in ("yes", "no")
     assert length <= matching.finish.usage.reasoning_tokens <= length + 3  # To end a character.
+
+
+def test_a_budget_holds_across_a_preemption(services, gateways, model, self_draft):
+    room = {"max_model_len": 192, "kv_cache_memory_bytes": load(model).kv_sizes.context_bytes(192)}
+    client = services.gateway(services.target(model, **room), self_draft, num_speculative_tokens=4)
+    options = {"logit_bias": {CLOSE: -100, EOS: -100}, "thinking_token_budget": 120, "n": 3}
+    [answer] = assert_same_as_plain(client, gateways[1], [(CHAT, sampled(1, **options))])
+    assert [each.token_ids.index(CLOSE) for each in answer.choices] == [119] * 3
+    assert scrape(client.url)[("vllm:num_preemptions_total",)]
 
 
 @pytest.mark.parametrize("more", [{}, {"logit_bias": {CLOSE: -100}, "thinking_token_budget": 20}])
