@@ -10,7 +10,7 @@ import grpc
 
 from draftwire.conversation import AsyncConversation, Conversation
 from draftwire.gateways import Attempts, Gateways, reply_to
-from draftwire.interrupts import resend_lost_interrupts
+from draftwire.interrupts import Shielded, resend_lost_interrupts
 from draftwire.options import Options, Prompt, build_request
 from draftwire.streams import AsyncStream, Stream
 from draftwire.v1 import gateway_pb2
@@ -42,9 +42,10 @@ class Client(_Connected):
 
     def info(self, *, timeout: float | None = None) -> gateway_pb2.GatewayServiceInfoResponse:
         attempts = Attempts(self._gateways, timeout)
+        call = partial(attempts.call, "Info", gateway_pb2.GatewayServiceInfoRequest())
         while True:
             try:
-                info = attempts.call("Info", gateway_pb2.GatewayServiceInfoRequest())
+                info = Shielded(call).result()
                 attempts.note_start()
                 return cast(gateway_pb2.GatewayServiceInfoResponse, info)
             except grpc.RpcError as error:

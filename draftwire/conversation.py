@@ -11,6 +11,7 @@ import grpc
 
 from draftwire.errors import DraftwireError
 from draftwire.gateways import Attempts, Gateways
+from draftwire.interrupts import Shielded
 from draftwire.options import Options, Prompt, build_request
 from draftwire.streams import AsyncStream, Stream
 from draftwire.v1 import gateway_pb2
@@ -107,6 +108,10 @@ class Conversation(_Turns):
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         return self._start(Stream, prompt, options)
+
+    def close(self) -> None:
+        """Ends the conversation, and frees what the server holds for it."""
+        Shielded(super().close).result()
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,7 @@
-"""Keeps a Ctrl-C from being lost in a finalizer.
+"""Keeps Ctrl-C from being lost in gRPC, or from hanging it.
 
-gRPC's calls and channels have `__del__` methods, which run whenever the collector finds them.
-Python raises KeyboardInterrupt in whatever code is running, and ignores a finalizer's exceptions.
+Python raises KeyboardInterrupt in whatever code the main thread is running. In one of gRPC's
+`__del__` methods it is ignored, and elsewhere in gRPC it can leave a channel's lock held for ever.
 """
 
 import _thread
@@ -10,8 +10,44 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar, cast
+
+T = TypeVar("T")
 
 _DELAY_SECONDS = 0.01  # For the hook to return, since its own exceptions are ignored too.
+
+
+class Shielded(Generic[T]):
+    """Work that Ctrl-C cannot land in. For the main thread, it runs on a thread of its own."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._done: SimpleQueue[None] = SimpleQueue()  # Written in C, so it cannot be interrupted.
+        if _is_interruptible():
+            _thread.start_new_thread(self._run, (work,))
+        else:
+            self._run(work)
+
+    def result(self) -> T:
+        """Ctrl-C ends only the wait, which may be taken up again."""
+        while self._outcome is None:
+            # With a timeout, since a signal that lands on another thread does not wake this one.
+            with suppress(Empty):
+                self._done.get(timeout=0.2)
+        value, error = self._outcome
+        if error is not None:
+            raise error
+        return cast(T, value)
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._outcome = work(), None
+        except BaseException as error:
+            self._outcome = None, error
+        self._done.put(None)
 
 
 @functools.cache
@@ -20,16 +56,19 @@ def resend_lost_interrupts() -> None:
     previous = sys.unraisablehook
 
     def hook(ignored: "sys.UnraisableHookArgs") -> None:
-        main, thread = threading.main_thread(), threading.get_ident()
-        # At exit, an interrupt should end one atexit handler and not the next one too.
-        is_running = thread == main.ident and main.is_alive()
-        if ignored.exc_type is KeyboardInterrupt and is_running:
+        if ignored.exc_type is KeyboardInterrupt and _is_interruptible():
             # threading.Thread takes locks, which the code under the finalizer may hold.
-            _thread.start_new_thread(_interrupt, (thread,))
+            _thread.start_new_thread(_interrupt, (threading.get_ident(),))
         else:
             previous(ignored)
 
     sys.unraisablehook = hook
+
+
+def _is_interruptible() -> bool:
+    """False at exit, when no thread may start, and an interrupt should end just one handler."""
+    main = threading.main_thread()
+    return threading.get_ident() == main.ident and main.is_alive()
 
 
 def _interrupt(thread: int) -> None:

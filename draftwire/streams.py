@@ -1,9 +1,11 @@
 """The client's view of one request's events, which resumes on another gateway after a failure."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from copy import deepcopy
+from functools import partial
 from typing import Any, Self, cast
 
 import grpc
@@ -11,6 +13,7 @@ import grpc
 from draftwire.choice import Choice
 from draftwire.errors import DraftwireError
 from draftwire.gateways import Attempts, reply_to
+from draftwire.interrupts import Shielded
 from draftwire.v1 import gateway_pb2
 
 
@@ -92,18 +95,32 @@ class _Answer(Choice):
 class Stream(_Answer):
     """One answer. Iterate over its chunks, or `wait()` for all of it."""
 
+    def __init__(
+        self,
+        request: gateway_pb2.GenerateRequest,
+        send: Callable[[gateway_pb2.GenerateRequest], Any],
+        attempts: Attempts,
+    ) -> None:
+        super().__init__(request, lambda each: Shielded(partial(send, each)).result(), attempts)
+        self._read: Shielded[gateway_pb2.Chunk | None] | None = None  # It outlasts a Ctrl-C.
+        self._reading = threading.Lock()  # Ctrl-C may come before a read is noted above.
+
     def __iter__(self) -> Iterator[gateway_pb2.Chunk]:
         while True:
+            self._read = self._read or Shielded(self._next_chunk)
             try:
-                for response in self._call:
-                    if self._take(response):
-                        yield response.chunk
+                chunk = self._read.result()
+            except Exception:
+                self._read = None
+                raise
+            self._read = None
+            if chunk is None:
                 return
-            except grpc.RpcError as error:
-                if self._is_over:
-                    return
-                time.sleep(self._attempts.move_on(error))
-                self._resume()
+            yield chunk
+
+    def cancel(self) -> None:
+        """Stops generation and frees the request on the server. Iteration then ends."""
+        Shielded(super().cancel).result()
 
     def wait(self) -> Self:
         for _ in self:
@@ -115,6 +132,17 @@ class Stream(_Answer):
 
     def __exit__(self, *_: object) -> None:
         self.cancel()
+
+    def _next_chunk(self) -> gateway_pb2.Chunk | None:
+        with self._reading:
+            while True:
+                try:
+                    return next((each.chunk for each in self._call if self._take(each)), None)
+                except grpc.RpcError as error:
+                    if self._is_over:
+                        return None
+                    time.sleep(self._attempts.move_on(error))
+                    self._resume()
 
 
 class AsyncStream(_Answer):

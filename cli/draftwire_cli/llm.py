@@ -15,6 +15,7 @@ import grpc
 
 from draftwire.client import Client
 from draftwire.errors import DraftwireError, StartupError
+from draftwire.interrupts import Shielded
 from draftwire.options import Options, Prompt
 from draftwire.streams import Stream
 from draftwire_cli.cluster import Cluster
@@ -78,7 +79,7 @@ class LLM:
                     job.wait_for_one()
                     bar.advance(task)
         except BaseException as error:
-            job.cancel()
+            Shielded(job.cancel).result()
             is_lost = isinstance(error, DraftwireError) and error.code == _UNAVAILABLE
             if is_lost and (failure := self._cluster.failure()):
                 raise DraftwireError(_UNAVAILABLE, str(failure)) from None

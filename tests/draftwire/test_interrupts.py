@@ -34,6 +34,24 @@ def test_ctrl_c_within_a_calls_finalizer_is_raised_afterwards(ignored, plain):
     assert not ignored
 
 
+def test_ctrl_c_cannot_land_in_grpc_and_a_stream_can_be_read_on(plain):
+    entered = set()
+
+    def watch(frame, event, _):
+        entered.add(frame.f_code.co_qualname)
+        if frame.f_code.co_name == "result" and event == "call" and stream.token_ids:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    stream = plain.generate("fox", max_tokens=200)
+    sys.setprofile(watch)
+    plain.info()
+    with pytest.raises(KeyboardInterrupt):
+        stream.wait()
+    assert entered.isdisjoint({"_Rendezvous.__next__", "_UnaryUnaryMultiCallable.__call__"})
+    assert stream.wait().text == plain.generate("fox", max_tokens=200).wait().text
+
+
 def test_other_exceptions_reach_the_earlier_hook(ignored):
     class Faulty:
         def __del__(self):
