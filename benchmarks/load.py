@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import secrets
 import statistics
 from dataclasses import dataclass
 
@@ -43,7 +44,9 @@ async def measure(address: str, workload: Workload, requests: int) -> Rounds:
     gaps: list[float] = []
     async with AsyncClient(address) as client:
 
-        async def ask(prompt: list[int], tokens: int) -> tuple[Stopwatch, gateway_pb2.Finish]:
+        async def ask(
+            prompt: list[int], tokens: int, salt: str
+        ) -> tuple[Stopwatch, gateway_pb2.Finish]:
             stopwatch = Stopwatch()
             stream = client.generate(
                 prompt,
@@ -51,6 +54,7 @@ async def measure(address: str, workload: Workload, requests: int) -> Rounds:
                 temperature=workload.temperature,
                 top_p=workload.top_p,
                 seed=prompt[0],
+                cache_salt=salt,
             )
             async for chunk in stream:
                 before = stopwatch.decode_seconds
@@ -60,9 +64,11 @@ async def measure(address: str, workload: Workload, requests: int) -> Rounds:
             return stopwatch, stream.finish
 
         prompts = workload.prompts(requests)
-        await asyncio.gather(*(ask(prompt, 8) for prompt in prompts))  # Warms up.
+        salt = secrets.token_hex(8)  # So that no earlier answer is drafted from.
+        await asyncio.gather(*(ask(prompt, 8, "warm-up") for prompt in prompts))
+        await asyncio.gather(*(ask(prompt, 1, salt) for prompt in prompts))  # Fills the cache.
         gaps.clear()
-        answers = await asyncio.gather(*(ask(prompt, workload.answer_tokens) for prompt in prompts))
+        answers = await asyncio.gather(*(ask(p, workload.answer_tokens, salt) for p in prompts))
 
     watches = [watch for watch, _ in answers]
     counts = [finish.speculation for _, finish in answers]

@@ -24,6 +24,7 @@ from draftwire_cli import flags
 from draftwire_cli.bench.connect import connect
 from draftwire_cli.bench.flags import prompt_flags
 from draftwire_cli.bench.groups import summarize, summarize_groups
+from draftwire_cli.bench.scopes import Scopes
 from draftwire_cli.bench.server import Access, Measurement, Options, Server
 from draftwire_cli.bench.terminal import figure
 from draftwire_cli.flag_types import Number
@@ -40,13 +41,15 @@ _SPEEDS = {
 @dataclass
 class Entrant:
     measurements: list[Measurement] = field(default_factory=list)
+    scopes: Scopes = field(default_factory=Scopes)
     seconds: float = 0.0  # From each wave's start to its last token.
     # For each wave, from its start to the last of its first tokens.
     prompt_seconds: float = 0.0
 
     async def answer(self, server: Server, wave: list[BenchPrompt], options: Options) -> None:
         started = time.perf_counter()
-        answers = await asyncio.gather(*(server.measure(p, options, Stopwatch()) for p in wave))
+        requests = [(each, {**options, **self.scopes.options_for(each)}) for each in wave]
+        answers = await asyncio.gather(*(server.measure(*each, Stopwatch()) for each in requests))
         self.seconds += time.perf_counter() - started
         self.prompt_seconds += max(each.stopwatch.first_token_seconds for each in answers)
         self.measurements += answers

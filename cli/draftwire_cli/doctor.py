@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from draftwire_target.invariance import Proof
     from draftwire_target.report import Report
 
+# Without speculation an answer is not remembered, so the second one cannot be drafted from it.
 _PLAIN: Options = {"temperature": 0, "max_tokens": 16, "num_speculative_tokens": 0}
 _SPECULATIVE: Options = {"temperature": 0, "max_tokens": 64}
 

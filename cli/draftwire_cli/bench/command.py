@@ -23,6 +23,7 @@ from draftwire_cli.bench.flags import (
 )
 from draftwire_cli.bench.groups import summarize, summarize_groups
 from draftwire_cli.bench.results import Results
+from draftwire_cli.bench.scopes import Scopes
 from draftwire_cli.bench.server import Access, Options, RequestFailed
 from draftwire_cli.bench.sweep import Plan, sweep
 from draftwire_cli.prompts import BenchPrompt, read_prompts
@@ -75,12 +76,13 @@ def bench(**values: Any) -> None:
 async def _one_at_a_time(
     settings: _Settings, prompts: Sequence[BenchPrompt], options: Options
 ) -> None:
-    measurements = []
+    measurements, scopes = [], Scopes()
     async with connect(settings.access) as server:
         with terminal.progress_bar() as progress:
             for prompt in progress.track(prompts, description="Running"):
+                scoped = {**options, **scopes.options_for(prompt)}
                 try:
-                    measurements.append(await server.measure(prompt, options, Stopwatch()))
+                    measurements.append(await server.measure(prompt, scoped, Stopwatch()))
                 except RequestFailed as error:
                     where = f"{settings.prompts}, line {prompt.line}"
                     raise click.ClickException(f"{where}: {error}") from error

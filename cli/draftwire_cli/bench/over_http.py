@@ -62,6 +62,8 @@ class HttpServer:
             "stream_options": {"include_usage": True},
             **options,
         }
+        if not self.can_switch_speculation:  # Another server may refuse the field.
+            body.pop("cache_salt", None)
         pieces, usage, metrics = [], None, None
         with _translated_errors():
             async with self._session.post(url, json=body, allow_redirects=False) as response:

@@ -13,6 +13,7 @@ from functools import partial
 from rich.progress import Progress
 
 from draftwire_cli.bench.figures import Figures, figures_of
+from draftwire_cli.bench.scopes import Scopes
 from draftwire_cli.bench.server import WARM_UP, Options, Server
 from draftwire_cli.bench.traffic import Level, Request, send
 from draftwire_cli.prompts import BenchPrompt
@@ -40,12 +41,12 @@ class Plan:
             enough = (level.concurrency or 0) * _REQUESTS_PER_STREAM
         return self.num_prompts or max(len(self.prompts), enough)
 
-    def requests(self, level: Level, speculation: bool) -> list[Request]:
+    def requests(self, level: Level, speculation: bool, scopes: Scopes) -> list[Request]:
         # Files are sorted by group, and a short run should still see all kinds.
         mixed = random.Random(0).sample(self.prompts, len(self.prompts))
         requests: list[Request] = []
         for index, prompt in zip(range(self.count(level)), itertools.cycle(mixed)):
-            options = dict(self.options)
+            options = {**self.options, **scopes.options_for(prompt)}
             # Only when it is needed: a seed slows some servers' sampling.
             if self.compare or "seed" in options:
                 options["seed"] = (self.seed + index) % 2**64
@@ -67,16 +68,18 @@ async def sweep(server: Server, plan: Plan, progress: Progress) -> AsyncIterator
     ways = [True, False] if plan.compare else [True]
     total = len(ways) * sum(map(plan.count, plan.levels))
     task = progress.add_task("Warming up", total=total)
-    # This also caches the chat template's opening, which the first run would otherwise pay for.
     await send(server, [(WARM_UP, {"max_tokens": 8})], _PRIMING, plan.seed)
+    scopes = Scopes()
     for level in plan.levels:
         for speculation in ways:
             name = f"{level}{'' if speculation else ', speculation off'}"
             progress.update(task, description=name)
-            requests = plan.requests(level, speculation)
+            requests = plan.requests(level, speculation, scopes)
             if plan.warm_cache:
-                distinct = dict.fromkeys(prompt for prompt, _ in requests)
-                priming = [(prompt, {"max_tokens": 1}) for prompt in distinct]
+                priming = [
+                    (prompt, {"max_tokens": 1, "cache_salt": options["cache_salt"]})
+                    for prompt, options in requests
+                ]
                 await send(server, priming, _PRIMING, plan.seed)
             outcome = await send(
                 server, requests, level, plan.seed, partial(progress.advance, task)
