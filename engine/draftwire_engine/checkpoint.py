@@ -176,6 +176,8 @@ class Checkpoint:
             stored = file.read(name, part).contiguous()
             self._digest.update(header.dtype.encode())  # It decides what the bytes mean.
             self._digest.update(stored.view(-1).view(torch.uint8).numpy().data)
+        if stored.dtype == torch.float8_e4m3fn and _has_fp8_nan(stored):
+            raise StartupError(f"{name} of {self.name} is damaged: it holds NaN")
         self._read.add((self._index[name], name))
         return stored
 
@@ -272,3 +274,9 @@ def _require_beside(filename: str, source: str, *endings: str) -> None:
     """A checkpoint must not name a file outside its folder, or a pickle among safetensors."""
     if Path(filename).name != filename or not filename.endswith(endings):
         raise ValueError(f"its {source} names {filename!r}, not a {endings[0]} file beside it")
+
+
+def _has_fp8_nan(tensor: torch.Tensor) -> bool:
+    """The kernels would read its two codes as 480 and -480. Each is the highest of one sign."""
+    codes = tensor.view(-1).view(torch.uint8).numpy()
+    return bool(codes.max(initial=0) == 0xFF or codes.view("int8").max(initial=0) == 0x7F)

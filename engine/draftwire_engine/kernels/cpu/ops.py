@@ -29,8 +29,6 @@ from draftwire_engine.quantization.weight import Weight
 
 logger = logging.getLogger(__name__)
 
-# Raise this with any change to csrc/ that can move a result by a bit.
-_KERNEL_VERSION = 5
 _MAX_HEAD_DIM = 512
 # With more rows than this, Python's overhead is negligible, so no tape is recorded.
 _MAX_TAPED_ROWS, _MAX_TAPES = 32, 256
@@ -53,7 +51,7 @@ class CpuOps(ReferenceOps):
         self._isa = 0 if instruction_set == "auto" else names.index(instruction_set)
         name, self._panel_columns = runnable[self._isa]
         self.name = f"cpu-{name}"
-        self.numerics = f"{self.name} {platform.machine()} v{_KERNEL_VERSION}"
+        self.numerics = f"{self.name} {platform.machine()}"
         self._arena, self._buffers = Arena(), Buffers()
         self._packer = Packer(self._isa, self._panel_columns, self._arena)
         self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()
