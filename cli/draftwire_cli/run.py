@@ -82,15 +82,22 @@ def _chat(client: Client, options: Options, show_drafted: bool) -> None:
                     raise
                 click.echo(f"Error: {error}", err=True)
             else:
-                messages = [*asked, {"role": "assistant", "content": reply}]
+                messages = [*asked, reply]
     click.echo(err=True)
 
 
-def _answer(client: Client, prompt: Prompt, options: Options, show_drafted: bool) -> str:
-    stopwatch = Stopwatch()
+def _answer(client: Client, prompt: Prompt, options: Options, show_drafted: bool) -> dict[str, str]:
+    """Returns the assistant's message."""
+    stopwatch, is_thinking = Stopwatch(), False
     with client.generate(prompt, **options) as stream:
         for chunk in stream:
             stopwatch.count(len(chunk.token_ids))
+            if chunk.reasoning:  # On stderr, so that a pipe gets only the answer.
+                thought, is_thinking = chunk.reasoning.translate(_CONTROL_CHARACTERS), True
+                click.secho(thought, nl=False, err=True, dim=True)
+            if is_thinking and chunk.text:
+                click.echo("\n", err=True)
+                is_thinking = False
             _show(chunk, show_drafted)
     click.echo()
     finish = stream.finish
@@ -108,7 +115,7 @@ def _answer(client: Client, prompt: Prompt, options: Options, show_drafted: bool
         parts.append("acceptance simulated: this is not the model's text")
     reasons = dict(finish.speculation.fallback_rounds)
     _note(", ".join(parts) + (f"; {describe_fallbacks(reasons, rounds)}" if reasons else ""))
-    return stream.text
+    return {"role": "assistant", "reasoning": stream.reasoning, "content": stream.text}
 
 
 def _show(chunk: gateway_pb2.Chunk, show_drafted: bool) -> None:
