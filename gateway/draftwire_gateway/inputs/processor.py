@@ -84,7 +84,8 @@ class InputProcessor:
         if needs_grammar(message):
             source = await run(lambda: write_grammar(message, self._model, request.parsing))
             assert self._compiler
-            request = replace(request, grammar=await self._compiler.compile(source))
+            grammar = await self._compiler.compile(source, request.cache_salt)
+            request = replace(request, grammar=grammar)
         if span.is_recording() and span.get_span_context().trace_flags.sampled:
             request = replace(request, span=span, request_id=request_id)
         processors = (OutputProcessor(request.for_choice(i), codec) for i in range(request.choices))

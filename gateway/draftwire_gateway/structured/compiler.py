@@ -19,15 +19,15 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
         # Clients send the same few schemas over and over. A refusal is kept as its message.
-        self._cache: OrderedDict[str, asyncio.Future[LLMatcher | str]] = OrderedDict()
+        self._cache: OrderedDict[tuple[bytes, str], asyncio.Future[LLMatcher | str]] = OrderedDict()
 
-    async def compile(self, source: str) -> LLMatcher:
-        """The matcher is shared, so work on a copy."""
+    async def compile(self, source: str, scope: bytes) -> LLMatcher:
+        """The matcher is shared, so work on a copy. A hit is quicker, so each scope has its own."""
         loop = asyncio.get_running_loop()
-        job = self._cache.pop(source, None)
+        job = self._cache.pop((scope, source), None)
         if job is None or (job.done() and job.exception()):
             job = loop.run_in_executor(self._threads, self._compile, source)
-        self._cache[source] = job
+        self._cache[scope, source] = job
         if len(self._cache) > _CACHED_GRAMMARS:
             self._cache.popitem(last=False)
         if isinstance(compiled := await asyncio.shield(job), str):

@@ -120,7 +120,7 @@ class Options(Addressed):
     num_speculative_tokens: Count | None = None
     prediction: Prediction | None = None
 
-    cache_salt: str | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
