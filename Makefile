@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
-DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DRAFT ?= auto
 PROMPT ?= Explain how a hash table works.
 # Through the environment, so that the shell takes them as text.
 export PYTHON MODEL DRAFT PROMPT

@@ -19,6 +19,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.forked import Forked
 from draftwire.tree import TokenTree
+from draftwire.v1 import draft_pb2
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.drafters.ngram import NgramDrafter
 from draftwire_engine.batch import Segment
@@ -63,16 +64,13 @@ def _make_free(text: Sequence[int]) -> None:
         chains = ((job, _PROBS[: job.node_budget]) for job in jobs)
         return [TokenTree.chain(following(job.update.end, len(p)), p) for job, p in chains]
 
-    def describe(drafter: NgramDrafter) -> Any:
-        info = real_describe(drafter)
-        info.top_logits = 0
-        return info
+    def describe(_: NgramDrafter) -> draft_pb2.DraftServiceInfoResponse:
+        return draft_pb2.DraftServiceInfoResponse(drafter="free")
 
     def load_target(options: loading.TargetOptions) -> Any:
         loaded = loading.load_target(options)  # Its warm-up needs the real model.
         patch.object(Verifier, "verify", verify).start()
         return loaded
 
-    real_describe = NgramDrafter.describe
     patch.multiple(NgramDrafter, propose=propose, describe=describe).start()
     patch.object(service, "load_target", load_target).start()

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from draftwire_draft.trees import search
+from draftwire_draft.trees.search import Search
 from draftwire_target import step
 
 
 def pace(seconds: float) -> None:
     """Each pass, sampling included, then takes at least `seconds`."""
     torch.set_num_threads(1)
-    for module, name in ((step, "run_step"), (search, "likely_children")):
-        setattr(module, name, _paced(getattr(module, name), seconds))
+    for owner, name in ((step, "run_step"), (Search, "run_pass")):
+        setattr(owner, name, _paced(getattr(owner, name), seconds))
 
 
 def _paced(step: Callable[..., Any], seconds: float) -> Callable[..., Any]:

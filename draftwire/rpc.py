@@ -16,7 +16,7 @@ from draftwire.tls import Tls
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 # See TargetServiceInfoResponse.protocol_version.
-OLDEST_PROTOCOL_VERSION, SALTED_VERSION, PROTOCOL_VERSION = 2, 3, 3
+PROTOCOL_VERSION = 4
 WORKER_MESSAGE_BYTES = 64 << 20
 # The trailer that gRPC's own retries heed.
 DO_NOT_RETRY = ("grpc-retry-pushback-ms", "-1")

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -61,6 +61,14 @@ class TokenTree:
         return cls(tuple(token_ids), tuple(range(len(token_ids))), tuple(probs))
 
     @classmethod
+    def likeliest(cls, probs: Mapping[tuple[int, ...], float]) -> Self:
+        """Of these paths, each of which comes after its parent and is no likelier."""
+        paths = sorted(filter(probs.get, probs), key=lambda path: -probs[path])[:MAX_DRAFT_NODES]
+        nodes = {path: node for node, path in enumerate([(), *paths])}
+        parents = tuple(nodes[path[:-1]] for path in paths)
+        return cls(tuple(path[-1] for path in paths), parents, tuple(probs[p] for p in paths))
+
+    @classmethod
     def from_proto(cls, message: common_pb2.TokenTree) -> "TokenTree":
         if not message.ByteSize():
             return NO_TREE
@@ -89,6 +97,12 @@ class TokenTree:
     def child_tokens(self, node: int) -> tuple[int, ...]:
         pairs = zip(self.token_ids, self.parents, strict=True)
         return tuple(token for token, parent in pairs if parent == node)
+
+    def shares(self) -> list[float]:
+        """Each node's probability given its parent: in [0, 1], whatever the drafter sent."""
+        probs = (1.0, *self.probs)
+        pairs = zip(self.probs, self.parents, strict=True)
+        return [min(1.0, own / probs[up]) if own > 0 < probs[up] else 0.0 for own, up in pairs]
 
     def prefix(self, nodes: int) -> "TokenTree":
         return self if nodes >= len(self) else self.keeping(range(1, nodes + 1))

@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 
 gc.set_threshold(50_000)  # By default, a sixth of the time that imports take goes to collections.
@@ -11,7 +12,7 @@ if os.getenv("TEST_ON_GPU") != "1":  # `make test-gpu` sets it.
 
 import pytest
 
-from draftwire_gateway.speculation import speculator
+from draftwire_gateway.speculation import policy, speculator
 from draftwire_gateway.speculation.policy.fixed import Outcome
 from tests.support import checkpoints
 from tests.support.engines import F32_KERNELS
@@ -19,17 +20,16 @@ from tests.support.processes import Process
 from tests.support.services import Services, background_loop
 
 
-@pytest.fixture(scope="session", autouse=True)
-def full_size_passes():
-    """A tiny target is as quick as its drafter, so the policy would seldom speculate. Gateways in
-    this process see each pass take as much longer as a real model's would."""
+@pytest.fixture
+def full_size_passes(monkeypatch):
+    """For a test of what the default policy does with a drafter that pays. A tiny target is as
+    quick as its drafter, so gateways in this process see its passes take a real model's time."""
 
-    def slower(rows, draft_seconds, verify_seconds, trees):
-        return Outcome(rows, draft_seconds, verify_seconds + 1 + rows / 100, trees)
+    def slower(rows, draft_seconds, verify_seconds, *trees):
+        return Outcome(rows, draft_seconds, verify_seconds + 1 + rows / 100, *trees)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speculator, "Outcome", slower)
-        yield
+    monkeypatch.setattr(speculator, "Outcome", slower)
+    monkeypatch.setattr(policy, "_SLOW_DRAFTER", math.inf)
 
 
 @pytest.fixture(scope="session")
@@ -87,7 +87,7 @@ def plain(lasting_services, tiny):
 
 @pytest.fixture(scope="session")
 def speculative(lasting_services, target, self_draft):
-    return lasting_services.gateway(target, self_draft)
+    return lasting_services.gateway(target, self_draft, num_speculative_tokens=8)
 
 
 @pytest.fixture

@@ -73,7 +73,9 @@ class Simulation:
         drafted = self._prefill(unread, tokens_left) if budget.nodes else 0
         positions = [next(self._positions) for _ in range(drafted)]
         proposed, draft_seconds = self._draft(positions, budget) if drafted else ([], 0.0)
-        trees = policy.prune(load, proposed) if drafted else []
+        calibrated = list(map(policy.calibrated, proposed))
+        if trees := policy.prune(load, calibrated) if drafted else []:
+            policy.note_pruning(calibrated, trees)
         rows = requests + sum(map(len, trees))
         verify_seconds = self._spend(machine.rpc + machine.target(rows) * self._slower[0])
         honesty = self.cell.drafter.honesty

@@ -52,7 +52,7 @@ class Cluster:
         restart_workers: bool = False,
     ) -> None:
         """Without `restart_workers`, the target's exit ends the cluster, and the drafter's leaves
-        it decoding plainly."""
+        it drafting without a model."""
         self._model = model
         self._host = host
         self._grpc_port = grpc_port
@@ -152,7 +152,7 @@ class Cluster:
             {"HF_HUB_OFFLINE": "1"} if is_offline else {},
         )
         target = self._children.get("target") or spawn_target(0)
-        draft = spawn_draft(0) if values["draft"] != NO_DRAFT else None
+        draft = spawn_draft(0) if values["draft"] not in (NO_DRAFT, NGRAM) else None
         if values.get(_IS_AUTO):
             wait_until_ready([target])
         wait_until_ready(self._children.values(), patience if values.get(_IS_AUTO) else None)

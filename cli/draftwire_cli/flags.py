@@ -288,7 +288,6 @@ gateway_flags = together(
         "--reasoning-parser",
         "The format of the model's reasoning. none leaves reasoning in the answer's text.",
         default=GatewayOptions.reasoning_parser,
-        callback=lambda _, __, name: None if name == "none" else name,
     ),
     flag("--tool-call-parser", "The format of tool calls. Default: the checkpoint's."),
     flag(

@@ -160,7 +160,7 @@ async def send_all(
 def _chosen_parsers(values: dict[str, Any]) -> dict[str, str]:
     """Leaves out a parser that the checkpoint chooses."""
     names = {
-        "reasoning_parser": values["reasoning_parser"] or "none",
+        "reasoning_parser": values["reasoning_parser"],
         "tool_call_parser": values["tool_call_parser"] or "auto",
     }
     return {flag: name for flag, name in names.items() if name != "auto"}

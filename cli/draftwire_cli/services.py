@@ -72,7 +72,7 @@ def draft(drafter: str, host: str, port: int, target_model: str | None, **values
     The default, auto, finds one for --target-model.
     """
     if drafter == flags.NO_DRAFT:
-        raise click.UsageError("to decode plainly, start the gateway without --draft-address")
+        raise click.UsageError("to decode plainly, give the gateway --num-speculative-tokens 0")
     flags.check_revision("--revision", values["revision"], drafter)
     flags.check_revision("--target-revision", values["target_revision"], target_model)
     endpoint = Endpoint(host, port, security.mutual_tls(values))
@@ -101,7 +101,7 @@ def draft(drafter: str, host: str, port: int, target_model: str | None, **values
 )
 @flags.flag(
     "--draft-address",
-    "A drafter, in the same form. Without one, decoding is plain.",
+    "A drafter, in the same form. Without one, it drafts as ngram does.",
     to="draft_addresses",
     **flags.ADDRESSES,
 )

@@ -6,9 +6,9 @@ import numpy as np
 
 from draftwire.hidden_states import row_bytes
 from draftwire.sequence_table import Update
-from draftwire.tree import MAX_DRAFT_NODES, TokenTree
+from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2, draft_pb2
-from draftwire_draft.drafters.interface import DraftJob, Price, Verified
+from draftwire_draft.drafters.interface import DraftJob, Price
 
 _BF16_EXPONENT = 0x7F80  # All set in an infinity and in a NaN.
 
@@ -39,7 +39,6 @@ class JobReader:
             item.chain,
             item.vocab_size if item.draw else 0,
             price,
-            _read_verified(item.verified, update) if item.HasField("verified") else None,
             self._read_aux_states(item.features, update),
         )
 
@@ -56,14 +55,3 @@ class JobReader:
         if data and (np.frombuffer(data, "<u2") & _BF16_EXPONENT).max() == _BF16_EXPONENT:
             raise ValueError("features must be finite")
         return data
-
-
-def _read_verified(verified: draft_pb2.Verified, update: Update) -> Verified:
-    if not 0 < verified.length <= update.end:
-        raise ValueError("a verified tree's root is one of the sequence's tokens")
-    tree = TokenTree.from_proto(verified.tree)
-    if len(verified.top_logits) > 1 + len(tree):
-        raise ValueError("top_logits come at most one for the root and one for each node")
-    if any(len(top.token_ids) != len(top.logits) for top in verified.top_logits):
-        raise ValueError("top_logits have one logit for each token")
-    return Verified(verified.length, tree, verified.top_logits)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from draftwire.errors import DeviceLost
@@ -73,7 +74,8 @@ class DraftWorker:
             items=request.items, lookups=request.lookups, releases=request.released_sequence_ids
         ):
             return draft_pb2.ProposeResponse(outcomes=[refused])
-        lookups = self.sequences.look_up(stream, request.lookups, self._drafter.restore)
+        restore = partial(self._drafter.restore, prompt_tokens=request.prompt_tokens)
+        lookups = self.sequences.look_up(stream, request.lookups, restore)
         response = draft_pb2.ProposeResponse(lookups=lookups)
         price = Price(request.tokens_per_second, request.least_chance)
         seen: set[SequenceKey] = set()

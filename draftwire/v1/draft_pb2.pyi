@@ -11,7 +11,7 @@ class DraftServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DraftServiceInfoResponse(_message.Message):
-    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "drafts_ahead", "top_logits", "features", "target_shape", "max_depth", "status", "protocol_version")
+    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "drafts_ahead", "top_logits", "features", "target_shape", "max_depth", "status", "protocol_version", "is_empty")
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class DraftServiceInfoResponse(_message.Message):
     MAX_DEPTH_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_EMPTY_FIELD_NUMBER: _ClassVar[int]
     drafter: str
     tokenizer_fingerprint: str
     max_model_len: int
@@ -40,10 +41,11 @@ class DraftServiceInfoResponse(_message.Message):
     max_depth: int
     status: _common_pb2.WorkerStatus
     protocol_version: int
-    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., drafts_ahead: bool = ..., top_logits: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., target_shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., max_depth: _Optional[int] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., protocol_version: _Optional[int] = ...) -> None: ...
+    is_empty: bool
+    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., drafts_ahead: bool = ..., top_logits: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., target_shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., max_depth: _Optional[int] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., protocol_version: _Optional[int] = ..., is_empty: bool = ...) -> None: ...
 
 class ProposeRequest(_message.Message):
-    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "tokens_per_second", "least_chance", "spare_seconds")
+    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "tokens_per_second", "least_chance", "spare_seconds", "prompt_tokens")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +53,7 @@ class ProposeRequest(_message.Message):
     TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     LEAST_CHANCE_FIELD_NUMBER: _ClassVar[int]
     SPARE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     items: _containers.RepeatedCompositeFieldContainer[ProposeItem]
     released_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -58,7 +61,8 @@ class ProposeRequest(_message.Message):
     tokens_per_second: float
     least_chance: float
     spare_seconds: float
-    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[ProposeItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., tokens_per_second: _Optional[float] = ..., least_chance: _Optional[float] = ..., spare_seconds: _Optional[float] = ...) -> None: ...
+    prompt_tokens: int
+    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[ProposeItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., tokens_per_second: _Optional[float] = ..., least_chance: _Optional[float] = ..., spare_seconds: _Optional[float] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
 
 class ProposeItem(_message.Message):
     __slots__ = ("update", "node_budget", "chain", "draw", "vocab_size", "ahead", "verified", "features")

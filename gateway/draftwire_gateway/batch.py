@@ -79,8 +79,8 @@ class Proposal(NamedTuple):
     fallback: Fallback | None = None
     max_steps: int = MAX_STEPS
     wants_hidden_states: bool = False  # From the target, on the drafter's behalf.
-    top_logits: int = 0  # How many the target returns for the drafter, at each node.
-    unpruned: TokenTree | None = None  # As the drafter sent it.
+    top_logits: int = 0  # How many the target returns at each node, for token recycling.
+    drafted: TokenTree | None = None  # As the drafter sent it, if it was asked.
     draft_seconds: float = 0.0
     masks: Sequence[bytes] = ()
     predicted: tuple[int, ...] = ()  # The nodes that the request's `prediction` proposed.

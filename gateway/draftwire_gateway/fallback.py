@@ -10,13 +10,14 @@ class Fallback(StrEnum):
 
     # The round still speculates.
     GRAPH_SMALLER_TREES = "graph_smaller_trees"
-    # The round decodes plainly.
+    # It decodes plainly.
     GRAPH_CAPTURE_FAILED = "graph_capture_failed"
     GRAPH_BATCH_TOO_LARGE = "graph_batch_too_large"
     BATCH_FULL = "batch_full"
-    DOES_NOT_PAY = "does_not_pay"
     TIMING_PLAIN_STEP = "timing_plain_step"
     REQUEST_OFF = "request_off"
+    # It does without the drafter. The sources that need no model may still give it a tree.
+    DOES_NOT_PAY = "does_not_pay"
     DRAFT_DOWN = "draft_down"
     DRAFT_LATE = "draft_late"
     DRAFT_BEHIND = "draft_behind"

@@ -19,7 +19,7 @@ class GatewayOptions:
     overlap: bool = True  # Where the workers share no processor.
     accept: str = ACCEPT_RULES[0]
     seed: int | None = None  # Of the seeds that are drawn for requests without one.
-    reasoning_parser: str | None = "auto"  # Or a format's name. None leaves thoughts in the text.
+    reasoning_parser: str = "auto"  # Or a format's name. "none" leaves thoughts in the text.
     tool_call_parser: str | None = None  # None chooses from the checkpoint.
     allowed_origins: Sequence[str] = ()  # CORS, which is off without any.
     allowed_methods: Sequence[str] = ("*",)

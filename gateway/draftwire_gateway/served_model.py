@@ -11,7 +11,7 @@ class ServedModel:
         self,
         info: target_pb2.TargetServiceInfoResponse,
         text: target_pb2.TextConfig,
-        reasoning_parser: str | None = AUTO,
+        reasoning_parser: str = AUTO,
         tool_call_parser: str | None = None,
     ) -> None:
         self.info = info

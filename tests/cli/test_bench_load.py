@@ -24,6 +24,10 @@ def bench(address, *flags):
     return CliRunner().invoke(main, ["bench", f"--address={address}", *map(str, flags)])
 
 
+# Greedy, and the draft knows it, so that no other source's guess takes its place.
+SURE = ["--temperature=1", "--top-k=1"]
+
+
 def runs_of(address, *flags, status=0):
     result = bench(address, "--json", *flags)
     assert result.exit_code == status, result.output
@@ -46,7 +50,7 @@ def address(request, gateway):
 def short(tmp_path):
     """Two prompts that fill a few pages of the cache, and short answers."""
     (tmp_path / "p.txt").write_text(f"{'0123456789' * 9}\n{'9876543210' * 9}\n")
-    return [f"--prompts={tmp_path}/p.txt", "--max-tokens=9", "--ignore-eos", "--temperature=0"]
+    return [f"--prompts={tmp_path}/p.txt", "--max-tokens=9", "--ignore-eos", *SURE]
 
 
 class Peer:

@@ -73,7 +73,7 @@ def test_serve_leaves_no_process_behind(start, tiny, end):
         assert client.info().drafter == "ngram"
     assert httpx.get(f"{serve.url}/health").status_code == 200
     children = serve.children()
-    assert children.keys() == {"target", "draft", "gateway"}
+    assert children.keys() == {"target", "gateway"}
     if end in children:
         children[end].kill()
         assert_all_end(serve, children, 1)
@@ -84,7 +84,7 @@ def test_serve_leaves_no_process_behind(start, tiny, end):
 
 
 def test_serve_restarts_a_lost_drafter_and_ends_on_sigterm(start, tiny):
-    serve = start("serve", tiny, "--port=0", "--grpc-port=0")
+    serve = start("serve", tiny, "--draft", tiny, "--port=0", "--grpc-port=0")
     with Client(serve.address) as client:
         serve.children()["draft"].kill()
         eventually(lambda: "lost the drafter" in serve.log)

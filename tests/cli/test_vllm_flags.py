@@ -48,7 +48,7 @@ def parse(line, command="serve"):
         ("--api-key a b --model m", {"api_keys": ("a", "b"), "model": "m"}),
         ("m --api-key --a_b", {"api_keys": ("--a_b",)}),
         ("m --enforce-eager --no-enforce-eager", {"enforce_eager": False}),
-        ("m --reasoning-parser none", {"reasoning_parser": None}),
+        ("m --reasoning-parser none", {"reasoning_parser": "none"}),
         ("m --disable-log-requests", {"enable_log_requests": False}),
         (
             "m --hf-overrides.a.b 1 --hf-overrides.c_d=x",

@@ -25,33 +25,8 @@ def propose(drafter, *jobs):
 
 
 @pytest.fixture
-def ngram():
-    return load_drafter("ngram", EngineOptions())
-
-
-@pytest.fixture
 def model(tiny):
     return load_drafter(tiny, EngineOptions(dtype="bfloat16"))
-
-
-@pytest.mark.parametrize(
-    ("tokens", "expected"),
-    [
-        ([1, 2, 3], ()),
-        ([1, 2, 3, 4, 9, 2, 5, 1, 2], (3, 4, 9)),  # The longest match, though not the latest.
-        ([1, 7, 1, 8, 6, 5, 1], (8, 6, 7)),  # The latest first, and then the other.
-        ([1, 2, 1], (2, 1, 2)),  # Past the end, the repetition goes on.
-    ],
-)
-def test_lookup_copies_what_followed(ngram, tokens, expected):
-    assert propose(ngram, job(tokens, 3))[0].token_ids == expected
-
-
-def test_lookup_forgets_what_is_rewound_and_never_crosses_sequences(ngram):
-    propose(ngram, job([1, 2, 3, 4], 0))
-    assert propose(ngram, job([3], 1, sequence=2))[0].token_ids == ()
-    assert propose(ngram, job([3], 1, start=2))[0].token_ids == ()
-    assert propose(ngram, job([1], 1, start=3))[0].token_ids == (2,)
 
 
 PENALIZED = SamplingOptions(adjustment=Adjustment(repetition_penalty=1.2, frequency_penalty=-0.1))

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftwire.errors import StartupError
+from draftwire_draft.auto import load_chosen_draft
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.mtp_probe import has_mtp
 from draftwire_engine.options import EngineOptions
@@ -43,7 +44,11 @@ def load(name, target, **options):
 
 
 def unnamed(target, **options):
-    return load("auto", target, **options).describe().drafter
+    return (
+        load_chosen_draft(target and str(target), EngineOptions(**SMALL | options))
+        .describe()
+        .drafter
+    )
 
 
 def drafts(target):
@@ -121,7 +126,7 @@ def test_dummy_weights_with_simulated_acceptance_need_only_the_config(qwen, serv
     (qwen / "model.safetensors").unlink()
     dummy = SMALL | {"load_format": "dummy"}
     target = services.target(str(qwen), simulate_acceptance=3, **dummy)
-    client = services.gateway(target, services.draft("auto", target_model=str(qwen), **dummy))
+    client = services.gateway(target, services.draft("mtp", target_model=str(qwen), **dummy))
     counts = client.generate([5, 6], max_tokens=13, ignore_eos=True).wait().finish.speculation
     assert (client.info().drafter, counts.rounds, counts.accepted_draft_tokens) == ("mtp", 5, 8)
 
@@ -155,7 +160,7 @@ def test_a_layer_that_cannot_run_fails_only_if_it_was_asked_for(
     with pytest.raises(StartupError, match=cause):
         load("mtp", qwen)
     assert unnamed(qwen) == "ngram"
-    logged = [each for each in caplog.messages if "MTP layer" in each]
+    logged = [each for each in caplog.messages if "mtp" in each.lower()]
     assert [warning in each for each in logged] == [True] * bool(warning)
 
 

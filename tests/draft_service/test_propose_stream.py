@@ -8,8 +8,6 @@ import pytest
 from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc
 from tests.support.heads import FIXTURES, TARGET
 
-LOOP = {"token_ids": [1], "parents": [5], "chances": [0.5]}
-
 
 @pytest.fixture(scope="module")
 def head(lasting_services):
@@ -33,10 +31,6 @@ def outcomes(draft, **request):
     [
         ({"node_budget": 63}, "node_budget"),
         ({"ahead": {"outcomes": 1}}, "does not draft ahead"),
-        ({"verified": {"length": 3}}, "root"),
-        ({"verified": {"length": 2, "tree": LOOP}}, "parent"),
-        ({"verified": {"length": 2, "top_logits": [{}, {}]}}, "one for the root"),
-        ({"verified": {"length": 2, "top_logits": [{"token_ids": [1]}]}}, "one logit for each"),
         ({"features": {"rows": b"\0\0"}}, "reads no features"),
     ],
     ids=str,

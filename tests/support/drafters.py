@@ -6,15 +6,22 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from draftwire.tree import Draw, TokenTree
-from draftwire.v1 import common_pb2
+from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.ngram import NgramDrafter
+
+
+class Modelless(NgramDrafter):
+    """Unlike ngram, it gets asked."""
+
+    def describe(self):
+        return draft_pb2.DraftServiceInfoResponse(drafter="test")
 
 
 class Watched:
     """Records each call, and holds it up while `gate` is closed."""
 
     def __init__(self, drafter=None):
-        self._drafter = drafter or NgramDrafter()
+        self._drafter = drafter or Modelless()
         self.calls = []
         self.gate = threading.Event()
         self.gate.set()
@@ -28,7 +35,7 @@ class Watched:
         return self._drafter.propose(jobs)
 
 
-class Hostile(NgramDrafter):
+class Hostile(Modelless):
     """Sends random, oversized and malformed trees, and sometimes raises."""
 
     def __init__(self):
@@ -52,7 +59,7 @@ class Hostile(NgramDrafter):
         )
 
 
-class Scripted(NgramDrafter):
+class Scripted(Modelless):
     """Draws chains whose first `right` tokens follow `truth`, each from a fair coin."""
 
     def __init__(self, truth, right):

@@ -147,8 +147,12 @@ class Services:
     def gateway(self, target, draft=None, *, port=0, tls=None, tracing=None, **options):
         """Returns a client of a new gateway, with the gateway's `address` and HTTP `url`.
 
-        `target` and `draft` are each a service, an address, or a list of those.
+        `target` and `draft` are each a service, an address, or a list of those. Without a `draft`
+        it decodes plainly, and "ngram" speculates without a draft service.
         """
+        if draft is None:
+            options.setdefault("num_speculative_tokens", 0)
+        draft = None if draft == "ngram" else draft
         targets = _addresses(target)
         options.setdefault("draft_timeout", 30)  # A busy machine must not look like a late drafter.
         settings = GatewayOptions(

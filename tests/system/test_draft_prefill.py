@@ -11,6 +11,7 @@ from tests.support.drafters import Watched
 from tests.support.services import draft_info, eventually, is_idle, target_info
 from tests.support.workloads import any_request, assert_same_as_plain, mixed_requests
 
+pytestmark = pytest.mark.usefixtures("full_size_passes")
 PROMPT = list(range(3, 103))
 
 

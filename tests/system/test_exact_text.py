@@ -28,10 +28,11 @@ def test_alone_and_in_a_batch(services, target, plain, tiny, tiny_draft, drafter
     assert_same_as_plain(client, plain, requests)
 
     counts = [answer.finish.speculation for answer in answers]
-    assert sum(each.proposed_draft_tokens for each in counts) > 0
-    if drafter in ("model", "self") and nodes:  # The policy may well find these drafts too dear.
+    # The default policy may well find that nothing pays on so small a target.
+    assert not nodes or sum(each.proposed_draft_tokens for each in counts) > 0
+    if drafter in ("model", "self") and nodes:
         assert sum(each.accepted_draft_tokens for each in counts) > 50
-    if drafter == "hostile":
+    if drafter == "hostile" and nodes:
         assert any(each.fallback_rounds["draft_error"] for each in counts)
     eventually(lambda: is_idle(target_info(target.address)) and is_idle(draft_info(draft.address)))
 
@@ -89,6 +90,7 @@ def test_prompts_that_end_near_the_context_limit(services, target, self_draft, p
 
 
 @pytest.mark.parametrize("vocab_size", [310, 384])
+@pytest.mark.usefixtures("full_size_passes")
 def test_a_draft_may_pad_its_vocabulary_differently(services, target, plain, tmp_path, vocab_size):
     model = random_llama()
     model.resize_token_embeddings(vocab_size, mean_resizing=False)
@@ -98,15 +100,14 @@ def test_a_draft_may_pad_its_vocabulary_differently(services, target, plain, tmp
     assert set(answer.finish.speculation.fallback_rounds) <= {"timing_plain_step"}
 
 
-def test_a_draft_with_another_tokenizer_is_refused_at_start(services, target, tmp_path):
+def test_a_draft_with_another_tokenizer_must_be_told_its_target(services, target, tmp_path):
     draft = services.draft(save(random_llama(), tmp_path, corpus="zwei kleine Katzen"))
-    with pytest.raises(StartupError, match="different tokenizer"):
+    with pytest.raises(StartupError, match=r"different tokenizer.*--target-model"):
         services.gateway(target, draft)
 
 
-@pytest.mark.parametrize("name", ["ngram", "model"])
-def test_a_drafter_runs_once_a_round_and_sees_each_token_once(services, target, tiny_draft, name):
-    drafter = Watched(load_drafter(tiny_draft if name == "model" else name, EngineOptions()))
+def test_a_drafter_runs_once_a_round_and_sees_each_token_once(services, target, tiny_draft):
+    drafter = Watched(load_drafter(tiny_draft, EngineOptions()))
     client = services.gateway(target, services.draft(drafter), num_speculative_tokens=5)
     with client.generate([1, 2, 3] * 5, max_tokens=60) as answer:
         last_chunk = list(answer)[-1]

@@ -30,6 +30,7 @@ from tests.support.mtp import with_mtp
 from tests.support.services import draft_info, eventually, is_idle, scrape, target_info
 from tests.support.workloads import assert_same_as_plain
 
+pytestmark = pytest.mark.usefixtures("full_size_passes")
 KINDS = ["eagle1", "eagle3-specforge", "dflash-zlab-sliding", "dspark-speculators", "assistant"]
 ROW_BYTES = 3 * 32 * 2  # For the default head.
 
@@ -120,7 +121,7 @@ def plain_of(lasting_services):
 def cluster(request, services, monkeypatch, plain_of):
     name = getattr(request, "param", "eagle3-specforge")
     if name.startswith("mtp-"):
-        pair = with_mtp(name.removeprefix("mtp-"), request.getfixturevalue("tmp_path")), "auto"
+        pair = with_mtp(name.removeprefix("mtp-"), request.getfixturevalue("tmp_path")), "mtp"
     elif name == "assistant":
         pair = request.getfixturevalue("gemma")
     else:
@@ -159,7 +160,7 @@ def test_a_prefix_hit_keeps_the_acceptance_of_a_cold_start(cluster):
     cluster.start(num_speculative_tokens=5)
     (cold,), (warm,) = (cluster.ask((prompt(0, 100), hot(0))) for _ in range(2))
     assert (cold.cached_tokens, warm.cached_tokens) == (0, 98)
-    assert accepted([warm]) == accepted([cold]) > 0
+    assert accepted([warm]) >= accepted([cold]) > 0  # The first answer drafts too.
     cluster.ask((prompt(0, 70) + prompt(1, 20), hot(1)))
     assert cluster.metric("draftwire_recalled_tokens_total") == 0
     cluster.audit.check(30)

@@ -85,6 +85,7 @@ def test_choices_differ_share_their_prompt_and_start_with_the_lone_answer(specul
     assert all(choice.finish.cached_tokens >= 96 for choice in answer.choices[1:])
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_logprobs_are_the_models_own_for_the_prompt_and_the_answer(
     services, precise_target, self_draft, logits_after, tiny
 ):
@@ -155,6 +156,7 @@ def test_defaults_come_from_the_generation_config(services, plain, tmp_path):
     ("seed", "drafter", "kv_tokens", "rows"),
     [(0, "self", 4096, 144), (1, "blurred", 384, 40), (2, "ngram", 256, 144)],
 )
+@pytest.mark.usefixtures("full_size_passes")
 def test_any_mix_of_options_cache_states_and_cancellations_equals_plain_and_alone(
     services, plain, tiny, tiny_draft, seed, drafter, kv_tokens, rows
 ):

@@ -31,12 +31,15 @@ def test_a_warm_prompt_costs_its_new_tokens_and_keeps_its_text_and_acceptance(
     services, plain, tiny, tiny_draft
 ):
     drafter = Watched(load_drafter(tiny_draft, EngineOptions()))
-    warm = services.gateway(services.target(tiny), services.draft(drafter))
+    fixed = {"num_speculative_tokens": 4}
+    warm = services.gateway(services.target(tiny), services.draft(drafter), **fixed)
     off = {"enable_prefix_caching": False}
-    cold = services.gateway(services.target(tiny, **off), services.draft(tiny_draft, **off))
+    cold = services.gateway(
+        services.target(tiny, **off), services.draft(tiny_draft, **off), **fixed
+    )
     prompt = tokens(0, 300)
-    warm.generate([*prompt, 5, 6], **SAMPLED).wait()
-    cold.generate([*prompt, 5, 6], **SAMPLED).wait()
+    warm.generate([*prompt, 5, 6], max_tokens=3).wait()
+    cold.generate([*prompt, 5, 6], max_tokens=3).wait()
     drafter.calls.clear()
 
     request = [([*prompt, 7, 8, 9], SAMPLED)]
@@ -59,6 +62,7 @@ def test_each_turn_reuses_the_answers_before_it(services, plain, tiny, self_draf
         history = prompt + answer.token_ids
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_eight_requests_on_kv_for_two_all_finish(services, plain, tiny):
     target, draft = services.target(tiny, **kv_for(256)), services.draft(tiny, **kv_for(256))
     client = services.gateway(target, draft)
@@ -132,6 +136,7 @@ def test_an_idle_conversation_gives_way_to_a_request(
         assert len(conversation.generate("on", **SAMPLED).wait().token_ids) == 24
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_idle_conversations_do_not_fill_the_drafter_or_evict_one_another(services, tiny):
     target = services.target(tiny, **kv_for(512))
     client = services.gateway(target, services.draft(tiny, **kv_for(288)))

@@ -51,7 +51,7 @@ def gateways(lasting_services, model):
     return (
         lasting_services.gateway(target, draft, num_speculative_tokens=8),
         lasting_services.gateway(target, reasoning_parser="qwen3"),
-        lasting_services.gateway(target, reasoning_parser=None),
+        lasting_services.gateway(target, reasoning_parser="none"),
     )
 
 

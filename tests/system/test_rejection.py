@@ -78,6 +78,7 @@ def test_draws_that_a_grammar_forbids_leave_no_bias(services, target, tiny, roug
     assert_fits_joint(answers, joint_distribution(tiny, PROMPT, 3, digits[:3], **options))
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_it_is_not_called_exact_though_greedy_text_and_lookup_stay_so(
     services, target, plain, tiny
 ):

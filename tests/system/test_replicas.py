@@ -11,11 +11,11 @@ import pytest
 
 from draftwire import DraftwireError
 from draftwire.errors import StartupError
-from draftwire_draft.drafters.ngram import NgramDrafter
 from draftwire_gateway.fleet import discovery
 from draftwire_gateway.structured.constraint import Constraint
 from draftwire_gateway.workers.replica import Target
 from draftwire_target.worker import TargetWorker
+from tests.support.drafters import Modelless
 from tests.support.services import (
     HOST,
     draft_info,
@@ -143,6 +143,7 @@ def test_an_address_of_the_wrong_service_stops_the_gateway(services, self_draft)
         services.gateway(self_draft)
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_streams_of_every_kind_outlive_their_target(services, brake, plain, pair, self_draft):
     rng, prefixes = random.Random(0), [[]]
     requests = [any_request(rng, prefixes) for _ in range(24)]
@@ -218,6 +219,7 @@ def test_a_draining_target_finishes_what_it_has_and_gets_no_more(services, brake
     assert scrape(client.url)[("draftwire_moved_requests_total",)] == 0
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_targets_share_drafters_out_and_then_share_the_last(services, plain, pair, tiny):
     drafts = [services.draft(tiny), services.draft(tiny)]
     client = services.gateway(pair, drafts)
@@ -279,7 +281,7 @@ def test_a_request_that_fails_a_shared_pass_fails_alone(services, brake, plain, 
 
 
 def test_a_request_that_fails_the_drafter_alone_goes_without_it(services, plain, target):
-    class Allergic(NgramDrafter):
+    class Allergic(Modelless):
         failures = 0
 
         def propose(self, jobs):

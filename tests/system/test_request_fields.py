@@ -39,6 +39,7 @@ def test_special_tokens_in_stops_and_in_the_text(speculative, options, text, tok
     assert answer.finish.stop_string == (options["stop"] if tokens < 6 else "")
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_only_requests_of_one_salt_share_either_workers_cache(services, tiny):
     drafter = Watched(load_drafter(tiny, EngineOptions()))
     client = services.gateway(services.target(tiny), services.draft(drafter))

@@ -105,6 +105,7 @@ def test_serve_speaks_tls_with_files_saved_on_windows(start, services, certify, 
         assert "API key" in command(*bench, *trusting).stderr
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_workers_and_gateways_demand_each_others_certificates(services, certify, plain, tiny):
     worker, gateway = certify("localhost"), certify("gateway")
     target, draft = services.target(tiny, tls=worker), services.draft(tiny, tls=worker)

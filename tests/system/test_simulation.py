@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.drafters import Watched
+from tests.support.drafters import Scripted, Watched
 from tests.support.engines import load, step_by_step
 
 
@@ -32,11 +32,11 @@ def test_rounds_have_the_simulated_length_whatever_the_drafter(
 
 
 def test_it_emits_the_real_drafts_and_then_the_targets_own_token(services, tiny):
-    drafter = Watched()
+    drafter = Watched(Scripted(truth=range(400), right=2))
     client = services.gateway(services.target(tiny, simulate_acceptance=3), services.draft(drafter))
-    prompt = [*range(1, 330)]  # Whatever comes first, lookup goes on counting from it.
+    prompt = [*range(1, 30)]
     first, second, third, bonus = client.generate(prompt, max_tokens=4).wait().token_ids
-    assert (second, third) == (first + 1, first + 2)
+    assert (second, third) == (30, 31)
     assert drafter.calls[-1][0].chain
     assert bonus == step_by_step(load(tiny), [*prompt, first, second, third])[-1].argmax()
 

@@ -100,6 +100,7 @@ def test_an_orderly_exit_is_silent_and_leaves_no_rank(idle):
     assert not any(each.is_running() for each in others)
 
 
+@pytest.mark.usefixtures("full_size_passes")
 def test_a_target_of_two_ranks_serves_exactly_on_loopback_and_drains(
     start, services, tiny, self_draft
 ):

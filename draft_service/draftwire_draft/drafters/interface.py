@@ -8,6 +8,9 @@ from draftwire.sequence_table import SequenceKey, Update
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 
+# The longest sequence for a drafter whose own context sets no limit.
+MAX_TOKENS = 1 << 21
+
 
 class Price(NamedTuple):
     """The policy's thresholds for another pass and another node. See ProposeRequest."""
@@ -19,14 +22,6 @@ class Price(NamedTuple):
 UNPRICED = Price()
 
 
-class Verified(NamedTuple):
-    """An earlier round's tree, and the target's top logits at its root and at each node."""
-
-    length: int
-    tree: TokenTree
-    top_logits: Sequence[common_pb2.TopLogits]
-
-
 @dataclass(frozen=True, slots=True)
 class DraftJob:
     update: Update
@@ -36,9 +31,14 @@ class DraftJob:
     # independent of the target's. A drafter that uses no noise can ignore it.
     draw_from: int = 0
     price: Price = UNPRICED
-    verified: Verified | None = None
     # Auxiliary hidden states, bf16: a row for each of the update's tokens, except at position 0.
     aux_states: bytes = b""
+    skipped_tokens: int = 0  # Of the prompt. The target's positions are ahead by so many.
+    # For a draft model of another tokenizer: the target's sequence, and the draft's last token,
+    # which is left out of the update so that the tree can replace it with a longer one.
+    target_length: int = 0
+    target_root: int = 0
+    healed_token: int | None = None
 
 
 class Drafter(Protocol):
@@ -47,8 +47,13 @@ class Drafter(Protocol):
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
         """The drafter's own fields. The service fills in the rest."""
 
-    def restore(self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0) -> int:
-        """Starts a sequence from its longest cached prefix. Returns that prefix's length."""
+    def restore(
+        self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0, prompt_tokens: int = 0
+    ) -> int:
+        """Starts a sequence from its longest cached prefix. Returns that prefix's length.
+
+        `prompt_tokens` is as in ProposeRequest.
+        """
 
     def reserve(self, job: DraftJob) -> bool:
         """Allocates the job's KV. False if there is no room. It may raise Refusal."""

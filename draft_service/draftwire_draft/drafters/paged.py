@@ -56,7 +56,9 @@ class PagedDrafter(ABC):
         info.MergeFrom(self._info)
         return info
 
-    def restore(self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0) -> int:
+    def restore(
+        self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0, prompt_tokens: int = 0
+    ) -> int:
         return self._sequences.restore(key, token_ids, cache_salt)
 
     def reserve(self, job: DraftJob) -> bool:
@@ -72,7 +74,7 @@ class PagedDrafter(ABC):
         try:
             for builder, indices in groups.items():
                 group, root = [jobs[index] for index in indices], TokenTree() if builder else None
-                segments = [self._sequences.segment(job.update, root) for job in group]
+                segments = [self._sequences.segment(job, root) for job in group]
                 if builder:
                     grown = self._grow(builder, segments, group)
                     for index, tree in zip(indices, grown, strict=True):
@@ -123,7 +125,7 @@ class PagedDrafter(ABC):
         def start_passes() -> Passes:
             return self._passes(build_batch(segments, device), jobs, processor)
 
-        return builder.grow(Roots(segments, histories, processor, start_passes))
+        return builder.grow(Roots(jobs, segments, histories, processor, start_passes))
 
     def _replay(
         self, bucket: Bucket[BestFirst], segments: Sequence[Segment], jobs: Sequence[DraftJob]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from draftwire.sequence_table import Refusal, SequenceKey, Update
 from draftwire.tree import TokenTree
-from draftwire_draft.lookup import History
+from draftwire_draft.drafters.interface import DraftJob
+from draftwire_draft.history import History
 from draftwire_engine.batch import Segment
 from draftwire_engine.rank_pools import Pool
 
@@ -39,12 +40,13 @@ class Sequences:
         """Includes the update that was last reserved."""
         return self.histories[key].token_ids
 
-    def segment(self, update: Update, tree: TokenTree | None) -> Segment:
+    def segment(self, job: DraftJob, tree: TokenTree | None) -> Segment:
+        update, shift = job.update, self._shift + job.skipped_tokens
         start, pages = self._first_entry(update), self._pool.pages_of(update.key)
         # The target's vocabulary may be padded wider than ours. A wrong token only costs speed.
         new = self.tokens_of(update.key)[start + self._shift :]
         token_ids = [token if token < self._vocab_size else 0 for token in new]
-        return Segment(pages, start, token_ids, tree, update.sampling, shift=self._shift)
+        return Segment(pages, start, token_ids, tree, update.sampling, shift=shift)
 
     def commit(self, update: Update) -> None:
         keys = self._cache_keys(self.tokens_of(update.key), self._first_entry(update))

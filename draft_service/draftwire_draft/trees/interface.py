@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from draftwire.tree import TokenTree
-from draftwire_draft.lookup import History
+from draftwire_draft.drafters.interface import DraftJob
+from draftwire_draft.history import History
 from draftwire_draft.passes import Passes
 from draftwire_engine.batch import Segment
 from draftwire_engine.logits_processor import LogitsProcessor
@@ -18,6 +19,7 @@ from draftwire_engine.logits_processor import LogitsProcessor
 class Roots(NamedTuple):
     """A batch of sequences. Each one's tree grows from its last token."""
 
+    jobs: Sequence[DraftJob]  # Empty during warm-up.
     segments: Sequence[Segment]
     histories: Sequence[History]
     processor: LogitsProcessor

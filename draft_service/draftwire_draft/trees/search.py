@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
+from torch import Tensor
+
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
-from draftwire_draft.drafters.interface import Price
-from draftwire_draft.lookup import History
+from draftwire_draft.drafters.interface import DraftJob, Price
+from draftwire_draft.history import History
 from draftwire_draft.trees.interface import Roots
 from draftwire_draft.trees.probs import CHILDREN, probs_from
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Sampling, Segment, build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor
 
@@ -27,6 +29,9 @@ _MIN_COPY_PROB = 0.2
 _BEST_SHARE = 0.85
 # If the gateway sends no price, another pass must add this many expected tokens per sequence.
 _MIN_GAIN = 0.3
+
+Due = tuple[DraftJob, tuple[int, ...]]  # A node that a pass runs, by its path from the root.
+Shares = dict[int, float]  # The probabilities of the likeliest next tokens.
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,13 @@ class Search:
         return min(max(self.nodes - 1, 0) * _ENTRIES_PER_NODE, MAX_DRAFT_NODES)
 
     def grow(self, roots: Roots) -> list[TokenTree]:
-        trees = [_Tree(self, *each) for each in zip(roots.segments, roots.histories, strict=True)]
+        each_root = zip(roots.jobs, roots.segments, roots.histories, strict=True)
+        trees = [_Tree(self, *each) for each in each_root]
         cheap = self.engine.ops.cheap_rows
         for _ in range(_MAX_PASSES):
             started, segments = time.perf_counter(), [tree.segment() for tree in trees]
             due = [(tree, node) for tree in trees for node in tree.due]
-            children = likely_children(self.engine, segments, roots.processor)
+            children = self.run_pass(segments, roots.processor, [(t.job, n.path) for t, n in due])
             for (tree, node), shares in zip(due, children, strict=True):
                 tree.add_children(node, shares)
             gain = sum(tree.choose_next() for tree in trees)
@@ -59,6 +65,20 @@ class Search:
             if gain <= (seconds * self.price.tokens_per_second or _MIN_GAIN * len(trees)):
                 break
         return [tree.best() for tree in trees]
+
+    def run_pass(
+        self, segments: Sequence[Segment], processor: LogitsProcessor, due: Sequence[Due]
+    ) -> list[Shares]:
+        batch = build_batch(segments, self.engine.device)
+        return self.children(processor.apply(self.engine.logits(batch), batch), batch.sampling, due)
+
+    def children(self, logits: Tensor, sampling: Sampling, due: Sequence[Due]) -> list[Shares]:
+        """For each of a pass's outputs."""
+        token_ids, scores = self.engine.ops.top_tokens(logits, sampling, CHILDREN)
+        return [
+            {token: share for token, share in zip(*row, strict=True) if share}
+            for row in zip(token_ids.tolist(), probs_from(scores).tolist(), strict=True)
+        ]
 
 
 @dataclass(eq=False, slots=True)
@@ -72,13 +92,16 @@ class _Node:
 class _Tree:
     """One sequence's candidates. Parents come first in both lists."""
 
-    def __init__(self, search: Search, root: Segment, history: History) -> None:
-        self._search, self._root, self._history = search, root, history
+    def __init__(self, search: Search, job: DraftJob, root: Segment, history: History) -> None:
+        self._search, self.job, self._root, self._history = search, job, root, history
         self._vocab_size = search.engine.config.vocab_size
         self._candidates: list[_Node] = []
         self._run = [_Node((), None, 1.0)]  # In the order of their cache entries.
         self._finished = 0  # How many of `_run` have been through a pass.
-        self._copy_after(self._run[0], search.price.least_chance)
+        if job.healed_token is not None:  # Nearly always kept, so it runs in the first pass.
+            self._run.append(self._child(self._run[0], job.healed_token))
+            self._run[-1].prob = 1.0
+        self._copy_after(self._run[-1], search.price.least_chance)
 
     @property
     def due(self) -> list[_Node]:
@@ -89,9 +112,10 @@ class _Tree:
         skipped = self._finished and len(self._root.token_ids) - 1 + self._finished
         return replace(self._root, tree=tree, skipped_rows=skipped)
 
-    def add_children(self, node: _Node, shares: dict[int, float]) -> None:
+    def add_children(self, node: _Node, shares: Shares) -> None:
         for token, share in shares.items():
-            if (prob := node.prob * share) > self._search.price.least_chance:
+            prob = node.prob * share
+            if prob > self._search.price.least_chance or token in node.children:
                 self._child(node, token).prob = prob
 
     def choose_next(self) -> float:
@@ -146,16 +170,3 @@ def _as_tree(nodes: Sequence[_Node]) -> TokenTree:
         tuple(numbers.get(node.parent, 0) for node in nodes),
         tuple(node.prob for node in nodes),
     )
-
-
-def likely_children(
-    engine: Engine, segments: Sequence[Segment], processor: LogitsProcessor
-) -> list[dict[int, float]]:
-    """Runs a pass. For each of its outputs, the probabilities of the likeliest next tokens."""
-    batch = build_batch(segments, engine.device)
-    logits = processor.apply(engine.logits(batch), batch)
-    token_ids, scores = engine.ops.top_tokens(logits, batch.sampling, CHILDREN)
-    return [
-        {token: share for token, share in zip(*row, strict=True) if share}
-        for row in zip(token_ids.tolist(), probs_from(scores).tolist(), strict=True)
-    ]

@@ -4,14 +4,13 @@ import asyncio
 import random
 from collections.abc import Callable
 
-from draftwire.rpc import SALTED_VERSION
 from draftwire.v1 import common_pb2
 from draftwire_gateway.batch import Batch, Step
 from draftwire_gateway.context import Context
 from draftwire_gateway.core.publisher import Publisher
 from draftwire_gateway.core.scheduler import Scheduler
 from draftwire_gateway.core.sequence import Sequence
-from draftwire_gateway.errors import InvalidRequest, RequestError
+from draftwire_gateway.errors import RequestError
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.speculation.speculator import PlainDecoding
 from draftwire_gateway.structured.masker import Masker
@@ -66,9 +65,6 @@ class EngineLoop:
             await self._recover(step)
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.request.cache_salt and self._target.info.protocol_version < SALTED_VERSION:
-            sequence.abort(InvalidRequest("cache_salt needs a target of a newer release"))
-            return
         sequence.join(self._scheduler.waiting)
         self.wake()
 

@@ -39,6 +39,8 @@ class Fleet:
 
     @property
     def drafter(self) -> str:
+        if not self._options.draft_addresses:
+            return "" if self._options.num_speculative_tokens == 0 else "ngram"
         clients = (session.drafter for session in self.router.sessions)
         return next((each.info.drafter for each in clients if each.replica), "")
 
@@ -50,7 +52,7 @@ class Fleet:
             if self.drafters.refusal:
                 raise StartupError(self.drafters.refusal)
             names = ", ".join(self._options.draft_addresses)
-            logger.warning("decoding plainly until a drafter at %s answers", names)
+            logger.warning("drafting without a model until a drafter at %s answers", names)
         self._reconcile()
         # So that no request waits for the graphs that return a head's hidden states.
         await asyncio.gather(

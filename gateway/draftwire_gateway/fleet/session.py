@@ -32,7 +32,7 @@ class ReplicaSession:
         self.scheduler = Scheduler(options.max_num_seqs, self.target.info.max_pass_rows)
         self.prefixes = Prefixes(target.load.total_kv_tokens)
         speculator = PlainDecoding()
-        if options.draft_addresses and options.num_speculative_tokens != 0:
+        if options.num_speculative_tokens != 0:
             speculator = Speculator(context, self.target, self.drafter)
         refill = partial(on_finished, self)
         self.engine = EngineLoop(context, self.scheduler, self.target, speculator, refill)

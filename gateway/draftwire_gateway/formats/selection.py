@@ -7,7 +7,7 @@ from draftwire.errors import StartupError
 from draftwire_gateway.formats.reasoning import REASONING_FORMATS, THINK, ReasoningFormat
 from draftwire_gateway.formats.tools import TOOL_FORMATS, ToolFormat
 
-AUTO = "auto"
+AUTO, NONE = "auto", "none"
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class Formats:
     tools: ToolFormat | None
 
 
-def check_parser_names(reasoning_parser: str | None, tool_call_parser: str | None) -> None:
+def check_parser_names(reasoning_parser: str, tool_call_parser: str | None) -> None:
     for flag, name, known in (
-        ("--reasoning-parser", reasoning_parser, [each.names for each in REASONING_FORMATS]),
+        ("--reasoning-parser", reasoning_parser, [(NONE,), *(f.names for f in REASONING_FORMATS)]),
         ("--tool-call-parser", tool_call_parser, [each.names for each in TOOL_FORMATS]),
     ):
         names = [AUTO, *sorted({name for each in known for name in each})]
@@ -29,14 +29,14 @@ def check_parser_names(reasoning_parser: str | None, tool_call_parser: str | Non
 
 
 def select_formats(
-    template: str, reasoning_parser: str | None = AUTO, tool_call_parser: str | None = None
+    template: str, reasoning_parser: str = AUTO, tool_call_parser: str | None = None
 ) -> Formats:
     check_parser_names(reasoning_parser, tool_call_parser)
     named = [each for each in REASONING_FORMATS if reasoning_parser in each.names]
     found = named or [each for each in REASONING_FORMATS if each.signature in template]
     reasoning = found[0] if found else THINK
     # Left in the text, messages' headers would run into their words.
-    separates = bool(found and (reasoning_parser or reasoning.framing))
+    separates = bool(found and (reasoning_parser != NONE or reasoning.framing))
     tools = _select_tools(template, tool_call_parser)
     return Formats(reasoning, bool(found), separates, tools)
 

@@ -1,5 +1,6 @@
 """Prefills the drafter with the tokens that it lacks, where the policy says that this pays."""
 
+import sys
 import time
 from collections.abc import Sequence
 
@@ -13,8 +14,6 @@ from draftwire_gateway.workers.target_client import TargetClient
 
 # An accepted path is seldom longer, so up to this many tokens go with the request for a tree.
 _FEW_TOKENS = 16
-# The most chunks that one round waits for. A drafter runs a chunk far quicker than a target does.
-_MAX_CHUNKS = 8
 # A cached prefix is prefilled once for many requests, so its cost is spread over this many.
 _PREFIX_USES = 16
 
@@ -23,40 +22,54 @@ class DraftPrefill:
     def __init__(self, context: Context, target: TargetClient, drafter: DraftClient) -> None:
         self._target, self._drafter = target, drafter
         self._tracing, self._metrics = context.tracing, context.metrics
+        self._may_overlap = context.options.overlap
+
+    @property
+    def overlaps(self) -> bool:
+        """With the target's prefill. Workers that share a processor would only slow each other."""
+        ours, theirs = set(self._target.info.processors), self._drafter.info.processors
+        return bool(self._may_overlap and ours and theirs and ours.isdisjoint(theirs))
+
+    def prompt_tokens(self, sequences: Sequence[ScheduledSequence], policy: FixedPolicy) -> int:
+        """How much of each prompt a draft model should read."""
+        if self.overlaps and not any(each.is_decode for each in sequences):
+            return sys.maxsize
+        return policy.prompt_tokens(max((each.tokens_left for each in sequences), default=0))
 
     async def catch_up(self, decodes: Sequence[ScheduledSequence], policy: FixedPolicy) -> Refusals:
         """Returns the sequences that the drafter is still not ready for."""
-        await self._drafter.wait_for_lookups(decodes)
+        await self._drafter.wait_for_lookups(decodes, self.prompt_tokens(decodes, policy))
         refusals: Refusals = {}
-        for chunk in range(_MAX_CHUNKS):
+        sent = 0
+        while (rows := min(policy.prefill_rows() - sent, self._drafter.chunk_rows)) > 0:
             # Asked again for each chunk, since the last one's time may change the answer.
             for each in self._behind(decodes, refusals):
                 if not self._pays(each, policy):
                     refusals[each.sequence_id] = Fallback.DOES_NOT_PAY
-            if not chunk and self._drafter.hidden_states.row_bytes:
+            if not sent and self._drafter.hidden_states.row_bytes:
                 await self._recompute([s for s in decodes if s.sequence_id not in refusals])
             behind = self._behind(decodes, refusals)
-            if not behind or (refused := await self._run_chunk(behind, policy)) is None:
+            if not behind or (refused := await self._run_chunk(behind, rows, policy)) is None:
                 break
-            refusals |= refused
+            refusals, sent = refusals | refused, sent + rows
         reason = self._drafter.unavailable or Fallback.DRAFT_BEHIND
         return refusals | {each.sequence_id: reason for each in self._behind(decodes, refusals)}
 
     async def run_one_chunk(
         self, sequences: Sequence[ScheduledSequence], policy: FixedPolicy
     ) -> None:
-        await self._drafter.wait_for_lookups(sequences)
+        await self._drafter.wait_for_lookups(sequences, self.prompt_tokens(sequences, policy))
         if self._drafter.hidden_states.row_bytes:
             await self._recompute([each for each in sequences if not each.needs_lookup])
-        await self._run_chunk(sequences, policy)
+        await self._run_chunk(sequences, self._drafter.chunk_rows, policy)
 
     async def _run_chunk(
-        self, sequences: Sequence[ScheduledSequence], policy: FixedPolicy
+        self, sequences: Sequence[ScheduledSequence], rows: int, policy: FixedPolicy
     ) -> Refusals | None:
         """None if nothing could be sent."""
         trace, held = RoundTrace(self._tracing), sum(map(self._drafter.num_held, sequences))
         started = time.perf_counter()
-        refusals, rpc = await self._drafter.prefill(sequences, trace)
+        refusals, rpc = await self._drafter.prefill(sequences, rows, trace)
         if rpc and rpc.response:
             self._metrics.count_rpc("propose", rpc)
             if (tokens := sum(map(self._drafter.num_held, sequences)) - held) >= _FEW_TOKENS:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from draftwire.tree import NO_TREE
+from draftwire.tree import NO_TREE, TokenTree
 from draftwire.v1 import draft_pb2
 from draftwire_gateway.batch import Batch, Proposal, ScheduledSequence, Step, defer
 from draftwire_gateway.context import Context
@@ -16,6 +16,8 @@ from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.speculation.draft_prefill import DraftPrefill
 from draftwire_gateway.speculation.policy import policy_for
 from draftwire_gateway.speculation.policy.fixed import Budget, Load, Outcome
+from draftwire_gateway.speculation.sources.proposers import Proposers
+from draftwire_gateway.speculation.sources.recycling import TOP_LOGITS
 from draftwire_gateway.workers.draft_client import DraftClient
 from draftwire_gateway.workers.target_client import TargetClient
 
@@ -24,7 +26,7 @@ _FOR_ONE_STEP = {Fallback.TIMING_PLAIN_STEP, Fallback.DRAFT_BEHIND, Fallback.DRA
 
 
 class PlainDecoding:
-    """The propose stage of a gateway without a drafter."""
+    """The propose stage of a gateway that does not speculate."""
 
     @property
     def max_prefill_rows(self) -> int:
@@ -50,10 +52,11 @@ class Speculator(PlainDecoding):
     def __init__(self, context: Context, target: TargetClient, drafter: DraftClient) -> None:
         options = context.options
         self._target, self._drafter, self._metrics = target, drafter, context.metrics
-        self._may_overlap = options.overlap
+        self._expects_drafter = bool(options.draft_addresses)
         self._new_policy = partial(policy_for, target.info, options.num_speculative_tokens)
         self._policy, self._drafter_info = self._new_policy(), drafter.info
         self._prefill = DraftPrefill(context, target, drafter)
+        self._proposers = Proposers(shares_text=target.info.caches_prefixes)
         self._fallback_log = FallbackLog()
         # Of the round under way.
         self._load, self._budget = Load(0), Budget(0)
@@ -69,8 +72,8 @@ class Speculator(PlainDecoding):
         self, batch: Batch, has_tree: Callable[[int], bool], trace: RoundTrace
     ) -> list[Proposal]:
         drafter, sequences = self._drafter, batch.sequences
-        if drafter.info is not self._drafter_info:
-            self._policy, self._drafter_info = self._new_policy(), drafter.info
+        if (info := drafter.info) is not self._drafter_info:
+            self._policy, self._drafter_info = self._new_policy(info.step_seconds), info
         self._policy.note_idle(self._lap())
         if (states := drafter.hidden_states).is_full:
             await self._prefill_if_drafts_pay(sequences, len(sequences))
@@ -78,45 +81,46 @@ class Speculator(PlainDecoding):
 
         self._load = self._load_of(batch)
         self._budget = self._next_budget() if any(s.is_decode for s in sequences) else Budget(0)
-        proposals = list(map(self._plan, sequences))
-        if wanted := [
-            p for p in proposals if p.node_budget and not has_tree(p.sequence.sequence_id)
-        ]:
-            drafted = await self._draft(wanted, trace)
-            proposals = [drafted.get(each.sequence.sequence_id, each) for each in proposals]
-        if prefills := [each for each in sequences if _precedes_drafting(each)]:
+        proposals = {each.sequence_id: self._plan(each) for each in sequences}
+        if wanted := [p for key, p in proposals.items() if p.node_budget and not has_tree(key)]:
+            drafted = self._prune(await self._ask_drafter(self._search(wanted), trace))
+            proposals.update((each.sequence.sequence_id, each) for each in drafted)
+        if self._load.has_drafter and (prefills := list(filter(_precedes_drafting, sequences))):
             self._prefill_task = asyncio.create_task(
                 self._prefill_drafter(prefills, len(sequences))
             )
         self._lap()
-        return proposals
+        return list(proposals.values())
 
     def note_step(self, step: Step) -> None:
         if not (step.results and (response := step.rpc.response)):
             return
-        drafter, seconds = self._drafter, self._lap()
+        seconds = self._lap()
         if step.number or response.later:  # When it was read says little of how long it took.
             seconds = response.timings.queue_seconds + response.timings.compute_seconds
-        trees, nodes, fallbacks = [], 0, []
+        trees, nodes, other_accepted, fallbacks = [], 0, 0, []
         for proposal, result in zip(step.proposals, step.results, strict=True):
-            if proposal.unpruned is not None and result.token_ids:
-                trees.append((proposal.unpruned, result.token_ids[:]))
-                nodes += result.verified_nodes
-            if proposal.top_logits and result.top_logits:
-                drafter.note_top_logits(proposal, result.top_logits)
+            nodes += result.verified_nodes
+            if proposal.drafted is None:
+                other_accepted += len(result.path)
+            elif result.token_ids:
+                trees.append((proposal.drafted, result.token_ids[:]))
+            if proposal.top_logits:
+                self._proposers.recycle(proposal, result.top_logits)
             if step.number or proposal.sequence.is_decode:
                 fallbacks.append(proposal.fallback)
-        if step.rpc.hidden_states and drafter.info is self._drafter_info:
+        if step.rpc.hidden_states and self._drafter.info is self._drafter_info:
             self._keep_hidden_states(step)
 
         load = self._load._replace(prompt_rows=0 if step.number else _prompt_rows(step))
         rows = len(step.proposals) + load.prompt_rows + nodes
         if response.rows >= rows:  # Otherwise the target refused an item.
-            self._policy.note_round(load, Outcome(rows, self._draft_seconds, seconds, trees))
+            outcome = Outcome(rows, self._draft_seconds, seconds, trees, other_accepted)
+            self._policy.note_round(load, outcome)
         self._draft_seconds = 0.0
         defer(self._policy.note_trees, trees)
         defer(self._fallback_log.note, fallbacks)
-        if response.more and self._next_budget()[:2] != self._budget[:2]:
+        if response.more and _choices(self._next_budget()) != _choices(self._budget):
             self._target.interrupt()
 
     async def end_round(self) -> None:
@@ -126,20 +130,30 @@ class Speculator(PlainDecoding):
 
     def release(self, sequence_ids: Iterable[int]) -> None:
         self._drafter.release(sequence_ids)
+        self._proposers.release(sequence_ids)
+
+    @property
+    def _drafter_fault(self) -> Fallback | None:
+        """Why a drafter that should be there cannot be asked."""
+        return self._drafter.unavailable if self._expects_drafter else None
+
+    @property
+    def _has_drafter(self) -> bool:
+        return not (self._drafter.unavailable or self._drafter.info.is_empty)
 
     def _next_budget(self) -> Budget:
-        reason = self._drafter.unavailable
-        return Budget(0, reason) if reason else self._policy.budget(self._load)
+        budget = self._policy.budget(self._load._replace(has_drafter=self._has_drafter))
+        return budget._replace(fallback=self._drafter_fault or budget.fallback)
 
     def _load_of(self, batch: Batch) -> Load:
         # A prefill's last single row has no tree, but does take a place in the graph.
         steps = sum(each.start + 1 == each.length for each in batch.sequences)
         rows = sum(each.end - each.start for each in batch.sequences) + batch.expected_misses
-        return Load(max(steps, 1), rows - steps, self._target.graphs.verify)
+        return Load(max(steps, 1), rows - steps, self._target.graphs.verify, self._has_drafter)
 
     def _plan(self, sequence: ScheduledSequence) -> Proposal:
-        """Its budget, or why it has none, before the drafter is asked."""
-        most_nodes = sequence.request.max_draft_nodes
+        """The most nodes that its tree may have, or why it has none."""
+        budget, most_nodes = self._budget, sequence.request.max_draft_nodes
         if not most_nodes:
             if sequence.is_decode:
                 return Proposal(sequence, fallback=Fallback.REQUEST_OFF)
@@ -147,49 +161,89 @@ class Speculator(PlainDecoding):
         wants_states = bool(self._drafter.hidden_states.row_bytes and self._drafter.replica)
         # The bonus token comes free, so the last token is never drafted.
         useful = min(tokens_left := sequence.tokens_left - 1, most_nodes)
-        nodes, fallback = min(self._budget.nodes, useful), self._budget.fallback
+        nodes, fallback = min(max(budget.nodes, budget.merged_nodes), useful), budget.fallback
         if not (sequence.is_decode and useful):
             nodes, fallback = 0, None
-        elif nodes and (refusal := self._drafter.refusal(sequence)):
-            nodes, fallback = 0, refusal
-        elif nodes == useful:
+        elif budget.nodes >= useful:
             fallback = None
         steps = 1 if nodes or not fallback or fallback in _FOR_ONE_STEP else tokens_left
         return Proposal(sequence, NO_TREE, nodes, fallback, steps, wants_states)
 
-    async def _draft(self, wanted: Sequence[Proposal], trace: RoundTrace) -> dict[int, Proposal]:
+    def _search(self, proposals: list[Proposal]) -> list[Proposal]:
+        """Gives each the tree of the sources that need no model."""
+        if not self._budget.merged_nodes:
+            return proposals
+        trees = self._proposers.grow(proposals, self._budget.merged_min_prob)
+        self._policy.note_search(self._load, trees, self._proposers.take_seconds())
+        return [each._replace(tree=tree) for each, tree in zip(proposals, trees, strict=True)]
+
+    async def _ask_drafter(self, proposals: list[Proposal], trace: RoundTrace) -> list[Proposal]:
+        """Merges its tree into each one's. Those that it cannot serve keep the tree they have."""
         policy, drafter, budget = self._policy, self._drafter, self._budget
-        refusals = await self._prefill.catch_up([each.sequence for each in wanted], policy)
-        ready = [each for each in wanted if each.sequence.sequence_id not in refusals]
+        wanted = [each for each in proposals if budget.nodes and policy.needs_drafter(each.tree)]
+        if not wanted:
+            return proposals
+        sequences = {each.sequence.sequence_id: each.sequence for each in wanted}
+        refusals = {key: why for key, each in sequences.items() if (why := drafter.refusal(each))}
+        servable = [each for key, each in sequences.items() if key not in refusals]
+        refusals |= await self._prefill.catch_up(servable, policy)
         started = time.perf_counter()
         request = draft_pb2.ProposeRequest(
             tokens_per_second=budget.tokens_per_second, least_chance=budget.min_prob
         )
-        budgets = [(each.sequence, each.node_budget) for each in ready]
+        budgets = [
+            (each.sequence, min(each.node_budget, budget.nodes))
+            for each in wanted
+            if each.sequence.sequence_id not in refusals
+        ]
         trees, refused, rpc = await drafter.propose(budgets, request, trace)
         trace.propose_rpc, refusals = rpc, refusals | refused
         defer(self._metrics.count_rpc, "propose", rpc)
         seconds = rpc.response.timings.compute_seconds if rpc and rpc.response else 0.0
 
-        ids = [p.sequence.sequence_id for p in ready if p.sequence.sequence_id not in refusals]
-        unpruned = [trees.get(sequence_id, NO_TREE) for sequence_id in ids]
-        pruned = iter(policy.prune(self._load, unpruned) if ids else ())
-        # On CUDA graphs they would cost each sequence a kernel launch and a copy to the host.
-        top_logits = 0 if self._load.graphs else drafter.top_logits
-        drafted = {}
-        for each in wanted:
-            if reason := refusals.get(sequence_id := each.sequence.sequence_id):
-                steps = each.sequence.tokens_left - 1 if reason is Fallback.DOES_NOT_PAY else 1
-                drafted[sequence_id] = each._replace(
-                    node_budget=0, fallback=reason, max_steps=steps
-                )
-            else:
-                whole = trees.get(sequence_id, NO_TREE)
-                drafted[sequence_id] = each._replace(
-                    tree=next(pruned), unpruned=whole, top_logits=top_logits, draft_seconds=seconds
-                )
+        def answered(each: Proposal) -> Proposal:
+            if (key := each.sequence.sequence_id) not in sequences:
+                return each
+            if reason := refusals.get(key):
+                is_lasting = not (budget.merged_nodes or reason in _FOR_ONE_STEP)
+                steps = each.sequence.tokens_left - 1 if is_lasting else 1
+                return each._replace(fallback=reason, max_steps=steps)
+            drafted = trees.get(key, NO_TREE)
+            tree = self._merge(each, policy.calibrated(drafted))
+            return each._replace(tree=tree, drafted=drafted, draft_seconds=seconds)
+
+        proposals = list(map(answered, proposals))
         self._draft_seconds = time.perf_counter() - started if rpc else 0.0
-        return drafted
+        return proposals
+
+    def _merge(self, proposal: Proposal, drafted: TokenTree) -> TokenTree:
+        # Rejection sampling needs a node's children as they were drawn, and a simulation its chain.
+        if not self._budget.merged_nodes or drafted.draws or self._target.info.simulated_acceptance:
+            return drafted
+        proposer = self._proposers[proposal.sequence]
+        return proposer.grow(proposal.node_budget, self._budget.merged_min_prob, drafted)
+
+    def _prune(self, proposals: list[Proposal]) -> list[Proposal]:
+        budget, trees = self._budget, [each.tree for each in proposals]
+        pruned = self._policy.prune(self._load, trees)
+        if asked := [i for i, each in enumerate(proposals) if each.drafted is not None]:
+            self._policy.note_pruning([trees[i] for i in asked], [pruned[i] for i in asked])
+        # A grammar may fill these with the tokens that it forces.
+        spare_nodes = max(budget.total_nodes - sum(map(len, pruned)), 0) // len(pruned)
+        # On CUDA graphs they would cost each sequence a kernel launch and a copy to the host.
+        recycles = budget.merged_nodes and not (budget.nodes or self._load.graphs)
+        top_logits = min(TOP_LOGITS, self._target.info.vocab_size) if recycles else 0
+        return [
+            each._replace(
+                tree=tree,
+                node_budget=min(each.node_budget, len(tree) + spare_nodes),
+                top_logits=top_logits,
+                predicted=self._proposers[each.sequence].predicted(tree)
+                if budget.merged_nodes
+                else (),
+            )
+            for each, tree in zip(proposals, pruned, strict=True)
+        ]
 
     async def _prefill_drafter(
         self, prefills: Sequence[ScheduledSequence], batch_size: int
@@ -198,10 +252,9 @@ class Speculator(PlainDecoding):
         drafter = self._drafter
         if drafter.unavailable:
             return
-        drafter.look_up(each for each in prefills if each.samples and not drafter.refusal(each))
-        # Workers that share a processor would only slow each other down.
-        ours, theirs = set(self._target.info.processors), drafter.info.processors
-        if self._may_overlap and ours and theirs and ours.isdisjoint(theirs):
+        if ending := [each for each in prefills if each.samples and not drafter.refusal(each)]:
+            drafter.look_up(ending, self._prefill.prompt_tokens(ending, self._policy))
+        if self._prefill.overlaps:
             await self._prefill_if_drafts_pay(prefills, batch_size)
 
     async def _prefill_if_drafts_pay(
@@ -226,6 +279,11 @@ class Speculator(PlainDecoding):
         """Seconds since the last call."""
         before, self._clock = self._clock, time.perf_counter()
         return self._clock - before
+
+
+def _choices(budget: Budget) -> tuple[object, ...]:
+    """What a run of plain steps must end for, if it changes."""
+    return budget.nodes, budget.fallback, budget.merged_nodes
 
 
 def _precedes_drafting(sequence: ScheduledSequence) -> bool:

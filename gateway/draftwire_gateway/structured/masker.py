@@ -91,10 +91,8 @@ class Masker:
             return None
         tree, masks, predicted = job.result()
         tree = tree.prefix(proposal.node_budget)
-        unpruned = (tree or None) if proposal.unpruned is None else proposal.unpruned
         return proposal._replace(
             tree=tree,
-            unpruned=unpruned,
             masks=masks[: 1 + len(tree)],
             predicted=tuple(node for node in predicted if node <= len(tree)),
             max_steps=1,

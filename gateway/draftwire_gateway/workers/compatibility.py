@@ -5,7 +5,7 @@ import math
 from google.protobuf.text_format import MessageToString
 
 from draftwire.hidden_states import row_bytes
-from draftwire.rpc import OLDEST_PROTOCOL_VERSION
+from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import draft_pb2, target_pb2
 
 # Replicas must agree on these, or a request that moves would change its text.
@@ -16,8 +16,10 @@ class Mismatch(Exception):
     """The worker that answered is not one that this gateway can use."""
 
 
-def check_protocol(target: target_pb2.TargetServiceInfoResponse) -> None:
-    if target.protocol_version < OLDEST_PROTOCOL_VERSION:
+def check_protocol(
+    worker: target_pb2.TargetServiceInfoResponse | draft_pb2.DraftServiceInfoResponse,
+) -> None:
+    if worker.protocol_version < PROTOCOL_VERSION:
         raise Mismatch("it is of an older release than the gateway; upgrade it")
 
 
@@ -37,9 +39,13 @@ def check_drafter(
     target: target_pb2.TargetServiceInfoResponse, draft: draft_pb2.DraftServiceInfoResponse
 ) -> int:
     """Raises Mismatch, or returns the bytes of hidden states that the drafter reads for a token."""
+    check_protocol(draft)
     ours, theirs = target.tokenizer_fingerprint, draft.tokenizer_fingerprint
     if ours and theirs and ours != theirs:
-        raise Mismatch(f"{draft.drafter} has a different tokenizer from {target.model}")
+        raise Mismatch(
+            f"{draft.drafter} was started for a different tokenizer from {target.model}'s; "
+            "give it that model as --target-model"
+        )
     if 0 < draft.max_depth < math.ceil(target.simulated_acceptance) - 1:
         raise Mismatch(
             f"{draft.drafter} drafts {draft.max_depth} tokens deep, which cannot give the "

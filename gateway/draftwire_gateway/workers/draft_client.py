@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from draftwire.rpc import SALTED_VERSION
-from draftwire.sampling import MAX_TOP_LOGITS
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
-from draftwire_gateway.batch import Proposal, Rpc, ScheduledSequence, defer
+from draftwire_gateway.batch import Rpc, ScheduledSequence, defer
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.options import GatewayOptions
@@ -43,7 +41,6 @@ class _Held:
 
     tokens: int = 0
     has_run: bool = False  # So far it has only been looked up.
-    verified: draft_pb2.Verified | None = None  # To go with its next item.
 
 
 class DraftClient:
@@ -97,11 +94,6 @@ class DraftClient:
         return None
 
     @property
-    def top_logits(self) -> int:
-        """How many of the target's the drafter wants for each node."""
-        return min(self.info.top_logits, MAX_TOP_LOGITS, self._target.info.vocab_size)
-
-    @property
     def chunk_rows(self) -> int:
         """The most tokens that one chunk of draft prefill carries."""
         return min(self._pass_rows, self.hidden_states.rows_in_a_message)
@@ -123,14 +115,12 @@ class DraftClient:
         if 0 < self.info.max_model_len < sequence.length:
             self._forget(sequence.sequence_id)
             return Fallback.DRAFT_CONTEXT
-        if sequence.request.cache_salt and self.info.protocol_version < SALTED_VERSION:
-            return Fallback.DRAFT_ERROR
         has_failed = self._failures.get(sequence.sequence_id, 0) >= _MAX_FAILURES
         return Fallback.DRAFT_ERROR if has_failed else None
 
-    def look_up(self, sequences: Iterable[ScheduledSequence]) -> None:
+    def look_up(self, sequences: Iterable[ScheduledSequence], prompt_tokens: int) -> None:
         """Starts new sequences from the drafter's prefix cache, without waiting for it."""
-        request, asked = draft_pb2.ProposeRequest(), {}
+        request, asked = draft_pb2.ProposeRequest(prompt_tokens=min(prompt_tokens, 2**32 - 1)), {}
         for each in sequences:
             held = self._held.setdefault(each.sequence_id, _Held())
             if not held.has_run:
@@ -146,18 +136,20 @@ class DraftClient:
         if asked:
             self._lookups = self._send(request, on_response=note_hits)
 
-    async def wait_for_lookups(self, sequences: Sequence[ScheduledSequence]) -> None:
+    async def wait_for_lookups(
+        self, sequences: Sequence[ScheduledSequence], prompt_tokens: int
+    ) -> None:
         """Most were answered during the target's prefill."""
         if new := [each for each in sequences if each.sequence_id not in self._held]:
-            self.look_up(new)
+            self.look_up(new, prompt_tokens)
         if self._lookups and not self._lookups.done():
             await self._wait(self._lookups, rows=0)
 
     async def prefill(
-        self, sequences: Sequence[ScheduledSequence], trace: RoundTrace
+        self, sequences: Sequence[ScheduledSequence], spare_rows: int, trace: RoundTrace
     ) -> tuple[Refusals, ProposeRpc | None]:
         """Sends one chunk of the tokens that the drafter lacks."""
-        items, spare_rows = [], self.chunk_rows
+        items = []
         for each in sequences:
             # A decode's last token is left for the item that asks for its tree.
             start = self.num_held(each)
@@ -195,11 +187,6 @@ class DraftClient:
                 except ValueError:
                     refusals[sequence_id] = Fallback.DRAFT_ERROR
         return trees, refusals | behind, rpc
-
-    def note_top_logits(self, proposal: Proposal, logits: Iterable[common_pb2.TopLogits]) -> None:
-        if held := self._held.get(proposal.sequence.sequence_id):
-            held.verified = draft_pb2.Verified(length=proposal.sequence.end, top_logits=logits)
-            proposal.tree.write_to(held.verified.tree)
 
     def release(self, sequence_ids: Iterable[int]) -> None:
         """They go with the round's next request, if it has one."""
@@ -260,13 +247,11 @@ class DraftClient:
         nodes: int,
         trace: RoundTrace,
     ) -> None:
-        item, before = request.items.add(node_budget=nodes), self._held.get(sequence.sequence_id)
+        item = request.items.add(node_budget=nodes)
         self._held[sequence.sequence_id] = _Held(end, has_run=True)
         sequence.write_update(item.update, start, end)
         if self.hidden_states.row_bytes:
             item.features.start = max(start - 1, 0)
-        if before and before.verified and before.verified.length <= end:
-            item.verified.CopyFrom(before.verified)
         if self._target.info.simulated_acceptance:
             item.chain = True
         elif self._draws_for(sequence):

@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 
 from draftwire.v1.common_pb2 import ITEM_STATUS_OK, WorkerLoad
@@ -52,7 +50,9 @@ def test_a_long_prompt_is_chunked_and_leaves_every_other_sequence_its_row():
 def passes_to_first_tokens(scheduler):
     """Plays a target with an empty prefix cache, which gives lookups their rows in order."""
     sequences, done = list(scheduler.waiting), {}
-    for number in itertools.count(1):
+    number = 0
+    while len(done) < len(sequences):
+        number += 1
         batch, answers = schedule(scheduler, free=10**6), []
         spare = batch.spare_rows
         for each in batch.sequences:
@@ -62,8 +62,7 @@ def passes_to_first_tokens(scheduler):
         for finished, output in run(scheduler, *answers, free=10**6):
             if output.token_ids:
                 done[finished.id] = number
-        if len(done) == len(sequences):
-            return [done[each.id] for each in sequences]
+    return [done[each.id] for each in sequences]
 
 
 @pytest.mark.parametrize("ahead", [[20_000], [20_000, 5000, 5000]])

@@ -34,7 +34,7 @@ def opening(text):
 @pytest.fixture(scope="module", params=["special", "added", "text"])
 def thinker(request):
     tokens = {} if request.param == "text" else {request.param: TAGS}
-    return served(THINKING, reasoning_parser=None, **tokens)
+    return served(THINKING, reasoning_parser="none", **tokens)
 
 
 @pytest.mark.parametrize("special", [False, True])

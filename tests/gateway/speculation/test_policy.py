@@ -174,7 +174,7 @@ def test_probs_that_make_no_sense_still_give_a_tree(prob):
     tree = TokenTree((1, 2, 3), (0, 1, 2), (prob, 0.5, prob))
     for _ in range(3):
         budget = learner.budget(Load(1))
-        [kept] = learner.prune(Load(1), [tree])
+        [kept] = learner.prune(Load(1), [learner.calibrated(tree)])
         learner.note_round(Load(1), Outcome(3, 0.001, 0.11, [(tree, [1, 2, 3, 4])]))
     assert kept.token_ids == tree.token_ids[: len(kept)]
     assert 0 < budget.tokens_per_second < math.inf

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.tracing import Tracing
 from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2
 from draftwire_gateway.observability.spans import RoundTrace
@@ -51,7 +52,7 @@ async def connected(timeout=30):
     client = DraftClient(target, GatewayOptions(target_addresses=[], draft_timeout=timeout))
     async with grpc.aio.insecure_channel(address) as channel:
         replica = Drafter(address, channel)
-        replica.info = draft_pb2.DraftServiceInfoResponse()
+        replica.info = draft_pb2.DraftServiceInfoResponse(protocol_version=PROTOCOL_VERSION)
         client.connect(replica)
         yield client, drafter
         client.disconnect()
@@ -67,7 +68,7 @@ def decoding(length=10):
 
 async def propose(client, scheduled, nodes=3):
     """The tree's tokens, or the reason that there is none."""
-    await client.wait_for_lookups([scheduled])
+    await client.wait_for_lookups([scheduled], 512)
     trace, request = RoundTrace(Tracing("test")), draft_pb2.ProposeRequest()
     trees, refusals, rpc = await client.propose([(scheduled, nodes)], request, trace)
     assert not rpc or rpc.seconds_by_part()[1] == 0

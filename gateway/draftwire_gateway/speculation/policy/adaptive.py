@@ -1,10 +1,11 @@
-"""Speculates while that beats plain decoding, and backs off for a while when it does not."""
+"""Speculates as much as measures as a gain on this machine, at this load, on this text."""
 
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
-from draftwire.tree import TokenTree
+from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.speculation.policy.calibration import Calibration
 from draftwire_gateway.speculation.policy.fixed import (
@@ -12,133 +13,203 @@ from draftwire_gateway.speculation.policy.fixed import (
     FixedPolicy,
     Load,
     Outcome,
-    VerifiedTrees,
 )
 from draftwire_gateway.speculation.policy.pass_times import MEMORY_ROUNDS, PassTimes
+from draftwire_gateway.speculation.policy.payoff import (
+    EXPLORATION,
+    MIN_BACKOFF_ROUNDS,
+    DrafterPayoff,
+)
 
-# On graphs a larger tree takes a draft pass more, however unlikely its nodes are.
-_MAX_NODES, _MAX_NODES_ON_GRAPHS = 31, 15
-# The prior: the tokens that trees of these sizes usually get accepted, and its weight in rounds.
-_PRIOR_ACCEPTED, _PRIOR_WEIGHT = {1: 0.7, 3: 1.3, 9: 2.0}, 4.0
-_DECAY, _SLOW_DECAY, _SMOOTHING, _OPTIMISM = 0.96, 0.985, 0.15, 3
-# The share of all time that may go to retries, and again to timing plain steps.
-_EXPLORATION = 0.01
-_MIN_BACKOFF_ROUNDS, _MAX_BACKOFF_SECONDS = 16, 120
+# From the drafter. On graphs a larger tree takes a draft pass more, however unlikely its nodes are.
+_MAX_DRAFTED, _MAX_DRAFTED_ON_GRAPHS = 31, 15
+# The tokens that a usual drafter's trees of these sizes get accepted.
+_PRIOR_ACCEPTED = {1: 0.7, 3: 1.3, 9: 2.0}
+# The drafter is asked for a little more than pruning keeps, so that the budget can grow.
+_HEADROOM_FACTOR, _HEADROOM_NODES = 1.15, 0.5
+_PRUNING_SMOOTHING = 0.15
+# A drafter's error compounds over a path, which is about this deep. Its trust is floored, so that
+# one that has been wrong still gets passes with which to show that it no longer is.
+_USUAL_DEPTH, _LEAST_TRUST = 3, 0.4
+# How low an untried number of rows is priced. See PassTimes.seconds.
+_OPTIMISM = 3
+
+# In a copy the next round's tokens come cheap too, so time is worth at least this share of what
+# this round could make of it.
+_OWN_RATE_SHARE = 0.7
+# One request may take this many times its even share of a pass's rows.
+_MAX_SHARES = 4
+# A less likely node is not worth the gateway's own time, even where its row is free.
+_LEAST_PROB = 0.03
+# A node this likely is always grown, and left to pruning, so that its source can show its worth.
+_MAX_THRESHOLD = 0.6
+# With this many tokens expected from the other sources, the drafter is not asked. Below that it
+# pays even in a copy, since it foresees where the copy ends.
+_ENOUGH_ACCEPTED = 20
+# In plain steps: how much of what searching has saved may be spent on searches that find nothing.
+_MAX_SEARCH_CREDIT = 4
+
+# Answers often end before their limit, and seldom run far past this.
+_ANSWER_SHARE, _USUAL_ANSWER_TOKENS = 0.85, 192
+# A draft model's prefill may take this share of the answer's time when decoded plainly. Even if
+# that is too little, it reads as much of the prompt as it needs to be of use.
+_PREFILL_SHARE, _LEAST_PROMPT_TOKENS = 0.08, 512
+# A round waits for this many plain steps of draft prefill, but a chunk is never shorter.
+_PAUSE_STEPS, _LEAST_PREFILL_ROWS = 2.5, 64
+
+
+class _Choice(NamedTuple):
+    """The nodes that a round should verify."""
+
+    nodes: list[tuple[float, int, int]]  # Minus its probability, its number, and its tree's.
+    tokens: float  # Expected, the bonus tokens included.
+    seconds: float
 
 
 class AdaptivePolicy(FixedPolicy):
-    def __init__(self, max_rows: int) -> None:
-        super().__init__(max_rows, _MAX_NODES)
+    def __init__(self, max_rows: int, *, has_slow_drafter: bool = False) -> None:
+        super().__init__(max_rows, MAX_DRAFT_NODES)
         self._times = PassTimes()
         # As of the latest budget: a plain step's seconds, and its tokens a second.
-        self._step, self._plain_rate, self._speedup = 0.0, math.inf, 1.0
-        self._forget()
+        self._step, self._plain_rate = 0.0, math.inf
+        self._search_credit = 0.0  # Seconds. The other sources are searched unless it is negative.
+        self._search_speedup = 1.0  # What this round's trees would give without the drafter.
+        self._start_over(DrafterPayoff(starts_in_backoff=has_slow_drafter))
 
-    def _forget(self) -> None:
-        """Ends a backoff. Nothing that led to it is kept, so nothing can prolong it."""
-        self._calibration = Calibration()
+    def _start_over(self, payoff: DrafterPayoff) -> None:
+        """Nothing that led to a backoff is kept after it, so nothing can prolong it."""
+        self._payoff, self._calibration = payoff, Calibration()
         # Of pruning: the nodes that it leaves a request, and the best probability that it drops.
         self._usual_nodes = self._dropped_prob = 0.0
-        # In plain steps: what recent speculation gave, what it took, and what one draft takes.
-        self._gained = self._spent = self._draft_cost = 0.0
-        self._prior_weight = _PRIOR_WEIGHT
-        self._prefill_seconds_per_token = self._lost_seconds = 0.0
-        self._backoff_seconds, self._slowdown = math.inf, 1.0
+
+    @property
+    def _rate(self) -> float:
+        """Tokens a second, which is what a second is worth."""
+        return max(self._payoff.speedup, 1) * self._plain_rate
 
     def budget(self, load: Load) -> Budget:
-        room, requests = super().budget(load), load.requests
-        if not room.nodes:
-            return room
-        interval = _MIN_BACKOFF_ROUNDS + max(self._speedup - 1, 0) / _EXPLORATION
+        (room, no_room), requests = self._room(load), load.requests
+        if not room:
+            return Budget(0, no_room)
+        self._search_speedup = 1.0
+        interval = MIN_BACKOFF_ROUNDS + max(self._payoff.speedup - 1, 0) / EXPLORATION
         if self._times.age(requests) > min(interval, MEMORY_ROUNDS):
-            is_off = self._speedup < 1
+            is_off = load.has_drafter and self._payoff.speedup < 1
             return Budget(0, Fallback.DOES_NOT_PAY if is_off else Fallback.TIMING_PLAIN_STEP)
         self._step, *seconds = self._times.seconds(
-            requests * (1 + n) for n in (0, *_PRIOR_ACCEPTED)
+            requests * (1 + nodes) for nodes in (0, *_PRIOR_ACCEPTED)
         )
-        self._plain_rate, trust = requests / self._step, self._calibration.factor
+        self._plain_rate = requests / self._step
+        costs = {n: each / self._step for n, each in zip(_PRIOR_ACCEPTED, seconds, strict=True)}
+        searches = self._search_credit >= 0
+        if load.has_drafter:
+            budget = self._drafter_budget(load, costs, room, no_room)
+        else:
+            budget, self._payoff.speedup = Budget(0, None if searches else Fallback.DOES_NOT_PAY), 1
+        cheapest_node = min((cost - 1) / nodes for nodes, cost in costs.items())
+        return budget._replace(
+            merged_nodes=searches * min(room * min(requests, _MAX_SHARES), MAX_DRAFT_NODES),
+            merged_min_prob=min(max(cheapest_node, _LEAST_PROB), _MAX_THRESHOLD),
+            total_nodes=room * requests,
+        )
+
+    def _drafter_budget(
+        self, load: Load, costs: dict[int, float], room: int, no_room: Fallback | None
+    ) -> Budget:
+        """`costs` has the plain steps that a pass takes, by the nodes of each request."""
+        payoff, trust = self._payoff, self._calibration.factor
         # Half of the draft's cost, since a smaller tree would take fewer passes.
         prior, prior_nodes = max(
-            ((1 + accepted * min(trust, 1)) / (each / self._step + self._draft_cost / 2), nodes)
-            for (nodes, accepted), each in zip(_PRIOR_ACCEPTED.items(), seconds, strict=True)
+            ((1 + accepted * min(trust, 1)) / (costs[nodes] + payoff.draft_cost / 2), nodes)
+            for nodes, accepted in _PRIOR_ACCEPTED.items()
         )
-        gained = self._gained + self._prior_weight * prior
-        self._speedup = gained / (self._spent + self._prior_weight)
-        if self._speedup <= 1:
+        if not payoff.weigh(prior):
             return Budget(0, Fallback.DOES_NOT_PAY)
-
         self._usual_nodes = self._usual_nodes or prior_nodes
-        most = _MAX_NODES_ON_GRAPHS if load.graphs else _MAX_NODES
-        wanted = min(math.ceil(self._usual_nodes * 1.15 + 0.5), most)
-        # The drafter weighs a pass by its own probabilities, whose error compounds with the depth.
-        price = self._speedup * self._plain_rate / max(trust, 0.4) ** 3
-        fallback = room.fallback if room.nodes < wanted else None
-        return Budget(min(wanted, room.nodes), fallback, price, self._dropped_prob)
+        most = _MAX_DRAFTED_ON_GRAPHS if load.graphs else _MAX_DRAFTED
+        wanted = min(math.ceil(self._usual_nodes * _HEADROOM_FACTOR + _HEADROOM_NODES), most)
+        # The drafter weighs passes and nodes by its own probabilities.
+        error = max(trust, _LEAST_TRUST) ** _USUAL_DEPTH
+        thresholds = self._rate / error, min(self._dropped_prob / error, _MAX_THRESHOLD)
+        return Budget(min(wanted, room), no_room if room < wanted else None, *thresholds)
+
+    def needs_drafter(self, tree: TokenTree) -> bool:
+        return sum(tree.probs) < _ENOUGH_ACCEPTED
 
     def prefill_pays(self, tokens: float, tokens_left: int, other_seconds: float = 0) -> bool:
-        # Answers often end before their limit.
-        saved = 0.85 * min(tokens_left, 192) * (1 - 1 / self._speedup) / self._plain_rate
-        return tokens * self._prefill_seconds_per_token + other_seconds <= saved
+        speedup = max(self._payoff.speedup, 1)
+        saved = _expected_tokens(tokens_left) * (1 - 1 / speedup) / self._plain_rate
+        return tokens * self._payoff.prefill_seconds_per_token + other_seconds <= saved
+
+    def prompt_tokens(self, tokens_left: int) -> int:
+        seconds = _PREFILL_SHARE * _expected_tokens(tokens_left) / self._plain_rate
+        return max(self._prefilled_in(seconds), _LEAST_PROMPT_TOKENS)
+
+    def prefill_rows(self) -> int:
+        return max(self._prefilled_in(_PAUSE_STEPS * self._step), _LEAST_PREFILL_ROWS)
+
+    def _prefilled_in(self, seconds: float) -> int:
+        each = self._payoff.prefill_seconds_per_token
+        return int(seconds / each) if each else 0
 
     def prune(self, load: Load, trees: Sequence[TokenTree]) -> list[TokenTree]:
-        """Keeps the batch's likeliest nodes, as far as their tokens are worth their rows."""
+        kept: list[list[int]] = [[] for _ in trees]
+        for _, node, index in self._choose(load, trees).nodes:
+            kept[index].append(node)
+        # Pruning by a drawn token's own probability would bias rejection sampling.
+        usual, pairs = max(round(self._usual_nodes), 1), zip(trees, kept, strict=True)
+        return [t.prefix(usual) if t.draws else t.keeping(sorted(nodes)) for t, nodes in pairs]
+
+    def _choose(self, load: Load, trees: Sequence[TokenTree]) -> _Choice:
+        """The batch's likeliest nodes, as far as their tokens are worth their rows."""
         pool = sorted(  # A parent comes before its children, being as likely and lower in number.
             (-prob, node, index)
             for index, tree in enumerate(trees)
-            for node, prob in enumerate(self._calibration.probs(tree), start=1)
-        )
-        accepted = accumulate((-prob for prob, _, _ in pool), initial=0.0)
-        seconds = self._times.seconds(
-            range(load.requests, load.requests + len(pool) + 1), _OPTIMISM
-        )
-        rate = self._speedup * self._plain_rate
-        worth = [tokens - rate * each for tokens, each in zip(accepted, seconds, strict=True)]
+            for node, prob in enumerate(tree.probs, start=1)
+        )[: self._room(load)[0] * load.requests]
+        tokens = list(accumulate((-prob for prob, _, _ in pool), initial=float(load.requests)))
+        seconds = self._times.seconds(range(load.requests, load.requests + len(tokens)), _OPTIMISM)
+        drafting = self._payoff.draft_cost * self._step if self._payoff.speedup > 1 else 0
+        own_rate = max(gain / (time + drafting) for gain, time in zip(tokens, seconds, strict=True))
+        rate = max(self._rate, _OWN_RATE_SHARE * own_rate)
+        worth = [gain - rate * time for gain, time in zip(tokens, seconds, strict=True)]
         count = worth.index(max(worth))
-        kept: list[list[int]] = [[] for _ in trees]
-        for _, node, index in pool[:count]:
-            kept[index].append(node)
-        usual = max(round(self._usual_nodes), 1)
-        claimed = [trees[index].probs[node - 1] for _, node, index in pool[count : count + 1]]
-        dropped = next((each for each in claimed if 0 <= each <= 1), 0)
-        self._dropped_prob += _SMOOTHING * (dropped - self._dropped_prob)
-        self._usual_nodes += _SMOOTHING * (count / len(trees) - self._usual_nodes)
-        # Pruning by a drawn token's own probability would bias rejection sampling.
-        pairs = zip(trees, kept, strict=True)
-        return [t.prefix(usual) if t.draws else t.keeping(sorted(nodes)) for t, nodes in pairs]
+        return _Choice(pool[:count], tokens[count], seconds[count])
+
+    def note_search(self, load: Load, trees: Sequence[TokenTree], seconds: float) -> None:
+        choice = self._choose(load, trees)
+        plain_seconds = choice.tokens / self._plain_rate
+        self._search_speedup = max(plain_seconds / choice.seconds, 1)
+        self._search_credit += max(plain_seconds - choice.seconds, 0) - seconds
+
+    def note_pruning(self, trees: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
+        pairs = zip(trees, pruned, strict=True)
+        dropped = (sorted(tree.probs, reverse=True)[len(kept) :] for tree, kept in pairs)
+        best = max((each[0] for each in dropped if each), default=0)
+        nodes = sum(map(len, pruned)) / len(pruned)
+        self._dropped_prob += _PRUNING_SMOOTHING * (best - self._dropped_prob)
+        self._usual_nodes += _PRUNING_SMOOTHING * (nodes - self._usual_nodes)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
-        self._prefill_seconds_per_token = seconds / tokens
-        self._note_loss(seconds)
+        self._payoff.note_prefill(tokens, seconds, self._step)
 
     def note_idle(self, seconds: float) -> None:
-        self._backoff_seconds -= seconds if self._speedup < 1 else 0
+        self._payoff.note_idle(seconds)
 
     def note_round(self, load: Load, outcome: Outcome) -> None:
-        self._slowdown *= self._times.note(outcome.rows, outcome.verify_seconds)
-        # A gain too small to repay a prefill gives way to the prior more slowly than a loss does.
-        decay = _DECAY if outcome.trees or self._speedup <= 1 else _SLOW_DECAY
-        self._gained, self._spent = self._gained * decay, self._spent * decay
+        seconds, step = outcome.verify_seconds, self._step
+        slowdown = self._times.note(outcome.rows, seconds)
+        credit = self._search_credit + EXPLORATION * seconds
+        self._search_credit = min(credit, _MAX_SEARCH_CREDIT * step)
         if not outcome.trees:
-            self._backoff_seconds -= outcome.verify_seconds
-            if self._backoff_seconds < 0 or self._slowdown < 0.7:
-                self._forget()  # The second case: other load has gone.
+            self._payoff.note_unused(seconds, slowdown)
+            if self._payoff.is_stale:
+                self._start_over(DrafterPayoff())
         elif not load.prompt_rows:
-            gained = 1 + sum(len(ids) - 1 for _, ids in outcome.trees) / load.requests
-            drafting = outcome.draft_seconds / self._step
-            spent = drafting + outcome.verify_seconds / self._step
-            self._gained, self._spent = self._gained + gained, self._spent + spent
-            self._prior_weight = max(self._prior_weight * decay, 1)
-            self._draft_cost += (drafting - self._draft_cost) * (0.2 if self._draft_cost else 1)
-            self._prefill_seconds_per_token *= 0.995  # So that one slow chunk is forgotten.
-            self._note_loss((spent - gained) * self._step)
+            accepted = outcome.other_accepted + sum(len(ids) - 1 for _, ids in outcome.trees)
+            gained = (1 + accepted / load.requests) / self._search_speedup
+            self._payoff.note_drafted(gained, outcome.draft_seconds / step, seconds / step, step)
 
-    def note_trees(self, trees: VerifiedTrees) -> None:
-        for tree, token_ids in trees:
-            self._calibration.note(tree, token_ids)
 
-    def _note_loss(self, seconds: float) -> None:
-        """Sets how long a backoff would last, if the drafter were not used again."""
-        self._lost_seconds = max(self._lost_seconds + seconds, 0)
-        wait = max(self._lost_seconds / _EXPLORATION, _MIN_BACKOFF_ROUNDS * self._step)
-        self._backoff_seconds = min(wait, _MAX_BACKOFF_SECONDS)
-        self._slowdown = 1.0  # Of the target, from now on.
+def _expected_tokens(tokens_left: int) -> float:
+    return _ANSWER_SHARE * min(tokens_left, _USUAL_ANSWER_TOKENS)

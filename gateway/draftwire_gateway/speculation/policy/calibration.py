@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from draftwire.tree import TokenTree
 
-_DECAY, _PRIOR = 0.98, 2.0  # The prior counts for this many accepted tokens.
+_DECAY = 0.98  # A tree counts for about 50 more.
+_PRIOR = 2.0  # The drafter's own word counts for this many accepted tokens.
 
 
 class Calibration:
@@ -18,7 +19,7 @@ class Calibration:
     def probs(self, tree: TokenTree) -> list[float]:
         """That each node is accepted. None is above its parent's."""
         probs, factor = [1.0], self.factor
-        for parent, share in zip(tree.parents, _given_parent(tree), strict=True):
+        for parent, share in zip(tree.parents, tree.shares(), strict=True):
             probs.append(probs[parent] * min(share * factor, 1))
         return probs[1:]
 
@@ -28,17 +29,10 @@ class Calibration:
             _PRIOR + (x - _PRIOR) * _DECAY for x in (self._claimed, self._accepted)
         )
         depths = {0: 0}  # Of the accepted nodes.
-        nodes = zip(tree.parents, tree.token_ids, _given_parent(tree), strict=True)
+        nodes = zip(tree.parents, tree.token_ids, tree.shares(), strict=True)
         for node, (parent, token, share) in enumerate(nodes, start=1):
             if (depth := depths.get(parent, len(token_ids))) < len(token_ids):
                 self._claimed += share
                 if token == token_ids[depth]:
                     depths[node] = depth + 1
                     self._accepted += 1
-
-
-def _given_parent(tree: TokenTree) -> list[float]:
-    """In [0, 1], whatever the drafter sent."""
-    probs = (1.0, *tree.probs)
-    pairs = zip(tree.probs, tree.parents, strict=True)
-    return [min(1.0, own / probs[up]) if own > 0 < probs[up] else 0.0 for own, up in pairs]

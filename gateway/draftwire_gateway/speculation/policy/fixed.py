@@ -1,14 +1,20 @@
 """A fixed number of draft nodes, within the limits of the target's pass and its graphs."""
 
+import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from draftwire.tree import TokenTree
 from draftwire.v1.common_pb2 import GraphShape
 from draftwire_gateway.fallback import Fallback
+from draftwire_gateway.speculation.policy.calibration import Calibration
 
-# Each tree before pruning, and the tokens that followed its root.
+# Each tree as the drafter sent it, and the tokens that followed its root.
 VerifiedTrees = Sequence[tuple[TokenTree, Sequence[int]]]
+
+# About eight of a CPU's chunks. A limit in seconds would make the trees depend on a time.
+_PREFILL_ROWS = 1024
 
 
 class Load(NamedTuple):
@@ -17,13 +23,19 @@ class Load(NamedTuple):
     requests: int  # That take a single step.
     prompt_rows: int = 0
     graphs: Sequence[GraphShape] = ()
+    has_drafter: bool = True
 
 
 class Budget(NamedTuple):
-    nodes: int  # For each request.
+    """Its counts are for each request."""
+
+    nodes: int  # From the drafter.
     fallback: Fallback | None = None
     tokens_per_second: float = 0.0  # As in ProposeRequest.
     min_prob: float = 0.0  # ProposeRequest.least_chance.
+    merged_nodes: int = 0  # From all sources. At zero, only the drafter is asked.
+    merged_min_prob: float = 0.0
+    total_nodes: int = 0  # The most that the pass has room for, over all requests.
 
 
 class Outcome(NamedTuple):
@@ -33,35 +45,64 @@ class Outcome(NamedTuple):
     draft_seconds: float
     verify_seconds: float
     trees: VerifiedTrees = ()
+    other_accepted: int = 0  # Tokens, of the requests for which the drafter was not asked.
 
 
 class FixedPolicy:
     def __init__(self, max_rows: int, nodes: int) -> None:
         self._max_rows, self._nodes = max_rows, nodes
+        self._calibration = Calibration()
 
     def budget(self, load: Load) -> Budget:
+        nodes, fallback = self._room(load)
+        total = nodes * load.requests
+        return Budget(nodes * load.has_drafter, fallback, merged_nodes=nodes, total_nodes=total)
+
+    def _room(self, load: Load) -> tuple[int, Fallback | None]:
         def nodes_within(*rows: int) -> int:
             return max(max(rows, default=0) // load.requests - 1, 0)
 
         nodes = min(self._nodes, nodes_within(self._max_rows - load.prompt_rows))
         if not nodes:
-            return Budget(0, Fallback.BATCH_FULL)
+            return 0, Fallback.BATCH_FULL
         graphs = [each for each in load.graphs if each.sequences >= load.requests]
         fitting = nodes_within(*(each.rows for each in graphs if each.captured))
         if fitting >= nodes or not load.graphs:
-            return Budget(nodes)
+            return nodes, None
         if fitting:
-            return Budget(fitting, Fallback.GRAPH_SMALLER_TREES)
+            return fitting, Fallback.GRAPH_SMALLER_TREES
         if nodes_within(*(each.rows for each in graphs)):
-            return Budget(0, Fallback.GRAPH_CAPTURE_FAILED)
-        return Budget(0, Fallback.GRAPH_BATCH_TOO_LARGE)
+            return 0, Fallback.GRAPH_CAPTURE_FAILED
+        return 0, Fallback.GRAPH_BATCH_TOO_LARGE
+
+    def needs_drafter(self, tree: TokenTree) -> bool:
+        """Whether to ask it for a request that has this tree from the other sources."""
+        return True
 
     def prefill_pays(self, tokens: float, tokens_left: int, other_seconds: float = 0) -> bool:
         """Whether the rest of an answer will repay the drafter's prefill of these tokens."""
         return True
 
+    def prompt_tokens(self, tokens_left: int) -> int:
+        """How much of a prompt a draft model should prefill, for an answer this long."""
+        return sys.maxsize
+
+    def prefill_rows(self) -> int:
+        """How much draft prefill one round may wait for."""
+        return _PREFILL_ROWS
+
+    def calibrated(self, tree: TokenTree) -> TokenTree:
+        """The drafter's tree, with the probabilities that experience gives its nodes."""
+        return replace(tree, probs=tuple(self._calibration.probs(tree)))
+
     def prune(self, load: Load, trees: Sequence[TokenTree]) -> list[TokenTree]:
         return list(trees)
+
+    def note_search(self, load: Load, trees: Sequence[TokenTree], seconds: float) -> None:
+        """Takes the trees of the sources that need no model, and what finding them took."""
+
+    def note_pruning(self, trees: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
+        """Takes the trees of the requests for which the drafter was asked."""
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         """Takes the time of a draft prefill."""
@@ -74,3 +115,5 @@ class FixedPolicy:
 
     def note_trees(self, trees: VerifiedTrees) -> None:
         """The slow part of learning from a round. The next budget does not wait for it."""
+        for tree, token_ids in trees:
+            self._calibration.note(tree, token_ids)

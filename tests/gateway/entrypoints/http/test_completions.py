@@ -120,8 +120,9 @@ def test_a_repeated_prompt_reports_its_cached_tokens(services, web, tiny):
 
 
 def test_speculation_is_reported_as_grpc_counts_it_and_can_be_turned_off(web, gateway):
-    body = {"prompt": "the lazy", "max_tokens": 30}
-    counts = gateway.generate("the lazy", max_tokens=30).wait().finish.speculation
+    sure = {"max_tokens": 30, "temperature": 1, "top_k": 1}  # So that the draft alone decides.
+    body = {"prompt": "the lazy", "cache_salt": "http", **sure}
+    counts = gateway.generate("the lazy", cache_salt="grpc", **sure).wait().finish.speculation
     steps, accepted = sum(counts.acceptance_histogram), counts.accepted_draft_tokens
     assert accepted
     metrics = web.post(PATH, json=body).json()["metrics"]

@@ -1,0 +1,78 @@
+"""Whether the drafter repays its time, and when to try one again that did not."""
+
+import math
+
+# The share of all time that may go to each kind of trial.
+EXPLORATION = 0.01
+MIN_BACKOFF_ROUNDS = 16
+# Idle time counts towards this limit alone, since a trial costs only a busy server.
+_MAX_BACKOFF_SECONDS = 120
+# The target has got this much quicker since the drafter lost, so other load has probably gone.
+_LOAD_GONE = 0.7
+# In rounds. It falls to one as real rounds arrive.
+_PRIOR_WEIGHT = 4.0
+# A round counts for about 25 more. A gain that is too small to repay a prefill is not measured
+# again, and gives way to the prior more slowly, so that the prefill is seldom tried.
+_DECAY, _UNUSED_DECAY = 0.96, 0.985
+_DRAFT_COST_SMOOTHING = 0.2
+# Each round, so that one slow chunk is forgotten.
+_PREFILL_DECAY = 0.995
+
+
+class DrafterPayoff:
+    """Gains and costs are in plain steps, so that they outlast a change of the machine's speed."""
+
+    def __init__(self, *, starts_in_backoff: bool = False) -> None:
+        self.draft_cost = math.inf if starts_in_backoff else 0.0  # Of one round's drafting.
+        self.prefill_seconds_per_token = 0.0  # Zero until it has been measured.
+        self.speedup = 1.0  # Over the other sources alone, as of the latest `weigh`.
+        self._gained = self._spent = 0.0
+        self._prior_weight = _PRIOR_WEIGHT
+        self._lost_seconds = 0.0
+        # What is left of a backoff, if the drafter is not used again: busy time, and any time.
+        self._busy_seconds = math.inf
+        self._seconds: float = _MAX_BACKOFF_SECONDS if starts_in_backoff else math.inf
+        self._slowdown = 1.0  # Of the target, since the drafter was last used.
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether its backoff is over. A new one then takes its place, and knows nothing."""
+        has_lost = self._lost_seconds > 0
+        is_over = min(self._busy_seconds, self._seconds) < 0
+        return is_over or (has_lost and self._slowdown < _LOAD_GONE)
+
+    def weigh(self, prior: float) -> bool:
+        """Whether it pays, given the speedup that a usual drafter would have at this load."""
+        gained = self._gained + self._prior_weight * prior
+        self.speedup = gained / (self._spent + self._prior_weight)
+        return self.speedup > 1
+
+    def note_drafted(self, gained: float, drafting: float, verifying: float, step: float) -> None:
+        """`step` is a plain step's seconds."""
+        self._gained = self._gained * _DECAY + gained
+        self._spent = self._spent * _DECAY + drafting + verifying
+        self._prior_weight = max(self._prior_weight * _DECAY, 1)
+        share = _DRAFT_COST_SMOOTHING if self.draft_cost else 1
+        self.draft_cost += (drafting - self.draft_cost) * share
+        self.prefill_seconds_per_token *= _PREFILL_DECAY
+        self._note_loss((drafting + verifying - gained) * step, step)
+
+    def note_prefill(self, tokens: int, seconds: float, step: float) -> None:
+        self.prefill_seconds_per_token = seconds / tokens
+        self._note_loss(seconds, step)
+
+    def note_unused(self, seconds: float, slowdown: float) -> None:
+        """Takes a round without the drafter, and the factor by which the target's times moved."""
+        decay = _DECAY if self.speedup <= 1 else _UNUSED_DECAY
+        self._gained, self._spent = self._gained * decay, self._spent * decay
+        self._busy_seconds -= seconds
+        self._seconds -= seconds
+        self._slowdown *= slowdown
+
+    def note_idle(self, seconds: float) -> None:
+        self._seconds -= seconds if self.speedup < 1 else 0
+
+    def _note_loss(self, seconds: float, step: float) -> None:
+        self._lost_seconds = max(self._lost_seconds + seconds, 0)
+        self._busy_seconds = max(self._lost_seconds / EXPLORATION, MIN_BACKOFF_ROUNDS * step)
+        self._seconds, self._slowdown = _MAX_BACKOFF_SECONDS, 1.0

@@ -1,0 +1,99 @@
+"""Learns while serving how often each source is right: an online softmax regression.
+
+A node's candidates compete with one another and with "none of them", which scores zero. A
+candidate scores its log odds by the drafter, if it has any, plus a weight for each evidence.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from draftwire.lookup import PROB_BY_LENGTH
+from draftwire_gateway.speculation.sources.evidence import Evidence, Source
+
+
+class Drafted(IntEnum):
+    """A draft model copies too, so the same evidence means less beside it."""
+
+    NOTHING = 0  # The drafter has no child at this node.
+    THIS = 1
+    OTHERS = 2
+
+
+# The priors were fitted to replays of SmolLM2-1.7B's answers, with the 135M as its draft.
+# A candidate's score before any evidence, and the share of its weight that evidence starts with.
+_BASE_SCORE = {Drafted.NOTHING: -3.0, Drafted.THIS: -0.3, Drafted.OTHERS: -4.2}
+_PRIOR_SHARE = {Drafted.NOTHING: 1.0, Drafted.THIS: 0.25, Drafted.OTHERS: 0.8}
+# What each kind of match adds to the log odds that PROB_BY_LENGTH gives it.
+_PRIOR_BONUS = {
+    Source.LOOKUP: 0.0,
+    Source.LOOKUP_RESUMED: 0.2,
+    Source.PREDICTION: 1.0,
+    Source.PREDICTION_RESUMED: 1.5,
+    Source.CORPUS: -1.0,
+}
+_RUNNER_UP_WEIGHT = 0.55
+# How often a recycled token is right, relative to the probability that it had.
+_RECYCLED_SHARE = {Source.RECYCLED_TOKEN: 0.25, Source.RECYCLED_PAIR: 0.5}
+_LEARNING_RATE = 0.06
+# Keeps every probability off 0 and 1, from where it could not be learned back.
+_MAX_SCORE = 7.0
+_LEAST_REST = 0.005
+
+_Feature = tuple[Drafted, Evidence | None]  # None is the base score's.
+
+
+class Estimate(NamedTuple):
+    """For one node."""
+
+    probs: dict[int, float]  # That each token is the next one.
+    features: dict[int, list[_Feature]]
+
+
+class AcceptanceModel:
+    def __init__(self) -> None:
+        self._weights = _Weights()
+
+    def estimate(
+        self, evidence: Mapping[int, Sequence[Evidence]], drafted: Mapping[int, float]
+    ) -> Estimate:
+        """With no evidence, the probabilities are the drafter's own."""
+        rest, weight = max(1 - sum(drafted.values()), _LEAST_REST), self._weights.__getitem__
+        odds = {token: prob / rest for token, prob in drafted.items()}
+        absent, features = Drafted.OTHERS if drafted else Drafted.NOTHING, {}
+        for token, items in evidence.items():
+            case = Drafted.THIS if token in drafted else absent
+            features[token] = own = [(case, each) for each in (None, *items)]
+            score = min(sum(map(weight, own)), _MAX_SCORE)
+            odds[token] = odds.get(token, 1.0) * math.exp(score)
+        total = 1 + sum(odds.values())
+        return Estimate({token: each / total for token, each in odds.items()}, features)
+
+    def learn(self, estimate: Estimate, next_token: int) -> None:
+        weights = self._weights
+        for token, features in estimate.features.items():
+            step = _LEARNING_RATE * ((token == next_token) - estimate.probs[token])
+            for feature in features:
+                weights[feature] = min(max(weights[feature] + step, -_MAX_SCORE), 2 * _MAX_SCORE)
+
+
+class _Weights(dict[_Feature, float]):
+    def __missing__(self, feature: _Feature) -> float:
+        case, evidence = feature
+        prior = _PRIOR_SHARE[case] * _prior_weight(*evidence) if evidence else _BASE_SCORE[case]
+        return self.setdefault(feature, prior)
+
+
+def _prior_weight(source: Source, strength: int) -> float:
+    if source is Source.RUNNER_UP:
+        return _RUNNER_UP_WEIGHT
+    if source in _RECYCLED_SHARE:
+        score = _log_odds(_RECYCLED_SHARE[source] * strength / 8)
+    else:
+        score = _log_odds(PROB_BY_LENGTH[strength]) + _PRIOR_BONUS[source]
+    return max(score - _BASE_SCORE[Drafted.NOTHING], 0)
+
+
+def _log_odds(prob: float) -> float:
+    return math.log(prob / (1 - prob))

@@ -1,0 +1,57 @@
+"""A proposer for each of one target's sequences, and the memory that they share."""
+
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+
+from draftwire.tree import TokenTree
+from draftwire.v1 import common_pb2
+from draftwire_gateway.batch import Proposal, ScheduledSequence, defer
+from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel
+from draftwire_gateway.speculation.sources.corpus import Corpus
+from draftwire_gateway.speculation.sources.proposer import Memory, Proposer
+from draftwire_gateway.speculation.sources.recycling import RecycledLogits
+
+
+class Proposers:
+    def __init__(self, *, shares_text: bool) -> None:
+        """Requests share text exactly where they share the prefix cache: never, if it is off."""
+        self._memory = Memory(Corpus(), RecycledLogits(), AcceptanceModel())
+        self._shares_text = shares_text
+        self._by_id: dict[int, tuple[Proposer, Sequence[int]]] = {}
+        self._seconds = 0.0
+
+    def __getitem__(self, sequence: ScheduledSequence) -> Proposer:
+        if sequence.sequence_id not in self._by_id:
+            request = sequence.request
+            scope = request.cache_salt if self._shares_text else secrets.token_bytes()
+            proposer = Proposer(request, self._memory, scope)
+            self._by_id[sequence.sequence_id] = proposer, sequence.tokens
+        return self._by_id[sequence.sequence_id][0]
+
+    def grow(self, proposals: Sequence[Proposal], min_prob: float) -> list[TokenTree]:
+        """A tree for each, without the drafter."""
+        started = time.perf_counter()
+        proposers = [self[each.sequence] for each in proposals]
+        # All first, so that each can draft from its siblings' latest tokens.
+        for proposer, each in zip(proposers, proposals, strict=True):
+            proposer.advance(each.sequence.tokens)
+        trees = [self[each.sequence].grow(each.node_budget, min_prob) for each in proposals]
+        self._seconds += time.perf_counter() - started
+        return trees
+
+    def recycle(self, proposal: Proposal, top_logits: Iterable[common_pb2.TopLogits]) -> None:
+        started = time.perf_counter()
+        self[proposal.sequence].recycle(proposal.tree, top_logits)
+        self._seconds += time.perf_counter() - started
+
+    def take_seconds(self) -> float:
+        """Spent since the last call."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def release(self, sequence_ids: Iterable[int]) -> None:
+        for sequence_id in sequence_ids:
+            if released := self._by_id.pop(sequence_id, None):
+                proposer, tokens = released
+                defer(proposer.advance, tokens)  # The corpus gets the rest of the answer.
