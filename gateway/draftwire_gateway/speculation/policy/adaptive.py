@@ -36,7 +36,7 @@ _OPTIMISM = 3
 
 # In a copy the next round's tokens come cheap too, so time is worth at least this share of what
 # this round could make of it.
-_OWN_RATE_SHARE = 0.7
+_OWN_RATE_SHARE = 0.9
 # One request may take this many times its even share of a pass's rows.
 _MAX_SHARES = 4
 # A less likely node is not worth the gateway's own time, even where its row is free.
@@ -45,7 +45,7 @@ _LEAST_PROB = 0.03
 _MAX_THRESHOLD = 0.6
 # With this many tokens expected from the other sources, the drafter is not asked. Below that it
 # pays even in a copy, since it foresees where the copy ends.
-_ENOUGH_ACCEPTED = 20
+_ENOUGH_ACCEPTED = 36
 # In plain steps: how much of what searching has saved may be spent on searches that find nothing.
 _MAX_SEARCH_CREDIT = 4
 
@@ -202,7 +202,8 @@ class AdaptivePolicy(FixedPolicy):
         credit = self._search_credit + EXPLORATION * seconds
         self._search_credit = min(credit, _MAX_SEARCH_CREDIT * step)
         if not outcome.trees:
-            self._payoff.note_unused(seconds, slowdown)
+            # A prefill or a long copy is not time in which the drafter could have shown its worth.
+            self._payoff.note_unused(min(seconds, step), slowdown)
             if self._payoff.is_stale:
                 self._start_over(DrafterPayoff())
         elif not load.prompt_rows:

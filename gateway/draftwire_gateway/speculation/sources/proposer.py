@@ -46,7 +46,7 @@ class Proposer:
         self._copies = [self._own]
         if request.prediction:
             # After the prompt's end, so that the answer's start is a long match like any other.
-            lead = prompt[-PROMPT_TOKENS:]
+            lead = prompt[-LONGEST_MATCH:]
             text = lead + as_text(request.prediction)
             self._copies.append(CopySource(*_FROM_PREDICTION, text, len(lead)))
         self._answer_id = memory.corpus.open(scope, prompt[-PROMPT_TOKENS:])
