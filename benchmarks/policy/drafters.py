@@ -47,10 +47,13 @@ def accepted_tokens(tree: TokenTree, position: int, honesty: float, rng: random.
 
 
 @cache
-def expected_tokens(tree: TokenTree, honesty: float) -> float:
-    """The mean length of `accepted_tokens`."""
-    pairs = zip(tree.ancestor_masks(), (1, *tree.probs), strict=True)
-    return sum(prob * honesty ** (mask.bit_count() - 1) for mask, prob in pairs)
+def expected_tokens(token_ids: Path, parents: Path, position: int, honesty: float) -> float:
+    """The mean length of `accepted_tokens`, for the tree of these nodes."""
+    nodes: list[tuple[Path, float]] = [((), 1.0)]
+    for token, parent in zip(token_ids, parents, strict=True):
+        path, prob = nodes[parent]
+        nodes.append(((*path, token), prob * honesty * _shares(position, path)[token]))
+    return sum(prob for _, prob in nodes)
 
 
 @cache

@@ -73,9 +73,9 @@ class Simulation:
         drafted = self._prefill(unread, tokens_left) if budget.nodes else 0
         positions = [next(self._positions) for _ in range(drafted)]
         proposed, draft_seconds = self._draft(positions, budget) if drafted else ([], 0.0)
-        calibrated = list(map(policy.calibrated, proposed))
-        if trees := policy.prune(load, calibrated) if drafted else []:
-            policy.note_pruning(calibrated, trees)
+        trees = policy.prune(load, list(map(policy.calibrated, proposed))) if drafted else []
+        if trees:
+            policy.note_pruning(proposed, trees)
         rows = requests + sum(map(len, trees))
         verify_seconds = self._spend(machine.rpc + machine.target(rows) * self._slower[0])
         honesty = self.cell.drafter.honesty
@@ -84,7 +84,10 @@ class Simulation:
             paths = (accepted_tokens(*each, honesty, self._rng) for each in pairs)
             self._verified = list(zip(proposed, paths, strict=True))
             policy.note_round(load, Outcome(rows, draft_seconds, verify_seconds, self._verified))
-        return requests + sum(expected_tokens(tree, honesty) - 1 for tree in trees)
+        return requests + sum(
+            expected_tokens(tree.token_ids, tree.parents, position, honesty) - 1
+            for tree, position in zip(trees, positions, strict=True)
+        )
 
     def _prefill(self, unread: list[int], tokens_left: int) -> int:
         """A pass at a time, as in the gateway. Returns how many requests can be drafted for."""

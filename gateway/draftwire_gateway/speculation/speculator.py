@@ -224,10 +224,10 @@ class Speculator(PlainDecoding):
         return proposer.grow(proposal.node_budget, self._budget.merged_min_prob, drafted)
 
     def _prune(self, proposals: list[Proposal]) -> list[Proposal]:
-        budget, trees = self._budget, [each.tree for each in proposals]
-        pruned = self._policy.prune(self._load, trees)
-        if asked := [i for i, each in enumerate(proposals) if each.drafted is not None]:
-            self._policy.note_pruning([trees[i] for i in asked], [pruned[i] for i in asked])
+        budget = self._budget
+        pruned = self._policy.prune(self._load, [each.tree for each in proposals])
+        if drafted := {i: p.drafted for i, p in enumerate(proposals) if p.drafted is not None}:
+            self._policy.note_pruning([*drafted.values()], [pruned[i] for i in drafted])
         # A grammar may fill these with the tokens that it forces.
         spare_nodes = max(budget.total_nodes - sum(map(len, pruned)), 0) // len(pruned)
         # On CUDA graphs they would cost each sequence a kernel launch and a copy to the host.

@@ -27,7 +27,7 @@ _MAX_DRAFTED, _MAX_DRAFTED_ON_GRAPHS = 31, 15
 _PRIOR_ACCEPTED = {1: 0.7, 3: 1.3, 9: 2.0}
 # The drafter is asked for a little more than pruning keeps, so that the budget can grow.
 _HEADROOM_FACTOR, _HEADROOM_NODES = 1.15, 0.5
-_PRUNING_SMOOTHING = 0.15
+_SMOOTHING = 0.15  # A round's share in a running mean.
 # A drafter's error compounds over a path, which is about this deep. Its trust is floored, so that
 # one that has been wrong still gets passes with which to show that it no longer is.
 _USUAL_DEPTH, _LEAST_TRUST = 3, 0.4
@@ -35,8 +35,8 @@ _USUAL_DEPTH, _LEAST_TRUST = 3, 0.4
 _OPTIMISM = 3
 
 # In a copy the next round's tokens come cheap too, so time is worth at least this share of what
-# this round could make of it.
-_OWN_RATE_SHARE = 0.9
+# the copy makes of it.
+_COPY_RATE_SHARE = 0.9
 # One request may take this many times its even share of a pass's rows.
 _MAX_SHARES = 4
 # A less likely node is not worth the gateway's own time, even where its row is free.
@@ -58,12 +58,11 @@ _PREFILL_SHARE, _LEAST_PROMPT_TOKENS = 0.08, 512
 _PAUSE_STEPS, _LEAST_PREFILL_ROWS = 2.5, 64
 
 
-class _Choice(NamedTuple):
-    """The nodes that a round should verify."""
+class _Pool(NamedTuple):
+    """A batch's nodes, the likeliest first."""
 
     nodes: list[tuple[float, int, int]]  # Minus its probability, its number, and its tree's.
-    tokens: float  # Expected, the bonus tokens included.
-    seconds: float
+    passes: list[tuple[float, float]]  # Expected tokens and seconds, by how many nodes run.
 
 
 class AdaptivePolicy(FixedPolicy):
@@ -73,19 +72,20 @@ class AdaptivePolicy(FixedPolicy):
         # As of the latest budget: a plain step's seconds, and its tokens a second.
         self._step, self._plain_rate = 0.0, math.inf
         self._search_credit = 0.0  # Seconds. The other sources are searched unless it is negative.
-        self._search_speedup = 1.0  # What this round's trees would give without the drafter.
+        # What this round's trees would give without the drafter, and its running mean.
+        self._search_speedup = self._usual_search_speedup = 1.0
         self._start_over(DrafterPayoff(starts_in_backoff=has_slow_drafter))
 
     def _start_over(self, payoff: DrafterPayoff) -> None:
         """Nothing that led to a backoff is kept after it, so nothing can prolong it."""
         self._payoff, self._calibration = payoff, Calibration()
-        # Of pruning: the nodes that it leaves a request, and the best probability that it drops.
+        # Of the drafter's nodes: how many pruning leaves a request, and the best that it drops.
         self._usual_nodes = self._dropped_prob = 0.0
 
     @property
     def _rate(self) -> float:
         """Tokens a second, which is what a second is worth."""
-        return max(self._payoff.speedup, 1) * self._plain_rate
+        return max(self._payoff.speedup, 1) * self._usual_search_speedup * self._plain_rate
 
     def budget(self, load: Load) -> Budget:
         (room, no_room), requests = self._room(load), load.requests
@@ -102,11 +102,11 @@ class AdaptivePolicy(FixedPolicy):
         self._plain_rate = requests / self._step
         costs = {n: each / self._step for n, each in zip(_PRIOR_ACCEPTED, seconds, strict=True)}
         searches = self._search_credit >= 0
+        cheapest_node = min((cost - 1) / nodes for nodes, cost in costs.items())
         if load.has_drafter:
             budget = self._drafter_budget(load, costs, room, no_room)
         else:
             budget, self._payoff.speedup = Budget(0, None if searches else Fallback.DOES_NOT_PAY), 1
-        cheapest_node = min((cost - 1) / nodes for nodes, cost in costs.items())
         return budget._replace(
             merged_nodes=searches * min(room * min(requests, _MAX_SHARES), MAX_DRAFT_NODES),
             merged_min_prob=min(max(cheapest_node, _LEAST_PROB), _MAX_THRESHOLD),
@@ -128,10 +128,11 @@ class AdaptivePolicy(FixedPolicy):
         self._usual_nodes = self._usual_nodes or prior_nodes
         most = _MAX_DRAFTED_ON_GRAPHS if load.graphs else _MAX_DRAFTED
         wanted = min(math.ceil(self._usual_nodes * _HEADROOM_FACTOR + _HEADROOM_NODES), most)
-        # The drafter weighs passes and nodes by its own probabilities.
-        error = max(trust, _LEAST_TRUST) ** _USUAL_DEPTH
-        thresholds = self._rate / error, min(self._dropped_prob / error, _MAX_THRESHOLD)
-        return Budget(min(wanted, room), no_room if room < wanted else None, *thresholds)
+        # The drafter weighs a pass by its own probabilities.
+        price = self._rate / max(trust, _LEAST_TRUST) ** _USUAL_DEPTH
+        return Budget(
+            min(wanted, room), no_room if room < wanted else None, price, self._dropped_prob
+        )
 
     def needs_drafter(self, tree: TokenTree) -> bool:
         return sum(tree.probs) < _ENOUGH_ACCEPTED
@@ -153,42 +154,41 @@ class AdaptivePolicy(FixedPolicy):
         return int(seconds / each) if each else 0
 
     def prune(self, load: Load, trees: Sequence[TokenTree]) -> list[TokenTree]:
+        """Keeps the batch's likeliest nodes, as far as their tokens are worth their rows."""
+        pool = self._pool(load, trees)
+        rate = max(self._rate, _COPY_RATE_SHARE * self._search_speedup * self._plain_rate)
+        worth = [tokens - rate * seconds for tokens, seconds in pool.passes]
         kept: list[list[int]] = [[] for _ in trees]
-        for _, node, index in self._choose(load, trees).nodes:
+        for _, node, index in pool.nodes[: worth.index(max(worth))]:
             kept[index].append(node)
         # Pruning by a drawn token's own probability would bias rejection sampling.
         usual, pairs = max(round(self._usual_nodes), 1), zip(trees, kept, strict=True)
         return [t.prefix(usual) if t.draws else t.keeping(sorted(nodes)) for t, nodes in pairs]
 
-    def _choose(self, load: Load, trees: Sequence[TokenTree]) -> _Choice:
-        """The batch's likeliest nodes, as far as their tokens are worth their rows."""
-        pool = sorted(  # A parent comes before its children, being as likely and lower in number.
+    def _pool(self, load: Load, trees: Sequence[TokenTree]) -> _Pool:
+        nodes = sorted(  # A parent comes before its children, being as likely and lower in number.
             (-prob, node, index)
             for index, tree in enumerate(trees)
             for node, prob in enumerate(tree.probs, start=1)
         )[: self._room(load)[0] * load.requests]
-        tokens = list(accumulate((-prob for prob, _, _ in pool), initial=float(load.requests)))
-        seconds = self._times.seconds(range(load.requests, load.requests + len(tokens)), _OPTIMISM)
-        drafting = self._payoff.draft_cost * self._step if self._payoff.speedup > 1 else 0
-        own_rate = max(gain / (time + drafting) for gain, time in zip(tokens, seconds, strict=True))
-        rate = max(self._rate, _OWN_RATE_SHARE * own_rate)
-        worth = [gain - rate * time for gain, time in zip(tokens, seconds, strict=True)]
-        count = worth.index(max(worth))
-        return _Choice(pool[:count], tokens[count], seconds[count])
+        tokens = accumulate((-prob for prob, _, _ in nodes), initial=float(load.requests))
+        rows = range(load.requests, load.requests + len(nodes) + 1)
+        return _Pool(nodes, list(zip(tokens, self._times.seconds(rows, _OPTIMISM), strict=True)))
 
     def note_search(self, load: Load, trees: Sequence[TokenTree], seconds: float) -> None:
-        choice = self._choose(load, trees)
-        plain_seconds = choice.tokens / self._plain_rate
-        self._search_speedup = max(plain_seconds / choice.seconds, 1)
-        self._search_credit += max(plain_seconds - choice.seconds, 0) - seconds
+        tokens, took = max(self._pool(load, trees).passes, key=lambda each: each[0] / each[1])
+        plain_seconds = tokens / self._plain_rate
+        self._search_speedup = speedup = max(plain_seconds / took, 1)
+        self._usual_search_speedup += _SMOOTHING * (speedup - self._usual_search_speedup)
+        self._search_credit += max(plain_seconds - took, 0) - seconds
 
-    def note_pruning(self, trees: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
-        pairs = zip(trees, pruned, strict=True)
-        dropped = (sorted(tree.probs, reverse=True)[len(kept) :] for tree, kept in pairs)
-        best = max((each[0] for each in dropped if each), default=0)
-        nodes = sum(map(len, pruned)) / len(pruned)
-        self._dropped_prob += _PRUNING_SMOOTHING * (best - self._dropped_prob)
-        self._usual_nodes += _PRUNING_SMOOTHING * (nodes - self._usual_nodes)
+    def note_pruning(self, drafted: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
+        pairs = list(zip(drafted, map(len, pruned), strict=True))
+        nodes = sum(min(len(tree), kept) for tree, kept in pairs) / len(pairs)
+        claimed = (tree.probs[kept] for tree, kept in pairs if kept < len(tree))
+        dropped = max((prob for prob in claimed if 0 <= prob <= 1), default=0)
+        self._dropped_prob += _SMOOTHING * (dropped - self._dropped_prob)
+        self._usual_nodes += _SMOOTHING * (nodes - self._usual_nodes)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         self._payoff.note_prefill(tokens, seconds, self._step)
@@ -202,8 +202,7 @@ class AdaptivePolicy(FixedPolicy):
         credit = self._search_credit + EXPLORATION * seconds
         self._search_credit = min(credit, _MAX_SEARCH_CREDIT * step)
         if not outcome.trees:
-            # A prefill or a long copy is not time in which the drafter could have shown its worth.
-            self._payoff.note_unused(min(seconds, step), slowdown)
+            self._payoff.note_unused(seconds, slowdown, step)
             if self._payoff.is_stale:
                 self._start_over(DrafterPayoff())
         elif not load.prompt_rows:

@@ -101,8 +101,8 @@ class FixedPolicy:
     def note_search(self, load: Load, trees: Sequence[TokenTree], seconds: float) -> None:
         """Takes the trees of the sources that need no model, and what finding them took."""
 
-    def note_pruning(self, trees: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
-        """Takes the trees of the requests for which the drafter was asked."""
+    def note_pruning(self, drafted: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
+        """Takes the drafter's trees, and what is left of each once merged and pruned."""
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         """Takes the time of a draft prefill."""

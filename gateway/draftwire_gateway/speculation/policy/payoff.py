@@ -61,11 +61,12 @@ class DrafterPayoff:
         self.prefill_seconds_per_token = seconds / tokens
         self._note_loss(seconds, step)
 
-    def note_unused(self, seconds: float, slowdown: float) -> None:
+    def note_unused(self, seconds: float, slowdown: float, step: float) -> None:
         """Takes a round without the drafter, and the factor by which the target's times moved."""
         decay = _DECAY if self.speedup <= 1 else _UNUSED_DECAY
         self._gained, self._spent = self._gained * decay, self._spent * decay
-        self._busy_seconds -= seconds
+        # A prefill or a long copy is not time in which the drafter could have shown its worth.
+        self._busy_seconds -= min(seconds, step)
         self._seconds -= seconds
         self._slowdown *= slowdown
 
