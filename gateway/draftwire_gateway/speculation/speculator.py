@@ -56,7 +56,9 @@ class Speculator(PlainDecoding):
         self._new_policy = partial(policy_for, target.info, options.num_speculative_tokens)
         self._policy, self._drafter_info = self._new_policy(), drafter.info
         self._prefill = DraftPrefill(context, target, drafter)
-        self._proposers = Proposers(shares_text=target.info.caches_prefixes)
+        self._proposers = Proposers(
+            context.model.codec.vocabulary, shares_text=target.info.caches_prefixes
+        )
         self._fallback_log = FallbackLog()
         # Of the round under way.
         self._load, self._budget = Load(0), Budget(0)
@@ -180,8 +182,8 @@ class Speculator(PlainDecoding):
     async def _ask_drafter(self, proposals: list[Proposal], trace: RoundTrace) -> list[Proposal]:
         """Merges its tree into each one's. Those that it cannot serve keep the tree they have."""
         policy, drafter, budget = self._policy, self._drafter, self._budget
-        wanted = [each for each in proposals if budget.nodes and policy.needs_drafter(each.tree)]
-        if not wanted:
+        wanted = [p for p in proposals if policy.needs_drafter(p.tree, p.sequence.tokens_left)]
+        if not (budget.nodes and wanted):
             return proposals
         sequences = {each.sequence.sequence_id: each.sequence for each in wanted}
         refusals = {key: why for key, each in sequences.items() if (why := drafter.refusal(each))}

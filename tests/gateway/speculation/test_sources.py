@@ -4,12 +4,14 @@ import math
 import random
 
 import pytest
+from llguidance import LLTokenizer
 
 from draftwire.tree import NO_TREE, TokenTree
 from draftwire.v1.common_pb2 import TopLogits
 from draftwire_gateway.speculation.sources import corpus, recycling
 from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel
 from draftwire_gateway.speculation.sources.proposer import Memory, Proposer
+from tests.support.checkpoints import train_tokenizer
 from tests.support.sequences import sequence
 
 
@@ -76,6 +78,24 @@ def test_a_prediction_is_followed_from_the_first_token_and_through_edits(memory)
     edited = [*text[:40], 3, 4, 5, *text[41:90], *text[120:]]
     made = proposer(memory, prompt, scope=b"other", prediction=tuple(text))
     assert rounds_for(made, prompt, edited) <= 16
+
+
+@pytest.mark.parametrize("splits", [True, False])
+def test_a_prediction_holds_though_the_model_writes_it_in_other_tokens(memory, splits):
+    tokenizer = train_tokenizer()
+    whole, pieces = (
+        [token for piece in each for token in tokenizer.encode(piece).ids]
+        for each in ([" quick"], [" ", "quick"])
+    )
+
+    def numbered(word):
+        lines = (tokenizer.encode(f"{n}{n * 7919}{n * 104729}").ids for n in range(11, 21))
+        return [token for line in lines for token in line + word]
+
+    predicted, answer = map(numbered, (whole, pieces) if splits else (pieces, whole))
+    request = sequence(prompt := [*range(200, 260)], prediction=tuple(predicted)).request
+    made = Proposer(request, memory, b"", LLTokenizer(tokenizer.to_str()))
+    assert rounds_for(made, prompt, answer) <= 5  # Not one for each of the ten lines.
 
 
 def test_an_answer_drafts_for_later_ones_in_its_scope_alone(memory):

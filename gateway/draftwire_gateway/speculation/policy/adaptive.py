@@ -43,9 +43,9 @@ _MAX_SHARES = 4
 _LEAST_PROB = 0.03
 # A node this likely is always grown, and left to pruning, so that its source can show its worth.
 _MAX_THRESHOLD = 0.6
-# With this many tokens expected from the other sources, the drafter is not asked. Below that it
-# pays even in a copy, since it foresees where the copy ends.
-_ENOUGH_ACCEPTED = 36
+# The drafter is not asked if the other sources promise this many tokens, or this share of the rest
+# of the answer. Below that it pays even in a copy, since it foresees where the copy ends.
+_ENOUGH_ACCEPTED, _ENOUGH_SHARE = 36, 0.75
 # In plain steps: how much of what searching has saved may be spent on searches that find nothing.
 _MAX_SEARCH_CREDIT = 4
 
@@ -72,8 +72,7 @@ class AdaptivePolicy(FixedPolicy):
         # As of the latest budget: a plain step's seconds, and its tokens a second.
         self._step, self._plain_rate = 0.0, math.inf
         self._search_credit = 0.0  # Seconds. The other sources are searched unless it is negative.
-        # What this round's trees would give without the drafter, and its running mean.
-        self._search_speedup = self._usual_search_speedup = 1.0
+        self._search_speedup = 1.0  # What this round's trees would give without the drafter.
         self._start_over(DrafterPayoff(starts_in_backoff=has_slow_drafter))
 
     def _start_over(self, payoff: DrafterPayoff) -> None:
@@ -85,7 +84,7 @@ class AdaptivePolicy(FixedPolicy):
     @property
     def _rate(self) -> float:
         """Tokens a second, which is what a second is worth."""
-        return max(self._payoff.speedup, 1) * self._usual_search_speedup * self._plain_rate
+        return max(self._payoff.over_plain, 1) * self._plain_rate
 
     def budget(self, load: Load) -> Budget:
         (room, no_room), requests = self._room(load), load.requests
@@ -106,7 +105,8 @@ class AdaptivePolicy(FixedPolicy):
         if load.has_drafter:
             budget = self._drafter_budget(load, costs, room, no_room)
         else:
-            budget, self._payoff.speedup = Budget(0, None if searches else Fallback.DOES_NOT_PAY), 1
+            budget = Budget(0, None if searches else Fallback.DOES_NOT_PAY)
+            self._payoff.speedup = self._payoff.over_plain = 1
         return budget._replace(
             merged_nodes=searches * min(room * min(requests, _MAX_SHARES), MAX_DRAFT_NODES),
             merged_min_prob=min(max(cheapest_node, _LEAST_PROB), _MAX_THRESHOLD),
@@ -134,8 +134,8 @@ class AdaptivePolicy(FixedPolicy):
             min(wanted, room), no_room if room < wanted else None, price, self._dropped_prob
         )
 
-    def needs_drafter(self, tree: TokenTree) -> bool:
-        return sum(tree.probs) < _ENOUGH_ACCEPTED
+    def needs_drafter(self, tree: TokenTree, tokens_left: int) -> bool:
+        return sum(tree.probs) < min(_ENOUGH_ACCEPTED, _ENOUGH_SHARE * (tokens_left - 1))
 
     def prefill_pays(self, tokens: float, tokens_left: int, other_seconds: float = 0) -> bool:
         speedup = max(self._payoff.speedup, 1)
@@ -178,8 +178,7 @@ class AdaptivePolicy(FixedPolicy):
     def note_search(self, load: Load, trees: Sequence[TokenTree], seconds: float) -> None:
         tokens, took = max(self._pool(load, trees).passes, key=lambda each: each[0] / each[1])
         plain_seconds = tokens / self._plain_rate
-        self._search_speedup = speedup = max(plain_seconds / took, 1)
-        self._usual_search_speedup += _SMOOTHING * (speedup - self._usual_search_speedup)
+        self._search_speedup = max(plain_seconds / took, 1)
         self._search_credit += max(plain_seconds - took, 0) - seconds
 
     def note_pruning(self, drafted: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
@@ -207,8 +206,9 @@ class AdaptivePolicy(FixedPolicy):
                 self._start_over(DrafterPayoff())
         elif not load.prompt_rows:
             accepted = outcome.other_accepted + sum(len(ids) - 1 for _, ids in outcome.trees)
-            gained = (1 + accepted / load.requests) / self._search_speedup
-            self._payoff.note_drafted(gained, outcome.draft_seconds / step, seconds / step, step)
+            self._payoff.note_drafted(
+                1 + accepted / load.requests, self._search_speedup, outcome, step
+            )
 
 
 def _expected_tokens(tokens_left: int) -> float:

@@ -75,7 +75,7 @@ class FixedPolicy:
             return 0, Fallback.GRAPH_CAPTURE_FAILED
         return 0, Fallback.GRAPH_BATCH_TOO_LARGE
 
-    def needs_drafter(self, tree: TokenTree) -> bool:
+    def needs_drafter(self, tree: TokenTree, tokens_left: int) -> bool:
         """Whether to ask it for a request that has this tree from the other sources."""
         return True
 

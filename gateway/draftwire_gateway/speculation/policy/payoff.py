@@ -2,6 +2,8 @@
 
 import math
 
+from draftwire_gateway.speculation.policy.fixed import Outcome
+
 # The share of all time that may go to each kind of trial.
 EXPLORATION = 0.01
 MIN_BACKOFF_ROUNDS = 16
@@ -25,8 +27,9 @@ class DrafterPayoff:
     def __init__(self, *, starts_in_backoff: bool = False) -> None:
         self.draft_cost = math.inf if starts_in_backoff else 0.0  # Of one round's drafting.
         self.prefill_seconds_per_token = 0.0  # Zero until it has been measured.
-        self.speedup = 1.0  # Over the other sources alone, as of the latest `weigh`.
-        self._gained = self._spent = 0.0
+        # As of the latest `weigh`: over the other sources alone, and over plain decoding.
+        self.speedup = self.over_plain = 1.0
+        self._tokens = self._gained = self._spent = 0.0
         self._prior_weight = _PRIOR_WEIGHT
         self._lost_seconds = 0.0
         # What is left of a backoff, if the drafter is not used again: busy time, and any time.
@@ -43,12 +46,16 @@ class DrafterPayoff:
 
     def weigh(self, prior: float) -> bool:
         """Whether it pays, given the speedup that a usual drafter would have at this load."""
-        gained = self._gained + self._prior_weight * prior
-        self.speedup = gained / (self._spent + self._prior_weight)
+        assumed, spent = self._prior_weight * prior, self._spent + self._prior_weight
+        self.speedup = (self._gained + assumed) / spent
+        self.over_plain = (self._tokens + assumed) / spent
         return self.speedup > 1
 
-    def note_drafted(self, gained: float, drafting: float, verifying: float, step: float) -> None:
-        """`step` is a plain step's seconds."""
+    def note_drafted(self, tokens: float, baseline: float, outcome: Outcome, step: float) -> None:
+        """Takes the tokens for each request, the other sources' speedup, and a step's seconds."""
+        drafting, verifying = outcome.draft_seconds / step, outcome.verify_seconds / step
+        gained = tokens / baseline
+        self._tokens = self._tokens * _DECAY + tokens
         self._gained = self._gained * _DECAY + gained
         self._spent = self._spent * _DECAY + drafting + verifying
         self._prior_weight = max(self._prior_weight * _DECAY, 1)
@@ -64,7 +71,9 @@ class DrafterPayoff:
     def note_unused(self, seconds: float, slowdown: float, step: float) -> None:
         """Takes a round without the drafter, and the factor by which the target's times moved."""
         decay = _DECAY if self.speedup <= 1 else _UNUSED_DECAY
-        self._gained, self._spent = self._gained * decay, self._spent * decay
+        self._tokens *= decay
+        self._gained *= decay
+        self._spent *= decay
         # A prefill or a long copy is not time in which the drafter could have shown its worth.
         self._busy_seconds -= min(seconds, step)
         self._seconds -= seconds

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from draftwire.lookup import PROB_BY_LENGTH
-from draftwire_gateway.speculation.sources.evidence import Evidence, Source
+from draftwire_gateway.speculation.sources.evidence import FROM_PREDICTION, Evidence, Source
 
 
 class Drafted(IntEnum):
@@ -81,8 +81,10 @@ class AcceptanceModel:
 class _Weights(dict[_Feature, float]):
     def __missing__(self, feature: _Feature) -> float:
         case, evidence = feature
-        prior = _PRIOR_SHARE[case] * _prior_weight(*evidence) if evidence else _BASE_SCORE[case]
-        return self.setdefault(feature, prior)
+        if not evidence:
+            return self.setdefault(feature, _BASE_SCORE[case])
+        share = 1 if evidence[0] in FROM_PREDICTION else _PRIOR_SHARE[case]  # No drafter sees it.
+        return self.setdefault(feature, share * _prior_weight(*evidence))
 
 
 def _prior_weight(source: Source, strength: int) -> float:

@@ -20,7 +20,7 @@ class CopySource:
     def advance(self, new: str) -> None:
         """Follows the best match through the sequence's new tokens."""
         if best := self._best:
-            copied = common_length(new, best.text[best.position : best.position + len(new)])
+            copied = common_length(new, self.text[best.position : best.position + len(new)])
             if best.length + copied >= _COPY_LENGTH:
                 self._left_off = best.position + copied
         self._best = None

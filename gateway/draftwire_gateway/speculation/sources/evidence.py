@@ -15,6 +15,7 @@ class Source(IntEnum):
     RECYCLED_PAIR = auto()  # After the same two tokens.
 
 
+FROM_PREDICTION = (Source.PREDICTION, Source.PREDICTION_RESUMED)
 # A source, and how sure it is: a match's rounded length, or a recycled probability in eighths.
 Evidence = tuple[Source, int]
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from llguidance import LLTokenizer
+
 from draftwire.lookup import LONGEST_MATCH, as_text, round_length
 from draftwire.tree import NO_TREE, TokenTree
 from draftwire.v1 import common_pb2
@@ -13,12 +15,12 @@ from draftwire_gateway.request import Request
 from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel, Estimate
 from draftwire_gateway.speculation.sources.copies import CopySource
 from draftwire_gateway.speculation.sources.corpus import PROMPT_TOKENS, Corpus
-from draftwire_gateway.speculation.sources.evidence import Evidence, Match, Source
+from draftwire_gateway.speculation.sources.evidence import FROM_PREDICTION, Evidence, Match, Source
+from draftwire_gateway.speculation.sources.prediction import Prediction
 from draftwire_gateway.speculation.sources.recycling import RecycledLogits
 
 # Below a node that continues a match this long, a new search seldom finds a better one.
 _SURE_LENGTH = 6
-_FROM_PREDICTION = (Source.PREDICTION, Source.PREDICTION_RESUMED)
 
 
 class Memory(NamedTuple):
@@ -39,16 +41,16 @@ class _Node:
 
 
 class Proposer:
-    def __init__(self, request: Request, memory: Memory, scope: bytes) -> None:
+    def __init__(
+        self, request: Request, memory: Memory, scope: bytes, vocabulary: LLTokenizer | None = None
+    ) -> None:
         self._memory, self._scope = memory, scope
         prompt = as_text(request.prompt)
         self._own = CopySource(Source.LOOKUP, Source.LOOKUP_RESUMED, prompt)
         self._copies = [self._own]
         if request.prediction:
-            # After the prompt's end, so that the answer's start is a long match like any other.
-            lead = prompt[-LONGEST_MATCH:]
-            text = lead + as_text(request.prediction)
-            self._copies.append(CopySource(*_FROM_PREDICTION, text, len(lead)))
+            predicted = as_text(request.prediction)
+            self._copies.append(Prediction(prompt[-LONGEST_MATCH:], predicted, vocabulary))
         self._answer_id = memory.corpus.open(scope, prompt[-PROMPT_TOKENS:])
         self._root: _Node | None = None
 
@@ -101,7 +103,7 @@ class Proposer:
             return ()
         nodes, found = [self._root], []
         for token, parent in zip(tree.token_ids, tree.parents, strict=True):
-            if any(each[0] in _FROM_PREDICTION for each in nodes[parent].evidence.get(token, ())):
+            if any(each[0] in FROM_PREDICTION for each in nodes[parent].evidence.get(token, ())):
                 found.append(len(nodes))
             nodes.append(self._child(nodes[parent], token))
         return tuple(found)
