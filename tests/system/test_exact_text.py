@@ -73,12 +73,15 @@ def test_stops_and_limits_at_every_offset_of_an_accepted_run(services, target, s
 
 
 def test_the_counts_tell_accepted_from_emitted(services, target, self_draft, plain):
-    tokens = plain.generate("fox", max_tokens=4).wait().token_ids
+    start = plain.generate("fox", max_tokens=4).wait()
     client = services.gateway(target, self_draft, num_speculative_tokens=8)
-    finish = client.generate("fox", stop_token_ids=tokens[3:], **SURE).wait().finish
+    finish = client.generate("fox", stop=start.text, **SURE).wait().finish
     counts = finish.speculation
     assert (counts.rounds, counts.proposed_draft_tokens, counts.accepted_draft_tokens) == (2, 8, 8)
     assert (counts.emitted_draft_tokens, finish.usage.completion_tokens) == (3, 4)
+    # No row goes to a stop token, which comes as the bonus token, or to what would follow it.
+    finish = client.generate("fox", stop_token_ids=start.token_ids[3:], **SURE).wait().finish
+    assert (finish.speculation.proposed_draft_tokens, finish.usage.completion_tokens) == (2, 4)
 
 
 def test_prompts_that_end_near_the_context_limit(services, target, self_draft, plain):

@@ -230,15 +230,12 @@ class Speculator(PlainDecoding):
         pruned = self._policy.prune(self._load, [each.tree for each in proposals])
         if drafted := {i: p.drafted for i, p in enumerate(proposals) if p.drafted is not None}:
             self._policy.note_pruning([*drafted.values()], [pruned[i] for i in drafted])
-        # A grammar may fill these with the tokens that it forces.
-        spare_nodes = max(budget.total_nodes - sum(map(len, pruned)), 0) // len(pruned)
         # On CUDA graphs they would cost each sequence a kernel launch and a copy to the host.
         recycles = budget.merged_nodes and not (budget.nodes or self._load.graphs)
         top_logits = min(TOP_LOGITS, self._target.info.vocab_size) if recycles else 0
         return [
             each._replace(
                 tree=tree,
-                node_budget=min(each.node_budget, len(tree) + spare_nodes),
                 top_logits=top_logits,
                 predicted=self._proposers[each.sequence].predicted(tree)
                 if budget.merged_nodes

@@ -69,11 +69,8 @@ class Masker:
                 sequence_id, Constraint(request.grammar, self._model)
             )
             new_tokens = tokens[len(request.prompt) + constraint.length :]
-            draft = proposal.tree, proposal.predicted
-            max_nodes = min(proposal.node_budget, request.max_draft_nodes)
-            max_depth = proposal.sequence.tokens_left - 1  # The bonus token comes free.
             self._jobs[sequence_id] = job = asyncio.get_running_loop().run_in_executor(
-                self._threads, constraint.mask, new_tokens, *draft, max_nodes, max_depth
+                self._threads, constraint.mask, new_tokens, proposal.tree, proposal.predicted
             )
             job.add_done_callback(self._note_ready)
         return self._jobs[sequence_id]

@@ -110,7 +110,6 @@ class AdaptivePolicy(FixedPolicy):
         return budget._replace(
             merged_nodes=searches * min(room * min(requests, _MAX_SHARES), MAX_DRAFT_NODES),
             merged_min_prob=min(max(cheapest_node, _LEAST_PROB), _MAX_THRESHOLD),
-            total_nodes=room * requests,
         )
 
     def _drafter_budget(

@@ -35,7 +35,6 @@ class Budget(NamedTuple):
     min_prob: float = 0.0  # ProposeRequest.least_chance.
     merged_nodes: int = 0  # From all sources. At zero, only the drafter is asked.
     merged_min_prob: float = 0.0
-    total_nodes: int = 0  # The most that the pass has room for, over all requests.
 
 
 class Outcome(NamedTuple):
@@ -55,8 +54,7 @@ class FixedPolicy:
 
     def budget(self, load: Load) -> Budget:
         nodes, fallback = self._room(load)
-        total = nodes * load.requests
-        return Budget(nodes * load.has_drafter, fallback, merged_nodes=nodes, total_nodes=total)
+        return Budget(nodes * load.has_drafter, fallback, merged_nodes=nodes)
 
     def _room(self, load: Load) -> tuple[int, Fallback | None]:
         def nodes_within(*rows: int) -> int:

@@ -5,7 +5,7 @@ candidate scores its log odds by the drafter, if it has any, plus a weight for e
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -76,6 +76,13 @@ class AcceptanceModel:
             step = _LEARNING_RATE * ((token == next_token) - estimate.probs[token])
             for feature in features:
                 weights[feature] = min(max(weights[feature] + step, -_MAX_SCORE), 2 * _MAX_SCORE)
+
+
+def given_allowed(drafted: Mapping[int, float], allowed: Container[int]) -> dict[int, float]:
+    """The drafter's probabilities, once a grammar has ruled out the other tokens."""
+    rest = 1 - sum(prob for token, prob in drafted.items() if token not in allowed)
+    rest = max(rest, _LEAST_REST)
+    return {token: min(prob / rest, 1) for token, prob in drafted.items() if token in allowed}
 
 
 class _Weights(dict[_Feature, float]):

@@ -12,10 +12,15 @@ from draftwire.lookup import LONGEST_MATCH, as_text, round_length
 from draftwire.tree import NO_TREE, TokenTree
 from draftwire.v1 import common_pb2
 from draftwire_gateway.request import Request
-from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel, Estimate
+from draftwire_gateway.speculation.sources.acceptance import (
+    AcceptanceModel,
+    Estimate,
+    given_allowed,
+)
 from draftwire_gateway.speculation.sources.copies import CopySource
 from draftwire_gateway.speculation.sources.corpus import PROMPT_TOKENS, Corpus
 from draftwire_gateway.speculation.sources.evidence import FROM_PREDICTION, Evidence, Match, Source
+from draftwire_gateway.speculation.sources.grammar import GrammarGuide
 from draftwire_gateway.speculation.sources.prediction import Prediction
 from draftwire_gateway.speculation.sources.recycling import RecycledLogits
 
@@ -33,6 +38,7 @@ class Memory(NamedTuple):
 
 @dataclass(slots=True)
 class _Node:
+    path: tuple[int, ...]  # From the root.
     tail: str  # The last tokens up to this one.
     matches: list[Match]
     evidence: dict[int, list[Evidence]]  # For each candidate child.
@@ -52,6 +58,8 @@ class Proposer:
             predicted = as_text(request.prediction)
             self._copies.append(Prediction(prompt[-LONGEST_MATCH:], predicted, vocabulary))
         self._answer_id = memory.corpus.open(scope, prompt[-PROMPT_TOKENS:])
+        self._guide = GrammarGuide(request.grammar) if request.grammar else None
+        self._stop_token_ids = request.stop_token_ids
         self._root: _Node | None = None
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -64,6 +72,8 @@ class Proposer:
                 break
             self._memory.acceptance.learn(node.estimate, token)
             node = node.children.get(token)
+        if self._guide:
+            self._guide.advance(token_ids)
         new = as_text(token_ids)
         for each in self._copies:
             each.advance(new)
@@ -72,7 +82,7 @@ class Proposer:
 
     def grow(self, nodes: int, min_prob: float, draft: TokenTree = NO_TREE) -> TokenTree:
         """The likeliest nodes first. Growing again in the same round repeats no search."""
-        node = self._root = self._root or self._search(self._own.text[-LONGEST_MATCH:], None)
+        node = self._root = self._root or self._search((), self._own.text[-LONGEST_MATCH:], [])
         drafted, draft_node = _children_in(draft), 0
         token_ids: list[int] = []
         parents: list[int] = []
@@ -82,9 +92,10 @@ class Proposer:
         prob = 1.0
         while len(token_ids) < nodes:
             shares = {token: share for token, (share, _) in drafted[draft_node].items()}
-            node.estimate = self._memory.acceptance.estimate(node.evidence, shares)
+            node.estimate = self._estimate(node, shares)
             for token, share in node.estimate.probs.items():
-                if prob * share > min_prob:
+                # A stop token comes as the bonus token, and nothing after it counts.
+                if prob * share > min_prob and token not in self._stop_token_ids:
                     entry = -prob * share, len(token_ids), token, node, draft_node
                     heapq.heappush(frontier, entry)
             if not frontier:
@@ -117,6 +128,16 @@ class Proposer:
         for tail, top in reversed(list(zip(tails, top_logits, strict=False))):
             self._memory.recycled.note(self._scope, tail, top)
 
+    def _estimate(self, node: _Node, drafted: dict[int, float]) -> Estimate:
+        evidence = node.evidence
+        if self._guide:
+            allowed, is_forced = self._guide.allowed(node.path, evidence.keys() | drafted.keys())
+            if is_forced:
+                return Estimate(dict.fromkeys(allowed, 1.0), {})
+            evidence = {token: each for token, each in evidence.items() if token in allowed}
+            drafted = given_allowed(drafted, allowed)
+        return self._memory.acceptance.estimate(evidence, drafted)
+
     def _child(self, parent: _Node, token: int) -> _Node:
         if token not in parent.children:
             new = chr(token)
@@ -125,23 +146,24 @@ class Proposer:
                 for source, text, position, length in parent.matches
                 if text[position] == new and position + 1 < len(text)
             ]
-            parent.children[token] = self._search(parent.tail[1 - LONGEST_MATCH :] + new, continued)
+            tail = parent.tail[1 - LONGEST_MATCH :] + new
+            parent.children[token] = self._search((*parent.path, token), tail, continued)
         return parent.children[token]
 
-    def _search(self, tail: str, continued: list[Match] | None) -> _Node:
-        """`continued` is the parent's matches that go through this node, or None at the root."""
+    def _search(self, path: tuple[int, ...], tail: str, continued: list[Match]) -> _Node:
+        """`continued` is the parent's matches that go through this node."""
         if continued and max(each.length for each in continued) >= _SURE_LENGTH:
             matches = continued
         else:
             matches = self._memory.corpus.matches(self._scope, tail, self._answer_id)
             for each in self._copies:
-                matches += each.matches(tail, is_root=continued is None)
+                matches += each.matches(tail, is_root=not path)
         evidence: defaultdict[int, list[Evidence]] = defaultdict(list)
         for source, text, position, length in matches:
             evidence[ord(text[position])].append((source, round_length(length)))
         for token, recycled in self._memory.recycled.followers(self._scope, tail):
             evidence[token].append(recycled)
-        return _Node(tail, matches, evidence)
+        return _Node(path, tail, matches, evidence)
 
 
 def _children_in(tree: TokenTree) -> defaultdict[int, dict[int, tuple[float, int]]]:
