@@ -11,12 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftwire.sampling import SamplingOptions
+from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
 from draftwire_engine.batch import Draws, Segment, build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_target.step import VerifyOutput, read_path
+
+_NO_PICK = -1  # From a row that allows no token. It equals no child, so a path ends there.
+
+
+class NoTokenAllowed(Exception):
+    """The next token of one request can be nothing."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,10 @@ def undecided(segment: Segment) -> Segment:
 def decide(
     engine: Engine, items: Sequence[ConstrainedItem], outputs: Sequence[VerifyOutput]
 ) -> list[VerifyOutput]:
-    """Samples and verifies the trees. `outputs` are from the pass over `undecided` segments."""
+    """Samples and verifies the trees. `outputs` are from the pass over `undecided` segments.
+
+    Raises NoTokenAllowed.
+    """
     pairs, ops = list(zip(items, outputs, strict=True)), engine.ops
     segments = [replace(each.segment, scored_rows=0) for each in items]
     batch = build_batch(segments, engine.device)
@@ -52,9 +61,9 @@ def decide(
     processor = LogitsProcessor(segments, histories, logits.shape[1], engine.device)
     if any(each.masks for each in items):
         logits.masked_fill_(_forbidden(items, logits), -torch.inf)
-    if (adjusted := processor.apply(logits, batch)) is not logits:
-        # Where all that a grammar allows is banned, the ban gives way.
-        logits = torch.where(adjusted.amax(1, keepdim=True) > -torch.inf, adjusted, logits)
+    logits = processor.apply(logits, batch)
+    is_dead_end = logits.amax(1).isneginf()
+    logits.masked_fill_(is_dead_end[:, None], 0)  # The samplers need one finite logit.
 
     picks = ops.top_tokens(logits, batch.sampling, 1)[0].flatten().contiguous()
     if any(each.tree.draws for each in items):
@@ -62,7 +71,7 @@ def decide(
         sampling = batch.sampling.map(lambda column: column[rows])
         residuals = ops.residual_logits(logits[rows], sampling, draws)
         picks[rows] = ops.top_tokens(residuals, sampling.untruncated(1), 1)[0].flatten()
-    paths = ops.accept(batch, picks)
+    paths = ops.accept(batch, picks.masked_fill_(is_dead_end, _NO_PICK))
     values = torch.cat([paths, picks]).tolist()
     with engine.ranks.together("keep_paths", segments, values[: len(items)]):
         if engine.ranks.dp_attention:
@@ -74,9 +83,32 @@ def decide(
     for (each, output), path in zip(pairs, values, strict=False):
         end = first + each.segment.tree_outputs
         nodes, token_ids = read_path(each.segment, path, values[first:end])
+        if token_ids[-1] == _NO_PICK:
+            if not nodes:
+                raise NoTokenAllowed(_describe_dead_end(each))
+            # Plain decoding would emit that node's token too, and fail only if it went on.
+            nodes, token_ids = nodes[:-1], token_ids[:-1]
         decided.append(replace(output, path=nodes, token_ids=token_ids))
         first = end
     return decided
+
+
+def _describe_dead_end(item: ConstrainedItem) -> str:
+    position = item.segment.start + len(item.segment.token_ids)
+    adjustment = item.segment.sampling.adjustment or Adjustment()
+    causes = {
+        "the grammar or thinking budget": item.masks and item.masks[0],
+        "the least length (min_tokens or min_new_tokens)": position < adjustment.banned_until,
+        "suppress_tokens or bad_words_ids": (
+            adjustment.suppressed_token_ids or adjustment.sequence_biases
+        ),
+        "begin_suppress_tokens": (
+            adjustment.first_suppressed_token_ids and position == adjustment.prompt_length
+        ),
+        "no_repeat_ngram_size": adjustment.no_repeat_ngram_size,
+    }
+    named = "; ".join(name for name, acts in causes.items() if acts)
+    return f"at position {position}, these together forbid every token: {named}"
 
 
 def _forbidden(items: Sequence[ConstrainedItem], logits: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from draftwire.errors import StartupError
+from draftwire.errors import DraftwireError, StartupError
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.text_config import read_text_config
 from draftwire_target import generation_rules
@@ -80,12 +80,18 @@ def test_bans_biases_and_ends_are_those_of_transformers(
     plain = services.gateway(target)
     drafted = services.gateway(target, self_draft, num_speculative_tokens=6)
     batch = [(PROMPT, {"max_tokens": LENGTH}), (PROMPT, {"min_tokens": 2})]
-    batch.append((PROMPT, {"regex": "a{9}"}))
-    answer, short, matching = assert_same_as_plain(drafted, plain, batch)
+    answer, short = assert_same_as_plain(drafted, plain, batch)
     assert answer.token_ids == expected
     assert answer.finish.speculation.rounds < 7  # The drafter applies them too.
     assert short.token_ids == [*expected[:2], EOS]
-    assert matching.text == "a" * 9  # Where the grammar leaves no choice, a ban gives way.
+
+    # The draft sees the dead end within a tree, and plain decoding at a root.
+    for client in (plain, drafted):
+        assert client.generate(PROMPT, regex="a{9}", max_tokens=2).wait().text == "aa"
+        neighbour = client.generate(PROMPT, max_tokens=LENGTH)
+        with pytest.raises(DraftwireError, match=r"position 6.*every token.*grammar.*no_repeat"):
+            client.generate(PROMPT, regex="a{9}").wait()
+        assert neighbour.wait().token_ids == expected
 
 
 def test_stop_strings_end_an_answer_where_transformers_does(services, checkpoint, reference, tiny):
