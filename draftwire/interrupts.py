@@ -6,6 +6,7 @@ Python raises KeyboardInterrupt in whatever code the main thread is running. In 
 
 import _thread
 import functools
+import os
 import signal
 import sys
 import threading
@@ -19,17 +20,22 @@ T = TypeVar("T")
 
 _DELAY_SECONDS = 0.01  # For the hook to return, since its own exceptions are ignored too.
 
+# The inbox of each thread that has no work. One is enough, until Ctrl-C leaves it in a long read.
+_idle_inboxes: list[SimpleQueue["Shielded[Any]"]] = []
+os.register_at_fork(after_in_child=_idle_inboxes.clear)
+
 
 class Shielded(Generic[T]):
-    """Work that Ctrl-C cannot land in. For the main thread, it runs on a thread of its own."""
+    """Work that Ctrl-C cannot land in. For the main thread, it runs on another."""
 
     def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
         self._outcome: tuple[Any, BaseException | None] | None = None
         self._done: SimpleQueue[None] = SimpleQueue()  # Written in C, so it cannot be interrupted.
         if _is_interruptible():
-            _thread.start_new_thread(self._run, (work,))
+            (_idle_inboxes.pop() if _idle_inboxes else self._start_thread()).put(self)
         else:
-            self._run(work)
+            self._run()
 
     def result(self) -> T:
         """Ctrl-C ends only the wait, which may be taken up again."""
@@ -42,12 +48,28 @@ class Shielded(Generic[T]):
             raise error
         return cast(T, value)
 
-    def _run(self, work: Callable[[], T]) -> None:
+    @classmethod
+    def _start_thread(cls) -> SimpleQueue["Shielded[Any]"]:
+        inbox: SimpleQueue[Shielded[Any]] = SimpleQueue()
+        _thread.start_new_thread(cls._serve, (inbox,))
+        return inbox
+
+    @staticmethod
+    def _serve(inbox: SimpleQueue["Shielded[Any]"]) -> None:
+        while True:
+            job = inbox.get()
+            job._run()
+            _idle_inboxes.append(inbox)
+            job._done.put(None)
+            del job  # Or a dropped stream would live on, and its request with it.
+
+    def _run(self) -> None:
         try:
-            self._outcome = work(), None
+            self._outcome = self._work(), None
         except BaseException as error:
             self._outcome = None, error
-        self._done.put(None)
+        finally:
+            del self._work
 
 
 @functools.cache

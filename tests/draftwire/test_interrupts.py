@@ -1,11 +1,13 @@
+import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
 
 from draftwire import Client
-from draftwire.interrupts import resend_lost_interrupts
+from draftwire.interrupts import Shielded, resend_lost_interrupts
 
 
 @pytest.fixture
@@ -50,6 +52,23 @@ def test_ctrl_c_cannot_land_in_grpc_and_a_stream_can_be_read_on(plain):
         stream.wait()
     assert entered.isdisjoint({"_Rendezvous.__next__", "_UnaryUnaryMultiCallable.__call__"})
     assert stream.wait().text == plain.generate("fox", max_tokens=200).wait().text
+
+
+def test_a_thread_is_reused_but_never_waited_for():
+    assert len({Shielded(threading.get_native_id).result() for _ in range(200)}) < 10
+    gate = threading.Event()
+    blocked = Shielded(lambda: gate.wait(10))
+    Shielded(gate.set).result()
+    assert blocked.result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_thread():
+    Shielded(int).result()
+    if not (child := os.fork()):
+        signal.alarm(10)
+        os._exit(Shielded(lambda: 7).result())
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 def test_other_exceptions_reach_the_earlier_hook(ignored):
