@@ -42,7 +42,7 @@ def _layer_count(meta: Metadata) -> int:
 
 
 def _dtype(meta: Metadata) -> torch.dtype:
-    """One that holds the unquantized matrices as they are. Routers are f32 in every file."""
+    """The commoner 16-bit type, since routers and norms are f32 in every file."""
     sizes = Counter[Type]()
     for each in meta.tensors.values():
         sizes[each.type] += each.nbytes

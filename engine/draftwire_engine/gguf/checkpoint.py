@@ -1,5 +1,7 @@
 """A GGUF model, with the config and the tensor names of a Hugging Face checkpoint."""
 
+from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +62,8 @@ class GgufCheckpoint(Checkpoint):
         with reading(name):
             meta = Metadata(header, self._read_floats)
             self.fields = config_fields(meta)
+        # Matrices that are asked for in this type keep their own. No 16-bit type holds the other.
+        self._auto_dtype = getattr(torch, self.fields["dtype"]) if options.dtype == "auto" else None
         self._names = TensorNames(meta.architecture, self.fields, self._tensors)
         self._reader = TensorReader(self._files)
         self._reader.digest.update(meta.architecture.encode())  # It decides the order of rows.
@@ -109,17 +113,18 @@ class GgufCheckpoint(Checkpoint):
             if source.inputs is not None or length(shape[1]) < whole[1]:
                 inputs = torch.arange(whole[1]) if source.inputs is None else source.inputs
                 weight = select_inputs(weight, inputs[columns])
-        return weight.to(dtype) if isinstance(weight, Tensor) else weight
+        return weight.to(self._held([source.name], dtype)) if isinstance(weight, Tensor) else weight
 
     def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
         outputs, inputs = map(length, shape)
         if halves := self._names.kv_b_halves(name):
             return torch.empty(outputs, inputs, dtype=self._held(halves, dtype), device="meta")
         with reading(f"{name} of {self.name}"):
-            kind = self._locate(name, locate(shape)[0])[1].type
-        if kind in blocks.FLOATS:
-            return torch.empty(outputs, inputs, dtype=dtype, device="meta")
-        return blocks.empty(kind, outputs, inputs, "meta")
+            source, stored = self._locate(name, locate(shape)[0])
+        if stored.type in blocks.FLOATS:
+            held = self._held([source.name], dtype)
+            return torch.empty(outputs, inputs, dtype=held, device="meta")
+        return blocks.empty(stored.type, outputs, inputs, "meta")
 
     def refuse_unread(self, unneeded: str) -> None:
         unread = sorted(
@@ -187,10 +192,15 @@ class GgufCheckpoint(Checkpoint):
         )
         return torch.cat([keys.mT, values], dim=1)
 
-    def _held(self, halves: tuple[str, str], dtype: torch.dtype) -> torch.dtype:
-        """The halves' blocks run along different axes, so only f32 holds both without rounding."""
-        is_plain = all(self._tensors[each].type in blocks.FLOATS for each in halves)
-        return dtype if is_plain else torch.float32
+    def _held(self, names: Sequence[str], dtype: torch.dtype) -> torch.dtype:
+        """The type of an unpacked matrix that is made of these tensors."""
+        kinds = {self._tensors[each].type for each in names}
+        if not kinds <= blocks.FLOATS.keys():
+            # kv_b's halves have blocks along different axes, so only f32 holds both unrounded.
+            return torch.float32
+        if dtype != self._auto_dtype:
+            return dtype
+        return reduce(torch.promote_types, (blocks.FLOATS[each] for each in kinds))
 
     def _read_rows(self, source: Source, stored: StoredTensor, part: slice) -> Weight:
         rows = torch.arange(stored.shape[0]) if source.rows is None else source.rows

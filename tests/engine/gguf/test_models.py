@@ -1,5 +1,8 @@
 """GGUF models against transformers, which is given the same weights."""
 
+from itertools import cycle
+
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -12,7 +15,7 @@ from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Span
 from tests.support.checkpoints import random_family, random_llama, save
-from tests.support.engines import load, run, segment
+from tests.support.engines import F32_KERNELS, load, run, segment
 from tests.support.gguf_files import SIZES, convert, write
 
 PROMPT = list(range(5, 330, 9))
@@ -43,6 +46,25 @@ def test_llama_3(kind, tmp_path):
     divisors = 500.0 ** -(torch.arange(8) / 8) / model.model.rotary_emb.inv_freq
     tensors["rope_freqs.weight"] = floats(divisors)
     assert_agrees(model, write(tmp_path / "x.gguf", keys, tensors))
+
+
+@pytest.mark.parametrize("kernels", ["reference", F32_KERNELS])
+def test_matrices_of_several_float_types_each_keep_their_values(kernels, tmp_path):
+    keys, exact = convert(random_llama(**SIZES), "llama", Type.F32)
+    mixed, kinds = dict(exact), cycle([Type.BF16, Type.F16, Type.F32, Type.BF16])
+    for name, (values, _) in exact.items():
+        if values.ndim > 1:
+            mixed[name] = gguf.quantize(values, kind := next(kinds)), kind
+            exact[name] = floats(gguf.dequantize(*mixed[name]))
+
+    def logits(name, tensors, **options):
+        options = EngineOptions(kernels=kernels, **options)
+        engine = Engine(open_checkpoint(write(tmp_path / name, keys, tensors), options), options)
+        return run(engine, segment(engine, 0, 0, PROMPT, TokenTree()))
+
+    expected = logits("f32.gguf", exact)
+    assert (logits("mixed.gguf", mixed) - expected).abs().max() < 1e-4
+    assert (logits("rounded.gguf", mixed, dtype="bfloat16") - expected).abs().max() > 1e-3
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
