@@ -16,19 +16,24 @@ import xxhash
 
 from draftwire.errors import StartupError
 from draftwire_engine import hub
+from draftwire_engine.checkpoint_files import (
+    VOCABULARIES,
+    read_index,
+    template_text,
+    weight_candidates,
+)
 from draftwire_engine.gguf.files import find_files, is_gguf, refuse_untagged
 from draftwire_engine.hf_overrides import override_fields
 from draftwire_engine.options import ROUNDINGS
+from draftwire_target.generation_rules import APPLIED
 
 Json = dict[str, Any]
 
-# Each in transformers' order of preference.
-_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
-_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+_VOCABULARIES = (*VOCABULARIES, "tiktoken.model")
 # These say how a file was saved, and change no answer.
 _BOOKKEEPING = {"transformers_version", "name_or_path", "use_cache", "is_local", "local_files_only"}
 _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+_GENERATION_SETTINGS = (*_NEUTRAL, *APPLIED, "do_sample", "max_new_tokens")
 _BLOCK_BYTES = 1 << 20
 
 
@@ -62,7 +67,7 @@ class Model:
             dtype, rounding = self._values["dtype"], self._values["quantization"]
             is_dummy = self._values["load_format"] == "dummy"
             parts = {
-                "config": [_meaningful(config), self._json("hf_quant_config.json")],
+                "config": [_meaningful(config), *self._quantization_files()],
                 "weights": [self._weights(), is_dummy, rounding if rounding in ROUNDINGS else None],
                 "dtype": (own_dtype or older_dtype) if dtype == "auto" else dtype,
                 "tokenizer": self._tokenizer(),
@@ -71,6 +76,10 @@ class Model:
                 "simulated_acceptance": self._values["simulate_acceptance"],
             }
         return {name: _digest(part) for name, part in parts.items()}
+
+    def _quantization_files(self) -> list[Json]:
+        gptq = self._json("quantize_config.json")
+        return [self._json("hf_quant_config.json"), *([gptq] if gptq else [])]
 
     def _weights(self) -> object:
         if self._values["load_format"] == "dummy" and not self._gguf_files:
@@ -81,11 +90,9 @@ class Model:
             return sorted(chain.from_iterable(pool.map(self._hashes, paths)))
 
     def _weight_files(self) -> list[str]:
-        named = self._json("config.json").get("transformers_weights")
-        for name in [named] if named else _SAFETENSORS + _PICKLES:
-            if self._fetch(name).exists():
-                is_index = name.endswith(".json")
-                return sorted(set(self._json(name)["weight_map"].values())) if is_index else [name]
+        for name in weight_candidates(self._json("config.json"), self._values["load_format"]):
+            if (path := self._fetch(name)).exists():
+                return sorted(set(read_index(path).values())) if path.suffix == ".json" else [name]
         raise ValueError("it has no weights")
 
     def _hashes(self, path: Path) -> list[str]:
@@ -116,8 +123,7 @@ class Model:
 
     def _chat_templates(self) -> dict[str, str]:
         if (given := self._values["chat_template"]) is not None:
-            is_text = "{{" in given or "{%" in given
-            named = {"default": given if is_text else _read_text(Path(given).expanduser())}
+            named = {"default": template_text(given)}
         elif own := self._text("chat_template.jinja"):
             tool_use = self._text("additional_chat_templates/tool_use.jinja")
             named = {"default": own, "tool_use": tool_use}
@@ -141,13 +147,15 @@ class Model:
         if self._gguf_files:  # Its own defaults are hashed with its weights.
             return [source == "auto", given]
         own = _meaningful(self._json("generation_config.json"))
-        own = own or {"eos_token_id": config.get("eos_token_id")}
+        if not own:  # Older checkpoints keep these settings in config.json.
+            own = {name: config[name] for name in _GENERATION_SETTINGS if name in config}
+            own["eos_token_id"] = config.get("eos_token_id")
         sampling = {name: own.pop(name, None) for name in _NEUTRAL}
         if not own.pop("do_sample", False):
             sampling = {"temperature": 0, "repetition_penalty": sampling["repetition_penalty"]}
         if source != "auto":
-            sampling = {}
-            own.pop("max_new_tokens", None)
+            sampling, own = {}, {"eos_token_id": own.get("eos_token_id")}
+        own = {name: value for name, value in own.items() if name not in given}
         chosen = {
             name: float(value) if name in _NEUTRAL else value
             for name, value in (sampling | given).items()
@@ -164,7 +172,7 @@ class Model:
     def _text(self, filename: str) -> str:
         """Empty if there is none. What lies beside a GGUF is no part of it."""
         path = self._folder / filename
-        return _read_text(path) if path.exists() and not self._gguf_files else ""
+        return path.read_text("utf-8-sig") if path.exists() and not self._gguf_files else ""
 
     def _json(self, filename: str) -> Json:
         try:
@@ -208,10 +216,6 @@ def _hash_bytes(file: IO[bytes], count: int) -> str:
         digest.update(block)
         count -= len(block)
     return digest.hexdigest()
-
-
-def _read_text(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig")
 
 
 def _meaningful(fields: Json) -> Json:

@@ -13,6 +13,7 @@ import xxhash
 
 from draftwire.errors import StartupError
 from draftwire_engine import hub
+from draftwire_engine.checkpoint_files import read_index, weight_candidates
 from draftwire_engine.hf_overrides import override_fields
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Extent, locate
@@ -23,9 +24,6 @@ from draftwire_engine.quantization.stored import StoredMatrix
 from draftwire_engine.quantization.weight import Weight
 from draftwire_engine.weight_files import FLOATS, Header, WeightFile, open_weights
 
-# In transformers' order of preference.
-_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
-_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _INTEGERS = ("int32", "int64")
 _LFS_POINTER = b"version https://git-lfs."
 _COMPARED_ROWS = 8192
@@ -85,7 +83,7 @@ class Checkpoint:
             self.folder = folder or (
                 hub.download_small_files(name, options.revision) if self._on_hub else path
             )
-        self._candidates = _SAFETENSORS + (() if options.load_format == "safetensors" else _PICKLES)
+        self._load_format = options.load_format
         self._digest = xxhash.xxh3_128()
         self._opened: dict[str, WeightFile] = {}
         self._read: set[tuple[str, str]] = set()  # A file, and a tensor in it.
@@ -236,19 +234,13 @@ class Checkpoint:
         """The file that holds each tensor."""
         with reading(f"the weights of {self.name}"):
             config = json.loads((self.folder / "config.json").read_bytes())
-            named = config.get("transformers_weights")
-            candidates = [named] if named else self._candidates
-            if named:
-                _require_beside(named, "config", ".safetensors", ".safetensors.index.json")
+            candidates = weight_candidates(config, self._load_format)
             for filename in candidates:
                 if not (path := self.fetch(filename)):
                     continue
                 if path.suffix != ".json":
                     return dict.fromkeys(self._open(filename).headers, filename)
-                shards = dict(json.loads(path.read_bytes())["weight_map"])
-                for shard in set(shards.values()):
-                    _require_beside(shard, "index", path.suffixes[-3])
-                return shards
+                return read_index(path)
         raise self._missing(f"the weights ({', '.join(candidates)})")
 
     def _missing(self, what: str) -> StartupError:
@@ -268,12 +260,6 @@ class Checkpoint:
             with reading(f"{filename} of {self.name}"):
                 self._opened[filename] = open_weights(path)
         return self._opened[filename]
-
-
-def _require_beside(filename: str, source: str, *endings: str) -> None:
-    """A checkpoint must not name a file outside its folder, or a pickle among safetensors."""
-    if Path(filename).name != filename or not filename.endswith(endings):
-        raise ValueError(f"its {source} names {filename!r}, not a {endings[0]} file beside it")
 
 
 def _has_fp8_nan(tensor: torch.Tensor) -> bool:

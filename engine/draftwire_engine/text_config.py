@@ -11,11 +11,11 @@ from draftwire.errors import StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.checkpoint_files import VOCABULARIES
 from draftwire_engine.gguf.checkpoint import GgufCheckpoint
 from draftwire_engine.gguf.tokenizer import build_tokenizer, generation_config
 from draftwire_engine.kimi_tokenizer import load_kimi_tokenizer
 
-_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json")
 # Tekken, Mistral's tokenizer, reserves this many ids. Its byte-level vocabulary follows.
 _TEKKEN_SPECIAL_TOKENS = 1000
 _ZERO_BYTE = "\u0100"
@@ -25,7 +25,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> TokenizersBackend | None:
     if isinstance(checkpoint, GgufCheckpoint):
         with reading(f"the tokenizer of {checkpoint.name}"):
             return build_tokenizer(checkpoint.metadata)
-    if not any(map(checkpoint.small_file, _VOCABULARY_FILES)):
+    if not any(map(checkpoint.small_file, VOCABULARIES)):
         with reading(f"the tokenizer of {checkpoint.name}"):
             return load_kimi_tokenizer(checkpoint)
     checkpoint.small_file("tokenizer_config.json")  # Refuses a Git LFS pointer by name.

@@ -87,6 +87,7 @@ def test_a_flag_counts_by_its_effect(folder, flag, part):
         ("config.json", {"rope_theta": 200}, "config"),
         ("generation_config.json", {"do_sample": False}, "sampling_defaults"),
         ("generation_config.json", {"stop_strings": ["a"]}, "sampling_defaults"),
+        ("quantize_config.json", {"sym": False}, "config"),
         ("tokenizer.json", {"normalizer": {"type": "NFC"}}, "tokenizer"),
         ("tokenizer_config.json", {"eos_token": "b"}, "tokenizer"),
         ("tokenizer_config.json", {"chat_template": "{{ 1 }}"}, "chat_template"),
@@ -96,6 +97,21 @@ def test_an_edited_file_is_noticed(folder, filename, fields, part):
     before = identify(folder)
     edit_json(folder / filename, **fields)
     assert [name for name, _ in identify(folder).items() - before.items()] == [part]
+
+
+@pytest.mark.parametrize("filename", ["generation_config.json", "config.json"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        '--override-generation-config={"suppress_tokens": null}',
+        '--override-generation-config={"temperature": 0}',
+        "--generation-config=vllm",
+    ],
+)
+def test_a_flag_that_drops_a_setting_of_the_checkpoint_is_noticed(folder, filename, flag):
+    (folder / "generation_config.json").unlink()
+    edit_json(folder / filename, do_sample=True, suppress_tokens=[3])
+    assert identify(folder, flag)["sampling_defaults"] != identify(folder)["sampling_defaults"]
 
 
 def test_saving_it_again_changes_nothing(folder):
