@@ -28,10 +28,17 @@ def read_config_file(path: str, command: click.Command, ctx: click.Context) -> d
         raise click.UsageError(f"{path} must have lines such as `max-model-len: 32k`", ctx)
     # YAML would make the number 1.1 of the name 1.10, and 83 of the key 0123.
     settings = {
-        str(key): value if isinstance(value, dict | None) else as_written.get(key, value)
+        str(key): _as_written(value, as_written.get(key, value))
         for key, value in (typed or {}).items()
     }
     return defaults_from(settings, command, ctx)
+
+
+def _as_written(value: Any, text: Any) -> Any:
+    """A null in a list is empty, or a key that failed to arrive would become the key `null`."""
+    if isinstance(value, list):
+        return ["" if each is None else own for each, own in zip(value, text, strict=True)]
+    return value if isinstance(value, dict | None) else text
 
 
 def defaults_from(

@@ -40,6 +40,13 @@ def test_an_empty_value_in_a_config_is_refused(name, config):
         assert f"--{name}" in error.value.format_message()
 
 
+@pytest.mark.parametrize("keys", ["[null]", "[a, ~]", "\n  - a\n  - Null", "\n  - a\n  - #b"])
+def test_a_null_among_keys_is_not_a_key(keys, config):
+    with pytest.raises(click.BadParameter):
+        parse(config(f"api-key: {keys}\n"))
+    assert parse(config("api-key: ['null', 0123]"))["api_keys"] == ("null", "0123")
+
+
 def test_a_key_from_elsewhere_overrides_an_empty_one(config, monkeypatch):
     assert parse(config("api-key:"), "--api-key=a")["api_keys"] == ("a",)
     monkeypatch.setenv("DRAFTWIRE_API_KEY", "")
