@@ -2,8 +2,8 @@
 
     python -m benchmarks.overhead [--baseline CHECKOUT]
 
-The three services are real processes with the default policy, and their models cost nothing. A bare
-round trip is a message of 64 bytes and its echo, on an open stream between two grpc.aio processes.
+The three services are real processes, and their models cost nothing. A bare round trip
+is a message of 64 bytes and its echo, on an open stream between two grpc.aio processes.
 """
 
 import asyncio
@@ -63,8 +63,6 @@ def _speculative_round_seconds(client: Client) -> float:
     stream = client.generate("Go", max_tokens=_TOKENS)
     chunks = [(time.perf_counter(), chunk.drafted_tokens) for chunk in stream]
     gaps = [end - start for (start, _), (end, drafted) in pairwise(chunks) if drafted]
-    if len(gaps) < _TOKENS / 20:
-        raise click.ClickException(f"the policy speculated in only {len(gaps)} rounds")
     return statistics.mean(gaps)
 
 
@@ -91,7 +89,9 @@ def main(baseline: Path | None) -> None:
             gateway = stack.enter_context(gateway_of(checkout, flags, cores))
             return stack.enter_context(Client(gateway.address))
 
-        clients = {n: (client_of(c, flags), client_of(c, flags[:1])) for n, c in checkouts.items()}
+        # The default policy would find that nothing pays beside a target that costs nothing.
+        ways = [*flags, "--num-speculative-tokens=7"], [flags[0], "--num-speculative-tokens=0"]
+        clients = {name: [client_of(each, way) for way in ways] for name, each in checkouts.items()}
         for _ in range(_RUNS):  # In turns, so that a drift in the machine's speed reaches all.
             for name, (speculative, plain) in clients.items():
                 bare = asyncio.run(_round_trip_seconds(port))

@@ -125,7 +125,10 @@ def main(
                 *("gateway", "--port=0", "--grpc-port=0"),
                 *(f"--target-address={each.address}" for each in targets[:count]),
                 *(f"--draft-address={each.address}" for each in drafts[:drafters]),
-                *(f"--max-num-seqs={max_num_seqs}", f"--num-speculative-tokens={nodes}"),
+                *(
+                    f"--max-num-seqs={max_num_seqs}",
+                    f"--num-speculative-tokens={nodes * bool(drafters)}",
+                ),
             ]
             with Forked(arguments, folder / f"gateway-{count}-{drafters}.log") as gateway:
                 speed, cpu_ms, *links = runner.run(

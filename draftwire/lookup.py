@@ -4,7 +4,6 @@ Tokens are held as one character each, since str.rfind is fast and needs no inde
 """
 
 import operator
-import sys
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import takewhile
@@ -16,7 +15,7 @@ LONGEST_MATCH = _LENGTHS[-1]
 
 
 def as_text(token_ids: Iterable[int]) -> str:
-    return "".join([chr(min(token, sys.maxunicode)) for token in token_ids])
+    return "".join(map(chr, token_ids))
 
 
 def common_length(first: Iterable[object], second: Iterable[object]) -> int:

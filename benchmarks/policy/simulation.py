@@ -73,9 +73,8 @@ class Simulation:
         drafted = self._prefill(unread, tokens_left) if budget.nodes else 0
         positions = [next(self._positions) for _ in range(drafted)]
         proposed, draft_seconds = self._draft(positions, budget) if drafted else ([], 0.0)
-        trees = policy.prune(load, list(map(policy.calibrated, proposed))) if drafted else []
-        if trees:
-            policy.note_pruning(proposed, trees)
+        calibrated = list(map(policy.calibrated, proposed))
+        trees = policy.prune(load, calibrated, proposed) if drafted else []
         rows = requests + sum(map(len, trees))
         verify_seconds = self._spend(machine.rpc + machine.target(rows) * self._slower[0])
         honesty = self.cell.drafter.honesty

@@ -1,5 +1,6 @@
 """One sequence's tokens, as a draft model or a head reads them."""
 
+import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -14,7 +15,8 @@ class History:
 
     def update(self, start: int, token_ids: Sequence[int]) -> None:
         self.token_ids[start:] = array("q", token_ids)
-        self._text = self._text[:start] + as_text(token_ids)
+        # A drafter takes any id, since its target's vocabulary may be padded wider.
+        self._text = self._text[:start] + as_text(min(each, sys.maxunicode) for each in token_ids)
 
     def copy(self, path: Sequence[int]) -> Iterator[tuple[int, float]]:
         """The tokens after the best match, each with the probability that it is right so far."""

@@ -105,6 +105,7 @@ class ModelDrafter(PagedDrafter):
         update = job.update
         sequence = self._by_key.setdefault(update.key, _Sequence())
         known = sequence.target_ids[update.start : update.end]
+        # A tree from before the last known token means that the sequence was rewound.
         ends_early = job.node_budget and update.end < len(sequence.target_ids)
         if ends_early or known != update.token_ids[: len(known)]:
             return self._start_again(sequence, update)
@@ -127,6 +128,7 @@ class ModelDrafter(PagedDrafter):
         return self._by_key[update.key]
 
     def _own_job(self, job: DraftJob, sequence: _Sequence) -> DraftJob:
+        """The job in the draft's own tokens and positions."""
         update, length = job.update, len(sequence.target_ids)
         draft_ids = sequence.draft_ids or [0]  # No token of the target's has had any text.
         # As large a share of what it lacks as the update is of what the gateway has left to send.
@@ -140,7 +142,7 @@ class ModelDrafter(PagedDrafter):
             sampling = _without_token_ids(sampling)
             if not (job.node_budget and self._uses_search(job)):
                 sampling = replace(sampling, temperature=0)  # Its noise would not be the target's.
-            elif end > 1:
+            elif end > 1 and draft_ids[-1] < self._engine.config.vocab_size:
                 end, nodes = end - 1, min(job.node_budget + 1, MAX_DRAFT_NODES)
                 job = replace(job, healed_token=draft_ids[end], node_budget=nodes)
         start = min(sequence.computed, end - 1)

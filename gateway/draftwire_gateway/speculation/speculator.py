@@ -83,7 +83,7 @@ class Speculator(PlainDecoding):
 
         self._load = self._load_of(batch)
         self._budget = self._next_budget() if any(s.is_decode for s in sequences) else Budget(0)
-        proposals = {each.sequence_id: self._plan(each) for each in sequences}
+        proposals = {s.sequence_id: self._plan(s, has_tree(s.sequence_id)) for s in sequences}
         if wanted := [p for key, p in proposals.items() if p.node_budget and not has_tree(key)]:
             drafted = self._prune(await self._ask_drafter(self._search(wanted), trace))
             proposals.update((each.sequence.sequence_id, each) for each in drafted)
@@ -153,7 +153,7 @@ class Speculator(PlainDecoding):
         rows = sum(each.end - each.start for each in batch.sequences) + batch.expected_misses
         return Load(max(steps, 1), rows - steps, self._target.graphs.verify, self._has_drafter)
 
-    def _plan(self, sequence: ScheduledSequence) -> Proposal:
+    def _plan(self, sequence: ScheduledSequence, has_tree: bool) -> Proposal:
         """The most nodes that its tree may have, or why it has none."""
         budget, most_nodes = self._budget, sequence.request.max_draft_nodes
         if not most_nodes:
@@ -164,6 +164,8 @@ class Speculator(PlainDecoding):
         # The bonus token comes free, so the last token is never drafted.
         useful = min(tokens_left := sequence.tokens_left - 1, most_nodes)
         nodes, fallback = min(max(budget.nodes, budget.merged_nodes), useful), budget.fallback
+        if has_tree:  # An earlier round's, which is not pruned with the others.
+            nodes = min(nodes, budget.even_nodes)
         if not (sequence.is_decode and useful):
             nodes, fallback = 0, None
         elif budget.nodes >= useful:
@@ -227,9 +229,8 @@ class Speculator(PlainDecoding):
 
     def _prune(self, proposals: list[Proposal]) -> list[Proposal]:
         budget = self._budget
-        pruned = self._policy.prune(self._load, [each.tree for each in proposals])
-        if drafted := {i: p.drafted for i, p in enumerate(proposals) if p.drafted is not None}:
-            self._policy.note_pruning([*drafted.values()], [pruned[i] for i in drafted])
+        trees, drafted = [each.tree for each in proposals], [each.drafted for each in proposals]
+        pruned = self._policy.prune(self._load, trees, drafted)
         # On CUDA graphs they would cost each sequence a kernel launch and a copy to the host.
         recycles = budget.merged_nodes and not (budget.nodes or self._load.graphs)
         top_logits = min(TOP_LOGITS, self._target.info.vocab_size) if recycles else 0

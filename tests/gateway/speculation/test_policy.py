@@ -125,6 +125,50 @@ def test_one_slow_prefill_is_forgotten_while_other_requests_speculate():
     assert learner.prefill_pays(100, tokens_left=500)
 
 
+def test_a_long_run_without_prefills_leaves_their_limits_as_they_were():
+    learner, tree = timed({1: 0.1}), TokenTree.chain([5], [0.9])
+    learner.budget(Load(1))
+    learner.note_prefill(100, 0.1)
+    limits = learner.prefill_rows(), learner.prompt_tokens(500)
+    assert limits == (250, pytest.approx(1305, abs=1))
+    for _ in range(2000):
+        learner.note_round(Load(1), Outcome(2, 0.01, 0.1, [(tree, [5, 6])]))
+    assert (learner.prefill_rows(), learner.prompt_tokens(500)) == limits
+
+
+@pytest.mark.parametrize(
+    ("seconds", "least", "most"), [(0.0005, 1, 1), (0.01, 0.05, 0.15), (60, 0.01, 0.03)]
+)
+def test_searches_that_find_nothing_get_a_hundredth_of_the_time(seconds, least, most):
+    learner, load, searches = timed({1: 0.1}), Load(1, has_drafter=False), 0
+    for _ in range(400):
+        if learner.budget(load).merged_nodes:
+            learner.note_search(load, [TokenTree()], seconds)
+            searches += 1
+        learner.note_round(load, Outcome(1, 0, 0.1))
+    assert least <= searches / 400 <= most
+
+
+def test_a_drafter_as_slow_as_its_target_is_tried_only_after_a_backoff():
+    target = TargetServiceInfoResponse(max_pass_rows=144, step_seconds=0.01)
+    learner = policy_for(target, None, draft_step_seconds=0.012)
+    learner.note_round(Load(1), Outcome(1, 0, 0.01))
+    budget = learner.budget(Load(1))
+    assert (budget.nodes, budget.fallback, budget.merged_nodes) == (0, "does_not_pay", 62)
+    learner.note_idle(121)
+    learner.note_round(Load(1), Outcome(1, 0, 0.01))
+    assert learner.budget(Load(1)).nodes
+
+
+def test_drawn_trees_and_sure_copies_together_fit_the_pass():
+    learner = timed({16: 0.1, 144: 0.1})
+    nodes = learner.budget(Load(16)).nodes
+    draws = tuple(Draw(node, (1,), (0,)) for node in range(nodes))
+    drawn = replace(TokenTree.chain([1] * nodes, [0.1] * nodes), draws=draws)
+    pruned = learner.prune(Load(16), [TokenTree.chain([1] * 32, [0.99] * 32), drawn] * 8)
+    assert 16 + sum(map(len, pruned)) == 144
+
+
 def test_rows_go_to_the_request_that_can_use_them():
     learner = timed({7: 0.2, 6: 0.1, 2: 0.1})
     sure, unsure = TokenTree.chain([1] * 4, [0.9, 0.8, 0.7, 0.6]), TokenTree.chain([1], [0.1])

@@ -1,6 +1,7 @@
 """Speculates as much as measures as a gain on this machine, at this load, on this text."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -48,6 +49,8 @@ _MAX_THRESHOLD = 0.6
 _ENOUGH_ACCEPTED, _ENOUGH_SHARE = 36, 0.75
 # In plain steps: how much of what searching has saved may be spent on searches that find nothing.
 _MAX_SEARCH_CREDIT = 4
+# In plain steps: the most that one search is charged.
+_MAX_SEARCH_COST = 0.5
 
 # Answers often end before their limit, and seldom run far past this.
 _ANSWER_SHARE, _USUAL_ANSWER_TOKENS = 0.85, 192
@@ -108,6 +111,7 @@ class AdaptivePolicy(FixedPolicy):
             budget = Budget(0, None if searches else Fallback.DOES_NOT_PAY)
             self._payoff.speedup = self._payoff.over_plain = 1
         return budget._replace(
+            even_nodes=room,
             merged_nodes=searches * min(room * min(requests, _MAX_SHARES), MAX_DRAFT_NODES),
             merged_min_prob=min(max(cheapest_node, _LEAST_PROB), _MAX_THRESHOLD),
         )
@@ -139,7 +143,8 @@ class AdaptivePolicy(FixedPolicy):
     def prefill_pays(self, tokens: float, tokens_left: int, other_seconds: float = 0) -> bool:
         speedup = max(self._payoff.speedup, 1)
         saved = _expected_tokens(tokens_left) * (1 - 1 / speedup) / self._plain_rate
-        return tokens * self._payoff.prefill_seconds_per_token + other_seconds <= saved
+        each = self._payoff.prefill_seconds_per_token * self._payoff.prefill_discount
+        return tokens * each + other_seconds <= saved
 
     def prompt_tokens(self, tokens_left: int) -> int:
         seconds = _PREFILL_SHARE * _expected_tokens(tokens_left) / self._plain_rate
@@ -152,24 +157,40 @@ class AdaptivePolicy(FixedPolicy):
         each = self._payoff.prefill_seconds_per_token
         return int(seconds / each) if each else 0
 
-    def prune(self, load: Load, trees: Sequence[TokenTree]) -> list[TokenTree]:
+    def prune(
+        self, load: Load, trees: Sequence[TokenTree], drafted: Sequence[TokenTree | None] = ()
+    ) -> list[TokenTree]:
         """Keeps the batch's likeliest nodes, as far as their tokens are worth their rows."""
         pool = self._pool(load, trees)
         rate = max(self._rate, _COPY_RATE_SHARE * self._search_speedup * self._plain_rate)
         worth = [tokens - rate * seconds for tokens, seconds in pool.passes]
-        kept: list[list[int]] = [[] for _ in trees]
-        for _, node, index in pool.nodes[: worth.index(max(worth))]:
-            kept[index].append(node)
+        chosen = pool.nodes[: worth.index(max(worth))]
         # Pruning by a drawn token's own probability would bias rejection sampling.
-        usual, pairs = max(round(self._usual_nodes), 1), zip(trees, kept, strict=True)
-        return [t.prefix(usual) if t.draws else t.keeping(sorted(nodes)) for t, nodes in pairs]
+        usual = max(round(self._usual_nodes), 1)
+        drawn = {index: tree.prefix(usual) for index, tree in enumerate(trees) if tree.draws}
+        room = self._room(load)[0] * len(trees) - sum(map(len, drawn.values()))
+        kept: list[list[int]] = [[] for _ in trees]
+        for _, node, index in [each for each in chosen if each[2] not in drawn][:room]:
+            kept[index].append(node)
+        counts = Counter(index for *_, index in chosen)
+        if asked := [(tree, counts[i]) for i, tree in enumerate(drafted) if tree is not None]:
+            self._note_pruning(asked)
+        return [drawn.get(i) or tree.keeping(sorted(kept[i])) for i, tree in enumerate(trees)]
+
+    def _note_pruning(self, asked: Sequence[tuple[TokenTree, int]]) -> None:
+        """Takes each of the drafter's trees, and how many nodes its request was worth."""
+        nodes = sum(min(len(tree), kept) for tree, kept in asked) / len(asked)
+        claimed = (tree.probs[kept] for tree, kept in asked if kept < len(tree))
+        dropped = max((prob for prob in claimed if 0 <= prob <= 1), default=0)
+        self._dropped_prob += _SMOOTHING * (dropped - self._dropped_prob)
+        self._usual_nodes += _SMOOTHING * (nodes - self._usual_nodes)
 
     def _pool(self, load: Load, trees: Sequence[TokenTree]) -> _Pool:
         nodes = sorted(  # A parent comes before its children, being as likely and lower in number.
             (-prob, node, index)
             for index, tree in enumerate(trees)
             for node, prob in enumerate(tree.probs, start=1)
-        )[: self._room(load)[0] * load.requests]
+        )[: self._room(load)[0] * len(trees)]
         tokens = accumulate((-prob for prob, _, _ in nodes), initial=float(load.requests))
         rows = range(load.requests, load.requests + len(nodes) + 1)
         return _Pool(nodes, list(zip(tokens, self._times.seconds(rows, _OPTIMISM), strict=True)))
@@ -178,15 +199,9 @@ class AdaptivePolicy(FixedPolicy):
         tokens, took = max(self._pool(load, trees).passes, key=lambda each: each[0] / each[1])
         plain_seconds = tokens / self._plain_rate
         self._search_speedup = max(plain_seconds / took, 1)
+        # One stall must not end the searches for long.
+        seconds = min(seconds, _MAX_SEARCH_COST * self._step)
         self._search_credit += max(plain_seconds - took, 0) - seconds
-
-    def note_pruning(self, drafted: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
-        pairs = list(zip(drafted, map(len, pruned), strict=True))
-        nodes = sum(min(len(tree), kept) for tree, kept in pairs) / len(pairs)
-        claimed = (tree.probs[kept] for tree, kept in pairs if kept < len(tree))
-        dropped = max((prob for prob in claimed if 0 <= prob <= 1), default=0)
-        self._dropped_prob += _SMOOTHING * (dropped - self._dropped_prob)
-        self._usual_nodes += _SMOOTHING * (nodes - self._usual_nodes)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         self._payoff.note_prefill(tokens, seconds, self._step)

@@ -35,6 +35,7 @@ class Budget(NamedTuple):
     min_prob: float = 0.0  # ProposeRequest.least_chance.
     merged_nodes: int = 0  # From all sources. At zero, only the drafter is asked.
     merged_min_prob: float = 0.0
+    even_nodes: int = 0  # What the pass has room for, if all requests take as many.
 
 
 class Outcome(NamedTuple):
@@ -54,7 +55,7 @@ class FixedPolicy:
 
     def budget(self, load: Load) -> Budget:
         nodes, fallback = self._room(load)
-        return Budget(nodes * load.has_drafter, fallback, merged_nodes=nodes)
+        return Budget(nodes * load.has_drafter, fallback, merged_nodes=nodes, even_nodes=nodes)
 
     def _room(self, load: Load) -> tuple[int, Fallback | None]:
         def nodes_within(*rows: int) -> int:
@@ -93,14 +94,14 @@ class FixedPolicy:
         """The drafter's tree, with the probabilities that experience gives its nodes."""
         return replace(tree, probs=tuple(self._calibration.probs(tree)))
 
-    def prune(self, load: Load, trees: Sequence[TokenTree]) -> list[TokenTree]:
+    def prune(
+        self, load: Load, trees: Sequence[TokenTree], drafted: Sequence[TokenTree | None] = ()
+    ) -> list[TokenTree]:
+        """`drafted` has the drafter's own part of each tree, where it was asked."""
         return list(trees)
 
     def note_search(self, load: Load, trees: Sequence[TokenTree], seconds: float) -> None:
         """Takes the trees of the sources that need no model, and what finding them took."""
-
-    def note_pruning(self, drafted: Sequence[TokenTree], pruned: Sequence[TokenTree]) -> None:
-        """Takes the drafter's trees, and what is left of each once merged and pruned."""
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         """Takes the time of a draft prefill."""

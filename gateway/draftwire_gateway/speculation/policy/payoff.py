@@ -17,7 +17,7 @@ _PRIOR_WEIGHT = 4.0
 # again, and gives way to the prior more slowly, so that the prefill is seldom tried.
 _DECAY, _UNUSED_DECAY = 0.96, 0.985
 _DRAFT_COST_SMOOTHING = 0.2
-# Each round, so that one slow chunk is forgotten.
+# Each round, so that one slow chunk cannot keep every later prompt from being prefilled.
 _PREFILL_DECAY = 0.995
 
 
@@ -26,7 +26,8 @@ class DrafterPayoff:
 
     def __init__(self, *, starts_in_backoff: bool = False) -> None:
         self.draft_cost = math.inf if starts_in_backoff else 0.0  # Of one round's drafting.
-        self.prefill_seconds_per_token = 0.0  # Zero until it has been measured.
+        self.prefill_seconds_per_token = 0.0  # The latest. Zero until it has been measured.
+        self.prefill_discount = 1.0
         # As of the latest `weigh`: over the other sources alone, and over plain decoding.
         self.speedup = self.over_plain = 1.0
         self._tokens = self._gained = self._spent = 0.0
@@ -61,11 +62,11 @@ class DrafterPayoff:
         self._prior_weight = max(self._prior_weight * _DECAY, 1)
         share = _DRAFT_COST_SMOOTHING if self.draft_cost else 1
         self.draft_cost += (drafting - self.draft_cost) * share
-        self.prefill_seconds_per_token *= _PREFILL_DECAY
+        self.prefill_discount *= _PREFILL_DECAY
         self._note_loss((drafting + verifying - gained) * step, step)
 
     def note_prefill(self, tokens: int, seconds: float, step: float) -> None:
-        self.prefill_seconds_per_token = seconds / tokens
+        self.prefill_seconds_per_token, self.prefill_discount = seconds / tokens, 1.0
         self._note_loss(seconds, step)
 
     def note_unused(self, seconds: float, slowdown: float, step: float) -> None:

@@ -17,8 +17,8 @@ class Drafted(IntEnum):
     """A draft model copies too, so the same evidence means less beside it."""
 
     NOTHING = 0  # The drafter has no child at this node.
-    THIS = 1
-    OTHERS = 2
+    THIS = 1  # It proposed the same token.
+    OTHERS = 2  # It proposed only other tokens.
 
 
 # The priors were fitted to replays of SmolLM2-1.7B's answers, with the 135M as its draft.

@@ -50,7 +50,7 @@ class Proposer:
     def __init__(
         self, request: Request, memory: Memory, scope: bytes, vocabulary: LLTokenizer | None = None
     ) -> None:
-        self._memory, self._scope = memory, scope
+        self._memory, self.scope, self.prompt = memory, scope, request.prompt
         prompt = as_text(request.prompt)
         self._own = CopySource(Source.LOOKUP, Source.LOOKUP_RESUMED, prompt)
         self._copies = [self._own]
@@ -126,7 +126,7 @@ class Proposer:
             tails.append(tails[parent][-1:] + chr(token))
         # In reverse, so that the likeliest node wins where two end alike.
         for tail, top in reversed(list(zip(tails, top_logits, strict=False))):
-            self._memory.recycled.note(self._scope, tail, top)
+            self._memory.recycled.note(self.scope, tail, top)
 
     def _estimate(self, node: _Node, drafted: dict[int, float]) -> Estimate:
         evidence = node.evidence
@@ -155,13 +155,13 @@ class Proposer:
         if continued and max(each.length for each in continued) >= _SURE_LENGTH:
             matches = continued
         else:
-            matches = self._memory.corpus.matches(self._scope, tail, self._answer_id)
+            matches = self._memory.corpus.matches(self.scope, tail, self._answer_id)
             for each in self._copies:
                 matches += each.matches(tail, is_root=not path)
         evidence: defaultdict[int, list[Evidence]] = defaultdict(list)
         for source, text, position, length in matches:
             evidence[ord(text[position])].append((source, round_length(length)))
-        for token, recycled in self._memory.recycled.followers(self._scope, tail):
+        for token, recycled in self._memory.recycled.followers(self.scope, tail):
             evidence[token].append(recycled)
         return _Node(path, tail, matches, evidence)
 

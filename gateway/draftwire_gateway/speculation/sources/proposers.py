@@ -9,6 +9,7 @@ from llguidance import LLTokenizer
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2
 from draftwire_gateway.batch import Proposal, ScheduledSequence, defer
+from draftwire_gateway.request import Request
 from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel
 from draftwire_gateway.speculation.sources.corpus import Corpus
 from draftwire_gateway.speculation.sources.proposer import Memory, Proposer
@@ -26,10 +27,16 @@ class Proposers:
     def __getitem__(self, sequence: ScheduledSequence) -> Proposer:
         if sequence.sequence_id not in self._by_id:
             request = sequence.request
-            scope = request.cache_salt if self._shares_text else secrets.token_bytes()
+            scope = request.cache_salt if self._shares_text else self._own_scope(request)
             proposer = Proposer(request, self._memory, scope, self._vocabulary)
             self._by_id[sequence.sequence_id] = proposer, sequence.tokens
         return self._by_id[sequence.sequence_id][0]
+
+    def _own_scope(self, request: Request) -> bytes:
+        """Only the request's other choices share it. They have the very same prompt."""
+        running = (proposer for proposer, _ in self._by_id.values())
+        siblings = (each.scope for each in running if each.prompt is request.prompt)
+        return next(siblings, None) or secrets.token_bytes()
 
     def grow(self, proposals: Sequence[Proposal], min_prob: float) -> list[TokenTree]:
         """A tree for each, without the drafter."""
