@@ -33,6 +33,11 @@ _UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
     "token_healing": False,
     "watermarking_config": None,
+    # A GGUF's, which its reader passes on only where they change what llama.cpp generates.
+    "general.sampling.mirostat": None,
+    "general.sampling.penalty_last_n": None,
+    "general.sampling.sequence": None,
+    "general.sampling.xtc_probability": None,
 }
 _UNSUPPORTED_IF_SAMPLED = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
 _UNSUPPORTED_IF_GREEDY = {"penalty_alpha": 0}

@@ -8,6 +8,7 @@ from draftwire.errors import StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint import reading
+from draftwire_engine.checkpoint_files import template_text
 from draftwire_target import generation_rules
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -15,11 +16,8 @@ _OVERRIDABLE = (*_SAMPLING_KEYS, "max_new_tokens", *generation_rules.APPLIED)
 
 
 def read_chat_template(file_or_text: str) -> str:
-    # A mistyped path must not become a template that renders every chat as that path.
-    if "{{" in file_or_text or "{%" in file_or_text:
-        return file_or_text
     with reading(f"--chat-template {file_or_text}"):
-        return Path(file_or_text).expanduser().read_text(encoding="utf-8-sig")
+        return template_text(file_or_text)
 
 
 def override_generation(text: target_pb2.TextConfig, source: str, overrides: dict[str, Any]) -> int:
@@ -56,5 +54,6 @@ def override_generation(text: target_pb2.TextConfig, source: str, overrides: dic
         text.default_sampling.CopyFrom(sampling.to_proto())
         generation_rules.apply_rules(text, given)
         limit: int = given.get("max_new_tokens", 0)
-        text.max_new_tokens = limit or text.max_new_tokens
+        if limit or "max_new_tokens" in overrides:
+            text.max_new_tokens = limit
     return limit

@@ -58,6 +58,7 @@ def test_a_gateways_seed_repeats_the_seeds_that_it_draws(services, target):
     [
         ("auto", {}, (0.5, 20, 9)),
         ("auto", {"top_k": -1}, (0.5, 0, 9)),
+        ("auto", {"max_new_tokens": None}, (0.5, 20, 0)),
         ("vllm", {}, (1.0, 0, 0)),
     ],
 )

@@ -4,7 +4,6 @@ transformers' own converter does not know how SmolLM2, Granite, GLM, DeepSeek or
 and leaves out NFC, `ignore_merges` and DeepSeek's special tokens.
 """
 
-import logging
 import re
 from typing import Any, NamedTuple
 
@@ -24,8 +23,6 @@ from transformers.tokenization_utils_base import generate_merges
 
 from draftwire_engine.gguf.vocabulary import LEARNED, Vocabulary, under
 from draftwire_engine.unknown_keys import warn_of_unknown
-
-logger = logging.getLogger(__name__)
 
 _SPACE = "\u2581"
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -105,6 +102,10 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+_OTHER_SAMPLING = (
+    *("mirostat", "mirostat_tau", "mirostat_eta", "xtc_probability", "xtc_threshold"),
+    *("penalty_last_n", "sequence"),
+)
 
 
 def build_tokenizer(metadata: dict[str, Any]) -> TokenizersBackend | None:
@@ -168,14 +169,27 @@ def generation_config(metadata: dict[str, Any]) -> GenerationConfig:
     vocabulary, sampling = Vocabulary(metadata), under("general.sampling.", metadata)
     if sampling.get("penalty_last_n") == 0:  # It turns the penalty off.
         sampling = {key: x for key, x in sampling.items() if not key.startswith("penalty_")}
-    for name in sorted(sampling.keys() - _SAMPLING.keys()):
-        logger.warning("general.sampling.%s in the GGUF is not applied", name)
+    warn_of_unknown("general.sampling in the GGUF", sampling, {*_SAMPLING, *_OTHER_SAMPLING})
     return GenerationConfig(
         eos_token_id=vocabulary.turn_ends(),
         suppress_tokens=vocabulary.within(vocabulary.keys.get("suppress_tokens", [])) or None,
         do_sample=bool(sampling.keys() & {"temp", "top_k", "top_p", "min_p"}),
         **{ours: sampling[name] for name, ours in _SAMPLING.items() if name in sampling},
+        **{f"general.sampling.{name}": sampling[name] for name in _unsupported(sampling)},
     )
+
+
+def _unsupported(sampling: dict[str, Any]) -> list[str]:
+    """Those that change what llama.cpp samples, and that a target therefore refuses."""
+    is_sampled, is_penalized = sampling.get("temp", 1) > 0, sampling.get("penalty_repeat", 1) != 1
+    has_xtc = sampling.get("xtc_probability", 0) > 0 and sampling.get("xtc_threshold", 0) <= 0.5
+    acts = {
+        "mirostat": is_sampled and sampling.get("mirostat"),
+        "xtc_probability": is_sampled and has_xtc,
+        "sequence": is_sampled and sampling.get("sequence"),
+        "penalty_last_n": is_penalized and sampling.get("penalty_last_n", -1) > 0,
+    }
+    return [name for name, is_active in acts.items() if is_active]
 
 
 def _backend(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer, bool]:

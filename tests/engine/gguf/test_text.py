@@ -9,6 +9,7 @@ from draftwire.errors import StartupError
 from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.gguf.tokenizer import build_tokenizer, generation_config
 from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
+from draftwire_target.text_overrides import override_generation
 from tests.support.checkpoints import CHAT_TEMPLATE, SMOL, random_llama, save, train_tokenizer
 from tests.support.gguf_files import SIZES, convert, vocabulary_keys, write
 
@@ -145,6 +146,29 @@ def test_settings_that_llama_cpp_drops_are_dropped():
     sampling = {"general.sampling.penalty_repeat": 1.3, "general.sampling.penalty_last_n": 0}
     config = generation_config(pieces(suppress_tokens=[-1, 4, 7]) | sampling)
     assert (config.suppress_tokens, config.repetition_penalty) == ([4], None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused"),
+    [
+        ({"mirostat": 2, "mirostat_tau": 4.0}, "mirostat"),
+        ({"xtc_probability": 0.5}, "xtc_probability"),
+        ({"sequence": "temperature;top_k"}, "sequence"),
+        ({"penalty_repeat": 1.1, "penalty_last_n": 64}, "penalty_last_n"),
+        ({"mirostat": 0, "xtc_probability": 0.0, "penalty_last_n": 64}, None),
+        ({"xtc_probability": 0.5, "xtc_threshold": 1.0}, None),
+        ({"penalty_repeat": 1.1, "penalty_last_n": -1}, None),
+    ],
+)
+def test_a_sampler_that_cannot_be_applied_is_refused(llama, tmp_path, settings, refused):
+    own = {f"general.sampling.{name}": value for name, value in settings.items()}
+    text = read_text_config(
+        open_checkpoint(write(tmp_path / "x.gguf", llama[0] | own, llama[1])), None
+    )
+    if refused:
+        with pytest.raises(StartupError, match=f"cannot apply general.sampling.{refused}"):
+            override_generation(text, "auto", {})
+    override_generation(text, "auto", {f"general.sampling.{refused}": None} if refused else {})
 
 
 def test_an_unknown_key_of_the_tokenizer_is_named(caplog):
