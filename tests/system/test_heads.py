@@ -97,6 +97,7 @@ class Cluster:
     def start(self, target=None, draft=None, **gateway):
         self.target = self.services.target(self.model, **target or {})
         self.draft = self.services.draft(self.head, target_model=self.model, **draft or {})
+        gateway.setdefault("num_speculative_tokens", 5)  # A random head would not pay.
         self.client = self.services.gateway(self.target, self.draft, **gateway)
 
     def ask(self, *requests):
@@ -173,10 +174,7 @@ def test_a_new_drafter_gets_the_hidden_states_of_a_prefix_that_only_the_target_h
     [finish] = cluster.ask((prompt(0, 150), hot(0)))
     assert finish.cached_tokens == cluster.metric("draftwire_recalled_tokens_total") == 148
     fallbacks = finish.speculation.fallback_rounds
-    assert (set(fallbacks) - {"timing_plain_step"}, fallbacks["draft_behind"]) == (
-        {"draft_behind"},
-        3,
-    )
+    assert fallbacks == {"draft_behind": 3}
     cluster.audit.check(10)
 
 
@@ -272,7 +270,7 @@ def test_a_conversation_recalls_no_more_than_its_last_round(cluster):
     with cluster.client.converse() as conversation:
         for seed in range(3):
             turn = conversation.generate([{"role": "user", "content": "fox"}], **hot(seed)).wait()
-            assert set(turn.finish.speculation.fallback_rounds) <= {"timing_plain_step"}
+            assert not turn.finish.speculation.fallback_rounds
     assert turn.finish.cached_tokens > 15
     assert cluster.metric("draftwire_recalled_tokens_total") <= 12
     cluster.audit.check(40)

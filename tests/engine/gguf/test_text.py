@@ -206,7 +206,9 @@ def test_a_gguf_and_safetensors_draft_for_each_other(services, tmp_path):
     path = write(tmp_path / "x.gguf", *convert(model := random_llama(**SIZES), "llama"))
     folder, messages = save(model, tmp_path / "original"), [{"role": "user", "content": "the fox"}]
     for target, draft in ((path, folder), (folder, path)):
-        client = services.gateway(services.target(target), services.draft(draft))
+        client = services.gateway(
+            services.target(target), services.draft(draft), num_speculative_tokens=3
+        )
         plain, ours = (
             client.generate(messages, max_tokens=12, num_speculative_tokens=each).wait()
             for each in (0, 3)
