@@ -57,8 +57,16 @@ TARGET static void pack(const struct matrix *matrix, const char *const *sources)
 /* Reads embeddings out of the panels, so that a tied output matrix is held only once. */
 TARGET static void embed(float *out, const struct matrix *matrix, const int64_t *token_ids,
                          int64_t rows) {
-    for (int64_t row = 0; row < rows; row++)
-        format_of(matrix).read_column(out + row * matrix->depth, matrix, token_ids[row]);
+    const int64_t *order = matrix->order;
+    float stored[order ? matrix->depth : 1];
+    for (int64_t row = 0; row < rows; row++) {
+        format_of(matrix).read_column(order ? stored : out, matrix, token_ids[row]);
+        int64_t inputs = order ? 0 : matrix->depth;
+        /* Act-order permutes the inputs, and pads its groups with entries of -1. */
+        for (int64_t k = 0; order && k < matrix->depth; k++)
+            if (order[k] >= 0) out[order[k]] = stored[k], inputs++;
+        out += inputs;
+    }
 }
 
 INLINE int64_t width_of(struct fused fused) {
