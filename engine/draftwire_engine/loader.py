@@ -54,8 +54,7 @@ class Loader:
         """For a model that must select or reorder a matrix's outputs before it is packed."""
         module = name.removesuffix(".weight")
         if re.match(ROUTER, module):  # It is small, and an error in it changes a token's experts.
-            dtype = self._dtype if self.ops.name.startswith("triton") else torch.float32
-            return self._read(name, shape, dtype, transposed)
+            return self._read(name, shape, torch.float32, transposed)
         weight = self._read(name, shape, self._dtype, transposed)
         if not self._rounding or isinstance(weight, QuantizedWeight):
             return weight

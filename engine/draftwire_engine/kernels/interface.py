@@ -102,7 +102,8 @@ class Ops(Protocol):
     def pack(self, weights: Sequence[Weight]) -> Matrix:
         """Concatenates weights along their outputs, in the backend's layout.
 
-        They may differ in format. Quantized ones stay packed.
+        They may differ in format.
+        Quantized ones stay packed, and f32 ones are not rounded to 16 bits.
         """
 
     def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Matrix:
@@ -121,7 +122,7 @@ class Ops(Protocol):
         """[rows] -> [rows, hidden], f32."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """[rows, inputs] -> [rows, outputs]."""
+        """[rows, inputs] -> [rows, outputs], f32."""
 
     def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """`linear`, whose result a backend may round to the weights' type. Not for logits."""
@@ -135,7 +136,7 @@ class Ops(Protocol):
     def add_norm(
         self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
     ) -> Tensor:
-        """Adds `delta` into `residual` in place, and returns the sum's RMS norm.
+        """Adds `delta` into the f32 `residual`. Returns the sum's RMS norm, perhaps in 16 bits.
 
         All of a row is NaN if its sum of squares is not finite.
         """

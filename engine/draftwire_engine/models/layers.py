@@ -25,6 +25,7 @@ class Norm:
 
     def __call__(self, x: Tensor, delta: Tensor | None = None) -> Tensor:
         """A `delta` is first added into `x`, in place."""
+        assert delta is None or x.dtype == torch.float32, "the sum would go into a copy"
         return self._ops.add_norm(x.float(), delta, self._weight, self._epsilon)
 
 

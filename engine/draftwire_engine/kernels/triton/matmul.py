@@ -43,6 +43,15 @@ class Epilogue(NamedTuple):
     dtype: torch.dtype = torch.float32
     # If set, the matrix holds gates and then ups, and the result is half as wide.
     activation: Activation | None = None
+    # The matrix holds two terms of each weight, and the result, half as wide, is their sum.
+    adds_halves: bool = False
+
+    @property
+    def pairing(self) -> str | None:
+        """How an output is made of a column from each half of the matrix, if it is."""
+        if self.activation is not None:
+            return self.activation.name
+        return "SUM" if self.adds_halves else None
 
 
 def split_count(outputs: int, inputs: int) -> int:
@@ -105,7 +114,8 @@ def _finish(out_ptr, sums, bias_at, row, has_row, outputs, stride, ACTIVATION: t
         sums += tl.load(bias_at)[None, :]
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-        sums, outputs, stride = activate(gate, up, ACTIVATION), outputs // 2, stride // 2
+        sums = gate + up if ACTIVATION == "SUM" else activate(gate, up, ACTIVATION)
+        outputs, stride = outputs // 2, stride // 2
     column = tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     inside = has_row[:, None] & (column < outputs)
     tl.store(out_ptr + row[:, None] * stride + column, narrow(sums, out_ptr), inside)
@@ -203,9 +213,9 @@ def matmul(
     """
     outputs, inputs = weight.shape[-2:]
     rows = len(x) if groups is None else groups.rows * groups.top_k
-    is_gated = epilogue.activation is not None
+    is_paired = epilogue.pairing is not None
     if out is None:
-        out = x.new_empty((rows, outputs // 2 if is_gated else outputs), dtype=epilogue.dtype)
+        out = x.new_empty((rows, outputs // 2 if is_paired else outputs), dtype=epilogue.dtype)
     splits = split_count(outputs, inputs)
     span = triton.cdiv(inputs, splits * _SPLIT_ALIGNMENT) * _SPLIT_ALIGNMENT
     row_tiles = triton.cdiv(rows, tile.rows) if groups is None else groups.most_tiles(tile.rows)
@@ -230,12 +240,12 @@ def matmul(
         rows // max(len(x), 1),
         outputs,
         inputs,
-        outputs if is_gated else out.stride(0),
+        outputs if is_paired else out.stride(0),
         span,
         FORMAT=packing.format_of(weight),
         SPLITS=splits,
         EVEN=inputs % packing.BLOCK == 0 if packed else splits * span == inputs,
-        ACTIVATION=None if epilogue.activation is None else epilogue.activation.name,
+        ACTIVATION=epilogue.pairing,
         EXPERT_BLOCK=0 if groups is None else triton.next_power_of_2(groups.experts),
         ROWS=tile.rows,
         COLUMNS=tile.columns,

@@ -1,6 +1,7 @@
 """The ops on Triton: weights, KV and matmul inputs in 16 bits; residuals and sums in f32."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -30,6 +31,13 @@ from draftwire_engine.kernels.triton.matmul import Epilogue
 from draftwire_engine.kernels.triton.packing import Packed, PackedWeight, Part
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
 from draftwire_engine.quantization.weight import Weight
+
+
+@dataclass(frozen=True)
+class TwoTerms:
+    """An f32 matrix for tensor cores: its rows in 16 bits, and then what that rounding lost."""
+
+    rows: Tensor
 
 
 class TritonOps:
@@ -84,8 +92,13 @@ class TritonOps:
     def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def pack(self, weights: Sequence[Weight]) -> Packed:
-        return packing.pack(weights, self.device, self._dtype)
+    def pack(self, weights: Sequence[Weight]) -> Packed | TwoTerms:
+        floats = [w for w in weights if isinstance(w, Tensor) and w.dtype == torch.float32]
+        if len(floats) < len(weights):
+            return packing.pack(weights, self.device, self._dtype)
+        whole = torch.cat(floats).to(self.device)
+        rounded = whole.to(self._dtype)
+        return TwoTerms(torch.cat([rounded, (whole - rounded).to(self._dtype)]))
 
     def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Packed:
         return packing.pack_experts(count, weights_of, self.device, self._dtype)
@@ -95,12 +108,15 @@ class TritonOps:
     ) -> list[Tensor]:
         return layers(batch, cache, aux_layers)
 
-    def embed(self, table: Part, token_ids: Tensor) -> Tensor:
+    def embed(self, table: Part | TwoTerms, token_ids: Tensor) -> Tensor:
+        if isinstance(table, TwoTerms):
+            rounded, lost = (self.embed(each, token_ids) for each in table.rows.chunk(2))
+            return rounded + lost
         if isinstance(table, PackedWeight):
             return quantized.embed(table, token_ids)
         return table.index_select(0, token_ids).float()
 
-    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+    def linear(self, x: Tensor, weight: Packed | TwoTerms) -> Tensor:
         return self._multiply(x, weight, Epilogue())
 
     def narrow_linear(self, x: Tensor, weight: Packed) -> Tensor:
@@ -129,22 +145,29 @@ class TritonOps:
     def _multiply(
         self,
         x: Tensor,
-        weight: Packed,
+        weight: Packed | TwoTerms,
         epilogue: Epilogue,
         groups: Groups | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
         x = x.to(self._dtype).contiguous()
-        if isinstance(weight, tuple):
+        dtype = epilogue.dtype if epilogue.activation is None else torch.float32
+        if isinstance(weight, TwoTerms):
+            out = self._matmul(x, weight.rows, Epilogue(dtype, adds_halves=True))
+        elif isinstance(weight, tuple):
             widths = [part.shape[-2] for part in weight]
             rows = len(x) if groups is None else groups.rows * groups.top_k
-            dtype = epilogue.dtype if epilogue.activation is None else torch.float32
             out = x.new_empty((rows, sum(widths)), dtype=dtype)
             biases = [None] * len(widths) if bias is None else bias.split(widths, dim=1)
             for part, own_bias, own in zip(weight, biases, out.split(widths, dim=1), strict=True):
                 self._matmul(x, part, Epilogue(dtype), groups, own_bias, own)
-        # cuBLAS reads neither packed weights nor groups.
-        elif self.exact or groups is not None or isinstance(weight, PackedWeight):
+        # torch's `linear` reads neither packed weights nor groups, and returns its inputs' type.
+        elif (
+            self.exact
+            or groups is not None
+            or isinstance(weight, PackedWeight)
+            or epilogue.dtype != self._dtype
+        ):
             return self._matmul(x, weight, epilogue, groups, bias)
         else:
             out = functional.linear(x, weight)
