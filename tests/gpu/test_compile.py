@@ -1,17 +1,46 @@
+"""What Triton's compiler makes of the kernels. No GPU is needed.
+
+OLDEST_TRITON names a folder with the oldest Triton that we allow. COMPILE_EVERYTHING=1 compiles
+every launch for every architecture on both, which takes about a quarter of an hour.
+"""
+
 import json
 import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.shapes import LLAMA_3_1_8B, write_config
 from tests.support.gpu import ON_GPU
 
-# Most shared memory for one block. sm_86 and sm_89 run sm_80's code with less than its 163 KB.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, so it is left to `make test`")
+EVERYTHING = bool(os.environ.get("COMPILE_EVERYTHING"))
+ROOT = Path(__file__).parents[2]
+# Most shared memory for one block, in KB. sm_80 has 163, but stands in for sm_86 and sm_87 here.
+SHARED_KB = {80: 99, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+TENSOR_MEMORY_COLUMNS = 512
+# By default, the launches that each version compiles for each architecture. Only dots and FP8 are
+# lowered differently from one to the next: sm_89 adds FP8, and sm_90 and sm_100 new tensor cores.
+COVERING = {
+    "installed": {
+        80: "",
+        89: "format fp8",
+        90: "_matmul|_attend",
+        100: "format (awq|nvfp4)|llama|tile awq 64x128x128x8x3xTrue",
+        120: "format mxfp4|latent: _attend_prefix",
+    },
+    "oldest": {
+        90: "format|llama|latent|experts",
+        80: "format awq|llama: _attend_prefix",
+        100: "format (awq|fp8)|latent: _attend_prefix|tile dense 128x128",
+        120: "format q5_k|llama: _attend_prefix",
+    },
+}
 WITH_DOTS = {"_matmul", "_attend_chunk", "_attend_prefix", "_attend_tail"}
 OTHERS = {
     "_embed",
@@ -44,27 +73,58 @@ OTHERS = {
 }
 
 
-@pytest.mark.skipif(ON_GPU, reason="needs no GPU, so it is left to `make test`")
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_at_the_shapes_of_real_models(tmp_path, capability):
+def compile_on(version, folder):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["TRITON_DISABLE_LINE_INFO"] = "1"
-    command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
-    command += [write_config(LLAMA_3_1_8B | {"num_hidden_layers": 2}, tmp_path), str(capability)]
-    compiled = json.loads(subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2]))
+    if version == "oldest":
+        if not (oldest := env.get("OLDEST_TRITON")):
+            pytest.skip("OLDEST_TRITON is not set")
+        paths = str(Path(oldest).resolve()), env.get("PYTHONPATH")
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    patterns = COVERING[version]
+    if EVERYTHING:
+        patterns = dict.fromkeys(SHARED_KB, "")
+    write_config(LLAMA_3_1_8B | {"num_hidden_layers": 2}, folder)
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels", folder]
+    command += [f"{capability}={pattern}" for capability, pattern in patterns.items()]
+    report = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
+    if version == "oldest":
+        allowed = re.search(r'"triton>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
+        assert report["version"] in (allowed, f"{allowed}.0")
+    assert {each["capability"] for each in report["compiled"]} == set(patterns)
+    return [SimpleNamespace(**each) for each in report["compiled"]]
 
-    assert {key.split()[0] for key in compiled} == WITH_DOTS | (
-        OTHERS if capability == 80 else set()
-    )
-    assert {key.split()[0] for key, each in compiled.items() if each["dots"]} == WITH_DOTS
-    assert max(each["shared"] for each in compiled.values()) <= SHARED_BYTES[capability]
-    # Without asynchronous copies a matmul cannot keep the memory bus busy.
-    matmuls = {key: each for key, each in compiled.items() if key.startswith("_matmul")}
-    assert not [key for key, each in matmuls.items() if not each["pipelined"] or each["spilled"]]
-    # The forms of attention can only agree to the bit if they run on the same instructions.
-    attention = {key: each["dots"] for key, each in compiled.items() if key.startswith("_attend")}
-    for head_dim, rope in ((128, 0), (256, 0), (512, 0), (512, 64)):
-        shape = f"'HEAD_DIM': {head_dim},.*'ROPE': {rope},"
-        dots = [each for key, each in attention.items() if re.search(shape, key)]
-        assert dots
-        assert dots == dots[:1] * 3
+
+def check_every_kernel_fits_its_chip(compiled):
+    assert not [each for each in compiled if each.shared > SHARED_KB[each.capability] * 1024]
+    assert not [each for each in compiled if each.tensor_memory > TENSOR_MEMORY_COLUMNS]
+
+
+def check_matmuls_load_asynchronously_and_spill_nothing(compiled):
+    """Otherwise they cannot keep the memory bus busy."""
+    matmuls = [each for each in compiled if each.kernel == "_matmul"]
+    assert matmuls
+    assert not [each for each in matmuls if not each.pipelined or each.spilled]
+
+
+def check_the_forms_of_attention_run_on_the_same_instructions(compiled):
+    """They can only agree to the bit if they do."""
+    dots = defaultdict(list)
+    for each in compiled:
+        if each.kernel.startswith("_attend") and each.dots:
+            dots[each.capability, each.case].append(each.dots)
+    assert len(dots[90, "attention latent"]) == 3
+    assert not {key: each for key, each in dots.items() if each != each[:1] * len(each)}
+
+
+# One test for each version, since parallel workers would each repeat a shared fixture.
+@pytest.mark.timeout(3600 if EVERYTHING else 600)
+@pytest.mark.parametrize("version", COVERING)
+def test_every_kernel_compiles_at_the_shapes_of_real_models(version, tmp_path):
+    compiled = compile_on(version, tmp_path)
+    if version == "installed" or EVERYTHING:
+        assert {each.kernel for each in compiled} == WITH_DOTS | OTHERS
+    assert {each.kernel for each in compiled if each.dots} == WITH_DOTS
+    check_every_kernel_fits_its_chip(compiled)
+    check_matmuls_load_asynchronously_and_spill_nothing(compiled)
+    check_the_forms_of_attention_run_on_the_same_instructions(compiled)

@@ -106,7 +106,7 @@ def test_a_pair_has_the_bits_of_the_dense_matmul_in_any_group(ops, dtype, monkey
 
 def test_a_grid_has_tiles_enough_for_any_routing():
     for rows, tile_rows in zip(range(2, 200, 7), chain(*[(16, 32, 64)] * 10), strict=False):
-        groups = grouping.Groups(rows, 2, 0, 6, pairs=torch.empty(0))
+        groups = grouping.Groups(rows, 2, 0, 6, (torch.empty(0),) * 3)
         sizes = [1] * 5 + [2 * rows - 5] if rows > 2 else [1] * 4
         assert groups.most_tiles(tile_rows) == sum(-(-size // tile_rows) for size in sizes)
 

@@ -22,14 +22,18 @@ class Groups(NamedTuple):
     top_k: int
     first: int  # The id of this rank's first expert.
     experts: int  # How many this rank has.
-    expert_ids: Tensor | None = None  # [rows, top_k]. Without them each row takes every expert.
-    # One row's experts have nothing to share, so it gets neither of these and saves a launch.
-    pairs: Tensor | None = None  # This rank's, by expert.
-    sizes: Tensor | None = None  # [experts]
+    # The experts' ids, [rows, top_k]; this rank's pairs, by expert; and how many each expert has.
+    # Without any, each row takes every expert. One row's experts have nothing to share, so it has
+    # only the ids and saves a launch. None is no substitute: Triton 3.6 fails on it in a tuple.
+    tables: tuple[Tensor, ...] = ()
+
+    @property
+    def expert_ids(self) -> Tensor | None:
+        return self.tables[0] if self.tables else None
 
     def most_tiles(self, tile_rows: int) -> int:
         pairs = self.rows * self.top_k
-        if self.pairs is None:
+        if len(self.tables) <= 1:
             return self.top_k * -(-self.rows // tile_rows)
         return min(pairs, (pairs + self.experts * (tile_rows - 1)) // tile_rows)
 
@@ -55,27 +59,27 @@ def _sort_pairs(pairs_ptr, sizes_ptr, ids_ptr, first, pairs, BLOCK: tl.constexpr
 def group(expert_ids: Tensor, first: int, count: int) -> Groups:
     expert_ids, (rows, top_k) = expert_ids.contiguous(), expert_ids.shape
     if rows == 1:
-        return Groups(rows, top_k, first, count, expert_ids)
+        return Groups(rows, top_k, first, count, (expert_ids,))
     pairs, sizes = (expert_ids.new_empty(n, dtype=torch.int32) for n in (rows * top_k, count))
     arguments = pairs, sizes, expert_ids, first, len(pairs)
     launch.launch(_sort_pairs, (count,), *arguments, BLOCK=_SORT_BLOCK)
-    return Groups(rows, top_k, first, count, expert_ids, pairs, sizes)
+    return Groups(rows, top_k, first, count, (expert_ids, pairs, sizes))
 
 
 @triton.jit
 def find_tile(tile, groups, pairs, ROWS: tl.constexpr, EXPERT_BLOCK: tl.constexpr):
     """A tile's expert, its pairs, and how many it has. A spare tile has none."""
-    first, count, ids_ptr, pairs_ptr, sizes_ptr = groups
+    first, count, tables = groups
     lane = tl.arange(0, ROWS)
-    if ids_ptr is None:
+    if len(tables) == 0:
         rows = pairs // count
         expert, done = tile // tl.cdiv(rows, ROWS), tile % tl.cdiv(rows, ROWS) * ROWS
         pair, size = (done + lane) * count + expert, rows - done
-    elif pairs_ptr is None:
-        expert = tl.load(ids_ptr + tile) - first
+    elif len(tables) == 1:
+        expert = tl.load(tables[0] + tile) - first
         pair, size = tile + lane, ((expert >= 0) & (expert < count)).to(tl.int32)
     else:
-        each = tl.arange(0, EXPERT_BLOCK)
+        pairs_ptr, sizes_ptr, each = tables[1], tables[2], tl.arange(0, EXPERT_BLOCK)
         sizes = tl.load(sizes_ptr + each, each < count, 0)
         tiles = tl.cdiv(sizes, ROWS)
         is_earlier = tl.cumsum(tiles, 0) <= tile

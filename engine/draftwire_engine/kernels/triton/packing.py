@@ -50,6 +50,10 @@ class Format:
     offsets: tuple[FactorFormat, ...]
 
     @property
+    def factors(self) -> tuple[FactorFormat, ...]:
+        return self.scales + self.offsets
+
+    @property
     def bits(self) -> int:
         return self.code.bits
 
@@ -64,7 +68,7 @@ class Format:
     @property
     def group(self) -> int:
         """Inputs of a block that share all their factors."""
-        return math.gcd(BLOCK, *(each.group for each in self.scales + self.offsets))
+        return math.gcd(BLOCK, *(each.group for each in self.factors))
 
     @property
     def piece(self) -> int:

@@ -64,8 +64,9 @@ def _ones(block_at):
 
 
 @triton.jit
-def _factor(words_ptr, place, AT: tl.constexpr, FACTOR: tl.constexpr):
+def _factor(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.constexpr):
     """Its value for the input `AT` of a block."""
+    FACTOR: tl.constexpr = FORMAT.factors[INDEX]
     expert, column, start, outputs, padded = place
     SPAN: tl.constexpr = FACTOR.group * FACTOR.per_word
     words_at = words_ptr + expert * tl.cdiv(padded, SPAN) * outputs + column
@@ -86,10 +87,11 @@ def _factor(words_ptr, place, AT: tl.constexpr, FACTOR: tl.constexpr):
 
 
 @triton.jit
-def _product(pointers, place, AT: tl.constexpr, FACTORS: tl.constexpr):
-    value = _factor(pointers[0], place, AT, FACTORS[0])
+def _product(pointers, place, AT: tl.constexpr, FORMAT: tl.constexpr, FIRST: tl.constexpr):
+    """Of the format's factors from `FIRST` on. Triton 3.6 cannot pass a tuple of them."""
+    value = _factor(pointers[0], place, AT, FORMAT, FIRST)
     if len(pointers) > 1:
-        value *= _factor(pointers[1], place, AT, FACTORS[1])
+        value *= _factor(pointers[1], place, AT, FORMAT, FIRST + 1)
     return value
 
 
@@ -137,10 +139,10 @@ def split_sums(
                 products = tl.dot(values.to(x.dtype), x, products)
                 if len(offsets) > 0:  # Not `tl.sum`, whose order depends on the tile.
                     x_sums = tl.dot(_ones(block_at).to(x.dtype), x, x_sums)
-            scale = _product(scales, place, group, FORMAT.scales)
+            scale = _product(scales, place, group, FORMAT, 0)
             sums = tl.fma(products, tl.broadcast_to(scale, SHAPE), sums)
             if len(offsets) > 0:
-                offset = _product(offsets, place, group, FORMAT.offsets)
+                offset = _product(offsets, place, group, FORMAT, len(scales))
                 sums = tl.fma(x_sums, tl.broadcast_to(offset, SHAPE), sums)
     return tl.trans(sums)
 
@@ -155,9 +157,9 @@ def _embed(out_ptr, ids_ptr, weights, order_ptr, outputs, inputs, width, FORMAT:
     place = 0, token, start, outputs, inputs
     for at in tl.static_range(0, _BLOCK, PIECE):
         weight = _values(block_at, outputs * PIECE, at // PIECE, FORMAT)
-        weight *= _product(scales, place, at, FORMAT.scales)
+        weight *= _product(scales, place, at, FORMAT, 0)
         if len(offsets) > 0:
-            weight += _product(offsets, place, at, FORMAT.offsets)
+            weight += _product(offsets, place, at, FORMAT, len(scales))
         goal = start + at + depth
         if order_ptr is not None:
             goal = tl.load(order_ptr + goal, goal < inputs, -1)

@@ -1,0 +1,157 @@
+"""Lists the Triton launches of real models' steps.
+
+The models run on meta tensors, so the arguments are the real ones and nothing is computed.
+"""
+
+from functools import partial
+from itertools import chain
+from types import SimpleNamespace
+
+import torch
+
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
+from draftwire_draft.passes import ModelPasses
+from draftwire_draft.trees.best_first import BestFirst
+from draftwire_engine.batch import Draws, Segment, build_batch
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.config import Activation
+from draftwire_engine.delta_pages import DeltaShape
+from draftwire_engine.engine import Engine
+from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
+from draftwire_engine.kernels.triton import launch, packing, tiles
+from draftwire_engine.kernels.triton.ops import TritonOps
+from draftwire_engine.loader import Loader
+from draftwire_engine.models import read_family
+from draftwire_engine.models.latent_attention import Latent
+from draftwire_engine.pages import KvCache, KvShape
+from draftwire_target.step import Step, run_step
+from tests.gpu.weights import random_weight
+
+META = torch.device("meta")
+# Between them: every code, every type of factor, offsets, and an order.
+FORMATS = ("fp8 by output", "q5_k", "mxfp4", "nvfp4", "act-order", "awq")
+# Query heads, the cache's layout, and a window, which brings gpt-oss's sinks with it.
+ATTENTION = {
+    "llama": (32, KvShape(8, 128), 0),
+    "sliding": (8, KvShape(1, 256), 512),
+    "wide": (8, KvShape(1, 512), 0),
+    "latent": (128, Latent(512, 64), 0),
+}
+HIDDEN = 4096
+
+
+def batch_of(rows, start=0):
+    pages = range(32 + start // 32)
+    return build_batch([Segment(pages, start, [0] * rows, TokenTree(), SamplingOptions())], META)
+
+
+def use_tile(tile):
+    tiles.TunedMatmul.tile = lambda *_: tile
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def launch_steps(folder, ops):
+    family = read_family(Checkpoint(folder))
+    config, engine = family.config, Engine.__new__(Engine)
+
+    def read(_name, shape, dtype, **_):
+        return empty(*shape, dtype=dtype)
+
+    weights = SimpleNamespace(tensor=read, weight=read)
+    engine.model = family.build(Loader(weights, ops, config.dtype, 1024))
+    engine.cache = KvCache(config.page_layouts, ops, 32)
+    engine.ops, engine.config, engine.device = ops, config, META
+    for rows in (1, 65):
+        run_step(engine, Step.VERIFY, batch_of(rows))
+    batch = batch_of(1)
+    BestFirst.fixed(15).run(ModelPasses(engine, batch))
+    logits, drawn = engine.logits(batch), torch.empty(1, MAX_DRAW_TOKENS, device=META)
+    ops.log_normalizers(logits)
+    ops.top_tokens(drawn, batch.sampling, MAX_DRAW_TOKENS)
+    draws = Draws(drawn.long(), drawn, drawn[:, 0].long(), drawn)
+    ops.residual_logits(logits, batch.sampling, draws)
+    ops.norm_heads(logits, torch.empty(10, 256, device=META), 1e-6)
+    ops.gated(logits, Activation.GELU)
+    ops.soft_cap(logits, 30.0)
+
+
+def launch_attention(heads, layout, window, ops):
+    [cache] = KvCache([layout], ops, 32).layers
+    sinks = empty(heads, dtype=torch.float32) if window else None
+    for rows in (1, 64):
+        batch = batch_of(rows)
+        if isinstance(layout, Latent):
+            parts = (empty(rows, width) for width in (576, heads * 512, heads * 64))
+            rotary = empty(9, 64, dtype=torch.float32)
+            queries = ops.rotate_and_store_latent(*parts, rotary, batch, cache)
+        else:
+            queries = empty(rows, heads, layout.head_dim)
+        ops.attend(queries, batch, cache, window, sinks=sinks)
+
+
+def launch_delta_net(ops):
+    """Qwen3.5-27B's."""
+    shape, batch = DeltaShape(16, 48, 128, 128, 4), batch_of(1)
+    cache, floats = KvCache([shape], ops, 32), torch.empty(128, device=META)
+    projected = cache.layers[0].entries.new_empty(1, shape.channels + shape.value_width + 2 * 48)
+    out = ops.run_delta_net(projected, DeltaNet(*[floats] * 4, 1e-6), batch, cache.layers[0])
+    cache.keep_paths(batch, batch.output_counts)
+    ops.multiply_by_sigmoid(out, out)
+
+
+def launch_format(name, ops):
+    ops.narrow_linear(empty(1, HIDDEN), packed := ops.pack([random_weight(name, 64, HIDDEN)]))
+    if name == "act-order":
+        ops.embed(packed, empty(1, dtype=torch.int64))
+
+
+def launch_tile(name, tile, ops):
+    """At its largest: with split-K and the gated epilogue at once."""
+    use_tile(tile)
+    packed = ops.pack([random_weight(name, 64, HIDDEN)])
+    ops.gated_linear(empty(1, HIDDEN), packed, Activation.SILU)
+
+
+def launch_experts(name, rows, ops):
+    scores = empty(rows, 256, dtype=torch.float32)
+    routing = Routing(8, scores[0], is_sigmoid=True, bias=scores[0], groups=8, top_groups=4)
+    ops.route(scores, routing)
+    ops.route(scores[:, :1], Routing(1, scores[0], is_sigmoid=True, renormalizes=False))
+    routed = ops.route(scores, Routing(8, scores[0]))
+    use_tile(tiles.FIRST._replace(parallel=rows == 1))
+    gate_up = ops.pack_experts(2, lambda _: [random_weight(name, 128, HIDDEN)])
+    down = ops.pack_experts(2, lambda _: [random_weight(name, 64, 64)])
+    experts = Experts(gate_up, down, Activation.SWIGLU_OAI, 0, scores, scores)
+    ops.run_experts(empty(rows, HIDDEN), *routed, experts)
+    if rows > 1:
+        ops.head_linear(empty(1, 128), down)
+
+
+def cases(folder):
+    """Each takes the ops, and makes some launches."""
+    named = {
+        f"attention {name}": partial(launch_attention, *each) for name, each in ATTENTION.items()
+    }
+    named |= {"steps": partial(launch_steps, folder), "delta net": launch_delta_net}
+    named |= {f"format {name}": partial(launch_format, name) for name in FORMATS}
+    for name, candidates in (("dense", tiles.CANDIDATES), ("awq", tiles.QUANTIZED_CANDIDATES)):
+        for tile in sorted(set(chain.from_iterable(candidates.values()))):
+            named[f"tile {name} {'x'.join(map(str, tile))}"] = partial(launch_tile, name, tile)
+    for name, rows in (("dense", 1), ("fp8 by block", 2)):
+        named[f"experts {name}"] = partial(launch_experts, name, rows)
+    return named
+
+
+def launches_of(case, capability):
+    """(kernel, grid, arguments, settings) for each. It leaves the kernels' modules patched."""
+    made = []
+    launch.launch = lambda kernel, grid, *given, **named: made.append((kernel, grid, given, named))
+    packing.converts_fp8 = lambda _: capability >= 89
+    tiles.is_batch_invariant = lambda *_: True
+    use_tile(tiles.FIRST)
+    case(TritonOps(META, torch.bfloat16, exact=True))
+    return made
