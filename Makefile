@@ -15,6 +15,20 @@ QUICK_TESTS := tests/draftwire tests/gateway tests/draft_service \
 	$(patsubst %,tests/system/test_%.py,metrics multi_step prefix_cache)
 RELEASED_PROTOS := protos/released.binpb
 
+# `make test-gpu PARTS=services` runs one part, as does `make bench-gpu PARTS=context`.
+GPU_TESTS_matmuls := $(patsubst %,tests/gpu/test_%.py,matmul quantized experts)
+GPU_TESTS_services := $(patsubst %,tests/gpu/test_%.py,generation cuda_graphs)
+GPU_TESTS_compiler := tests/gpu/test_compile.py
+GPU_TESTS_kernels := $(filter-out $(GPU_TESTS_matmuls) $(GPU_TESTS_services) $(GPU_TESTS_compiler),\
+	$(wildcard tests/gpu/test_*.py))
+GPU_TEST_PARTS := kernels matmuls services compiler
+gpu_tests = $(or $(GPU_TESTS_$1),$(error PARTS takes $(GPU_TEST_PARTS), not $1))
+# Most of their time is Triton's compiler, which uses one core. The processes share the GPU.
+GPU_TEST_FLAGS ?= --numprocesses auto --maxprocesses 8 --dist worksteal --verbose --tb short
+# Of the machine that .wheels/ is for.
+WHEEL_PYTHON ?= 3.12
+WHEEL_MACHINE ?= x86_64
+
 # With .wheels/ from `make gpu-wheels`, the GPU targets need no network: they run the checkout on
 # the machine's own torch, triton and transformers.
 ifeq ($(wildcard .wheels),)
@@ -41,17 +55,18 @@ test-quick: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS)
 
 test-gpu: $(GPU_SETUP)
-	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu
+	TEST_ON_GPU=1 $(GPU_PYTHON) -u -m pytest $(GPU_TEST_FLAGS) \
+		$(foreach part,$(or $(PARTS),$(GPU_TEST_PARTS)),$(call gpu_tests,$(part)))
 
 bench-gpu: $(GPU_SETUP)
-	$(GPU_PYTHON) -m benchmarks.gpu
+	$(GPU_PYTHON) -u -m benchmarks.gpu $(PARTS:%=--only %)
 
 # pip does not take a manylinux_2_N tag to include the older ones, so each is named.
 gpu-wheels: WHEEL_PLATFORMS := manylinux2014 $(foreach n,17 24 26 27 28 31,manylinux_2_$(n))
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest .wheels -c constraints.txt -r scripts/gpu-wheels.txt \
-		--only-binary :all: --python-version 3.12 \
-		$(WHEEL_PLATFORMS:%=--platform %_x86_64)
+		--only-binary :all: --python-version $(WHEEL_PYTHON) \
+		$(WHEEL_PLATFORMS:%=--platform %_$(WHEEL_MACHINE))
 	@# gguf asks for it, and it would hide the one that the machine's torch was installed with.
 	rm -f .wheels/numpy-*.whl
 

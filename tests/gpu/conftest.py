@@ -4,8 +4,17 @@ import torch
 from tests.support.gpu import DEVICE, DTYPES, ON_GPU
 
 pytest.importorskip("triton", reason="triton runs only on Linux")
-if ON_GPU and not torch.cuda.is_available():
-    pytest.exit("these tests were asked to run on a GPU, and torch sees none", returncode=1)
+
+
+def pytest_configure(config):
+    if ON_GPU and not config.option.collectonly and not torch.cuda.is_available():
+        raise pytest.UsageError("these tests were asked to run on a GPU, and torch sees none")
+
+
+def pytest_runtest_logreport(report):
+    """A run that a time limit ends never reaches pytest's own list of failures."""
+    if ON_GPU and report.failed:
+        print(f"\n{report.longreprtext}", flush=True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,8 @@
 """Drives an engine directly, without any service."""
 
 from copy import deepcopy
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 
@@ -9,15 +11,18 @@ from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.gguf.checkpoint import open_checkpoint
-from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.options import EngineOptions
 
 CPU = torch.device("cpu")
 GREEDY = SamplingOptions()
 PLAIN = TokenTree()
-RUNNABLE = [name for name, _ in _native.instruction_sets()]
+_NATIVE = "draftwire_engine.kernels.cpu._native"
+# `make test-gpu` may run a checkout whose C kernels are not built.
+RUNNABLE = (
+    [name for name, _ in import_module(_NATIVE).instruction_sets()] if find_spec(_NATIVE) else []
+)
 BF16_KERNELS = ("amx", "avx512-bf16")  # They round activations.
-F32_KERNELS = next(name for name in RUNNABLE if name not in BF16_KERNELS)
+F32_KERNELS = next((name for name in RUNNABLE if name not in BF16_KERNELS), "portable")
 
 
 def load(name, **options):
