@@ -41,6 +41,12 @@ LLAMA_3_1_8B_FP8 = LLAMA_3_1_8B | {
         "weight_block_size": [128, 128],
     }
 }
+# As its authors publish it: one layer, and a vocabulary of its own.
+LLAMA_3_1_8B_EAGLE_3 = LLAMA_3_1_8B | {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 32000,
+}
 QWEN3_30B_A3B = {
     "model_type": "qwen3_moe",
     "architectures": ["Qwen3MoeForCausalLM"],

@@ -14,6 +14,7 @@ from draftwire.rpc import require_free_port
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
 from draftwire_cli.flags import NO_DRAFT, check_revision, options_from
+from draftwire_cli.gpu_share import Pair, measure_draft_share
 from draftwire_cli.revisions import resolve_revision
 from draftwire_cli.supervisor import Supervisor, TargetSupervisor
 from draftwire_draft.names import AUTO, MTP, NGRAM
@@ -23,8 +24,6 @@ from draftwire_gateway.formats.selection import check_parser_names
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
-# A draft model's part of --gpu-memory-utilization, when it is on the target's GPU.
-_DRAFT_SHARE = 0.2
 _POLL_SECONDS = 0.2
 # Among the flags' values: true if auto chose the draft, which must then never cost the start.
 _IS_AUTO = "draft_is_automatic"
@@ -127,29 +126,29 @@ class Cluster:
         try:
             self._launch(values)
         except StartupError as error:
-            target = self._children["target"]
+            target = self._children.get("target")
+            target_failed = target is not None and target.has_failed
             # A draft takes memory that the target may need.
-            if not values.get(_IS_AUTO) or (target.has_failed and "memory" not in str(error)):
+            if not values.get(_IS_AUTO) or (target_failed and "memory" not in str(error)):
                 raise
             logger.warning("drafting with ngram, and not with %s: %s", values["draft"], error)
             for child in list(self._children.values()):
-                if child is not target or target.has_failed:
+                if child is not target or target_failed:
                     self._children.pop(child.name).stop()
             self._launch(values | {"draft": NGRAM, "draft_revision": None, _IS_AUTO: False})
         self._monitor.start()
 
     def _launch(self, values: dict[str, Any]) -> None:
         """Keeps a target that an earlier try has started."""
-        self._values, draft_values = divide_flags(values)
+        self._values, draft_values = divide_flags(_with_draft_share(self._model, values))
         draft_values["target_model"], patience = self._model, values["watchdog_timeout"]
         spawn_target = partial(self._spawn_worker, services.target, self._model, {}, {})
-        is_offline = values.get(_IS_AUTO) and not values["revision"]  # The model is local.
         spawn_draft = partial(
             self._spawn_worker,
             services.draft,
             values["draft"],
             draft_values,
-            {"HF_HUB_OFFLINE": "1"} if is_offline else {},
+            _draft_environment(values),
         )
         target = self._children.get("target") or spawn_target(0)
         draft = spawn_draft(0) if values["draft"] not in (NO_DRAFT, NGRAM) else None
@@ -246,16 +245,27 @@ def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
     return values | {"draft": name, "draft_revision": revision, _IS_AUTO: name != NGRAM}
 
 
+def _draft_environment(values: dict[str, Any]) -> dict[str, str]:
+    is_offline = values.get(_IS_AUTO) and not values["revision"]  # The model is local.
+    return {"HF_HUB_OFFLINE": "1"} if is_offline else {}
+
+
+def _with_draft_share(model: str, values: dict[str, Any]) -> dict[str, Any]:
+    if values["draft_gpu_memory_utilization"] or not _shares_gpu(values):
+        return values
+    theirs = options_from(EngineOptions, values)
+    ours = options_from(EngineOptions, values | divide_flags(values)[1])
+    ranks = values["tensor_parallel_size"], values["enable_dp_attention"]
+    pair = Pair(model, values["draft"], theirs, ours, *ranks)
+    timeout = values["watchdog_timeout"] if values.get(_IS_AUTO) else None
+    share = measure_draft_share(pair, _draft_environment(values), timeout)
+    return values | {"draft_gpu_memory_utilization": share}
+
+
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags for the target and the gateway, and those that differ for the drafter."""
-    device, whole = values["device"], values["gpu_memory_utilization"]
-    draft_device = values["draft_device"] or device
-    draft_part, target_part = values["draft_gpu_memory_utilization"] or whole, whole
-    shares_gpu = not _gpus(device, values["tensor_parallel_size"]).isdisjoint(
-        _gpus(draft_device, 1)
-    )
-    if shares_gpu and values["draft"] not in (NO_DRAFT, NGRAM):
-        draft_part = values["draft_gpu_memory_utilization"] or whole * _DRAFT_SHARE
+    target_part = whole = values["gpu_memory_utilization"]
+    if (draft_part := values["draft_gpu_memory_utilization"]) and _shares_gpu(values):
         target_part = whole - draft_part
         if target_part <= 0:
             raise click.UsageError(
@@ -266,11 +276,17 @@ def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         "target_revision": values["revision"],
         "hf_overrides": None,
         "target_hf_overrides": values["hf_overrides"],
-        "device": draft_device,
-        "gpu_memory_utilization": draft_part,
+        "device": values["draft_device"] or values["device"],
+        "gpu_memory_utilization": draft_part or whole,
         # The limit is the target's. A draft model with a shorter context drafts as far as it can.
         "max_model_len": None,
     }
+
+
+def _shares_gpu(values: dict[str, Any]) -> bool:
+    theirs = _gpus(values["device"], values["tensor_parallel_size"])
+    ours = _gpus(values["draft_device"] or values["device"], 1)
+    return values["draft"] not in (NO_DRAFT, NGRAM) and not theirs.isdisjoint(ours)
 
 
 def _gpus(device: str, count: int) -> set[int]:

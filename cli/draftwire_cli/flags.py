@@ -143,7 +143,7 @@ draft_flags = together(
     flag("--draft-device", "Where a draft model runs. Default: --device.", **DEVICE),
     flag(
         "--draft-gpu-memory-utilization",
-        "The draft model's share of its GPU. Default: a fifth, if the target is on it too.",
+        "The draft model's share of its GPU. Default: what it needs, if the target is on it too.",
         type=SHARE,
     ),
 )

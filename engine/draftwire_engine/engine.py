@@ -14,13 +14,12 @@ from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine import device as devices
 from draftwire_engine import numerics
 from draftwire_engine.batch import Batch, Segment, build_batch
-from draftwire_engine.checkpoint import Checkpoint, Weights, reading
+from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import ModelConfig
-from draftwire_engine.dummy_weights import DummyWeights
+from draftwire_engine.footprint import Blueprint
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import AuxLayers
-from draftwire_engine.kv_sizes import KvSizes
-from draftwire_engine.loader import Loader, WeightCounter
+from draftwire_engine.loader import Loader
 from draftwire_engine.memory import KvPlan, plan_kv, smaller_weights, usable_memory
 from draftwire_engine.models import read_family
 from draftwire_engine.models.experts import unneeded_on
@@ -61,36 +60,26 @@ class Runtime(Generic[ModelT]):
         self.options, self.config, self.ranks = options, config, ranks
         self.device = devices.claim_device(options)
         ranks.connect(self.device)
-        layouts = [each.sharded(ranks.shard) for each in layouts]
         self.ops = select_ops(options, self.device, config.dtype)
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
-        weights: Weights = checkpoint
-        if options.load_format == "dummy":
-            weights = DummyWeights(self.device, checkpoint.quantization)
+        blueprint = Blueprint(checkpoint, config, layouts, build, self._frees_window_pages)
+        weights = blueprint.weights(options, self.device)
         on_c_kernels = self.ops.name.startswith("cpu-")
         rounding = choose_rounding(options, checkpoint.name, checkpoint.quant_method, on_c_kernels)
-
-        def count(rounding: str | None) -> WeightCounter:
-            with reading(f"the config of {checkpoint.name}"):
-                build(counter := WeightCounter(weights, self.ops, ranks, config.dtype, rounding))
-            return counter
-
-        counter = count(rounding)
-        table_bytes = counter.bytes_per_position * (options.max_model_len or config.max_positions)
-        self.weight_sizes = counter.sizes
-        rows = options.max_num_batched_tokens or self.ops.default_pass_rows
-        self.kv_sizes = KvSizes.of(layouts, self.ops, rows if self._frees_window_pages else None)
+        count = partial(blueprint.footprint, options, weights, self.ops, ranks)
+        footprint = count(rounding)
+        self.weight_sizes, self.kv_sizes = footprint.weights, footprint.kv
         is_quantized = checkpoint.quant_method or rounding == "int4"
         plan = plan_kv(
             options,
-            usable_memory(options, self.device, config.vocab_size, ranks.group.size),
-            weight_bytes=counter.sizes.nbytes + table_bytes,
+            usable_memory(options, self.device, footprint.reserve, ranks.group.size),
+            weight_bytes=footprint.weight_bytes,
             sizes=self.kv_sizes,
             max_positions=config.max_positions,
             shrink_weights=partial(
                 smaller_weights,
-                counter.sizes,
-                None if is_quantized else lambda each: count(each).sizes,
+                footprint.weights,
+                None if is_quantized else lambda each: count(each).weights,
                 ranks.group.size if self.device.type == "cuda" and not options.is_draft else None,
             ),
         )
@@ -105,6 +94,7 @@ class Runtime(Generic[ModelT]):
             # A tree at the end of the context reaches a little past it.
             positions = self.max_model_len + MAX_DRAFT_NODES
             self.model = build(Loader(weights, self.ops, config.dtype, positions, ranks, rounding))
+            layouts = [each.sharded(ranks.shard) for each in layouts]
             self.cache = KvCache(layouts, self.ops, plan.pages, plan.window_pages)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {checkpoint.name}") from error

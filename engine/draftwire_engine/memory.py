@@ -11,17 +11,19 @@ import psutil
 import torch
 
 from draftwire.errors import StartupError
+from draftwire_engine.config import ModelConfig
 from draftwire_engine.device import EAGER_PASS_BYTES
 from draftwire_engine.kv_sizes import KvSizes
 from draftwire_engine.loader import WeightSizes
 from draftwire_engine.options import ROUNDINGS, EngineOptions
 from draftwire_engine.pages import PAGE_TOKENS
+from draftwire_engine.parallel.shards import Shard
 
 logger = logging.getLogger(__name__)
 
 # Leaves room for the other worker, which often shares the machine.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
-_MAX_USEFUL_CONTEXTS = 64
+MAX_USEFUL_CONTEXTS = 64
 # The graphs' output buffer, their memory pool and eager passes each hold logits. The rest of this
 # allowance is for the CUDA context.
 _LOGIT_COPIES = 8
@@ -47,17 +49,21 @@ class Memory:
     where: str = "is free"
 
 
-def usable_memory(
-    options: EngineOptions, device: torch.device, vocab_size: int, ranks: int
-) -> Memory:
+def gpu_reserve(options: EngineOptions, config: ModelConfig, shard: Shard, rows: int) -> int:
+    """Bytes for the graphs, and for eager passes of up to `rows`."""
+    from draftwire_engine.kernels.triton.scratch import pass_bytes
+
+    logit_bytes = options.max_cudagraph_capture_size * config.vocab_size * torch.float32.itemsize
+    return max(EAGER_PASS_BYTES, pass_bytes(config, shard, rows)) + _LOGIT_COPIES * logit_bytes
+
+
+def usable_memory(options: EngineOptions, device: torch.device, reserve: int, ranks: int) -> Memory:
     """For one rank, before any rank has loaded its weights."""
     if device.type != "cuda":
         where = "is free" if ranks == 1 else f"is free for each of {ranks} ranks"
         return Memory(_free_host_memory(ranks), _KV_SHARE_OF_FREE_MEMORY, where)
     free, total = torch.cuda.mem_get_info(device)
     allowed = min(free, int(total * options.gpu_memory_utilization))
-    logit_bytes = options.max_cudagraph_capture_size * vocab_size * torch.float32.itemsize
-    reserve = EAGER_PASS_BYTES + _LOGIT_COPIES * logit_bytes
     where = (
         f"is free on {device} within --gpu-memory-utilization {options.gpu_memory_utilization:g}"
     )
@@ -95,7 +101,7 @@ def plan_kv(
     if kv_bytes is None:
         share = int((memory.free - weight_bytes) * memory.kv_share)
         least = context_bytes if options.max_model_len else sizes.context_bytes(1)
-        kv_bytes = max(least, min(share, _MAX_USEFUL_CONTEXTS * context_bytes))
+        kv_bytes = max(least, min(share, MAX_USEFUL_CONTEXTS * context_bytes))
     if (excess := weight_bytes + kv_bytes - memory.free) > 0:
         ways = [
             *_shrink_kv(options, sizes, kv_bytes - excess),

@@ -2,6 +2,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
+from draftwire_cli import cluster
 from draftwire_cli.cluster import choose_drafter, divide_flags
 from draftwire_cli.main import main
 
@@ -52,30 +53,31 @@ def test_a_revision_of_no_model_is_refused(words):
     ("flags", "target", "draft"),
     [
         ([], 0.9, 0.9),
-        (["--load-format=dummy", "--hf-overrides.mtp_num_hidden_layers=1"], 0.72, 0.18),
+        (["--load-format=dummy", "--hf-overrides.mtp_num_hidden_layers=1"], 0.85, 0.05),
         (
             [
                 "--load-format=dummy",
                 "--hf-overrides.mtp_num_hidden_layers=1",
                 "--share-recycled-tokens",
             ],
-            0.72,
-            0.18,
+            0.85,
+            0.05,
         ),
-        (["--draft=small"], 0.72, 0.18),
+        (["--draft=small"], 0.85, 0.05),
         (
             ["--draft=small", "--draft-device=cuda:0", "--draft-gpu-memory-utilization=0.1"],
             0.8,
             0.1,
         ),
         (["--draft=small", "--draft-device=cuda:1"], 0.9, 0.9),
-        (["--draft=small", "--draft-device=cuda:1", "--tensor-parallel-size=2"], 0.72, 0.18),
+        (["--draft=small", "--draft-device=cuda:1", "--tensor-parallel-size=2"], 0.85, 0.05),
         (["--draft=small", "--draft-device=cuda:2", "--tensor-parallel-size=2"], 0.9, 0.9),
     ],
 )
-def test_workers_on_one_gpu_divide_its_memory(tmp_path, flags, target, draft):
+def test_workers_on_one_gpu_divide_its_memory(tmp_path, monkeypatch, flags, target, draft):
     (tmp_path / "config.json").write_text("{}")
     values = main.commands["serve"].make_context("serve", ["model", *flags]).params
-    values = choose_drafter(str(tmp_path), values)
+    monkeypatch.setattr(cluster, "measure_draft_share", lambda *_: 0.05)
+    values = cluster._with_draft_share("model", choose_drafter(str(tmp_path), values))
     shares = [each["gpu_memory_utilization"] for each in divide_flags(values)]
     assert shares == pytest.approx([target, draft])

@@ -1,0 +1,102 @@
+"""The memory that a model needs, from its config alone, and how two models divide one GPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from draftwire_engine.checkpoint import Checkpoint, Weights, reading
+from draftwire_engine.config import ModelConfig
+from draftwire_engine.dummy_weights import DummyWeights
+from draftwire_engine.kernels import select_ops
+from draftwire_engine.kernels.interface import Ops
+from draftwire_engine.kv_sizes import KvSizes
+from draftwire_engine.loader import Loader, WeightCounter, WeightSizes
+from draftwire_engine.memory import MAX_USEFUL_CONTEXTS, gpu_reserve
+from draftwire_engine.models import read_family
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.pages import PageLayout
+from draftwire_engine.parallel.ranks import ALONE, Ranks
+from draftwire_engine.quantization.rounding import choose_rounding
+
+# A draft whose KV is full only stops drafting for some requests, where a target preempts them.
+_MAX_DRAFT_SHARE_OF_KV = 0.25
+_LEAST_DRAFT_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A language model or a head, before any of it is loaded."""
+
+    checkpoint: Checkpoint
+    config: ModelConfig
+    layouts: Sequence[PageLayout]
+    build: Callable[[Loader], object]
+    frees_window_pages: bool = False
+
+    @classmethod
+    def of_model(cls, checkpoint: Checkpoint, options: EngineOptions) -> Self:
+        family = read_family(checkpoint, options.dtype)
+        return cls(checkpoint, family.config, family.config.page_layouts, family.build, True)
+
+    def weights(self, options: EngineOptions, device: torch.device) -> Weights:
+        if options.load_format == "dummy":
+            return DummyWeights(device, self.checkpoint.quantization)
+        return self.checkpoint
+
+    def footprint(
+        self, options: EngineOptions, weights: Weights, ops: Ops, ranks: Ranks, rounding: str | None
+    ) -> "Footprint":
+        config = self.config
+        with reading(f"the config of {self.checkpoint.name}"):
+            self.build(counter := WeightCounter(weights, ops, ranks, config.dtype, rounding))
+        length = options.max_model_len or config.max_positions
+        rows = options.max_num_batched_tokens or ops.default_pass_rows
+        layouts = [each.sharded(ranks.shard) for each in self.layouts]
+        kv = KvSizes.of(layouts, ops, rows if self.frees_window_pages else None)
+        reserve = 0 if ops.device.type == "cpu" else gpu_reserve(options, config, ranks.shard, rows)
+        return Footprint(counter.sizes, counter.bytes_per_position * length, reserve, kv, length)
+
+    def gpu_footprint(self, options: EngineOptions, ranks: Ranks = ALONE) -> "Footprint":
+        """It needs no GPU."""
+        meta, source = torch.device("meta"), self.checkpoint
+        ops = select_ops(replace(options, kernels="triton", exact=False), meta, self.config.dtype)
+        rounding = choose_rounding(options, source.name, source.quant_method, on_c_kernels=False)
+        return self.footprint(options, self.weights(options, meta), ops, ranks, rounding)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one rank."""
+
+    weights: WeightSizes
+    table_bytes: int  # Rotary tables.
+    reserve: int  # For passes and graphs.
+    kv: KvSizes
+    length: int  # Its context, if memory allows.
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights.nbytes + self.table_bytes
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weight_bytes + self.reserve
+
+
+def draft_bytes(budget: int, target: Footprint, draft: Footprint, options: EngineOptions) -> int:
+    """The draft's part of one GPU's `budget`. `options` are the target's.
+
+    What the weights and reserves leave is divided so that both caches hold as many tokens.
+    """
+    if options.kv_cache_memory_bytes:
+        return draft.fixed_bytes + options.kv_cache_memory_bytes
+    room = budget - target.fixed_bytes - draft.fixed_bytes
+    ours = draft.kv.context_bytes(min(draft.length, target.length))
+    theirs = target.kv.context_bytes(target.length)
+    kv = min(room * min(ours / (ours + theirs), _MAX_DRAFT_SHARE_OF_KV), MAX_USEFUL_CONTEXTS * ours)
+    if options.max_model_len:
+        kv = min(kv, room - theirs)
+    least = draft.kv.context_bytes(min(draft.length, _LEAST_DRAFT_TOKENS))
+    return draft.fixed_bytes + max(int(kv), least)

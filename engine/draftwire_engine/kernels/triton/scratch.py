@@ -1,0 +1,36 @@
+"""An upper bound on the memory that an eager pass takes, apart from its logits."""
+
+import triton
+
+from draftwire_engine.config import LayerConfig, ModelConfig
+from draftwire_engine.kernels.triton import attention
+from draftwire_engine.parallel.shards import Shard
+
+# Bytes for each value of a row. Each is the sum of the copies that can be alive at once.
+_HIDDEN = 32  # The residual, what is added to it, and auxiliary hidden states.
+_INNER = 10  # An MLP's gate and up in f32, and their product in 16 bits.
+_HEAD = 12  # Queries, keys and values, before and after rotation, and the result.
+_F32 = 4
+
+
+def pass_bytes(config: ModelConfig, shard: Shard, rows: int) -> int:
+    """The worst pass mixes trees with a prompt's chunk, since then every row saves its splits."""
+    widest = max(
+        max(_attention(config, layer, shard, rows), rows * _feed_forward(config, layer, shard))
+        for layer in config.layers
+    )
+    return rows * _HIDDEN * config.hidden_size + widest
+
+
+def _attention(config: ModelConfig, layer: LayerConfig, shard: Shard, rows: int) -> int:
+    value_dim = getattr(layer.pages, "rank", layer.kv.head_dim)  # A latent's is its rank.
+    heads, dim = shard.width(config.query_heads), triton.next_power_of_2(value_dim)
+    splits = attention.split_count(heads, shard.width(layer.kv.heads), dim)
+    return int(rows * heads * (_HEAD * dim + splits * (dim + 2) * _F32))
+
+
+def _feed_forward(config: ModelConfig, layer: LayerConfig, shard: Shard) -> int:
+    if not (moe := layer.moe):
+        return _INNER * shard.width(layer.intermediate_size)
+    routed = moe.top_k * (_INNER * moe.intermediate_size + _F32 * config.hidden_size)
+    return routed + _INNER * shard.width(moe.shared_size)
