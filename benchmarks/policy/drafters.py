@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from draftwire.tree import TokenTree
+from draftwire_draft.trees.best_first import BestFirst
 from draftwire_gateway.speculation.policy.fixed import Budget
 
 POSITIONS = 127
@@ -57,7 +58,9 @@ def expected_tokens(token_ids: Path, parents: Path, position: int, honesty: floa
 
 
 @cache
-def _growth(position: int, nodes: int, width: int, least: float) -> list[tuple[TokenTree, float]]:
+def _growth(
+    position: int, nodes: int, width: int, least: float, children: int = _CHILDREN
+) -> list[tuple[TokenTree, float]]:
     """After each pass: the best tree so far, and the tokens that another pass promises."""
     found: dict[Path, float] = {(): 1.0}
     run: set[Path] = set()
@@ -66,7 +69,8 @@ def _growth(position: int, nodes: int, width: int, least: float) -> list[tuple[T
     for _ in range(_MAX_PASSES):
         run.update(due)
         for path in due:
-            found |= {(*path, t): found[path] * s for t, s in enumerate(_shares(position, path))}
+            shares = enumerate(_shares(position, path)[:children])
+            found |= {(*path, token): found[path] * share for token, share in shares}
         ranked = sorted((p for p in found if found[p] > least), key=lambda p: -found[p])
         best = ranked[1 : 1 + nodes]
         weakest = found[best[-1]] if len(best) == nodes else least
@@ -85,16 +89,19 @@ def draft(
 ) -> tuple[list[TokenTree], int]:
     """The trees and their passes. As in the draft service, a graph's passes are set by the budget,
     and a CPU takes another only if that promises more than it costs."""
-    nodes, least = budget.nodes, 0 if on_graphs else min(round(budget.min_prob, 2), 0.99)
-    growths = [_growth(each, nodes, tree_width(nodes), least) for each in positions]
+    nodes = budget.nodes
     if on_graphs:
-        passes = min(nodes, max(4, nodes.bit_length()))
+        shape = BestFirst.fixed(nodes)
+        growths = [_growth(each, nodes, shape.width, 0, shape.children) for each in positions]
+        passes = shape.passes
     else:
+        least = min(round(budget.min_prob, 2), 0.99)
+        growths = [_growth(each, nodes, tree_width(nodes), least) for each in positions]
         cost = pass_seconds * budget.tokens_per_second or 0.3 * len(positions)
         gains = (sum(gain for _, gain in step) for step in zip(*growths, strict=True))
         passes = next((n for n, gain in enumerate(gains, 1) if gain <= cost), _MAX_PASSES)
     return [each[passes - 1][0] for each in growths], passes
 
 
-def tree_width(nodes: int) -> int:
-    return min(1 + nodes // 4, 8)
+def tree_width(nodes: int, *, on_graphs: bool = False) -> int:
+    return BestFirst.fixed(nodes).width if on_graphs else min(1 + nodes // 4, 8)

@@ -103,8 +103,9 @@ class Simulation:
 
     def _draft(self, positions: list[int], budget: Budget) -> tuple[list[TokenTree], float]:
         machine = self.cell.machine
-        each = self._draft_pass(len(positions) * tree_width(budget.nodes))
-        trees, passes = draft(positions, budget, each, on_graphs=bool(machine.graphs))
+        on_graphs = bool(machine.graphs)
+        each = self._draft_pass(len(positions) * tree_width(budget.nodes, on_graphs=on_graphs))
+        trees, passes = draft(positions, budget, each, on_graphs=on_graphs)
         return trees, self._spend(machine.rpc + machine.per_tree * len(trees) + passes * each)
 
     def _draft_pass(self, rows: int) -> float:
