@@ -10,10 +10,15 @@ from draftwire.hidden_states import MAX_HIDDEN_STATE_BYTES, row_bytes
 from draftwire.sequence_table import SequenceKey
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
+from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
 from draftwire_engine.pages import KvShape, Sliding
 from draftwire_target.replays import Replays
 from draftwire_target.step import Verifier, VerifyOutput
+
+# In protobuf's encoding: the tag of Features.rows, which is of the length-prefixed type.
+_ROWS_TAG = common_pb2.Features.ROWS_FIELD_NUMBER << 3 | 2
+_HEADER_ROOM = 16  # For that tag and a length. It keeps the rows aligned.
 
 
 class HiddenStateReader:
@@ -30,18 +35,17 @@ class HiddenStateReader:
         verifier.keep_aux_layers(spec.state_layers)
 
     def write(self, wanted: Sequence[tuple[Segment, VerifyOutput, common_pb2.Features]]) -> None:
-        """Fills in each message from the latest pass, in one copy to the host."""
-        gathered = []
+        """Fills in each message from the latest pass, with one wait for the device."""
+        staged = []
         for segment, output, message in wanted:
             if (count := len(segment.token_ids) + len(output.path)) <= self._spare_rows:
                 self._spare_rows -= count
                 message.start = segment.start
-                gathered.append((message, self._gather(segment, output)))
-        if gathered:
-            on_host = torch.cat([rows for _, rows in gathered]).cpu().view(torch.uint8)
-            pieces = on_host.split([len(rows) for _, rows in gathered])
-            for (message, _), piece in zip(gathered, pieces, strict=True):
-                message.rows = piece.numpy().tobytes()
+                staged.append((message, _stage(self._gather(segment, output))))
+        if staged:
+            synchronize(self._engine.device)
+        for message, encoded in staged:
+            message.MergeFromString(encoded)  # type: ignore[arg-type]
 
     def recompute(
         self, stream: int, recalls: Sequence[target_pb2.Recall], most_rows: int, replays: Replays
@@ -77,14 +81,32 @@ class HiddenStateReader:
     def _gather(self, segment: Segment, output: VerifyOutput) -> Tensor:
         """[committed and accepted rows, values]"""
         committed, aux_layers = len(segment.token_ids), self._verifier.aux_layers
-        rows = [*range(committed), *(committed - 1 + node for node in output.path)]
-        states = output.states[rows]
+        # Slices, since indexing by a list would upload it and wait.
+        accepted = (output.states[committed - 1 + node, None] for node in output.path)
+        states = torch.cat([output.states[:committed], *accepted])
         parts = [states[:, aux_layers.index(layer)] for layer in self._spec.state_layers]
         # The accepted nodes' KV is in position order by now.
-        positions = range(segment.start, segment.start + len(rows))
+        positions = range(segment.start, segment.start + len(states))
         for layer in self._spec.kv_layers:
             parts.append(self._engine.read_kv(layer, segment.pages, positions, segment.rank))
         return torch.cat(parts, dim=1)
+
+
+def _stage(rows: Tensor) -> memoryview:
+    """Starts to copy rows to pinned memory, as a serialized Features.
+
+    Protobuf parses that in one copy. Setting the field would take two, since it accepts only bytes.
+    """
+    header, size = bytearray([_ROWS_TAG]), rows.nbytes
+    while size >= 0x80:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    header.append(size)
+    host = torch.empty(_HEADER_ROOM + rows.nbytes, dtype=torch.uint8, pin_memory=rows.is_cuda)
+    host[_HEADER_ROOM:].copy_(rows.view(torch.uint8).flatten(), non_blocking=True)
+    encoded = host[_HEADER_ROOM - len(header) :].numpy().data
+    encoded[: len(header)] = header
+    return encoded
 
 
 def _without_rows(

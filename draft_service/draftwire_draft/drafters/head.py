@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,9 +70,11 @@ class HeadDrafter(PagedDrafter):
         return super()._replay(bucket, segments, jobs)
 
     def _states(self, jobs: Sequence[DraftJob]) -> Tensor:
-        data = bytearray().join(job.aux_states for job in jobs)
-        rows = torch.frombuffer(data, dtype=torch.bfloat16).view(-1, self._row_values)
-        return rows.to(self._runtime.device)
+        """Through pinned memory on a GPU, so that the upload does not wait."""
+        device, size = self._runtime.device, sum(len(job.aux_states) for job in jobs)
+        host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        np.concatenate([np.frombuffer(job.aux_states, np.uint8) for job in jobs], out=host.numpy())
+        return host.to(device, non_blocking=True).view(torch.bfloat16).view(-1, self._row_values)
 
     def _zeros(self, rows: int) -> Tensor:
         shape = (rows, self._row_values)
