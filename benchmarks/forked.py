@@ -78,3 +78,8 @@ def _end_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
     os._exit(1)
+
+
+def set_environment(variables: dict[str, str]) -> None:
+    """A step for `Forked`, whose processes otherwise have the fork server's environment."""
+    os.environ.update(variables)

@@ -15,7 +15,6 @@ from benchmarks.load import Rounds, Workload
 from draftwire.errors import StartupError
 from draftwire_cli import services
 from draftwire_cli.child import Child, wait_until_ready
-from draftwire_draft.names import MTP
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.device import claim_device
 from draftwire_engine.kernels import select_ops
@@ -26,6 +25,7 @@ from draftwire_engine.pages import pages_for
 LOADS = (1, 8, 32)
 SIMULATED_LENGTH = 3.51
 MTP_LENGTH = 3
+EAGLE_LENGTH = 3.5
 TREE_NODES = 16
 
 Results = dict[str, dict[int, Rounds]]
@@ -99,11 +99,16 @@ class Services:
         self._length = setup.workload.prompt_tokens + setup.workload.answer_tokens
         self._draft_address: str | None = None
 
-    def run(self) -> Results:
+    @contextmanager
+    def _with_draft(self, draft: Child) -> Iterator[ExitStack]:
         # One at a time, so that one's load does not disturb another's autotuning.
-        with started(self._worker(services.draft, self._setup.draft)) as (draft,):
+        with started(draft), ExitStack() as stack:
             self._draft_address = draft.address
-            return self._exact_and_not() | self._simulated()
+            yield stack
+
+    def exact_and_not(self) -> Results:
+        with self._with_draft(self._worker(services.draft, self._setup.draft)):
+            return self._exact_and_not()
 
     def plain(self) -> Rounds:
         """One request, with no drafter."""
@@ -111,15 +116,16 @@ class Services:
             gateway = self._gateway(stack, self._target(stack), 0)
             return self._race({"plain": Contender(gateway, self._greedy, (1,))})["plain"][1]
 
-    def plain_and_mtp(self) -> Results:
-        """One request, with no drafter and with the target's MTP layer at a simulated length."""
+    def plain_and_head(self, head: str, length: float) -> Results:
+        """One request, with no drafter and with a head or `mtp` at a simulated length."""
         folder = self._setup.target
-        draft = self._worker(services.draft, folder, MTP, target_model=folder)
-        with started(draft), ExitStack() as stack:
-            target = self._target(stack, simulate_acceptance=MTP_LENGTH)
-            plain = self._gateway(stack, target, 0)
-            self._draft_address = draft.address
-            gateways = {"plain": plain, "mtp": self._gateway(stack, target, None)}
+        draft = self._worker(services.draft, folder, head, target_model=folder)
+        with self._with_draft(draft) as stack:
+            target = self._target(stack, simulate_acceptance=length)
+            gateways = {
+                "plain": self._gateway(stack, target, 0, drafts=False),
+                "head": self._gateway(stack, target, None),
+            }
             return self._race(
                 {name: Contender(each, self._greedy, (1,)) for name, each in gateways.items()}
             )
@@ -151,11 +157,11 @@ class Services:
             for name, nodes in (("plain", 0), ("tree", TREE_NODES - 1))
         }
 
-    def _simulated(self) -> Results:
-        with ExitStack() as stack:
+    def simulated(self) -> Results:
+        with self._with_draft(self._worker(services.draft, self._setup.draft)) as stack:
             target = self._target(stack, simulate_acceptance=SIMULATED_LENGTH)
             usual, short = (self._gateway(stack, target, nodes) for nodes in (None, 3))
-            traced = self._gateway(stack, target, None, **self._tracing)
+            traced = self._gateway(stack, target, None, self._tracing)
             contenders = {
                 "simulated": Contender(usual, self._greedy),
                 "simulated, 3 nodes": Contender(short, self._greedy, (1,)),
@@ -194,8 +200,17 @@ class Services:
         stack.enter_context(started(target))
         return target
 
-    def _gateway(self, stack: ExitStack, target: Child, nodes: int | None, **env: str) -> Child:
-        addresses = {"target_addresses": target.address, "draft_addresses": self._draft_address}
+    def _gateway(
+        self,
+        stack: ExitStack,
+        target: Child,
+        nodes: int | None,
+        env: dict[str, str] | None = None,
+        *,
+        drafts: bool = True,
+    ) -> Child:
+        draft = self._draft_address if drafts else None
+        addresses = {"target_addresses": target.address, "draft_addresses": draft}
         values = {**addresses, "port": 0, "grpc_port": 0, "num_speculative_tokens": nodes}
         gateway = Child(services.gateway, None, values, env)
         stack.callback(gateway.stop)

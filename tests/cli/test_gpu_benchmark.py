@@ -1,11 +1,14 @@
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from benchmarks import baselines, gpu, gpu_services, shapes
+from benchmarks.forked import Forked, set_environment
 from benchmarks.shapes import LLAMA_3_1_8B, LLAMA_3_2_1B, write_config
+from draftwire_cli.child import Child, _words
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.loader import WeightCounter
@@ -36,11 +39,36 @@ def test_a_token_reads_its_own_experts_and_packed_weights(tmp_path):
     assert fp8 == pytest.approx(6.98e9 * (1 + 4 / 128) + 2 * 0.525e9, rel=0.01)
 
 
-def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):
+class ForkedChild(Forked):
+    """Most of a tiny service's time would go to its imports."""
+
+    def __init__(self, logs, command, argument, values, environment):
+        flags = [
+            word
+            for each in command.params
+            if each.opts[0].startswith("-")
+            for word in _words(each, values.get(each.name))
+        ]
+        arguments = [command.name, *flags, *filter(None, [argument])]
+        log = logs / f"{len(list(logs.iterdir()))}.log"
+        super().__init__(arguments, log, partial(set_environment, environment or {}))
+
+    stop = Forked.kill
+
+
+def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path, monkeypatch):
+    def start(command, argument, *rest):
+        is_forked = argument != str(tmp_path / "moe")  # One worker starts as they really do.
+        return (partial(ForkedChild, tmp_path) if is_forked else Child)(command, argument, *rest)
+
+    monkeypatch.setattr(gpu_services, "Child", start)
     small = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
     folder = write_config(LLAMA_3_1_8B | small, tmp_path)
     flags = ["--device=cpu", "--prompt-tokens=4", "--answer-tokens=60", "--turns=1", "--json"]
-    flags += [f"--target={folder}", f"--draft={folder}"]
+    eagle = {"draft_vocab_size": 32, "eagle_aux_hidden_state_layer_ids": [0]}
+    head = write_config(gpu.SHAPES["eagle"] | small | eagle, tmp_path / "head")
+    flags += [f"--target={folder}", f"--draft={folder}", f"--eagle={head}"]
+    flags += ["--context=16", "--context=600", "--prefill-tokens=70"]
     # The FP8 part runs the code of the experts' part, so one model stands for both.
     experts = {"num_experts": 9, "moe_intermediate_size": 128, "num_attention_heads": 4}
     experts["quantization_config"] = shapes.LLAMA_3_1_8B_FP8["quantization_config"]
@@ -63,7 +91,16 @@ def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path):
     assert simulated["tokens_per_round"] == pytest.approx(3.51, abs=0.4)
     assert min(simulated[part] for part in ("draft_ms", "verify_ms", "gateway_and_wire_ms")) > 0
     assert rounds["moe, plain"]["1"]["tokens_per_round"] == 1
-    assert rounds["hybrid, mtp"]["1"]["tokens_per_round"] == pytest.approx(3, abs=0.2)
+    assert rounds["hybrid, head"]["1"]["tokens_per_round"] == pytest.approx(3, abs=0.2)
+    assert rounds["eagle, head"]["1"]["tokens_per_round"] == pytest.approx(3.5, abs=0.4)
+    assert [(each["kind"], each["tokens"]) for each in report["steps"]] == [
+        ("prefill", 70),
+        *((kind, tokens) for tokens in (16, 600) for kind in ("plain", "tree of 32")),
+    ]
+    for each in report["steps"]:
+        assert each["over_baseline"] == pytest.approx(each["ours_ms"] / each["baseline_ms"])
+        assert min(each["torch_ms"], each["no_exact_ms"]) > 0
+    assert result.stderr.index("(goal: 400)") < result.stderr.index("measuring matmuls")
     goals = [value for label, value in report["figures"].items() if "goal" in label]
     assert min(goals[-2:]) > 0
 

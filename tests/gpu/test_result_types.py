@@ -6,12 +6,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.shapes import QWEN3_5_27B, write_config
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import TokenTree
+from draftwire_draft.heads.loading import load_head
+from draftwire_draft.heads.mtp import Mtp
+from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import Experts, Routing
 from draftwire_engine.options import EngineOptions
 from tests.gpu.weights import random_weight
-from tests.support.gpu import DEVICE
+from tests.support.gpu import DEVICE, TRITON
 
 BACKENDS = {
     "reference": EngineOptions(kernels="reference"),
@@ -68,3 +75,21 @@ def test_an_f32_router_is_not_rounded(ops, dtype, experts):
     assert_close(ops.linear(x.to(ops.device), packed).cpu(), x @ weight.T, atol=2e-4, rtol=0)
     first = ops.embed(packed, torch.tensor([0], device=ops.device))
     assert_close(first.cpu(), weight[:1], atol=1e-7, rtol=2e-5)
+
+
+@pytest.mark.usefixtures("two_splits")
+def test_an_mtp_layer_keeps_its_residual_without_exact_text(tmp_path):
+    sizes = {"vocab_size": 32, "hidden_size": WIDTH, "intermediate_size": 32, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
+    target = Checkpoint(write_config(QWEN3_5_27B | sizes, tmp_path))
+    states = torch.linspace(-1, 1, WIDTH, device=DEVICE)[None]
+
+    def logits(exact):
+        options = EngineOptions(**TRITON, exact=exact, load_format="dummy", max_model_len=32)
+        _, runtime = load_head(target, Mtp, target, options)
+        roots = build_batch([Segment([0], 0, [3], TokenTree(), SamplingOptions())], DEVICE)
+        guess, _ = runtime.model.begin(roots, states, runtime.cache)
+        return guess.logits
+
+    expected = logits(exact=True)
+    assert (logits(exact=False) - expected).abs().max() < 0.02 * expected.abs().max()
