@@ -85,11 +85,13 @@ def test_an_mtp_layer_keeps_its_residual_without_exact_text(tmp_path):
     states = torch.linspace(-1, 1, WIDTH, device=DEVICE)[None]
 
     def logits(exact):
-        options = EngineOptions(**TRITON, exact=exact, load_format="dummy", max_model_len=32)
+        options = EngineOptions(
+            **TRITON | {"dtype": "float16"}, exact=exact, load_format="dummy", max_model_len=32
+        )
         _, runtime = load_head(target, Mtp, target, options)
         roots = build_batch([Segment([0], 0, [3], TokenTree(), SamplingOptions())], DEVICE)
         guess, _ = runtime.model.begin(roots, states, runtime.cache)
         return guess.logits
 
     expected = logits(exact=True)
-    assert (logits(exact=False) - expected).abs().max() < 0.02 * expected.abs().max()
+    assert (logits(exact=False) - expected).abs().max() < 0.005 * expected.abs().max()
