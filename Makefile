@@ -15,13 +15,12 @@ QUICK_TESTS := tests/draftwire tests/gateway tests/draft_service \
 	$(patsubst %,tests/system/test_%.py,metrics multi_step prefix_cache)
 RELEASED_PROTOS := protos/released.binpb
 
-# `make test-gpu PARTS=services` runs one part, as does `make bench-gpu PARTS=context`.
+# `make test-gpu PARTS=services` runs one part, as does `make bench-gpu PARTS=steps`.
 GPU_TESTS_matmuls := $(patsubst %,tests/gpu/test_%.py,matmul quantized experts)
 GPU_TESTS_services := $(patsubst %,tests/gpu/test_%.py,generation cuda_graphs)
-GPU_TESTS_compiler := tests/gpu/test_compile.py
-GPU_TESTS_kernels := $(filter-out $(GPU_TESTS_matmuls) $(GPU_TESTS_services) $(GPU_TESTS_compiler),\
+GPU_TESTS_kernels := $(filter-out $(GPU_TESTS_matmuls) $(GPU_TESTS_services),\
 	$(wildcard tests/gpu/test_*.py))
-GPU_TEST_PARTS := kernels matmuls services compiler
+GPU_TEST_PARTS := kernels matmuls services
 gpu_tests = $(or $(GPU_TESTS_$1),$(error PARTS takes $(GPU_TEST_PARTS), not $1))
 # Most of their time is Triton's compiler, which uses one core. The processes share the GPU.
 GPU_TEST_FLAGS ?= --numprocesses auto --maxprocesses 8 --dist worksteal --verbose --tb short
