@@ -34,3 +34,20 @@ def test_a_target_that_lacks_memory_is_tried_again_without_the_draft(tiny, monke
     with pytest.raises(StartupError, match="not enough memory"):
         Cluster(tiny, "127.0.0.1", 0, values).start()
     assert caplog.text.count(f"not with {tiny}: not enough memory") == 1
+
+
+def test_a_draft_that_cannot_share_the_gpu_is_never_started(tiny, monkeypatch, caplog):
+    def refuse(*_):
+        raise StartupError("not enough memory")
+
+    def stop_at_the_first(command, _argument, values, _environment):
+        raise RuntimeError(command.name, values["draft"], values["gpu_memory_utilization"])
+
+    monkeypatch.setattr(auto, "choose_draft", lambda *_: auto.Choice(tiny))
+    monkeypatch.setattr("draftwire_cli.cluster.measure_draft_share", refuse)
+    monkeypatch.setattr("draftwire_cli.cluster.Child", stop_at_the_first)
+    values = main.commands["serve"].make_context("serve", [tiny]).params
+    with pytest.raises(RuntimeError) as stopped:
+        Cluster(tiny, "127.0.0.1", 0, values).start()
+    assert stopped.value.args == ("target", "ngram", 0.9)
+    assert f"drafting with ngram, and not with {tiny}: not enough memory" in caplog.text
