@@ -21,6 +21,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_engine.pages import KvShape
 from draftwire_gateway.workers import hidden_states as gateway_states
 from draftwire_target import hidden_states as target_states
+from draftwire_target.step import Verifier
 from draftwire_target.worker import TargetWorker
 from tests.support.checkpoints import random_llama, save
 from tests.support.engines import load
@@ -293,6 +294,27 @@ def test_on_graphs(cluster, monkeypatch):
     assert all(each.speculation.graph_rounds == each.speculation.rounds for each in finishes)
     assert sum(isinstance(kind, BestFirst) for kind, _ in capture.replayed) > 10
     cluster.audit.check(20)
+
+
+@pytest.mark.parametrize("cluster", ["eagle3-specforge"], indirect=True)
+def test_a_target_captures_for_a_head_before_a_request_whichever_comes_last(cluster, monkeypatch):
+    captured, keep = set(), Verifier.keep_aux_layers
+
+    def note(verifier, layers):
+        keep(verifier, layers)
+        captured.add(verifier)
+
+    monkeypatch.setattr(Verifier, "keep_aux_layers", note)
+    services, model = cluster.services, cluster.model
+    first, second = services.target(model), services.target(model)
+    draft = services.draft(cluster.head, target_model=model)
+    draft.stop()
+    second.stop()
+    services.gateway([first, second], draft)
+    services.draft(cluster.head, port=draft.port, target_model=model)
+    eventually(lambda: len(captured) == 1)
+    services.target(model, port=second.port)
+    eventually(lambda: len(captured) == 2)
 
 
 @pytest.mark.parametrize("cluster", ["mtp-qwen3.5", "mtp-deepseek"], indirect=True)

@@ -35,7 +35,7 @@ class Fleet:
 
     @property
     def has_target(self) -> bool:
-        return any(session.takes_work for session in self.router.sessions)
+        return any(session.is_up for session in self.router.sessions)
 
     @property
     def drafter(self) -> str:
@@ -54,14 +54,7 @@ class Fleet:
             names = ", ".join(self._options.draft_addresses)
             logger.warning("drafting without a model until a drafter at %s answers", names)
         self._reconcile()
-        # So that no request waits for the graphs that return a head's hidden states.
-        await asyncio.gather(
-            *(
-                session.target.sync()
-                for session in self.router.sessions
-                if session.target.hidden_state_spec
-            )
-        )
+        await asyncio.gather(*(each.capture for each in self.router.sessions if each.capture))
         self._tasks.create_task(self._reconcile_on_change())
 
     async def _reconcile_on_change(self) -> None:
@@ -80,6 +73,8 @@ class Fleet:
         for session in sessions:
             if session.target.stream.is_open:
                 session.choose_drafter(self.drafters.taking_work)
+                if session.needs_capture:
+                    session.capture = self._tasks.create_task(self._capture(session))
                 self._wind_down(session)
                 client = session.target
                 if session.scheduler.parked and kv_lacking(client.load, client.kv_reserve) > 0:
@@ -88,6 +83,10 @@ class Fleet:
             self._had_target_at = time.monotonic()
             self._offer_context(min(session.target.info.max_model_len for session in sessions))
         self.router.set_outage(None if sessions else self._outage())
+
+    async def _capture(self, session: ReplicaSession) -> None:
+        await session.capture_for_head()
+        self.router.dispatch()
 
     def _offer_context(self, length: int) -> None:
         """A target's context can depend on its free memory."""

@@ -1,5 +1,6 @@
 """One stream to one target replica, with its scheduler, its engine loop and its drafter."""
 
+import asyncio
 import random
 from collections.abc import Callable
 from functools import partial
@@ -36,10 +37,33 @@ class ReplicaSession:
             speculator = Speculator(context, self.target, self.drafter)
         refill = partial(on_finished, self)
         self.engine = EngineLoop(context, self.scheduler, self.target, speculator, refill)
+        self.capture: asyncio.Task[None] | None = None  # While `capture_for_head` runs.
+        self._captured_layers: set[int] = set()
+
+    @property
+    def is_up(self) -> bool:
+        return self.target.stream.is_open and self.target.replica.takes_work
 
     @property
     def takes_work(self) -> bool:
-        return self.target.stream.is_open and self.target.replica.takes_work
+        """Not during a capture, which takes seconds on a GPU. Another target may be free."""
+        return self.is_up and not self.capture
+
+    @property
+    def needs_capture(self) -> bool:
+        return not self.capture and not self._head_layers <= self._captured_layers
+
+    @property
+    def _head_layers(self) -> set[int]:
+        spec = self.target.hidden_state_spec
+        return set(spec.state_layers if spec else ())
+
+    async def capture_for_head(self) -> None:
+        """Has the target capture the graphs that return a head's hidden states. Any message that
+        names the layers does so, and this one holds no request."""
+        self._captured_layers |= self._head_layers
+        await self.target.sync()
+        self.capture = None
 
     @property
     def num_sequences(self) -> int:
