@@ -63,12 +63,13 @@ def _examine(values: dict[str, Any]) -> list[str]:
 
 
 def _describe(report: "Report") -> list[str]:
-    floor = report.read_seconds
+    floor, checked = report.read_seconds, report.checked_ops
     return [
         f"Device:       {report.device}",
         f"Kernels:      {report.kernels}, numerics id {report.numerics_id}",
         f"Tuning:       {report.tuning or 'nothing was timed'}",
         f"Exact:        {_describe_proof(report.proof)}",
+        *([f"Correct:      yes, {checked} ops and shapes agree with torch"] if checked else []),
         f"Memory floor: {floor * 1e3:.3g} ms to read {report.weight_bytes / 1e9:.3g} GB of "
         f"weights, at {report.weight_bytes / floor / 1e9:.0f} GB/s",
         "\n  rows   pass, ms   / floor",

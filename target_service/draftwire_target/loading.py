@@ -15,6 +15,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_engine.text_config import fingerprint, load_tokenizer, read_text_config
 from draftwire_engine.warm_up import time_step
 from draftwire_target.invariance import Proof, prove_invariance
+from draftwire_target.kernel_check import check_kernels
 from draftwire_target.parallel import leading_engine
 from draftwire_target.simulation import SimulatedAcceptance
 from draftwire_target.text_overrides import override_generation, read_chat_template
@@ -43,6 +44,7 @@ class LoadedTarget(NamedTuple):
     info: target_pb2.TargetServiceInfoResponse  # The fields that never change while it serves.
     text_config: target_pb2.TextConfig
     proof: Proof | None  # None if the kernels do not claim to be batch-invariant.
+    checked_ops: int  # Pairs of op and shape that agree with torch. Only Triton's are compared.
 
 
 def load_target(options: TargetOptions) -> LoadedTarget:
@@ -80,6 +82,7 @@ def _serve_on(
         options.max_num_batched_tokens or engine.ops.default_pass_rows,
         SimulatedAcceptance(simulated) if simulated else None,
     )
+    checked_ops = check_kernels(engine)
     proof = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
     if proof.fault:
         raise StartupError(f"{options.model} cannot be served: on a test prompt, {proof.fault}")
@@ -105,7 +108,7 @@ def _serve_on(
         shape=engine.config.shape(),
         kernels=engine.ops.name,
     )
-    return LoadedTarget(worker, info, text_config, proof if engine.ops.exact else None)
+    return LoadedTarget(worker, info, text_config, proof if engine.ops.exact else None, checked_ops)
 
 
 def _check_exactness(engine: Engine, proof: Proof) -> bool:

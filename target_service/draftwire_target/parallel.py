@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -21,6 +22,7 @@ from draftwire_engine.parallel.lockstep import Follower, Leader
 from draftwire_engine.parallel.processes import RankProcesses, one_line
 from draftwire_engine.parallel.shards import Shard, check_heads
 from draftwire_target.dp_attention import new_verifier
+from draftwire_target.kernel_check import compare_kernels
 
 
 class _Assignment(NamedTuple):
@@ -82,6 +84,7 @@ def follow(channel: Connection) -> NoReturn:
             "enable_graphs": verifier.enable_graphs,
             "keep_paths": engine.keep_own_paths,
             "copy_page": engine.copy_page,
+            "compare_kernels": partial(compare_kernels, engine),
             "probe": engine.probe,
             "read_kv": engine.read_kv,
         }

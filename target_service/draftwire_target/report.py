@@ -34,13 +34,14 @@ class Report:
     tuning: str
     numerics_id: str
     proof: Proof | None
+    checked_ops: int
     weight_bytes: int
     read_seconds: float  # To read that many bytes from memory.
     pass_seconds: dict[int, float]  # By rows.
 
 
 def measure_target(options: TargetOptions) -> Report:
-    worker, info, _, proof = load_target(options)
+    worker, info, _, proof, checked_ops = load_target(options)
     engine = worker.engine
     room = min(engine.max_model_len, engine.pool.most_borrowed)
     context = max(min(_CONTEXT, room - _TREE_ROWS), 0)
@@ -61,6 +62,7 @@ def measure_target(options: TargetOptions) -> Report:
         engine.ops.describe_tuning(),
         info.numerics_id,
         proof,
+        checked_ops,
         engine.pass_bytes,
         read_seconds * engine.pass_bytes / size,
         dict(zip(passes, pass_seconds, strict=True)),

@@ -23,7 +23,7 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
         self.host = WorkerHost(self._load, tracing, "target.verify", watchdog, next_step)
 
     def _load(self) -> TargetWorker:
-        worker, self._info, text_config, _ = load_target(self._options)
+        worker, self._info, text_config, *_ = load_target(self._options)
         self._text_config = text_config.SerializeToString()
         return worker
 

@@ -100,4 +100,5 @@ def shorten_the_invariance_proof(monkeypatch):
     monkeypatch.setitem(invariance._PROMPT_TOKENS, "cpu", 3)
     monkeypatch.setattr(numerics, "_PROMPT_TOKENS", 2)
     monkeypatch.setattr(numerics, "_CONTEXT_PAGES", 1)
+    monkeypatch.setattr(loading, "check_kernels", lambda _: 0)  # It has tests of its own.
     monkeypatch.setattr(loading, "prove_invariance", lambda *given: prove(*given[:2], max_rows=1))

@@ -2,11 +2,13 @@
 
 import importlib.util
 import logging
+from typing import cast
 
 import torch
 
 from draftwire.errors import StartupError
 from draftwire_engine.kernels.interface import Ops
+from draftwire_engine.kernels.recording import RecordingOps
 from draftwire_engine.kernels.reference import ReferenceOps
 from draftwire_engine.options import EngineOptions
 
@@ -43,4 +45,6 @@ def _triton_ops(options: EngineOptions, device: torch.device, dtype: torch.dtype
 
     if device.type == "cpu":
         require_interpreter(dtype)
-    return TritonOps(device, dtype, exact=options.exact)
+    ops = TritonOps(device, dtype, exact=options.exact)
+    # These are compiled on the user's machine, so a target checks them. A drafter changes no text.
+    return ops if options.is_draft else cast(Ops, RecordingOps(ops))
