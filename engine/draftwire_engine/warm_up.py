@@ -29,7 +29,7 @@ def warm_up(engine: Runtime[object], step: Callable[[Batch], object], scratch: i
 
 def _batches(engine: Runtime[object], scratch: int) -> list[tuple[int, int]]:
     """(Sequences, tokens in each). A CPU compiles nothing, so one pass does."""
-    if engine.device.type != "cuda":
+    if engine.device.type == "cpu":
         return [(1, 1)]
     batches = [(1, _CHUNK_TOKENS)]
     for rows in engine.ops.tile_rows:

@@ -48,7 +48,7 @@ class TargetWorker:
         self.sequences = SequenceTable(
             engine.max_model_len, engine.config.vocab_size, self._release
         )
-        if engine.capture or engine.device.type == "cuda":
+        if engine.capture or engine.device.type != "cpu":
             self._compile_options()
 
     def load(self) -> common_pb2.WorkerLoad:
