@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 from torch.testing import assert_close
 
 from draftwire.sampling import SamplingOptions
@@ -172,15 +173,33 @@ def test_a_node_or_a_prompt_row_has_the_bits_of_a_plain_step(
         )
 
 
-def test_attention_has_the_same_bits_with_fewer_programs_than_segments(ops, dtype, monkeypatch):
-    segments = ragged_segments(random.Random(0), [(70, 1, 2), (130, 1, 0), (65, 1, 0)])
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"_MAX_PREFIX_PROGRAMS": 1, "_SEGMENT_BLOCK": 2},
+        {"MAX_STATE_BYTES": 5 * 4 * 16 * 2 * 32, "_MAX_MERGED": 8 * 2 * 32},
+    ],
+    ids=["one program for all tiles", "five rows and eight heads at a time"],
+)
+def test_attention_has_the_same_bits_on_any_grid(ops, dtype, monkeypatch, limits):
+    """Runs have four blocks, the first tree has two tiles, and the second is in a later turn."""
+    monkeypatch.setattr(attention, "_MAX_SPLITS", 2)
+    monkeypatch.setattr(attention, "MERGED_AT_ONCE", tl.constexpr(2))
+    shapes = [(254, 1, 4), (575, 1, 1), (65, 1, 0)]
+    segments = ragged_segments(random.Random(0), shapes, pages=PAGES)
     cache, batch = random_cache(ops, 1, 24), build_batch(segments, DEVICE)
-    queries = torch.randn(5, 2, 24).to(DEVICE, dtype)
+    queries = torch.randn(8, 16, 24).to(DEVICE, dtype)
     expected = ops.attend(queries, batch, cache)
-    monkeypatch.setattr(attention, "_MAX_PREFIX_PROGRAMS", 1)
-    assert torch.equal(ops.attend(queries, batch, cache), expected)
     theirs = reference.attend(queries.cpu().float(), build_batch(segments, CPU), on_host(cache))
     assert_near(expected, theirs, dtype)
+    for name, value in limits.items():
+        monkeypatch.setattr(attention, name, value)
+    assert torch.equal(ops.attend(queries, batch, cache), expected)
+    monkeypatch.setattr(attention, "_MIN_CHUNK_ROWS", 1)
+    assert torch.equal(
+        ops.attend(queries[5:6], build_batch([replace(segments[1], tree=None)], DEVICE), cache),
+        expected[5:6],
+    )
 
 
 @pytest.mark.parametrize("room", [2, 700], ids=["whole row", "shortlist"])

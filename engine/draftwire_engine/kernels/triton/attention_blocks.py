@@ -1,0 +1,99 @@
+"""How attention cuts its work into tiles, blocks and splits, and how a program reads them."""
+
+import math
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from draftwire_engine.kernels.triton.softmax_state import empty_state, fold
+from draftwire_engine.pages import PAGE_TOKENS
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+LOG2_E = tl.constexpr(math.log2(math.e))  # The kernels use powers of two.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a kernel is compiled for. It follows from the model alone."""
+
+    heads: int
+    cached_heads: int
+    group: int  # The query heads that a program takes. They share a KV head.
+    head_dim: int
+    dim: int  # `head_dim`, up to a power of two.
+    rope: int  # In a latent cache a key is its value and then this many dimensions more.
+    tile: int  # The positions in a block, and the (row, query head) pairs in a tile.
+    run: int  # The consecutive blocks that go to one split.
+    splits: int
+    window: int
+
+    @property
+    def group_block(self) -> int:
+        return 1 << (self.group - 1).bit_length()
+
+
+@triton.jit
+def tile_at(first_pair, first_row, rows, group, SHAPE: tl.constexpr):
+    """The row and query head of each of a tile's pairs, and which of them exist."""
+    pair = first_pair + tl.arange(0, SHAPE.tile)
+    row = first_row + pair // SHAPE.group
+    heads = row * SHAPE.heads + group * SHAPE.group + pair % SHAPE.group
+    return row, heads, pair < rows * SHAPE.group
+
+
+@triton.jit
+def load_heads(pointer, heads, mask, SHAPE: tl.constexpr):
+    """[len(heads), dim] and [len(heads), rope] from a tensor seen as [heads, head_dim + rope]."""
+    at = pointer + heads[:, None] * (SHAPE.head_dim + SHAPE.rope)
+    dim = tl.arange(0, SHAPE.dim)[None, :]
+    head = tl.load(at + dim, mask[:, None] & (dim < SHAPE.head_dim), 0.0)
+    if SHAPE.rope:
+        rope = tl.load(at + SHAPE.head_dim + tl.arange(0, SHAPE.rope)[None, :], mask[:, None], 0.0)
+    else:
+        rope = head  # Never read.
+    return head, rope
+
+
+@triton.jit
+def read_block(queries, cache, group, entry, mask, SHAPE: tl.constexpr):
+    """The queries' products with the keys at `entry`, and the values there."""
+    keys_ptr, values_ptr, pages_ptr = cache
+    page = tl.load(pages_ptr + entry // PAGE, mask, other=0)
+    kv_head = group // (SHAPE.heads // SHAPE.cached_heads // SHAPE.group)
+    heads = (page * SHAPE.cached_heads + kv_head) * PAGE + entry % PAGE
+    keys, rope_keys = load_heads(keys_ptr, heads, mask, SHAPE)
+    products = tl.dot(queries[0], tl.trans(keys))
+    if SHAPE.rope:
+        products, values = tl.dot(queries[1], tl.trans(rope_keys), products), keys
+    else:
+        values, _ = load_heads(values_ptr, heads, mask, SHAPE)
+    return products, values
+
+
+@triton.jit
+def oldest_seen(position, SHAPE: tl.constexpr):
+    return tl.maximum(position + 1 - SHAPE.window, 0) if SHAPE.window else position * 0
+
+
+@triton.jit
+def blocks_before(block, split, SHAPE: tl.constexpr):
+    """How many of a split's blocks come before `block`."""
+    TURN: tl.constexpr = SHAPE.splits * SHAPE.run
+    in_last_turn = tl.minimum(tl.maximum(block % TURN - split * SHAPE.run, 0), SHAPE.run)
+    return block // TURN * SHAPE.run + in_last_turn
+
+
+@triton.jit
+def fold_split(queries, cache, group, split, oldest, ends, scale, SHAPE: tl.constexpr):
+    """One split's state over each query's entries from `oldest` to its end, which lie in place."""
+    peak, total, sums = empty_state(SHAPE.tile, SHAPE.dim)
+    end = tl.max(ends)
+    first = blocks_before(tl.min(tl.where(ends > 0, oldest, end)) // SHAPE.tile, split, SHAPE)
+    for index in range(first, blocks_before(tl.cdiv(end, SHAPE.tile), split, SHAPE)):
+        block = (index // SHAPE.run * SHAPE.splits + split) * SHAPE.run + index % SHAPE.run
+        entry = block * SHAPE.tile + tl.arange(0, SHAPE.tile)
+        products, values = read_block(queries, cache, group, entry, entry < end, SHAPE)
+        visible = (entry[None, :] >= oldest[:, None]) & (entry[None, :] < ends[:, None])
+        peak, total, sums = fold(peak, total, sums, products, values, visible, scale)
+    return peak, total, sums

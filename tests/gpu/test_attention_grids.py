@@ -1,0 +1,61 @@
+"""The programs and scratch memory that attention takes at real models' shapes."""
+
+from math import prod
+
+import pytest
+import torch
+
+from draftwire.tree import TokenTree
+from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.kernels.triton import attention, launch
+from draftwire_engine.pages import PAGE_TOKENS, LayerCache
+from tests.support.engines import GREEDY, PLAIN
+
+META, CONTEXT = torch.device("meta"), 32768
+# Query heads, KV heads, the values' size, and how much longer a key is.
+MODELS = {
+    "Llama-3.1-8B": (32, 8, 128, 0),
+    "Llama-3.1-70B on 8 ranks": (8, 1, 128, 0),
+    "SmolLM2-135M": (9, 3, 64, 0),
+    "Qwen3-30B-A3B": (32, 4, 128, 0),
+    "Qwen3.5-27B": (24, 4, 256, 0),
+    "gpt-oss": (64, 8, 64, 0),
+    "Gemma 4": (8, 1, 512, 0),
+    "DeepSeek V3": (128, 1, 512, 64),
+    "DeepSeek V3 on 8 ranks": (16, 1, 512, 64),
+}
+pytestmark = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+
+
+def chain(nodes):
+    return TokenTree((0,) * nodes, tuple(range(nodes)), (1,) * nodes)
+
+
+def launches(monkeypatch, model, *segments):
+    heads, kv_heads, dim, rope = model
+    made, pages = [], range(CONTEXT // PAGE_TOKENS + 2)
+    monkeypatch.setattr(launch, "launch", lambda _, *given, **named: made.append((*given, named)))
+    batch = build_batch([Segment(pages, *each, GREEDY) for each in segments], META)
+    cache = torch.empty(1, kv_heads, PAGE_TOKENS, dim + rope, device=META)
+    queries = torch.empty(len(batch.token_ids), heads, dim + rope, device=META)
+    attention.attend(queries, batch, LayerCache(cache, cache[..., :dim]))
+    return made
+
+
+def test_one_long_request_fills_the_gpu(monkeypatch, model):
+    (grid, *_, settings), _ = launches(monkeypatch, model, (CONTEXT, [0], PLAIN))
+    assert prod(grid) >= 128
+    shape = settings["SHAPE"]
+    assert grid[0] * shape.run * shape.tile <= CONTEXT, "some of the programs have no block"
+
+
+def test_a_trees_tiles_have_programs_of_their_own(monkeypatch, model):
+    (grid, *_, settings), _ = launches(monkeypatch, model, (CONTEXT, [0], chain(31)))
+    tiles = -(-32 * settings["SHAPE"].group // settings["SHAPE"].tile)
+    assert grid[2] == tiles or prod(grid) >= 1024
+
+
+def test_a_prompt_beside_a_tree_saves_few_states_at_a_time(monkeypatch, model):
+    made = launches(monkeypatch, model, (0, [0] * 2044, None), (CONTEXT, [0], chain(3)))
+    assert max(sums.nbytes for _, _, sums, *_ in made[::2]) <= 256 << 20
+    assert sum(grid[0] for grid, *_ in made[1::2]) == 2048
