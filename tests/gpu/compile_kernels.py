@@ -23,6 +23,9 @@ from triton.runtime.jit import create_function_from_signature
 
 from tests.gpu.launches import cases, launches_of
 
+# On sm_90, these also report their inner loop's instructions.
+DISASSEMBLED = "format .*: _matmul|_attend_prefix"
+
 
 def specialize(backend, kernel, arguments, settings):
     """As Triton's launcher would."""
@@ -41,25 +44,42 @@ def run_front_end(backend, source, options):
 
 
 def read_cubin(cubin, option):
+    tool = triton.knobs.nvidia.cuobjdump.path
+    env = {"NVDISASM_PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
     with NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)
-        return check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+        return check_output([tool, option, file.name], text=True, env=env)
+
+
+def inner_loop(cubin):
+    """The opcodes of the shortest loop that uses tensor cores."""
+    code = re.findall(r"/\*(\w{4,5})\*/ +(?:@\S+ )?(\w+)(.*);", read_cubin(cubin, "-sass"))
+    loops = [
+        [opcode for at, opcode, _ in code if int(goal[1], 16) <= int(at, 16) <= int(end, 16)]
+        for end, branch, operands in code
+        if branch == "BRA" and (goal := re.search(r"0x(\w+)", operands))
+    ]
+    return min((loop for loop in loops if any("MMA" in each for each in loop)), key=len)
 
 
 def waits_for_a_load(ttgir):
-    """Whether a loop around a dot reads global memory other than by asynchronous copies."""
-    loops = re.findall(r"^( *)\S.* scf\.for .*\n((?:\1 .*\n)*)", ttgir, re.MULTILINE)
-    bodies = [body for _, body in loops if re.search(r"[._]dot |tc_gen5_mma ", body)]
+    """Whether an inner loop around a dot reads global memory other than by asynchronous copies."""
+    loops = re.findall(r"^(?=( +)(?:\S+ = )?scf\.for .*\n((?:\1 .*\n)*))", ttgir, re.MULTILINE)
+    inner = [body for _, body in loops if "scf.for" not in body]
+    bodies = [body for body in inner if re.search(r"[._]dot |tc_gen5_mma ", body)]
     return not bodies or any("tt.load" in body for body in bodies)
 
 
 def figures(compiled):
     usage, ptx = read_cubin(compiled.asm["cubin"], "-res-usage"), compiled.asm["ptx"]
+    ttgir = compiled.asm["ttgir"]
     return {
         "shared": compiled.metadata.shared,
         "tensor_memory": compiled.metadata.tmem_size or 0,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "pipelined": not waits_for_a_load(compiled.asm["ttgir"]),
+        "pipelined": not waits_for_a_load(ttgir),
+        # The most blocks of 16-bit numbers that one load has room for in shared memory.
+        "buffers": max(map(int, re.findall(r"memdesc<(\d+)x\d+x\d+xbf16", ttgir)), default=0),
         "dots": sorted(set(re.findall(r"\b(wgmma|mma|tcgen05)\.(?:mma|sync)", ptx))),
     }
 
@@ -79,6 +99,8 @@ def main(folder, *selections):
                 source, options = specialize(backend, kernel, arguments, settings)
                 if re.search(pattern, f"{name}: {kernel.__name__}"):
                     compiled = triton.compile(source, backend.target, vars(options))
+                    if capability == "90" and re.search(DISASSEMBLED, f"{name}: {kernel.__name__}"):
+                        result["loop"] = " ".join(inner_loop(compiled.asm["cubin"]))
                     results.append(result | figures(compiled))
                 elif selection == selections[0]:
                     run_front_end(backend, source, options)

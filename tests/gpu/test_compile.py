@@ -41,6 +41,9 @@ COVERING = {
         120: "format q5_k|llama: _attend_prefix",
     },
 }
+# For a thread's 64 weights. An H100's SM issues 128 a clock and reads 13 bytes, so memory is the
+# limit below 330 at 4.2 bits a weight, and below 350 at 4.5. FP4 is not quite there.
+MOST_INSTRUCTIONS = {"awq": 300, "act-order": 300, "q4_0": 320, "mxfp4": 380}
 WITH_DOTS = {"_matmul", "_attend_chunk", "_attend_prefix", "_attend_tail"}
 OTHERS = {
     "_embed",
@@ -117,6 +120,27 @@ def check_the_forms_of_attention_run_on_the_same_instructions(compiled):
     assert not {key: each for key, each in dots.items() if each != each[:1] * len(each)}
 
 
+def check_attention_loads_ahead_of_its_arithmetic(compiled):
+    for each in compiled:
+        if each.kernel in ("_attend_prefix", "_attend_chunk"):
+            assert each.pipelined, each
+            assert each.spilled <= 128, each
+        if each.kernel == "_attend_prefix":
+            assert each.buffers >= 2, each
+            assert each.capability != 90 or not {"LDL", "STL"} & set(each.loop.split()), each
+        if each.kernel == "_attend_chunk" and each.capability == 90:
+            assert 2 * each.shared < SHARED_KB[90] * 1024, each
+
+
+def check_the_4_bit_loop_is_short(compiled):
+    loops = {
+        each.case.removeprefix("format "): len(each.loop.split())
+        for each in compiled
+        if (each.capability, each.kernel) == (90, "_matmul") and each.case.startswith("format")
+    }
+    assert not {name: loops[name] for name, most in MOST_INSTRUCTIONS.items() if loops[name] > most}
+
+
 # One test for each version, since parallel workers would each repeat a shared fixture.
 @pytest.mark.timeout(3600 if EVERYTHING else 600)
 @pytest.mark.parametrize("version", COVERING)
@@ -126,5 +150,7 @@ def test_every_kernel_compiles_at_the_shapes_of_real_models(version, tmp_path):
         assert {each.kernel for each in compiled} == WITH_DOTS | OTHERS
     assert {each.kernel for each in compiled if each.dots} == WITH_DOTS
     check_every_kernel_fits_its_chip(compiled)
+    check_attention_loads_ahead_of_its_arithmetic(compiled)
+    check_the_4_bit_loop_is_short(compiled)
     check_matmuls_load_asynchronously_and_spill_nothing(compiled)
     check_the_forms_of_attention_run_on_the_same_instructions(compiled)

@@ -3,6 +3,7 @@
 A row is cut into blocks of 128 inputs, and a block into pieces, each of which lies within one group
 of every factor. A byte holds codes that are a piece apart, so unpacking is a shift and a mask that
 moves nothing between threads. Codes of 5 and 6 bits keep their high bits in bytes of their own.
+Codes of 4 bits fill halves of an int32 in the same way, so one shift and mask unpacks two.
 """
 
 import math
@@ -72,8 +73,27 @@ class Format:
 
     @property
     def piece(self) -> int:
-        """At most the bytes that a block's narrowest field fills."""
-        return min(self.group, BLOCK * (self.bits - self.low_bits or self.low_bits) // 8)
+        """At most the bytes, or halves, that a block's narrowest field fills."""
+        narrowest = self.bits - self.low_bits or self.low_bits
+        return min(self.group, BLOCK * narrowest // (16 if self.is_paired else 8))
+
+    @property
+    def is_paired(self) -> bool:
+        return self.bits == 4
+
+    @property
+    def unit(self) -> int:
+        """The kernels unpack a code to its value over this."""
+        return 4 if self.code is Code.UINT4 else 1
+
+    @property
+    def piece_items(self) -> int:
+        """The items of `codes` that a piece is read from."""
+        return self.piece // 2 if self.is_paired else self.piece
+
+    @property
+    def block_items(self) -> int:
+        return BLOCK * self.bits // (32 if self.is_paired else 8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +102,7 @@ class PackedWeight:
 
     format: Format
     shape: torch.Size  # [outputs, inputs], where the inputs are `order`'s entries if it is set.
-    codes: Tensor  # [pieces of bytes, outputs, piece], so that a tile's load is contiguous.
+    codes: Tensor  # [pieces, outputs, piece_items], so that a tile's load is contiguous.
     # [words, outputs], int32, each with consecutive groups: no smaller load is asynchronous.
     scales: tuple[Tensor, ...]
     offsets: tuple[Tensor, ...]
@@ -196,8 +216,8 @@ def _pack_run(run: list[Weight], device: torch.device, dtype: torch.dtype) -> Pa
         return torch.cat([each.to(device, dtype) for each in run if isinstance(each, Tensor)])
     form, order, inputs = _format(weights[0]), weights[0].order, weights[0].codes.shape[1]
     outputs, padded = sum(map(len, weights)), inputs + -inputs % BLOCK
-    size = (padded * form.bits // 8 // form.piece, outputs, form.piece)
-    codes = torch.empty(size, dtype=torch.uint8, device=device)
+    size = (padded // BLOCK * form.block_items // form.piece_items, outputs, form.piece_items)
+    codes = torch.empty(size, dtype=torch.int32 if form.is_paired else torch.uint8, device=device)
     first = 0
     for weight in weights:
         for chunk in weight.codes.split(max(_CHUNK // inputs, 1)):
@@ -228,6 +248,9 @@ def _pack_codes(codes: Tensor, form: Format) -> Tensor:
         return (pieces << shifts[:, None]).sum(3, dtype=torch.uint8)
 
     fields = [squeeze(codes & (1 << form.low_bits) - 1, form.low_bits)]
+    if form.is_paired:  # Two pieces of bytes make one of halves.
+        halves = fields[0].view(len(codes), -1, 2, form.piece).transpose(2, 3).flatten(2)
+        return halves.view(torch.int32).transpose(0, 1)
     if high_bits := form.bits - form.low_bits:
         fields.append(squeeze(codes >> form.low_bits, high_bits))
     return torch.cat(fields, dim=2).flatten(1, 2).transpose(0, 1)

@@ -32,12 +32,44 @@ def _field(block_at, step, PIECE: tl.constexpr, FIRST: tl.constexpr, BITS: tl.co
 
 
 @triton.jit
-def _values(block_at, step, PIECE: tl.constexpr, FORMAT: tl.constexpr):
-    """`code - zero` in f32, for one piece of a block.
+def _moved(word, SOURCE: tl.constexpr, GOAL: tl.constexpr, BITS: tl.constexpr):
+    """A field of each half, at another place and with zeros around it."""
+    word = word << GOAL - SOURCE if GOAL > SOURCE else word >> SOURCE - GOAL
+    return word & ((1 << BITS) - 1 << GOAL) * 0x10001
 
-    `step` leads to an output's next piece of bytes.
+
+@triton.jit
+def _paired_values(block_at, step, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
+    """Builds two 16-bit floats in each word, which is how a tensor core takes them.
+
+    Either code reads as a tiny float, subnormal or just above, and one multiplication rescales it.
     """
-    if block_at.dtype.element_ty.is_fp8():
+    MANTISSA: tl.constexpr = DTYPE.fp_mantissa_width
+    BIAS: tl.constexpr = DTYPE.exponent_bias
+    AT: tl.constexpr = PIECE % 4 * 4
+    word = tl.load(block_at + PIECE // 4 * step).to(tl.uint32, bitcast=True)
+    if FORMAT.exponent_bits > 0:
+        word = _moved(word, AT + 3, 15, 1) | _moved(word, AT, MANTISSA - 1, 3)
+    else:
+        word = _moved(word, AT, MANTISSA - 3, 4)
+    halves = tl.interleave(word.to(tl.uint16), (word >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
+    if FORMAT.exponent_bits > 0:
+        values = halves * 2.0 ** (BIAS - 1)
+    else:  # The type has no larger power of two, which leaves a factor of `unit` to the scale.
+        zero = tl.full(halves.shape, -FORMAT.zero / FORMAT.unit, DTYPE)
+        values = tl.fma(halves, tl.full(halves.shape, 2.0**BIAS, DTYPE), zero)
+    return values
+
+
+@triton.jit
+def _values(block_at, step, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
+    """`(code - zero) / unit` in a 16-bit type, for one piece of a block.
+
+    `step` leads to an output's next piece of items.
+    """
+    if FORMAT.is_paired:
+        values = _paired_values(block_at, step, PIECE, FORMAT, DTYPE)
+    elif block_at.dtype.element_ty.is_fp8():
         # By way of f32, since the direct conversion to bf16 runs at a quarter of the rate.
         values = tl.load(block_at + PIECE * step).to(tl.float16).to(tl.float32)
     else:
@@ -51,16 +83,30 @@ def _values(block_at, step, PIECE: tl.constexpr, FORMAT: tl.constexpr):
         else:
             # These are the bits of 2**23 + code. A conversion would run at a quarter of the rate.
             values = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORMAT.zero)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def _joined_values(
+    block_at, step, AT: tl.constexpr, COUNT: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr
+):
+    """The same for `COUNT` inputs from `AT` on. Each thread keeps its own, so it costs nothing."""
+    if FORMAT.piece == COUNT:
+        values = _values(block_at, step, AT // COUNT, FORMAT, DTYPE)
+    else:
+        left = _joined_values(block_at, step, AT, COUNT // 2, FORMAT, DTYPE)
+        right = _joined_values(block_at, step, AT + COUNT // 2, COUNT // 2, FORMAT, DTYPE)
+        values = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], COUNT)
     return values
 
 
 @triton.jit
-def _ones(block_at):
-    """Made from the codes, which LLVM folds away, so that Triton lays both out alike.
+def _ones(values):
+    """Made from the values, which LLVM folds away, so that Triton lays both out alike.
 
     Before Hopper it does not pipeline a load of `x` that feeds dots of two layouts.
     """
-    return (tl.load(block_at).to(tl.int32) >> 8) + 1
+    return ((values.to(tl.uint16, bitcast=True).to(tl.int32) >> 16) + 1).to(values.dtype)
 
 
 @triton.jit
@@ -115,35 +161,27 @@ def split_sums(
     It multiplies the transposes, since Hopper takes only a dot's left operand from registers.
     """
     codes_ptr, scales, offsets = weights
-    PIECE: tl.constexpr = FORMAT.piece
     GROUP: tl.constexpr = FORMAT.group
-    BLOCK_BYTES: tl.constexpr = _BLOCK * FORMAT.bits // 8
+    ITEMS: tl.constexpr = FORMAT.piece_items
     SHAPE: tl.constexpr = column.shape[0], x_at.shape[1]
-    depth, padded = tl.arange(0, PIECE), tl.cdiv(inputs, _BLOCK) * _BLOCK
-    codes_at = codes_ptr + column * PIECE + depth[None, :]
+    depth, padded = tl.arange(0, GROUP), tl.cdiv(inputs, _BLOCK) * _BLOCK
+    codes_at = codes_ptr + column * ITEMS + tl.arange(0, ITEMS)[None, :]
     sums = tl.zeros(SHAPE, tl.float32)
     end = tl.minimum(first + span, padded) // _BLOCK
     # With `num_stages`, the factors' loads are pipelined too, though they feed no dot.
     for block in tl.range(first // _BLOCK, end, num_stages=STAGES):
         start = block * _BLOCK
-        block_at = codes_at + (expert * (padded // _BLOCK) + block) * BLOCK_BYTES * outputs
+        block_at = codes_at + (expert * (padded // _BLOCK) + block) * FORMAT.block_items * outputs
         place = expert, column, tl.cast(start, tl.uint32), outputs, padded
         for group in tl.static_range(0, _BLOCK, GROUP):
-            products, x_sums = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
-            for at in tl.static_range(group, group + GROUP, PIECE):
-                position = start + at + depth[:, None]
-                x = tl.load(
-                    x_at + position, has_row if EVEN else has_row & (position < inputs), 0.0
-                )
-                values = _values(block_at, outputs * PIECE, at // PIECE, FORMAT)
-                products = tl.dot(values.to(x.dtype), x, products)
-                if len(offsets) > 0:  # Not `tl.sum`, whose order depends on the tile.
-                    x_sums = tl.dot(_ones(block_at).to(x.dtype), x, x_sums)
-            scale = _product(scales, place, group, FORMAT, 0)
-            sums = tl.fma(products, tl.broadcast_to(scale, SHAPE), sums)
-            if len(offsets) > 0:
+            position = start + group + depth[:, None]
+            x = tl.load(x_at + position, has_row if EVEN else has_row & (position < inputs), 0.0)
+            values = _joined_values(block_at, outputs * ITEMS, group, GROUP, FORMAT, x.dtype)
+            scale = _product(scales, place, group, FORMAT, 0) * FORMAT.unit
+            sums = tl.fma(tl.dot(values, x), tl.broadcast_to(scale, SHAPE), sums)
+            if len(offsets) > 0:  # Not `tl.sum`, whose order depends on the tile.
                 offset = _product(offsets, place, group, FORMAT, len(scales))
-                sums = tl.fma(x_sums, tl.broadcast_to(offset, SHAPE), sums)
+                sums = tl.fma(tl.dot(_ones(values), x), tl.broadcast_to(offset, SHAPE), sums)
     return tl.trans(sums)
 
 
@@ -151,13 +189,15 @@ def split_sums(
 def _embed(out_ptr, ids_ptr, weights, order_ptr, outputs, inputs, width, FORMAT: tl.constexpr):
     codes_ptr, scales, offsets = weights
     PIECE: tl.constexpr = FORMAT.piece
+    ITEMS: tl.constexpr = FORMAT.piece_items
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * _BLOCK
     token, depth = tl.load(ids_ptr + row), tl.arange(0, PIECE)
-    block_at = codes_ptr + start // 8 * FORMAT.bits * outputs + token * PIECE + depth
+    block_at = codes_ptr + start // _BLOCK * FORMAT.block_items * outputs
+    block_at += token * ITEMS + tl.arange(0, ITEMS)
     place = 0, token, start, outputs, inputs
     for at in tl.static_range(0, _BLOCK, PIECE):
-        weight = _values(block_at, outputs * PIECE, at // PIECE, FORMAT)
-        weight *= _product(scales, place, at, FORMAT, 0)
+        weight = _values(block_at, outputs * ITEMS, at // PIECE, FORMAT, tl.float16).to(tl.float32)
+        weight = weight * FORMAT.unit * _product(scales, place, at, FORMAT, 0)
         if len(offsets) > 0:
             weight += _product(offsets, place, at, FORMAT, len(scales))
         goal = start + at + depth
