@@ -177,7 +177,7 @@ def test_a_node_or_a_prompt_row_has_the_bits_of_a_plain_step(
     "limits",
     [
         {"_MAX_PREFIX_PROGRAMS": 1, "_SEGMENT_BLOCK": 2},
-        {"MAX_STATE_BYTES": 5 * 4 * 16 * 2 * 32, "_MAX_MERGED": 8 * 2 * 32},
+        {"_MAX_STATE_BYTES": 5 * 4 * 16 * 2 * 32, "_MAX_MERGED": 8 * 2 * 32},
     ],
     ids=["one program for all tiles", "five rows and eight heads at a time"],
 )

@@ -40,7 +40,7 @@ from draftwire_engine.kernels.triton.softmax_state import (
 from draftwire_engine.pages import PAGE_TOKENS, LayerCache
 
 # The saved states of one launch. A pass with more rows than fit takes them a slice at a time.
-MAX_STATE_BYTES = 1 << 28
+_MAX_STATE_BYTES = 1 << 28
 _MIN_SPLITS, _MAX_SPLITS = 8, 128
 # Groups times splits: about one program for each of an H100's SMs, from a single request.
 _REQUEST_PROGRAMS = 128
@@ -248,6 +248,10 @@ def shape_of(heads: int, cached_heads: int, head_dim: int, rope: int = 0, window
     return Shape(heads, cached_heads, group, head_dim, dim, rope, tile, run, splits, window)
 
 
+def rows_at_once(shape: Shape, rows: int) -> int:
+    return min(rows, max(_MAX_STATE_BYTES // (4 * shape.heads * shape.splits * shape.dim), 1))
+
+
 def attend(
     queries: Tensor,
     batch: Batch,
@@ -271,7 +275,7 @@ def attend(
         launch.launch(_attend_chunk, grid, *chunk, SHAPE=shape, num_stages=_CHUNK_STAGES)
         return out
 
-    at_once = min(rows, max(MAX_STATE_BYTES // (4 * heads * shape.splits * shape.dim), 1))
+    at_once = rows_at_once(shape, rows)
     states = [
         queries.new_empty((at_once, heads, shape.splits, width), dtype=torch.float32)
         for width in (2, shape.dim)

@@ -1,7 +1,5 @@
 """An upper bound on the memory that an eager pass takes, apart from its logits."""
 
-import triton
-
 from draftwire_engine.config import LayerConfig, ModelConfig
 from draftwire_engine.kernels.triton import attention
 from draftwire_engine.parallel.shards import Shard
@@ -10,11 +8,12 @@ from draftwire_engine.parallel.shards import Shard
 _HIDDEN = 32  # The residual, what is added to it, and auxiliary hidden states.
 _INNER = 10  # An MLP's gate and up in f32, and their product in 16 bits.
 _HEAD = 12  # Queries, keys and values, before and after rotation, and the result.
+_LATENT_HEAD = 8  # The same, less keys and values, which all heads share.
 _F32 = 4
 
 
 def pass_bytes(config: ModelConfig, shard: Shard, rows: int) -> int:
-    """The worst pass mixes trees with a prompt's chunk, since then every row saves its splits."""
+    """The worst pass mixes trees with a prompt's chunk, since then its rows save their splits too."""
     widest = max(
         max(_attention(config, layer, shard, rows), rows * _feed_forward(config, layer, shard))
         for layer in config.layers
@@ -24,9 +23,11 @@ def pass_bytes(config: ModelConfig, shard: Shard, rows: int) -> int:
 
 def _attention(config: ModelConfig, layer: LayerConfig, shard: Shard, rows: int) -> int:
     value_dim = getattr(layer.pages, "rank", layer.kv.head_dim)  # A latent's is its rank.
-    heads, dim = shard.width(config.query_heads), triton.next_power_of_2(value_dim)
-    splits = attention.split_count(heads, shard.width(layer.kv.heads), dim)
-    return int(rows * heads * (_HEAD * dim + splits * (dim + 2) * _F32))
+    heads = shard.width(config.query_heads)
+    shape = attention.shape_of(heads, shard.width(layer.kv.heads), value_dim)
+    states = attention.rows_at_once(shape, rows) * shape.splits * (shape.dim + 2) * _F32
+    each = _LATENT_HEAD if hasattr(layer.pages, "rank") else _HEAD
+    return heads * (rows * each * shape.dim + states)
 
 
 def _feed_forward(config: ModelConfig, layer: LayerConfig, shard: Shard) -> int:
