@@ -112,7 +112,9 @@ def launch_format(name, ops):
 def launch_tile(name, tile, ops):
     """At its largest: with split-K and the gated epilogue at once."""
     use_tile(tile)
-    packed = ops.pack([random_weight(name, 64, HIDDEN)])
+    packed = ops.pack(
+        [empty(HIDDEN, HIDDEN) if name == "dense" else random_weight(name, 64, HIDDEN)]
+    )
     ops.gated_linear(empty(1, HIDDEN), packed, Activation.SILU)
 
 
