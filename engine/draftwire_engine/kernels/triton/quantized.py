@@ -164,7 +164,9 @@ def split_sums(
     GROUP: tl.constexpr = FORMAT.group
     ITEMS: tl.constexpr = FORMAT.piece_items
     SHAPE: tl.constexpr = column.shape[0], x_at.shape[1]
-    depth, padded = tl.arange(0, GROUP), tl.cdiv(inputs, _BLOCK) * _BLOCK
+    # Deep dots take the fewest instructions, but with many rows they would spill.
+    DEPTH: tl.constexpr = GROUP if SHAPE[1] < 64 else max(FORMAT.piece, min(GROUP, 64))
+    depth, padded = tl.arange(0, DEPTH), tl.cdiv(inputs, _BLOCK) * _BLOCK
     codes_at = codes_ptr + column * ITEMS + tl.arange(0, ITEMS)[None, :]
     sums = tl.zeros(SHAPE, tl.float32)
     end = tl.minimum(first + span, padded) // _BLOCK
@@ -174,14 +176,21 @@ def split_sums(
         block_at = codes_at + (expert * (padded // _BLOCK) + block) * FORMAT.block_items * outputs
         place = expert, column, tl.cast(start, tl.uint32), outputs, padded
         for group in tl.static_range(0, _BLOCK, GROUP):
-            position = start + group + depth[:, None]
-            x = tl.load(x_at + position, has_row if EVEN else has_row & (position < inputs), 0.0)
-            values = _joined_values(block_at, outputs * ITEMS, group, GROUP, FORMAT, x.dtype)
+            products, x_sums = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
+            for at in tl.static_range(group, group + GROUP, DEPTH):
+                position = start + at + depth[:, None]
+                x = tl.load(
+                    x_at + position, has_row if EVEN else has_row & (position < inputs), 0.0
+                )
+                values = _joined_values(block_at, outputs * ITEMS, at, DEPTH, FORMAT, x.dtype)
+                products = tl.dot(values, x, products)
+                if len(offsets) > 0:  # Not `tl.sum`, whose order depends on the tile.
+                    x_sums = tl.dot(_ones(values), x, x_sums)
             scale = _product(scales, place, group, FORMAT, 0) * FORMAT.unit
-            sums = tl.fma(tl.dot(values, x), tl.broadcast_to(scale, SHAPE), sums)
-            if len(offsets) > 0:  # Not `tl.sum`, whose order depends on the tile.
+            sums = tl.fma(products, tl.broadcast_to(scale, SHAPE), sums)
+            if len(offsets) > 0:
                 offset = _product(offsets, place, group, FORMAT, len(scales))
-                sums = tl.fma(tl.dot(_ones(values), x), tl.broadcast_to(offset, SHAPE), sums)
+                sums = tl.fma(x_sums, tl.broadcast_to(offset, SHAPE), sums)
     return tl.trans(sums)
 
 
