@@ -124,6 +124,8 @@ def launch_experts(name, rows, ops):
     ops.route(scores, routing)
     ops.route(scores[:, :1], Routing(1, scores[0], is_sigmoid=True, renormalizes=False))
     routed = ops.route(scores, Routing(8, scores[0]))
+    router = ops.pack([empty(256, 7168, dtype=torch.float32 if rows > 1 else torch.bfloat16)])
+    ops.route_linear(empty(rows, 7168), router, scores[0] if rows == 1 else None, routing)
     use_tile(tiles.FIRST._replace(parallel=rows == 1))
     gate_up = ops.pack_experts(2, lambda _: [random_weight(name, 128, HIDDEN)])
     down = ops.pack_experts(2, lambda _: [random_weight(name, 64, 64)])

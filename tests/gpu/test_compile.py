@@ -30,7 +30,7 @@ COVERING = {
     "installed": {
         80: "",
         89: "format fp8",
-        90: "_matmul|_attend",
+        90: "_matmul|_attend|_route_linear",
         100: "format (awq|nvfp4)|llama|tile awq 64x128x128x8x3xTrue",
         120: "format mxfp4|latent: _attend_prefix",
     },
@@ -44,7 +44,7 @@ COVERING = {
 # For a thread's 64 weights. An H100's SM issues 128 a clock and reads 13 bytes, so memory is the
 # limit below 330 at 4.2 bits a weight, and below 350 at 4.5. FP4 is not quite there.
 MOST_INSTRUCTIONS = {"awq": 300, "act-order": 300, "q4_0": 320, "mxfp4": 380}
-WITH_DOTS = {"_matmul", "_attend_chunk", "_attend_prefix", "_attend_tail"}
+WITH_DOTS = {"_matmul", "_route_linear", "_attend_chunk", "_attend_prefix", "_attend_tail"}
 OTHERS = {
     "_embed",
     "_reorder",
@@ -105,7 +105,7 @@ def check_every_kernel_fits_its_chip(compiled):
 
 def check_matmuls_load_asynchronously_and_spill_nothing(compiled):
     """Otherwise they cannot keep the memory bus busy."""
-    matmuls = [each for each in compiled if each.kernel == "_matmul"]
+    matmuls = [each for each in compiled if each.kernel in ("_matmul", "_route_linear")]
     assert matmuls
     assert not [each for each in matmuls if not each.pipelined]
     # On sm_100 ptxas may give up a few words, to fit another program on an SM.

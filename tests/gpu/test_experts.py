@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import chain
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from draftwire.errors import StartupError
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.interface import Experts, Routing
 from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.kernels.triton import grouping, matmul, tiles
+from draftwire_engine.kernels.triton import grouping, launch, matmul, tiles
 from draftwire_engine.kernels.triton.matmul import Epilogue
 from draftwire_engine.kernels.triton.ops import TritonOps
 from tests.gpu.weights import random_weight
@@ -47,6 +48,32 @@ def test_routing_has_the_references_ties_and_survives_broken_rows(ops, rule):
     assert torch.equal(expert_ids[:-2], expected_ids)
     assert_close(weights[:-2], expected_weights)
     assert all(len({*row} & {*range(18)}) == 4 for row in expert_ids[-2:].tolist())
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.usefixtures("short_splits")
+@pytest.mark.parametrize(("name", "launches"), [("dense", 1), ("f32", 1), ("q4_0", 2)])
+def test_a_router_chooses_in_one_launch_unless_quantized(ops, dtype, monkeypatch, name, launches):
+    monkeypatch.setattr("draftwire_engine.kernels.triton.routing._MOST_SINGLE_ROWS", 2)
+    rows, inputs = (300, 2100) if ON_GPU else (5, 200)
+    weight = (
+        torch.randn(18, inputs) / 8 if name == "f32" else random_weight(name, 18, inputs, dtype)
+    )
+    routing = Routing(4, torch.rand(18), is_sigmoid=True, bias=torch.rand(18))
+    x, bias = (torch.randn(rows, inputs) / 4).to(dtype), torch.randn(18)
+    x[1, -1] = torch.nan
+    given = ops.pack([weight]), bias.to(DEVICE), on_device(routing)
+    expert_ids, weights = (each.cpu() for each in ops.route_linear(x.to(DEVICE), *given))
+    expected = reference.route(reference.linear(x.float(), [weight.float()]) + bias, routing)
+    sound = torch.arange(rows) != 1
+    assert torch.equal(expert_ids[sound], expected[0][sound])
+    assert_close(weights[sound], expected[1][sound], atol=1e-5, rtol=0)
+    assert weights[1].isnan().all()
+
+    monkeypatch.setattr(launch, "launch", spy := Mock(wraps=launch.launch))
+    alone = ops.route_linear(x[4:5].to(DEVICE), *given)
+    assert spy.call_count == launches
+    assert torch.equal(alone[1].cpu(), weights[4:5])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -11,7 +11,7 @@ from torch.nn import functional
 from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import Activation
-from draftwire_engine.kernels.interface import AuxLayers, Experts, Layers
+from draftwire_engine.kernels.interface import AuxLayers, Experts, Layers, Routing
 from draftwire_engine.kernels.triton import (
     acceptance,
     attention,
@@ -27,7 +27,7 @@ from draftwire_engine.kernels.triton import (
     tiles,
 )
 from draftwire_engine.kernels.triton.grouping import Groups
-from draftwire_engine.kernels.triton.matmul import Epilogue
+from draftwire_engine.kernels.triton.matmul import Epilogue, new_arrivals
 from draftwire_engine.kernels.triton.packing import Packed, PackedWeight, Part
 from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
 from draftwire_engine.quantization.weight import Weight
@@ -75,6 +75,7 @@ class TritonOps:
         self.name = f"triton-{chip}"
         self.numerics = f"{self.name} {triton.__version__} exact={self.exact}"
         self._matmul = tiles.TunedMatmul(device, dtype, self.numerics)
+        self._arrivals = new_arrivals(device)
 
     def tune(self) -> None:
         """Each matmul is timed at its first use, when its epilogue is known."""
@@ -130,6 +131,16 @@ class TritonOps:
         groups = Groups(rows, top_k=heads, first=0, experts=heads)
         out = self._multiply(x.reshape(rows * heads, -1), weight, Epilogue(self._dtype), groups)
         return out.view(rows, -1)
+
+    def route_linear(
+        self, x: Tensor, weight: Packed | TwoTerms, bias: Tensor | None, rule: Routing
+    ) -> tuple[Tensor, Tensor]:
+        matrix = weight.rows if isinstance(weight, TwoTerms) else weight
+        if isinstance(matrix, Tensor):
+            x = x.to(self._dtype).contiguous()
+            return routing.route_linear(x, matrix, bias, rule, self._arrivals)
+        logits = self.linear(x, weight)
+        return self.route(logits if bias is None else logits + bias, rule)
 
     def run_experts(
         self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: Experts

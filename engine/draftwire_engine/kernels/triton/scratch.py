@@ -13,7 +13,7 @@ _F32 = 4
 
 
 def pass_bytes(config: ModelConfig, shard: Shard, rows: int) -> int:
-    """The worst pass mixes trees with a prompt's chunk, since then its rows save their splits too."""
+    """The worst pass mixes trees with a prompt's chunk, since its rows then save their splits."""
     widest = max(
         max(_attention(config, layer, shard, rows), rows * _feed_forward(config, layer, shard))
         for layer in config.layers
