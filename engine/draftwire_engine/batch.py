@@ -74,8 +74,12 @@ class Sampling:
         zeros = torch.zeros(rows, dtype=torch.int64, device=device)
         return Sampling(*[zeros] * len(fields(Sampling))).untruncated(temperature=0)
 
+    @property
+    def columns(self) -> tuple[torch.Tensor, ...]:
+        return tuple(getattr(self, each.name) for each in fields(self))
+
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Sampling":
-        return Sampling(*(change(getattr(self, each.name)) for each in fields(self)))
+        return Sampling(*map(change, self.columns))
 
     def untruncated(self, temperature: float) -> "Sampling":
         """Without top-k, top-p or min-p, and with the same noise."""

@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from draftwire.sampling import SamplingOptions
 from draftwire.sequence_table import SequenceKey
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
@@ -97,6 +98,10 @@ class PagedDrafter(ABC):
     def _warm_up(self) -> None:
         runtime, one_pass, scratch = self._runtime, BestFirst.chain(1), self._block_rows
         warm_up(runtime, partial(self._graph_step, one_pass), scratch)
+        with runtime.pool.borrowed(2 + scratch) as pages:  # Compiles what runs between passes.
+            root = Segment(pages, 0, [0], TokenTree(), SamplingOptions())
+            two_passes = BestFirst.chain(min(2, self._depth))
+            self._graph_step(two_passes, build_batch([root], runtime.device))
         self._graphs = Graphs(runtime, self._buckets, self._graph_step)
         self._info.step_seconds = time_step(runtime, partial(self._grow, one_pass), scratch)
 

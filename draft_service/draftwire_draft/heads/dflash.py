@@ -18,7 +18,6 @@ from draftwire_draft.heads.layouts import (
     settings_of,
 )
 from draftwire_draft.heads.vocabulary import Vocabulary
-from draftwire_draft.passes import below_roots
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import windows_by_type
 from draftwire_engine.loader import Loader
@@ -163,7 +162,9 @@ class BlockHead(Head):
         token_ids[:, 0] = newest
         nodes = torch.arange(1, kind.block_rows + 1, device=newest.device)
         up_to_itself = (torch.full_like(token_ids, 2) << nodes) - 1
-        causal = below_roots(roots, token_ids, nodes, nodes.expand_as(token_ids), up_to_itself)
+        causal = self._ops.below_roots(
+            roots, token_ids, 1, nodes.expand_as(token_ids), up_to_itself
+        )
         positions, slots = (
             torch.cat([roots.positions, causal.positions]),
             torch.cat([roots.slots, causal.slots]),

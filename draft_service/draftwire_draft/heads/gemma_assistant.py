@@ -9,7 +9,6 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind, require_same
 from draftwire_draft.heads.vocabulary import check_token_ids
-from draftwire_draft.passes import below_roots
 from draftwire_engine.batch import Batch
 from draftwire_engine.loader import Loader
 from draftwire_engine.models.family import Family
@@ -98,7 +97,7 @@ class _AssistantHead(Head):
         self.read(roots, aux_states, cache)
         newest = roots.token_ids[roots.output_rows, None]
         zeros = torch.zeros_like(newest)
-        first = below_roots(roots, newest, zeros[0], zeros, zeros)
+        first = self._ops.below_roots(roots, newest, 0, zeros, zeros)
         return self._step(cache, first, aux_states[roots.output_rows, : self._wide]), partial(
             self._step, cache
         )

@@ -20,21 +20,15 @@ class HeadPasses(Passes):
     ) -> None:
         super().__init__(runtime.ops, roots, processor)
         self._guess, self._extend = runtime.model.begin(roots, aux_states.float(), runtime.cache)
-        self._states = self._guess.states[:, None]  # [sequences, nodes that have run, ...]
+        self._states = self._guess.states  # Of the outputs of all passes.
 
     def _run(self) -> Tensor:
         self.confidences = self._guess.confidences
         return self._guess.logits
 
-    def advance(self, token_ids: Tensor, depths: Tensor, above: Tensor) -> None:
-        super().advance(token_ids, depths, above)
-        sequences, nodes = (
-            torch.arange(size, device=above.device) for size in self._states.shape[:2]
-        )
-        parents = ((above[..., None] >> nodes & 1) * nodes).amax(2)  # Each mask's highest bit.
-        self._guess = self._extend(
-            self.batch, self._states[sequences[:, None], parents].flatten(0, 1)
-        )
-        self._states = torch.cat(
-            [self._states, self._guess.states.unflatten(0, above.shape)], dim=1
-        )
+    def advance(
+        self, token_ids: Tensor, depths: Tensor, above: Tensor, parent_outputs: Tensor
+    ) -> None:
+        super().advance(token_ids, depths, above, parent_outputs)
+        self._guess = self._extend(self.batch, self._states[parent_outputs.flatten()])
+        self._states = torch.cat([self._states, self._guess.states])

@@ -5,7 +5,7 @@ children as candidates. The likeliest candidates at the end form a tree, because
 likelier than its parent.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire_draft.passes import Passes
 from draftwire_draft.trees.interface import Roots
-from draftwire_draft.trees.probs import CHILDREN, probs_from
+from draftwire_draft.trees.probs import CHILDREN, FIT
+from draftwire_engine.kernels.interface import Candidates, Children
 
 MAX_PASSES = 8
 _BLOCK_WIDTH = 2
@@ -60,58 +61,23 @@ class BestFirst:
 
     def run(self, passes: Passes) -> Tensor:
         """The part that a graph captures. `read_trees` decodes its result."""
-        one = torch.ones_like(passes.roots.output_rows)[:, None]
-        found = _children(passes, self.children, probs=one.float(), parents=-one, depths=one)
-        for _ in range(self.passes - 1):
-            chosen = found.unexplored.topk(self.width).indices
-            found.unexplored.scatter_(1, chosen, -1.0)
-            probs, depths = found.probs.gather(1, chosen), found.depths.gather(1, chosen)
-            above = found.ancestors.gather(1, chosen)
-            passes.advance(found.token_ids.gather(1, chosen), depths, above)
-            found = found.joined(_children(passes, self.children, probs, chosen, depths + 1))
-        # Stable, so that a parent stays ahead of an equally likely child.
-        best = found.probs.argsort(dim=1, descending=True, stable=True)[:, : self.nodes]
-        columns = [each.gather(1, best) for each in (found.token_ids, found.parents, found.probs)]
-        return torch.stack([each.double() for each in (best, *columns)], dim=1)
-
-
-@dataclass(frozen=True)
-class _Candidates:
-    """All [sequences, candidates], in the order found, so that parents come first."""
-
-    token_ids: Tensor
-    probs: Tensor
-    unexplored: Tensor  # `probs`, or -1 once the candidate has run.
-    parents: Tensor  # Index of a candidate, or -1 for the root.
-    depths: Tensor
-    ancestors: Tensor  # The cache entries of the candidates above, as in Batch.ancestors.
-
-    def joined(self, other: Self) -> "_Candidates":
-        pairs = ((getattr(self, each.name), getattr(other, each.name)) for each in fields(self))
-        return _Candidates(*(torch.cat(pair, dim=1) for pair in pairs))
-
-
-def _children(
-    passes: Passes, count: int, probs: Tensor, parents: Tensor, depths: Tensor
-) -> _Candidates:
-    """Runs the next pass. The other arguments describe its outputs, as [sequences, width]."""
-    batch = passes.batch
-    token_ids, scores = passes.ops.top_tokens(passes.logits(), batch.sampling, CHILDREN)
-    shares = probs_from(scores, passes.confidences)[:, :count]
-    token_ids = token_ids[:, :count]
-
-    def per_child(per_output: Tensor) -> Tensor:
-        return per_output.view_as(parents).repeat_interleave(count, dim=1)
-
-    probs = per_child(probs) * shares.reshape(len(parents), -1)
-    return _Candidates(
-        token_ids=token_ids.reshape(len(parents), -1),
-        probs=probs,
-        unexplored=probs.clone(),
-        parents=per_child(parents),
-        depths=per_child(depths),
-        ancestors=per_child(batch.ancestors[batch.output_rows]),
-    )
+        ops, sequences = passes.ops, len(passes.roots.output_rows)
+        found = Candidates.empty(sequences, (1 + self.cache_entries) * self.children, ops.device)
+        ran = 0  # Nodes of each sequence, the root included.
+        chosen: Tensor | None = None
+        for number in range(self.passes):
+            filled = ran * self.children
+            if number:
+                chosen, due = ops.best_candidates(found, filled, found.unexplored, self.width)
+                passes.advance(due.token_ids, due.depths, due.above, due.parent_outputs)
+            top = ops.top_tokens(passes.logits(), passes.batch.sampling, CHILDREN)
+            children = Children(*top, passes.confidences, FIT, self.children, ran * sequences)
+            ops.add_children(found, filled, chosen, children, passes.batch)
+            ran += self.width if number else 1
+        # Ties go to the first, so a parent stays ahead of an equally likely child.
+        order, best = ops.best_candidates(found, ran * self.children, found.probs, self.nodes)
+        columns = order, best.token_ids, best.parents, best.probs
+        return torch.stack([each.double() for each in columns], dim=1)
 
 
 def read_trees(grown: Tensor) -> list[TokenTree]:

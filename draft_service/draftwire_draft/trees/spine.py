@@ -58,7 +58,8 @@ class Spine:
             if level < self.cache_entries:
                 depths = torch.full_like(token_ids[:, :1], level + 1)
                 above = torch.full_like(depths, 2 ** (level + 1) - 1)
-                passes.advance(token_ids[:, :1], depths, above)
+                outputs = torch.arange(len(top), device=top.device)[:, None] + level * len(top)
+                passes.advance(token_ids[:, :1], depths, above, outputs)
         return [_tree(self, drawn) for drawn in torch.stack(levels, dim=1).tolist()]
 
 

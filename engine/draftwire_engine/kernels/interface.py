@@ -7,7 +7,7 @@ that mask them out still multiply them by zero.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -62,6 +62,45 @@ class DeltaNet:
     step_biases: Tensor
     norm: Tensor  # [value_dim]
     epsilon: float
+
+
+class ScoreFit(NamedTuple):
+    """Turns a drafter's best scores into the probabilities that the target picks their tokens."""
+
+    sharpness: float  # It multiplies the scores before their softmax.
+    others_score: float  # All other tokens count as one, which scores this far above the last.
+    max_prob: float  # It multiplies the result.
+
+
+class Children(NamedTuple):
+    """The best tokens after each output of a draft pass."""
+
+    token_ids: Tensor  # [outputs, a power of two], from `top_tokens`, as are the scores.
+    scores: Tensor
+    confidences: Tensor | None  # [outputs], f32: a head's own probability for the best token.
+    fit: ScoreFit
+    kept: int  # How many of an output's tokens become candidates.
+    first_output: int  # How many outputs the earlier passes had.
+
+
+MAX_CANDIDATES = 512
+
+
+class Candidates(NamedTuple):
+    """Tokens that may join draft trees. All [sequences, at most MAX_CANDIDATES]."""
+
+    token_ids: Tensor
+    probs: Tensor  # f32: of the whole path.
+    unexplored: Tensor  # `probs`, or -1 once the candidate has run.
+    parents: Tensor  # Index of a candidate, or -1 for the root.
+    depths: Tensor
+    above: Tensor  # The parent's mask, as in Batch.ancestors.
+    parent_outputs: Tensor  # The parent's place among the outputs of all passes.
+
+    @staticmethod
+    def empty(sequences: int, count: int, device: torch.device) -> "Candidates":
+        types = [torch.int64, torch.float32, torch.float32, *[torch.int64] * 4]
+        return Candidates(*(torch.empty(sequences, count, dtype=t, device=device) for t in types))
 
 
 class Ops(Protocol):
@@ -239,6 +278,32 @@ class Ops(Protocol):
         """Tries each row's children by rejection sampling. Every temperature is above zero.
 
         Returns f32 logits whose plain sample, at temperature 1, is the row's pick.
+        """
+
+    def add_children(
+        self,
+        found: Candidates,
+        filled: int,
+        parents: Tensor | None,
+        children: Children,
+        batch: Batch,
+    ) -> None:
+        """Appends the children of the batch's outputs to each sequence's `filled` candidates.
+
+        `parents` [sequences, width] are the candidates that the batch ran, or None for the roots.
+        """
+
+    def best_candidates(
+        self, found: Candidates, filled: int, keys: Tensor, count: int
+    ) -> tuple[Tensor, Candidates]:
+        """Up to `count` with the highest keys, and their indices. Ties go to the first."""
+
+    def below_roots(
+        self, roots: Batch, token_ids: Tensor, first_node: int, depths: Tensor, above: Tensor
+    ) -> Batch:
+        """A batch of `width` nodes for each root, which are numbered from `first_node`.
+
+        The tensors are [sequences, width]. A node sees itself and the nodes in its mask `above`.
         """
 
     def accept(self, batch: Batch, picks: Tensor) -> Tensor:

@@ -14,7 +14,12 @@ from draftwire.tree import nodes_in
 from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Draws, Sampling
 from draftwire_engine.config import Activation
 from draftwire_engine.delta_pages import DeltaPages
-from draftwire_engine.kernels import reference_delta, reference_experts, reference_rejection
+from draftwire_engine.kernels import (
+    reference_delta,
+    reference_experts,
+    reference_rejection,
+    reference_trees,
+)
 from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Matrix, Routing
 from draftwire_engine.kernels.reference_rowwise import nan_unless_finite, rms_norm, sigmoid
 from draftwire_engine.kernels.reference_sampling import noisy_scores
@@ -34,6 +39,10 @@ class ReferenceOps:
     default_pass_rows = 144
     tile_rows: tuple[int, ...] = (1,)
     device = torch.device("cpu")
+
+    add_children = staticmethod(reference_trees.add_children)
+    best_candidates = staticmethod(reference_trees.best_candidates)
+    below_roots = staticmethod(reference_trees.below_roots)
 
     @property
     def threads(self) -> int:

@@ -6,7 +6,7 @@ size, which would make a row's result depend on its batch.
 
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -64,6 +64,7 @@ class Collectives:
     def __init__(self, store: Store, shard: Shard, device: torch.device) -> None:
         """Waits for the other ranks."""
         self.rank, self._size, self.exchanges = shard.rank, shard.size, 0
+        self.add = _adder(device)
         with self._exchange():
             self._backend = _open_backend(store, shard.rank, shard.size, device)
         self.stack(torch.zeros(1, device=device))  # So NCCL allocates before KV is sized.
@@ -78,12 +79,12 @@ class Collectives:
     def sum(self, x: Tensor) -> Tensor:
         """All-reduce, in f32 and in rank order. Both branches do the same additions."""
         if self._size == 2 or x.numel() < _LARGE_SUM or x.numel() % self._size:
-            return add_in_order(self.stack(x))
+            return self.add(self.stack(x))
         # Reduce-scatter, then all-gather: a rank receives 2 times `x`'s size, not `ranks` times.
         pieces = x.new_empty((self._size, x.numel() // self._size))
         with self._exchange():
             self._backend.alltoall_base(pieces.view(-1), x.contiguous().view(-1), [], []).wait()
-        return self.stack(add_in_order(pieces)).view(x.shape)
+        return self.stack(self.add(pieces)).view(x.shape)
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """The counts are of rows, to each rank and from each. Any may be zero."""
@@ -101,7 +102,16 @@ class Collectives:
             raise DeviceLost(f"a collective failed: {error}") from error
 
 
+def _adder(device: torch.device) -> Callable[[Tensor], Tensor]:
+    if device.type != "cuda":
+        return add_in_order
+    from draftwire_engine.kernels.triton.rank_sum import add_ranks  # Triton is only for Linux.
+
+    return add_ranks
+
+
 def add_in_order(parts: Tensor) -> Tensor:
+    """[ranks, ...] -> [...], f32."""
     total = parts[0].float() + parts[1]
     for rank in range(2, len(parts)):
         total += parts[rank]

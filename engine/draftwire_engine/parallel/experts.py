@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwire_engine.parallel.collectives import Collectives, add_in_order
+from draftwire_engine.parallel.collectives import Collectives
 
 
 def exchange_rows(
@@ -29,5 +29,5 @@ def exchange_rows(
         for piece, each in zip(packed.split([p.shape[1] for p in pieces], 1), inputs, strict=True)
     )
     parts = collectives.all_to_all(experts(*gathered), counts, from_each)
-    total = add_in_order(parts.unflatten(0, (len(counts), own)))
+    total = collectives.add(parts.unflatten(0, (len(counts), own)))
     return total if own == rows else functional.pad(total, (0, 0, 0, rows - own))

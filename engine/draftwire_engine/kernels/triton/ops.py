@@ -25,6 +25,7 @@ from draftwire_engine.kernels.triton import (
     rowwise,
     sampling,
     tiles,
+    trees,
 )
 from draftwire_engine.kernels.triton.grouping import Groups
 from draftwire_engine.kernels.triton.matmul import Epilogue, new_arrivals
@@ -56,6 +57,9 @@ class TritonOps:
     top_tokens = staticmethod(sampling.top_tokens)
     log_normalizers = staticmethod(sampling.log_normalizers)
     residual_logits = staticmethod(rejection.residual_logits)
+    add_children = staticmethod(trees.add_children)
+    best_candidates = staticmethod(trees.best_candidates)
+    below_roots = staticmethod(trees.below_roots)
     accept = staticmethod(acceptance.accept)
     keep_paths = staticmethod(acceptance.keep_paths)
     keep_delta_paths = staticmethod(delta.keep_delta_paths)
