@@ -41,11 +41,11 @@ def add_children(
         unexplored=probs,
         parents=parents[..., None],
         depths=depths[..., None],
-        above=batch.ancestors[batch.output_rows].view(sequences, -1, 1),
+        above=batch.ancestors.take(batch.output_rows).view(sequences, -1, 1),
         parent_outputs=outputs.view(sequences, -1, 1),
     )
     for column, values in zip(found, added, strict=True):
-        column[:, filled : filled + parents.shape[1] * count].view_as(probs).copy_(values)
+        column.narrow(1, filled, parents.shape[1] * count).view_as(probs).copy_(values)
 
 
 def best_candidates(
@@ -61,24 +61,24 @@ def below_roots(
     width = token_ids.shape[1]
     rows, nodes = torch.arange(token_ids.numel()), torch.arange(first_node, first_node + width)
     live = roots.row_counts > 0  # A padded segment must stay padding.
-    root_positions = (roots.positions[roots.output_rows] * live)[:, None]
-    page_starts = roots.page_starts[roots.output_rows]
+    root_positions = (roots.positions.take(roots.output_rows) * live)[:, None]
+    page_starts = roots.page_starts.take(roots.output_rows)
     entries = root_positions + nodes
     places, offsets = page_starts[:, None] + entries // PAGE_TOKENS, entries % PAGE_TOKENS
 
     def slots_in(pages: Tensor) -> Tensor:
-        slots = pages[places] * PAGE_TOKENS + offsets
+        slots = pages.take(places) * PAGE_TOKENS + offsets
         return slots.masked_fill(~live[:, None], NO_SLOT).flatten()
 
-    starts, counts = rows[::width].contiguous(), live * width
-    sampling = roots.sampling.map(lambda column: column.repeat_interleave(width))
+    starts, counts, owners = rows[::width].contiguous(), live * width, rows // width
+    sampling = roots.sampling.map(lambda column: column.take(owners))
     return Batch(
         token_ids=token_ids.flatten().contiguous(),
         positions=(root_positions + depths).flatten(),
         slots=slots_in(roots.pages),
-        tree_starts=root_positions.repeat_interleave(width),
+        tree_starts=root_positions.take(owners),
         ancestors=(above | 1 << nodes).flatten(),
-        page_starts=page_starts.repeat_interleave(width),
+        page_starts=page_starts.take(owners),
         row_starts=starts,
         row_counts=counts,
         output_starts=starts,
