@@ -209,6 +209,11 @@ class Ops(Protocol):
         [rows, experts] -> [rows, top_k] twice. One broken logit makes all a row's weights NaN.
         """
 
+    def route_linear(
+        self, x: Tensor, weight: Matrix, bias: Tensor | None, rule: Routing
+    ) -> tuple[Tensor, Tensor]:
+        """`linear`, a bias and then `route`, which a backend may fuse."""
+
     def run_experts(
         self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: Experts
     ) -> Tensor:

@@ -131,6 +131,14 @@ class ReferenceOps:
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         return reference_experts.route(logits, routing)
 
+    def route_linear(
+        self, x: Tensor, weight: Matrix, bias: Tensor | None, rule: Routing
+    ) -> tuple[Tensor, Tensor]:
+        logits = self.linear(x, weight)
+        if bias is not None:
+            self.add(logits, bias)
+        return self.route(logits, rule)
+
     def run_experts(
         self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: Experts
     ) -> Tensor:

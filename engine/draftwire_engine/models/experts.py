@@ -42,11 +42,11 @@ class Router:
     def __init__(
         self, loader: Loader, name: str, hidden: int, routing: Routing, *, has_bias: bool = False
     ) -> None:
-        self._ops, self._routing = loader.ops, routing
+        self._routing = routing
         self._logits = Linear(loader, name, hidden, len(routing.gains), has_bias=has_bias)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self._ops.route(self._logits(x), self._routing)
+        return self._logits.route(x, self._routing)
 
 
 class RoutedExperts:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig, ModelConfig
+from draftwire_engine.kernels.interface import Routing
 from draftwire_engine.loader import Loader
 from draftwire_engine.pages import LayerCache
 from draftwire_engine.parallel.shards import Extent, Span, length
@@ -53,6 +54,10 @@ class Projection:
     def narrow(self, x: Tensor) -> Tensor:
         """The same, but a backend may return 16-bit values."""
         return self._biased(self._ops.narrow_linear(x, self._matrix))
+
+    def route(self, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """The experts that its outputs choose, and their weights."""
+        return self._ops.route_linear(x, self._matrix, self._bias, routing)
 
     def _biased(self, out: Tensor) -> Tensor:
         if self._bias is not None:

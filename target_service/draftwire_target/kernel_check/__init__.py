@@ -49,7 +49,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "gated": layers.rowwise,
     "norm_heads": layers.norm_heads,
     "soft_cap": layers.soft_cap,
-    "route": layers.route,
+    "route_linear": layers.route_linear,
     "run_experts": layers.run_experts,
     "rotate_and_store": cached.rotate_and_store,
     "rotate_and_store_latent": cached.rotate_and_store,

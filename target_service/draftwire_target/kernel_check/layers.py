@@ -78,13 +78,18 @@ def _compare_rowwise(
         check.expect_close(ours[place], theirs[place], f"of argument {place}")
 
 
-def route(check: Comparison, logits: Tensor, routing: Routing) -> None:
-    inputs, on_host = check.rows_like(logits, _ROUTED_ROWS), moved(routing, HOST)
-    expert_ids, weights = check.definition(inputs, on_host)
-    noise = check.normal(*inputs.shape) * _TIE_NOISE
-    above, below = (check.definition(inputs + each, on_host)[0] for each in (noise, -noise))
+def route_linear(
+    check: Comparison, x: Tensor, matrix: MatrixSample, bias: Tensor | None, routing: Routing
+) -> None:
+    """A sample may lack some experts, so the logits come from `linear`, once that has passed."""
+    linear(Comparison(check.engine, "linear"), x, matrix)
+    inputs, on_host = like(check.rows_like(x, _ROUTED_ROWS), x), moved(routing, HOST)
+    logits = check.ops.linear(inputs, matrix.packed).cpu() + (0 if bias is None else bias.cpu())
+    expert_ids, weights = check.reference.route(logits, on_host)
+    noise = check.normal(*logits.shape) * _TIE_NOISE
+    above, below = (check.reference.route(logits + each, on_host)[0] for each in (noise, -noise))
     is_clear = ((above == expert_ids) & (below == expert_ids)).all(1)
-    actual_ids, actual_weights = (x.cpu() for x in check.kernel(like(inputs, logits), routing))
+    actual_ids, actual_weights = map(Tensor.cpu, check.kernel(inputs, matrix.packed, bias, routing))
     if is_clear.any():
         check.expect_equal(actual_ids[is_clear], expert_ids[is_clear], "of the experts' ids")
         check.expect_close(actual_weights[is_clear], weights[is_clear], "of the weights", UNROUNDED)
