@@ -78,7 +78,7 @@ class Gateway:
             simulated_acceptance=target.simulated_acceptance,
             running_requests=self._router.running,
             waiting_requests=self._router.waiting,
-            targets=sum(each.takes_work for each in self._router.sessions),
+            targets=sum(each.is_up for each in self._router.sessions),
             drafters=len(self.fleet.drafters.taking_work),
         )
 

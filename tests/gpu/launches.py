@@ -3,6 +3,7 @@
 The models run on meta tensors, so the arguments are the real ones and nothing is computed.
 """
 
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from draftwire_engine.config import Activation
 from draftwire_engine.delta_pages import DeltaShape
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
-from draftwire_engine.kernels.triton import launch, packing, tiles
+from draftwire_engine.kernels.triton import launch, packing, rank_sum, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.loader import Loader
 from draftwire_engine.models import read_family
@@ -69,6 +70,10 @@ def launch_steps(folder, ops):
         run_step(engine, Step.VERIFY, batch_of(rows))
     batch = batch_of(1)
     BestFirst.fixed(15).run(ModelPasses(engine, batch))
+    passes = ModelPasses(engine, replace(batch, window_pages=batch.pages, window_slots=batch.slots))
+    passes.confidences = empty(1, dtype=torch.float32)
+    BestFirst.chain(2).run(passes)
+    rank_sum.add_ranks(empty(8, 1, HIDDEN, dtype=torch.float32))
     logits, drawn = engine.logits(batch), torch.empty(1, MAX_DRAW_TOKENS, device=META)
     ops.log_normalizers(logits)
     ops.top_tokens(drawn, batch.sampling, MAX_DRAW_TOKENS)

@@ -35,7 +35,7 @@ COVERING = {
         120: "format mxfp4|latent: _attend_prefix",
     },
     "oldest": {
-        90: "format|llama|latent|experts",
+        90: "format|llama|latent|experts|_add_children|_best_candidates|_below_roots|_add_ranks",
         80: "format awq|llama: _attend_prefix",
         100: "format (awq|fp8)|latent: _attend_prefix|tile dense 128x128",
         120: "format q5_k|llama: _attend_prefix",
@@ -73,6 +73,10 @@ OTHERS = {
     "_residual",
     "_accept",
     "_keep_paths",
+    "_add_children",
+    "_best_candidates",
+    "_below_roots",
+    "_add_ranks",
 }
 
 

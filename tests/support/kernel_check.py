@@ -40,7 +40,5 @@ def check_format(engine, weight_of, outputs, inputs):
         "gated_linear": (x, fused, Activation.SILU),
         "run_experts": (x, ids, x, Experts(gate_up, down, Activation.SILU)),
     }
-    if "act-order" in table.description and ops.name.startswith("cpu-"):
-        del calls["embed"]  # The C kernels' lookup does not take an order.
     for op, arguments in calls.items():
         CHECKS[op](Comparison(engine, op), *arguments)

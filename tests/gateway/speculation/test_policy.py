@@ -45,6 +45,13 @@ def test_it_matches_the_best_fixed_budget(machine, requests, load):
     assert over_best_fixed(cell, waves=20 if requests == 1 else 8) > 0.95
 
 
+def test_a_quick_head_on_graphs_gets_trees_past_15_nodes():
+    machine = replace(MACHINES["H100"], draft=lambda rows: 0.00035 + rows * 1e-6)
+    cell = Cell(machine, DRAFTERS["good"], requests=1)
+    ours, capped = (Simulation(cell, nodes).tokens_per_second(8) for nodes in (None, 15))
+    assert ours > 1.04 * capped
+
+
 @pytest.mark.parametrize("requests", [1, 4, 32])
 @pytest.mark.parametrize(("drafter", "least"), [("useless", 0.97), ("oversized", 0.95)])
 def test_a_bad_drafter_costs_little(drafter, least, requests):

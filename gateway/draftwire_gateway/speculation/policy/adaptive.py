@@ -22,8 +22,10 @@ from draftwire_gateway.speculation.policy.payoff import (
     DrafterPayoff,
 )
 
-# From the drafter. On graphs a larger tree takes a draft pass more, however unlikely its nodes are.
-_MAX_DRAFTED, _MAX_DRAFTED_ON_GRAPHS = 31, 15
+# From the drafter. On graphs a tree past the second size takes a draft pass more, however unlikely
+# its nodes are. That adds this share to the draft's time, and this many tokens for a usual drafter.
+_MAX_DRAFTED, _SMALL_TREE_ON_GRAPHS = 31, 15
+_EXTRA_PASS_SHARE, _EXTRA_PASS_TOKENS = 0.25, 0.5
 # The tokens that a usual drafter's trees of these sizes get accepted.
 _PRIOR_ACCEPTED = {1: 0.7, 3: 1.3, 9: 2.0}
 # The drafter is asked for a little more than pruning keeps, so that the budget can grow.
@@ -129,13 +131,20 @@ class AdaptivePolicy(FixedPolicy):
         if not payoff.weigh(prior):
             return Budget(0, Fallback.DOES_NOT_PAY)
         self._usual_nodes = self._usual_nodes or prior_nodes
-        most = _MAX_DRAFTED_ON_GRAPHS if load.graphs else _MAX_DRAFTED
+        most = self._most_on_graphs(load.requests) if load.graphs else _MAX_DRAFTED
         wanted = min(math.ceil(self._usual_nodes * _HEADROOM_FACTOR + _HEADROOM_NODES), most)
         # The drafter weighs a pass by its own probabilities.
         price = self._rate / max(trust, _LEAST_TRUST) ** _USUAL_DEPTH
         return Budget(
             min(wanted, room), no_room if room < wanted else None, price, self._dropped_prob
         )
+
+    def _most_on_graphs(self, requests: int) -> int:
+        sizes = _SMALL_TREE_ON_GRAPHS, _MAX_DRAFTED
+        small, large = self._times.seconds((requests * (1 + n) for n in sizes), _OPTIMISM)
+        steps = (large - small) / self._step + self._payoff.draft_cost * _EXTRA_PASS_SHARE
+        tokens = _EXTRA_PASS_TOKENS * min(self._calibration.factor, 1) ** _USUAL_DEPTH
+        return _MAX_DRAFTED if tokens > steps * self._payoff.over_plain else _SMALL_TREE_ON_GRAPHS
 
     def needs_drafter(self, tree: TokenTree, tokens_left: int) -> bool:
         return sum(tree.probs) < min(_ENOUGH_ACCEPTED, _ENOUGH_SHARE * (tokens_left - 1))
