@@ -21,10 +21,6 @@ from draftwire_target.step import VerifyOutput, read_path
 _NO_PICK = -1  # From a row that allows no token. It equals no child, so a path ends there.
 
 
-class NoTokenAllowed(Exception):
-    """The next token of one request can be nothing."""
-
-
 @dataclass(frozen=True)
 class ConstrainedItem:
     segment: Segment
@@ -49,10 +45,7 @@ def undecided(segment: Segment) -> Segment:
 def decide(
     engine: Engine, items: Sequence[ConstrainedItem], outputs: Sequence[VerifyOutput]
 ) -> list[VerifyOutput]:
-    """Samples and verifies the trees. `outputs` are from the pass over `undecided` segments.
-
-    Raises NoTokenAllowed.
-    """
+    """Samples and verifies the trees. `outputs` are from the pass over `undecided` segments."""
     pairs, ops = list(zip(items, outputs, strict=True)), engine.ops
     segments = [replace(each.segment, scored_rows=0) for each in items]
     batch = build_batch(segments, engine.device)
@@ -83,9 +76,7 @@ def decide(
     for (each, output), path in zip(pairs, values, strict=False):
         end = first + each.segment.tree_outputs
         nodes, token_ids = read_path(each.segment, path, values[first:end])
-        if token_ids[-1] == _NO_PICK:
-            if not nodes:
-                raise NoTokenAllowed(_describe_dead_end(each))
+        if nodes and token_ids[-1] == _NO_PICK:
             # Plain decoding would emit that node's token too, and fail only if it went on.
             nodes, token_ids = nodes[:-1], token_ids[:-1]
         decided.append(replace(output, path=nodes, token_ids=token_ids))
@@ -93,11 +84,14 @@ def decide(
     return decided
 
 
-def _describe_dead_end(item: ConstrainedItem) -> str:
-    position = item.segment.start + len(item.segment.token_ids)
-    adjustment = item.segment.sampling.adjustment or Adjustment()
+def find_dead_end(segment: Segment, masks: Sequence[bytes], output: VerifyOutput) -> str | None:
+    """Why no token can follow the root, if `decide` found none."""
+    if output.token_ids != [_NO_PICK]:
+        return None
+    position = segment.start + len(segment.token_ids)
+    adjustment = segment.sampling.adjustment or Adjustment()
     causes = {
-        "the grammar or thinking budget": item.masks and item.masks[0],
+        "the grammar or thinking budget": masks and masks[0],
         "the least length (min_tokens or min_new_tokens)": position < adjustment.banned_until,
         "suppress_tokens or bad_words_ids": (
             adjustment.suppressed_token_ids or adjustment.sequence_biases

@@ -179,7 +179,10 @@ class TargetWorker:
             pairs, faults = [], []
             for each, output in zip(admitted, self._verify(admitted), strict=True):
                 if fault := find_fault(self.engine, each.segment, output):
-                    faults.append((each, fault))
+                    logger.error("a request failed, since %s", fault)
+                    faults.append((each, Refusal(common_pb2.ITEM_STATUS_FAILED, fault)))
+                elif cause := constrained.find_dead_end(each.segment, each.item.masks, output):
+                    faults.append((each, Refusal.invalid(cause)))
                 else:
                     pairs.append((each, before_broken_node(each.segment, output)))
                     self._describe(*pairs[-1])
@@ -191,9 +194,8 @@ class TargetWorker:
             synchronize(self.engine.device)
             self._isolate(admitted, error)
             return
-        for each, fault in faults:
-            logger.error("a request failed, since %s", fault)
-            self._fail(each, Refusal(common_pb2.ITEM_STATUS_FAILED, fault))
+        for each, refusal in faults:
+            self._fail(each, refusal)
         for each, output in pairs:
             update, pool = each.item.update, self.engine.pool
             held = update.end + len(output.path)

@@ -63,7 +63,9 @@ class Episode:
             peer.note(outcomes)
             for outcome in outcomes:
                 assert outcome.status != common_pb2.ITEM_STATUS_FAILED, outcome
-                assert outcome.status != INVALID or (stream in damaged and outcome.detail), outcome
+                # A sound item's random mask and bans may leave it no token.
+                has_cause = outcome.detail if stream in damaged else "every token" in outcome.detail
+                assert outcome.status != INVALID or has_cause, outcome
             self.check(request, response)
             ran = any(each.status == OK for each in self.outcomes(response))
             self.counts.update(

@@ -1,11 +1,12 @@
 """Loads a head, with the tensors that it borrows from its target and no others."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
 from draftwire_draft.heads.interface import Head, HeadKind
 from draftwire_engine.checkpoint import Checkpoint, reading
-from draftwire_engine.config import read_fields, refuse_if
+from draftwire_engine.config import ModelConfig, read_fields, refuse_if
 from draftwire_engine.engine import Runtime
 from draftwire_engine.loader import Loader
 from draftwire_engine.models import read_family
@@ -15,6 +16,15 @@ from draftwire_engine.options import EngineOptions
 def load_head(
     checkpoint: Checkpoint, kind: type[HeadKind], target: Checkpoint, options: EngineOptions
 ) -> tuple[HeadKind, Runtime[Head]]:
+    head, config, build = describe_head(checkpoint, kind, target, options)
+    options = replace(options, is_draft=True)
+    return head, Runtime(checkpoint, options, config, head.page_layouts, build, head.unneeded)
+
+
+def describe_head(
+    checkpoint: Checkpoint, kind: type[HeadKind], target: Checkpoint, options: EngineOptions
+) -> tuple[HeadKind, ModelConfig, Callable[[Loader], Head]]:
+    """Reads no weight."""
     family, fields = read_family(target, options.dtype), read_fields(checkpoint)
     with reading(f"{checkpoint.name} as a head for {target.name}"):
         head = kind(fields, family)
@@ -35,5 +45,4 @@ def load_head(
     config = replace(
         head.config, dtype=family.config.dtype, max_positions=family.config.max_positions
     )
-    options = replace(options, is_draft=True)
-    return head, Runtime(checkpoint, options, config, head.page_layouts, build, head.unneeded)
+    return head, config, build
