@@ -75,13 +75,16 @@ class ModelDrafter(PagedDrafter):
         return sequence.held
 
     def reserve(self, job: DraftJob) -> bool:
-        sequence = self._follow(job)
+        is_new, sequence = job.update.key not in self._by_key, self._follow(job)
         sequence.job = own = self._own_job(job, sequence)
         try:
-            return super().reserve(own)
+            has_room = super().reserve(own)
         except Refusal as refusal:  # It rewound to where the cache no longer reaches.
             sequence.computed = refusal.held or 0
             raise Refusal.resend(min(sequence.held, job.update.start)) from None
+        if is_new and not has_room:  # The worker has no record of it, and would never release it.
+            self.release(job.update.key)
+        return has_room
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
         sequences = [self._by_key[job.update.key] for job in jobs]
