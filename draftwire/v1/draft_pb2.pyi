@@ -11,7 +11,7 @@ class DraftServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DraftServiceInfoResponse(_message.Message):
-    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "drafts_ahead", "top_logits", "features", "target_shape", "max_depth", "status", "protocol_version", "is_empty")
+    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "drafts_ahead", "top_logits", "features", "target_shape", "max_depth", "status", "protocol_version", "is_empty", "pass_bytes")
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class DraftServiceInfoResponse(_message.Message):
     STATUS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     IS_EMPTY_FIELD_NUMBER: _ClassVar[int]
+    PASS_BYTES_FIELD_NUMBER: _ClassVar[int]
     drafter: str
     tokenizer_fingerprint: str
     max_model_len: int
@@ -42,7 +43,8 @@ class DraftServiceInfoResponse(_message.Message):
     status: _common_pb2.WorkerStatus
     protocol_version: int
     is_empty: bool
-    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., drafts_ahead: bool = ..., top_logits: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., target_shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., max_depth: _Optional[int] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., protocol_version: _Optional[int] = ..., is_empty: bool = ...) -> None: ...
+    pass_bytes: int
+    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., drafts_ahead: bool = ..., top_logits: _Optional[int] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., target_shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., max_depth: _Optional[int] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., protocol_version: _Optional[int] = ..., is_empty: bool = ..., pass_bytes: _Optional[int] = ...) -> None: ...
 
 class ProposeRequest(_message.Message):
     __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "tokens_per_second", "least_chance", "spare_seconds", "prompt_tokens")

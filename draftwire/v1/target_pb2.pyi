@@ -11,7 +11,7 @@ class TargetServiceInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TargetServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape", "status", "model_aliases", "max_output_tokens", "caches_prefixes")
+    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape", "status", "model_aliases", "max_output_tokens", "caches_prefixes", "pass_bytes")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,7 @@ class TargetServiceInfoResponse(_message.Message):
     MODEL_ALIASES_FIELD_NUMBER: _ClassVar[int]
     MAX_OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHES_PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    PASS_BYTES_FIELD_NUMBER: _ClassVar[int]
     model: str
     numerics_id: str
     exact: bool
@@ -52,7 +53,8 @@ class TargetServiceInfoResponse(_message.Message):
     model_aliases: _containers.RepeatedScalarFieldContainer[str]
     max_output_tokens: int
     caches_prefixes: bool
-    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., model_aliases: _Optional[_Iterable[str]] = ..., max_output_tokens: _Optional[int] = ..., caches_prefixes: bool = ...) -> None: ...
+    pass_bytes: int
+    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., model_aliases: _Optional[_Iterable[str]] = ..., max_output_tokens: _Optional[int] = ..., caches_prefixes: bool = ..., pass_bytes: _Optional[int] = ...) -> None: ...
 
 class Graphs(_message.Message):
     __slots__ = ("verify", "plain")

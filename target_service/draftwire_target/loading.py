@@ -92,6 +92,7 @@ def _serve_on(
         model=name,
         model_aliases=aliases,
         max_output_tokens=max_output_tokens,
+        pass_bytes=int(engine.pass_bytes),
         caches_prefixes=options.engine.enable_prefix_caching,
         # So that a gateway never fails over to it from a replica that is batch-invariant.
         numerics_id=engine.numerics_id + ("-inexact" if proof.failures else ""),

@@ -49,7 +49,9 @@ class ModelDrafter(PagedDrafter):
         self._engine = engine = Engine(checkpoint, replace(options, is_draft=True))
         ours, theirs = load_tokenizer(checkpoint), target and load_tokenizer(target)
         info = draft_pb2.DraftServiceInfoResponse(
-            drafter=checkpoint.name, tokenizer_fingerprint=fingerprint(ours)
+            drafter=checkpoint.name,
+            tokenizer_fingerprint=fingerprint(ours),
+            pass_bytes=int(engine.pass_bytes),
         )
         self._translator = None
         if ours and theirs and (wanted := fingerprint(theirs)) != info.tokenizer_fingerprint:
@@ -107,6 +109,8 @@ class ModelDrafter(PagedDrafter):
         """Brings the sequence's tokens up to date."""
         update = job.update
         sequence = self._by_key.setdefault(update.key, _Sequence())
+        if update.start > len(sequence.target_ids):  # It was rewound, and then found no room.
+            raise Refusal.resend(sequence.held)
         known = sequence.target_ids[update.start : update.end]
         # A tree from before the last known token means that the sequence was rewound.
         ends_early = job.node_budget and update.end < len(sequence.target_ids)

@@ -54,7 +54,7 @@ class Speculator(PlainDecoding):
         self._target, self._drafter, self._metrics = target, drafter, context.metrics
         self._expects_drafter = bool(options.draft_addresses)
         self._new_policy = partial(policy_for, target.info, options.num_speculative_tokens)
-        self._policy, self._drafter_info = self._new_policy(), drafter.info
+        self._policy, self._drafter_info = self._new_policy(drafter.info), drafter.info
         self._prefill = DraftPrefill(context, target, drafter)
         self._proposers = Proposers(
             context.model.codec.vocabulary, shares_text=target.info.caches_prefixes
@@ -75,7 +75,7 @@ class Speculator(PlainDecoding):
     ) -> list[Proposal]:
         drafter, sequences = self._drafter, batch.sequences
         if (info := drafter.info) is not self._drafter_info:
-            self._policy, self._drafter_info = self._new_policy(info.step_seconds), info
+            self._policy, self._drafter_info = self._new_policy(info), info
         self._policy.note_idle(self._lap())
         if (states := drafter.hidden_states).is_full:
             await self._prefill_if_drafts_pay(sequences, len(sequences))

@@ -11,6 +11,7 @@ from benchmarks.policy.machines import MACHINES, SPELLS, spell
 from benchmarks.policy.simulation import Cell, Simulation, over_best_fixed
 from draftwire.tree import Draw, TokenTree
 from draftwire.v1.common_pb2 import GraphShape
+from draftwire.v1.draft_pb2 import DraftServiceInfoResponse as DraftInfo
 from draftwire.v1.target_pb2 import TargetServiceInfoResponse
 from draftwire_gateway.speculation.policy import policy_for
 from draftwire_gateway.speculation.policy.calibration import Calibration
@@ -21,7 +22,7 @@ ZEN_5 = Cell(MACHINES["Zen 5"], DRAFTERS["good"], requests=1)
 
 
 def policy(fixed=None, **target):
-    return policy_for(TargetServiceInfoResponse(max_pass_rows=144, **target), fixed)
+    return policy_for(TargetServiceInfoResponse(max_pass_rows=144, **target), fixed, DraftInfo())
 
 
 def timed(seconds_by_rows, fixed=None):
@@ -157,8 +158,12 @@ def test_searches_that_find_nothing_get_a_hundredth_of_the_time(seconds, least, 
 
 
 def test_a_drafter_as_slow_as_its_target_is_tried_only_after_a_backoff():
-    target = TargetServiceInfoResponse(max_pass_rows=144, step_seconds=0.01)
-    learner = policy_for(target, None, draft_step_seconds=0.012)
+    target = TargetServiceInfoResponse(max_pass_rows=144, step_seconds=0.01, pass_bytes=100)
+    small, learner = (
+        policy_for(target, None, DraftInfo(step_seconds=0.012, pass_bytes=n)) for n in (10, 130)
+    )
+    small.note_round(Load(1), Outcome(1, 0, 0.01))
+    assert small.budget(Load(1)).nodes  # Only other load can have made it so slow.
     learner.note_round(Load(1), Outcome(1, 0, 0.01))
     budget = learner.budget(Load(1))
     assert (budget.nodes, budget.fallback, budget.merged_nodes) == (0, "does_not_pay", 62)
