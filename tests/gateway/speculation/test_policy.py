@@ -109,6 +109,16 @@ def backed_off():
     return learner
 
 
+def test_one_unlucky_round_does_not_end_a_drafters_trial():
+    learner, wrong = timed({1: 0.04, 4: 0.065, 80: 0.9}), [(TokenTree.chain([5], [0.5]), [6])]
+    asked = 0
+    while learner.budget(Load(1)).nodes:
+        learner.note_round(Load(1), Outcome(1, 0.03, 0.04, wrong))
+        learner.note_trees(wrong)
+        asked += 1
+    assert asked == 4
+
+
 def test_a_new_batch_size_does_not_restart_draft_prefill_in_a_backoff():
     assert backed_off().budget(Load(8)).fallback == "does_not_pay"
 

@@ -13,6 +13,8 @@ _MAX_BACKOFF_SECONDS = 120
 _LOAD_GONE = 0.7
 # In rounds. It falls to one as real rounds arrive.
 _PRIOR_WEIGHT = 4.0
+# A few unlucky rounds say little, so a trial lasts this many unless it loses this many plain steps.
+_TRIAL_ROUNDS, _TRIAL_LOSS = 12, 2.5
 # A round counts for about 25 more. A gain that is too small to repay a prefill is not measured
 # again, and gives way to the prior more slowly, so that the prefill is seldom tried.
 _DECAY, _UNUSED_DECAY = 0.96, 0.985
@@ -32,6 +34,7 @@ class DrafterPayoff:
         self.speedup = self.over_plain = 1.0
         self._tokens = self._gained = self._spent = 0.0
         self._prior_weight = _PRIOR_WEIGHT
+        self._rounds, self._lost_steps = 0, 0.0  # With the drafter, its prefills aside.
         self._lost_seconds = 0.0
         # What is left of a backoff, if the drafter is not used again: busy time, and any time.
         self._busy_seconds = math.inf
@@ -50,12 +53,15 @@ class DrafterPayoff:
         assumed, spent = self._prior_weight * prior, self._spent + self._prior_weight
         self.speedup = (self._gained + assumed) / spent
         self.over_plain = (self._tokens + assumed) / spent
-        return self.speedup > 1
+        is_on_trial = 0 < self._rounds < _TRIAL_ROUNDS and self._lost_steps < _TRIAL_LOSS
+        return self.speedup > 1 or is_on_trial
 
     def note_drafted(self, tokens: float, baseline: float, outcome: Outcome, step: float) -> None:
         """Takes the tokens for each request, the other sources' speedup, and a step's seconds."""
         drafting, verifying = outcome.draft_seconds / step, outcome.verify_seconds / step
         gained = tokens / baseline
+        self._rounds += 1
+        self._lost_steps += drafting + verifying - gained
         self._tokens = self._tokens * _DECAY + tokens
         self._gained = self._gained * _DECAY + gained
         self._spent = self._spent * _DECAY + drafting + verifying
