@@ -7,6 +7,7 @@ from draftwire.v1 import common_pb2
 # Per message. It leaves a quarter of the gRPC size limit for everything else.
 MAX_HIDDEN_STATE_BYTES = 48 << 20
 VALUE_BYTES = 2
+LENGTH_PREFIXED = 2  # Protobuf's wire type for bytes and messages.
 
 
 def row_bytes(spec: common_pb2.FeatureSpec, shape: common_pb2.ModelShape) -> int:
@@ -22,3 +23,12 @@ def row_bytes(spec: common_pb2.FeatureSpec, shape: common_pb2.ModelShape) -> int
 def _require_rising(name: str, layers: Sequence[int], limit: int) -> None:
     if len(layers) > limit or list(layers) != sorted(set(layers) & set(range(limit))):
         raise ValueError(f"{name} must rise, and be below {limit}")
+
+
+def field_header(number: int, size: int) -> bytes:
+    """Protobuf's tag and length for a field, so that rows can be serialized without a copy."""
+    return _varint(number << 3 | LENGTH_PREFIXED) + _varint(size)
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

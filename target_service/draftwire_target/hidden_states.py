@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from draftwire.hidden_states import MAX_HIDDEN_STATE_BYTES, row_bytes
+from draftwire.hidden_states import MAX_HIDDEN_STATE_BYTES, field_header, row_bytes
 from draftwire.sequence_table import SequenceKey
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.batch import Segment
@@ -16,9 +16,7 @@ from draftwire_engine.pages import KvShape, Sliding
 from draftwire_target.replays import Replays
 from draftwire_target.step import Verifier, VerifyOutput
 
-# In protobuf's encoding: the tag of Features.rows, which is of the length-prefixed type.
-_ROWS_TAG = common_pb2.Features.ROWS_FIELD_NUMBER << 3 | 2
-_HEADER_ROOM = 16  # For that tag and a length. It keeps the rows aligned.
+_HEADER_ROOM = 16  # For the tag and the length of Features.rows. It keeps the rows aligned.
 
 
 class HiddenStateReader:
@@ -97,11 +95,7 @@ def _stage(rows: Tensor) -> memoryview:
 
     Protobuf parses that in one copy. Setting the field would take two, since it accepts only bytes.
     """
-    header, size = bytearray([_ROWS_TAG]), rows.nbytes
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    header.append(size)
+    header = field_header(common_pb2.Features.ROWS_FIELD_NUMBER, rows.nbytes)
     host = torch.empty(_HEADER_ROOM + rows.nbytes, dtype=torch.uint8, pin_memory=rows.is_cuda)
     host[_HEADER_ROOM:].copy_(rows.view(torch.uint8).flatten(), non_blocking=True)
     encoded = host[_HEADER_ROOM - len(header) :].numpy().data

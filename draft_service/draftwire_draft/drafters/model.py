@@ -37,7 +37,7 @@ class _Sequence:
 
     @property
     def held(self) -> int:
-        """Of the target's tokens, so that the gateway sends as many as there are to prefill."""
+        """Reported in the target's tokens, so that the gateway sends as many as lack KV here."""
         return max(len(self.target_ids) - (len(self.draft_ids) - self.computed), 0)
 
 
@@ -138,7 +138,7 @@ class ModelDrafter(PagedDrafter):
         """The job in the draft's own tokens and positions."""
         update, length = job.update, len(sequence.target_ids)
         draft_ids = sequence.draft_ids or [0]  # No token of the target's has had any text.
-        # As large a share of what it lacks as the update is of what the gateway has left to send.
+        # An update with a third of the unsent target tokens prefills a third of the draft's.
         lacking = len(draft_ids) - sequence.computed
         end = len(draft_ids) - lacking * (length - update.end) // (length - update.start)
         skipped = length - len(draft_ids)

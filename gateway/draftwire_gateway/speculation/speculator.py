@@ -122,7 +122,7 @@ class Speculator(PlainDecoding):
         self._draft_seconds = 0.0
         defer(self._policy.note_trees, trees)
         defer(self._fallback_log.note, fallbacks)
-        if response.more and _choices(self._next_budget()) != _choices(self._budget):
+        if response.more and _decisions(self._next_budget()) != _decisions(self._budget):
             self._target.interrupt()
 
     async def end_round(self) -> None:
@@ -281,8 +281,8 @@ class Speculator(PlainDecoding):
         return self._clock - before
 
 
-def _choices(budget: Budget) -> tuple[object, ...]:
-    """What a run of plain steps must end for, if it changes."""
+def _decisions(budget: Budget) -> tuple[object, ...]:
+    """The parts of a budget whose change interrupts the target's run of plain steps."""
     return budget.nodes, budget.fallback, budget.merged_nodes
 
 

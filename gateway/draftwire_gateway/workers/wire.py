@@ -6,13 +6,14 @@ out of the serialized response as a view, and spliced into the serialized reques
 
 from collections.abc import Sequence
 
+from draftwire.hidden_states import LENGTH_PREFIXED, field_header
 from draftwire.v1.common_pb2 import Features
 from draftwire.v1.draft_pb2 import ProposeItem, ProposeRequest
 from draftwire.v1.target_pb2 import VerifyResponse, VerifyResult
 
 Parts = Sequence[bytes | memoryview]
 
-_VARINT, _LENGTH_PREFIXED = 0, 2
+_VARINT = 0
 _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
@@ -48,7 +49,7 @@ def _cut(message: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
     kept, values, at = [], [], 0
     while (start := at) < len(message):
         tag, at = _read_varint(message, at)
-        if tag & 7 in (_VARINT, _LENGTH_PREFIXED):
+        if tag & 7 in (_VARINT, LENGTH_PREFIXED):
             value, at = _read_varint(message, at)
             size = value if tag & 7 else 0
         else:
@@ -62,7 +63,7 @@ def _cut(message: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
 
 
 def _field(number: int, value: Parts) -> Parts:
-    return [_varint(number << 3 | _LENGTH_PREFIXED) + _varint(sum(map(len, value))), *value]
+    return [field_header(number, sum(map(len, value))), *value]
 
 
 def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
@@ -70,7 +71,3 @@ def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
     while (byte := message[at]) & 0x80:
         value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1
     return value | byte << shift, at + 1
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

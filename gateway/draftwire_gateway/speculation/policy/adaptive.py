@@ -1,4 +1,4 @@
-"""Speculates as much as measures as a gain on this machine, at this load, on this text."""
+"""Sets each round's budget from the times and the acceptance that it measures while serving."""
 
 import math
 from collections import Counter
@@ -37,14 +37,14 @@ _USUAL_DEPTH, _LEAST_TRUST = 3, 0.4
 # How low an untried number of rows is priced. See PassTimes.seconds.
 _OPTIMISM = 3
 
-# In a copy the next round's tokens come cheap too, so time is worth at least this share of what
-# the copy makes of it.
+# While text is being copied, the next round will be quick too. So a row's time is priced at no less
+# than this share of the tokens a second that the copy gives.
 _COPY_RATE_SHARE = 0.9
 # One request may take this many times its even share of a pass's rows.
 _MAX_SHARES = 4
 # A less likely node is not worth the gateway's own time, even where its row is free.
 _LEAST_PROB = 0.03
-# A node this likely is always grown, and left to pruning, so that its source can show its worth.
+# A node this likely is always grown, and left to pruning, so that its weights can be learned.
 _MAX_THRESHOLD = 0.6
 # The drafter is not asked if the other sources promise this many tokens, or this share of the rest
 # of the answer. Below that it pays even in a copy, since it foresees where the copy ends.
@@ -88,7 +88,7 @@ class AdaptivePolicy(FixedPolicy):
 
     @property
     def _rate(self) -> float:
-        """Tokens a second, which is what a second is worth."""
+        """The usual tokens a second, at which time is priced."""
         return max(self._payoff.over_plain, 1) * self._plain_rate
 
     def budget(self, load: Load) -> Budget:

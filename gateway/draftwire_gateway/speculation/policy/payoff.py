@@ -43,7 +43,7 @@ class DrafterPayoff:
 
     @property
     def is_stale(self) -> bool:
-        """Whether its backoff is over. A new one then takes its place, and knows nothing."""
+        """Whether the backoff is over, so that the policy should measure the drafter afresh."""
         has_lost = self._lost_seconds > 0
         is_over = min(self._busy_seconds, self._seconds) < 0
         return is_over or (has_lost and self._slowdown < _LOAD_GONE)
@@ -60,8 +60,9 @@ class DrafterPayoff:
         """Takes the tokens for each request, the other sources' speedup, and a step's seconds."""
         drafting, verifying = outcome.draft_seconds / step, outcome.verify_seconds / step
         gained = tokens / baseline
+        lost = drafting + verifying - gained
         self._rounds += 1
-        self._lost_steps += drafting + verifying - gained
+        self._lost_steps += lost
         self._tokens = self._tokens * _DECAY + tokens
         self._gained = self._gained * _DECAY + gained
         self._spent = self._spent * _DECAY + drafting + verifying
@@ -69,7 +70,7 @@ class DrafterPayoff:
         share = _DRAFT_COST_SMOOTHING if self.draft_cost else 1
         self.draft_cost += (drafting - self.draft_cost) * share
         self.prefill_discount *= _PREFILL_DECAY
-        self._note_loss((drafting + verifying - gained) * step, step)
+        self._note_loss(lost * step, step)
 
     def note_prefill(self, tokens: int, seconds: float, step: float) -> None:
         self.prefill_seconds_per_token, self.prefill_discount = seconds / tokens, 1.0

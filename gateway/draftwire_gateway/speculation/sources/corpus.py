@@ -13,7 +13,7 @@ _NGRAM_LENGTHS = (12, 4, 2)
 # An answer is stored after this much of its prompt, so that its first tokens can be found.
 PROMPT_TOKENS = _NGRAM_LENGTHS[0]
 _SLOTS = 4 * MAX_TOKENS
-# The answer's own tokens are charged this many more, for its objects.
+# An answer's Python objects count as this many tokens, so that many short ones are bounded too.
 _ANSWER_OVERHEAD = 64
 
 

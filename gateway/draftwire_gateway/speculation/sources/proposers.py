@@ -45,7 +45,8 @@ class Proposers:
         # All first, so that each can draft from its siblings' latest tokens.
         for proposer, each in zip(proposers, proposals, strict=True):
             proposer.advance(each.sequence.tokens)
-        trees = [self[each.sequence].grow(each.node_budget, min_prob) for each in proposals]
+        pairs = zip(proposers, proposals, strict=True)
+        trees = [proposer.grow(each.node_budget, min_prob) for proposer, each in pairs]
         self._seconds += time.perf_counter() - started
         return trees
 
