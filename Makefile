@@ -11,7 +11,7 @@ INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 KERNELS := engine/draftwire_engine/kernels/cpu
 # Those that start no process and compile no kernel.
 QUICK_TESTS := tests/draftwire tests/gateway tests/draft_service \
-	tests/target_service/test_verify_stream.py tests/test_released_surface.py \
+	tests/target_service/verify/test_verify_stream.py tests/test_released_surface.py \
 	$(patsubst %,tests/system/test_%.py,metrics multi_step prefix_cache)
 RELEASED_PROTOS := protos/released.binpb
 

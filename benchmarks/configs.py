@@ -18,11 +18,11 @@ from draftwire.errors import StartupError
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment, build_batch
-from draftwire_engine.checkpoint import Checkpoint, reading
-from draftwire_engine.dummy_weights import DummyWeights
+from draftwire_engine.checkpoint.dummy_weights import DummyWeights
+from draftwire_engine.checkpoint.reader import Checkpoint, reading
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels import select_ops
-from draftwire_engine.loader import WeightCounter
+from draftwire_engine.layers.loader import WeightCounter
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 

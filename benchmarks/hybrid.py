@@ -18,12 +18,12 @@ from transformers import AutoConfig
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.engine import Engine
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.pages import PAGE_TOKENS
-from draftwire_target.report import memory_reader
-from draftwire_target.step import Verifier
+from draftwire_target.startup.report import memory_reader
+from draftwire_target.verify.step import Verifier
 
 _BOTH = {
     "vocab_size": 248320,

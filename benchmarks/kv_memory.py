@@ -16,14 +16,14 @@ from typing import NamedTuple
 import torch
 
 from draftwire.tree import MAX_DRAFT_NODES
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.kernels import select_ops
-from draftwire_engine.kv_sizes import KvSizes
+from draftwire_engine.kv_cache.page_pool import PagePool
+from draftwire_engine.kv_cache.sizes import KvSizes
+from draftwire_engine.kv_cache.window_pool import WindowPool
+from draftwire_engine.kv_layouts.pages import NULL_PAGE, KvCache, pages_for, window_pages
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.page_pool import PagePool
-from draftwire_engine.pages import NULL_PAGE, KvCache, pages_for, window_pages
-from draftwire_engine.window_pool import WindowPool
 
 _ANSWER_TOKENS, _ACCEPTED = 256, 4
 

@@ -13,10 +13,10 @@ import click
 import psutil
 
 from draftwire.errors import StartupError
+from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
 from draftwire_engine.engine import Engine
-from draftwire_engine.gguf.checkpoint import open_checkpoint
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 from draftwire_engine.options import LOAD_FORMATS, ROUNDINGS, EngineOptions
-from draftwire_engine.pages import PAGE_TOKENS
 
 
 def peak_resident_bytes() -> int:

@@ -23,8 +23,8 @@ import grpc
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks.checkout import THIS_CHECKOUT, gateway_of
-from benchmarks.free_workers import free_workers
+from benchmarks.support.checkout import THIS_CHECKOUT, gateway_of
+from benchmarks.support.free_workers import free_workers
 from draftwire import Client
 
 _RUNS, _ROUND_TRIPS, _TOKENS = 7, 1000, 3000

@@ -14,9 +14,9 @@ import click
 from tokenizers import Tokenizer
 
 from draftwire import Client
-from draftwire_cli import flags
-from draftwire_engine.gguf.checkpoint import open_checkpoint
-from draftwire_engine.text_config import load_tokenizer
+from draftwire_cli.flags import common as flags
+from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+from draftwire_engine.checkpoint.text_config import load_tokenizer
 
 
 def cut(tokenizer: Tokenizer, text: str, size: int) -> list[list[int]]:

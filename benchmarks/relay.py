@@ -22,8 +22,8 @@ import psutil
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks.checkout import THIS_CHECKOUT, RunningGateway, gateway_of
-from benchmarks.free_workers import free_workers
+from benchmarks.support.checkout import THIS_CHECKOUT, RunningGateway, gateway_of
+from benchmarks.support.free_workers import free_workers
 from draftwire.v1 import gateway_pb2
 
 _RUNS = 5

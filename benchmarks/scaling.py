@@ -24,13 +24,13 @@ import psutil
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks.forked import Forked
-from benchmarks.paced import pace
-from benchmarks.scrape import scrape, total
-from benchmarks.tiny_pair import TEMPERATURE, VOCAB_SIZE, add_tokenizer, write_tiny_pair
+from benchmarks.support.forked import Forked
+from benchmarks.support.paced import pace
+from benchmarks.support.scrape import scrape, total
+from benchmarks.support.tiny_pair import TEMPERATURE, VOCAB_SIZE, add_tokenizer, write_tiny_pair
 from draftwire import AsyncClient
-from draftwire_cli import flags
-from draftwire_cli.flag_types import Number
+from draftwire_cli.flags import common as flags
+from draftwire_cli.flags.types import Number
 
 _PROMPT_TOKENS = 64
 _WARM_UP_SECONDS = 3

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from draftwire.choice import Choice
-from draftwire.client import AsyncClient, Client
-from draftwire.conversation import AsyncConversation, Conversation
+from draftwire.client.choice import Choice
+from draftwire.client.clients import AsyncClient, Client
+from draftwire.client.conversation import AsyncConversation, Conversation
+from draftwire.client.streams import AsyncStream, Stream
 from draftwire.errors import DraftwireError
-from draftwire.streams import AsyncStream, Stream
 
 if TYPE_CHECKING:
     from draftwire_cli.llm import LLM

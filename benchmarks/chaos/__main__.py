@@ -24,8 +24,8 @@ from benchmarks.chaos import network
 from benchmarks.chaos.cluster import Cluster
 from benchmarks.chaos.faults import NETWORK_FAULTS, PROCESS_FAULTS, Fault, draw_episodes, inject
 from benchmarks.chaos.traffic import Traffic, draw_questions
-from benchmarks.tiny_pair import add_tokenizer, write_tiny_pair
-from draftwire_cli import flags
+from benchmarks.support.tiny_pair import add_tokenizer, write_tiny_pair
+from draftwire_cli.flags import common as flags
 
 Pauses = dict[str, list[float]]
 

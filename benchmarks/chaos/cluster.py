@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 from benchmarks.chaos.network import Host
-from benchmarks.forked import Forked
-from benchmarks.paced import pace
-from benchmarks.scrape import scrape, total
+from benchmarks.support.forked import Forked
+from benchmarks.support.paced import pace
+from benchmarks.support.scrape import scrape, total
 from draftwire import Client, DraftwireError
 
 ROLES = ("target", "draft", "gateway")

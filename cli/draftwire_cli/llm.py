@@ -13,15 +13,20 @@ from typing import Any, Self, Unpack, cast
 import click
 import grpc
 
-from draftwire.client import Client
+from draftwire.client.clients import Client
+from draftwire.client.interrupts import Shielded
+from draftwire.client.options import Options, Prompt
+from draftwire.client.streams import Stream
 from draftwire.errors import DraftwireError, StartupError
-from draftwire.interrupts import Shielded
-from draftwire.options import Options, Prompt
-from draftwire.streams import Stream
-from draftwire_cli.cluster import Cluster
-from draftwire_cli.command import VllmCommand
-from draftwire_cli.config_file import defaults_from
-from draftwire_cli.offline import concurrency, offline_flags, progress_bar, without_queue_limit
+from draftwire_cli.flags.command import VllmCommand
+from draftwire_cli.flags.config_file import defaults_from
+from draftwire_cli.flags.offline import (
+    concurrency,
+    offline_flags,
+    progress_bar,
+    without_queue_limit,
+)
+from draftwire_cli.launch.cluster import Cluster
 
 _UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
 

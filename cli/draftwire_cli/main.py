@@ -6,12 +6,12 @@ import click
 
 from draftwire.errors import DraftwireError, StartupError
 from draftwire_cli.bench import bench
-from draftwire_cli.doctor import doctor
-from draftwire_cli.health import health
-from draftwire_cli.run import run
-from draftwire_cli.run_batch import run_batch
-from draftwire_cli.serve import serve
-from draftwire_cli.services import draft, gateway, target
+from draftwire_cli.commands.doctor import doctor
+from draftwire_cli.commands.health import health
+from draftwire_cli.commands.run import run
+from draftwire_cli.commands.run_batch import run_batch
+from draftwire_cli.commands.serve import serve
+from draftwire_cli.commands.services import draft, gateway, target
 
 
 class _OneLineErrors(click.Group):

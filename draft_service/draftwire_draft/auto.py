@@ -12,7 +12,7 @@ from draftwire.errors import StartupError
 from draftwire_draft.mtp_probe import has_mtp
 from draftwire_draft.names import MTP, NGRAM
 from draftwire_draft.target_probe import TargetFacts, probe_target, weight_bytes
-from draftwire_engine import hub
+from draftwire_engine.checkpoint import hub
 from draftwire_engine.options import EngineOptions
 
 if TYPE_CHECKING:

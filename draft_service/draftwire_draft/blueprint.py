@@ -2,7 +2,7 @@
 
 from draftwire_draft.heads.loading import describe_head
 from draftwire_draft.heads.opening import open_draft
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.footprint import Blueprint
 from draftwire_engine.options import EngineOptions
 

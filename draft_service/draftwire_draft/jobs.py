@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from draftwire.hidden_states import row_bytes
-from draftwire.sequence_table import Update
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2, draft_pb2
+from draftwire.worker.sequence_table import Update
 from draftwire_draft.drafters.interface import DraftJob, Price
 
 _BF16_EXPONENT = 0x7F80  # All set in an infinity and in a NaN.

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from draftwire_draft.target_probe import find_folder, read_config
-from draftwire_engine import hub
-from draftwire_engine.gguf.files import find_files, is_gguf
+from draftwire_engine.checkpoint import hub
+from draftwire_engine.checkpoint.gguf.files import find_files, is_gguf
 from draftwire_engine.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -66,8 +66,8 @@ def _probe_gguf(model: str, options: EngineOptions) -> bool | None:
     with files.open(files.names[0]) as file:
         if b".nextn_predict_layers" not in file.read(_GGUF_START_BYTES):
             return None
+    from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
     from draftwire_engine.config import read_fields
-    from draftwire_engine.gguf.checkpoint import open_checkpoint
     from draftwire_engine.models import read_family
 
     checkpoint = open_checkpoint(model, options)

@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from draftwire.rpc import Context, Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import draft_pb2, draft_pb2_grpc
-from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
-from draftwire.worker import WorkerHost
+from draftwire.worker.server import WorkerHost
+from draftwire.worker.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
 from draftwire_draft.drafters.interface import Drafter
 from draftwire_draft.worker import DraftWorker
 

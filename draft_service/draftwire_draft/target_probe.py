@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from draftwire_engine import hub
-from draftwire_engine.gguf.files import find_files, is_gguf
-from draftwire_engine.hf_overrides import override_fields
+from draftwire_engine.checkpoint import hub
+from draftwire_engine.checkpoint.gguf.files import find_files, is_gguf
+from draftwire_engine.checkpoint.hf_overrides import override_fields
 from draftwire_engine.options import EngineOptions
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -75,7 +75,7 @@ def _quantized_bits(quantization: dict[str, Any]) -> float:
 
 
 def _probe_gguf(model: str, options: EngineOptions) -> TargetFacts:
-    from draftwire_engine.gguf.header import read_header  # It imports torch.
+    from draftwire_engine.checkpoint.gguf.header import read_header  # It imports torch.
 
     files, headers = find_files(model, options.revision), []
     for name in files.names:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from draftwire.errors import DeviceLost
 from draftwire.rpc import PROTOCOL_VERSION
-from draftwire.sequence_table import (
+from draftwire.v1 import common_pb2, draft_pb2
+from draftwire.worker.sequence_table import (
     MAX_BATCH_ENTRIES,
     Refusal,
     SequenceKey,
     SequenceTable,
     refuse_oversized,
 )
-from draftwire.v1 import common_pb2, draft_pb2
 from draftwire_draft.drafters.interface import Drafter, DraftJob, Price
 from draftwire_draft.jobs import JobReader
 

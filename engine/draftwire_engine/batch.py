@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_engine.pages import NULL_PAGE, PAGE_TOKENS, PageTable, window_pages
+from draftwire_engine.kv_layouts.pages import NULL_PAGE, PAGE_TOKENS, PageTable, window_pages
 
 NO_SLOT = -1
 NOT_FORCED = -1

@@ -9,11 +9,11 @@ from transformers import PreTrainedConfig
 
 from draftwire.errors import StartupError
 from draftwire.v1 import common_pb2
-from draftwire_engine.checkpoint import Checkpoint, reading
-from draftwire_engine.gguf.checkpoint import GgufCheckpoint
-from draftwire_engine.hf_overrides import override_fields
-from draftwire_engine.pages import KvShape, PageLayout, Sliding
-from draftwire_engine.rotary import check_rope, scaled_context
+from draftwire_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
+from draftwire_engine.checkpoint.hf_overrides import override_fields
+from draftwire_engine.checkpoint.reader import Checkpoint, reading
+from draftwire_engine.kv_layouts.pages import KvShape, PageLayout, Sliding
+from draftwire_engine.layers.rotary import check_rope, scaled_context
 
 
 class Activation(IntEnum):

@@ -11,26 +11,26 @@ from torch import Tensor
 
 from draftwire.errors import StartupError
 from draftwire.tree import MAX_DRAFT_NODES
-from draftwire_engine import device as devices
 from draftwire_engine import numerics
 from draftwire_engine.batch import Batch, Segment, build_batch
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.footprint import Blueprint
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import AuxLayers
-from draftwire_engine.loader import Loader
+from draftwire_engine.kv_cache.page_pool import PagePool
+from draftwire_engine.kv_cache.rank_pools import Pool, RankPools
+from draftwire_engine.kv_cache.window_pool import WindowPool
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, PageLayout, window_pages
+from draftwire_engine.layers.experts import unneeded_on
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.memory import KvPlan, plan_kv, smaller_weights, usable_memory
 from draftwire_engine.models import read_family
-from draftwire_engine.models.experts import unneeded_on
 from draftwire_engine.models.family import Model
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.page_pool import PagePool
-from draftwire_engine.pages import PAGE_TOKENS, KvCache, PageLayout, window_pages
 from draftwire_engine.parallel.ranks import ALONE, Ranks
-from draftwire_engine.quantization.rounding import choose_rounding
-from draftwire_engine.rank_pools import Pool, RankPools
-from draftwire_engine.window_pool import WindowPool
+from draftwire_engine.platform import device as devices
+from draftwire_engine.quantization.online import choose_rounding
 
 logger = logging.getLogger(__name__)
 

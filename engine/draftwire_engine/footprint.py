@@ -6,19 +6,19 @@ from typing import Self
 
 import torch
 
-from draftwire_engine.checkpoint import Checkpoint, Weights, reading
+from draftwire_engine.checkpoint.dummy_weights import DummyWeights
+from draftwire_engine.checkpoint.reader import Checkpoint, Weights, reading
 from draftwire_engine.config import ModelConfig
-from draftwire_engine.dummy_weights import DummyWeights
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import Ops
-from draftwire_engine.kv_sizes import KvSizes
-from draftwire_engine.loader import Loader, WeightCounter, WeightSizes
+from draftwire_engine.kv_cache.sizes import KvSizes
+from draftwire_engine.kv_layouts.pages import PageLayout
+from draftwire_engine.layers.loader import Loader, WeightCounter, WeightSizes
 from draftwire_engine.memory import MAX_USEFUL_CONTEXTS, gpu_reserve
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.pages import PageLayout
 from draftwire_engine.parallel.ranks import ALONE, Ranks
-from draftwire_engine.quantization.rounding import choose_rounding
+from draftwire_engine.quantization.online import choose_rounding
 
 # A draft whose KV is full only stops drafting for some requests, where a target preempts them.
 _MAX_DRAFT_SHARE_OF_KV = 0.25

@@ -14,10 +14,10 @@ from draftwire.errors import DeviceLost
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2
 from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment
-from draftwire_engine.device import Outputs, synchronize
 from draftwire_engine.engine import Runtime
-from draftwire_engine.pages import pages_for
+from draftwire_engine.kv_layouts.pages import pages_for
 from draftwire_engine.parallel.ranks import Ranks
+from draftwire_engine.platform.device import Outputs, synchronize
 
 logger = logging.getLogger(__name__)
 

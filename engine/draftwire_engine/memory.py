@@ -12,12 +12,12 @@ import torch
 
 from draftwire.errors import StartupError
 from draftwire_engine.config import ModelConfig
-from draftwire_engine.device import EAGER_PASS_BYTES
-from draftwire_engine.kv_sizes import KvSizes
-from draftwire_engine.loader import WeightSizes
+from draftwire_engine.kv_cache.sizes import KvSizes
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
+from draftwire_engine.layers.loader import WeightSizes
 from draftwire_engine.options import ROUNDINGS, EngineOptions
-from draftwire_engine.pages import PAGE_TOKENS
 from draftwire_engine.parallel.shards import Shard
+from draftwire_engine.platform.device import EAGER_PASS_BYTES
 
 logger = logging.getLogger(__name__)
 

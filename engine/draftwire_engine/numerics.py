@@ -18,7 +18,7 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Batch, Segment, build_batch
 from draftwire_engine.config import ModelConfig
-from draftwire_engine.pages import PAGE_TOKENS, PageTable
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, PageTable
 
 _PROMPT_TOKENS = PAGE_TOKENS
 # Enough for each split of a GPU's attention to fold two blocks.

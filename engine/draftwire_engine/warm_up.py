@@ -7,8 +7,8 @@ from collections.abc import Callable
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Batch, Segment, build_batch
-from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Runtime
+from draftwire_engine.platform.device import synchronize
 
 # Enough to reach the prefill attention kernel.
 _CHUNK_TOKENS = 65

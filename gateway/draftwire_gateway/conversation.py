@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from opentelemetry.trace import Span
 
-from draftwire.choice import Choice
+from draftwire.client.choice import Choice
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.errors import InvalidRequest

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from draftwire import Client
-from draftwire_cli.cluster import Cluster
-from draftwire_cli.serve import serve
+from draftwire_cli.commands.serve import serve
+from draftwire_cli.launch.cluster import Cluster
 
 
 @contextmanager

@@ -11,18 +11,18 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from draftwire.errors import DeviceLost, StartupError
-from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.cpu_info import usable_threads
-from draftwire_engine.device import rank_devices
+from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.engine import Engine
-from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.lockstep import Follower, Leader
 from draftwire_engine.parallel.processes import RankProcesses, one_line
 from draftwire_engine.parallel.shards import Shard, check_heads
-from draftwire_target.dp_attention import new_verifier
-from draftwire_target.kernel_check import compare_kernels
+from draftwire_engine.platform.cpu_info import usable_threads
+from draftwire_engine.platform.device import rank_devices
+from draftwire_target.checks.kernels import compare_kernels
+from draftwire_target.verify.dp_attention import new_verifier
 
 
 class _Assignment(NamedTuple):

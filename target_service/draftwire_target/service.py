@@ -6,10 +6,10 @@ from contextlib import AbstractAsyncContextManager
 from draftwire.rpc import Context, Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import target_pb2, target_pb2_grpc
-from draftwire.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
-from draftwire.worker import WorkerHost
-from draftwire_target.loading import TargetOptions, load_target
-from draftwire_target.multi_step import next_step
+from draftwire.worker.server import WorkerHost
+from draftwire.worker.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
+from draftwire_target.startup.loading import TargetOptions, load_target
+from draftwire_target.verify.multi_step import next_step
 from draftwire_target.worker import TargetWorker
 
 _PIECE_BYTES = 1 << 20

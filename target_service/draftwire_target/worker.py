@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from draftwire.sampling import Adjustment, SamplingOptions
-from draftwire.sequence_table import Refusal, SequenceKey, SequenceTable, refuse_oversized
 from draftwire.tree import NO_TREE, Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
+from draftwire.worker.sequence_table import Refusal, SequenceKey, SequenceTable, refuse_oversized
 from draftwire_engine.batch import Segment
-from draftwire_engine.device import synchronize
 from draftwire_engine.engine import Engine
-from draftwire_target import constrained
-from draftwire_target.dp_attention import new_verifier
-from draftwire_target.hidden_states import HiddenStateReader
-from draftwire_target.invariance import GraphGuard
-from draftwire_target.items import Item, check_item
-from draftwire_target.logprobs import read_logprobs
-from draftwire_target.overflow import before_broken_node, find_fault
-from draftwire_target.prefill import most_uncached_tokens, with_uncached_tokens
-from draftwire_target.replays import Replays
-from draftwire_target.simulation import SimulatedAcceptance
-from draftwire_target.step import Step, VerifyOutput
+from draftwire_engine.platform.device import synchronize
+from draftwire_target.checks.invariance import GraphGuard
+from draftwire_target.verify import constrained
+from draftwire_target.verify.dp_attention import new_verifier
+from draftwire_target.verify.hidden_states import HiddenStateReader
+from draftwire_target.verify.items import Item, check_item
+from draftwire_target.verify.logprobs import read_logprobs
+from draftwire_target.verify.overflow import before_broken_node, find_fault
+from draftwire_target.verify.prefill import most_uncached_tokens, with_uncached_tokens
+from draftwire_target.verify.recompute import Replays
+from draftwire_target.verify.simulation import SimulatedAcceptance
+from draftwire_target.verify.step import Step, VerifyOutput
 
 logger = logging.getLogger(__name__)
 

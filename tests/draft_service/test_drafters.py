@@ -3,8 +3,8 @@ import random
 import pytest
 
 from draftwire.sampling import Adjustment, SamplingOptions
-from draftwire.sequence_table import SequenceKey, Update
 from draftwire.tree import nodes_in
+from draftwire.worker.sequence_table import SequenceKey, Update
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.trees.probs import probs_from

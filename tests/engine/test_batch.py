@@ -10,7 +10,7 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine import batch as batches
 from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment
-from draftwire_engine.pages import pages_for
+from draftwire_engine.kv_layouts.pages import pages_for
 from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
 from tests.support.gpu import DEVICE
 

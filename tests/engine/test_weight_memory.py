@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from draftwire.errors import StartupError
-from draftwire_engine import memory, weight_files
-from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.loader import Loader, WeightCounter, WeightSizes
+from draftwire_engine import memory
+from draftwire_engine.checkpoint import weight_files
+from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.kernels.reference.ops import ReferenceOps
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
+from draftwire_engine.layers.loader import Loader, WeightCounter, WeightSizes
 from draftwire_engine.models import read_family
-from draftwire_engine.pages import PAGE_TOKENS
-from draftwire_engine.quantization.rounding import round_to_int4
+from draftwire_engine.quantization.online import round_to_int4
 from draftwire_engine.quantization.weight import Code
 from tests.support.checkpoints import random_family, save
 from tests.support.engines import load

@@ -16,14 +16,14 @@ from unittest.mock import patch
 
 import torch
 
-from draftwire.sequence_table import SequenceKey
-from draftwire_engine import device
+from draftwire.worker.sequence_table import SequenceKey
 from draftwire_engine.batch import Sampling
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.quantization.rounding import round_to_int4, round_to_int8
+from draftwire_engine.platform import device
+from draftwire_engine.quantization.online import round_to_int4, round_to_int8
 from tests.fuzz import instruments
 from tests.fuzz.episodes import DraftEpisode, RaiseErrors, TargetEpisode
 from tests.fuzz.peers import CONTEXT

@@ -7,9 +7,9 @@ from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2, target_pb2
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.worker import DraftWorker
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.models import read_family
-from draftwire_target.loading import TargetOptions, load_target
+from draftwire_target.startup.loading import TargetOptions, load_target
 from tests.fuzz.mutation import Mutator
 from tests.fuzz.peers import CONTEXT, SAMPLING, DraftPeer, TargetPeer, add_features
 

@@ -6,11 +6,11 @@ from unittest.mock import patch
 
 import torch
 
-from draftwire import sequence_table
+from draftwire.worker import sequence_table
 from draftwire_engine import engine
 from draftwire_engine.batch import BatchBuffer
 from draftwire_engine.kernels.cpu import arena, ops, tape
-from draftwire_engine.page_pool import PagePool
+from draftwire_engine.kv_cache.page_pool import PagePool
 
 
 @contextmanager

@@ -15,18 +15,18 @@ from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
 from draftwire_draft.passes import ModelPasses
 from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Draws, Segment, build_batch
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.config import Activation
-from draftwire_engine.delta_pages import DeltaShape
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
 from draftwire_engine.kernels.triton import launch, packing, rank_sum, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
-from draftwire_engine.loader import Loader
+from draftwire_engine.kv_layouts.delta_net import DeltaShape
+from draftwire_engine.kv_layouts.pages import KvCache, KvShape
+from draftwire_engine.layers.latent_attention import Latent
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models import read_family
-from draftwire_engine.models.latent_attention import Latent
-from draftwire_engine.pages import KvCache, KvShape
-from draftwire_target.step import Step, run_step
+from draftwire_target.verify.step import Step, run_step
 from tests.gpu.weights import random_weight
 
 META = torch.device("meta")

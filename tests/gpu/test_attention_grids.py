@@ -8,7 +8,7 @@ import torch
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment, build_batch
 from draftwire_engine.kernels.triton import attention, launch
-from draftwire_engine.pages import PAGE_TOKENS, LayerCache
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, LayerCache
 from tests.support.engines import GREEDY, PLAIN
 
 META, CONTEXT = torch.device("meta"), 32768

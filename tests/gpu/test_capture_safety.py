@@ -21,9 +21,9 @@ from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.passes import ModelPasses
 from draftwire_draft.trees.best_first import BestFirst, read_trees
 from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.options import EngineOptions
-from draftwire_target.step import Step, run_step
+from draftwire_target.verify.step import Step, run_step
 from tests.gpu.tracing import HostRead, capture
 from tests.support.checkpoints import random_family, random_llama, save
 from tests.support.engines import CPU, GREEDY, load, run, segment

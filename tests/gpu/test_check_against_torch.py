@@ -5,7 +5,7 @@ import pytest
 from draftwire.errors import StartupError
 from draftwire_engine.kernels.triton import attention
 from draftwire_engine.kernels.triton.ops import TritonOps
-from draftwire_target.kernel_check import check_kernels, comparison
+from draftwire_target.checks.kernels import check_kernels, comparison
 from tests.gpu.weights import FORMATS, random_weight
 from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family, save
 from tests.support.engines import load

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.shapes import LLAMA_3_1_8B, write_config
+from benchmarks.support.shapes import LLAMA_3_1_8B, write_config
 from tests.support.gpu import ON_GPU
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU, so it is left to `make test`")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from draftwire.tree import TokenTree
-from draftwire_engine.device import CudaCapture, synchronize
-from draftwire_target.step import Verifier
+from draftwire_engine.platform.device import CudaCapture, synchronize
+from draftwire_target.verify.step import Verifier
 from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family, random_llama, save
 from tests.support.engines import load, random_tree, run, segment, step_by_step
 from tests.support.gpu import DEVICE, ON_GPU, TRITON

@@ -1,11 +1,11 @@
-"""The gated delta net on Triton. tests/engine/test_delta_net.py has the same checks at length."""
+"""The gated delta net on Triton. tests/engine/layers/ has the same checks at length."""
 
 import pytest
 import torch
 
 from draftwire.tree import TokenTree
-from draftwire_engine.delta_pages import DeltaShape
 from draftwire_engine.kernels.triton.ops import TritonOps
+from draftwire_engine.kv_layouts.delta_net import DeltaShape
 from tests.support.delta_nets import Layer, path_tokens
 from tests.support.gpu import DEVICE, DTYPES, ON_GPU
 

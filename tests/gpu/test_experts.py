@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from draftwire.errors import StartupError
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.interface import Experts, Routing
-from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.kernels.triton import grouping, launch, matmul, tiles
 from draftwire_engine.kernels.triton.matmul import Epilogue
 from draftwire_engine.kernels.triton.ops import TritonOps

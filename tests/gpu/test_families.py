@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from draftwire_engine import device
 from draftwire_engine.batch import BatchBuffer, BatchShape
 from draftwire_engine.kernels.triton import launch, tiles
-from draftwire_target.step import Step, run_step
+from draftwire_engine.platform import device
+from draftwire_target.verify.step import Step, run_step
 from tests.gpu.tracing import NoCopies, NoWaits
 from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family, save
 from tests.support.engines import load

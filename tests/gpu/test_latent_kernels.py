@@ -7,8 +7,8 @@ import torch
 
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import BatchShape, Segment, build_batch
-from draftwire_engine.models.latent_attention import Latent
-from draftwire_engine.rotary import rotary_table
+from draftwire_engine.layers.latent_attention import Latent
+from draftwire_engine.layers.rotary import rotary_table
 from tests.gpu.test_triton_kernels import assert_near, padded_batch, reference
 from tests.support.checkpoints import random_family, save
 from tests.support.engines import CPU, GREEDY, PLAIN, load, run, segment

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels import tuning
-from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.kernels.triton import launch, matmul, tiles
 from draftwire_engine.kernels.triton.matmul import Epilogue
 from draftwire_engine.kernels.triton.ops import TritonOps

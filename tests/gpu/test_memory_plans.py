@@ -9,23 +9,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import shapes
+from benchmarks.support import shapes
 from draftwire.errors import StartupError
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_cli import gpu_share
-from draftwire_cli.gpu_share import Pair, draft_share
+from draftwire_cli.launch import gpu_share
+from draftwire_cli.launch.gpu_share import Pair, draft_share
 from draftwire_draft.blueprint import draft_blueprint
 from draftwire_engine.batch import Segment, build_batch
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.footprint import Blueprint
 from draftwire_engine.kernels.triton import launch, scratch, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
-from draftwire_engine.loader import Loader
+from draftwire_engine.kv_layouts.pages import KvCache, pages_for
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.memory import plan_kv, usable_memory
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.pages import KvCache, pages_for
 from draftwire_engine.parallel.shards import Shard
 
 META = torch.device("meta")

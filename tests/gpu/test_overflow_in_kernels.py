@@ -7,8 +7,8 @@ from draftwire_target.worker import TargetWorker
 from tests.support import overflow
 from tests.support.engines import load
 from tests.support.gpu import TRITON
-from tests.target_service.test_overflow import BAD, assert_failed, run, with_a_bad_token
-from tests.target_service.test_verify_stream import item
+from tests.target_service.verify.test_overflow import BAD, assert_failed, run, with_a_bad_token
+from tests.target_service.verify.test_verify_stream import item
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, from numpy.
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.shapes import QWEN3_5_27B, write_config
+from benchmarks.support.shapes import QWEN3_5_27B, write_config
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_draft.heads.loading import load_head
 from draftwire_draft.heads.mtp import Mtp
 from draftwire_engine.batch import Segment, build_batch
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import Experts, Routing

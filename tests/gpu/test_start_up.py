@@ -13,11 +13,14 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
-from draftwire_engine import device
 from draftwire_engine.kernels.triton import launch, tiles
 from draftwire_engine.options import EngineOptions
-from draftwire_target import invariance, kernel_check, loading, step
-from draftwire_target.kernel_check import comparison
+from draftwire_engine.platform import device
+from draftwire_target.checks import invariance
+from draftwire_target.checks import kernels as kernel_check
+from draftwire_target.checks.kernels import comparison
+from draftwire_target.startup import loading
+from draftwire_target.verify import step
 from tests.support.checkpoints import random_family, random_llama, save
 from tests.support.engines import random_tree
 from tests.support.gpu import ON_GPU

@@ -16,8 +16,8 @@ from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import BestFirst
 from draftwire_draft.trees.probs import CHILDREN, FIT
 from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
-from draftwire_engine.kernels import reference_trees
 from draftwire_engine.kernels.interface import MAX_CANDIDATES, Candidates, Children
+from draftwire_engine.kernels.reference import trees as reference_trees
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.kernels.triton.rank_sum import add_ranks
 from draftwire_engine.logits_processor import NO_PROCESSING

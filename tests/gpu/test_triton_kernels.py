@@ -12,11 +12,11 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
 from draftwire_engine.config import Activation
-from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.kernels.reference_sampling import truncated
+from draftwire_engine.kernels.reference.ops import ReferenceOps
+from draftwire_engine.kernels.reference.sampling import truncated
 from draftwire_engine.kernels.triton import attention, logit_rows, rejection, sampling, truncation
-from draftwire_engine.pages import KvShape, LayerCache
-from draftwire_engine.rotary import rotary_table
+from draftwire_engine.kv_layouts.pages import KvShape, LayerCache
+from draftwire_engine.layers.rotary import rotary_table
 from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of

@@ -2,8 +2,8 @@
 
 from llguidance import LLMatcher
 
-from draftwire.choice import Choice
-from draftwire.options import build_request
+from draftwire.client.choice import Choice
+from draftwire.client.options import build_request
 from draftwire.sampling import SamplingOptions
 from draftwire.v1.target_pb2 import TargetServiceInfoResponse, TextConfig
 from draftwire_gateway.inputs.grammar import write_grammar

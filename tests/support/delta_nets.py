@@ -8,8 +8,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as upstream
 
 from draftwire.tree import nodes_in
 from draftwire_engine.batch import NO_SLOT, Segment, build_batch
-from draftwire_engine.delta_pages import DeltaShape
 from draftwire_engine.kernels.interface import DeltaNet
+from draftwire_engine.kv_layouts.delta_net import DeltaShape
 from tests.support.engines import GREEDY
 
 PAGES, TOKENS = 6, 300  # A sequence's pages, and the vocabulary.

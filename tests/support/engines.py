@@ -9,8 +9,8 @@ import torch
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
 from draftwire_engine.engine import Engine
-from draftwire_engine.gguf.checkpoint import open_checkpoint
 from draftwire_engine.options import EngineOptions
 
 CPU = torch.device("cpu")

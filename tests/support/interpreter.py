@@ -10,7 +10,8 @@ from triton.runtime import interpreter
 
 from draftwire_engine import numerics, warm_up
 from draftwire_engine.kernels.triton import matmul, tiles
-from draftwire_target import invariance, loading
+from draftwire_target.checks import invariance
+from draftwire_target.startup import loading
 
 _is_batch_invariant = tiles.is_batch_invariant
 _get_np_dtype = interpreter._get_np_dtype

@@ -8,8 +8,8 @@ from draftwire_engine.config import Activation
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import Experts
 from draftwire_engine.kernels.recording import RecordingOps
-from draftwire_target.kernel_check import CHECKS
-from draftwire_target.kernel_check.comparison import Comparison
+from draftwire_target.checks.kernels import CHECKS
+from draftwire_target.checks.kernels.comparison import Comparison
 
 
 def record_every_backend(monkeypatch: pytest.MonkeyPatch, sabotage=lambda backend: None):

@@ -19,7 +19,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_gateway import service as gateway_service
 from draftwire_gateway.options import GatewayOptions
 from draftwire_target import service as target_service
-from draftwire_target.loading import TargetOptions
+from draftwire_target.startup.loading import TargetOptions
 
 HOST = "127.0.0.1"
 _WEB = httpx.Client(trust_env=False, headers={"connection": "close"})  # Slow to make.

@@ -6,7 +6,7 @@ import torch
 
 from draftwire_engine.parallel.processes import RankProcesses
 from draftwire_target import parallel
-from draftwire_target.dp_attention import DpVerifier
+from draftwire_target.verify.dp_attention import DpVerifier
 from tests.support.checkpoints import random_family, save
 from tests.support.engines import load
 from tests.support.services import eventually, is_idle, scrape, target_info, wait_for_requests

@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from draftwire.errors import DraftwireError, StartupError
-from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.text_config import read_text_config
-from draftwire_target import generation_rules
-from draftwire_target.text_overrides import override_generation
+from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.text_config import read_text_config
+from draftwire_target.startup import generation_rules
+from draftwire_target.startup.text_overrides import override_generation
 from tests.support.checkpoints import EOS
 from tests.support.engines import F32_KERNELS
 from tests.support.workloads import assert_same_as_plain

@@ -12,10 +12,11 @@ import torch
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from draftwire.tracing import Tracing
-from draftwire_engine import device, graphs
+from draftwire_engine import graphs
 from draftwire_engine.engine import Engine
+from draftwire_engine.platform import device
 from draftwire_target import worker as target_worker
-from draftwire_target.step import Step, Verifier
+from draftwire_target.verify.step import Step, Verifier
 from tests.support.engines import load, run, segment
 from tests.support.graphs import Capture
 from tests.support.services import draft_info, eventually, target_info

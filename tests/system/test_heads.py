@@ -11,17 +11,17 @@ from functools import cache
 import pytest
 
 from draftwire.errors import StartupError
-from draftwire.sequence_table import SequenceKey
 from draftwire.v1 import target_pb2
+from draftwire.worker.sequence_table import SequenceKey
 from draftwire_draft.drafters import load_drafter, paged
 from draftwire_draft.drafters.head import HeadDrafter
 from draftwire_draft.trees.best_first import BestFirst
-from draftwire_engine import device
+from draftwire_engine.kv_layouts.pages import KvShape
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.pages import KvShape
+from draftwire_engine.platform import device
 from draftwire_gateway.workers import hidden_states as gateway_states
-from draftwire_target import hidden_states as target_states
-from draftwire_target.step import Verifier
+from draftwire_target.verify import hidden_states as target_states
+from draftwire_target.verify.step import Verifier
 from draftwire_target.worker import TargetWorker
 from tests.support.checkpoints import random_llama, save
 from tests.support.engines import load

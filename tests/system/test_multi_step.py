@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from draftwire import DraftwireError
 from draftwire.tracing import Tracing
-from draftwire.worker import WorkerHost
+from draftwire.worker.server import WorkerHost
 from draftwire_gateway.outputs.processor import OutputProcessor
 from draftwire_gateway.speculation import speculator
 from draftwire_target import service

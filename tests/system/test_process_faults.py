@@ -15,8 +15,8 @@ import grpc
 import pytest
 
 from benchmarks.chaos import network
-from benchmarks.forked import Forked
-from benchmarks.paced import pace
+from benchmarks.support.forked import Forked
+from benchmarks.support.paced import pace
 from draftwire import DraftwireError
 from tests.support import sabotage
 from tests.support.processes import ROOT

@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from draftwire.client.options import build_request
 from draftwire.errors import StartupError
-from draftwire.options import build_request
 from draftwire.v1.gateway_pb2 import FINISH_REASON_TOOL_CALLS
 from draftwire.v1.gateway_pb2_grpc import GatewayServiceStub
 from tests.support.checkpoints import EOS, random_llama, save, train_tokenizer

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from draftwire.sampling import SamplingOptions
 from draftwire_engine.batch import Draws
 from draftwire_engine.kernels.cpu.ops import CpuOps
-from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.kernels.reference.ops import ReferenceOps
 from tests.support.checkpoints import EOS, random_llama, save
 from tests.support.distributions import assert_fits_joint, joint_distribution, sample_many
 from tests.support.drafters import Scripted

@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from draftwire import AsyncClient, DraftwireError
-from draftwire import gateways as client_gateways
-from draftwire.options import build_request
+from draftwire.client import gateways as client_gateways
+from draftwire.client.options import build_request
 from draftwire.v1 import gateway_pb2_grpc
 from draftwire.v1.gateway_pb2 import Resume
 from draftwire_gateway.errors import Overloaded, Unavailable

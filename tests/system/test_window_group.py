@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
-from draftwire_engine.kv_sizes import KvSizes
-from draftwire_engine.page_pool import PagePool
+from draftwire_engine.kv_cache.page_pool import PagePool
+from draftwire_engine.kv_cache.sizes import KvSizes
 from tests.support.checkpoints import random_family, save
 from tests.support.engines import load
 from tests.support.services import Services, draft_info, eventually, scrape, target_info

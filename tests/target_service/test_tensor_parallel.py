@@ -20,15 +20,16 @@ from draftwire.errors import DeviceLost, StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import TokenTree, nodes_in
 from draftwire.v1 import common_pb2
-from draftwire_engine import device
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel import collectives, lockstep
-from draftwire_target import constrained, parallel
-from draftwire_target.hidden_states import HiddenStateReader
-from draftwire_target.step import Verifier
+from draftwire_engine.platform import device
+from draftwire_target import parallel
+from draftwire_target.verify import constrained
+from draftwire_target.verify.hidden_states import HiddenStateReader
+from draftwire_target.verify.step import Verifier
 from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family, random_llama, save
 from tests.support.engines import F32_KERNELS, load, random_tree, segment
 from tests.support.gpu import TRITON

@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 
-from draftwire_cli import flags
 from draftwire_cli.bench import terminal
 from draftwire_cli.bench.connect import connect, is_http
 from draftwire_cli.bench.flags import (
@@ -26,6 +25,7 @@ from draftwire_cli.bench.results import Results
 from draftwire_cli.bench.scopes import Scopes
 from draftwire_cli.bench.server import Access, Options, RequestFailed
 from draftwire_cli.bench.sweep import Plan, sweep
+from draftwire_cli.flags import common as flags
 from draftwire_cli.prompts import BenchPrompt, read_prompts
 from draftwire_cli.timing import Stopwatch
 

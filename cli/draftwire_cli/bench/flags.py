@@ -8,13 +8,13 @@ from urllib.parse import urlsplit
 
 import click
 
-from draftwire.client import DEFAULT_ADDRESS
-from draftwire_cli import security
+from draftwire.client.clients import DEFAULT_ADDRESS
 from draftwire_cli.bench.connect import is_http
 from draftwire_cli.bench.server import Access
 from draftwire_cli.bench.traffic import Level
-from draftwire_cli.flag_types import Number
-from draftwire_cli.flags import POSITIVE, flag, together
+from draftwire_cli.flags import security
+from draftwire_cli.flags.common import POSITIVE, flag, together
+from draftwire_cli.flags.types import Number
 from draftwire_cli.prompts import DEFAULT_PROMPTS
 
 # Every request of a run is made beforehand, and kept until the run ends.

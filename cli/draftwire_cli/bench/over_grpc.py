@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from draftwire.client import AsyncClient
+from draftwire.client.clients import AsyncClient
 from draftwire.errors import DraftwireError
 from draftwire.v1 import gateway_pb2
 from draftwire_cli.bench.server import (

@@ -16,12 +16,12 @@ from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Batch, Segment
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer
 from draftwire_engine.engine import Runtime
 from draftwire_engine.graphs import Bucket
 from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.text_config import fingerprint, load_tokenizer
 
 
 class HeadDrafter(PagedDrafter):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from draftwire.sequence_table import SequenceKey, Update
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
+from draftwire.worker.sequence_table import SequenceKey, Update
 
 # The longest sequence for a drafter whose own context sets no limit.
 MAX_TOKENS = 1 << 21

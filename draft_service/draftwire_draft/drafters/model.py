@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from draftwire.sampling import Adjustment, SamplingOptions
-from draftwire.sequence_table import Refusal, SequenceKey, Update
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import draft_pb2
+from draftwire.worker.sequence_table import Refusal, SequenceKey, Update
 from draftwire_draft.drafters.interface import MAX_TOKENS, DraftJob
 from draftwire_draft.drafters.paged import PagedDrafter
 from draftwire_draft.drafters.prompts import shorten
@@ -18,11 +18,11 @@ from draftwire_draft.translation.translator import Translator
 from draftwire_draft.trees.interface import TreeBuilder
 from draftwire_draft.trees.search import Search
 from draftwire_engine.batch import Batch
-from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.checkpoint.reader import Checkpoint, reading
+from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer
 from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.text_config import fingerprint, load_tokenizer
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ from functools import partial
 from torch import Tensor
 
 from draftwire.sampling import SamplingOptions
-from draftwire.sequence_table import SequenceKey
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
+from draftwire.worker.sequence_table import SequenceKey
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.drafters.sequences import Sequences
 from draftwire_draft.passes import Passes
@@ -18,10 +18,10 @@ from draftwire_draft.trees.best_first import MAX_PASSES, BestFirst, read_trees
 from draftwire_draft.trees.interface import Roots, TreeBuilder
 from draftwire_draft.trees.spine import Spine
 from draftwire_engine.batch import Batch, Segment, build_batch
-from draftwire_engine.device import processor_names, synchronize
 from draftwire_engine.engine import Runtime
 from draftwire_engine.graphs import Bucket, Graphs
 from draftwire_engine.logits_processor import NO_PROCESSING, LogitsProcessor
+from draftwire_engine.platform.device import processor_names, synchronize
 from draftwire_engine.warm_up import time_step, warm_up
 
 _GRAPH_SEQUENCES = (1, 2, 4, 8, 16, 32, 64)

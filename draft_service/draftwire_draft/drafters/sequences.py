@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from draftwire.sequence_table import Refusal, SequenceKey, Update
 from draftwire.tree import TokenTree
+from draftwire.worker.sequence_table import Refusal, SequenceKey, Update
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.history import History
 from draftwire_engine.batch import Segment
-from draftwire_engine.rank_pools import Pool
+from draftwire_engine.kv_cache.rank_pools import Pool
 
 
 class Sequences:

@@ -8,7 +8,7 @@ from draftwire_draft.heads.eagle import Eagle
 from draftwire_draft.heads.eagle3 import Eagle3
 from draftwire_draft.heads.gemma_assistant import GemmaAssistant
 from draftwire_draft.heads.interface import HeadKind
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.config import architecture_in, read_fields
 from draftwire_engine.options import EngineOptions
 

@@ -10,11 +10,11 @@ from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKin
 from draftwire_draft.heads.layouts import Layers, style_of
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_engine.batch import Batch
-from draftwire_engine.loader import Loader
+from draftwire_engine.kv_layouts.pages import KvCache
+from draftwire_engine.layers.basic import Block, Linear
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import GemmaLayer
-from draftwire_engine.models.layers import Block, Linear
-from draftwire_engine.pages import KvCache
 
 
 class Eagle(HeadKind):

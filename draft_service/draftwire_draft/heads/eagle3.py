@@ -13,9 +13,9 @@ from draftwire_draft.heads.layouts import (
     style_of,
 )
 from draftwire_draft.heads.vocabulary import Vocabulary
-from draftwire_engine.loader import Loader
+from draftwire_engine.layers.basic import Linear, Norm
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.layers import Linear, Norm
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 

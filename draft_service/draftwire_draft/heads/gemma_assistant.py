@@ -10,11 +10,11 @@ from transformers import AutoConfig, PreTrainedConfig
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind, require_same
 from draftwire_draft.heads.vocabulary import check_token_ids
 from draftwire_engine.batch import Batch
-from draftwire_engine.loader import Loader
+from draftwire_engine.kv_layouts.pages import KvCache, KvShape
+from draftwire_engine.layers.basic import Linear, Norm
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4, GemmaLayer
-from draftwire_engine.models.layers import Linear, Norm
-from draftwire_engine.pages import KvCache, KvShape
 
 
 class _Assistant(Gemma4):

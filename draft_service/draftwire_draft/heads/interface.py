@@ -12,9 +12,9 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import ModelConfig
-from draftwire_engine.loader import Loader
+from draftwire_engine.kv_layouts.pages import KvCache, PageLayout
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import ROTARY_BUFFERS, Family
-from draftwire_engine.pages import KvCache, PageLayout
 
 Fields: TypeAlias = dict[str, Any]
 

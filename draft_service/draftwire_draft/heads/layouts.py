@@ -7,10 +7,10 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from draftwire_draft.heads.interface import Fields, require_same
 from draftwire_engine.config import ModelConfig, alike_layers, architecture_in, refuse_if
-from draftwire_engine.loader import Loader
+from draftwire_engine.layers.basic import AttentionStyle, Block
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4, GemmaLayer
-from draftwire_engine.models.layers import AttentionStyle, Block
 
 logger = logging.getLogger(__name__)
 

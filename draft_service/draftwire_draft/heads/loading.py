@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 from draftwire_draft.heads.interface import Head, HeadKind
-from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.checkpoint.reader import Checkpoint, reading
 from draftwire_engine.config import ModelConfig, read_fields, refuse_if
 from draftwire_engine.engine import Runtime
-from draftwire_engine.loader import Loader
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 

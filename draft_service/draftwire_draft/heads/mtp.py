@@ -14,16 +14,16 @@ from draftwire.errors import StartupError
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind
 from draftwire_draft.mtp_probe import declared_layers
 from draftwire_engine.batch import Batch
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.checkpoint.reader import Checkpoint
 from draftwire_engine.config import read_fields, refuse_if
-from draftwire_engine.loader import Loader
+from draftwire_engine.kv_layouts.pages import KvCache, PageLayout
+from draftwire_engine.layers.basic import Attention, Linear
+from draftwire_engine.layers.latent_attention import LatentAttention
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models import read_family
 from draftwire_engine.models.decoder import DecoderFamily, DecoderLayer
 from draftwire_engine.models.family import ROTARY_BUFFERS, Family
-from draftwire_engine.models.latent_attention import LatentAttention
-from draftwire_engine.models.layers import Attention, Linear
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.pages import KvCache, PageLayout
 
 
 def require_mtp(target: Checkpoint, options: EngineOptions) -> None:

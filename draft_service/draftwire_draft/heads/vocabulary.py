@@ -6,8 +6,8 @@ from torch import Tensor
 from draftwire.errors import StartupError
 from draftwire_draft.heads.interface import HeadKind
 from draftwire_draft.heads.layouts import settings_of
-from draftwire_engine.loader import Loader
-from draftwire_engine.models.layers import Linear
+from draftwire_engine.layers.basic import Linear
+from draftwire_engine.layers.loader import Loader
 
 
 class Vocabulary:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from draftwire_engine.kernels.interface import ScoreFit
-from draftwire_engine.kernels.reference_trees import child_probs
+from draftwire_engine.kernels.reference.trees import child_probs
 
 CHILDREN = 8
 # Fitted to SmolLM2-135M and 1.7B. The gateway's calibration corrects for other pairs.

@@ -9,7 +9,7 @@ import torch
 from draftwire.errors import StartupError
 from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.kernels.recording import RecordingOps
-from draftwire_engine.kernels.reference import ReferenceOps
+from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.options import EngineOptions
 
 logger = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import Activation
-from draftwire_engine.delta_pages import DeltaPages
-from draftwire_engine.pages import KvCache, KvShape, KvStack, LayerCache
+from draftwire_engine.kv_layouts.delta_net import DeltaPages
+from draftwire_engine.kv_layouts.pages import KvCache, KvShape, KvStack, LayerCache
 from draftwire_engine.quantization.weight import Weight
 
 # A weight matrix in the layout of the backend that packed it.

@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint import Checkpoint, reading
+from draftwire_engine.checkpoint.reader import Checkpoint, reading
 from draftwire_engine.config import architecture_in, read_fields, refuse_if
 from draftwire_engine.models.deepseek import DeepseekV3, DeepseekV32, KimiK25
 from draftwire_engine.models.family import Family

@@ -9,11 +9,11 @@ from torch import Tensor
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig
 from draftwire_engine.kernels.interface import AuxLayers
-from draftwire_engine.loader import Loader
-from draftwire_engine.models.experts import Moe, MoeLayout
+from draftwire_engine.kv_layouts.pages import KvCache
+from draftwire_engine.layers.basic import Attention, AttentionStyle, Mlp, Norm
+from draftwire_engine.layers.experts import Moe, MoeLayout
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family, Model
-from draftwire_engine.models.layers import Attention, AttentionStyle, Mlp, Norm
-from draftwire_engine.pages import KvCache
 
 # Attention, or what takes its place. Its arguments are the rows, the batch and the layer's cache.
 Mixer: TypeAlias = Callable[[Tensor, Batch, Any], Tensor]

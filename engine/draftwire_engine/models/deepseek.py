@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import cache
 
 from draftwire_engine.config import LayerConfig, ModelConfig, refuse_if
-from draftwire_engine.loader import Loader
+from draftwire_engine.kv_layouts.pages import KvShape
+from draftwire_engine.layers.latent_attention import Latent, LatentAttention, LatentStyle
+from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import Mixer
 from draftwire_engine.models.glm4_moe import Glm4Moe
-from draftwire_engine.models.latent_attention import Latent, LatentAttention, LatentStyle
-from draftwire_engine.pages import KvShape
 
 logger = logging.getLogger(__name__)
 

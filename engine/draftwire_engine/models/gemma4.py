@@ -11,10 +11,8 @@ from torch import Tensor
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, refuse_if, windows_by_type
 from draftwire_engine.kernels.interface import AuxLayers, Routing
-from draftwire_engine.loader import Loader
-from draftwire_engine.models.experts import MoeLayout, RoutedExperts, Router, load_experts
-from draftwire_engine.models.family import Family, Model
-from draftwire_engine.models.layers import (
+from draftwire_engine.kv_layouts.pages import KvCache, KvShape, LayerCache
+from draftwire_engine.layers.basic import (
     Attention,
     AttentionStyle,
     Linear,
@@ -22,7 +20,9 @@ from draftwire_engine.models.layers import (
     Norm,
     vocabulary_table,
 )
-from draftwire_engine.pages import KvCache, KvShape, LayerCache
+from draftwire_engine.layers.experts import MoeLayout, RoutedExperts, Router, load_experts
+from draftwire_engine.layers.loader import Loader
+from draftwire_engine.models.family import Family, Model
 
 
 class Gemma4(Family):

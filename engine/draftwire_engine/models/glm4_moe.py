@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from draftwire_engine.config import MoeConfig
-from draftwire_engine.models.experts import MoeLayout
-from draftwire_engine.models.layers import AttentionStyle
+from draftwire_engine.layers.basic import AttentionStyle
+from draftwire_engine.layers.experts import MoeLayout
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.models.mtp import MtpLayout
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from draftwire_engine.config import Activation, ModelConfig, MoeConfig, refuse_if, windows_by_type
-from draftwire_engine.models.experts import MoeLayout, local_experts
-from draftwire_engine.models.layers import AttentionStyle
+from draftwire_engine.layers.basic import AttentionStyle
+from draftwire_engine.layers.experts import MoeLayout, local_experts
 from draftwire_engine.models.llama import Llama
 
 

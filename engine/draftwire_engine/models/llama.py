@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from draftwire_engine.config import ModelConfig, MoeConfig, alike_layers, refuse_if
+from draftwire_engine.layers.rotary import scaled_context
 from draftwire_engine.models.decoder import DecoderFamily
-from draftwire_engine.rotary import scaled_context
 
 
 class Llama(DecoderFamily):

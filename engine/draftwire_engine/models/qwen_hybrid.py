@@ -11,17 +11,17 @@ from draftwire_engine.config import (
     MoeConfig,
     refuse_if,
 )
-from draftwire_engine.delta_pages import DeltaShape
-from draftwire_engine.loader import Loader
-from draftwire_engine.models.decoder import DecoderFamily, Mixer
-from draftwire_engine.models.delta_net import (
+from draftwire_engine.kv_layouts.delta_net import DeltaShape
+from draftwire_engine.kv_layouts.pages import KvShape
+from draftwire_engine.layers.basic import AttentionStyle, Linear, Norm
+from draftwire_engine.layers.delta_net import (
     GatedDeltaNet,
     grouped_projections,
     separate_projections,
 )
-from draftwire_engine.models.layers import AttentionStyle, Linear, Norm
+from draftwire_engine.layers.loader import Loader
+from draftwire_engine.models.decoder import DecoderFamily, Mixer
 from draftwire_engine.models.mtp import MtpLayout
-from draftwire_engine.pages import KvShape
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
 _WRAPPED = "model.language_model"

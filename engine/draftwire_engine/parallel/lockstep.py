@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import DeviceLost, StartupError
-from draftwire_engine.device import synchronize
 from draftwire_engine.parallel.collectives import TIMEOUT, Collectives, join_store, open_store
 from draftwire_engine.parallel.experts import exchange_rows
 from draftwire_engine.parallel.processes import one_line
 from draftwire_engine.parallel.ranks import Ranks, Value
 from draftwire_engine.parallel.shards import Shard
+from draftwire_engine.platform.device import synchronize
 
 # How long a rank that failed waits to hear that the others did too.
 _AGREEMENT_SECONDS = 3.0

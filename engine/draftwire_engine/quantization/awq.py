@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftwire_engine.checkpoint.weight_files import FLOATS
 from draftwire_engine.parallel.shards import Extent
 from draftwire_engine.quantization.integers import integer_weight
 from draftwire_engine.quantization.scheme import (
@@ -18,7 +19,6 @@ from draftwire_engine.quantization.scheme import (
 )
 from draftwire_engine.quantization.stored import StoredMatrix, covering, unpack
 from draftwire_engine.quantization.weight import Code, QuantizedWeight
-from draftwire_engine.weight_files import FLOATS
 
 
 @dataclass(frozen=True)

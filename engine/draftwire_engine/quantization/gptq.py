@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftwire_engine.checkpoint.weight_files import FLOATS
 from draftwire_engine.quantization.integers import (
     integer_code,
     integer_weight,
@@ -23,7 +24,6 @@ from draftwire_engine.quantization.scheme import (
 )
 from draftwire_engine.quantization.stored import StoredMatrix, covering, unpack
 from draftwire_engine.quantization.weight import QuantizedWeight
-from draftwire_engine.weight_files import FLOATS
 
 _LAYOUT_KEYS = ("checkpoint_format", "format", "version")
 _LAYOUTS = ("gptq", "gptq_v2")

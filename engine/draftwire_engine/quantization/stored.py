@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import StartupError
+from draftwire_engine.checkpoint.weight_files import Header
 from draftwire_engine.parallel.shards import Extent, Span, length
 from draftwire_engine.quantization.weight import MIN_GROUP, Factor
-from draftwire_engine.weight_files import Header
 
 # uint8 is how most files hold e8m0, a power of two.
 _SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu", "uint8")

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Iterable, Sequence
 
-from draftwire.sequence_table import MAX_BATCH_ENTRIES
 from draftwire.v1 import common_pb2, target_pb2
+from draftwire.worker.sequence_table import MAX_BATCH_ENTRIES
 from draftwire_gateway.batch import Batch, Proposal, Rpc, Step
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.workers.replica import Target

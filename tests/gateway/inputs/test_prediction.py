@@ -2,14 +2,14 @@
 
 import pytest
 
-from draftwire.options import build_request
+from draftwire.client.options import build_request
 from draftwire.tree import TokenTree
 from draftwire.v1.gateway_pb2 import Chunk, Finish, SpeculationCounts
 from draftwire.v1.target_pb2 import VerifyResult
 from draftwire_gateway.batch import Proposal
-from draftwire_gateway.entrypoints.http.chat_request import ChatRequest
-from draftwire_gateway.entrypoints.http.completion_request import CompletionRequest
-from draftwire_gateway.entrypoints.http.usage import Usage
+from draftwire_gateway.entrypoints.http.common.usage import Usage
+from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
+from draftwire_gateway.entrypoints.http.openai.completion_request import CompletionRequest
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.validation import MAX_PREDICTION_BYTES, validate
 from draftwire_gateway.observability.metrics import Metrics

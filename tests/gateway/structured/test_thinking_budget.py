@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from draftwire.options import build_request
+from draftwire.client.options import build_request
 from draftwire.tree import TokenTree
 from draftwire_gateway.batch import MAX_STEPS, Proposal, ScheduledSequence
-from draftwire_gateway.entrypoints.http.chat_request import ChatRequest
+from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
 from draftwire_gateway.formats.reasoning import REASONING_FORMATS
 from draftwire_gateway.inputs.validation import validate
 from draftwire_gateway.structured.thinking_budget import ThinkingBudget

@@ -14,8 +14,6 @@ from torch import Tensor
 from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import Activation
-from draftwire_engine.cpu_info import cpu_name
-from draftwire_engine.delta_pages import DeltaPages
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
 from draftwire_engine.kernels.cpu.packing import PackedMatrix, Packer
@@ -23,8 +21,10 @@ from draftwire_engine.kernels.cpu.tape import Buffers, Tape
 from draftwire_engine.kernels.cpu.threads import claim_threads
 from draftwire_engine.kernels.cpu.tuner import Tiling, fastest_tiling, is_batch_invariant
 from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Routing
-from draftwire_engine.kernels.reference import ReferenceOps
-from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
+from draftwire_engine.kernels.reference.ops import ReferenceOps
+from draftwire_engine.kv_layouts.delta_net import DeltaPages
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
+from draftwire_engine.platform.cpu_info import cpu_name
 from draftwire_engine.quantization.weight import Weight
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from functools import cache
 
 import torch
 
-from draftwire_engine.cpu_info import usable_threads
 from draftwire_engine.kernels.cpu import _native
+from draftwire_engine.platform.cpu_info import usable_threads
 
 
 @cache

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.kernels.triton import launch
-from draftwire_engine.pages import PAGE_TOKENS, KvStack
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvStack
 
 NODES = tl.constexpr(64)
 PAGE = tl.constexpr(PAGE_TOKENS)

@@ -37,7 +37,7 @@ from draftwire_engine.kernels.triton.softmax_state import (
     merge,
     save_state,
 )
-from draftwire_engine.pages import PAGE_TOKENS, LayerCache
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, LayerCache
 
 # The saved states of one launch. A pass with more rows than fit takes them a slice at a time.
 _MAX_STATE_BYTES = 1 << 28

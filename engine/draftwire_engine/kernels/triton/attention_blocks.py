@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from draftwire_engine.kernels.triton.softmax_state import empty_state, fold
-from draftwire_engine.pages import PAGE_TOKENS
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(math.log2(math.e))  # The kernels use powers of two.

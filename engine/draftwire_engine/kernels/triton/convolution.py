@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.delta_pages import DeltaPages, DeltaShape
 from draftwire_engine.kernels.interface import DeltaNet
-from draftwire_engine.kernels.reference_delta import L2_EPSILON
+from draftwire_engine.kernels.reference.delta import L2_EPSILON
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.kernels.triton.acceptance import NODES, PAGE
 from draftwire_engine.kernels.triton.rowwise import inverse_root, narrow, sigmoid
+from draftwire_engine.kv_layouts.delta_net import DeltaPages, DeltaShape
 
 EPSILON = tl.constexpr(L2_EPSILON)
 

@@ -10,12 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.delta_pages import DeltaPages
 from draftwire_engine.kernels.interface import DeltaNet
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.kernels.triton.acceptance import NODES, PAGE
 from draftwire_engine.kernels.triton.convolution import convolve, gated_norm, head_sizes
 from draftwire_engine.kernels.triton.rowwise import narrow
+from draftwire_engine.kv_layouts.delta_net import DeltaPages
 
 # One warp holds two strips in its registers: the root's and a branch's.
 STRIP = tl.constexpr(16)

@@ -7,7 +7,7 @@ from torch import Tensor
 from draftwire_engine.batch import Batch
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.kernels.triton.rowwise import fits, narrow
-from draftwire_engine.pages import LayerCache
+from draftwire_engine.kv_layouts.pages import LayerCache
 
 _HEAD_BLOCK = 8
 

@@ -30,7 +30,7 @@ from draftwire_engine.kernels.triton import (
 from draftwire_engine.kernels.triton.grouping import Groups
 from draftwire_engine.kernels.triton.matmul import Epilogue, new_arrivals
 from draftwire_engine.kernels.triton.packing import Packed, PackedWeight, Part
-from draftwire_engine.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
 from draftwire_engine.quantization.weight import Weight
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.triton import launch
-from draftwire_engine.pages import PAGE_TOKENS, LayerCache
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, LayerCache
 
 _BLOCK = 1024
 

@@ -1,4 +1,4 @@
-"""Picks tokens by the rule in reference_sampling.py, from the same noise."""
+"""Picks tokens by the rule in reference/sampling.py, from the same noise."""
 
 import torch
 import triton

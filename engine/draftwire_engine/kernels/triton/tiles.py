@@ -15,12 +15,12 @@ import torch
 import triton
 from torch import Tensor
 
-from draftwire_engine.device import cold_seconds
 from draftwire_engine.kernels import tuning
 from draftwire_engine.kernels.triton import grouping, matmul, quantized
 from draftwire_engine.kernels.triton.grouping import Groups
 from draftwire_engine.kernels.triton.matmul import Epilogue, Tile
 from draftwire_engine.kernels.triton.packing import Format, PackedWeight, Part, format_of
+from draftwire_engine.platform.device import cold_seconds
 
 logger = logging.getLogger(__name__)
 

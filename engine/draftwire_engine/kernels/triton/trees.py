@@ -1,4 +1,4 @@
-"""The steps between a drafter's passes, in one launch each. reference_trees.py defines them.
+"""The steps between a drafter's passes, in one launch each. reference/trees.py defines them.
 
 No kernel is specialized on a tree's size, so one compilation serves every tree.
 """

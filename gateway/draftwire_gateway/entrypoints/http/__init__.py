@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API: JSON into GenerateRequests, and their events into JSON."""
+"""The HTTP APIs: JSON into GenerateRequests, and their events into JSON."""

@@ -15,22 +15,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.entrypoints.http.agents.messages_reply import MessagesReply
-from draftwire_gateway.entrypoints.http.agents.messages_request import (
+from draftwire_gateway.entrypoints.http.anthropic.reply import MessagesReply
+from draftwire_gateway.entrypoints.http.anthropic.request import (
     CountTokensRequest,
     MessagesRequest,
 )
-from draftwire_gateway.entrypoints.http.agents.responses_reply import ResponsesReply
-from draftwire_gateway.entrypoints.http.agents.responses_request import ResponsesRequest
-from draftwire_gateway.entrypoints.http.body import parse, read_body
-from draftwire_gateway.entrypoints.http.chat_request import ChatRequest
-from draftwire_gateway.entrypoints.http.choices import ChatChoice, TextChoice
-from draftwire_gateway.entrypoints.http.completion import Completion
-from draftwire_gateway.entrypoints.http.completion_request import CompletionRequest
-from draftwire_gateway.entrypoints.http.options import Options
-from draftwire_gateway.entrypoints.http.replies import choices_reply
-from draftwire_gateway.entrypoints.http.reply import Exchange, Reply
-from draftwire_gateway.entrypoints.http.responses import (
+from draftwire_gateway.entrypoints.http.common.body import parse, read_body
+from draftwire_gateway.entrypoints.http.common.completion import Completion
+from draftwire_gateway.entrypoints.http.common.json_wire import (
     Json,
     echoed_headers,
     error_response,
@@ -38,7 +30,15 @@ from draftwire_gateway.entrypoints.http.responses import (
     json_response,
     to_json,
 )
-from draftwire_gateway.entrypoints.http.tokenizing import DetokenizeRequest, TokenizeRequest
+from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.common.reply import Exchange, Reply
+from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
+from draftwire_gateway.entrypoints.http.openai.choices import ChatChoice, TextChoice
+from draftwire_gateway.entrypoints.http.openai.completion_reply import choices_reply
+from draftwire_gateway.entrypoints.http.openai.completion_request import CompletionRequest
+from draftwire_gateway.entrypoints.http.openai.tokenizing import DetokenizeRequest, TokenizeRequest
+from draftwire_gateway.entrypoints.http.responses.reply import ResponsesReply
+from draftwire_gateway.entrypoints.http.responses.request import ResponsesRequest
 from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.errors import RequestError, Unauthenticated, Unavailable, UnknownModel
 

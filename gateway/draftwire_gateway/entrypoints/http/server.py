@@ -13,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from draftwire.rpc import Service, join_address, listen
 from draftwire.tls import Tls
-from draftwire_gateway.entrypoints.http.lingering import LINGER_SECONDS, LingeringClose
+from draftwire_gateway.entrypoints.http.common.lingering import LINGER_SECONDS, LingeringClose
 from draftwire_gateway.entrypoints.http.routes import Routes
 from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.options import GatewayOptions

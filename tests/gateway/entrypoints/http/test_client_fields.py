@@ -4,10 +4,12 @@ from importlib.metadata import version
 import httpx
 import pytest
 
-from draftwire_gateway.entrypoints.http import echo, long_json, replies
-from draftwire_gateway.entrypoints.http.agents.messages_request import MessagesRequest
-from draftwire_gateway.entrypoints.http.agents.responses_request import ResponsesRequest
-from draftwire_gateway.entrypoints.http.options import Options
+from draftwire_gateway.entrypoints.http.anthropic.request import MessagesRequest
+from draftwire_gateway.entrypoints.http.common import long_json
+from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.openai import completion_reply as replies
+from draftwire_gateway.entrypoints.http.openai import echo
+from draftwire_gateway.entrypoints.http.responses.request import ResponsesRequest
 from draftwire_gateway.inputs import validation
 from tests.support.http import error_of, events
 from tests.support.services import eventually

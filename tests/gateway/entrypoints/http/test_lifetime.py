@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from draftwire.rpc import Endpoint
 from draftwire.tracing import Tracing
 from draftwire_gateway import service
-from draftwire_gateway.entrypoints.http import choices
+from draftwire_gateway.entrypoints.http.openai import choices
 from draftwire_gateway.options import GatewayOptions
 from tests.support.drafters import Watched
 from tests.support.http import error_of, events, named_events, post_and_hold

@@ -3,9 +3,9 @@ import json
 import openai
 import pytest
 
-from draftwire_gateway.entrypoints.http import body as body_module
-from draftwire_gateway.entrypoints.http.chat_request import ChatRequest
-from draftwire_gateway.entrypoints.http.completion_request import CompletionRequest
+from draftwire_gateway.entrypoints.http.common import body as body_module
+from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
+from draftwire_gateway.entrypoints.http.openai.completion_request import CompletionRequest
 from draftwire_gateway.entrypoints.http.server import MAX_HEAD_BYTES
 from draftwire_gateway.inputs.validation import MAX_CHOICES, MAX_REQUEST_BYTES
 from tests.support.http import connect, error_of

@@ -1,4 +1,4 @@
-/* Rejection sampling by the rule in reference_rejection.py. The draft's distribution covers a few
+/* Rejection sampling by the rule in reference/rejection.py. The draft's distribution covers a few
  * tokens, so only their weights change. All other tokens share one total. */
 #include "truncation.h"
 

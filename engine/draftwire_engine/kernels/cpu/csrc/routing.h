@@ -1,4 +1,4 @@
-/* Chooses each row's experts, as kernels/reference_experts.py does. */
+/* Chooses each row's experts, as reference/experts.py does. */
 #include "rowwise.h"
 
 /* Takes the highest value that is not yet taken, ties to the lowest index. */

@@ -1,5 +1,5 @@
 /* Picks tokens: truncates, adds the shared noise and keeps the best scores.
- * reference_sampling.py states the rule. */
+ * reference/sampling.py states the rule. */
 #include <math.h>
 
 #include "truncation.h"

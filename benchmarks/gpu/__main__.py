@@ -1,0 +1,3 @@
+from benchmarks.gpu.report import main
+
+main()

@@ -1,0 +1,53 @@
+"""Times each of a model's matmuls beside torch's, which on a GPU is cuBLAS."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from benchmarks.gpu.baselines import activation_type, kernel_seconds, matrix_shapes
+from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.kernels import select_ops
+from draftwire_engine.models import read_family
+from draftwire_engine.options import EngineOptions
+
+ROWS = (1, 16, 64, 256, 2048)
+_TURNS = 9
+
+
+@dataclass(frozen=True)
+class Matmul:
+    matrix: str
+    outputs: int
+    inputs: int
+    rows: int
+    ours_us: float  # For gate_up it includes the activation, which cuBLAS's does not.
+    cublas_us: float
+    ours_over_cublas: float
+    weights_gb_per_second: float
+
+
+def measure(folder: str, device: torch.device) -> Iterator[Matmul]:
+    """At the shapes of the model's first layer, and of its output layer."""
+    config = read_family(Checkpoint(folder)).config
+    ops = select_ops(EngineOptions(), device, config.dtype)
+    special: dict[str, Callable[..., object]] = {
+        "gate_up": partial(ops.gated_linear, activation=config.activation),
+        "lm_head": ops.linear,
+    }
+    dtype = activation_type(config, device)
+    for name, (outputs, inputs) in matrix_shapes(config).items():
+        multiply = special.get(name, ops.narrow_linear)
+        weight = (torch.randn(outputs, inputs, device=device) * inputs**-0.5).to(dtype)
+        packed = ops.pack([weight])
+        for rows in ROWS:
+            x = torch.randn(rows, inputs, dtype=dtype, device=device)
+            contenders = partial(multiply, x, packed), partial(functional.linear, x, weight)
+            turns = [[kernel_seconds(f, device) for f in contenders] for _ in range(1 + _TURNS)]
+            # The first turn compiles and tunes.
+            ours, theirs = map(statistics.median, zip(*turns[1:], strict=True))
+            figures = ours * 1e6, theirs * 1e6, ours / theirs, weight.nbytes / ours / 1e9
+            yield Matmul(name, outputs, inputs, rows, *figures)

@@ -1,0 +1,1 @@
+"""The files that `draftwire run-batch` reads and writes."""

@@ -1,0 +1,179 @@
+"""`draftwire run-batch`: answers one of OpenAI's batch files."""
+
+import asyncio
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import click
+import grpc
+
+from draftwire.errors import DraftwireError, StartupError
+from draftwire_cli.batch.ledger import Ledger, differences, require_same_model
+from draftwire_cli.batch.requests import Batch, BatchRequest, read_batch
+from draftwire_cli.batch.results import Json, Results, is_answer
+from draftwire_cli.flags import common as flags
+from draftwire_cli.flags.command import VllmCommand
+from draftwire_cli.flags.offline import (
+    concurrency,
+    offline_flags,
+    progress_bar,
+    without_queue_limit,
+)
+from draftwire_cli.launch.cluster import Cluster
+
+_FAILURES_SHOWN = 5
+
+
+@click.command("run-batch", cls=VllmCommand)
+@click.argument("model")
+@flags.flag(
+    "--input-file",
+    "The requests, one JSON object a line.",
+    alias="-i",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    required=True,
+)
+@flags.flag(
+    "--output-file",
+    "Where the results go. Requests that it has answers for are skipped.",
+    alias="-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+)
+@offline_flags
+def run_batch(input_file: Path, output_file: Path, **values: Any) -> None:
+    """Answer a file in OpenAI's batch format with MODEL, a hub id or a folder."""
+    if output_file.exists() and output_file.samefile(input_file):
+        raise click.ClickException(
+            f"{input_file} and {output_file} are the same file; name another --output-file"
+        )
+    with (
+        read_batch(input_file, values["seed"], _chosen_parsers(values)) as batch,
+        Results(output_file) as results,
+    ):
+        _Run(batch, results, values).complete()
+
+
+class _Run:
+    def __init__(self, batch: Batch, results: Results, values: dict[str, Any]) -> None:
+        """Refuses results of another model, and writes nothing."""
+        # The hub's client is slow to import, and every service starts through this package.
+        from draftwire_cli.batch.model_identity import Model
+        from draftwire_cli.batch.version_1 import current_ids
+
+        self._batch, self._results, self._values = batch, results, values
+        self._failures = {each.line: each.fault for each in batch.requests if each.fault}
+        answers = [row for row in results.read() if row.is_answer]
+        self._model, self._identity = Model(values), dict[str, str]()
+        if answers:
+            self._identity = self._model.identify()
+        elif not self._model.commit:  # The target downloads weights only if it can run them.
+            with suppress(StartupError):  # And it says better what is wrong with a file.
+                self._identity = self._model.identify()
+        require_same_model(answers, self._identity)
+        self._current_ids = current_ids(answers, batch, values, self._identity)
+        self._pending = Ledger(batch, answers, self._current_ids).pending(values["max_model_len"])
+
+    def complete(self) -> None:
+        requests = self._batch.requests
+        skipped = len(requests) - len(self._pending) - len(self._failures)
+        if self._pending:
+            self._answer_pending()
+        for each in requests:
+            if each.fault:
+                self._results.add(each)
+        ledger = Ledger(self._batch, self._results.read(), self._current_ids)
+        current, earlier = ledger.current_rows(), ledger.earlier_answers()
+        self._results.reorder(current + earlier)
+        if len(current) < len(requests):
+            raise click.ClickException("the output lost lines during the run; run it again")
+        self._summarize(skipped, len(earlier))
+
+    def _answer_pending(self) -> None:
+        values, total = self._values, len(self._batch.requests)
+        pinned = values | {"revision": self._model.commit or values["revision"]}
+        with Cluster(values["model"], "127.0.0.1", 0, without_queue_limit(pinned)) as cluster:
+            before, self._identity = self._identity, self._model.identify()
+            if parts := differences(before, self._identity):
+                raise click.ClickException(f"the model's {parts} changed while it was loading")
+            with progress_bar() as bar:
+                task = bar.add_task("Answering", total=total)
+                bar.advance(task, total - len(self._pending))
+
+                def record(request: BatchRequest, response: Json) -> None:
+                    self._record(request, response)
+                    bar.advance(task)
+
+                at_once = concurrency(values)
+                asyncio.run(send_all(cluster.url, self._batch, self._pending, at_once, record))
+
+    def _record(self, request: BatchRequest, response: Json) -> None:
+        if is_answer(response):
+            cut_at = _cut_at(response["body"], self._values["max_model_len"])
+            self._results.add(request, response, model=self._identity, cut_at=cut_at)
+        else:
+            self._failures[request.line] = response["body"]["error"]["message"]
+            self._results.add(request, response)
+
+    def _summarize(self, skipped: int, earlier: int) -> None:
+        total, failed = len(self._batch.requests), len(self._failures)
+        for line in sorted(self._failures)[:_FAILURES_SHOWN]:
+            click.echo(f"Line {line}: {self._failures[line]}", err=True)
+        counts = f"{total - failed - skipped} answered, {skipped} already done, {failed} failed"
+        kept = f"; {earlier} kept at the end, for requests that changed or left" if earlier else ""
+        click.echo(counts + kept, err=True)
+        if failed == total:
+            raise click.ClickException("every request failed")
+
+
+async def send_all(
+    url: str,
+    batch: Batch,
+    requests: list[BatchRequest],
+    at_once: int,
+    record: Callable[[BatchRequest, Json], None],
+) -> None:
+    import aiohttp  # Slow to import, and every service starts through this package.
+
+    queue = iter(requests)
+
+    async def send(session: aiohttp.ClientSession) -> None:
+        for request in queue:
+            headers = {"x-request-id": request.id, "content-type": "application/json"}
+            data = io.BytesIO(batch.body(request))
+            async with session.post(request.url, data=data, headers=headers) as reply:
+                body = await reply.json()
+            if reply.status == HTTPStatus.SERVICE_UNAVAILABLE:  # No fault of this line's.
+                raise DraftwireError(grpc.StatusCode.UNAVAILABLE, body["error"]["message"])
+            record(request, {"status_code": reply.status, "request_id": request.id, "body": body})
+
+    # A kept connection could be closed by the server just as it is used again.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    try:
+        async with aiohttp.ClientSession(
+            url, connector=connector, timeout=aiohttp.ClientTimeout()
+        ) as session:
+            await asyncio.gather(*(send(session) for _ in range(at_once)))
+    except aiohttp.ClientError as error:
+        raise DraftwireError(grpc.StatusCode.UNAVAILABLE, f"the gateway failed: {error}") from error
+
+
+def _chosen_parsers(values: dict[str, Any]) -> dict[str, str]:
+    """Leaves out a parser that the checkpoint chooses."""
+    names = {
+        "reasoning_parser": values["reasoning_parser"],
+        "tool_call_parser": values["tool_call_parser"] or "auto",
+    }
+    return {flag: name for flag, name in names.items() if name != "auto"}
+
+
+def _cut_at(body: Json, max_model_len: int | None) -> int | None:
+    """The limit, if the answer may have ended there."""
+    reasons = [choice["finish_reason"] for choice in body.get("choices", ())]
+    is_cut = "length" in reasons or body.get("status") == "incomplete"
+    is_full = max_model_len is not None and body["usage"]["total_tokens"] >= max_model_len
+    return max_model_len if is_cut and is_full else None

@@ -1,0 +1,1 @@
+"""The commands' flags, and the forms in which vLLM takes them."""

@@ -1,0 +1,1 @@
+"""Starts the services as processes, and keeps them running."""

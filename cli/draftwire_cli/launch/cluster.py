@@ -1,0 +1,294 @@
+"""Runs the three services as child processes, none of which outlives this one."""
+
+import logging
+import math
+import signal
+import threading
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import click
+
+from draftwire.errors import DraftwireError, StartupError
+from draftwire.rpc import require_free_port
+from draftwire_cli.commands import services
+from draftwire_cli.flags.common import NO_DRAFT, check_revision, options_from
+from draftwire_cli.launch.child import Child, wait_until_ready
+from draftwire_cli.launch.gpu_share import Pair, measure_draft_share
+from draftwire_cli.launch.revisions import resolve_revision
+from draftwire_cli.launch.supervisor import Supervisor, TargetSupervisor
+from draftwire_draft.names import AUTO, MTP, NGRAM
+from draftwire_engine.options import EngineOptions
+from draftwire_gateway.formats.selection import check_parser_names
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.2
+# Among the flags' values: true if auto chose the draft, which must then never cost the start.
+_IS_AUTO = "draft_is_automatic"
+# For the commands that have no flags for these, since their output is an answer and not a log.
+_QUIET = {"log_level": "warning", "enable_log_requests": False}
+
+
+class Terminated(SystemExit):
+    """Raised on SIGTERM. Unlike Ctrl-C, it ends a whole chat and not just the current answer."""
+
+
+def _raise_terminated(number: int, _: object) -> NoReturn:
+    raise Terminated(128 + number)
+
+
+class Cluster:
+    def __init__(
+        self,
+        model: str,
+        host: str,
+        grpc_port: int,
+        values: dict[str, Any],
+        http_port: int = 0,
+        *,
+        restart_workers: bool = False,
+    ) -> None:
+        """Without `restart_workers`, the target's exit ends the cluster, and the drafter's leaves
+        it drafting without a model."""
+        self._model = model
+        self._host = host
+        self._grpc_port = grpc_port
+        self._http_port = http_port
+        self._values: dict[str, Any] = _QUIET | values
+        check_revision("--draft-revision", values["draft_revision"], values["draft"])
+        self._restart_workers = restart_workers
+        self._children: dict[str, Child] = {}
+        self._supervisors: list[Supervisor] = []
+        # A thread, because the caller may be blocked on a stream that waits for the target.
+        self._monitor = threading.Thread(target=self._monitor_children, daemon=True)
+        self._stopping, self._monitor_ended = threading.Event(), threading.Event()
+        self._is_draining = False
+        self._failure: Exception | None = None
+
+    @property
+    def address(self) -> str:
+        return self._children["gateway"].address
+
+    @property
+    def url(self) -> str:
+        return self._children["gateway"].url
+
+    def __enter__(self) -> Self:
+        """For a command, which owns its process's signals."""
+        signal.signal(signal.SIGTERM, _raise_terminated)
+        self.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            if isinstance(error, DraftwireError) and (failure := self.failure()):
+                raise failure
+        finally:
+            self.stop()
+
+    def start(self) -> None:
+        """Returns once the gateway serves."""
+        try:
+            self._start()
+        except BaseException:
+            self.stop()
+            raise
+
+    def failure(self) -> Exception | None:
+        """Why the cluster has ended, if it has. That explains more than a client's error."""
+        # A process's sockets close before its exit can be seen.
+        self._monitor_ended.wait(3 * _POLL_SECONDS)
+        return self._failure
+
+    def wait(self) -> None:
+        """Returns when a drain is over, and raises the cause if the cluster fails."""
+        self._monitor_ended.wait()
+        if self._failure:
+            raise self._failure
+
+    def drain(self) -> None:
+        """Drains only the gateway, after which the workers have nothing left to finish."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self._is_draining = True
+        self._children["gateway"].process.terminate()
+        self.wait()
+
+    def _start(self) -> None:
+        # The gateway would refuse these too, but only once the model has loaded.
+        check_parser_names(self._values["reasoning_parser"], self._values["tool_call_parser"])
+        require_free_port(self._host, self._grpc_port)
+        require_free_port(self._host, self._http_port)
+        if self._http_port and self._http_port == self._grpc_port:
+            raise click.UsageError("--port and --grpc-port must differ")
+        values = choose_drafter(self._model, _pin_revisions(self._model, self._values))
+        try:
+            self._launch(values)
+        except StartupError as error:
+            target = self._children.get("target")
+            target_failed = target is not None and target.has_failed
+            # A draft takes memory that the target may need.
+            if not values.get(_IS_AUTO) or (target_failed and "memory" not in str(error)):
+                raise
+            logger.warning("drafting with ngram, and not with %s: %s", values["draft"], error)
+            for child in list(self._children.values()):
+                if child is not target or target_failed:
+                    self._children.pop(child.name).stop()
+            self._launch(values | {"draft": NGRAM, "draft_revision": None, _IS_AUTO: False})
+        self._monitor.start()
+
+    def _launch(self, values: dict[str, Any]) -> None:
+        """Keeps a target that an earlier try has started."""
+        self._values, draft_values = divide_flags(_with_draft_share(self._model, values))
+        draft_values["target_model"], patience = self._model, values["watchdog_timeout"]
+        spawn_target = partial(self._spawn_worker, services.target, self._model, {}, {})
+        spawn_draft = partial(
+            self._spawn_worker,
+            services.draft,
+            values["draft"],
+            draft_values,
+            _draft_environment(values),
+        )
+        target = self._children.get("target") or spawn_target(0)
+        draft = spawn_draft(0) if values["draft"] not in (NO_DRAFT, NGRAM) else None
+        if values.get(_IS_AUTO):
+            wait_until_ready([target])
+        wait_until_ready(self._children.values(), patience if values.get(_IS_AUTO) else None)
+        if self._restart_workers:
+            self._supervisors = [TargetSupervisor(target, spawn_target, patience)]
+            if draft:
+                self._supervisors.append(Supervisor(draft, spawn_draft, patience))
+        addresses = {f"{name}_addresses": [child.address] for name, child in self._children.items()}
+        settings = {"host": self._host, "grpc_port": self._grpc_port, "port": self._http_port}
+        # Only this process can tell a paused or loading target from one that is gone for good.
+        settings["target_timeout"] = math.inf
+        if values["draft"] == NO_DRAFT:
+            settings["num_speculative_tokens"] = 0
+        wait_until_ready([self._spawn(services.gateway, None, settings | addresses, {})])
+
+    def _monitor_children(self) -> None:
+        gateway = self._children["gateway"]
+        try:
+            while not self._stopping.wait(_POLL_SECONDS):
+                if gateway.process.poll() is None:
+                    self._check_workers()
+                elif self._is_draining:
+                    return
+                else:
+                    raise StartupError(gateway.describe_exit())
+        except Exception as error:
+            self._failure = error
+            gateway.process.send_signal(signal.SIGINT)  # Fails the streams that are waiting.
+        finally:
+            self._monitor_ended.set()
+
+    def _check_workers(self) -> None:
+        target = self._children["target"]
+        if not self._restart_workers and target.process.poll() is not None:
+            raise StartupError(target.describe_exit())
+        for supervisor in self._supervisors:
+            # An init system sends SIGTERM to the workers too, and they then drain by themselves.
+            if not (self._is_draining and supervisor.child.process.poll() == 0):
+                supervisor.check()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        # The garbage collector may stop an LLM's cluster from any thread.
+        if self._monitor.is_alive() and self._monitor is not threading.current_thread():
+            self._monitor.join()
+        # The gateway first, so that it does not report its workers lost.
+        while self._children:
+            self._children.popitem()[1].stop()
+
+    def _spawn(
+        self,
+        command: click.Command,
+        argument: str | None,
+        overrides: dict[str, Any],
+        environment: dict[str, str],
+    ) -> Child:
+        child = Child(command, argument, self._values | overrides, environment)
+        self._children[child.name] = child
+        return child
+
+    def _spawn_worker(
+        self,
+        command: click.Command,
+        model: str,
+        overrides: dict[str, Any],
+        environment: dict[str, str],
+        port: int,
+    ) -> Child:
+        endpoint = {"host": _LOOPBACK, "port": port}
+        return self._spawn(command, model, overrides | endpoint, environment)
+
+
+def _pin_revisions(model: str, values: dict[str, Any]) -> dict[str, Any]:
+    pinned = {"revision": resolve_revision(model, values["revision"])}
+    if values["draft"] not in (NO_DRAFT, AUTO, MTP, NGRAM) and not values.get(_IS_AUTO):
+        pinned["draft_revision"] = resolve_revision(values["draft"], values["draft_revision"])
+    return values | pinned
+
+
+def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Replaces auto, before any service starts, since the workers may have to divide a GPU."""
+    check_revision("--draft-revision", values["draft_revision"], values["draft"])
+    if values["draft"] != AUTO:
+        return values
+    if values["num_speculative_tokens"] == 0:
+        return values | {"draft": NGRAM}
+    from draftwire_draft.auto import choose_draft  # The hub's client is slow to import.
+
+    device = values["draft_device"] or values["device"]
+    name, revision = choose_draft(model, options_from(EngineOptions, values), device)
+    return values | {"draft": name, "draft_revision": revision, _IS_AUTO: name != NGRAM}
+
+
+def _draft_environment(values: dict[str, Any]) -> dict[str, str]:
+    is_offline = values.get(_IS_AUTO) and not values["revision"]  # The model is local.
+    return {"HF_HUB_OFFLINE": "1"} if is_offline else {}
+
+
+def _with_draft_share(model: str, values: dict[str, Any]) -> dict[str, Any]:
+    if values["draft_gpu_memory_utilization"] or not _shares_gpu(values):
+        return values
+    theirs = options_from(EngineOptions, values)
+    ours = options_from(EngineOptions, values | divide_flags(values)[1])
+    ranks = values["tensor_parallel_size"], values["enable_dp_attention"]
+    pair = Pair(model, values["draft"], theirs, ours, *ranks)
+    timeout = values["watchdog_timeout"] if values.get(_IS_AUTO) else None
+    share = measure_draft_share(pair, _draft_environment(values), timeout)
+    return values | {"draft_gpu_memory_utilization": share}
+
+
+def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags for the target and the gateway, and those that differ for the drafter."""
+    target_part = whole = values["gpu_memory_utilization"]
+    if (draft_part := values["draft_gpu_memory_utilization"]) and _shares_gpu(values):
+        target_part = whole - draft_part
+        if target_part <= 0:
+            raise click.UsageError(
+                "on one GPU, --draft-gpu-memory-utilization must be below --gpu-memory-utilization"
+            )
+    return values | {"gpu_memory_utilization": target_part}, {
+        "revision": values["draft_revision"],
+        "target_revision": values["revision"],
+        "hf_overrides": None,
+        "target_hf_overrides": values["hf_overrides"],
+        "device": values["draft_device"] or values["device"],
+        "gpu_memory_utilization": draft_part or whole,
+        # The limit is the target's. A draft model with a shorter context drafts as far as it can.
+        "max_model_len": None,
+    }
+
+
+def _shares_gpu(values: dict[str, Any]) -> bool:
+    theirs = _gpus(values["device"], values["tensor_parallel_size"])
+    ours = _gpus(values["draft_device"] or values["device"], 1)
+    return values["draft"] not in (NO_DRAFT, NGRAM) and not theirs.isdisjoint(ours)
+
+
+def _gpus(device: str, count: int) -> set[int]:
+    first = int(device.partition(":")[2] or 0)
+    return set() if device == "cpu" else set(range(first, first + count))

@@ -1,0 +1,1 @@
+"""What the draft and target services share."""

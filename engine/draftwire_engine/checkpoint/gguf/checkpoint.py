@@ -1,0 +1,208 @@
+"""A GGUF model, with the config and the tensor names of a Hugging Face checkpoint."""
+
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import torch
+from gguf import Keys
+from torch import Tensor
+
+from draftwire.errors import StartupError
+from draftwire_engine.checkpoint.gguf import blocks
+from draftwire_engine.checkpoint.gguf.architectures import config_fields
+from draftwire_engine.checkpoint.gguf.files import find_files, is_gguf, refuse_untagged
+from draftwire_engine.checkpoint.gguf.header import Header, StoredTensor, read_header
+from draftwire_engine.checkpoint.gguf.metadata import Metadata
+from draftwire_engine.checkpoint.gguf.names import TensorNames
+from draftwire_engine.checkpoint.gguf.source import Source
+from draftwire_engine.checkpoint.gguf.tensors import TensorReader, select_inputs
+from draftwire_engine.checkpoint.reader import Checkpoint, reading
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.parallel.shards import Extent, length, locate
+from draftwire_engine.quantization.weight import Weight
+
+_SIGNS_OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json")
+
+
+def open_checkpoint(
+    name: str, options: EngineOptions | None = None, folder: Path | None = None
+) -> Checkpoint:
+    """Of either kind."""
+    options = options or EngineOptions()
+    if is_gguf(name):
+        return GgufCheckpoint(name, options, folder)
+    try:
+        checkpoint = Checkpoint(name, options, folder)
+    except StartupError:
+        refuse_untagged(name, options.revision)
+        raise
+    # A repository of GGUFs may have a config too.
+    if not any(any(checkpoint.folder.glob(each)) for each in _SIGNS_OF_WEIGHTS):
+        refuse_untagged(name, options.revision)
+    return checkpoint
+
+
+class GgufCheckpoint(Checkpoint):
+    """Only its headers are read at first. A file is downloaded when one of its weights is."""
+
+    def __init__(self, name: str, options: EngineOptions, folder: Path | None = None) -> None:
+        if options.load_format == "safetensors":
+            raise StartupError(f"{name} is a GGUF, which --load-format safetensors does not read")
+        with reading(name):
+            self._files = find_files(name, options.revision, folder)
+        super().__init__(name, options, self._files.folder)
+        self.metadata, self._tensors = header = self._read_headers()
+        if options.load_format == "dummy" and self.quant_method:
+            raise StartupError(
+                f"{name} is a quantized GGUF, whose types --load-format dummy does not make"
+            )
+        self._unread = set(self._tensors)
+        with reading(name):
+            meta = Metadata(header, self._read_floats)
+            self.fields = config_fields(meta)
+        # Matrices that are asked for in this type keep their own. No 16-bit type holds the other.
+        self._auto_dtype = getattr(torch, self.fields["dtype"]) if options.dtype == "auto" else None
+        self._names = TensorNames(meta.architecture, self.fields, self._tensors)
+        self._reader = TensorReader(self._files)
+        self._reader.digest.update(meta.architecture.encode())  # It decides the order of rows.
+
+    def small_file(self, filename: str) -> None:
+        """Whatever lies beside it is no part of it."""
+
+    def fetch(self, filename: str) -> None:
+        pass
+
+    @property
+    def digest(self) -> str:
+        return self._reader.digest.hexdigest()
+
+    @property
+    def quant_method(self) -> str | None:
+        is_plain = all(each.type in blocks.FLOATS for each in self._tensors.values())
+        return None if is_plain else "gguf"
+
+    def has(self, name: str) -> bool:
+        return self._names.find(name) is not None
+
+    def is_copy(self, name: str, original: str) -> bool:
+        return False  # Tied embeddings are stored once.
+
+    def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Tensor:
+        """In f32, as a GGUF keeps its small tensors whatever the type of its matrices."""
+        whole, part = locate(shape)
+        with reading(f"{name} of {self.name}"):
+            source, stored = self._locate(name, whole)
+            values = self._read_rows(source, stored, slice(None)).float().reshape(whole)
+            return (source.restore(values) if source.restore else values)[part].float()
+
+    def weight(
+        self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
+    ) -> Weight:
+        whole, (rows, columns) = locate(shape)
+        with reading(f"{name} of {self.name}"):
+            if halves := self._names.kv_b_halves(name):
+                return (
+                    self._join_kv_b(*halves)
+                    .view(whole)[rows, columns]
+                    .to(self._held(halves, dtype))
+                )
+            source, stored = self._locate(name, whole)
+            weight = self._read_rows(source, stored, rows)
+            if source.inputs is not None or length(shape[1]) < whole[1]:
+                inputs = torch.arange(whole[1]) if source.inputs is None else source.inputs
+                weight = select_inputs(weight, inputs[columns])
+        return weight.to(self._held([source.name], dtype)) if isinstance(weight, Tensor) else weight
+
+    def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        outputs, inputs = map(length, shape)
+        if halves := self._names.kv_b_halves(name):
+            return torch.empty(outputs, inputs, dtype=self._held(halves, dtype), device="meta")
+        with reading(f"{name} of {self.name}"):
+            source, stored = self._locate(name, locate(shape)[0])
+        if stored.type in blocks.FLOATS:
+            held = self._held([source.name], dtype)
+            return torch.empty(outputs, inputs, dtype=held, device="meta")
+        return blocks.empty(stored.type, outputs, inputs, "meta")
+
+    def refuse_unread(self, unneeded: str) -> None:
+        unread = sorted(
+            name for name in self._unread if not self._names.is_unneeded(name, unneeded)
+        )
+        if unread:
+            more = f", and {len(unread) - 8} more" if len(unread) > 8 else ""
+            raise StartupError(
+                f"{self.name} has tensors that its metadata has no use for: "
+                f"{', '.join(unread[:8])}{more}"
+            )
+
+    def _read_headers(self) -> Header:
+        headers = []
+        for filename in self._files.names:
+            with reading(self._files.describe(filename)), self._files.open(filename) as stream:
+                headers.append(read_header(filename, stream))
+        metadata = headers[0].metadata
+        if (kind := metadata.get(Keys.General.TYPE, "model")) != "model":
+            raise StartupError(f"{self.name} is a GGUF of the type {kind}, not a model")
+        if (count := metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT) or 1) != len(headers):
+            raise StartupError(
+                f"{self.name} is one of {count} files, whose names must end as in "
+                f"-00001-of-{count:05}.gguf"
+            )
+        tensors: dict[str, StoredTensor] = {}
+        for index, (filename, part) in enumerate(zip(self._files.names, headers, strict=True)):
+            where = self._files.describe(filename)
+            if (number := part.metadata.get(Keys.Split.LLM_KV_SPLIT_NO, index)) != index:
+                raise StartupError(f"{where} says that it is part {number + 1}")
+            if repeated := tensors.keys() & part.tensors.keys():
+                raise StartupError(f"{where} has {min(repeated)}, as an earlier part does")
+            tensors |= part.tensors
+        return Header(metadata, tensors)
+
+    def _read_floats(self, name: str) -> list[float]:
+        """A vector that belongs to the config, so it must not wait for a download."""
+        if not (stored := self._tensors.get(name)):
+            raise ValueError(f"it has no tensor {name}")
+        self._unread.discard(name)
+        with self._files.open(stored.file) as stream:
+            stream.seek(stored.offset)
+            data = np.frombuffer(bytearray(stream.read(stored.nbytes)), np.uint8)
+        return blocks.decode(stored.type, data[None]).float().flatten().tolist()
+
+    def _locate(self, name: str, whole: tuple[int, ...]) -> tuple[Source, StoredTensor]:
+        if not (source := self._names.find(name)):
+            raise StartupError(f"{self.name} has no tensor for {name}")
+        stored = self._tensors[source.name]
+        stored = stored if source.expert is None else stored.select(source.expert)
+        found = stored.shape if source.rows is None else (len(source.rows), *stored.shape[1:])
+        # ggml drops dimensions of one.
+        if [each for each in found if each != 1] != [each for each in whole if each != 1]:
+            raise StartupError(
+                f"{source.name} of {self.name} has shape {found}; its metadata says {whole}"
+            )
+        return source, stored._replace(shape=whole) if whole[0] == 1 < found[0] else stored
+
+    def _join_kv_b(self, *halves: str) -> Tensor:
+        keys, values = (
+            self._read_rows(Source(name), stored := self._tensors[name], slice(None))
+            .float()
+            .view(stored.shape)
+            for name in halves
+        )
+        return torch.cat([keys.mT, values], dim=1)
+
+    def _held(self, names: Sequence[str], dtype: torch.dtype) -> torch.dtype:
+        """The type of an unpacked matrix that is made of these tensors."""
+        kinds = {self._tensors[each].type for each in names}
+        if not kinds <= blocks.FLOATS.keys():
+            # kv_b's halves have blocks along different axes, so only f32 holds both unrounded.
+            return torch.float32
+        if dtype != self._auto_dtype:
+            return dtype
+        return reduce(torch.promote_types, (blocks.FLOATS[each] for each in kinds))
+
+    def _read_rows(self, source: Source, stored: StoredTensor, part: slice) -> Weight:
+        rows = torch.arange(stored.shape[0]) if source.rows is None else source.rows
+        self._unread.discard(source.name)
+        return self._reader.read(stored, rows[part])

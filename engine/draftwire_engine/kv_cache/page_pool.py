@@ -1,0 +1,300 @@
+"""The KV page allocator and prefix cache. A page is what vLLM calls a block.
+
+A full page of committed tokens never changes, so sequences share it. A prefix that ends within a
+page is copied, which makes a cache hit exact to the token. window_pool.py has the second group of
+pages, for a model whose layers do not all read the whole sequence.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from draftwire.errors import StartupError
+from draftwire.v1 import common_pb2
+from draftwire.worker.sequence_table import Refusal
+from draftwire_engine.kv_cache.prefix_tree import CachedPage
+from draftwire_engine.kv_cache.window_pool import WindowPool, WindowTable
+from draftwire_engine.kv_layouts.pages import NULL_PAGE, PAGE_TOKENS, PageTable, pages_for
+
+# From a page's first position to its key in the prefix tree.
+_Keys: TypeAlias = Callable[[int], tuple[int, ...]]
+
+
+@dataclass(slots=True)
+class _Allocation:
+    salt: int = 0
+    token_ids: "array[int]" = field(default_factory=lambda: array("q"))  # Committed, with KV.
+    pages: list[int] = field(default_factory=list)
+    shared: list[CachedPage] = field(default_factory=list)  # The leading pages, once cached.
+    window: WindowTable = field(default_factory=WindowTable)
+
+    def unshared_tokens(self) -> tuple[int, ...]:
+        """The key of the first page that is not in the prefix cache."""
+        return self.page_key(self.token_ids, len(self.shared) * PAGE_TOKENS)
+
+    def page_key(self, token_ids: Sequence[int], start: int) -> tuple[int, ...]:
+        """The salt goes into the first token, so sequences of two salts differ from their start."""
+        key = tuple(token_ids[start : start + PAGE_TOKENS])
+        return key if start or not key else (key[0] + (self.salt << 64), *key[1:])
+
+
+class _Hit(NamedTuple):
+    pages: list[CachedPage]  # Those that match in full.
+    next: CachedPage  # Its first `common` tokens match too.
+    common: int
+
+    @property
+    def length(self) -> int:
+        return len(self.pages) * PAGE_TOKENS + self.common
+
+
+class PagePool:
+    def __init__(
+        self,
+        pages: int,
+        copy_page: Callable[[int, int], None],
+        *,
+        caching: bool,
+        windows: WindowPool | None = None,
+    ) -> None:
+        self._pages = pages
+        self._copy_page = copy_page
+        self._caching = caching
+        self._windows = windows
+        # A stack: reusing the latest pages leaves the rest untouched, so the OS never maps them.
+        self._empty = list(reversed(range(pages)))
+        self._root = CachedPage(-1, ())
+        # Cached pages without users, oldest first. A page always comes before its parent.
+        self._idle: OrderedDict[CachedPage, None] = OrderedDict()
+        self._allocations: dict[Hashable, _Allocation] = {}
+
+    def load(self) -> common_pb2.WorkerLoad:
+        load = common_pb2.WorkerLoad(
+            free_kv_tokens=self._free_pages * PAGE_TOKENS,
+            cached_kv_tokens=len(self._idle) * PAGE_TOKENS,
+            total_kv_tokens=self._pages * PAGE_TOKENS,
+            page_tokens=PAGE_TOKENS,
+        )
+        if windows := self._windows:
+            tables = (each.window for each in self._allocations.values())
+            load.free_window_tokens = windows.unpromised_pages(tables) * PAGE_TOKENS
+            load.total_window_tokens = windows.promisable_pages * PAGE_TOKENS
+            load.sequence_window_tokens = windows.window.sequence_pages * PAGE_TOKENS
+        return load
+
+    @property
+    def by_rank(self) -> Sequence["PagePool"]:
+        return [self]
+
+    def rank_of(self, owner: Hashable) -> int:
+        """Only under data-parallel attention does a sequence have a rank of its own."""
+        return 0
+
+    def pages_of(self, owner: Hashable) -> list[int]:
+        return self._allocations[owner].pages
+
+    def tokens_of(self, owner: Hashable) -> Sequence[int]:
+        return self._allocations[owner].token_ids if owner in self._allocations else ()
+
+    def salt_of(self, owner: Hashable) -> int:
+        return self._allocations[owner].salt
+
+    def history(self, owner: Hashable, new_token_ids: Sequence[int]) -> Sequence[int]:
+        """The owner's committed tokens and then these, as an array that numpy need not convert."""
+        return self._allocations[owner].token_ids + array("q", new_token_ids)
+
+    def holds(self, owner: Hashable, start: int, end: int) -> bool:
+        """Whether the owner still has its KV up to `end`, from the window of a row at `start`."""
+        return not self._windows or self._windows.holds(self._allocations[owner].window, start, end)
+
+    def cached_length(self, token_ids: Sequence[int], salt: int = 0) -> int:
+        """What `restore` would find, given a free page."""
+        keys = partial(_Allocation(salt).page_key, token_ids)
+        return self._resumable(self._longest_match(keys), keys, may_copy=True).length
+
+    def restore(self, owner: Hashable, token_ids: Sequence[int], salt: int = 0) -> int:
+        """Restarts the owner from the longest cached prefix. Returns its length."""
+        keys = partial(_Allocation(salt).page_key, token_ids)
+        self.release(owner)
+        match = self._longest_match(keys)
+        for may_copy in (True, False):
+            hit = self._resumable(match, keys, may_copy=may_copy)
+            if self._start_from(hit, owner, salt):
+                break
+        allocation = self._allocations[owner]
+        allocation.token_ids.extend(token_ids[: hit.length])
+        if self._windows and self._caching:
+            # Later prompts resume where this one ends, and where it parts from a cached one.
+            self._windows.add_checkpoint(allocation.window, len(token_ids))
+            self._windows.add_checkpoint(allocation.window, match.length)
+        return hit.length
+
+    def rewind(self, owner: Hashable, length: int) -> None:
+        """Drops the owner's tokens past `length`, before others are written there."""
+        allocation = self._allocations.get(owner) or _Allocation()
+        held = len(allocation.token_ids)
+        if length < held:
+            is_private = length >= len(allocation.shared) * PAGE_TOKENS
+            if is_private and self.holds(owner, length, length):
+                del allocation.token_ids[length:]
+                return
+            held = self.restore(owner, allocation.token_ids[:length], allocation.salt)
+            self._allocations[owner].window.checkpoints |= allocation.window.checkpoints
+        if held < length:
+            raise Refusal.resend(held)
+
+    def reserve(self, owner: Hashable, tokens: int, salt: int = 0, scratch: int = 0) -> bool:
+        """Sizes the owner's pages for a pass that ends at `tokens` committed ones, and writes
+        `scratch` entries after them. Returns False with no change if there are too few."""
+        allocation = self._allocations.get(owner) or self._new_allocation(salt)
+        needed = pages_for(tokens + scratch)
+        if needed - len(allocation.pages) > self._free_pages:
+            return False
+        start = len(allocation.token_ids)
+        if self._windows and not self._windows.resize(allocation.window, start, tokens, scratch):
+            return False
+        self._allocations[owner] = allocation
+        while len(allocation.pages) < needed:
+            allocation.pages.append(self._take_page())
+        while len(allocation.pages) > needed:
+            self._empty.append(allocation.pages.pop())
+        return True
+
+    def commit(self, owner: Hashable, token_ids: Sequence[int]) -> None:
+        """Appends tokens whose KV has been written, and caches each page that they fill.
+
+        It frees the pages after them, and those that have left the window.
+        """
+        allocation = self._allocations[owner]
+        allocation.token_ids.extend(token_ids)
+        length = len(allocation.token_ids)
+        while len(allocation.pages) > pages_for(length):
+            self._empty.append(allocation.pages.pop())
+        while self._caching and length // PAGE_TOKENS > len(allocation.shared):
+            self._cache_next_page(allocation)
+        if self._windows:
+            self._windows.truncate(allocation.window, len(allocation.pages))
+            self._windows.slide(allocation.window, allocation.shared, length)
+
+    def release(self, owner: Hashable) -> None:
+        if (allocation := self._allocations.pop(owner, None)) is None:
+            return
+        if self._caching and allocation.unshared_tokens():
+            self._cache_next_page(allocation)
+        if self._windows:
+            self._windows.release(allocation.window, allocation.shared, len(allocation.token_ids))
+        self._empty.extend(reversed(allocation.pages[len(allocation.shared) :]))
+        for cached in reversed(allocation.shared):
+            cached.users -= 1
+            if not cached.users:
+                self._idle[cached] = None
+
+    @property
+    def most_borrowed(self) -> int:
+        """In tokens."""
+        return PAGE_TOKENS * min(self._pages, self._windows.pages if self._windows else self._pages)
+
+    @contextmanager
+    def borrowed(self, tokens: int) -> Iterator[list[int]]:
+        """Temporary pages, for a pass that belongs to no request."""
+        if not self.reserve(self, 0, scratch=tokens):
+            raise StartupError(
+                f"the KV cache cannot take {tokens} tokens: raise --kv-cache-memory-bytes"
+            )
+        try:
+            yield self.pages_of(self)
+        finally:
+            self.release(self)
+
+    @property
+    def _free_pages(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def _new_allocation(self, salt: int) -> _Allocation:
+        allocation = _Allocation(salt)
+        if self._windows:
+            allocation.pages = PageTable((), allocation.window.pages)
+        return allocation
+
+    def _longest_match(self, keys: _Keys) -> _Hit:
+        pages: list[CachedPage] = []
+        cached = self._root
+        while True:
+            cached, common = cached.closest_child(keys(len(pages) * PAGE_TOKENS))
+            if common < PAGE_TOKENS:
+                return _Hit(pages, cached, common)
+            pages.append(cached)
+
+    def _resumable(self, match: _Hit, keys: _Keys, *, may_copy: bool) -> _Hit:
+        """The longest part of `match` for which the window group has what the next row reads."""
+        if not self._windows:
+            return match if may_copy else match._replace(common=0)
+        read_at, path = self._windows.window.read_at, [self._root, *match.pages]
+        # For each count of pages, the place from which all of those have their window pages.
+        firsts = [0]
+        for count, cached in enumerate(match.pages, start=1):
+            firsts.append(count if cached.window_page == NULL_PAGE else firsts[-1])
+        for count in reversed(range(len(path))):
+            start = count * PAGE_TOKENS
+            cached, common = path[count].closest_windowed_child(keys(start))
+            for more in (common, 0) if may_copy and common < PAGE_TOKENS else (0,):
+                if firsts[count] <= read_at(start + more).start:
+                    return _Hit(match.pages[:count], cached, more)
+        raise AssertionError("a sequence can always start from nothing")
+
+    def _start_from(self, hit: _Hit, owner: Hashable, salt: int) -> bool:
+        """Returns False, and holds nothing, if no page is free for a copy of the last one."""
+        allocation = self._allocations[owner] = self._new_allocation(salt)
+        for cached in hit.pages:
+            allocation.pages.append(cached.page)
+            self._share(allocation, cached)
+        if windows := self._windows:
+            windows.resume(allocation.window, allocation.shared, hit.length)
+        if not hit.common:
+            return True
+        if not self._free_pages or (windows and not windows.free_pages):
+            self.release(owner)
+            return False
+        # Taking a page may evict the source, whose content is then still in place.
+        if windows:
+            windows.append_copy(allocation.window, hit.next.window_page)
+        allocation.pages.append(self._take_page())
+        self._copy_page(hit.next.page, allocation.pages[-1])
+        return True
+
+    def _last_shared(self, allocation: _Allocation) -> CachedPage:
+        return allocation.shared[-1] if allocation.shared else self._root
+
+    def _share(self, allocation: _Allocation, cached: CachedPage) -> None:
+        allocation.shared.append(cached)
+        cached.users += 1
+        self._idle.pop(cached, None)
+
+    def _cache_next_page(self, allocation: _Allocation) -> None:
+        index, token_ids = len(allocation.shared), allocation.unshared_tokens()
+        cached, common = self._last_shared(allocation).closest_child(token_ids)
+        # Our window page could not stand for a longer page's.
+        lacks_window = (
+            self._windows and cached.window_page == NULL_PAGE and common < len(cached.token_ids)
+        )
+        if common == len(token_ids) and not lacks_window:  # Already cached, so free our copy.
+            self._empty.append(allocation.pages[index])
+            allocation.pages[index] = cached.page
+        else:
+            cached = self._last_shared(allocation).add_child(allocation.pages[index], token_ids)
+        self._share(allocation, cached)
+        if self._windows:
+            self._windows.share(allocation.window, index, cached)
+
+    def _take_page(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        oldest, _ = self._idle.popitem(last=False)
+        oldest.detach()
+        if self._windows:
+            self._windows.evict(oldest)
+        return oldest.page

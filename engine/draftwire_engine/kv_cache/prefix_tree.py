@@ -1,0 +1,62 @@
+"""The pages of the prefix cache, as a trie of their tokens."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
+
+from draftwire_engine.kv_layouts.pages import NULL_PAGE
+
+_BY_TOKENS = attrgetter("token_ids")
+
+
+@dataclass(eq=False, slots=True)
+class CachedPage:
+    """Holds the KV of `token_ids`, which follow its ancestors' tokens. The root is empty."""
+
+    page: int
+    token_ids: tuple[int, ...]
+    parent: "CachedPage | None" = None
+    children: list["CachedPage"] = field(default_factory=list)  # Sorted by their tokens.
+    users: int = 0
+    # Its page in the window group, which may be evicted before this one.
+    window_page: int = NULL_PAGE
+    window_users: int = 0
+    is_checkpoint: bool = False
+
+    def closest_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
+        """The child with the longest common prefix with `token_ids`, and that prefix's length."""
+        place = bisect_left(self.children, token_ids, key=_BY_TOKENS)
+        return self._closest(self.children[max(place - 1, 0) : place + 1], token_ids)
+
+    def closest_windowed_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
+        """The same among the children that have a window page."""
+        place = bisect_left(self.children, token_ids, key=_BY_TOKENS)
+        neighbours: list[CachedPage] = []
+        for side in (reversed(self.children[:place]), self.children[place:]):
+            neighbours += islice((child for child in side if child.window_page != NULL_PAGE), 1)
+        return self._closest(neighbours, token_ids)
+
+    def _closest(
+        self, children: list["CachedPage"], token_ids: tuple[int, ...]
+    ) -> tuple["CachedPage", int]:
+        matches = ((child, _common_length(child.token_ids, token_ids)) for child in children)
+        return max(matches, key=lambda match: match[1], default=(self, 0))
+
+    def add_child(self, page: int, token_ids: tuple[int, ...]) -> "CachedPage":
+        child = CachedPage(page, token_ids, self)
+        insort(self.children, child, key=_BY_TOKENS)
+        return child
+
+    def detach(self) -> None:
+        assert self.parent
+        assert not self.children
+        siblings = self.parent.children
+        del siblings[bisect_left(siblings, self.token_ids, key=_BY_TOKENS)]
+
+
+def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    if first == second:
+        return len(first)
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -1,0 +1,1 @@
+"""What a page of the KV cache holds, for each kind of layer."""

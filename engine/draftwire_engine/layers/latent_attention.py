@@ -1,0 +1,169 @@
+"""DeepSeek's multi-head latent attention (MLA), always in its absorbed form.
+
+The cache holds one entry for a token: its latent, and then its rotary key. `kv_b_proj` would expand
+the latent into each head's key and value. Instead its key half is applied to the queries, and its
+value half to what they attend to. Prompts use that form too, since the other has different bits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from draftwire_engine.batch import Batch
+from draftwire_engine.config import LayerConfig, ModelConfig, refuse_if
+from draftwire_engine.kernels.interface import Ops
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvStack, LayerCache
+from draftwire_engine.layers.basic import Linear
+from draftwire_engine.layers.loader import Loader
+from draftwire_engine.parallel.shards import Shard
+from draftwire_engine.quantization.weight import MIN_GROUP, Code, Factor, QuantizedWeight, Weight
+
+# Of the two norms within the layer. transformers and DeepSeek's code ignore rms_norm_eps there.
+_EPSILON = 1e-6
+_FP8_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class LatentStack:
+    entries: Tensor  # [layers, pages, 1, PAGE_TOKENS, rank + rope_dim]
+    rank: int
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return (self.entries,)
+
+    def layer(self, index: int) -> LayerCache:
+        return LayerCache(self.entries[index], self.entries[index, ..., : self.rank])
+
+    def keep_paths(self, ops: Ops, batch: Batch, paths: Tensor) -> None:
+        ops.keep_paths(batch, paths, KvStack(self.entries, self.entries))
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The page layout. All heads read the same entries, so each tensor-parallel rank holds all."""
+
+    rank: int
+    rope_dim: int
+    window = 0
+    is_recurrent = False
+
+    def __post_init__(self) -> None:
+        """The kernels do not check these."""
+        refuse_if(f"kv_lora_rank {self.rank}", self.rank not in (32, 64, 128, 256, 512))
+        refuse_if(f"qk_rope_head_dim {self.rope_dim}", self.rope_dim not in (16, 32, 64))
+
+    def sharded(self, shard: Shard) -> "Latent":
+        return self
+
+    def page_bytes(self, ops: Ops) -> int:
+        return PAGE_TOKENS * (self.rank + self.rope_dim) * ops.kv_dtype.itemsize
+
+    def new_stack(self, ops: Ops, pages: int, layers: int) -> LatentStack:
+        size = layers, pages, 1, PAGE_TOKENS, self.rank + self.rope_dim
+        return LatentStack(ops.new_pages(size, ops.kv_dtype), self.rank)
+
+
+@dataclass(frozen=True)
+class LatentStyle:
+    query_rank: int | None  # None if one matrix makes the queries.
+    nope_dim: int  # The part of a query or key head that is not rotated.
+    value_dim: int
+    scale: float
+    interleaves: bool  # Rotary pairs are neighbours, and otherwise half of rope_dim apart.
+
+
+class LatentAttention:
+    """Tensor parallelism splits its heads."""
+
+    def __init__(
+        self, loader: Loader, name: str, config: ModelConfig, layer: LayerConfig, style: LatentStyle
+    ) -> None:
+        assert isinstance(layer.pages, Latent)
+        self._ops, self._ranks, self._scale = loader.ops, loader.ranks, style.scale
+        rank, rope_dim, nope_dim = layer.pages.rank, layer.pages.rope_dim, style.nope_dim
+        hidden, shard = config.hidden_size, loader.ranks.shard
+        heads = shard.width(config.query_heads)
+        self._rotary = loader.rotary(layer.rope, rope_dim)
+        # Queries and keys are reordered alike, which leaves their products as they were.
+        pairs = torch.arange(rope_dim)
+        if style.interleaves:
+            pairs = torch.cat([pairs[::2], pairs[1::2]])
+
+        def by_head(module: str, dim: int, inputs: int) -> tuple[Weight, Tensor]:
+            """A weight, and the index of each head's outputs in it: [heads, dim]."""
+            outputs = shard.heads(config.query_heads, dim)
+            weight = loader.weight(f"{name}.{module}.weight", outputs, inputs)
+            return weight, torch.arange(heads * dim).view(heads, dim)
+
+        weight = loader.weight(f"{name}.kv_a_proj_with_mqa.weight", rank + rope_dim, hidden)
+        self._kv = loader.pack([weight[torch.cat([torch.arange(rank), rank + pairs])]])
+        self._kv_norm = loader.floats(f"{name}.kv_a_layernorm.weight", rank)[None]
+
+        self._query_down = None
+        if style.query_rank:
+            self._query_down = Linear(loader, f"{name}.q_a_proj", hidden, style.query_rank)
+            self._query_norm = loader.floats(f"{name}.q_a_layernorm.weight", style.query_rank)[None]
+        module = "q_b_proj" if style.query_rank else "q_proj"
+        weight, outputs = by_head(module, nope_dim + rope_dim, style.query_rank or hidden)
+        self._nope_queries = loader.pack([weight[outputs[:, :nope_dim].flatten()]])
+        self._rope_queries = loader.pack([weight[outputs[:, nope_dim + pairs].flatten()]])
+
+        weight, outputs = by_head("kv_b_proj", nope_dim + style.value_dim, rank)
+        keys = _transposed_heads(weight[outputs[:, :nope_dim].flatten()], nope_dim)
+        self._keys = loader.pack_experts(heads, lambda head: [keys[head]])
+        self._values = loader.pack_experts(heads, lambda head: [weight[outputs[head, nope_dim:]]])
+        attended = shard.heads(config.query_heads, style.value_dim)
+        self._out = Linear(loader, f"{name}.o_proj", attended, hidden)
+
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        ops, kv = self._ops, self._compress(x)
+        if self._query_down:
+            x = self._query_down.narrow(x)
+            ops.norm_heads(x, self._query_norm, _EPSILON)
+        absorbed = ops.head_linear(ops.narrow_linear(x, self._nope_queries), self._keys)
+        rope = ops.narrow_linear(x, self._rope_queries)
+        queries = ops.rotate_and_store_latent(kv, absorbed, rope, self._rotary, batch, cache)
+        attended = ops.attend(queries, batch, cache, scale=self._scale)
+        return self._ranks.sum(self._out.narrow(ops.head_linear(attended, self._values)))
+
+    def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> None:
+        """Only writes the rows' entries."""
+        kv = self._compress(x)
+        self._ops.rotate_and_store_latent(kv, kv[:, :0], kv[:, :0], self._rotary, batch, cache)
+
+    def _compress(self, x: Tensor) -> Tensor:
+        kv = self._ops.narrow_linear(x, self._kv)
+        self._ops.norm_heads(kv, self._kv_norm, _EPSILON)
+        return kv
+
+
+def _transposed_heads(weight: Weight, dim: int) -> Sequence[Weight]:
+    """[heads * dim, inputs] -> a matrix [inputs, dim] for each head, with the same values.
+
+    FP8 in blocks stays packed. Other formats' scales run along one axis only, so they go to f32.
+    """
+    heads = [weight[first : first + dim] for first in range(0, len(weight), dim)]
+    if isinstance(weight, QuantizedWeight) and (group := _outputs_per_block(weight, dim)):
+        return [_transposed_blocks(each, group) for each in heads]  # type: ignore[arg-type]
+    return [(each if isinstance(each, Tensor) else each.float()).T for each in heads]
+
+
+def _outputs_per_block(weight: QuantizedWeight, dim: int) -> int:
+    """How many of a head's outputs at a time share their scales. Zero if too few do."""
+    group = _FP8_BLOCK if weight.code is Code.E4M3 and weight.order is None else 0
+    while group >= MIN_GROUP:
+        if not dim % group:
+            blocks = [values.float().unflatten(0, (-1, group)) for values, _ in weight.scales]
+            if all(each.is_meta or bool((each == each[:, :1]).all()) for each in blocks):
+                return group
+        group //= 2
+    return 0
+
+
+def _transposed_blocks(weight: QuantizedWeight, group: int) -> QuantizedWeight:
+    inputs = torch.arange(weight.codes.shape[1])
+    scales = (Factor(values[::group].T[inputs // size], group) for values, size in weight.scales)
+    return replace(weight, codes=weight.codes.T, scales=tuple(scales))

@@ -1,1 +1,0 @@
-"""The APIs that agents speak: OpenAI's Responses and Anthropic's Messages."""

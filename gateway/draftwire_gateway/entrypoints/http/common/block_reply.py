@@ -1,0 +1,123 @@
+"""What the two APIs' replies share: an answer as a row of blocks, which open, grow and close."""
+
+import time
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal
+
+from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.common.json_wire import Json, json_response, to_json
+from draftwire_gateway.entrypoints.http.common.reply import STREAM_HEADERS, Exchange, Reply
+from draftwire_gateway.errors import RequestError
+
+Kind = Literal["reasoning", "text", "call"]
+
+# Nothing else is sent while the model writes a long call, and clients drop a silent stream.
+PING_SECONDS = 10
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    is_cut_short: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockReply(Reply):
+    """A subclass gives the whole response, and the events of each step of a stream."""
+
+    _finish: gateway_pb2.Finish
+
+    def __init__(self, exchange: Exchange, id_prefix: str) -> None:
+        super().__init__(exchange, id_prefix)
+        self._blocks: list[Block] = []
+        self._calls: list[gateway_pb2.ToolCall] = []
+        self._streams = self.body.stream
+        self._last_write = 0.0
+
+    @abstractmethod
+    def _whole(self) -> Json: ...
+
+    @abstractmethod
+    def _started(self) -> list[Json]: ...
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _grew(self, block: Block, text: str) -> list[Json]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _pinged(self) -> list[Json]: ...
+
+    @abstractmethod
+    def _ended(self) -> list[Json]: ...
+
+    @abstractmethod
+    def _failed(self, error: RequestError) -> list[Json]: ...
+
+    async def start(self, prompt: int, start: gateway_pb2.Start) -> None:
+        await super().start(prompt, start)
+        if self._streams:
+            await self._begin(STREAM_HEADERS)
+            await self._emit(self._started())
+
+    async def chunk(self, index: int, chunk: gateway_pb2.Chunk) -> None:
+        self._usage.completion_tokens += len(chunk.token_ids)
+        events = self._add("reasoning", chunk.reasoning) if chunk.reasoning else []
+        if chunk.text:
+            events += self._add("text", chunk.text)
+        # A chunk does not say whether its text came before its calls, and speculation moves the
+        # chunks' edges. With the calls last, the blocks are the same in every run.
+        self._calls += chunk.tool_calls
+        if events:
+            await self._emit(events)
+        elif self._streams and time.monotonic() - self._last_write > PING_SECONDS:
+            await self._emit(self._pinged())
+
+    async def finish(self, index: int, finish: gateway_pb2.Finish) -> None:
+        self._usage.finish(finish)
+        self._finish = finish
+        if self._blocks and not self._calls:
+            self._blocks[-1].is_cut_short = finish.reason == gateway_pb2.FINISH_REASON_LENGTH
+        for call in self._calls:
+            if events := self._add("call", call.arguments, call.id, call.name):
+                await self._emit(events)
+
+    async def end(self) -> None:
+        if self._streams:
+            closed = self._closed(self._blocks[-1]) if self._blocks else []
+            await self._emit(closed + self._ended(), more=False)
+        else:
+            await self._respond(json_response(self.request, to_json(self._whole())))
+
+    async def fail(self, error: RequestError) -> None:
+        if self._has_begun:
+            await self._emit(self._failed(error), more=False)
+        else:
+            await super().fail(error)
+
+    def _add(self, kind: Kind, text: str, call_id: str = "", name: str = "") -> list[Json]:
+        blocks, events = self._blocks, []
+        if call_id or not blocks or blocks[-1].kind != kind:
+            blocks.append(Block(len(blocks), kind, call_id, name))
+            if self._streams:
+                events += self._closed(blocks[-2]) if len(blocks) > 1 else []
+                events += self._opened(blocks[-1])
+        blocks[-1].pieces.append(text)
+        return events + self._grew(blocks[-1], text) if self._streams and text else events
+
+    async def _emit(self, events: list[Json], *, more: bool = True) -> None:
+        text = "".join([f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in events])
+        self._last_write = time.monotonic()
+        await self._write(text.encode(), more=more)

@@ -1,0 +1,79 @@
+"""What the two APIs' requests share: one answer, and a history that comes in blocks."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from pydantic import model_validator
+
+from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.common.fields import Count, JsonText, unsupported
+from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.common.structure import Structure
+from draftwire_gateway.errors import InvalidRequest
+
+
+class AgentRequest(Options):
+    """Takes the completions' options too, except those that its reply has no place for."""
+
+    chat_template_kwargs: JsonText = ""
+    thinking_token_budget: Count | None = None
+
+    @model_validator(mode="after")
+    def _refuse_what_has_no_place(self) -> Self:
+        asked = {
+            "n": self.n not in (None, 1),
+            "return_token_ids": self.return_token_ids,
+            "prompt_logprobs": self.prompt_logprobs is not None,
+            "stream_options": self.stream_options.continuous_usage_stats,
+        }
+        for name, is_asked in asked.items():
+            if is_asked:
+                raise unsupported(name, "this API has no place for it; /v1/chat/completions has")
+        return self
+
+    def _chat_request(
+        self, chat: gateway_pb2.Chat, max_tokens: int | None, structure: Structure | None
+    ) -> gateway_pb2.GenerateRequest:
+        chat.separate_reasoning = True
+        request = self._request(chat=chat, max_tokens=max_tokens)
+        if structure:
+            if request.WhichOneof("structure"):
+                raise InvalidRequest("an answer can match only one structure")
+            setattr(request, *structure)
+        return request
+
+
+class History:
+    """Gathers blocks into the messages that chat templates expect.
+
+    Many templates want roles to take turns, and a system message only at the start. A later one
+    becomes the user's, since moving it to the start would spoil the prefix cache.
+    """
+
+    def __init__(self) -> None:
+        self._turns: list[tuple[gateway_pb2.ChatMessage, list[str], list[str]]] = []
+
+    def text(self, role: str, parts: Iterable[str]) -> None:
+        if role in ("system", "developer"):
+            is_at_start = not self._turns or self._turns[-1][0].role == "system"
+            role = "system" if is_at_start else "user"
+        self._turn(role)[1].extend(parts)
+
+    def reasoning(self, parts: Iterable[str]) -> None:
+        self._turn("assistant")[2].extend(parts)
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        self._turn("assistant")[0].tool_calls.add(id=call_id, name=name, arguments=arguments)
+
+    def result(self, call_id: str, text: str) -> None:
+        self._turns.append((gateway_pb2.ChatMessage(role="tool", tool_call_id=call_id), [text], []))
+
+    def messages(self) -> list[gateway_pb2.ChatMessage]:
+        for message, texts, thoughts in self._turns:
+            message.content, message.reasoning = "\n".join(texts), "\n".join(thoughts)
+        return [message for message, _, _ in self._turns]
+
+    def _turn(self, role: str) -> tuple[gateway_pb2.ChatMessage, list[str], list[str]]:
+        if not self._turns or self._turns[-1][0].role != role:
+            self._turns.append((gateway_pb2.ChatMessage(role=role), [], []))
+        return self._turns[-1]

@@ -1,0 +1,174 @@
+"""The fields that both kinds of completion share. The request path checks their ranges."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.common.conversation import Content
+from draftwire_gateway.entrypoints.http.common.fields import (
+    MAX_UINT32,
+    REQUEST_LABELS,
+    Count,
+    Object,
+    SchemaText,
+    Seed,
+    Strings,
+    TokenIds,
+    TopK,
+)
+from draftwire_gateway.entrypoints.http.common.structure import (
+    Choices,
+    ResponseFormat,
+    StructuredOutputs,
+    one_of,
+)
+from draftwire_gateway.errors import InvalidRequest
+
+# These have the same name and meaning in GenerateRequest.
+_AS_THEY_ARE = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "n",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "min_tokens",
+    "num_speculative_tokens",
+    "prompt_logprobs",
+    "cache_salt",
+    "priority",
+    "add_special_tokens",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+)
+
+
+def _by_token_id(biases: object) -> object:
+    """Stops at the first fault, where pydantic would list them all."""
+    if not isinstance(biases, dict):
+        return biases
+    for key, bias in biases.items():
+        if not (key.isascii() and key.isdigit() and len(key) <= 10 and int(key) <= MAX_UINT32):
+            raise ValueError(f"{key[:20]!r} is not a token id")
+        if type(bias) not in (int, float) or abs(bias) > MAX_UINT32:
+            raise ValueError(f"the bias of token {key} is not a number in range")
+    return {int(key): bias for key, bias in biases.items()}
+
+
+class Addressed(Object):
+    model: str = ""
+
+
+class StreamOptions(Object):
+    neutral: ClassVar = {"include_obfuscation": (False,)}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Prediction(Object):
+    type: Literal["content"]
+    content: Content
+
+
+class Options(Addressed):
+    labels = REQUEST_LABELS
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+        "early_stopping": (False,),
+        "spaces_between_special_tokens": (True,),
+        "return_tokens_as_token_ids": (False,),
+        "bad_words": ([],),
+        "stream_interval": (1,),
+        "typical_p": (1,),
+        "mirostat": (0,),
+        "cache_prompt": (True,),
+        "store": (False,),
+        "service_tier": ("auto", "default", "standard_only"),
+    }
+    # Fields of GenerateRequest that have another name in this body.
+    renamed: ClassVar[dict[str, str]] = {}
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    request_id: str = ""
+    prompt_logprobs: Count | None = None
+
+    n: Count | None = None
+    seed: Seed | None = None
+    temperature: float | None = None
+    top_k: TopK | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_by_token_id)] | None = None
+    stop: Strings = Field(default_factory=list)
+    stop_token_ids: TokenIds = Field(default_factory=list)
+    ignore_eos: bool = False
+    min_tokens: Count = 0
+    num_speculative_tokens: Count | None = None
+    prediction: Prediction | None = None
+
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_UINT32)] | None = None
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: SchemaText | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+
+    def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
+        """One for each prompt. The default is the model's own, or zero."""
+        raise NotImplementedError
+
+    def field_named_by(self, message: str) -> str | None:
+        """The request path's refusals start with the option at fault, if there is just one."""
+        name = message.partition(" ")[0]
+        names = (self.renamed.get(name, name), name)
+        return next((each for each in names if each in self.model_fields_set), None)
+
+    def _request(self, **fields: Any) -> gateway_pb2.GenerateRequest:
+        kept = self.truncate_prompt_tokens
+        return gateway_pb2.GenerateRequest(
+            **{name: getattr(self, name) for name in _AS_THEY_ARE},
+            **self._structure(),
+            **fields,
+            prediction="".join(p.text for p in self.prediction.content) if self.prediction else "",
+            seed=None if self.seed is None else self.seed % 2**64,
+            truncate_prompt_tokens=kept and kept % 2**32,  # -1 keeps as many as fit.
+            top_k=None if self.top_k is None else max(self.top_k, 0),
+        )
+
+    def _structure(self) -> dict[str, Any]:
+        structures = [
+            *(self.response_format.structures() if self.response_format else ()),
+            *(self.structured_outputs.structures() if self.structured_outputs else ()),
+            ("json_schema", self.guided_json),
+            ("regex", self.guided_regex),
+            ("regex", one_of(self.guided_choice)),
+            ("grammar", self.guided_grammar),
+        ]
+        given = [(name, value) for name, value in structures if value is not None]
+        if len(given) > 1:
+            raise InvalidRequest(
+                "an answer can match only one structure, among response_format, "
+                "structured_outputs, and the guided_ fields"
+            )
+        return dict(given)

@@ -1,0 +1,61 @@
+"""The several ways to say what an answer must match, each read as GenerateRequest's `structure`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from draftwire_gateway.entrypoints.http.common.fields import Items, JsonText, Object, SchemaText
+from draftwire_gateway.errors import InvalidRequest
+
+Choices = Annotated[Items[str], Field(min_length=1, max_length=10_000)]
+# A field of GenerateRequest, and its value if it was given.
+Structure = tuple[str, str | bool | None]
+
+# Rust refuses some of the escapes that `re.escape` writes.
+_SPECIAL = str.maketrans({each: "\\" + each for each in r"\.+*?()|[]{}^$#&-~"})
+
+
+def one_of(choices: list[str] | None) -> str | None:
+    return "|".join(choice.translate(_SPECIAL) for choice in choices) if choices else None
+
+
+class NamedSchema(Object):
+    # Every schema is held to strictly, which is also a way to follow it loosely.
+    labels = frozenset({"name", "description", "strict"})
+
+    text: JsonText = Field(alias="schema")
+
+
+class ResponseFormat(Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def structures(self) -> list[Structure]:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise InvalidRequest(
+                'response_format has a json_schema if, and only if, its type is "json_schema"',
+                param="response_format.json_schema",
+            )
+        return [
+            ("json_object", self.type == "json_object" or None),
+            ("json_schema", self.json_schema.text if self.json_schema else None),
+        ]
+
+
+class StructuredOutputs(Object):
+    neutral = dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,))
+
+    json_schema: SchemaText | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+
+    def structures(self) -> list[Structure]:
+        return [
+            ("json_object", self.json_object or None),
+            ("json_schema", self.json_schema),
+            ("regex", self.regex),
+            ("regex", one_of(self.choice)),
+            ("grammar", self.grammar),
+        ]

@@ -1,0 +1,182 @@
+"""An answer as OpenAI's Response, or its events."""
+
+import json
+import time
+
+from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.common.block_reply import Block, BlockReply
+from draftwire_gateway.entrypoints.http.common.json_wire import Json, error_body
+from draftwire_gateway.entrypoints.http.common.reply import Exchange
+from draftwire_gateway.entrypoints.http.responses.request import (
+    Custom,
+    Function,
+    Namespace,
+    ResponsesRequest,
+    Tool,
+    full_name,
+)
+from draftwire_gateway.errors import RequestError
+
+# For each type of item: how its id starts, its events' name, and the field that has its text.
+_ITEMS = {
+    "reasoning": ("rs", "response.reasoning_text", "text"),
+    "message": ("msg", "response.output_text", "text"),
+    "function_call": ("fc", "response.function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
+}
+
+
+class ResponsesReply(BlockReply):
+    body: ResponsesRequest
+
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__(exchange, "resp_")
+        self._created = int(time.time())
+        self._sequence_number = 0
+        self._tools = {
+            full_name(namespace.name if namespace else "", tool.name): (namespace, tool)
+            for namespace, tool in self.body.callable_tools()
+        }
+        # Of the open item: its type, and what each of its events says of where it belongs.
+        self._type = ""
+        self._place: Json = {}
+
+    def _whole(self) -> Json:
+        counts = self._finish.usage
+        is_cut_short = self._finish.reason == gateway_pb2.FINISH_REASON_LENGTH
+        usage = {
+            "input_tokens": counts.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": self._finish.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": counts.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
+            "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+        }
+        return self._response("incomplete" if is_cut_short else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+            "output": [self._item(block) for block in self._blocks],
+            "usage": usage,
+            "metrics": self._usage.metrics(),
+        }
+
+    def _started(self) -> list[Json]:
+        response = self._response("in_progress")
+        return [{"type": f"response.{s}", "response": response} for s in ("created", "in_progress")]
+
+    def _opened(self, block: Block) -> list[Json]:
+        item = self._item(block)
+        item["status"] = "in_progress"
+        self._type, self._place = item["type"], {"item_id": item["id"], "output_index": block.index}
+        added = {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if block.kind == "call":
+            return [added]
+        self._place["content_index"] = 0
+        part = item["content"].pop()
+        return [added, {"type": "response.content_part.added", **self._place, "part": part}]
+
+    def _grew(self, block: Block, text: str) -> list[Json]:
+        # A custom tool's input is inside the model's JSON, so it is sent once that is whole.
+        return [] if self._type == "custom_tool_call" else [self._text("delta", "delta", text)]
+
+    def _closed(self, block: Block) -> list[Json]:
+        item, name = self._item(block), _ITEMS[self._type][2]
+        events = [self._text("done", name, item.get(name, block.text))]
+        if self._type == "custom_tool_call":
+            events.insert(0, self._text("delta", "delta", item[name]))
+        elif block.kind != "call":
+            [part] = item["content"]
+            events.append({"type": "response.content_part.done", **self._place, "part": part})
+        done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
+        return [*events, done]
+
+    def _pinged(self) -> list[Json]:
+        return [{"type": "response.in_progress", "response": self._response("in_progress")}]
+
+    def _ended(self) -> list[Json]:
+        response = self._whole()
+        return [{"type": f"response.{response['status']}", "response": response}]
+
+    def _failed(self, error: RequestError) -> list[Json]:
+        cause = error_body(self.request, error)["error"]
+        other = "invalid_prompt" if error.http_status < 500 else "server_error"
+        response = self._response("failed") | {"error": cause | {"code": cause["code"] or other}}
+        return [{"type": "response.failed", "response": response}]
+
+    async def _emit(self, events: list[Json], *, more: bool = True) -> None:
+        for event in events:
+            event["sequence_number"] = self._sequence_number
+            self._sequence_number += 1
+        await super()._emit(events, more=more)
+
+    def _text(self, step: str, name: str, text: str) -> Json:
+        event = {"type": f"{_ITEMS[self._type][1]}.{step}", **self._place, name: text}
+        if self._type == "message":
+            event["logprobs"] = []
+        return event
+
+    def _item(self, block: Block) -> Json:
+        item: Json
+        if block.kind == "reasoning":
+            content = [{"type": "reasoning_text", "text": block.text}]
+            item = {"type": "reasoning", "summary": [], "content": content}
+        elif block.kind == "text":
+            part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+            item = {"type": "message", "role": "assistant", "content": [part]}
+        else:
+            item = self._call(block)
+        item_id = f"{_ITEMS[item['type']][0]}_{self._id.removeprefix('resp_')}{block.index}"
+        return {
+            "id": item_id,
+            **item,
+            "status": "incomplete" if block.is_cut_short else "completed",
+        }
+
+    def _call(self, block: Block) -> Json:
+        namespace, tool = self._tools.get(block.name, (None, None))
+        call = {"call_id": block.call_id, "name": tool.name if tool else block.name}
+        if namespace:
+            call["namespace"] = namespace.name
+        if not isinstance(tool, Custom):
+            return {"type": "function_call", **call, "arguments": block.text}
+        text = json.loads(block.text or "{}").get("input")
+        return {
+            "type": "custom_tool_call",
+            **call,
+            "input": text if isinstance(text, str) else block.text,
+        }
+
+    def _response(self, status: str) -> Json:
+        body, choice = self.body, self.body.tool_choice
+        return {
+            "id": self._id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self._model.info.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "store": False,
+            "instructions": body.instructions or None,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": json.loads(body.metadata),
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "temperature": body.temperature,
+            "top_p": body.top_p,
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else {"type": choice.type, "name": choice.name},
+            "tools": [_as_given(tool) for tool in body.tools],
+        }
+
+
+def _as_given(tool: Tool) -> Json:
+    given = tool.model_dump(exclude_unset=True, exclude={"tools"})
+    if isinstance(tool, Function):
+        given["parameters"] = json.loads(tool.parameters or "null")
+    elif isinstance(tool, Namespace):
+        given["tools"] = [_as_given(member) for member in tool.tools]
+    return given

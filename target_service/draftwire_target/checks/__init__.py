@@ -1,0 +1,1 @@
+"""What a target checks on its own device before it serves."""

@@ -1,0 +1,209 @@
+"""Checks of the ops that read or write the cache. They use pages of their own, not the model's."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwire.sampling import SamplingOptions
+from draftwire.tree import TokenTree
+from draftwire_engine.batch import Batch, Segment, build_batch
+from draftwire_engine.kernels.interface import DeltaNet
+from draftwire_engine.kv_layouts.delta_net import DeltaPages
+from draftwire_engine.kv_layouts.pages import (
+    PAGE_TOKENS,
+    KvStack,
+    LayerCache,
+    PageLayout,
+    Stack,
+    pages_for,
+)
+from draftwire_target.checks.kernels.comparison import HOST, Comparison, like, moved, representable
+
+# A window's edge is reached unless it lies past the most, where the reference would take too long.
+_MIN_CONTEXT, _MAX_CONTEXT, _SPARE_CONTEXT = 8192, 32768, 512
+_TILE_QUERY_VALUES = 64 * 128
+_BLOCK = 128  # A multiple of every block of keys.
+_CHUNK_ROWS = 65  # Enough to reach the prefill kernel.
+_COMPARED_CHUNK_ROWS = 6  # At each end of a chunk.
+_TREE = TokenTree((0,) * 11, (0, 0, 2, 1, 3, 3, 6, 0, 7, 9, 4), (1.0,) * 11)
+_PATH = 0b11001101  # The root and nodes 2, 3, 6 and 7, all of which must move.
+_PATH_NODES = _PATH.bit_count()
+# A delta net's first outputs are one product each, which its norm blows up where that cancels.
+_SETTLING_ROWS = 16
+
+
+def rotate_and_store(check: Comparison, *arguments: Any) -> None:
+    """Also for a latent cache, which takes more inputs. The tree is at the context's end."""
+    *recorded, rotary, _, cache = arguments
+    root = max(len(rotary) - len(_TREE) - 1, 0)
+    pages = [1] * (root // PAGE_TOKENS) + [3, 2]
+    ours, theirs = _filled_stacks(check, _layout_of(check, cache), pages=4)
+    on_device, on_host = _batches(check, _segment(pages, root, 1, _TREE))
+    inputs = [check.rows_like(each, len(on_host.slots)) for each in recorded]
+    actual = check.kernel(*map(like, inputs, recorded), rotary, on_device, ours.layer(0))
+    expected = check.definition(*inputs, rotary.cpu(), on_host, theirs.layer(0))
+    check.expect_close(actual, expected, "of the queries")
+    for stored, wanted in zip(ours.tensors, theirs.tensors, strict=True):
+        check.expect_close(stored, wanted.flatten(0, -2), "of the cache")
+
+
+def attend(
+    check: Comparison,
+    queries: Tensor,
+    _: Batch,
+    cache: LayerCache,
+    window: int = 0,
+    *,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+) -> None:
+    """Trees that cross a block's end, a prefill chunk and a plain step, late in a long context."""
+    reach = context_for(queries.shape[1], cache.values.shape[1], cache.values.shape[3], window)
+    reach = min(reach, check.engine.max_model_len)
+    end = -(-reach // _BLOCK) * _BLOCK
+    count = pages_for(end) + 1
+    pages = (torch.randperm(count, generator=check.generator) + 1).tolist()
+    stacks = _filled_stacks(check, _layout_of(check, cache), count + 1)
+    ours, theirs = (each.layer(0) for each in stacks)
+    assert isinstance(theirs, LayerCache)
+    host_sinks = moved(sinks, HOST)
+
+    def aimed(*segments: Segment) -> Tensor:
+        batch = build_batch(segments, HOST)
+        return _aimed_queries(check, queries.shape[1], batch, theirs, window, scale)
+
+    def kernel(inputs: Tensor, *segments: Segment) -> Any:
+        batch = build_batch(segments, check.engine.device)
+        return check.kernel(like(inputs, queries), batch, ours, window, sinks=sinks, scale=scale)
+
+    def definition(inputs: Tensor, *segments: Segment) -> Any:
+        batch = build_batch(segments, HOST)
+        return check.definition(inputs, batch, theirs, window, sinks=host_sinks, scale=scale)
+
+    # In the short sequence the sinks matter, and most splits are empty.
+    trees = _segment(pages, end - 3, 1, _TREE), _segment(pages, 0, 2, _TREE.prefix(2))
+    inputs, case = aimed(*trees), f"after {end} tokens"
+    check.expect_close(kernel(inputs, *trees), definition(inputs, *trees), f"of a tree {case}")
+
+    last, compared = end + 2, _COMPARED_CHUNK_ROWS
+    chunk = _segment(pages, last + 1 - _CHUNK_ROWS, _CHUNK_ROWS)
+    ends = _segment(pages, chunk.start, compared), _segment(pages, last + 1 - compared, compared)
+    inputs, rows = aimed(chunk), [*range(compared), *range(-compared, 0)]
+    prefilled, expected = kernel(inputs, chunk).cpu(), definition(inputs[rows], *ends)
+    check.expect_close(prefilled[rows], expected, f"of a prefill {case}")
+
+    stepped = kernel(inputs[-1:], _segment(pages, last, 1))
+    check.expect_close(stepped, expected[-1:], f"of a plain step {case}")
+    if check.ops.exact and check.engine.options.exact:
+        why = f"of a plain step {case}, which for exact text must have a prefill's bits"
+        check.expect_equal(stepped, prefilled[-1:], why)
+
+
+def context_for(heads: int, kv_heads: int, value_dim: int, window: int) -> int:
+    """Long enough for attention's splits to get a second turn, and so reload a saved state. The
+    fewer tiles a row's heads fill, the more splits there are."""
+    tiles = max(kv_heads, heads * value_dim // _TILE_QUERY_VALUES)
+    turn = _MAX_CONTEXT >> tiles.bit_length() - 1
+    return min(max(turn, _MIN_CONTEXT, window), _MAX_CONTEXT) + _SPARE_CONTEXT
+
+
+def _aimed_queries(
+    check: Comparison, heads: int, batch: Batch, cache: LayerCache, window: int, scale: float | None
+) -> Tensor:
+    """One key of thousands would change no result by much. So each query matches one key well
+    enough to give it much of the softmax, on either side of an edge of what its row sees."""
+    kv_heads, dim = cache.keys.shape[1], cache.keys.shape[3]
+    rows, positions = len(batch.slots), batch.positions
+    own = batch.tree_starts + batch.ancestors.double().log2().long()
+    oldest = (positions + 1 - window).clamp(min=0) if window else torch.zeros_like(positions)
+    anywhere = oldest + (torch.rand(rows, generator=check.generator) * (own - oldest)).long()
+    aims = torch.stack([oldest, oldest - 1, own, own + 1, own - 1, anywhere], dim=1).clamp(min=0)
+    row, head = torch.arange(rows)[:, None], torch.arange(heads)
+    entries = aims[row, (row + head) % aims.shape[1]]
+    pages = batch.pages[batch.page_starts[:, None] + entries // PAGE_TOKENS]
+    keys = cache.keys[pages, head // (heads // kv_heads), entries % PAGE_TOKENS]
+    lead = (own - oldest + 1).log()[:, None, None]
+    scores = check.normal(rows, heads, dim) / math.sqrt(dim)
+    scores += lead * keys / keys.square().sum(2, keepdim=True)
+    return representable(scores / (scale or dim**-0.5))
+
+
+def keep_paths(check: Comparison, _batch: Batch, paths: Tensor, stack: KvStack) -> None:
+    """The path crosses a page's end, in two layers."""
+    first = next(
+        each
+        for each in check.engine.cache.layers
+        if isinstance(each, LayerCache) and each.keys.shape == stack.keys.shape[1:]
+    )
+    ours, theirs = _filled_stacks(check, _layout_of(check, first), pages=3, layers=2)
+    on_device, on_host = _batches(check, _segment([2, 1], PAGE_TOKENS - 3, 1, _TREE))
+    path = torch.tensor([_PATH])
+    ours.keep_paths(check.ops, on_device, like(path, paths))
+    theirs.keep_paths(check.reference, on_host, path)
+    for stored, wanted in zip(ours.tensors, theirs.tensors, strict=True):
+        check.expect_close(stored, wanted.flatten(0, -2))
+
+
+def run_delta_net(
+    check: Comparison, projected: Tensor, recorded: DeltaNet, _: Batch, cache: DeltaPages
+) -> None:
+    """A backend lays its states out as it likes, so they show only in the rows that read them.
+
+    The prompt saves a page's state, and the tree loads it. `keep_delta_paths` then moves the
+    accepted path into a third page, whose state the last step loads.
+    """
+    net = replace(
+        recorded,
+        convolution=check.normal(*recorded.convolution.shape, deviation=0.5),
+        # Slow, so that a page's state still counts a page later.
+        decay_rates=torch.linspace(0.002, 0.02, len(recorded.decay_rates)),
+        step_biases=check.normal(len(recorded.step_biases)),
+        norm=1 + check.normal(len(recorded.norm), deviation=0.2),
+    )
+    ours, theirs = (cache.shape.new_stack(ops, 4, 1) for ops in (check.ops, check.reference))
+    pages, root = [2, 3, 1], 2 * PAGE_TOKENS - 3
+
+    def run(segment: Segment, case: str, first: int = 0) -> tuple[Batch, Batch]:
+        on_device, on_host = _batches(check, segment)
+        inputs = check.rows_like(projected, segment.rows)
+        # A large gate would magnify its value's rounding error, far past that of its neighbours.
+        gates = inputs[:, cache.shape.channels :][:, : cache.shape.value_width]
+        gates.copy_(representable(1 + gates / 4))
+        arguments = like(inputs, projected), check.on_device(net), on_device, ours.layer(0)
+        expected = check.definition(inputs, net, on_host, theirs.layer(0))
+        check.expect_close(check.kernel(*arguments)[first:], expected[first:], case)
+        return on_device, on_host
+
+    run(_segment(pages, 0, root), "of a prefill", _SETTLING_ROWS)
+    on_device, on_host = run(_segment(pages, root, 1, _TREE), "of a tree after a saved state")
+    path = torch.tensor([_PATH])
+    ours.keep_paths(check.ops, on_device, check.on_device(path))
+    theirs.keep_paths(check.reference, on_host, path)
+    run(_segment(pages, root + _PATH_NODES, 2), "of the rows after keep_delta_paths")
+
+
+def _segment(pages: list[int], start: int, tokens: int, tree: TokenTree | None = None) -> Segment:
+    return Segment(pages, start, [0] * tokens, tree, SamplingOptions())
+
+
+def _batches(check: Comparison, segment: Segment) -> tuple[Batch, Batch]:
+    return build_batch([segment], check.engine.device), build_batch([segment], HOST)
+
+
+def _layout_of(check: Comparison, cache: LayerCache) -> PageLayout:
+    engine = check.engine
+    layer = next(index for index, each in enumerate(engine.cache.layers) if each is cache)
+    return engine.config.page_layouts[layer].sharded(engine.ranks.shard)
+
+
+def _filled_stacks(
+    check: Comparison, layout: PageLayout, pages: int, layers: int = 1
+) -> tuple[Stack, Stack]:
+    """The backend's and the reference's, with the same random contents."""
+    ours, theirs = (layout.new_stack(ops, pages, layers) for ops in (check.ops, check.reference))
+    for stored, wanted in zip(ours.tensors, theirs.tensors, strict=True):
+        stored.copy_(wanted.copy_(check.normal(*wanted.shape)))
+    return ours, theirs

@@ -1,0 +1,1 @@
+"""Loads a target's model and settings."""

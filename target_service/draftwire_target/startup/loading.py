@@ -1,0 +1,129 @@
+"""Loads a target's model, and describes it for gateways."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from draftwire.errors import StartupError
+from draftwire.rpc import PROTOCOL_VERSION
+from draftwire.v1 import target_pb2
+from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer, read_text_config
+from draftwire_engine.engine import Engine
+from draftwire_engine.models import read_family
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.warm_up import time_step
+from draftwire_target.checks.invariance import Proof, prove_invariance
+from draftwire_target.checks.kernels import check_kernels
+from draftwire_target.parallel import leading_engine
+from draftwire_target.startup.text_overrides import override_generation, read_chat_template
+from draftwire_target.verify.simulation import SimulatedAcceptance
+from draftwire_target.worker import TargetWorker
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions:
+    model: str
+    engine: EngineOptions
+    served_model_names: Sequence[str] = ()
+    chat_template: str | None = None
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] | None = None
+    trust_remote_code: bool = False
+    max_num_batched_tokens: int | None = None
+    simulate_acceptance: float | None = None
+    tensor_parallel_size: int = 1
+    enable_dp_attention: bool = False
+
+
+class LoadedTarget(NamedTuple):
+    worker: TargetWorker
+    info: target_pb2.TargetServiceInfoResponse  # The fields that never change while it serves.
+    text_config: target_pb2.TextConfig
+    proof: Proof | None  # None if the kernels do not claim to be batch-invariant.
+    checked_ops: int  # Pairs of op and shape that agree with torch. Only Triton's are compared.
+
+
+def load_target(options: TargetOptions) -> LoadedTarget:
+    """Call it on the thread that will run the worker."""
+    if options.trust_remote_code:
+        logger.warning("--trust-remote-code changes nothing: no checkpoint's code is ever run")
+    checkpoint = open_checkpoint(options.model, options.engine)
+    # Before the weights, which may take minutes. A fault of the config is named first.
+    read_family(checkpoint, options.engine.dtype)
+    tokenizer = load_tokenizer(checkpoint)
+    if options.chat_template is not None:
+        if tokenizer is None:
+            raise StartupError(f"--chat-template needs a tokenizer, and {options.model} has none")
+        tokenizer.chat_template = read_chat_template(options.chat_template)
+    text_config = read_text_config(checkpoint, tokenizer)
+    limit = override_generation(
+        text_config, options.generation_config, options.override_generation_config or {}
+    )
+    engine_options = replace(options.engine, max_num_batched_tokens=options.max_num_batched_tokens)
+    size, dp_attention = options.tensor_parallel_size, options.enable_dp_attention
+    with leading_engine(checkpoint, engine_options, size, dp_attention) as engine:
+        return _serve_on(engine, options, text_config, fingerprint(tokenizer), limit)
+
+
+def _serve_on(
+    engine: Engine,
+    options: TargetOptions,
+    text_config: target_pb2.TextConfig,
+    tokenizer_fingerprint: str,
+    max_output_tokens: int,
+) -> LoadedTarget:
+    simulated = options.simulate_acceptance
+    worker = TargetWorker(
+        engine,
+        options.max_num_batched_tokens or engine.ops.default_pass_rows,
+        SimulatedAcceptance(simulated) if simulated else None,
+    )
+    checked_ops = check_kernels(engine)
+    proof = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
+    if proof.fault:
+        raise StartupError(f"{options.model} cannot be served: on a test prompt, {proof.fault}")
+    is_exact = _check_exactness(engine, proof)
+    name, *aliases = dict.fromkeys(filter(None, options.served_model_names)) or [options.model]
+    info = target_pb2.TargetServiceInfoResponse(
+        model=name,
+        model_aliases=aliases,
+        max_output_tokens=max_output_tokens,
+        pass_bytes=int(engine.pass_bytes),
+        caches_prefixes=options.engine.enable_prefix_caching,
+        # So that a gateway never fails over to it from a replica that is batch-invariant.
+        numerics_id=engine.numerics_id + ("-inexact" if proof.failures else ""),
+        exact=is_exact and not simulated,
+        simulated_acceptance=simulated,
+        tokenizer_fingerprint=tokenizer_fingerprint,
+        vocab_size=engine.config.vocab_size,
+        max_model_len=engine.max_model_len,
+        max_pass_rows=worker.max_pass_rows,
+        cheap_rows=engine.ops.cheap_rows,
+        step_seconds=time_step(engine, worker.verifier.verify),
+        processors=engine.processors,
+        protocol_version=PROTOCOL_VERSION,
+        shape=engine.config.shape(),
+        kernels=engine.ops.name,
+    )
+    return LoadedTarget(worker, info, text_config, proof if engine.ops.exact else None, checked_ops)
+
+
+def _check_exactness(engine: Engine, proof: Proof) -> bool:
+    """Whether the text is exact. Raises StartupError if it is not, and no flag allows that."""
+    if engine.ops.exact and not proof.failures:
+        return True
+    cause = f"the {engine.ops.name} kernels are not batch-invariant here"
+    if proof.failures:
+        cause += f": a row's bits differ in {', '.join(proof.failures)}"
+    if engine.options.exact and engine.options.kernels != "reference":
+        others = "try other --kernels" if engine.device.type == "cpu" else "try --enforce-eager"
+        raise StartupError(
+            f"{cause}. To keep the text exact, {others}; to serve text that may vary with the "
+            "batch, pass --no-exact"
+        )
+    logger.warning("the text is not exact, since %s", cause)
+    return False

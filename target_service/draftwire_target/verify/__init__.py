@@ -1,0 +1,1 @@
+"""The verify step, and what each kind of item adds to it."""

@@ -1,0 +1,53 @@
+"""A draft that `auto` chose never costs the start."""
+
+import pytest
+
+from draftwire import Client
+from draftwire.errors import StartupError
+from draftwire_cli.launch.cluster import Cluster
+from draftwire_cli.main import main
+from draftwire_draft import auto
+
+
+def test_the_target_serves_on_when_the_chosen_draft_fails(plain, tiny, tmp_path, caplog, capfd):
+    (tmp_path / "config.json").write_text("damaged")
+    values = main.commands["serve"].make_context("serve", [tiny]).params
+    cluster = Cluster(tiny, "127.0.0.1", 0, values, restart_workers=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(auto, "choose_draft", lambda *_: auto.Choice(str(tmp_path)))
+        cluster.start()
+    try:
+        with Client(cluster.address) as client:
+            info, answer = client.info(), client.generate("fox", max_tokens=9).wait()
+    finally:
+        cluster.stop()
+    assert answer.token_ids == plain.generate("fox", max_tokens=9).wait().token_ids
+    assert caplog.text.count(f"drafting with ngram, and not with {tmp_path}: cannot read") == 1
+    start = f"serving {tiny}, drafter: ngram, kernels: {info.kernels}, context: "
+    assert capfd.readouterr().err.count(f"{start}{info.max_model_len:,} tokens, KV cache: ") == 1
+
+
+def test_a_target_that_lacks_memory_is_tried_again_without_the_draft(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(auto, "choose_draft", lambda *_: auto.Choice(tiny))
+    words = [tiny, f"--kv-cache-memory-bytes={10**15}"]
+    values = main.commands["serve"].make_context("serve", words).params
+    with pytest.raises(StartupError, match="not enough memory"):
+        Cluster(tiny, "127.0.0.1", 0, values).start()
+    assert caplog.text.count(f"not with {tiny}: not enough memory") == 1
+
+
+def test_a_draft_that_cannot_share_the_gpu_is_never_started(tiny, monkeypatch, caplog):
+    def refuse(*_):
+        raise StartupError("not enough memory")
+
+    def stop_at_the_first(command, _argument, values, _environment):
+        raise RuntimeError(command.name, values["draft"], values["gpu_memory_utilization"])
+
+    monkeypatch.setattr(auto, "choose_draft", lambda *_: auto.Choice(tiny))
+    monkeypatch.setattr("draftwire_cli.launch.cluster.measure_draft_share", refuse)
+    monkeypatch.setattr("draftwire_cli.launch.cluster.Child", stop_at_the_first)
+    values = main.commands["serve"].make_context("serve", [tiny]).params
+    with pytest.raises(RuntimeError) as stopped:
+        Cluster(tiny, "127.0.0.1", 0, values).start()
+    assert stopped.value.args == ("target", "ngram", 0.9)
+    assert f"drafting with ngram, and not with {tiny}: not enough memory" in caplog.text

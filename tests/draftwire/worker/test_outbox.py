@@ -1,0 +1,24 @@
+import asyncio
+
+from draftwire.worker.outbox import Outbox, Reply
+
+REPLIES = [Reply(None, number, 0) for number in range(3)]
+
+
+def test_replies_that_are_ready_are_taken_in_order_together_or_one_by_one():
+    async def take():
+        outbox = Outbox()
+        taking = asyncio.create_task(outbox.take(all_ready=False))
+        await asyncio.to_thread(lambda: [outbox.put(each) for each in REPLIES])
+        return await taking, await outbox.take(all_ready=True)
+
+    assert asyncio.run(take()) == (REPLIES[:1], REPLIES[1:])
+
+
+def test_a_step_may_end_after_the_event_loop_has():
+    async def make():
+        return Outbox()
+
+    outbox = asyncio.run(make())
+    outbox.put(REPLIES[0])
+    assert asyncio.run(outbox.take(all_ready=True)) == REPLIES[:1]

@@ -1,0 +1,185 @@
+"""Every family, in files that llama.cpp's own converter and llama-quantize write.
+
+Set LLAMA_CPP to a copy of its source, and put its programs on the PATH.
+"""
+
+import os
+import subprocess
+import sys
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from draftwire_engine.checkpoint.gguf.header import read_header
+from draftwire_engine.checkpoint.gguf.tokenizer import build_tokenizer
+from tests.draft_service.test_heads import TOLERANCE, Pair, worst_error  # noqa: F401
+from tests.engine.models.test_against_transformers import (
+    LLAMA3_ROPE,
+    TOWERS,
+    YARN_ROPE,
+    logits_at_every_position,
+    oracle_logits,
+)
+from tests.engine.models.test_families import PIXTRAL, QWEN_TOWER, tensors_of
+from tests.support.checkpoints import (
+    FAMILIES,
+    MOE_FAMILIES,
+    SHORT_YARN,
+    edit_tensors,
+    random_family,
+    random_llama,
+    save,
+)
+from tests.support.engines import load
+from tests.support.mtp import drafts_of_transformers, with_mtp
+
+SOURCE = os.environ.get("LLAMA_CPP")
+pytestmark = pytest.mark.skipif(not SOURCE, reason="needs llama.cpp's source in LLAMA_CPP")
+
+TOKEN_IDS = list(range(5, 300, 9))
+# Rows of 256 take the K types, and rows of 96 what llama-quantize falls back to.
+SIZES = {"hidden_size": 256, "intermediate_size": 96, "num_attention_heads": 4}
+SIZES |= {"head_dim": 16, "initializer_range": 0.08}
+EXPERT = {"moe_intermediate_size": 96}
+# A GGUF has no place for these families' windows, or for a dense layer among Qwen's experts.
+QWEN = {"use_sliding_window": False}
+# The converter cuts Gemma's embedding to the tokenizer's size.
+GEMMA = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 317)
+# As published. The converter would assume softmax, and keeps only one of the two scales.
+DEEPSEEK = {"scoring_func": "sigmoid"}
+DEEPSEEK |= {"rope_parameters": SHORT_YARN | {"mscale": 0.5, "mscale_all_dim": 0.5}}
+CHANGES = {
+    "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
+    "llama-yarn": {"rope_parameters": YARN_ROPE | {"attn_factor": 0.878}},
+    "ministral3": {
+        "rope_parameters": FAMILIES["ministral3"]["rope_parameters"]
+        | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    },
+    "mistral": {"sliding_window": None},
+    "mixtral": {"sliding_window": None},
+    "qwen2": QWEN | {"head_dim": 64},
+    "qwen3": QWEN,
+    "qwen3-moe": EXPERT | {"mlp_only_layers": [], "norm_topk_prob": True},
+    "qwen3-next": EXPERT | {"mlp_only_layers": []},
+    "qwen3.5-moe": EXPERT,
+    "granite": {"head_dim": 64},
+    "granite-moe": {"head_dim": 64},
+    "glm4-moe": EXPERT,
+    "gemma4-small": GEMMA | {"hidden_size_per_layer_input": 32},
+    "gemma4-large": GEMMA,
+    "gemma4-unified": GEMMA,
+    "gemma4-moe": GEMMA | EXPERT,
+    "deepseek": EXPERT | DEEPSEEK | {"qk_nope_head_dim": 32, "v_head_dim": 32},
+}
+WRAPPERS = {
+    "qwen3_vl": ("qwen3", {"vision_config": QWEN_TOWER}),
+    "qwen3_vl_moe": ("qwen3-moe", {"vision_config": QWEN_TOWER}),
+    "qwen3_5": ("qwen3.5", {"vision_config": QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3.5-moe", {"vision_config": QWEN_TOWER}),
+    "mistral3": ("ministral3", {"vision_config": PIXTRAL}),
+    "gemma4": ("gemma4-small", TOWERS["gemma4"]),
+    "gemma4_unified": ("gemma4-unified", TOWERS["gemma4_unified"]),
+}
+_UNCONVERTIBLE = {"mistral-mixed", "gemma4-unified"}  # The second only outside its wrapper.
+NAMES = sorted({*FAMILIES, *MOE_FAMILIES, "llama3", "llama-yarn", *WRAPPERS} - _UNCONVERTIBLE)
+
+
+def write_original(name, folder):
+    """Returns what transformers computes with it."""
+    if name.endswith("+mtp"):
+        with_mtp(name.removesuffix("+mtp"), folder)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return oracle_logits(model, TOKEN_IDS), drafts_of_transformers(folder)
+    family, towers = WRAPPERS.get(name, (name, None))
+    settings = deepcopy(SIZES | CHANGES.get(family, {}))
+    model = random_llama(**settings) if "llama" in family else random_family(family, **settings)
+    logits = oracle_logits(model, TOKEN_IDS)
+    save(wrapped(model, name, towers) if towers else model, folder, dtype=torch.float32)
+    if name == "qwen3_vl_moe":  # The converter expects its makers' stacks, which are transposed.
+        stacks = {key: x for key, x in tensors_of(folder).items() if ".experts." in key}
+        edit_tensors(folder, {key: x.mT.contiguous() for key, x in stacks.items()})
+    return logits
+
+
+def wrapped(text, kind, towers):
+    fields = deepcopy(text.config.to_diff_dict())
+    if "qwen" in kind:
+        fields["rope_parameters"]["mrope_section"] = [1, 1, 1]
+        del fields["model_type"]
+    tied = {"tie_word_embeddings": text.config.tie_word_embeddings}
+    config = AutoConfig.for_model(kind, text_config=fields, **deepcopy(towers), **tied)
+    model = AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    return model
+
+
+@pytest.fixture(scope="module")
+def converted(request, tmp_path_factory):
+    """Each selected model's folder, and transformers' logits."""
+    tests = [each for each in request.session.items if "converted" in each.fixturenames]
+    root, names = tmp_path_factory.mktemp("converted"), {x.callspec.params["name"] for x in tests}
+    models = {name: (root / name, write_original(name, root / name)) for name in names}
+    script = Path(__file__).with_name("run_converter.py")
+    command = [sys.executable, script, SOURCE, *(root / name for name in names)]
+    subprocess.run(command, check=True, capture_output=True)
+    return models
+
+
+def logits_of(path):
+    return logits_at_every_position(load(str(path), kernels="reference"), TOKEN_IDS)
+
+
+def quantize(path, kind):
+    out = path.with_name(f"{path.stem}-{kind}.gguf")
+    subprocess.run(["llama-quantize", "--allow-requantize", path, out, kind, "1"], check=True)
+    return out
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_converted_model_is_its_original(converted, name):
+    folder, expected = converted[name]
+    assert not (folder / "error").exists(), (folder / "error").read_text()
+    assert (logits_of(folder / "f32.gguf") - expected).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize("name", ["glm4-moe+mtp", "qwen3.5+mtp", "qwen3-next+mtp"])
+def test_an_mtp_layer_drafts_as_its_original_does(converted, worst_error, name):  # noqa: F811
+    folder, (logits, drafts) = converted[name]
+    assert not (folder / "error").exists(), (folder / "error").read_text()
+    assert (logits_of(folder / "f32.gguf") - logits).abs().max() < 2e-3
+    assert worst_error(Pair("mtp", str(folder / "f32.gguf")), drafts) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, "Q4_K_M") for name in NAMES if name not in WRAPPERS]
+    + [("llama3", kind) for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_K_M", "Q6_K")]
+    + [("gpt-oss", "MXFP4_MOE")],
+)
+def test_a_quantized_model_is_what_llama_quantize_expands_it_to(converted, name, kind):
+    packed = quantize(converted[name][0] / "f32.gguf", kind)
+    ours = logits_at_every_position(
+        load(str(packed), kernels="reference", dtype="float32"), TOKEN_IDS
+    )
+    assert (ours - logits_of(quantize(packed, "F32"))).abs().max() < 2e-3
+    assert (ours - converted[name][1]).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    "vocabulary",
+    ["llama-spm", "llama-bpe", "qwen2", "qwen35", "gemma-4", "gpt-2", "refact", "deepseek-coder"],
+)
+def test_a_published_vocabulary_gives_the_tokens_that_llama_cpp_expects(vocabulary):
+    path = Path(SOURCE, "models", f"ggml-vocab-{vocabulary}.gguf")
+    with path.open("rb") as stream:
+        metadata = read_header(path.name, stream).metadata
+    # Where a file does not say, we normalize as the original does, and llama.cpp does not.
+    tokenizer = build_tokenizer({"tokenizer.ggml.normalizer.nfc": False} | metadata)
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+        assert tokenizer.encode(text, add_special_tokens=False) == [*map(int, line.split())]
