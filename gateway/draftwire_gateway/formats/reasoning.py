@@ -13,6 +13,7 @@ class ReasoningFormat:
     next_message: str = ""
     answer_header: str = ""
     other_framing: tuple[str, ...] = ()
+    answer_tags: tuple[str, str] | None = None  # These surround an answer that follows a thought.
 
     @property
     def framing(self) -> tuple[str, ...]:
@@ -54,5 +55,12 @@ REASONING_FORMATS = (
     ReasoningFormat(("gemma4",), "<channel|>", open="<|channel>thought", close="<channel|>"),
     ReasoningFormat(("mistral",), "[THINK]", open="[THINK]", close="[/THINK]"),
     ReasoningFormat(("seed_oss",), "seed:think>", open="<seed:think>", close="</seed:think>"),
+    ReasoningFormat(
+        names=("granite",),
+        signature="<response></response>",
+        open=THINK.open,
+        close=THINK.close,
+        answer_tags=("<response>", "</response>"),
+    ),
     THINK,
 )

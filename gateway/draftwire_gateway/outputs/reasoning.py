@@ -1,6 +1,7 @@
 """Tells reasoning from the answer, in text that arrives a token at a time."""
 
 from draftwire_gateway.formats.reasoning import ReasoningFormat
+from draftwire_gateway.outputs.answer_tags import AnswerTags
 from draftwire_gateway.outputs.markers import MarkerScanner, markers
 
 
@@ -23,9 +24,17 @@ class ReasoningParser(MarkerScanner):
         self._newlines = 0  # Within a thought.
         self._space: list[str] = []  # Before the answer.
         self._reasoning = self._answer = ""
+        tags = format.answer_tags
+        self._tags = AnswerTags(*tags) if tags and not verbatim else None
 
     def feed(self, piece: str, *, is_last: bool) -> tuple[str, str]:
         """Takes one token's text. Returns new reasoning and new text of the answer."""
+        reasoning, answer = self._split(piece, is_last)
+        if self._tags and self._has_thought:
+            answer = self._tags.remove(answer, is_last=is_last)
+        return reasoning, answer
+
+    def _split(self, piece: str, is_last: bool) -> tuple[str, str]:
         if not (self._may_open or self._is_blank or self._held):
             return "", piece
         self._undecided_tokens += 1
