@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from draftwire_cli.flags.config_file import read_config_file
+from draftwire_cli.flags.redundant import WITH_VALUE, is_redundant
 from draftwire_cli.flags.speculative_config import apply_speculative_config
 from draftwire_cli.flags.vllm import refuse_flags
 
@@ -42,11 +43,12 @@ class _CommandLine:
         self._model: list[str] = []
         # Each word that is no flag, with the flag before it if that takes several values.
         self._loose: list[tuple[str, str | None]] = []
-        self._unknown: list[str] = []
+        self._unknown: dict[str, Any] = {}  # Each flag that is not ours, with its value.
         self.switches: dict[str, bool] = {}  # Those that a --no-FLAG turned off.
         self._read(iter(args))
-        if self._unknown:
-            refuse_flags(self._unknown, self._options, ctx)
+        models = [*self._model, *(word for word, _ in self._loose)]
+        if refused := [f for f, v in self._unknown.items() if not is_redundant(f, v, models)]:
+            refuse_flags(refused, self._options, ctx)
 
     def value_of(self, name: str) -> str | None:
         option = self.options_by_name[name]
@@ -98,8 +100,10 @@ class _CommandLine:
             self._model = [value()]
         elif option is None and negated and negated.is_flag:
             self.switches[str(negated.name)] = False
+        elif option is None and flag.lstrip("-") in WITH_VALUE:
+            _set_nested(self._unknown, [flag, *keys], value())
         elif option is None:
-            self._unknown.append(flag)
+            self._unknown[flag] = inline if equals else True
         elif option.is_flag:
             self._flags.append((flag + equals + inline, None))
             self.switches.pop(str(option.name), None)

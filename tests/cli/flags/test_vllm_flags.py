@@ -70,6 +70,29 @@ def test_vllms_spellings(line, expected):
     assert {name: values[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--enable-chunked-prefill --enable_prompt_tokens_details --no-enable-sleep-mode -ep",
+        "-pp 1 --data-parallel-size=1 --swap-space 0.0 --kv-cache-dtype auto --tokenizer m",
+        "--scheduling-policy priority --runner generate --max-log-len 100 --block-size 32",
+        """--limit-mm-per-prompt '{"image": 0}' --structured-outputs-config.backend guidance""",
+        "--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 0 --language-model-only",
+    ],
+)
+def test_a_flag_that_asks_for_what_is_done_anyway_is_accepted(flags):
+    assert parse(f"{flags} m") == parse("m")
+
+
+def test_a_config_file_may_ask_for_what_is_done_anyway(tmp_path):
+    text = "enable-chunked-prefill: true\nenable_sleep_mode: False\npipeline-parallel-size: 1"
+    (path := tmp_path / "c.yaml").write_text(text)
+    assert parse(f"m --config {path}") == parse("m")
+    path.write_text("enable-chunked-prefill: false")
+    with pytest.raises(click.UsageError, match="always chunked"):
+        parse(f"m --config {path}")
+
+
 def test_the_prompt_of_run_is_not_taken_for_a_name_or_a_flag():
     assert parse("m --served-model-name a hello", "run")["prompt"] == "hello"
     assert parse("m -- --a_b", "run")["prompt"] == "--a_b"
@@ -84,6 +107,10 @@ def test_a_name_in_the_environment_may_have_spaces(monkeypatch):
     ("line", "message"),
     [
         ("m --enable-lora --swap-space 4", "(?s)merge the adapter.*Nothing is offloaded"),
+        ("m --no-enable-chunked-prefill", "always chunked"),
+        ("m --kv-cache-dtype fp8", "not quantized"),
+        ("m --tokenizer other", "read from MODEL"),
+        ("m --limit-mm-per-prompt.image 1", "Only text"),
         ("m -dp 2", "-dp: start a `draftwire target` for each replica"),
         ("m --max-model-lem 2", "did you mean --max-model-len"),
         ("m --enable-sleep-mode", "--enable-sleep-mode: if it is one of vLLM's, leave it out"),
