@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import Segment, build_batch
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import build_batch
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 
@@ -48,7 +49,7 @@ def main() -> None:
     token_ids = tokenizer.encode(_TEXT.read_text())[: arguments.tokens]
 
     options = EngineOptions(kernels=arguments.kernels, max_model_len=len(token_ids) + _CHAIN)
-    engine = Engine(Checkpoint(arguments.model), options)
+    engine = Engine(open_checkpoint(arguments.model), options)
     ours = logits_in_chains(engine, token_ids, _CHAIN)
     plain = logits_in_chains(engine, token_ids[: 2 * _CHAIN], 1)
     del engine

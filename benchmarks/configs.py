@@ -17,9 +17,11 @@ import torch
 from draftwire.errors import StartupError
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.checkpoint.dummy_weights import DummyWeights
-from draftwire_engine.checkpoint.reader import Checkpoint, reading
+from draftwire_engine.checkpoint.interface import Checkpoint, reading
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.layers.loader import WeightCounter
@@ -54,12 +56,12 @@ def judge(stem: Path, options: EngineOptions, *, runs: bool) -> tuple[str, str]:
             if (path := Path(f"{stem}_{filename}")).exists():
                 shutil.copy(path, Path(folder, filename))
         try:
-            (run_a_pass if runs else count_weights)(Checkpoint(folder, options), options)
+            (run_a_pass if runs else count_weights)(open_checkpoint(folder, options), options)
         except StartupError as error:
             if not isinstance(error.__cause__, ValueError | None):  # A fault, put in one line.
                 raise
             return "refused", str(error).replace(folder, stem.name)
-        family = read_family(Checkpoint(folder, options))
+        family = read_family(open_checkpoint(folder, options))
     context, published = family.config.max_positions, family.source.max_position_embeddings
     if context < published:
         return "limited", f"{stem.name}, to {context} of {published} tokens"

@@ -18,7 +18,7 @@ from transformers import AutoConfig
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 from draftwire_engine.options import EngineOptions
@@ -54,7 +54,7 @@ class _Model:
     def __init__(self, kind: str, shape: dict[str, int], options: EngineOptions) -> None:
         with tempfile.TemporaryDirectory() as folder:
             AutoConfig.for_model(kind, **_BOTH, **shape).save_pretrained(folder)
-            self.engine = Engine(Checkpoint(folder), options)
+            self.engine = Engine(open_checkpoint(folder), options)
         self._verifier = Verifier(self.engine)
         # So that a context which was never run is in memory all the same, and not all zeros.
         for stack in self.engine.cache.stacks:

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import torch
 
 from draftwire.tree import MAX_DRAFT_NODES
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kv_cache.page_pool import PagePool
 from draftwire_engine.kv_cache.sizes import KvSizes
@@ -75,7 +76,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             shutil.copy(path, Path(folder, "config.json"))
             every, *others = measure(
-                Checkpoint(folder), arguments.tokens, arguments.max_num_batched_tokens
+                open_checkpoint(folder), arguments.tokens, arguments.max_num_batched_tokens
             )
         cells = (f"{each / 1e9:7.2f} ({each / every:.3f})" for each in others)
         print(f"{every / 1e9:10.2f}", *cells, path.name, flush=True)

@@ -13,10 +13,10 @@ import click
 import psutil
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
-from draftwire_engine.options import LOAD_FORMATS, ROUNDINGS, EngineOptions
+from draftwire_engine.options import LOAD_FORMATS, ONLINE_QUANTIZATIONS, EngineOptions
 
 
 def peak_resident_bytes() -> int:
@@ -26,7 +26,7 @@ def peak_resident_bytes() -> int:
 
 @click.command(help=__doc__)
 @click.argument("model")
-@click.option("--quantization", type=click.Choice(ROUNDINGS))
+@click.option("--quantization", type=click.Choice(ONLINE_QUANTIZATIONS))
 @click.option("--load-format", type=click.Choice(LOAD_FORMATS), default="auto")
 def main(model: str, quantization: str | None, load_format: str) -> None:
     options = EngineOptions(

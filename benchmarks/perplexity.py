@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from draftwire import Client
 from draftwire_cli.flags import common as flags
-from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import load_tokenizer
 
 

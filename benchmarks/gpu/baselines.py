@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu.load import Workload
 from draftwire_engine.checkpoint.dummy_weights import DummyWeights
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.layers.loader import WeightCounter
@@ -45,7 +45,7 @@ def read_ms(size: int, device: torch.device) -> float:
 
 def pass_bytes(folder: str) -> int:
     """What a pass of one token reads: packed weights, and only the experts that it is routed to."""
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     family, weights = read_family(checkpoint), DummyWeights(_CPU, checkpoint.quantization)
     family.build(counter := WeightCounter(weights, ReferenceOps(), dtype=family.config.dtype))
     return counter.sizes.pass_bytes(family.config.tied_embeddings)

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.gpu.baselines import activation_type, kernel_seconds, matrix_shapes
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
@@ -32,7 +32,7 @@ class Matmul:
 
 def measure(folder: str, device: torch.device) -> Iterator[Matmul]:
     """At the shapes of the model's first layer, and of its output layer."""
-    config = read_family(Checkpoint(folder)).config
+    config = read_family(open_checkpoint(folder)).config
     ops = select_ops(EngineOptions(), device, config.dtype)
     special: dict[str, Callable[..., object]] = {
         "gate_up": partial(ops.gated_linear, activation=config.activation),

@@ -35,7 +35,7 @@ from benchmarks.support import shapes
 from draftwire.errors import StartupError
 from draftwire_cli.flags import common as flags
 from draftwire_draft.names import MTP
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.platform.device import claim_device
@@ -119,7 +119,7 @@ def measure_hybrid(setup: Setup) -> Measured:
 def measure(part: str, setup: Setup, folders: dict[str, str], device: torch.device) -> Measured:
     if part not in ("dense", "simulated", "eagle"):
         setup = replace(setup, target=folders[part])
-    vocab_size = read_family(Checkpoint(setup.target)).config.vocab_size
+    vocab_size = read_family(open_checkpoint(setup.target)).config.vocab_size
     setup = replace(setup, workload=replace(setup.workload, vocab_size=vocab_size))
     match part:
         case "dense":

@@ -15,7 +15,7 @@ from benchmarks.gpu.load import Rounds, Workload
 from draftwire.errors import StartupError
 from draftwire_cli.commands import services
 from draftwire_cli.launch.child import Child, wait_until_ready
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kv_layouts.pages import pages_for
 from draftwire_engine.models import read_family
@@ -189,7 +189,7 @@ class Services:
 
     def _kv_bytes(self, folder: str) -> int:
         """For the largest load, with room for trees."""
-        config = read_family(Checkpoint(folder)).config
+        config = read_family(open_checkpoint(folder)).config
         options = EngineOptions(device=self._setup.device)
         ops = select_ops(options, claim_device(options), config.dtype)
         page_bytes = sum(layout.page_bytes(ops) for layout in config.page_layouts)

@@ -13,7 +13,7 @@ from benchmarks.gpu import baselines
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
@@ -45,7 +45,7 @@ class _Target:
     """One sequence of random tokens, on the graphs and kernels that would serve it."""
 
     def __init__(self, folder: str, options: EngineOptions, stack: ExitStack) -> None:
-        self.engine = engine = Engine(Checkpoint(folder), options)
+        self.engine = engine = Engine(open_checkpoint(folder), options)
         self._verifier, rng = Verifier(engine), random.Random(0)
         self._pages = stack.enter_context(engine.pool.borrowed(engine.max_model_len))
         self._tokens = rng.choices(range(engine.config.vocab_size), k=engine.max_model_len)
@@ -104,7 +104,7 @@ def _options(folder: str, device: torch.device, length: int) -> EngineOptions:
         max_model_len=length,
         max_cudagraph_capture_size=TREE_ROWS,
     )
-    config = read_family(Checkpoint(folder)).config
+    config = read_family(open_checkpoint(folder)).config
     ops = select_ops(options, device, config.dtype)
     page_bytes = sum(layout.page_bytes(ops) for layout in config.page_layouts)
     # Fixed, or the first target would take all that is free.

@@ -3,7 +3,6 @@
 `draftwire serve` asks before it starts any service, since it must divide a GPU between them.
 """
 
-import json
 import logging
 import re
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from typing import Any
 
 from draftwire_draft.target_probe import find_folder, read_config
 from draftwire_engine.checkpoint import hub
+from draftwire_engine.checkpoint.files import read_index, read_safetensors_header
 from draftwire_engine.checkpoint.gguf.files import find_files, is_gguf
 from draftwire_engine.options import EngineOptions
 
@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 _COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _PROJECTION = re.compile(r"^mtp\.fc\.|\.eh_proj\.")
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
 # A GGUF's metadata on the model comes before its tokenizer.
 _GGUF_START_BYTES = 1 << 16
 
@@ -54,11 +53,11 @@ def _probe_safetensors(model: str, options: EngineOptions) -> bool | None:
 def _tensors(model: str, folder: Path) -> Iterable[str]:
     whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if index.exists() and not whole.exists():
-        return list(json.loads(index.read_bytes())["weight_map"])
+        return read_index(index)
     is_local = whole.exists() or Path(model).expanduser().is_dir()
     with whole.open("rb") if is_local else hub.open_remote(model, folder, whole.name) as file:
-        size = min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)
-        return list(json.loads(file.read(size)))
+        _, entries = read_safetensors_header(file)
+    return entries
 
 
 def _probe_gguf(model: str, options: EngineOptions) -> bool | None:
@@ -66,13 +65,10 @@ def _probe_gguf(model: str, options: EngineOptions) -> bool | None:
     with files.open(files.names[0]) as file:
         if b".nextn_predict_layers" not in file.read(_GGUF_START_BYTES):
             return None
-    from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
-    from draftwire_engine.config import read_fields
+    from draftwire_engine.checkpoint.opening import open_checkpoint
     from draftwire_engine.models import read_family
 
     checkpoint = open_checkpoint(model, options)
-    if not declared_layers(read_fields(checkpoint)) or not (
-        layout := read_family(checkpoint).mtp()
-    ):
+    if not declared_layers(checkpoint.fields) or not (layout := read_family(checkpoint).mtp()):
         return None
     return checkpoint.has(f"{layout.projection}.weight")

@@ -1,19 +1,14 @@
-"""The part of a checkpoint's config that the engine uses."""
+"""The shapes and settings of a model, in the same form for every family."""
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self, cast
+from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
-from draftwire.errors import StartupError
 from draftwire.v1 import common_pb2
-from draftwire_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
-from draftwire_engine.checkpoint.hf_overrides import override_fields
-from draftwire_engine.checkpoint.reader import Checkpoint, reading
 from draftwire_engine.kv_layouts.pages import KvShape, PageLayout, Sliding
-from draftwire_engine.layers.rotary import check_rope, scaled_context
+from draftwire_engine.unsupported import refuse_if
 
 
 class Activation(IntEnum):
@@ -22,14 +17,6 @@ class Activation(IntEnum):
     SILU = 0
     GELU = 1  # In its tanh form.
     SWIGLU_OAI = 2  # gpt-oss's, which clamps the gate and the up, and adds 1 to the up.
-
-
-_ACTIVATIONS = {
-    "silu": Activation.SILU,
-    "swish": Activation.SILU,
-    "gelu_pytorch_tanh": Activation.GELU,
-    "gelu_new": Activation.GELU,
-}
 
 
 @dataclass(frozen=True)
@@ -86,7 +73,6 @@ class LayerConfig:
         refuse_if(
             f"heads of {self.kv.head_dim} values", self.kv.head_dim < 2 or self.kv.head_dim % 2
         )
-        check_rope(self.rope)
         # For the other families vLLM rotates a part of each head, and transformers all of it.
         dim, whole = self.rotary_dim, self.kv.head_dim
         fits = dim in range(2, whole + 1, 2) if self.partial_rotary else dim == whole
@@ -120,44 +106,6 @@ class ModelConfig:
     dtype: torch.dtype  # The weights are converted to it.
     multipliers: Multipliers = Multipliers()
 
-    @classmethod
-    def of(
-        cls,
-        config: PreTrainedConfig,
-        layers: list[LayerConfig],
-        *,
-        reads_attention_bias: bool = False,
-    ) -> Self:
-        activation = _declared(config, "hidden_activation") or config.hidden_act
-        refuse_if(f"the activation {activation}", activation not in _ACTIVATIONS)
-        refuse_if("no layers", not layers)
-        refuse_if(
-            "attention_bias", _declared(config, "attention_bias") and not reads_attention_bias
-        )
-        refuse_if("mlp_bias", _declared(config, "mlp_bias"))
-        for name in config.per_layer_attributes or ():
-            refuse_if(
-                f"{name} in per_layer_config", name not in ("head_dim", "num_key_value_heads")
-            )
-        for layer in layers:
-            heads, kv_heads = config.num_attention_heads, layer.kv.heads
-            refuse_if(f"{heads} query heads over {kv_heads} KV heads", heads % kv_heads)
-        return cls(
-            family=config.model_type,
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            query_heads=config.num_attention_heads,
-            layers=tuple(layers),
-            activation=_ACTIVATIONS[activation],
-            norm_epsilon=config.rms_norm_eps,
-            max_positions=min(
-                scaled_context(layer.rope, config.max_position_embeddings) for layer in layers
-            ),
-            tied_embeddings=getattr(config, "tie_word_embeddings", False),
-            logit_cap=_declared(config, "final_logit_softcapping"),
-            dtype=stored_dtype(config) or torch.float32,
-        )
-
     @property
     def kv_shapes(self) -> list[KvShape]:
         """One for each layer that owns KV. Those come first, so the cache's indices agree."""
@@ -176,63 +124,3 @@ class ModelConfig:
             layers=len(self.layers),
             kv_widths=[shape.heads * shape.head_dim for shape in self.kv_shapes],
         )
-
-
-def _declared(config: PreTrainedConfig, name: str) -> Any:
-    """None for a stray key, which the family's config class lacks and its model never reads."""
-    return getattr(config, name) if hasattr(type(config), name) else None
-
-
-def stored_dtype(config: PreTrainedConfig) -> torch.dtype | None:
-    return cast(torch.dtype | None, config.dtype)  # transformers has parsed any name by now.
-
-
-def alike_layers(
-    config: PreTrainedConfig, windows: list[int], *, partial_rotary: bool = False
-) -> list[LayerConfig]:
-    """Layers that differ in their windows alone."""
-    heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    kv, rope = KvShape(config.num_key_value_heads, head_dim), dict(config.rope_parameters)
-    return [
-        LayerConfig(kv, config.intermediate_size, rope, window, partial_rotary=partial_rotary)
-        for window in windows
-    ]
-
-
-def windows_by_type(config: PreTrainedConfig) -> list[int]:
-    kinds = config.layer_types
-    for kind in kinds:
-        refuse_if(kind, kind not in ("sliding_attention", "full_attention"))
-    return [config.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds]
-
-
-def refuse_if(feature: str, is_used: object) -> None:
-    """Call it within `reading`, which adds the name of the checkpoint."""
-    if is_used:
-        raise ValueError(f"it uses {feature}, which draftwire does not support")
-
-
-def read_fields(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The config as it was written, since transformers may not know its kind."""
-    if isinstance(checkpoint, GgufCheckpoint):
-        with reading(f"the config of {checkpoint.name}"):
-            return override_fields(checkpoint.fields, checkpoint.config_overrides)
-    if not checkpoint.small_file("config.json"):
-        raise StartupError(f"{checkpoint.name} has no config.json")
-    with reading(f"the config of {checkpoint.name}"):
-        fields, _ = PreTrainedConfig.get_config_dict(checkpoint.folder)
-        fields = override_fields(fields, checkpoint.config_overrides)
-        _ = checkpoint.quantization  # Refuses a format that we lack.
-        # transformers would apply it on top of the weights.
-        adapter = checkpoint.small_file("adapter_config.json")
-        refuse_if(
-            "an adapter that is not merged (adapter_config.json, which merged weights do not need)",
-            adapter,
-        )
-    return fields
-
-
-def architecture_in(fields: dict[str, Any]) -> str:
-    names = fields.get("architectures")
-    return str(names[0]) if names and isinstance(names, list) else "unnamed"

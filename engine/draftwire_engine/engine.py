@@ -1,10 +1,10 @@
 """A loaded model with its KV cache."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import chain
-from typing import Generic, TypeVar
+from typing import Generic
 
 import torch
 from torch import Tensor
@@ -12,29 +12,25 @@ from torch import Tensor
 from draftwire.errors import StartupError
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine import numerics
-from draftwire_engine.batch import Batch, Segment, build_batch
-from draftwire_engine.checkpoint.reader import Checkpoint
-from draftwire_engine.config import ModelConfig
-from draftwire_engine.footprint import Blueprint
-from draftwire_engine.kernels import select_ops
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch_buffer import build_batch
+from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.footprint import Blueprint, Footprint, ModelT
+from draftwire_engine.kernels import select_ops, select_rank_sum
 from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.kv_cache.page_pool import PagePool
 from draftwire_engine.kv_cache.rank_pools import Pool, RankPools
 from draftwire_engine.kv_cache.window_pool import WindowPool
-from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, PageLayout, window_pages
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, window_pages
 from draftwire_engine.layers.experts import unneeded_on
-from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.loader import Loader, WeightSizes
 from draftwire_engine.memory import KvPlan, plan_kv, smaller_weights, usable_memory
-from draftwire_engine.models import read_family
 from draftwire_engine.models.family import Model
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.platform import device as devices
-from draftwire_engine.quantization.online import choose_rounding
 
 logger = logging.getLogger(__name__)
-
-ModelT = TypeVar("ModelT", covariant=True)
 
 
 class Runtime(Generic[ModelT]):
@@ -43,69 +39,68 @@ class Runtime(Generic[ModelT]):
     Not thread-safe: a service keeps it on its model thread.
     """
 
-    # A head's rows may read from other positions than their own, so it keeps all its pages.
-    _frees_window_pages = False
-
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        options: EngineOptions,
-        config: ModelConfig,
-        layouts: Sequence[PageLayout],
-        build: Callable[[Loader], ModelT],
-        unneeded: str,
-        ranks: Ranks = ALONE,
+        self, blueprint: Blueprint[ModelT], options: EngineOptions, ranks: Ranks = ALONE
     ) -> None:
-        """`unneeded` is a regex for the checkpoint's tensors that `build` may leave unread."""
-        self.options, self.config, self.ranks = options, config, ranks
+        self.options, self.config, self.ranks = options, blueprint.config, ranks
         self.device = devices.claim_device(options)
-        ranks.connect(self.device)
-        self.ops = select_ops(options, self.device, config.dtype)
+        ranks.connect(self.device, select_rank_sum(self.device))
+        self.ops = select_ops(options, self.device, self.config.dtype)
         self.capture = None if options.enforce_eager else devices.graph_capture(self.device)
-        blueprint = Blueprint(checkpoint, config, layouts, build, self._frees_window_pages)
-        weights = blueprint.weights(options, self.device)
-        on_c_kernels = self.ops.name.startswith("cpu-")
-        rounding = choose_rounding(options, checkpoint.name, checkpoint.quant_method, on_c_kernels)
-        count = partial(blueprint.footprint, options, weights, self.ops, ranks)
-        footprint = count(rounding)
+        self._online_quantization = blueprint.online_quantization(options, self.ops)
+        footprint = blueprint.footprint(options, self.ops, ranks, self._online_quantization)
         self.weight_sizes, self.kv_sizes = footprint.weights, footprint.kv
-        is_quantized = checkpoint.quant_method or rounding == "int4"
-        plan = plan_kv(
-            options,
-            usable_memory(options, self.device, footprint.reserve, ranks.group.size),
-            weight_bytes=footprint.weight_bytes,
-            sizes=self.kv_sizes,
-            max_positions=config.max_positions,
-            shrink_weights=partial(
-                smaller_weights,
-                footprint.weights,
-                None if is_quantized else lambda each: count(each).weights,
-                ranks.group.size if self.device.type == "cuda" and not options.is_draft else None,
-            ),
-        )
-        # Rank 0 hands out pages for all. With two groups, fewer of one may mean more of the other.
-        size = self.kv_sizes.cache_bytes
-        plan = min(ranks.share(plan), key=lambda each: (size(each.pages, each.window_pages), each))
+        plan = self._plan_memory(blueprint, footprint)
         self.max_model_len = plan.max_model_len
-
-        if weights is not checkpoint:
-            logger.warning("running %s on random weights; its text means nothing", checkpoint.name)
         try:
-            # A tree at the end of the context reaches a little past it.
-            positions = self.max_model_len + MAX_DRAFT_NODES
-            self.model = build(Loader(weights, self.ops, config.dtype, positions, ranks, rounding))
-            layouts = [each.sharded(ranks.shard) for each in layouts]
+            self.model, self._digest = self._load(blueprint)
+            layouts = [each.sharded(ranks.shard) for each in blueprint.layouts]
             self.cache = KvCache(layouts, self.ops, plan.pages, plan.window_pages)
         except (MemoryError, torch.OutOfMemoryError) as error:
-            raise StartupError(f"not enough memory to load {checkpoint.name}") from error
-        weights.refuse_unread(unneeded)
+            raise StartupError(f"not enough memory to load {blueprint.checkpoint.name}") from error
         self.pool: Pool = (
             RankPools([self._new_pool(plan, rank) for rank in range(ranks.group.size)])
             if ranks.dp_attention
             else self._new_pool(plan, 0)
         )
-        self._digest = f"{weights.digest} {rounding}"
         self.ops.tune()
+
+    def _plan_memory(self, blueprint: Blueprint[ModelT], footprint: Footprint) -> KvPlan:
+        options, ranks = self.options, self.ranks
+
+        def quantized(method: str) -> WeightSizes:
+            return blueprint.footprint(options, self.ops, ranks, method).weights
+
+        is_quantized = blueprint.checkpoint.quant_method or self._online_quantization == "int4"
+        plan = plan_kv(
+            options,
+            usable_memory(options, self.device, footprint.reserve, ranks.group.size),
+            weight_bytes=footprint.weight_bytes,
+            sizes=footprint.kv,
+            max_positions=self.config.max_positions,
+            shrink_weights=partial(
+                smaller_weights,
+                footprint.weights,
+                None if is_quantized else quantized,
+                ranks.group.size if self.device.type == "cuda" and not options.is_draft else None,
+            ),
+        )
+        # Rank 0 allocates pages for all ranks, so each takes the plan with the smallest cache.
+        size = footprint.kv.cache_bytes
+        return min(ranks.share(plan), key=lambda each: (size(each.pages, each.window_pages), each))
+
+    def _load(self, blueprint: Blueprint[ModelT]) -> tuple[ModelT, str]:
+        """Returns the model, and a digest of its weights."""
+        config, name, online = self.config, blueprint.checkpoint.name, self._online_quantization
+        weights = blueprint.weights(self.options, self.device)
+        if weights is not blueprint.checkpoint:
+            logger.warning("running %s on random weights; its text means nothing", name)
+        # A tree at the end of the context reaches a little past it.
+        positions = self.max_model_len + MAX_DRAFT_NODES
+        loader = Loader(weights, self.ops, config.dtype, positions, self.ranks, online)
+        model = blueprint.build(loader)
+        weights.refuse_unread(unneeded_on(self.ranks.group, config, blueprint.unneeded))
+        return model, f"{weights.digest} {online}"
 
     def _new_pool(self, plan: KvPlan, rank: int) -> PagePool:
         sizes, windows = self.kv_sizes, None
@@ -124,17 +119,10 @@ class Runtime(Generic[ModelT]):
 class Engine(Runtime[Model]):
     """Runs a whole language model, or one rank's shard of it."""
 
-    _frees_window_pages = True
-
     def __init__(
         self, checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks = ALONE
     ) -> None:
-        family = read_family(checkpoint, options.dtype)
-        config = family.config
-        unneeded = unneeded_on(ranks.group, config, family.unneeded)
-        super().__init__(
-            checkpoint, options, config, config.page_layouts, family.build, unneeded, ranks
-        )
+        super().__init__(Blueprint.of_model(checkpoint, options), options, ranks)
         # Every rank samples for itself, so all must compute the same bits.
         if len(kernels := set(ranks.share(self.ops.numerics))) > 1:
             raise StartupError(f"the ranks' devices differ: {' and '.join(sorted(kernels))}")
@@ -184,11 +172,11 @@ class Engine(Runtime[Model]):
     def read_kv(self, layer: int, pages: Sequence[int], positions: range, rank: int = 0) -> Tensor:
         """One sequence's KV: [positions, all heads' keys and then all heads' values], bf16."""
         table = window_pages(pages) if self.config.page_layouts[layer].window else pages
-        held = [table[position // PAGE_TOKENS] for position in positions]
+        page_ids = [table[position // PAGE_TOKENS] for position in positions]
         offsets = [position % PAGE_TOKENS for position in positions]
         kv = self.cache.layers[layer]
         with self.ranks.together("read_kv", layer, pages, positions, rank):
-            own = torch.stack([each[held, :, offsets] for each in (kv.keys, kv.values)], dim=1)
+            own = torch.stack([each[page_ids, :, offsets] for each in (kv.keys, kv.values)], dim=1)
             if self.ranks.dp_attention:
                 counts = [len(own) * (each == rank) for each in range(self.ranks.group.size)]
                 own = own[: counts[self.ranks.group.rank]]

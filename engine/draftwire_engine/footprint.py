@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Generic, TypeVar
 
 import torch
 
 from draftwire_engine.checkpoint.dummy_weights import DummyWeights
-from draftwire_engine.checkpoint.reader import Checkpoint, Weights, reading
+from draftwire_engine.checkpoint.interface import Checkpoint, Weights, reading
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import Ops
@@ -16,41 +16,54 @@ from draftwire_engine.kv_layouts.pages import PageLayout
 from draftwire_engine.layers.loader import Loader, WeightCounter, WeightSizes
 from draftwire_engine.memory import MAX_USEFUL_CONTEXTS, gpu_reserve
 from draftwire_engine.models import read_family
+from draftwire_engine.models.family import Model
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.ranks import ALONE, Ranks
-from draftwire_engine.quantization.online import choose_rounding
+from draftwire_engine.quantization.online import choose_online_quantization
 
 # A draft whose KV is full only stops drafting for some requests, where a target preempts them.
 _MAX_DRAFT_SHARE_OF_KV = 0.25
 _LEAST_DRAFT_TOKENS = 4096
 
+ModelT = TypeVar("ModelT", covariant=True)
+
 
 @dataclass(frozen=True)
-class Blueprint:
+class Blueprint(Generic[ModelT]):
     """A language model or a head, before any of it is loaded."""
 
     checkpoint: Checkpoint
     config: ModelConfig
     layouts: Sequence[PageLayout]
-    build: Callable[[Loader], object]
+    build: Callable[[Loader], ModelT]
+    unneeded: str  # A regex for the checkpoint's tensors that `build` may leave unread.
+    # A head's rows may read from other positions than their own, so it keeps all its pages.
     frees_window_pages: bool = False
 
-    @classmethod
-    def of_model(cls, checkpoint: Checkpoint, options: EngineOptions) -> Self:
-        family = read_family(checkpoint, options.dtype)
-        return cls(checkpoint, family.config, family.config.page_layouts, family.build, True)
+    @staticmethod
+    def of_model(checkpoint: Checkpoint, options: EngineOptions) -> "Blueprint[Model]":
+        family = read_family(checkpoint, options)
+        config, layouts = family.config, family.config.page_layouts
+        return Blueprint(
+            checkpoint, config, layouts, family.build, family.unneeded, frees_window_pages=True
+        )
 
     def weights(self, options: EngineOptions, device: torch.device) -> Weights:
         if options.load_format == "dummy":
             return DummyWeights(device, self.checkpoint.quantization)
         return self.checkpoint
 
+    def online_quantization(self, options: EngineOptions, ops: Ops) -> str | None:
+        name, method = self.checkpoint.name, self.checkpoint.quant_method
+        return choose_online_quantization(options, name, method, ops.draft_quantization)
+
     def footprint(
-        self, options: EngineOptions, weights: Weights, ops: Ops, ranks: Ranks, rounding: str | None
+        self, options: EngineOptions, ops: Ops, ranks: Ranks, online_quantization: str | None
     ) -> "Footprint":
-        config = self.config
+        config, weights = self.config, self.weights(options, ops.device)
+        counter = WeightCounter(weights, ops, ranks, config.dtype, online_quantization)
         with reading(f"the config of {self.checkpoint.name}"):
-            self.build(counter := WeightCounter(weights, ops, ranks, config.dtype, rounding))
+            self.build(counter)
         length = options.max_model_len or config.max_positions
         rows = options.max_num_batched_tokens or ops.default_pass_rows
         layouts = [each.sharded(ranks.shard) for each in self.layouts]
@@ -59,11 +72,10 @@ class Blueprint:
         return Footprint(counter.sizes, counter.bytes_per_position * length, reserve, kv, length)
 
     def gpu_footprint(self, options: EngineOptions, ranks: Ranks = ALONE) -> "Footprint":
-        """It needs no GPU."""
-        meta, source = torch.device("meta"), self.checkpoint
+        """Counts on torch's meta device, so it needs no GPU."""
+        meta = torch.device("meta")
         ops = select_ops(replace(options, kernels="triton", exact=False), meta, self.config.dtype)
-        rounding = choose_rounding(options, source.name, source.quant_method, on_c_kernels=False)
-        return self.footprint(options, self.weights(options, meta), ops, ranks, rounding)
+        return self.footprint(options, ops, ranks, self.online_quantization(options, ops))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ import torch
 from draftwire.errors import DeviceLost
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2
-from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch_buffer import BatchBuffer, BatchShape
 from draftwire_engine.engine import Runtime
 from draftwire_engine.kv_layouts.pages import pages_for
 from draftwire_engine.parallel.ranks import Ranks

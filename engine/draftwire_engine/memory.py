@@ -15,7 +15,7 @@ from draftwire_engine.config import ModelConfig
 from draftwire_engine.kv_cache.sizes import KvSizes
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 from draftwire_engine.layers.loader import WeightSizes
-from draftwire_engine.options import ROUNDINGS, EngineOptions
+from draftwire_engine.options import ONLINE_QUANTIZATIONS, EngineOptions
 from draftwire_engine.parallel.shards import Shard
 from draftwire_engine.platform.device import EAGER_PASS_BYTES
 
@@ -142,28 +142,31 @@ def _shrink_kv(options: EngineOptions, sizes: KvSizes, room: int) -> list[str]:
 
 
 def smaller_weights(
-    held: WeightSizes, rounded: Callable[[str], WeightSizes] | None, ranks: int | None, excess: int
+    sizes: WeightSizes,
+    quantized: Callable[[str], WeightSizes] | None,
+    ranks: int | None,
+    excess: int,
 ) -> list[str]:
     """The ways to save `excess` bytes.
 
-    `rounded` is None for weights that no flag would shrink, and `ranks` is None where more
+    `quantized` is None for weights that no flag would shrink, and `ranks` is None where more
     of them would bring no memory.
     """
-    if (room := held.nbytes - excess) <= 0:
+    if (room := sizes.nbytes - excess) <= 0:
         return []
     ways = []
-    if rounded:
-        for rounding in ROUNDINGS:
-            if (size := rounded(rounding).nbytes) <= room:
-                ways.append(f"--quantization {rounding} ({_size(size)})")
+    if quantized:
+        for method in ONLINE_QUANTIZATIONS:
+            if (size := quantized(method).nbytes) <= room:
+                ways.append(f"--quantization {method} ({_size(size)})")
                 break
         else:
-            ways.append(f"--quantization {rounding} and {_size(size - room)} more memory")
-    elif (bits := 80 * room // held.parameters / 10) >= _LEAST_BITS:
-        own = 8 * held.nbytes / held.parameters
+            ways.append(f"--quantization {method} and {_size(size - room)} more memory")
+    elif (bits := 80 * room // sizes.parameters / 10) >= _LEAST_BITS:
+        own = 8 * sizes.nbytes / sizes.parameters
         ways.append(f"a quantization of at most {bits:g} bits a weight (this one has {own:.1f})")
     if ranks:
-        needed = ranks << math.ceil(math.log2(held.nbytes / room))
+        needed = ranks << math.ceil(math.log2(sizes.nbytes / room))
         ways.append(f"--tensor-parallel-size {needed} or more")
     return ways
 

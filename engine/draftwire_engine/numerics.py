@@ -16,7 +16,8 @@ from torch import Tensor
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import Batch, Segment, build_batch
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, PageTable
 

@@ -16,7 +16,7 @@ KERNELS = (
     "portable",
     "reference",
 )
-ROUNDINGS = ("int8", "int4")
+ONLINE_QUANTIZATIONS = ("int8", "int4")
 # vLLM's values for --quantization, each with the methods of the checkpoints that it names.
 QUANT_METHODS = {
     "awq": ("awq",),
@@ -33,7 +33,7 @@ QUANT_METHODS = {
     "moe_wna16": ("awq", "gptq"),
     "mxfp4": ("mxfp4",),
 }
-QUANTIZATIONS = (*ROUNDINGS, *QUANT_METHODS)
+QUANTIZATIONS = (*ONLINE_QUANTIZATIONS, *QUANT_METHODS)
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 

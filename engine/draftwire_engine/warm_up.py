@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import Batch, Segment, build_batch
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Runtime
 from draftwire_engine.platform.device import synchronize
 

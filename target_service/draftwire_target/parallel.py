@@ -11,8 +11,8 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from draftwire.errors import DeviceLost, StartupError
-from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
@@ -44,7 +44,7 @@ def leading_engine(
             raise StartupError("--enable-dp-attention needs a --tensor-parallel-size of 2 or more")
         yield Engine(checkpoint, options)
         return
-    config = read_family(checkpoint, options.dtype).config
+    config = read_family(checkpoint, options).config
     if not dp_attention:
         check_heads(size, config.query_heads, {layer.kv.heads for layer in config.layers})
     elif not any(layer.moe for layer in config.layers):

@@ -52,9 +52,8 @@ class TargetWorker:
             self._compile_options()
 
     def load(self) -> common_pb2.WorkerLoad:
-        load = self.engine.pool.load()
-        load.sequences = len(self.sequences)
-        return load
+        usage = self.engine.pool.usage()._asdict()
+        return common_pb2.WorkerLoad(sequences=len(self.sequences), **usage)
 
     def fit_one_step(self, requests: Sequence[target_pb2.VerifyRequest]) -> bool:
         """Whether one pass takes them whole, and without leaving the graphs."""
@@ -155,7 +154,8 @@ class TargetWorker:
     def _admit(self, item: Item, free_rows: int) -> Segment:
         """Reserves the item's KV, cutting its tree if that makes it fit."""
         update, pool = item.update, self.engine.pool
-        pool.rewind(update.key, update.start)
+        if (computed := pool.rewind(update.key, update.start)) < update.start:
+            raise Refusal.resend(computed)
         most_nodes = min(free_rows - len(update.token_ids), self.engine.max_model_len - update.end)
         tree = (item.tree or NO_TREE).prefix(most_nodes)
         reserve = partial(pool.reserve, update.key, update.end, update.cache_salt)

@@ -11,7 +11,7 @@ from benchmarks.support import shapes
 from benchmarks.support.forked import Forked, set_environment
 from benchmarks.support.shapes import LLAMA_3_1_8B, LLAMA_3_2_1B, write_config
 from draftwire_cli.launch.child import Child, _words
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.layers.loader import WeightCounter
 from draftwire_engine.models import read_family
@@ -27,7 +27,7 @@ from draftwire_engine.models import read_family
     ],
 )
 def test_the_shapes_have_the_published_parameter_counts(tmp_path, shape, parameters):
-    checkpoint = Checkpoint(write_config(shape, tmp_path))
+    checkpoint = open_checkpoint(write_config(shape, tmp_path))
     read_family(checkpoint).build(counter := WeightCounter(checkpoint, ReferenceOps()))
     assert counter.count == parameters
 

@@ -8,7 +8,7 @@ from draftwire.worker.sequence_table import SequenceKey, Update
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.trees.probs import probs_from
-from draftwire_engine.batch import build_batch
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_engine.options import EngineOptions

@@ -15,7 +15,7 @@ from draftwire_draft.drafters import load_drafter
 from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.trees.probs import CHILDREN, probs_from
 from draftwire_draft.worker import DraftWorker
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint
 from draftwire_engine.options import EngineOptions
 from draftwire_target.worker import TargetWorker
 from tests.support.engines import F32_KERNELS, load

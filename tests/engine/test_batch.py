@@ -8,8 +8,9 @@ import torch
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_engine import batch as batches
-from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment
+from draftwire_engine import batch_buffer
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch_buffer import BatchBuffer, BatchShape
 from draftwire_engine.kv_layouts.pages import pages_for
 from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
 from tests.support.gpu import DEVICE
@@ -21,7 +22,9 @@ OPTIONS = [GREEDY, SamplingOptions(0.7, 5, 0.9, 2**64 - 1, 0.1), SamplingOptions
 def separate_memory(monkeypatch):
     """Makes a CPU upload as a GPU does, to a buffer that starts with garbage."""
     monkeypatch.setattr(
-        batches, "_device_buffer", lambda host, device: torch.full_like(host, -7, device=device)
+        batch_buffer,
+        "_device_buffer",
+        lambda host, device: torch.full_like(host, -7, device=device),
     )
 
 

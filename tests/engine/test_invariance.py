@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from draftwire.tree import nodes_in
-from draftwire_engine.batch import build_batch
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.threads import claim_threads
 from tests.support.checkpoints import FAMILIES, SMOL, random_family, save

@@ -11,12 +11,12 @@ import torch
 from draftwire.errors import StartupError
 from draftwire_engine import memory
 from draftwire_engine.checkpoint import weight_files
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 from draftwire_engine.layers.loader import Loader, WeightCounter, WeightSizes
 from draftwire_engine.models import read_family
-from draftwire_engine.quantization.online import round_to_int4
+from draftwire_engine.quantization.online import quantize_to_int4
 from draftwire_engine.quantization.weight import Code
 from tests.support.checkpoints import random_family, save
 from tests.support.engines import load
@@ -34,19 +34,21 @@ def test_int4_is_nearer_than_plain_rounding_and_takes_any_width():
     groups = weight.view(50, -1, 32)
     steps = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8
     plain = ((groups / steps).round().clamp(-8, 7) * steps).flatten(1)
-    errors = (round_to_int4(weight).float() - weight).norm(dim=1)
+    errors = (quantize_to_int4(weight).float() - weight).norm(dim=1)
     assert (errors < (plain - weight).norm(dim=1)).all()
 
     weight[3], weight[4] = 0, 1e-12
-    held = round_to_int4(weight[:, :72])
+    held = quantize_to_int4(weight[:, :72])
     assert held.nbytes == 50 * (36 + 3 * 2)
     assert not held.float()[3:5].any()
-    assert torch.equal(held.float()[:, :64], round_to_int4(weight).float()[:, :64])
+    assert torch.equal(held.float()[:, :64], quantize_to_int4(weight).float()[:, :64])
 
 
 def test_int4_spares_the_tables_and_the_routers(moe):
     model, folder = moe
-    loader = Loader(Checkpoint(folder), ReferenceOps(), torch.bfloat16, 1, rounding="int4")
+    loader = Loader(
+        open_checkpoint(folder), ReferenceOps(), torch.bfloat16, 1, online_quantization="int4"
+    )
     kinds = {}
     for name, each in model.state_dict().items():
         if each.ndim == 2:
@@ -69,7 +71,7 @@ def test_each_rounding_is_another_model_and_a_cpu_draft_takes_int8(moe):
 
 def test_a_pass_reads_only_a_tokens_experts_and_no_input_table(moe):
     model, folder = moe
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     read_family(checkpoint).build(counter := WeightCounter(checkpoint, ReferenceOps()))
     share = model.config.num_experts_per_tok / model.config.num_experts
     active = sum(
@@ -129,5 +131,5 @@ def test_a_header_is_parsed_once_and_its_tensors_need_no_alignment(tmp_path, mon
     path.write_bytes((81).to_bytes(8, "little") + text.encode() + values.numpy().tobytes())
     file = weight_files.open_weights(path)
     monkeypatch.delattr(weight_files, "safe_open")
-    monkeypatch.delattr(weight_files, "json")
+    monkeypatch.delattr(weight_files, "read_safetensors_header")
     assert torch.equal(file.read("x", (slice(1, 2), slice(1, 3))), values[1:, 1:])

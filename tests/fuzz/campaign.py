@@ -23,7 +23,7 @@ from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.platform import device
-from draftwire_engine.quantization.online import round_to_int4, round_to_int8
+from draftwire_engine.quantization.online import quantize_to_int4, quantize_to_int8
 from tests.fuzz import instruments
 from tests.fuzz.episodes import DraftEpisode, RaiseErrors, TargetEpisode
 from tests.fuzz.peers import CONTEXT
@@ -63,7 +63,7 @@ def feed_any_bits(seed):
     torch.manual_seed(seed)
     hot = Sampling.greedy(64, torch.device("cpu")).untruncated(temperature=1)
     cut = replace(hot, top_ks=hot.top_ks + 5, top_ps=hot.top_ps / 2, gaps=hot.top_ps)
-    forms = torch.Tensor.bfloat16, round_to_int8, round_to_int4
+    forms = torch.Tensor.bfloat16, quantize_to_int8, quantize_to_int4
     for (kernels, _), form in product(_native.instruction_sets(), forms):
         ops = CpuOps(kernels)
         bits = torch.randint(-(2**31), 2**31, (64, 100), dtype=torch.int32)

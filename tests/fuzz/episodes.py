@@ -7,7 +7,7 @@ from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2, target_pb2
 from draftwire_draft.drafters import load_drafter
 from draftwire_draft.worker import DraftWorker
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_target.startup.loading import TargetOptions, load_target
 from tests.fuzz.mutation import Mutator
@@ -188,7 +188,11 @@ class DraftEpisode(Episode):
 
 
 def _vocab_size(name):
-    return NGRAM_VOCAB_SIZE if name == "ngram" else read_family(Checkpoint(name)).config.vocab_size
+    return (
+        NGRAM_VOCAB_SIZE
+        if name == "ngram"
+        else read_family(open_checkpoint(name)).config.vocab_size
+    )
 
 
 class RaiseErrors(logging.Handler):

@@ -8,7 +8,7 @@ import torch
 
 from draftwire.worker import sequence_table
 from draftwire_engine import engine
-from draftwire_engine.batch import BatchBuffer
+from draftwire_engine.batch_buffer import BatchBuffer
 from draftwire_engine.kernels.cpu import arena, ops, tape
 from draftwire_engine.kv_cache.page_pool import PagePool
 

@@ -14,16 +14,17 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
 from draftwire_draft.passes import ModelPasses
 from draftwire_draft.trees.best_first import BestFirst
-from draftwire_engine.batch import Draws, Segment, build_batch
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.batch import Draws, Segment
+from draftwire_engine.batch_buffer import build_batch
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.config import Activation
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
 from draftwire_engine.kernels.triton import launch, packing, rank_sum, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.kv_layouts.delta_net import DeltaShape
+from draftwire_engine.kv_layouts.latent import Latent
 from draftwire_engine.kv_layouts.pages import KvCache, KvShape
-from draftwire_engine.layers.latent_attention import Latent
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models import read_family
 from draftwire_target.verify.step import Step, run_step
@@ -56,7 +57,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def launch_steps(folder, ops):
-    family = read_family(Checkpoint(folder))
+    family = read_family(open_checkpoint(folder))
     config, engine = family.config, Engine.__new__(Engine)
 
     def read(_name, shape, dtype, **_):

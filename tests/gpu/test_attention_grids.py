@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.kernels.triton import attention, launch
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, LayerCache
 from tests.support.engines import GREEDY, PLAIN

@@ -20,8 +20,9 @@ from draftwire_draft.heads.loading import load_head
 from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.passes import ModelPasses
 from draftwire_draft.trees.best_first import BestFirst, read_trees
-from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import BatchBuffer, BatchShape, build_batch
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.options import EngineOptions
 from draftwire_target.verify.step import Step, run_step
 from tests.gpu.tracing import HostRead, capture
@@ -171,7 +172,7 @@ def test_a_heads_growth_which_also_equals_that_on_the_reference_ops(name, tmp_pa
     if name == "dflash2-zlab":  # One layer, since the interpreter is slow.
         second = [key for key in load_file(f"{head}/model.safetensors") if "layers.1." in key]
         head = edited(name, tmp_path, dict.fromkeys(second), num_hidden_layers=1, layer_types=None)
-    checkpoints, options = (Checkpoint(head), Checkpoint(target)), EngineOptions(**TRITON)
+    checkpoints, options = (open_checkpoint(head), open_checkpoint(target)), EngineOptions(**TRITON)
     kind = head_kind(checkpoints[0], options)
     (loaded, ours), (_, theirs) = (
         load_head(checkpoints[0], kind, checkpoints[1], each)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from draftwire_engine.batch import BatchBuffer, BatchShape
+from draftwire_engine.batch_buffer import BatchBuffer, BatchShape
 from draftwire_engine.kernels.triton import launch, tiles
 from draftwire_engine.platform import device
 from draftwire_target.verify.step import Step, run_step

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import BatchShape, Segment, build_batch
-from draftwire_engine.layers.latent_attention import Latent
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import BatchShape, build_batch
+from draftwire_engine.kv_layouts.latent import Latent
 from draftwire_engine.layers.rotary import rotary_table
 from tests.gpu.test_triton_kernels import assert_near, padded_batch, reference
 from tests.support.checkpoints import random_family, save

@@ -16,8 +16,9 @@ from draftwire.tree import TokenTree
 from draftwire_cli.launch import gpu_share
 from draftwire_cli.launch.gpu_share import Pair, draft_share
 from draftwire_draft.blueprint import draft_blueprint
-from draftwire_engine.batch import Segment, build_batch
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import build_batch
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.footprint import Blueprint
 from draftwire_engine.kernels.triton import launch, scratch, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
@@ -90,7 +91,7 @@ def test_a_target_and_its_draft_share_one_gpu(
     theirs = replace(DUMMY, **options)
     ours, draft = replace(theirs, max_model_len=None), folders.get(draft, draft)
     share = draft_share(Pair(folders[target], draft, theirs, ours), H100, H100)
-    checkpoint = Checkpoint(folders[target])
+    checkpoint = open_checkpoint(folders[target])
     plans = (
         plan(Blueprint.of_model(checkpoint, theirs), theirs, 0.9 - share),
         plan(draft_blueprint(draft, checkpoint, ours), ours, share),
@@ -149,7 +150,7 @@ def test_the_reserve_covers_a_pass_of_a_tree_and_a_chunk(monkeypatch, tmp_path, 
     monkeypatch.setattr(launch, "launch", lambda *_, **__: None)
     monkeypatch.setattr(tiles, "is_batch_invariant", lambda *_: True)
     monkeypatch.setattr(tiles.TunedMatmul, "tile", lambda *_: tiles.CANDIDATES[512][0])
-    family = read_family(Checkpoint(shapes.write_config(SHAPES[name] | fewer, tmp_path)))
+    family = read_family(open_checkpoint(shapes.write_config(SHAPES[name] | fewer, tmp_path)))
     config, ops = family.config, TritonOps(META, torch.bfloat16, exact=True)
     weights = SimpleNamespace(tensor=empty, weight=empty, has=lambda _: False)
     model, rows = family.build(Loader(weights, ops, config.dtype, 64)), ops.default_pass_rows

@@ -11,8 +11,9 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_draft.heads.loading import load_head
 from draftwire_draft.heads.mtp import Mtp
-from draftwire_engine.batch import Segment, build_batch
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import build_batch
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.kernels.interface import Experts, Routing
@@ -81,7 +82,7 @@ def test_an_f32_router_is_not_rounded(ops, dtype, experts):
 def test_an_mtp_layer_keeps_its_residual_without_exact_text(tmp_path):
     sizes = {"vocab_size": 32, "hidden_size": WIDTH, "intermediate_size": 32, "head_dim": 32}
     sizes |= {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
-    target = Checkpoint(write_config(QWEN3_5_27B | sizes, tmp_path))
+    target = open_checkpoint(write_config(QWEN3_5_27B | sizes, tmp_path))
     states = torch.linspace(-1, 1, WIDTH, device=DEVICE)[None]
 
     def logits(exact):

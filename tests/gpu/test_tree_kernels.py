@@ -15,13 +15,14 @@ from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import BestFirst
 from draftwire_draft.trees.probs import CHILDREN, FIT
-from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import BatchBuffer, BatchShape, build_batch
 from draftwire_engine.kernels.interface import MAX_CANDIDATES, Candidates, Children
 from draftwire_engine.kernels.reference import trees as reference_trees
+from draftwire_engine.kernels.reference.rowwise import add_in_order
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.kernels.triton.rank_sum import add_ranks
 from draftwire_engine.logits_processor import NO_PROCESSING
-from draftwire_engine.parallel.collectives import add_in_order
 from tests.support.gpu import DEVICE
 from tests.support.kernel_cases import ragged_segments
 

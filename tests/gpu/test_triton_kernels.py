@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import nodes_in
-from draftwire_engine.batch import BatchBuffer, BatchShape, Segment, build_batch
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import BatchBuffer, BatchShape, build_batch
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.kernels.reference.sampling import truncated

@@ -7,7 +7,8 @@ from torch.nn import functional
 from transformers.models.qwen3_5 import modeling_qwen3_5 as upstream
 
 from draftwire.tree import nodes_in
-from draftwire_engine.batch import NO_SLOT, Segment, build_batch
+from draftwire_engine.batch import NO_SLOT, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.kernels.interface import DeltaNet
 from draftwire_engine.kv_layouts.delta_net import DeltaShape
 from tests.support.engines import GREEDY

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from draftwire.sampling import SamplingOptions
-from draftwire_engine.batch import Draws, Segment, build_batch
+from draftwire_engine.batch import Draws, Segment
+from draftwire_engine.batch_buffer import build_batch
 from tests.support.engines import CPU, GREEDY, PLAIN, random_tree
 
 # Held tokens, new tokens and draft nodes: trees across page and block boundaries, and a chunk.

@@ -3,11 +3,12 @@
 import torch
 
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.interface import Routing
+from draftwire_engine.kv_layouts.latent import Latent
 from draftwire_engine.kv_layouts.pages import KvShape
-from draftwire_engine.layers.latent_attention import Latent
 from tests.support.engines import GREEDY
 
 NOT_FINITE = [torch.nan, torch.inf, -torch.inf]

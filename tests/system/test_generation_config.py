@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from draftwire.errors import DraftwireError, StartupError
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import read_text_config
 from draftwire_target.startup import generation_rules
 from draftwire_target.startup.text_overrides import override_generation
@@ -115,7 +115,7 @@ def test_a_setting_that_cannot_be_applied_is_refused_until_it_is_overridden(
     checkpoint, settings, file
 ):
     name = list(settings)[-1]
-    text = read_text_config(Checkpoint(checkpoint(settings | {"min_length": 7}, file)), None)
+    text = read_text_config(open_checkpoint(checkpoint(settings | {"min_length": 7}, file)), None)
     with pytest.raises(StartupError, match=f"""cannot apply {name}.*'{{"{name}": null}}'"""):
         override_generation(text, "auto", {})
     override_generation(text, "auto", {name: None})

@@ -20,7 +20,8 @@ from draftwire.errors import DeviceLost, StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import TokenTree, nodes_in
 from draftwire.v1 import common_pb2
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.triton import launch
 from draftwire_engine.options import EngineOptions
@@ -81,7 +82,7 @@ def spread(monkeypatch):
 
     def spread(folder, size, **options):
         options = EngineOptions(**{"kernels": F32_KERNELS, "max_model_len": 128} | options)
-        with parallel.leading_engine(Checkpoint(folder), options, size) as engine:
+        with parallel.leading_engine(open_checkpoint(folder), options, size) as engine:
             return engine, Verifier(engine)
 
     monkeypatch.setattr(parallel, "RankProcesses", start)

@@ -24,7 +24,7 @@ from draftwire_engine.checkpoint.files import (
 )
 from draftwire_engine.checkpoint.gguf.files import find_files, is_gguf, refuse_untagged
 from draftwire_engine.checkpoint.hf_overrides import override_fields
-from draftwire_engine.options import ROUNDINGS
+from draftwire_engine.options import ONLINE_QUANTIZATIONS
 from draftwire_target.startup.generation_rules import APPLIED
 
 Json = dict[str, Any]
@@ -68,7 +68,11 @@ class Model:
             is_dummy = self._values["load_format"] == "dummy"
             parts = {
                 "config": [_meaningful(config), *self._quantization_files()],
-                "weights": [self._weights(), is_dummy, rounding if rounding in ROUNDINGS else None],
+                "weights": [
+                    self._weights(),
+                    is_dummy,
+                    rounding if rounding in ONLINE_QUANTIZATIONS else None,
+                ],
                 "dtype": (own_dtype or older_dtype) if dtype == "auto" else dtype,
                 "tokenizer": self._tokenizer(),
                 "chat_template": self._chat_templates(),

@@ -54,7 +54,7 @@ def measure_draft_share(
 
 def draft_share(pair: Pair, free: int, total: int) -> float:
     from draftwire_draft.blueprint import draft_blueprint
-    from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+    from draftwire_engine.checkpoint.opening import open_checkpoint
     from draftwire_engine.footprint import Blueprint, draft_bytes
     from draftwire_engine.parallel.ranks import Ranks
     from draftwire_engine.parallel.shards import Shard

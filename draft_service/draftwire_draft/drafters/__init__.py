@@ -18,7 +18,7 @@ def load_drafter(name: str, options: EngineOptions, *, target_model: str | None 
     from draftwire_draft.drafters.head import HeadDrafter
     from draftwire_draft.drafters.model import ModelDrafter
     from draftwire_draft.heads.opening import open_draft
-    from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+    from draftwire_engine.checkpoint.opening import open_checkpoint
 
     target_options = replace(
         options, revision=options.target_revision, hf_overrides=options.target_hf_overrides

@@ -16,7 +16,7 @@ from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Batch, Segment
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint
 from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer
 from draftwire_engine.engine import Runtime
 from draftwire_engine.graphs import Bucket

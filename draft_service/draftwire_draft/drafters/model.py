@@ -18,7 +18,7 @@ from draftwire_draft.translation.translator import Translator
 from draftwire_draft.trees.interface import TreeBuilder
 from draftwire_draft.trees.search import Search
 from draftwire_engine.batch import Batch
-from draftwire_engine.checkpoint.reader import Checkpoint, reading
+from draftwire_engine.checkpoint.interface import Checkpoint, reading
 from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer
 from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor

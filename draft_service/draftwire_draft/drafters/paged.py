@@ -17,7 +17,8 @@ from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import MAX_PASSES, BestFirst, read_trees
 from draftwire_draft.trees.interface import Roots, TreeBuilder
 from draftwire_draft.trees.spine import Spine
-from draftwire_engine.batch import Batch, Segment, build_batch
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Runtime
 from draftwire_engine.graphs import Bucket, Graphs
 from draftwire_engine.logits_processor import NO_PROCESSING, LogitsProcessor
@@ -93,7 +94,7 @@ class PagedDrafter(ABC):
         self._sequences.release(key)
 
     def load(self) -> common_pb2.WorkerLoad:
-        return self._runtime.pool.load()
+        return common_pb2.WorkerLoad(**self._runtime.pool.usage()._asdict())
 
     def _warm_up(self) -> None:
         runtime, one_pass, scratch = self._runtime, BestFirst.chain(1), self._block_rows

@@ -27,10 +27,9 @@ class Sequences:
         return min(held, len(token_ids))
 
     def reserve(self, update: Update, scratch_entries: int) -> bool:
-        try:
-            self._pool.rewind(update.key, self._first_entry(update))
-        except Refusal as refusal:
-            raise Refusal.resend((refusal.held or 0) + self._shift) from None
+        first = self._first_entry(update)
+        if (computed := self._pool.rewind(update.key, first)) < first:
+            raise Refusal.resend(computed + self._shift)
         entries = update.end - self._shift
         if has_room := self._pool.reserve(update.key, entries, update.cache_salt, scratch_entries):
             self.histories[update.key].update(update.start, update.token_ids)

@@ -8,8 +8,8 @@ from draftwire_draft.heads.eagle import Eagle
 from draftwire_draft.heads.eagle3 import Eagle3
 from draftwire_draft.heads.gemma_assistant import GemmaAssistant
 from draftwire_draft.heads.interface import HeadKind
-from draftwire_engine.checkpoint.reader import Checkpoint
-from draftwire_engine.config import architecture_in, read_fields
+from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.models.hf_config import architecture_in
 from draftwire_engine.options import EngineOptions
 
 _BY_SPECULATORS_TYPE: dict[str, type[HeadKind]] = {
@@ -39,7 +39,7 @@ _PLAIN_MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "
 
 def head_kind(checkpoint: Checkpoint, options: EngineOptions) -> type[HeadKind] | None:
     """None for a whole draft model."""
-    fields = read_fields(checkpoint)
+    fields = checkpoint.fields
     if name := fields.get("speculators_model_type"):
         if str(name) not in _BY_SPECULATORS_TYPE:
             raise StartupError(

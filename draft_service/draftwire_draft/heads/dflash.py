@@ -19,12 +19,12 @@ from draftwire_draft.heads.layouts import (
 )
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import windows_by_type
 from draftwire_engine.kv_layouts.pages import KvCache, LayerCache
 from draftwire_engine.layers.basic import Attention, Linear, Norm
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4
+from draftwire_engine.models.hf_config import windows_by_type
 from draftwire_engine.models.qwen import Qwen3
 
 # Takes rows of the block, and the token before each. Returns their scores, and any confidences.

@@ -9,12 +9,12 @@ from torch import Tensor
 from draftwire_draft.heads.dflash import BlockHead, BlockLayer, DFlash, Refine
 from draftwire_draft.heads.interface import Fields, Head
 from draftwire_draft.heads.layouts import is_speculators
-from draftwire_engine.config import refuse_if
 from draftwire_engine.kernels.interface import Matrix
 from draftwire_engine.layers.basic import Attention, Linear, Mlp, Norm
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.qwen import Qwen3
+from draftwire_engine.unsupported import refuse_if
 
 _SPECULATORS_DEFAULTS = {
     "sliding_window_non_causal": True,

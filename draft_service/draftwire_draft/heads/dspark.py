@@ -6,10 +6,10 @@ from torch import Tensor
 from draftwire_draft.heads.dflash import BlockHead, DFlash, Refine
 from draftwire_draft.heads.interface import Fields, Head
 from draftwire_draft.heads.layouts import is_speculators
-from draftwire_engine.config import refuse_if
 from draftwire_engine.layers.basic import Linear
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
+from draftwire_engine.unsupported import refuse_if
 
 
 class DSpark(DFlash):

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from transformers import AutoConfig, PreTrainedConfig
 
 from draftwire_draft.heads.interface import Fields, require_same
-from draftwire_engine.config import ModelConfig, alike_layers, architecture_in, refuse_if
+from draftwire_engine.config import ModelConfig
 from draftwire_engine.layers.basic import AttentionStyle, Block
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4, GemmaLayer
+from draftwire_engine.models.hf_config import alike_layers, architecture_in, model_config
+from draftwire_engine.unsupported import refuse_if
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +69,7 @@ class Layers:
     def config(self, windows: list[int]) -> ModelConfig:
         if self._gemma:
             return self._gemma.config
-        return ModelConfig.of(self.source, alike_layers(self.source, windows))
+        return model_config(self.source, alike_layers(self.source, windows))
 
     def build(
         self,

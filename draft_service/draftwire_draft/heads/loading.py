@@ -1,31 +1,30 @@
 """Loads a head, with the tensors that it borrows from its target and no others."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
 from draftwire_draft.heads.interface import Head, HeadKind
-from draftwire_engine.checkpoint.reader import Checkpoint, reading
-from draftwire_engine.config import ModelConfig, read_fields, refuse_if
+from draftwire_engine.checkpoint.interface import Checkpoint, reading
 from draftwire_engine.engine import Runtime
+from draftwire_engine.footprint import Blueprint
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
+from draftwire_engine.unsupported import refuse_if
 
 
 def load_head(
     checkpoint: Checkpoint, kind: type[HeadKind], target: Checkpoint, options: EngineOptions
 ) -> tuple[HeadKind, Runtime[Head]]:
-    head, config, build = describe_head(checkpoint, kind, target, options)
-    options = replace(options, is_draft=True)
-    return head, Runtime(checkpoint, options, config, head.page_layouts, build, head.unneeded)
+    head, blueprint = describe_head(checkpoint, kind, target, options)
+    return head, Runtime(blueprint, replace(options, is_draft=True))
 
 
 def describe_head(
     checkpoint: Checkpoint, kind: type[HeadKind], target: Checkpoint, options: EngineOptions
-) -> tuple[HeadKind, ModelConfig, Callable[[Loader], Head]]:
+) -> tuple[HeadKind, Blueprint[Head]]:
     """Reads no weight."""
-    family, fields = read_family(target, options.dtype), read_fields(checkpoint)
+    family, fields = read_family(target, options), checkpoint.fields
     with reading(f"{checkpoint.name} as a head for {target.name}"):
         head = kind(fields, family)
         layers = [-1, *head.state_layers, len(family.config.layers) + 1]
@@ -45,4 +44,4 @@ def describe_head(
     config = replace(
         head.config, dtype=family.config.dtype, max_positions=family.config.max_positions
     )
-    return head, config, build
+    return head, Blueprint(checkpoint, config, head.page_layouts, build, head.unneeded)

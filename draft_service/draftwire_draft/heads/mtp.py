@@ -14,8 +14,7 @@ from draftwire.errors import StartupError
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind
 from draftwire_draft.mtp_probe import declared_layers
 from draftwire_engine.batch import Batch
-from draftwire_engine.checkpoint.reader import Checkpoint
-from draftwire_engine.config import read_fields, refuse_if
+from draftwire_engine.checkpoint.interface import Checkpoint
 from draftwire_engine.kv_layouts.pages import KvCache, PageLayout
 from draftwire_engine.layers.basic import Attention, Linear
 from draftwire_engine.layers.latent_attention import LatentAttention
@@ -24,12 +23,13 @@ from draftwire_engine.models import read_family
 from draftwire_engine.models.decoder import DecoderFamily, DecoderLayer
 from draftwire_engine.models.family import ROTARY_BUFFERS, Family
 from draftwire_engine.options import EngineOptions
+from draftwire_engine.unsupported import refuse_if
 
 
 def require_mtp(target: Checkpoint, options: EngineOptions) -> None:
-    if not declared_layers(read_fields(target)):
+    if not declared_layers(target.fields):
         raise StartupError(f"{target.name} has no MTP layer: its config declares none")
-    family = read_family(target, options.dtype)
+    family = read_family(target, options)
     if not (layout := family.mtp()):
         raise StartupError(f"draftwire does not run the MTP layers of a {family.config.family}")
     name = f"{layout.projection}.weight"

@@ -7,8 +7,8 @@ from draftwire_draft.heads import head_kind
 from draftwire_draft.heads.interface import HeadKind
 from draftwire_draft.heads.mtp import Mtp, require_mtp
 from draftwire_draft.names import MTP
-from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.options import EngineOptions
 
 

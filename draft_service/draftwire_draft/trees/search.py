@@ -16,7 +16,8 @@ from draftwire_draft.drafters.interface import DraftJob, Price
 from draftwire_draft.history import History
 from draftwire_draft.trees.interface import Roots
 from draftwire_draft.trees.probs import CHILDREN, probs_from
-from draftwire_engine.batch import Sampling, Segment, build_batch
+from draftwire_engine.batch import Sampling, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor
 

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 # Each in transformers' order of preference.
 VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json")
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors format sets this limit.
 
 
 def weight_candidates(config: Mapping[str, Any], load_format: str) -> tuple[str, ...]:
@@ -25,6 +26,17 @@ def read_index(path: Path) -> dict[str, str]:
     for shard in set(shards.values()):
         _require_beside(shard, "index", path.suffixes[-3])
     return shards
+
+
+def read_safetensors_header(file: IO[bytes]) -> tuple[int, dict[str, Any]]:
+    """Returns where the tensors begin, and an entry for each. A cut-off header has no entries."""
+    size = int.from_bytes(file.read(8), "little")
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError("it is not a safetensors file")
+    text = file.read(size)
+    entries = json.loads(text) if text and len(text) == size else {}
+    entries.pop("__metadata__", None)
+    return 8 + size, entries
 
 
 def template_text(file_or_text: str) -> str:

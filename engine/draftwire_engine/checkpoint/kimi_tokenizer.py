@@ -9,7 +9,7 @@ from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from draftwire_engine.checkpoint.gguf.tokenizer import KIMI_SPLIT
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint
 
 _VOCABULARY_FILE = "tiktoken.model"
 _RESERVED_TOKENS = 256  # As in the checkpoint's code, which is never run.

@@ -1,16 +1,17 @@
 """The two formats of a file of weights."""
 
-import json
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+from draftwire_engine.checkpoint.files import read_safetensors_header
+from draftwire_engine.quantization.stored import Header
+
 _DTYPE_NAMES = {
     "F16": "float16",
     "BF16": "bfloat16",
@@ -23,12 +24,6 @@ _DTYPE_NAMES = {
     "I32": "int32",
     "I64": "int64",
 }
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-
-
-class Header(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
 
 
 class WeightFile(Protocol):
@@ -48,8 +43,8 @@ class _Safetensors:
     def __init__(self, path: Path) -> None:
         self._path, size = str(path), path.stat().st_size
         try:
-            with safe_open(path, "pt"):
-                self._start, self._entries = _read_header(path)
+            with safe_open(path, "pt"), path.open("rb") as file:
+                self._start, self._entries = read_safetensors_header(file)
         except SafetensorError:
             if size < (needed := _promised_bytes(path)):
                 raise ValueError(
@@ -70,20 +65,9 @@ class _Safetensors:
         return stored.view(dtype).view(shape)[part]
 
 
-def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the tensors begin, and an entry for each, if the file has all of its header."""
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        if size > _MAX_HEADER_BYTES:
-            raise ValueError("it is not a safetensors file")
-        text = file.read(size)
-    entries = json.loads(text) if text and len(text) == size else {}
-    entries.pop("__metadata__", None)
-    return 8 + size, entries
-
-
 def _promised_bytes(path: Path) -> int:
-    start, entries = _read_header(path)
+    with path.open("rb") as file:
+        start, entries = read_safetensors_header(file)
     return start + max((int(each["data_offsets"][1]) for each in entries.values()), default=0)
 
 

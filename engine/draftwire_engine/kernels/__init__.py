@@ -10,7 +10,9 @@ from draftwire.errors import StartupError
 from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.kernels.recording import RecordingOps
 from draftwire_engine.kernels.reference.ops import ReferenceOps
+from draftwire_engine.kernels.reference.rowwise import add_in_order
 from draftwire_engine.options import EngineOptions
+from draftwire_engine.parallel.ranks import Adder
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,14 @@ def select_ops(options: EngineOptions, device: torch.device, dtype: torch.dtype)
         )
     logger.warning("the C kernels are not built, so this runs on the slow reference ops")
     return ReferenceOps()
+
+
+def select_rank_sum(device: torch.device) -> Adder:
+    if device.type != "cuda":
+        return add_in_order
+    from draftwire_engine.kernels.triton.rank_sum import add_ranks  # Triton is only for Linux.
+
+    return add_ranks
 
 
 def _triton_ops(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> Ops:

@@ -1,4 +1,4 @@
-"""What a kernel backend provides. reference.py defines each op's result.
+"""What a kernel backend provides. The reference backend defines each op's result.
 
 No op of a layer hides NaN or an overflow. It stays in its row and reaches the row's final hidden
 state, where the caller looks for it. Keys and values in the cache are always finite, since rows
@@ -15,7 +15,7 @@ from torch import Tensor
 from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import Activation
 from draftwire_engine.kv_layouts.delta_net import DeltaPages
-from draftwire_engine.kv_layouts.pages import KvCache, KvShape, KvStack, LayerCache
+from draftwire_engine.kv_layouts.pages import CacheOps, KvCache, LayerCache
 from draftwire_engine.quantization.weight import Weight
 
 # A weight matrix in the layout of the backend that packed it.
@@ -103,15 +103,15 @@ class Candidates(NamedTuple):
         return Candidates(*(torch.empty(sequences, count, dtype=t, device=device) for t in types))
 
 
-class Ops(Protocol):
+class Ops(CacheOps, Protocol):
     name: str
     device: torch.device
     # The kernels and what they run on. Ranks must agree on it, and it keys the tuning cache.
     numerics: str
     # Batch invariance: a row's results are bitwise equal in any batch, tree or prefill chunk.
     exact: bool
-    # What the cache rounds a token's values to.
-    kv_dtype: torch.dtype
+    # The online quantization that speeds a drafter up on this backend, if any does.
+    draft_quantization: str | None
     # Rows up to which a pass costs about as much as one row.
     cheap_rows: int
     # The default token budget of a pass. More rows prefill no faster, and delay other requests.
@@ -130,13 +130,6 @@ class Ops(Protocol):
 
     def describe_tuning(self) -> str:
         """One line on what autotuning chose. Empty if it chose nothing."""
-
-    def kv_bytes_per_token(self, shape: KvShape) -> int: ...
-
-    def new_kv(self, pages: int, layers: int, shape: KvShape) -> KvStack: ...
-
-    def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A contiguous tensor of zeros, for a layer that caches something other than KV."""
 
     def pack(self, weights: Sequence[Weight]) -> Matrix:
         """Concatenates weights along their outputs, in the backend's layout.
@@ -316,9 +309,3 @@ class Ops(Protocol):
 
         With a forced depth, it is the deepest node within it. Zero for a segment without outputs.
         """
-
-    def keep_paths(self, batch: Batch, paths: Tensor, cache: KvStack) -> None:
-        """Moves the KV of each segment's accepted nodes to the entries of their positions."""
-
-    def keep_delta_paths(self, batch: Batch, paths: Tensor, stack: DeltaPages) -> None:
-        """Moves entries likewise, and gives its state to each page that a path has entered."""

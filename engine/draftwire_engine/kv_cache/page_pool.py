@@ -14,14 +14,25 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from draftwire.errors import StartupError
-from draftwire.v1 import common_pb2
-from draftwire.worker.sequence_table import Refusal
 from draftwire_engine.kv_cache.prefix_tree import CachedPage
 from draftwire_engine.kv_cache.window_pool import WindowPool, WindowTable
 from draftwire_engine.kv_layouts.pages import NULL_PAGE, PAGE_TOKENS, PageTable, pages_for
 
 # From a page's first position to its key in the prefix tree.
 _Keys: TypeAlias = Callable[[int], tuple[int, ...]]
+
+
+class KvUsage(NamedTuple):
+    """How full the cache is. The protocol's WorkerLoad has the same fields, and defines them."""
+
+    free_kv_tokens: int
+    cached_kv_tokens: int
+    total_kv_tokens: int
+    free_window_tokens: int = 0
+    total_window_tokens: int = 0
+    sequence_window_tokens: int = 0
+    longest_free_kv_tokens: int | None = None
+    page_tokens: int = PAGE_TOKENS
 
 
 @dataclass(slots=True)
@@ -72,19 +83,20 @@ class PagePool:
         self._idle: OrderedDict[CachedPage, None] = OrderedDict()
         self._allocations: dict[Hashable, _Allocation] = {}
 
-    def load(self) -> common_pb2.WorkerLoad:
-        load = common_pb2.WorkerLoad(
+    def usage(self) -> KvUsage:
+        usage = KvUsage(
             free_kv_tokens=self._free_pages * PAGE_TOKENS,
             cached_kv_tokens=len(self._idle) * PAGE_TOKENS,
             total_kv_tokens=self._pages * PAGE_TOKENS,
-            page_tokens=PAGE_TOKENS,
         )
-        if windows := self._windows:
-            tables = (each.window for each in self._allocations.values())
-            load.free_window_tokens = windows.unpromised_pages(tables) * PAGE_TOKENS
-            load.total_window_tokens = windows.promisable_pages * PAGE_TOKENS
-            load.sequence_window_tokens = windows.window.sequence_pages * PAGE_TOKENS
-        return load
+        if not (windows := self._windows):
+            return usage
+        tables = (each.window for each in self._allocations.values())
+        return usage._replace(
+            free_window_tokens=windows.unpromised_pages(tables) * PAGE_TOKENS,
+            total_window_tokens=windows.promisable_pages * PAGE_TOKENS,
+            sequence_window_tokens=windows.window.sequence_pages * PAGE_TOKENS,
+        )
 
     @property
     def by_rank(self) -> Sequence["PagePool"]:
@@ -133,19 +145,21 @@ class PagePool:
             self._windows.add_checkpoint(allocation.window, match.length)
         return hit.length
 
-    def rewind(self, owner: Hashable, length: int) -> None:
-        """Drops the owner's tokens past `length`, before others are written there."""
+    def rewind(self, owner: Hashable, length: int) -> int:
+        """Drops the owner's tokens past `length`, before others are written there.
+
+        Returns how many still have KV. If that is below `length`, the rest must be recomputed.
+        """
         allocation = self._allocations.get(owner) or _Allocation()
-        held = len(allocation.token_ids)
-        if length < held:
-            is_private = length >= len(allocation.shared) * PAGE_TOKENS
-            if is_private and self.holds(owner, length, length):
-                del allocation.token_ids[length:]
-                return
-            held = self.restore(owner, allocation.token_ids[:length], allocation.salt)
-            self._allocations[owner].window.checkpoints |= allocation.window.checkpoints
-        if held < length:
-            raise Refusal.resend(held)
+        if length >= len(allocation.token_ids):
+            return len(allocation.token_ids)
+        is_private = length >= len(allocation.shared) * PAGE_TOKENS
+        if is_private and self.holds(owner, length, length):
+            del allocation.token_ids[length:]
+            return length
+        computed = self.restore(owner, allocation.token_ids[:length], allocation.salt)
+        self._allocations[owner].window.checkpoints |= allocation.window.checkpoints
+        return computed
 
     def reserve(self, owner: Hashable, tokens: int, salt: int = 0, scratch: int = 0) -> bool:
         """Sizes the owner's pages for a pass that ends at `tokens` committed ones, and writes

@@ -4,8 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
-from draftwire.v1 import common_pb2
-from draftwire_engine.kv_cache.page_pool import PagePool
+from draftwire_engine.kv_cache.page_pool import KvUsage, PagePool
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 
 _SUMMED = (
@@ -23,7 +22,7 @@ class _Place(NamedTuple):
 
 
 class _Use(NamedTuple):
-    load: common_pb2.WorkerLoad
+    usage: KvUsage
     tokens: int  # Of its sequences, with those still to be prefilled.
     room: int  # Free tokens that no prefill will take.
 
@@ -35,13 +34,11 @@ class RankPools:
         self._pools = pools
         self._places: dict[Hashable, _Place] = {}
 
-    def load(self) -> common_pb2.WorkerLoad:
+    def usage(self) -> KvUsage:
         uses = self._uses()
-        load = uses[0].load
-        for name in _SUMMED:
-            setattr(load, name, sum(getattr(each.load, name) for each in uses))
-        load.longest_free_kv_tokens = max(0, *(each.room for each in uses))
-        return load
+        sums = {name: sum(getattr(each.usage, name) for each in uses) for name in _SUMMED}
+        longest = max(0, *(each.room for each in uses))
+        return uses[0].usage._replace(**sums, longest_free_kv_tokens=longest)
 
     @property
     def by_rank(self) -> Sequence[PagePool]:
@@ -74,8 +71,8 @@ class RankPools:
         self._place(owner, len(token_ids) + 1, hits)
         return self._pool(owner).restore(owner, token_ids, salt)
 
-    def rewind(self, owner: Hashable, length: int) -> None:
-        self._pool(owner).rewind(owner, length)
+    def rewind(self, owner: Hashable, length: int) -> int:
+        return self._pool(owner).rewind(owner, length)
 
     def reserve(self, owner: Hashable, tokens: int, salt: int = 0, scratch: int = 0) -> bool:
         if is_new := owner not in self._places:
@@ -110,20 +107,20 @@ class RankPools:
         uses = self._uses()
 
         def cost(rank: int) -> tuple[int, ...]:
-            load, held, room = uses[rank]
-            in_window = min(tokens, load.sequence_window_tokens) - load.free_window_tokens
-            return max(tokens - room, in_window, 0), held - hits[rank], -hits[rank]
+            use = uses[rank]
+            in_window = min(tokens, use.usage.sequence_window_tokens) - use.usage.free_window_tokens
+            return max(tokens - use.room, in_window, 0), use.tokens - hits[rank], -hits[rank]
 
         self._places[owner] = _Place(min(range(len(uses)), key=cost), tokens)
 
     def _uses(self) -> list[_Use]:
-        loads = [each.load() for each in self._pools]
-        tokens, room = [0] * len(loads), [each.free_kv_tokens for each in loads]
+        usages = [each.usage() for each in self._pools]
+        tokens, room = [0] * len(usages), [each.free_kv_tokens for each in usages]
         for owner, (rank, prompt_tokens) in self._places.items():
-            held = len(self._pools[rank].tokens_of(owner))
-            tokens[rank] += max(held, prompt_tokens, PAGE_TOKENS)
-            room[rank] -= max(prompt_tokens - held, 0)
-        return [*map(_Use, loads, tokens, room)]
+            computed = len(self._pools[rank].tokens_of(owner))
+            tokens[rank] += max(computed, prompt_tokens, PAGE_TOKENS)
+            room[rank] -= max(prompt_tokens - computed, 0)
+        return [*map(_Use, usages, tokens, room)]
 
 
 Pool: TypeAlias = PagePool | RankPools

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.kv_cache.window_pool import Window
-from draftwire_engine.kv_layouts.pages import PageLayout, pages_for
+from draftwire_engine.kv_layouts.pages import CacheOps, PageLayout, pages_for
 
 # Both groups fill up together when sequences are this long.
 _TYPICAL_TOKENS = 8192
@@ -24,7 +23,7 @@ class KvSizes:
     pass_rows: int = 0
 
     @classmethod
-    def of(cls, layouts: Sequence[PageLayout], ops: Ops, pass_rows: int | None) -> "KvSizes":
+    def of(cls, layouts: Sequence[PageLayout], ops: CacheOps, pass_rows: int | None) -> "KvSizes":
         """With no `pass_rows` there is one group."""
         window = Window.of(layouts) if pass_rows else None
         windowed = sum(each.page_bytes(ops) for each in layouts if window and each.window)

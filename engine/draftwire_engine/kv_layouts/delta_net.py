@@ -13,19 +13,15 @@ bits that it first had.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import refuse_if
-from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, CacheOps
 from draftwire_engine.parallel.shards import Shard
-
-if TYPE_CHECKING:
-    from draftwire_engine.kernels.interface import Ops
+from draftwire_engine.unsupported import refuse_if
 
 _HEAD_DIMS = (32, 64, 128, 256)
 _MAX_TAPS = 8
@@ -85,14 +81,14 @@ class DeltaShape:
             )
         return replace(self, key_heads=shard.width(keys), value_heads=values // size)
 
-    def page_bytes(self, ops: "Ops") -> int:
+    def page_bytes(self, ops: CacheOps) -> int:
         return sum(prod(shape) * dtype.itemsize for shape, dtype in self._tensors(ops))
 
-    def new_stack(self, ops: "Ops", pages: int, layers: int) -> "DeltaPages":
+    def new_stack(self, ops: CacheOps, pages: int, layers: int) -> "DeltaPages":
         tensors = (ops.new_pages((layers, pages, *s), dtype) for s, dtype in self._tensors(ops))
         return DeltaPages(self, *tensors)
 
-    def _tensors(self, ops: "Ops") -> list[tuple[tuple[int, ...], torch.dtype]]:
+    def _tensors(self, ops: CacheOps) -> list[tuple[tuple[int, ...], torch.dtype]]:
         return [
             ((PAGE_TOKENS, sum(self.entry_parts)), ops.kv_dtype),
             ((PAGE_TOKENS, self.value_heads), torch.float32),
@@ -116,5 +112,5 @@ class DeltaPages:
     def layer(self, index: int) -> "DeltaPages":
         return DeltaPages(self.shape, *(each[index] for each in self.tensors))
 
-    def keep_paths(self, ops: "Ops", batch: Batch, paths: Tensor) -> None:
+    def keep_paths(self, ops: CacheOps, batch: Batch, paths: Tensor) -> None:
         ops.keep_delta_paths(batch, paths, self)

@@ -3,15 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from draftwire_engine.batch import Batch
 from draftwire_engine.parallel.shards import Shard
-
-if TYPE_CHECKING:
-    from draftwire_engine.batch import Batch
-    from draftwire_engine.kernels.interface import Ops
 
 PAGE_TOKENS = 32
 # In the window group, it stands for every page that a sequence does not hold. It stays all zeros,
@@ -36,6 +34,25 @@ def window_pages(pages: Sequence[int]) -> Sequence[int]:
     return pages.windowed if isinstance(pages, PageTable) else pages
 
 
+class CacheOps(Protocol):
+    """The part of a kernel backend that allocates pages and moves their entries."""
+
+    kv_dtype: torch.dtype  # The cache rounds a token's values to this type.
+
+    def kv_bytes_per_token(self, shape: "KvShape") -> int: ...
+
+    def new_kv(self, pages: int, layers: int, shape: "KvShape") -> "KvStack": ...
+
+    def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A contiguous tensor of zeros, for a layer that caches something other than KV."""
+
+    def keep_paths(self, batch: Batch, paths: Tensor, cache: "KvStack") -> None:
+        """Moves the KV of each segment's accepted nodes to the entries of their positions."""
+
+    def keep_delta_paths(self, batch: Batch, paths: Tensor, stack: Any) -> None:
+        """Moves the entries of a `DeltaPages` likewise, and writes each new page's state."""
+
+
 class Stack(Protocol):
     """The pages of all layers of one layout, which a kernel can move together."""
 
@@ -46,7 +63,7 @@ class Stack(Protocol):
     def layer(self, index: int) -> object:
         """What that layer's kernels take."""
 
-    def keep_paths(self, ops: "Ops", batch: "Batch", paths: Tensor) -> None:
+    def keep_paths(self, ops: CacheOps, batch: Batch, paths: Tensor) -> None:
         """Moves each segment's accepted nodes to the entries of their positions."""
 
 
@@ -72,9 +89,9 @@ class PageLayout(Protocol):
     def sharded(self, shard: Shard) -> "PageLayout":
         """The part that one rank holds."""
 
-    def page_bytes(self, ops: "Ops") -> int: ...
+    def page_bytes(self, ops: CacheOps) -> int: ...
 
-    def new_stack(self, ops: "Ops", pages: int, layers: int) -> Stack: ...
+    def new_stack(self, ops: CacheOps, pages: int, layers: int) -> Stack: ...
 
 
 @dataclass(frozen=True)
@@ -95,7 +112,7 @@ class KvStack:
     def layer(self, index: int) -> LayerCache:
         return LayerCache(self.keys[index], self.values[index])
 
-    def keep_paths(self, ops: "Ops", batch: "Batch", paths: Tensor) -> None:
+    def keep_paths(self, ops: CacheOps, batch: Batch, paths: Tensor) -> None:
         ops.keep_paths(batch, paths, self)
 
 
@@ -116,10 +133,10 @@ class KvShape(NamedTuple):
     def sharded(self, shard: Shard) -> "KvShape":
         return KvShape(shard.width(self.heads), self.head_dim)
 
-    def page_bytes(self, ops: "Ops") -> int:
+    def page_bytes(self, ops: CacheOps) -> int:
         return ops.kv_bytes_per_token(self) * PAGE_TOKENS
 
-    def new_stack(self, ops: "Ops", pages: int, layers: int) -> KvStack:
+    def new_stack(self, ops: CacheOps, pages: int, layers: int) -> KvStack:
         return ops.new_kv(pages, layers, self)
 
 
@@ -134,16 +151,16 @@ class Sliding:
     def sharded(self, shard: Shard) -> "Sliding":
         return Sliding(self.kv.sharded(shard), self.window)
 
-    def page_bytes(self, ops: "Ops") -> int:
+    def page_bytes(self, ops: CacheOps) -> int:
         return self.kv.page_bytes(ops)
 
-    def new_stack(self, ops: "Ops", pages: int, layers: int) -> KvStack:
+    def new_stack(self, ops: CacheOps, pages: int, layers: int) -> KvStack:
         return self.kv.new_stack(ops, pages, layers)
 
 
 class KvCache:
     def __init__(
-        self, layouts: Sequence[PageLayout], ops: "Ops", pages: int, window_pages: int = 0
+        self, layouts: Sequence[PageLayout], ops: CacheOps, pages: int, window_pages: int = 0
     ) -> None:
         """With no `window_pages` there is one group, and every layer keeps all its pages."""
         self._ops, counts = ops, Counter(layouts)
@@ -171,7 +188,7 @@ class KvCache:
         for stored in self.tensors(windowed=windowed) if source != destination else ():
             stored[:, destination] = stored[:, source]
 
-    def keep_paths(self, batch: "Batch", paths: Tensor) -> None:
+    def keep_paths(self, batch: Batch, paths: Tensor) -> None:
         for stack in self._full:
             stack.keep_paths(self._ops, batch, paths)
         for stack in self._windowed:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kernels.interface import Experts, Routing
@@ -29,11 +28,6 @@ class MoeLayout:
     is_transposed: bool = False  # The stacks are [experts, inputs, outputs].
     interleaves: bool = False  # In a stack, the gate's outputs alternate with the up's.
     has_biases: bool = False  # On the router and on every projection.
-
-
-def local_experts(source: PreTrainedConfig) -> MoeConfig:
-    """From the fields that Mixtral's config has, and many since."""
-    return MoeConfig(source.num_local_experts, source.num_experts_per_tok, source.intermediate_size)
 
 
 class Router:

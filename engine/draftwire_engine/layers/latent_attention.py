@@ -12,58 +12,16 @@ import torch
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import LayerConfig, ModelConfig, refuse_if
-from draftwire_engine.kernels.interface import Ops
-from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvStack, LayerCache
+from draftwire_engine.config import LayerConfig, ModelConfig
+from draftwire_engine.kv_layouts.latent import Latent
+from draftwire_engine.kv_layouts.pages import LayerCache
 from draftwire_engine.layers.basic import Linear
 from draftwire_engine.layers.loader import Loader
-from draftwire_engine.parallel.shards import Shard
 from draftwire_engine.quantization.weight import MIN_GROUP, Code, Factor, QuantizedWeight, Weight
 
 # Of the two norms within the layer. transformers and DeepSeek's code ignore rms_norm_eps there.
 _EPSILON = 1e-6
 _FP8_BLOCK = 128
-
-
-@dataclass(frozen=True)
-class LatentStack:
-    entries: Tensor  # [layers, pages, 1, PAGE_TOKENS, rank + rope_dim]
-    rank: int
-
-    @property
-    def tensors(self) -> Sequence[Tensor]:
-        return (self.entries,)
-
-    def layer(self, index: int) -> LayerCache:
-        return LayerCache(self.entries[index], self.entries[index, ..., : self.rank])
-
-    def keep_paths(self, ops: Ops, batch: Batch, paths: Tensor) -> None:
-        ops.keep_paths(batch, paths, KvStack(self.entries, self.entries))
-
-
-@dataclass(frozen=True)
-class Latent:
-    """The page layout. All heads read the same entries, so each tensor-parallel rank holds all."""
-
-    rank: int
-    rope_dim: int
-    window = 0
-    is_recurrent = False
-
-    def __post_init__(self) -> None:
-        """The kernels do not check these."""
-        refuse_if(f"kv_lora_rank {self.rank}", self.rank not in (32, 64, 128, 256, 512))
-        refuse_if(f"qk_rope_head_dim {self.rope_dim}", self.rope_dim not in (16, 32, 64))
-
-    def sharded(self, shard: Shard) -> "Latent":
-        return self
-
-    def page_bytes(self, ops: Ops) -> int:
-        return PAGE_TOKENS * (self.rank + self.rope_dim) * ops.kv_dtype.itemsize
-
-    def new_stack(self, ops: Ops, pages: int, layers: int) -> LatentStack:
-        size = layers, pages, 1, PAGE_TOKENS, self.rank + self.rope_dim
-        return LatentStack(ops.new_pages(size, ops.kv_dtype), self.rank)
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from draftwire_engine.checkpoint.reader import Weights
+from draftwire_engine.checkpoint.interface import Weights
 from draftwire_engine.kernels.interface import Matrix, Ops
 from draftwire_engine.layers.rotary import rotary_table
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.parallel.shards import Extent, length
-from draftwire_engine.quantization.online import round_to_int4, round_to_int8
+from draftwire_engine.quantization.online import quantize_to_int4, quantize_to_int8
 from draftwire_engine.quantization.scheme import EMBEDDING, OUTPUT, ROUTER
 from draftwire_engine.quantization.weight import QuantizedWeight, Weight
 
@@ -30,11 +30,12 @@ class Loader:
         dtype: torch.dtype,
         positions: int,
         ranks: Ranks = ALONE,
-        rounding: str | None = None,
+        online_quantization: str | None = None,
     ) -> None:
-        """`rounding` is "int8" or "int4", for the matrices that are not quantized already."""
+        """`online_quantization` is "int8" or "int4". It skips quantized matrices."""
         self.weights, self.ops, self.ranks = weights, ops, ranks
-        self._dtype, self._positions, self._rounding = dtype, positions, rounding
+        self._dtype, self._positions = dtype, positions
+        self._online_quantization = online_quantization
         self._tables: dict[str, Tensor] = {}
 
     def reading_from(self, weights: Weights) -> Self:
@@ -56,13 +57,13 @@ class Loader:
         if re.match(ROUTER, module):  # It is small, and an error in it changes a token's experts.
             return self._read(name, shape, torch.float32, transposed)
         weight = self._read(name, shape, self._dtype, transposed)
-        if not self._rounding or isinstance(weight, QuantizedWeight):
+        if not self._online_quantization or isinstance(weight, QuantizedWeight):
             return weight
         if not weight.is_meta:
             weight = weight.to(self.ops.device)
-        if self._rounding == "int8" or re.match(f"{EMBEDDING}|{OUTPUT}", module):
-            return round_to_int8(weight)
-        return round_to_int4(weight)
+        if self._online_quantization == "int8" or re.match(f"{EMBEDDING}|{OUTPUT}", module):
+            return quantize_to_int8(weight)
+        return quantize_to_int4(weight)
 
     def _read(
         self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, transposed: bool
@@ -120,9 +121,9 @@ class WeightCounter(Loader):
         ops: Ops,
         ranks: Ranks = ALONE,
         dtype: torch.dtype = torch.float32,
-        rounding: str | None = None,
+        online_quantization: str | None = None,
     ) -> None:
-        super().__init__(weights, ops, dtype, 1, ranks, rounding)
+        super().__init__(weights, ops, dtype, 1, ranks, online_quantization)
         self.sizes = WeightSizes()
 
     @property

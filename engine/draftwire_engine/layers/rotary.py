@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftwire_engine.unknown_keys import warn_of_unknown
+from draftwire_engine.unsupported import refuse_if, warn_of_unknown
 
 # transformers ignores these, and some versions of vLLM do not. They agree at these values.
 _NEUTRAL = {
@@ -34,10 +34,9 @@ _KNOWN = {
 
 def check_rope(rope: dict[str, Any]) -> None:
     for name, neutral in _NEUTRAL.items():
-        if rope.get(name) not in (None, neutral):
-            raise ValueError(
-                f"it uses the rope setting {name} {rope[name]}, which draftwire does not support"
-            )
+        refuse_if(
+            f"the rope setting {name} {rope.get(name)}", rope.get(name) not in (None, neutral)
+        )
     warn_of_unknown("the model's rope", rope, _KNOWN)
 
 

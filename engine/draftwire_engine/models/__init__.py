@@ -1,9 +1,11 @@
 """The model families, and which one a checkpoint belongs to."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import (
@@ -12,19 +14,21 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.reader import Checkpoint, reading
-from draftwire_engine.config import architecture_in, read_fields, refuse_if
+from draftwire_engine.checkpoint.interface import Checkpoint, reading
 from draftwire_engine.models.deepseek import DeepseekV3, DeepseekV32, KimiK25
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma4 import Gemma4, MultimodalGemma4
 from draftwire_engine.models.glm4_moe import Glm4Moe
 from draftwire_engine.models.gpt_oss import GptOss
 from draftwire_engine.models.granite import Granite, GraniteMoe
+from draftwire_engine.models.hf_config import architecture_in
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.models.minimax import MiniMaxM2
 from draftwire_engine.models.mistral import Ministral3, Mistral, Mistral3, Mixtral
 from draftwire_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
 from draftwire_engine.models.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
+from draftwire_engine.options import EngineOptions
+from draftwire_engine.unsupported import refuse_if
 
 _FAMILIES: dict[str, type[Family]] = {
     "LlamaForCausalLM": Llama,
@@ -58,40 +62,66 @@ _FAMILIES: dict[str, type[Family]] = {
     "Gemma4UnifiedForCausalLM": Gemma4,
     "Gemma4UnifiedForConditionalGeneration": MultimodalGemma4,
 }
-# transformers' class for each `model_type`.
+# This is transformers' class for each `model_type`.
 _ARCHITECTURES = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+# What an unsupported model may need, and a regex for the config keys that show it.
+_FEATURES = {
+    "an encoder": "is_encoder_decoder$",
+    "Mamba layers": "mamba_|ssm_|time_step_",
+    "soft-capped attention scores": "attn_logit_softcapping$",
+    "chunked attention": "attention_chunk_size$",
+    "ALiBi": "alibi$",
+}
+_READ = WeakKeyDictionary[Checkpoint, dict[tuple[str, int | None], Family]]()
 
 
-def read_family(checkpoint: Checkpoint, dtype: str = "auto") -> Family:
-    architecture = architecture_in(fields := read_fields(checkpoint))
-    if architecture in ("unnamed", "LLaMAForCausalLM"):  # The first Llama's spelling.
+def read_family(checkpoint: Checkpoint, options: EngineOptions | None = None) -> Family:
+    """Reads no weight. A checkpoint's config is parsed once, however many callers ask."""
+    options = options or EngineOptions()
+    key, families = (options.dtype, options.max_model_len), _READ.setdefault(checkpoint, {})
+    if key not in families:
+        with reading(f"the config of {checkpoint.name}"):
+            families[key] = _read_family(checkpoint, options)
+    return families[key]
+
+
+def _read_family(checkpoint: Checkpoint, options: EngineOptions) -> Family:
+    fields, quantization = checkpoint.fields, checkpoint.quantization
+    architecture = architecture_in(fields)
+    if architecture in ("unnamed", "LLaMAForCausalLM"):  # The first Llama was spelled that way.
         architecture = _ARCHITECTURES.get(str(fields.get("model_type")), architecture)
     if architecture not in _FAMILIES:
         raise StartupError(
-            f"{checkpoint.name} has the architecture {architecture}; "
-            f"draftwire runs {', '.join(_FAMILIES)}"
+            f"{checkpoint.name} has the architecture {architecture}, {_what_is_missing(fields)}"
         )
-    with reading(f"the config of {checkpoint.name}"):
-        source = _read_config(checkpoint, fields)
-        # Where the two disagree, transformers goes by `model_type` and not by `architectures`.
-        architecture = _ARCHITECTURES.get(source.model_type, "")
-        refuse_if(f"the model_type {source.model_type}", architecture not in _FAMILIES)
-        text = source.get_text_config()
-        refuse_if("bidirectional attention (is_causal)", not getattr(text, "is_causal", True))
-        if checkpoint.quantization and not (source.dtype or text.dtype):  # As gpt-oss is published.
-            source.dtype = checkpoint.quantization.float_dtype
-        return _FAMILIES[architecture](source, dtype)
+    source = _parse_config(fields)
+    # Where the two disagree, transformers goes by `model_type` and not by `architectures`.
+    architecture = _ARCHITECTURES.get(source.model_type, "")
+    refuse_if(f"the model_type {source.model_type}", architecture not in _FAMILIES)
+    text = source.get_text_config()
+    refuse_if("bidirectional attention (is_causal)", not getattr(text, "is_causal", True))
+    if quantization and not (source.dtype or text.dtype):  # gpt-oss is published with no dtype.
+        source.dtype = quantization.float_dtype
+    return _FAMILIES[architecture](source, options.dtype)
 
 
-def _read_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> PreTrainedConfig:
-    config: PreTrainedConfig
-    if fields.get("model_type") == "kimi_k2":  # Its own code is a copy of DeepSeek V3's.
+def _what_is_missing(fields: dict[str, Any]) -> str:
+    if not architecture_in(fields).endswith(("unnamed", *_GENERATORS)):
+        return "which is no causal language model that draftwire knows"
+    settings = fields | (fields.get("text_config") or {})
+    used = [key for key, value in settings.items() if value]
+    missing = [name for name, keys in _FEATURES.items() if any(re.match(keys, x) for x in used)]
+    return f"for which draftwire lacks {' and '.join(missing) or 'a model family'}"
+
+
+def _parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
+    if "model_type" not in fields:
+        raise ValueError("it has no model_type")
+    if fields["model_type"] == "kimi_k2":  # Kimi's own code is a copy of DeepSeek V3's.
         fields = fields | {"model_type": "deepseek_v3"}
-    elif checkpoint.small_file("config.json") and not checkpoint.config_overrides:
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        return config
-    # Through a file, since only from_pretrained knows that a Mistral with layer_types is Ministral.
+    # Only from_pretrained knows that a Mistral with layer_types is a Ministral. It needs a file.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(fields))
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     return config

@@ -3,14 +3,16 @@
 import logging
 import math
 from dataclasses import replace
-from functools import cache
 
-from draftwire_engine.config import LayerConfig, ModelConfig, refuse_if
+from draftwire_engine.config import LayerConfig, ModelConfig
+from draftwire_engine.kv_layouts.latent import Latent
 from draftwire_engine.kv_layouts.pages import KvShape
-from draftwire_engine.layers.latent_attention import Latent, LatentAttention, LatentStyle
+from draftwire_engine.layers.latent_attention import LatentAttention, LatentStyle
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import Mixer
 from draftwire_engine.models.glm4_moe import Glm4Moe
+from draftwire_engine.models.hf_config import model_config
+from draftwire_engine.unsupported import refuse_if
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ class DeepseekV3(Glm4Moe):
             LayerConfig(kv, source.intermediate_size, rope, pages=pages, moe=self._moe(index))
             for index in range(source.num_hidden_layers)
         ]
-        return ModelConfig.of(source, layers)
+        return model_config(source, layers)
 
     def attention(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
         source, rope = self.source, layer.rope
@@ -72,19 +74,14 @@ class DeepseekV32(DeepseekV3):
             source.mlp_layer_types[: len(kinds)] != kinds,
         )
         if source.index_topk < config.max_positions:
-            _warn_of_limit(source.index_topk, config.max_positions)
+            logger.warning(
+                "this model's context is limited to %d of %d tokens (index_topk): past that its "
+                "attention is sparse, which draftwire does not support",
+                source.index_topk,
+                config.max_positions,
+            )
         return replace(config, max_positions=min(config.max_positions, source.index_topk))
 
     @property
     def unneeded(self) -> str:
         return rf"{super().unneeded}|\.self_attn\.indexer\."
-
-
-@cache  # A config is read several times.
-def _warn_of_limit(limit: int, context: int) -> None:
-    logger.warning(
-        "this model's context is limited to %d of %d tokens (index_topk): past that its attention "
-        "is sparse, which draftwire does not support",
-        limit,
-        context,
-    )

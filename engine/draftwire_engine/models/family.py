@@ -8,13 +8,15 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import ModelConfig, refuse_if, stored_dtype
+from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.interface import AuxLayers
 from draftwire_engine.kv_layouts.pages import KvCache
 from draftwire_engine.layers.basic import Linear, vocabulary_table
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.models.hf_config import stored_dtype
 from draftwire_engine.models.mtp import MtpLayout
 from draftwire_engine.options import DTYPES
+from draftwire_engine.unsupported import refuse_if
 
 # Older checkpoints store these, though they follow from the config.
 ROTARY_BUFFERS = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"

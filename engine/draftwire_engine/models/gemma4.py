@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, refuse_if, windows_by_type
+from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kernels.interface import AuxLayers, Routing
 from draftwire_engine.kv_layouts.pages import KvCache, KvShape, LayerCache
 from draftwire_engine.layers.basic import (
@@ -23,6 +23,8 @@ from draftwire_engine.layers.basic import (
 from draftwire_engine.layers.experts import MoeLayout, RoutedExperts, Router, load_experts
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family, Model
+from draftwire_engine.models.hf_config import model_config, windows_by_type
+from draftwire_engine.unsupported import refuse_if
 
 
 class Gemma4(Family):
@@ -47,7 +49,7 @@ class Gemma4(Family):
                 moe=moe,
             )
             layers.append(layer)
-        return ModelConfig.of(source, layers)
+        return model_config(source, layers)
 
     def last_layer_with_kv(self, kind: str) -> int:
         owners = self.source.num_hidden_layers - self.source.num_kv_shared_layers

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from draftwire_engine.config import Activation, ModelConfig, MoeConfig, refuse_if, windows_by_type
+from draftwire_engine.config import Activation, ModelConfig, MoeConfig
 from draftwire_engine.layers.basic import AttentionStyle
-from draftwire_engine.layers.experts import MoeLayout, local_experts
+from draftwire_engine.layers.experts import MoeLayout
+from draftwire_engine.models.hf_config import local_experts, windows_by_type
 from draftwire_engine.models.llama import Llama
+from draftwire_engine.unsupported import refuse_if
 
 
 class GptOss(Llama):

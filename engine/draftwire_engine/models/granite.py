@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from draftwire_engine.config import ModelConfig, MoeConfig, Multipliers
 from draftwire_engine.layers.basic import AttentionStyle
-from draftwire_engine.layers.experts import MoeLayout, local_experts
+from draftwire_engine.layers.experts import MoeLayout
+from draftwire_engine.models.hf_config import local_experts
 from draftwire_engine.models.llama import Llama
 
 

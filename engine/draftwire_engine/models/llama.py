@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from draftwire_engine.config import ModelConfig, MoeConfig, alike_layers, refuse_if
+from draftwire_engine.config import ModelConfig, MoeConfig
 from draftwire_engine.layers.rotary import scaled_context
 from draftwire_engine.models.decoder import DecoderFamily
+from draftwire_engine.models.hf_config import alike_layers, model_config
+from draftwire_engine.unsupported import refuse_if
 
 
 class Llama(DecoderFamily):
@@ -14,7 +16,7 @@ class Llama(DecoderFamily):
     def _configure(self) -> ModelConfig:
         alike = alike_layers(self.source, self._windows(), partial_rotary=self.partial_rotary)
         layers = [replace(layer, moe=self._moe(index)) for index, layer in enumerate(alike)]
-        return ModelConfig.of(self.source, layers, reads_attention_bias=self.reads_attention_bias)
+        return model_config(self.source, layers, reads_attention_bias=self.reads_attention_bias)
 
     def _moe(self, index: int) -> MoeConfig | None:
         """The experts of a layer that has them."""

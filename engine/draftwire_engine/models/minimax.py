@@ -4,14 +4,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, refuse_if
+from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.layers.basic import Attention, AttentionStyle
-from draftwire_engine.layers.experts import local_experts
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import Mixer
+from draftwire_engine.models.hf_config import local_experts
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.models.mistral import Mixtral
 from draftwire_engine.parallel.shards import length, locate
+from draftwire_engine.unsupported import refuse_if
 
 
 class MiniMaxM2(Llama):

@@ -7,15 +7,17 @@ from torch import Tensor
 
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, refuse_if, windows_by_type
+from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kernels.interface import Matrix
 from draftwire_engine.kv_layouts.pages import LayerCache
 from draftwire_engine.layers.basic import Attention
-from draftwire_engine.layers.experts import MoeLayout, local_experts
+from draftwire_engine.layers.experts import MoeLayout
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import Mixer
 from draftwire_engine.models.family import Model
+from draftwire_engine.models.hf_config import local_experts, windows_by_type
 from draftwire_engine.models.llama import Llama
+from draftwire_engine.unsupported import refuse_if
 
 
 class Mistral(Llama):

@@ -1,8 +1,9 @@
 """Qwen2 and Qwen3, Llamas whose layers may have a sliding window, and their descendants."""
 
-from draftwire_engine.config import MoeConfig, windows_by_type
+from draftwire_engine.config import MoeConfig
 from draftwire_engine.layers.basic import AttentionStyle
 from draftwire_engine.layers.experts import MoeLayout
+from draftwire_engine.models.hf_config import windows_by_type
 from draftwire_engine.models.llama import Llama
 
 

@@ -4,13 +4,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from draftwire_engine.config import (
-    Activation,
-    LayerConfig,
-    ModelConfig,
-    MoeConfig,
-    refuse_if,
-)
+from draftwire_engine.config import Activation, LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kv_layouts.delta_net import DeltaShape
 from draftwire_engine.kv_layouts.pages import KvShape
 from draftwire_engine.layers.basic import AttentionStyle, Linear, Norm
@@ -21,7 +15,9 @@ from draftwire_engine.layers.delta_net import (
 )
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import DecoderFamily, Mixer
+from draftwire_engine.models.hf_config import model_config
 from draftwire_engine.models.mtp import MtpLayout
+from draftwire_engine.unsupported import refuse_if
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
 _WRAPPED = "model.language_model"
@@ -45,7 +41,7 @@ class Qwen35(DecoderFamily):
         refuse_if("attn_output_gate false", not getattr(source, "attn_output_gate", True))
         gate = getattr(source, "output_gate_type", None)
         refuse_if(f"the output_gate_type {gate}", gate not in (None, "silu", "swish"))
-        config = ModelConfig.of(source, [*map(self._layer, range(source.num_hidden_layers))])
+        config = model_config(source, [*map(self._layer, range(source.num_hidden_layers))])
         refuse_if(
             f"the activation {source.hidden_act} in a gated delta net",
             config.activation is not Activation.SILU,

@@ -6,7 +6,7 @@ size, which would make a row's result depend on its batch.
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, distributed
 from torch._C._distributed_c10d import Store, TCPStore
 
 from draftwire.errors import DeviceLost
+from draftwire_engine.parallel.ranks import Adder
 from draftwire_engine.parallel.shards import Shard
 
 _LOOPBACK = "127.0.0.1"
@@ -61,10 +62,10 @@ def _open_backend(store: Store, rank: int, size: int, device: torch.device) -> A
 class Collectives:
     """On a GPU these only enqueue work, so a CUDA graph can capture them."""
 
-    def __init__(self, store: Store, shard: Shard, device: torch.device) -> None:
+    def __init__(self, store: Store, shard: Shard, device: torch.device, add: Adder) -> None:
         """Waits for the other ranks."""
         self.rank, self._size, self.exchanges = shard.rank, shard.size, 0
-        self.add = _adder(device)
+        self.add = add
         with self._exchange():
             self._backend = _open_backend(store, shard.rank, shard.size, device)
         self.stack(torch.zeros(1, device=device))  # So NCCL allocates before KV is sized.
@@ -100,19 +101,3 @@ class Collectives:
             yield
         except RuntimeError as error:
             raise DeviceLost(f"a collective failed: {error}") from error
-
-
-def _adder(device: torch.device) -> Callable[[Tensor], Tensor]:
-    if device.type != "cuda":
-        return add_in_order
-    from draftwire_engine.kernels.triton.rank_sum import add_ranks  # Triton is only for Linux.
-
-    return add_ranks
-
-
-def add_in_order(parts: Tensor) -> Tensor:
-    """[ranks, ...] -> [...], f32."""
-    total = parts[0].float() + parts[1]
-    for rank in range(2, len(parts)):
-        total += parts[rank]
-    return total

@@ -18,7 +18,7 @@ from draftwire.errors import DeviceLost, StartupError
 from draftwire_engine.parallel.collectives import TIMEOUT, Collectives, join_store, open_store
 from draftwire_engine.parallel.experts import exchange_rows
 from draftwire_engine.parallel.processes import one_line
-from draftwire_engine.parallel.ranks import Ranks, Value
+from draftwire_engine.parallel.ranks import Adder, Ranks, Value
 from draftwire_engine.parallel.shards import Shard
 from draftwire_engine.platform.device import synchronize
 
@@ -81,11 +81,11 @@ class Leader(_Member):
         self.group, self.dp_attention = Shard(0, 1 + len(followers.channels)), dp_attention
         self._followers = followers
 
-    def connect(self, device: torch.device) -> None:
+    def connect(self, device: torch.device, add: Adder) -> None:
         self._device = device
         store = open_store()
         self.share(store.port)
-        self._collectives = Collectives(store, self.group, device)
+        self._collectives = Collectives(store, self.group, device, add)
 
     def share(self, value: Value) -> list[Value]:
         try:
@@ -131,8 +131,8 @@ class Follower(_Member):
     def __init__(self, group: Shard, channel: Connection, dp_attention: bool = False) -> None:
         self.group, self._channel, self.dp_attention = group, channel, dp_attention
 
-    def connect(self, device: torch.device) -> None:
-        self._collectives = Collectives(join_store(self.share(0)[0]), self.group, device)
+    def connect(self, device: torch.device, add: Adder) -> None:
+        self._collectives = Collectives(join_store(self.share(0)[0]), self.group, device, add)
 
     def share(self, value: Value) -> list[Value]:
         self._channel.send(value)

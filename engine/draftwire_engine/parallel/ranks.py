@@ -10,6 +10,7 @@ from torch import Tensor
 from draftwire_engine.parallel.shards import Shard
 
 Value = TypeVar("Value")
+Adder = Callable[[Tensor], Tensor]  # A kernel that sums [ranks, ...] in rank order.
 
 
 class Ranks:
@@ -30,7 +31,7 @@ class Ranks:
         """Whether this rank has KV of the sequences that were placed on `rank`."""
         return not self.dp_attention or rank == self.group.rank
 
-    def connect(self, device: torch.device) -> None:
+    def connect(self, device: torch.device, add: Adder) -> None:
         """Creates the process group. Call it before `stack` or `sum`."""
 
     def share(self, value: Value) -> list[Value]:

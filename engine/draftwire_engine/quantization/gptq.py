@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftwire_engine.checkpoint.weight_files import FLOATS
 from draftwire_engine.quantization.integers import (
     integer_code,
     integer_weight,
@@ -22,7 +21,7 @@ from draftwire_engine.quantization.scheme import (
     dynamic_targets,
     one_of,
 )
-from draftwire_engine.quantization.stored import StoredMatrix, covering, unpack
+from draftwire_engine.quantization.stored import FLOATS, StoredMatrix, covering, unpack
 from draftwire_engine.quantization.weight import QuantizedWeight
 
 _LAYOUT_KEYS = ("checkpoint_format", "format", "version")

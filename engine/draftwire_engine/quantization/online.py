@@ -8,28 +8,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwire.errors import StartupError
-from draftwire_engine.options import QUANT_METHODS, ROUNDINGS, EngineOptions
+from draftwire_engine.options import ONLINE_QUANTIZATIONS, QUANT_METHODS, EngineOptions
 from draftwire_engine.quantization.integers import middle
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
-# Weights rounded at a time on a CPU, so that their f32 copies stay in its cache, and on a GPU.
+# This many weights are quantized at a time. On a CPU, their f32 copies then stay in its cache.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 16, 1 << 24
 # The codes that a group's largest weight may be given, before it is clamped to -8.
 _INT4_PEAKS = (-7.0, -8.0, -8.5)
 
-_Rounder = Callable[[Tensor], tuple[Tensor, Tensor]]
+_Quantizer = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def choose_rounding(
-    options: EngineOptions, model: str, method: str | None, on_c_kernels: bool
+def choose_online_quantization(
+    options: EngineOptions, model: str, method: str | None, for_drafts: str | None
 ) -> str | None:
-    """For a checkpoint that is quantized by `method`, or not at all."""
-    default = "int8" if on_c_kernels and options.is_draft and options.dtype == "auto" else None
+    """`method` is the checkpoint's own format, and `for_drafts` is the backend's default."""
+    default = for_drafts if options.is_draft and options.dtype == "auto" else None
     if not (asked := options.quantization):
         return default
-    if not method and asked in ROUNDINGS:
+    if not method and asked in ONLINE_QUANTIZATIONS:
         return asked
     if method in QUANT_METHODS.get(asked, ()):
         return default
@@ -43,16 +43,16 @@ def choose_rounding(
         )
     raise StartupError(
         f"--quantization {asked} names a checkpoint's format, but {model} is not quantized; "
-        f"{' and '.join(ROUNDINGS)} quantize at load"
+        f"{' and '.join(ONLINE_QUANTIZATIONS)} quantize at load"
     )
 
 
-def round_to_int8(weight: Tensor) -> QuantizedWeight:
-    return _rounded(weight, Code.UINT8, 64, torch.float32, _int8_groups)
+def quantize_to_int8(weight: Tensor) -> QuantizedWeight:
+    return _quantize(weight, Code.UINT8, 64, torch.float32, _int8_groups)
 
 
-def round_to_int4(weight: Tensor) -> QuantizedWeight:
-    return _rounded(weight, Code.UINT4, 32, torch.float16, _int4_groups)
+def quantize_to_int4(weight: Tensor) -> QuantizedWeight:
+    return _quantize(weight, Code.UINT4, 32, torch.float16, _int4_groups)
 
 
 def _int8_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,8 +76,8 @@ def _int4_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
     return (groups / scales).nan_to_num_(0).round_().clamp_(-8, 7), scales
 
 
-def _rounded(
-    weight: Tensor, code: Code, group: int, dtype: torch.dtype, rounder: _Rounder
+def _quantize(
+    weight: Tensor, code: Code, group: int, dtype: torch.dtype, quantizer: _Quantizer
 ) -> QuantizedWeight:
     outputs, inputs = weight.shape
     codes = weight.new_empty(weight.shape, dtype=torch.uint8)
@@ -88,7 +88,7 @@ def _rounded(
         floats = weight[rows].float()
         if inputs % group:
             floats = functional.pad(floats, (0, -inputs % group))
-        signed, own = rounder(floats.unflatten(1, (-1, group)))
+        signed, own = quantizer(floats.unflatten(1, (-1, group)))
         # Through int16, since torch converts floats to uint8 one at a time.
         codes[rows] = signed.add_(middle(code)).flatten(1)[:, :inputs].short()
         scales[rows] = own[..., 0]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from draftwire_engine.unknown_keys import warn_of_unknown
+from draftwire_engine.unsupported import warn_of_unknown
 
 # These change what a layer computes, and may come with no tensor that would show it.
 _UNSUPPORTED = ("rotation", "adapter", "transform_config", "moe_sparsity_config")

@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Collection
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.weight_files import Header
 from draftwire_engine.parallel.shards import Extent, Span, length
 from draftwire_engine.quantization.weight import MIN_GROUP, Factor
 
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 # uint8 is how most files hold e8m0, a power of two.
 _SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu", "uint8")
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
 
 
 class Tensors(Protocol):

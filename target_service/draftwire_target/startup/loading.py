@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from draftwire.errors import StartupError
 from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import target_pb2
-from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer, read_text_config
 from draftwire_engine.engine import Engine
 from draftwire_engine.models import read_family
@@ -53,7 +53,7 @@ def load_target(options: TargetOptions) -> LoadedTarget:
         logger.warning("--trust-remote-code changes nothing: no checkpoint's code is ever run")
     checkpoint = open_checkpoint(options.model, options.engine)
     # Before the weights, which may take minutes. A fault of the config is named first.
-    read_family(checkpoint, options.engine.dtype)
+    read_family(checkpoint, options.engine)
     tokenizer = load_tokenizer(checkpoint)
     if options.chat_template is not None:
         if tokenizer is None:

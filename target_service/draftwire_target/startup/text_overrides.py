@@ -8,7 +8,7 @@ from draftwire.errors import StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint.files import template_text
-from draftwire_engine.checkpoint.reader import reading
+from draftwire_engine.checkpoint.interface import reading
 from draftwire_target.startup import generation_rules
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
-from draftwire_engine.batch import Draws, Segment, build_batch
+from draftwire_engine.batch import Draws, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_target.verify.step import VerifyOutput, read_path

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from draftwire_engine.batch import Batch, BatchBuffer, BatchShape, Segment, build_batch
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch_buffer import BatchBuffer, BatchShape, build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.graphs import Bucket
 from draftwire_target.verify.step import (

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from draftwire.tree import NO_TREE, nodes_in
 from draftwire.v1 import target_pb2
-from draftwire_engine.batch import Batch, Segment, build_batch
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.graphs import Bucket, Graphs
 from draftwire_engine.kernels.interface import AuxLayers

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 
 from draftwire.errors import StartupError
 from draftwire_cli.launch.revisions import remember_revision
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 from tests.support.checkpoints import edit_tensors
@@ -45,7 +45,7 @@ def test_a_revision_chooses_the_weights_and_so_the_numerics_id(cache):
 
     def numerics_id(revision):
         options = EngineOptions(revision=revision)
-        return Engine(Checkpoint("someone/model", options), options).numerics_id
+        return Engine(open_checkpoint("someone/model", options), options).numerics_id
 
     assert numerics_id("v1") == numerics_id(OLD) == load(TARGET).numerics_id != numerics_id(None)
     with pytest.raises(StartupError, match="revision v9"):
@@ -65,7 +65,7 @@ def test_a_revision_file_outlasts_a_moved_branch_but_not_other_arguments(cache):
 
 def test_a_folder_has_no_revision():
     with pytest.raises(StartupError, match="is a folder, so it has no revision v1"):
-        Checkpoint(TARGET, EngineOptions(revision="v1"))
+        open_checkpoint(TARGET, EngineOptions(revision="v1"))
 
 
 def test_each_revision_reaches_its_own_model(cache):

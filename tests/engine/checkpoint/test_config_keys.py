@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 
@@ -16,7 +16,9 @@ PARTIAL = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor":
 def read(tmp_path):
     def read(kind, overrides=None, **fields):
         AutoConfig.for_model(kind, **fields).save_pretrained(tmp_path)
-        return read_family(Checkpoint(str(tmp_path), EngineOptions(hf_overrides=overrides))).config
+        return read_family(
+            open_checkpoint(str(tmp_path), EngineOptions(hf_overrides=overrides))
+        ).config
 
     return read
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from draftwire.errors import StartupError
 from draftwire_draft.drafters import load_drafter
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import read_text_config
 from draftwire_engine.kv_cache.sizes import KvSizes
 from draftwire_engine.memory import KvPlan, Memory, plan_kv
@@ -253,7 +253,7 @@ def test_without_the_extension_the_reference_ops_take_a_flag(tiny, monkeypatch):
 def test_sampling_defaults_and_end_tokens_come_from_the_generation_config(copy):
     settings = {"do_sample": True, "temperature": 0.5, "top_p": 0.75, "eos_token_id": [3, 4]}
     edit_json(copy / "generation_config.json", **settings)
-    text = read_text_config(Checkpoint(str(copy)), None)
+    text = read_text_config(open_checkpoint(str(copy)), None)
     assert (text.default_sampling.temperature, text.default_sampling.top_p) == (0.5, 0.75)
     assert text.eos_token_ids == [3, 4]
 

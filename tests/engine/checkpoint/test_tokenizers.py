@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import load_tokenizer, read_text_config
 
 TEXT = (
@@ -27,7 +27,7 @@ def mistral_folder(folder, special_tokens):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     config = {"model_type": "mistral", "transformers_version": "4.43.0"}
     (folder / "config.json").write_text(json.dumps(config))
-    return Checkpoint(str(folder))
+    return open_checkpoint(str(folder))
 
 
 @pytest.mark.parametrize(("special_tokens", "is_tekken"), [(1000, True), (3, False)])

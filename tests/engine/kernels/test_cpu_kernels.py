@@ -7,13 +7,13 @@ import torch
 from torch.testing import assert_close
 
 from draftwire.sampling import SamplingOptions
-from draftwire_engine.batch import build_batch
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.kv_layouts.pages import KvShape, LayerCache
 from draftwire_engine.layers.rotary import rotary_table
-from draftwire_engine.quantization.online import round_to_int8
+from draftwire_engine.quantization.online import quantize_to_int8
 from tests.support.engines import CPU, GREEDY
 from tests.support.kernel_cases import ragged_segments, rejection_cases, sampling_cases, sampling_of
 
@@ -46,7 +46,7 @@ def test_linear_and_embed(ops, dtype, outputs, inputs):
 def test_int8_weights_are_within_half_a_step(ops):
     weight = torch.randn(75, 300).bfloat16()
     weight[3] = 0
-    packed = ops.pack([round_to_int8(weight)])
+    packed = ops.pack([quantize_to_int8(weight)])
     held = ops.embed(packed, torch.arange(75))
     assert ((held - weight).abs() <= weight.float().abs().amax(1, keepdim=True) / 253).all()
     x = torch.randn(29, 300)

@@ -3,7 +3,8 @@ import torch
 from scipy.stats import chi2_contingency
 
 from draftwire.sampling import SamplingOptions
-from draftwire_engine.batch import Segment, build_batch
+from draftwire_engine.batch import Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference.sampling import philox
 from tests.support.distributions import assert_fits, transformers_distribution

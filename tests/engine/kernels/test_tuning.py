@@ -9,7 +9,7 @@ import torch
 from draftwire_engine.kernels import tuning
 from draftwire_engine.kernels.cpu import tuner
 from draftwire_engine.kernels.cpu.ops import CpuOps
-from draftwire_engine.quantization.online import round_to_int8
+from draftwire_engine.quantization.online import quantize_to_int8
 from tests.support.engines import RUNNABLE, load
 
 TIMES = {"default": 1.0, "slow": 2.0, "fast": 0.5}
@@ -62,7 +62,7 @@ def test_no_tiling_moves_a_bit_or_the_numerics(kernels, int8, monkeypatch):
     ops, results = CpuOps(kernels), []
     numerics, x = ops.numerics, torch.randn(70, 128)
     weight = torch.randn(96, 128).bfloat16()
-    matrix = ops.pack([round_to_int8(weight) if int8 else weight])
+    matrix = ops.pack([quantize_to_int8(weight) if int8 else weight])
 
     def try_all(key, candidates, seconds):
         for each in candidates:

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from benchmarks.kv_memory import measure
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from tests.support.checkpoints import FULL, SLIDING
 
 GEMMA_4_26B = {
@@ -40,6 +40,6 @@ def test_a_long_sequence_takes_little_more_than_its_full_layers(
     tmp_path, kind, shape, full_layers_values, share
 ):
     AutoConfig.for_model(kind, **shape).save_pretrained(tmp_path)
-    memory = measure(Checkpoint(str(tmp_path)), 32768, pass_rows=2048)
+    memory = measure(open_checkpoint(str(tmp_path)), 32768, pass_rows=2048)
     in_full_layers = 32768 * full_layers_values * 2 * 2  # Keys and values, of two bytes each.
     assert in_full_layers < memory.held < memory.smallest_cache <= share * memory.every_page

@@ -17,7 +17,8 @@ class Cache:
         self.entries[goal] = list(self.entries[source])
 
     def write(self, owner, tokens, start):
-        self.pool.rewind(owner, start)
+        if (computed := self.pool.rewind(owner, start)) < start:
+            raise Refusal.resend(computed)
         if not self.pool.reserve(owner, len(tokens)):
             return False
         for at in range(start, len(tokens)):
@@ -54,7 +55,7 @@ def test_every_sequence_always_sees_its_own_kv_and_no_page_is_lost(pages):
         assert all(cache.holds(*each) for each in held.items())
     for owner in held:
         cache.pool.release(owner)
-    assert (cache.pool.load().free_kv_tokens, hits > 1000) == (pages * 32, True)
+    assert (cache.pool.usage().free_kv_tokens, hits > 1000) == (pages * 32, True)
     assert cache.pool.reserve("all", pages * 32)
     assert sorted(cache.pool.pages_of("all")) == list(range(pages))
 
@@ -64,6 +65,6 @@ def test_a_hit_is_exact_to_the_token_and_the_oldest_tail_is_evicted_first():
     for tokens in (old, new):
         cache.write("writer", tokens, 0)
         cache.pool.release("writer")
-    assert cache.pool.load().cached_kv_tokens == 160
+    assert cache.pool.usage().cached_kv_tokens == 160
     assert cache.pool.restore("reader", [*new[:37], 9]) == 37
     assert cache.pool.restore("reader", old) == 64

@@ -42,7 +42,8 @@ class Cache:
 
     def write(self, owner, tokens, start, nodes=0, accepted=0):
         """The last `accepted` tokens are nodes of a tree."""
-        self.pool.rewind(owner, start)
+        if (computed := self.pool.rewind(owner, start)) < start:
+            raise Refusal.resend(computed)
         if not self.pool.reserve(owner, len(tokens) - accepted, scratch=nodes):
             return False
         assert self.holds(owner, tokens[:start])
@@ -118,7 +119,7 @@ def test_every_row_reads_its_own_sequence_and_no_page_is_lost(window, pages, win
         assert all(cache.holds(*each) for each in held.items())
     for owner in held:
         pool.release(owner)
-    load = pool.load()
+    load = pool.usage()
     assert (load.free_kv_tokens, load.free_window_tokens) == (pages * 32, load.total_window_tokens)
     assert hits > 300 if caching else not hits
     assert cache.windowed.pages[0] == [None] * 32
@@ -170,7 +171,7 @@ def test_pages_that_a_sequence_will_need_again_are_not_offered_to_others():
     cache, prompt, offered = Cache(SLIDING), tokens(0, 300), set()
     for start, end in [(0, 200), *((at, at + 1) for at in range(200, 300))]:
         cache.write(0, prompt[:end], start)
-        load = cache.pool.load()
+        load = cache.pool.usage()
         offered.add(load.free_window_tokens)
     assert offered == {load.total_window_tokens - load.sequence_window_tokens}
 
@@ -241,4 +242,4 @@ def test_a_lone_sequence_never_waits_in_the_smallest_cache():
                 pool.commit(0, text[held:end])
                 held = end
             pool.release(0)
-            assert pool.load().free_window_tokens >= pool.load().sequence_window_tokens
+            assert pool.usage().free_window_tokens >= pool.usage().sequence_window_tokens

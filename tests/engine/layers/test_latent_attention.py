@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import load_tokenizer
 from draftwire_engine.layers.latent_attention import _transposed_heads
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight
@@ -166,7 +166,7 @@ def test_kimis_tokenizer_is_read_without_its_code(tmp_path):
         "eos_token": "[EOS]",
     }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    tokenizer = load_tokenizer(Checkpoint(str(tmp_path)))
+    tokenizer = load_tokenizer(open_checkpoint(str(tmp_path)))
     # A capital, a fourth digit and a Han letter each start a piece. The lower id merges first.
     expected = [*b"iP", 259, *b"4", *"a漢".encode(), *b"a", 261, 265]
     assert tokenizer.encode("iP1234a漢abc[EOS]") == expected

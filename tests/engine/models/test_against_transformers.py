@@ -8,7 +8,7 @@ from transformers import (
 )
 
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import build_batch
+from draftwire_engine.batch_buffer import build_batch
 from tests.support.checkpoints import (
     FAMILIES,
     SMOL,

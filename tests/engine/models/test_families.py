@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from tests.engine.models.test_against_transformers import assert_agrees
@@ -147,7 +147,7 @@ def test_what_the_kernels_lack_is_refused_by_name(tmp_path, family, changes, nam
     random_family(family).config.save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(StartupError, match=named):
-        read_family(Checkpoint(str(tmp_path)))
+        read_family(open_checkpoint(str(tmp_path)))
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
@@ -156,7 +156,7 @@ def test_fewer_layers_are_the_first_ones(tmp_path, is_nested):
     (AutoConfig.for_model("gemma4", text_config=text) if is_nested else text).save_pretrained(
         tmp_path
     )
-    whole = read_family(Checkpoint(str(tmp_path))).config
+    whole = read_family(open_checkpoint(str(tmp_path))).config
     options = EngineOptions(hf_overrides={"num_hidden_layers": 3})
-    cut = read_family(Checkpoint(str(tmp_path), options)).config
+    cut = read_family(open_checkpoint(str(tmp_path), options)).config
     assert cut == replace(whole, layers=whole.layers[:3])

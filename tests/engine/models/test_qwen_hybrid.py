@@ -8,14 +8,14 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kv_cache.sizes import KvSizes
 from draftwire_engine.kv_layouts.delta_net import DeltaShape
 from draftwire_engine.kv_layouts.pages import KvShape
 from draftwire_engine.models import read_family
 from draftwire_engine.parallel.shards import Shard
-from draftwire_engine.quantization.online import round_to_int8
+from draftwire_engine.quantization.online import quantize_to_int8
 from tests.engine.models.test_against_transformers import (
     assert_agrees,
     logits_at_every_position,
@@ -64,7 +64,7 @@ def test_quantized_projections_are_regrouped_with_their_scales(tmp_path, family)
     folder, token_ids = save(model, tmp_path, corpus=None), list(range(1, 50))
     for weight in model.float().parameters():
         if weight.ndim == 2:
-            weight.copy_(round_to_int8(weight.bfloat16()).float())
+            weight.copy_(quantize_to_int8(weight.bfloat16()).float())
     engine = load(folder, kernels="reference", quantization="int8")
     logits = logits_at_every_position(engine, token_ids)
     assert (logits - oracle_logits(model, token_ids)).abs().max() < 1e-3
@@ -88,7 +88,7 @@ def test_what_the_kernels_lack_is_refused_by_name(tmp_path, changes, named):
     AutoConfig.for_model("qwen3_5_text", **HYBRID).save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(StartupError, match=named):
-        read_family(Checkpoint(str(tmp_path)))
+        read_family(open_checkpoint(str(tmp_path)))
 
 
 def test_ranks_must_divide_the_heads():

@@ -13,8 +13,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint.dummy_weights import DummyWeights
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
+from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Span
 from draftwire_engine.quantization.weight import QuantizedWeight
 from tests.support.checkpoints import edit_json, edit_tensors, random_family, random_llama, save
@@ -60,7 +61,7 @@ def logits(folder, **options):
 
 def assert_holds(folder, expected, rtol=0):
     """Whole and as ranks cut it, and in as many bytes as the config alone says."""
-    checkpoint = Checkpoint(str(folder))
+    checkpoint = open_checkpoint(str(folder))
     for name, weights in expected.items():
         outputs, inputs = shape = weights.shape
         held = checkpoint.weight(name, shape, torch.bfloat16)
@@ -120,14 +121,14 @@ def test_compressed_tensors_of_several_schemes(folder, model, original, tmp_path
     assert len(expected) == 8
     assert_runs(folder, original[1], assert_holds(folder, expected), tmp_path)
     up = "model.layers.0.mlp.up_proj.weight"
-    assert Checkpoint(str(folder)).placeholder(up, (256, 128), torch.half).dtype == torch.half
+    assert open_checkpoint(str(folder)).placeholder(up, (256, 128), torch.half).dtype == torch.half
 
 
 def test_compressed_tensors_in_act_order(folder, model):
     """Its current version no longer writes these, so the columns of its file are regrouped."""
     write_compressed_tensors(folder, model, {"group": scheme(INT4)})
     name, group_of = f"{DOWN}.weight", torch.randperm(256) // 32
-    before = Checkpoint(str(folder)).weight(name, (128, 256), None)
+    before = open_checkpoint(str(folder)).weight(name, (128, 256), None)
     edit_tensors(folder, {f"{name}_g_idx": group_of.int()})
     assert_holds(folder, {name: (before.codes - 8.0) * before.scales[0].values[:, group_of]})
 
@@ -179,7 +180,7 @@ def test_symmetric_gptq_under_the_wrong_label(folder, bits, written, label):
 def test_zero_points_that_vary_are_read_whatever_sym_says(folder):
     expected = write_integers(folder, **GPTQ)[f"{DOWN}.weight"]
     edit_json(folder / "config.json", quantization_config=GPTQ | {"sym": True})
-    held = Checkpoint(str(folder)).weight(f"{DOWN}.weight", expected.shape, None)
+    held = open_checkpoint(str(folder)).weight(f"{DOWN}.weight", expected.shape, None)
     assert torch.equal(held.float(), expected)
 
 
@@ -241,7 +242,7 @@ def test_which_of_several_groups_of_compressed_tensors_counts(folder, model):
 def test_an_unknown_setting_is_named(folder, caplog, method):
     config = {"quant_method": method, "bits": 4, f"shuffle_{method}": 3, "unset": None}
     edit_json(folder / "config.json", quantization_config=config)
-    assert Checkpoint(str(folder)).quant_method == method
+    assert open_checkpoint(str(folder)).quant_method == method
     assert f"shuffle_{method}" in caplog.text
     assert "unset" not in caplog.text
 
@@ -278,7 +279,7 @@ def test_mxfp4_experts(tmp_path):
     edit_tensors(folder, packed)
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     shape = Span(1, 2, experts), outputs, Span(16, inputs, inputs)
-    held = Checkpoint(str(folder)).weight(name, shape, None, transposed=True)
+    held = open_checkpoint(str(folder)).weight(name, shape, None, transposed=True)
     assert torch.equal(held.float(), weights[name][1, 16:].T)
     assert_runs(folder, plain, weights, tmp_path)
 
@@ -312,7 +313,9 @@ def test_a_stack_of_fp8_experts_either_way_round(folder, transposed):
     stack = torch.randn(3, 64, 96)
     stored = stack.mT.contiguous() if transposed else stack
     (expected,) = write_fp8(folder, {"stack": stored}, weight_block_size=(32, 32)).values()
-    held = Checkpoint(str(folder)).weight("stack", (Span(2, 3, 3), 64, 96), None, transposed=True)
+    held = open_checkpoint(str(folder)).weight(
+        "stack", (Span(2, 3, 3), 64, 96), None, transposed=True
+    )
     assert torch.equal(held.float(), expected[2].T if transposed else expected[2])
 
 
@@ -328,7 +331,7 @@ def compressed(weights=INT4, **more):
 )
 def test_dummy_weights_are_packed_and_the_same_on_every_rank(folder, config):
     edit_json(folder / "config.json", quantization_config=config)
-    weights = DummyWeights(CPU, Checkpoint(str(folder)).quantization)
+    weights = DummyWeights(CPU, open_checkpoint(str(folder)).quantization)
     name = f"{DOWN}.weight"
     whole = weights.weight(name, (128, 256), torch.bfloat16)
     assert whole.nbytes == weights.placeholder(name, (128, 256), torch.bfloat16).nbytes < 35_000
@@ -391,7 +394,9 @@ def test_tensors_that_belie_the_config_are_refused(folder, name, tensor, message
 def test_a_cut_within_the_smallest_group_is_refused_before_any_download(folder):
     edit_json(folder / "config.json", quantization_config=AWQ)
     with pytest.raises(StartupError, match=r"tensor-parallel-size cuts the 256 inputs .* at 86"):
-        Checkpoint(str(folder)).placeholder(f"{DOWN}.weight", (128, Span(86, 172, 256)), torch.half)
+        open_checkpoint(str(folder)).placeholder(
+            f"{DOWN}.weight", (128, Span(86, 172, 256)), torch.half
+        )
 
 
 def test_the_numerics_id_covers_scales_and_how_zero_points_are_read(folder):
@@ -430,10 +435,13 @@ def test_a_draft_need_not_share_the_format_that_its_targets_flag_names(folder):
 )
 def test_a_quantized_checkpoint_that_names_no_dtype_is_held_in_16_bits(folder, config, dtype):
     edit_json(folder / "config.json", quantization_config=config, dtype="float32")
-    assert read_family(Checkpoint(str(folder))).config.dtype == torch.float32
+    assert read_family(open_checkpoint(str(folder))).config.dtype == torch.float32
     edit_json(folder / "config.json", dtype=None)
-    assert read_family(Checkpoint(str(folder))).config.dtype == dtype
-    assert read_family(Checkpoint(str(folder)), "float32").config.dtype == torch.float32
+    assert read_family(open_checkpoint(str(folder))).config.dtype == dtype
+    assert (
+        read_family(open_checkpoint(str(folder)), EngineOptions(dtype="float32")).config.dtype
+        == torch.float32
+    )
 
 
 @pytest.mark.parametrize(
@@ -445,7 +453,7 @@ def test_a_quantized_checkpoint_that_names_no_dtype_is_held_in_16_bits(folder, c
 )
 def test_modelopts_other_spellings(folder, config):
     edit_json(folder / "config.json", quantization_config=config)
-    assert Checkpoint(str(folder)).quantization.expected(DOWN).block_rows == 128
+    assert open_checkpoint(str(folder)).quantization.expected(DOWN).block_rows == 128
 
 
 @pytest.mark.parametrize("config", [None, {"quant_method": "fp8"}])

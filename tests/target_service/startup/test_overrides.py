@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from draftwire.errors import StartupError
 from draftwire.sampling import SamplingOptions
 from draftwire.v1 import target_pb2
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from draftwire_target.startup.text_overrides import override_generation, read_chat_template
@@ -100,7 +100,7 @@ def test_a_mistyped_path_is_not_a_template():
 )
 def test_hf_overrides_of_rope_in_either_spelling(tmp_path, is_old_file, overrides, rope):
     def read(folder, **options):
-        return read_family(Checkpoint(str(folder), EngineOptions(**options))).config
+        return read_family(open_checkpoint(str(folder), EngineOptions(**options))).config
 
     linear = {"rope_type": "linear", "factor": 2.0}
     random_llama(rope_parameters=linear | {"rope_theta": 5e5}).save_pretrained(tmp_path)
@@ -115,9 +115,9 @@ def test_hf_overrides_of_rope_in_either_spelling(tmp_path, is_old_file, override
 @pytest.mark.parametrize("name", FAMILIES)
 def test_hf_overrides_change_only_what_they_name(tmp_path, name):
     random_model(**FAMILIES[name]).save_pretrained(tmp_path)
-    before = read_family(Checkpoint(str(tmp_path))).config
+    before = read_family(open_checkpoint(str(tmp_path))).config
     options = EngineOptions(hf_overrides={"rms_norm_eps": 0.5})
-    after = read_family(Checkpoint(str(tmp_path), options)).config
+    after = read_family(open_checkpoint(str(tmp_path), options)).config
     assert after == replace(before, norm_epsilon=0.5)
 
 

@@ -9,7 +9,7 @@ import torch
 from draftwire.errors import StartupError
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kv_cache.page_pool import PagePool
 from draftwire_engine.kv_cache.rank_pools import RankPools
 from draftwire_engine.options import EngineOptions
@@ -38,7 +38,9 @@ def spread(monkeypatch):
 
     def spread(folder, size, dp_attention=True, **options):
         options = EngineOptions(kernels=F32_KERNELS, max_model_len=128, **options)
-        with parallel.leading_engine(Checkpoint(folder), options, size, dp_attention) as engine:
+        with parallel.leading_engine(
+            open_checkpoint(folder), options, size, dp_attention
+        ) as engine:
             return engine, new_verifier(engine)
 
     monkeypatch.setattr(parallel, "RankProcesses", start)
@@ -122,7 +124,7 @@ def test_a_sequence_goes_to_the_emptiest_rank_unless_its_prefix_repays_another()
     assert [start(i, [i] * size) for i, size in enumerate((200, 99, 40))] == [
         (0, rank) for rank in range(3)
     ]
-    assert pool.load().longest_free_kv_tokens == 256 - 41
+    assert pool.usage().longest_free_kv_tokens == 256 - 41
     assert pool.reserve(1, 99)
     pool.commit(1, [1] * 99)
     assert start("long hit", [1] * 100) == (96, 1)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from draftwire import DraftwireError
 from draftwire.errors import StartupError
 from draftwire.v1 import common_pb2, target_pb2
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.platform import device
 from draftwire_target.parallel import leading_engine
@@ -101,7 +101,7 @@ def test_with_any_weights_and_any_kind_of_overflow(tmp_path, quantization, value
 @pytest.mark.parametrize("dp_attention", [False, True])
 def test_on_two_ranks_and_in_graphs(tmp_path, monkeypatch, dp_attention):
     monkeypatch.setattr(device, "graph_capture", lambda _: Capture())
-    checkpoint = Checkpoint(with_a_bad_token(tmp_path, "deepseek", corpus=None))
+    checkpoint = open_checkpoint(with_a_bad_token(tmp_path, "deepseek", corpus=None))
     options = EngineOptions(kernels=F32_KERNELS, max_model_len=128, max_cudagraph_capture_size=48)
     with leading_engine(checkpoint, options, 2, dp_attention) as engine:
         assert_only_its_request_fails(engine)

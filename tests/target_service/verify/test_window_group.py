@@ -8,7 +8,7 @@ import torch
 
 from draftwire.hidden_states import row_bytes
 from draftwire.v1 import common_pb2, target_pb2
-from draftwire_engine.checkpoint.reader import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kv_cache.sizes import KvSizes
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.platform import device
@@ -30,7 +30,7 @@ class Target:
         options |= {"max_cudagraph_capture_size": 8, "max_num_batched_tokens": rows}
         with (
             patch.object(KvSizes, "divide", return_value=(pages, window_pages)),
-            leading_engine(Checkpoint(folder), EngineOptions(**options), ranks) as self.engine,
+            leading_engine(open_checkpoint(folder), EngineOptions(**options), ranks) as self.engine,
         ):
             self.worker = TargetWorker(self.engine, rows, None)
         self.spec = common_pb2.FeatureSpec(state_layers=[1, 2], kv_layers=kv_layers)

@@ -1,47 +1,31 @@
 """A GGUF model, with the config and the tensor names of a Hugging Face checkpoint."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from gguf import Keys
 from torch import Tensor
+from transformers import GenerationConfig, TokenizersBackend
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint.gguf import blocks
 from draftwire_engine.checkpoint.gguf.architectures import config_fields
-from draftwire_engine.checkpoint.gguf.files import find_files, is_gguf, refuse_untagged
+from draftwire_engine.checkpoint.gguf.files import find_files
 from draftwire_engine.checkpoint.gguf.header import Header, StoredTensor, read_header
 from draftwire_engine.checkpoint.gguf.metadata import Metadata
 from draftwire_engine.checkpoint.gguf.names import TensorNames
 from draftwire_engine.checkpoint.gguf.source import Source
 from draftwire_engine.checkpoint.gguf.tensors import TensorReader, select_inputs
-from draftwire_engine.checkpoint.reader import Checkpoint, reading
+from draftwire_engine.checkpoint.gguf.tokenizer import build_tokenizer, generation_config
+from draftwire_engine.checkpoint.hf_overrides import override_fields
+from draftwire_engine.checkpoint.interface import Checkpoint, reading
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Extent, length, locate
 from draftwire_engine.quantization.weight import Weight
-
-_SIGNS_OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json")
-
-
-def open_checkpoint(
-    name: str, options: EngineOptions | None = None, folder: Path | None = None
-) -> Checkpoint:
-    """Of either kind."""
-    options = options or EngineOptions()
-    if is_gguf(name):
-        return GgufCheckpoint(name, options, folder)
-    try:
-        checkpoint = Checkpoint(name, options, folder)
-    except StartupError:
-        refuse_untagged(name, options.revision)
-        raise
-    # A repository of GGUFs may have a config too.
-    if not any(any(checkpoint.folder.glob(each)) for each in _SIGNS_OF_WEIGHTS):
-        refuse_untagged(name, options.revision)
-    return checkpoint
 
 
 class GgufCheckpoint(Checkpoint):
@@ -52,7 +36,8 @@ class GgufCheckpoint(Checkpoint):
             raise StartupError(f"{name} is a GGUF, which --load-format safetensors does not read")
         with reading(name):
             self._files = find_files(name, options.revision, folder)
-        super().__init__(name, options, self._files.folder)
+        self.name, self.folder = name, self._files.folder
+        self._overrides = options.hf_overrides or {}
         self.metadata, self._tensors = header = self._read_headers()
         if options.load_format == "dummy" and self.quant_method:
             raise StartupError(
@@ -61,18 +46,23 @@ class GgufCheckpoint(Checkpoint):
         self._unread = set(self._tensors)
         with reading(name):
             meta = Metadata(header, self._read_floats)
-            self.fields = config_fields(meta)
-        # Matrices that are asked for in this type keep their own. No 16-bit type holds the other.
-        self._auto_dtype = getattr(torch, self.fields["dtype"]) if options.dtype == "auto" else None
-        self._names = TensorNames(meta.architecture, self.fields, self._tensors)
+            fields = self._stored_fields = config_fields(meta)
+        # With --dtype auto each matrix keeps its stored type, since f16 and bf16 round each other.
+        self._auto_dtype = getattr(torch, fields["dtype"]) if options.dtype == "auto" else None
+        self._names = TensorNames(meta.architecture, fields, self._tensors)
         self._reader = TensorReader(self._files)
         self._reader.digest.update(meta.architecture.encode())  # It decides the order of rows.
 
-    def small_file(self, filename: str) -> None:
-        """Whatever lies beside it is no part of it."""
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        with reading(f"the config of {self.name}"):
+            return override_fields(self._stored_fields, self._overrides)
 
-    def fetch(self, filename: str) -> None:
-        pass
+    def tokenizer(self) -> TokenizersBackend | None:
+        return build_tokenizer(self.metadata)
+
+    def generation_config(self) -> GenerationConfig:
+        return generation_config(self.metadata)
 
     @property
     def digest(self) -> str:
@@ -106,36 +96,33 @@ class GgufCheckpoint(Checkpoint):
                 return (
                     self._join_kv_b(*halves)
                     .view(whole)[rows, columns]
-                    .to(self._held(halves, dtype))
+                    .to(self._dtype_of(halves, dtype))
                 )
             source, stored = self._locate(name, whole)
             weight = self._read_rows(source, stored, rows)
             if source.inputs is not None or length(shape[1]) < whole[1]:
                 inputs = torch.arange(whole[1]) if source.inputs is None else source.inputs
                 weight = select_inputs(weight, inputs[columns])
-        return weight.to(self._held([source.name], dtype)) if isinstance(weight, Tensor) else weight
+        return (
+            weight.to(self._dtype_of([source.name], dtype))
+            if isinstance(weight, Tensor)
+            else weight
+        )
 
     def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
         outputs, inputs = map(length, shape)
         if halves := self._names.kv_b_halves(name):
-            return torch.empty(outputs, inputs, dtype=self._held(halves, dtype), device="meta")
+            return torch.empty(outputs, inputs, dtype=self._dtype_of(halves, dtype), device="meta")
         with reading(f"{name} of {self.name}"):
             source, stored = self._locate(name, locate(shape)[0])
         if stored.type in blocks.FLOATS:
-            held = self._held([source.name], dtype)
-            return torch.empty(outputs, inputs, dtype=held, device="meta")
+            dtype = self._dtype_of([source.name], dtype)
+            return torch.empty(outputs, inputs, dtype=dtype, device="meta")
         return blocks.empty(stored.type, outputs, inputs, "meta")
 
     def refuse_unread(self, unneeded: str) -> None:
-        unread = sorted(
-            name for name in self._unread if not self._names.is_unneeded(name, unneeded)
-        )
-        if unread:
-            more = f", and {len(unread) - 8} more" if len(unread) > 8 else ""
-            raise StartupError(
-                f"{self.name} has tensors that its metadata has no use for: "
-                f"{', '.join(unread[:8])}{more}"
-            )
+        unread = (name for name in self._unread if not self._names.is_unneeded(name, unneeded))
+        self._refuse_tensors(unread, "metadata")
 
     def _read_headers(self) -> Header:
         headers = []
@@ -192,7 +179,7 @@ class GgufCheckpoint(Checkpoint):
         )
         return torch.cat([keys.mT, values], dim=1)
 
-    def _held(self, names: Sequence[str], dtype: torch.dtype) -> torch.dtype:
+    def _dtype_of(self, names: Sequence[str], dtype: torch.dtype) -> torch.dtype:
         """The type of an unpacked matrix that is made of these tensors."""
         kinds = {self._tensors[each].type for each in names}
         if not kinds <= blocks.FLOATS.keys():

@@ -22,7 +22,7 @@ from transformers import GenerationConfig, TokenizersBackend
 from transformers.tokenization_utils_base import generate_merges
 
 from draftwire_engine.checkpoint.gguf.vocabulary import LEARNED, Vocabulary, under
-from draftwire_engine.unknown_keys import warn_of_unknown
+from draftwire_engine.unsupported import warn_of_unknown
 
 _SPACE = "\u2581"
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

@@ -41,6 +41,7 @@ class CpuOps(ReferenceOps):
 
     exact = True
     kv_dtype = torch.float16
+    draft_quantization: str | None = "int8"
     tile_rows: tuple[int, ...] = (1, 13)  # `tune` checks every tile height.
 
     def __init__(self, instruction_set: str = "auto") -> None:

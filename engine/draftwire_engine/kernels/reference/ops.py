@@ -40,6 +40,7 @@ class ReferenceOps:
     numerics = f"reference torch-{torch.__version__}"
     exact = False
     kv_dtype = torch.float32
+    draft_quantization: str | None = None
     cheap_rows = 6
     default_pass_rows = 144
     tile_rows: tuple[int, ...] = (1,)

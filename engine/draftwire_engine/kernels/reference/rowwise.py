@@ -18,3 +18,11 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def sigmoid(x: Tensor) -> Tensor:
     return nan_unless_finite(x.sigmoid(), x)
+
+
+def add_in_order(parts: Tensor) -> Tensor:
+    """Sums [ranks, ...] over its first dimension, in f32 and in rank order."""
+    total = parts[0].float() + parts[1]
+    for rank in range(2, len(parts)):
+        total += parts[rank]
+    return total

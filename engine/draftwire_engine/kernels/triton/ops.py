@@ -42,6 +42,7 @@ class TwoTerms:
 
 
 class TritonOps:
+    draft_quantization: str | None = None
     cheap_rows = 128
     default_pass_rows = 2048
     threads = 1

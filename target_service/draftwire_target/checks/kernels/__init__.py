@@ -19,7 +19,8 @@ from torch import Tensor
 from draftwire.errors import StartupError
 from draftwire.sampling import MAX_TOP_LOGPROBS, SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire_engine.batch import Batch, Sampling, Segment, build_batch
+from draftwire_engine.batch import Batch, Sampling, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.interface import Experts
 from draftwire_engine.kernels.recording import (

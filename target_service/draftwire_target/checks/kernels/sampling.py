@@ -5,7 +5,8 @@ from torch import Tensor
 
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
-from draftwire_engine.batch import Batch, Draws, Sampling, Segment, build_batch
+from draftwire_engine.batch import Batch, Draws, Sampling, Segment
+from draftwire_engine.batch_buffer import build_batch
 from draftwire_target.checks.kernels.comparison import HOST, UNROUNDED, Comparison, like
 
 # So hot that a sample would nearly always be another without its truncation.

@@ -13,8 +13,8 @@ import pytest
 from huggingface_hub import constants
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
 from draftwire_engine.checkpoint.gguf.files import find_files
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 from tests.support.gguf_files import write

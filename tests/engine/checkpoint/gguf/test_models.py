@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from draftwire.errors import StartupError
 from draftwire.tree import TokenTree
-from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Span

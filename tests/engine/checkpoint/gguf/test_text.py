@@ -6,8 +6,8 @@ from tokenizers import AddedToken
 from transformers import LlamaTokenizer, Qwen2Tokenizer, TokenizersBackend
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.gguf.checkpoint import open_checkpoint
 from draftwire_engine.checkpoint.gguf.tokenizer import build_tokenizer, generation_config
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer, read_text_config
 from draftwire_target.startup.text_overrides import override_generation
 from tests.support.checkpoints import CHAT_TEMPLATE, SMOL, random_llama, save, train_tokenizer

@@ -1,81 +1,41 @@
-"""Finds a checkpoint's files, in a folder or on the hub, and reads its tensors."""
+"""A checkpoint as transformers saves it: a config.json beside safetensors or pickled weights."""
 
 import json
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import xxhash
+from transformers import GenerationConfig, PreTrainedConfig, TokenizersBackend
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import hub
 from draftwire_engine.checkpoint.files import read_index, weight_candidates
 from draftwire_engine.checkpoint.hf_overrides import override_fields
-from draftwire_engine.checkpoint.weight_files import FLOATS, Header, WeightFile, open_weights
+from draftwire_engine.checkpoint.hf_tokenizer import load_hf_tokenizer
+from draftwire_engine.checkpoint.interface import Checkpoint, reading
+from draftwire_engine.checkpoint.weight_files import WeightFile, open_weights
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Extent, locate
 from draftwire_engine.quantization import formats
 from draftwire_engine.quantization.dummy import placeholder
 from draftwire_engine.quantization.scheme import Quantization
-from draftwire_engine.quantization.stored import StoredMatrix
+from draftwire_engine.quantization.stored import FLOATS, Header, StoredMatrix
 from draftwire_engine.quantization.weight import Weight
+from draftwire_engine.unsupported import refuse_if
 
 _INTEGERS = ("int32", "int64")
 _LFS_POINTER = b"version https://git-lfs."
 _COMPARED_ROWS = 8192
 
 
-@contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Turns whatever a library raises over a missing or damaged file into one line."""
-    try:
-        yield
-    except (StartupError, MemoryError):
-        raise
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise StartupError(f"cannot read {what}: {cause}") from error
-
-
-class Weights(Protocol):
-    @property
-    def digest(self) -> str: ...
-
-    def has(self, name: str) -> bool: ...
-
-    def is_copy(self, name: str, original: str) -> bool: ...
-
-    def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor: ...
-
-    def weight(
-        self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
-    ) -> Weight:
-        """A linear layer's matrix, which may be quantized. Of stacked experts, `shape` names one.
-
-        `shape` ends in outputs and inputs. If `transposed`, a safetensors file may have those two
-        swapped.
-        """
-
-    def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
-        """What `weight` is expected to return, on the meta device. It downloads nothing."""
-
-    def refuse_unread(self, unneeded: str) -> None: ...
-
-
-class Checkpoint:
-    """A shard is downloaded on first use, so a model that we cannot run is refused before."""
-
-    def __init__(
-        self, name: str, options: EngineOptions | None = None, folder: Path | None = None
-    ) -> None:
-        """Given the `folder` of another Checkpoint of this name, it has the same commit."""
-        options = options or EngineOptions()
+class HfCheckpoint(Checkpoint):
+    def __init__(self, name: str, options: EngineOptions, folder: Path | None = None) -> None:
         self.name, path = name, Path(name).expanduser()
-        self.config_overrides = options.hf_overrides or {}
+        self._overrides = options.hf_overrides or {}
         self._on_hub = not path.is_dir()
         if options.revision and not self._on_hub:
             raise StartupError(f"{name} is a folder, so it has no revision {options.revision}")
@@ -90,7 +50,6 @@ class Checkpoint:
         self._copies: dict[tuple[str, str], bool] = {}
 
     def small_file(self, filename: str) -> Path | None:
-        """A config or a tokenizer's file, if there is one. All are downloaded at the start."""
         if not (path := self.folder / filename).exists():
             return None
         with reading(f"{filename} of {self.name}"), path.open("rb") as file:
@@ -102,7 +61,6 @@ class Checkpoint:
         return path
 
     def fetch(self, filename: str) -> Path | None:
-        """Any file, if there is one."""
         if self._on_hub and not (self.folder / filename).exists():
             with reading(f"{filename} of {self.name}"):
                 hub.download(self.name, self.folder, filename)
@@ -110,8 +68,26 @@ class Checkpoint:
 
     @property
     def digest(self) -> str:
-        """A hash of the tensors read so far, as they are stored."""
         return self._digest.hexdigest()
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        with reading(f"the config of {self.name}"):
+            fields = override_fields(self._stored_fields, self._overrides)
+            # transformers would apply the adapter on top of the weights.
+            refuse_if(
+                "an adapter that is not merged "
+                "(adapter_config.json, which merged weights do not need)",
+                self.small_file("adapter_config.json"),
+            )
+        return fields
+
+    @cached_property
+    def _stored_fields(self) -> dict[str, Any]:
+        if not self.small_file("config.json"):
+            raise StartupError(f"{self.name} has no config.json")
+        fields, _ = PreTrainedConfig.get_config_dict(self.folder)
+        return fields
 
     @cached_property
     def quantization(self) -> Quantization | None:
@@ -120,12 +96,19 @@ class Checkpoint:
             return json.loads(path.read_bytes()) if path else {}
 
         with reading(f"the config of {self.name}"):
-            fields = override_fields(fields_of("config.json"), self.config_overrides)
-            return formats.read_quantization(fields, fields_of)
+            return formats.read_quantization(self.fields, fields_of)
 
-    @property
-    def quant_method(self) -> str | None:
-        return self.quantization.method if self.quantization else None
+    def tokenizer(self) -> TokenizersBackend | None:
+        return load_hf_tokenizer(self)
+
+    def generation_config(self) -> GenerationConfig:
+        if self.small_file("generation_config.json"):
+            return GenerationConfig.from_pretrained(self.folder)
+        # Older checkpoints keep these settings in config.json, and transformers reads them there.
+        fields, known = self._stored_fields, GenerationConfig().to_dict().keys()
+        settings = {name: value for name, value in fields.items() if name in known}
+        eos = (fields.get("text_config", {}) | fields).get("eos_token_id")
+        return GenerationConfig(**settings | {"eos_token_id": eos})
 
     def header(self, name: str) -> Header | None:
         return self._open(self._index[name]).headers.get(name) if name in self._index else None
@@ -201,21 +184,14 @@ class Checkpoint:
         return placeholder(self.quantization, name, shape, dtype)
 
     def refuse_unread(self, unneeded: str) -> None:
-        """A tensor that was not read, such as a bias or a scale, means that the files hold another
-        model than the one we built. `unneeded` is a regex for those known to be harmless."""
         stored = {(file, name) for name, file in self._index.items() if file not in self._opened}
         stored |= {(file, name) for file, each in self._opened.items() for name in each.headers}
-        unread = sorted(
+        unread = (
             name if self._index.get(name, file) == file else f"a second {name} in {file}"
             for file, name in stored - self._read
             if not self._is_unneeded(file, name, unneeded)
         )
-        if unread:
-            more = f", and {len(unread) - 8} more" if len(unread) > 8 else ""
-            raise StartupError(
-                f"{self.name} has tensors that its config has no use for: "
-                f"{', '.join(unread[:8])}{more}"
-            )
+        self._refuse_tensors(unread, "config")
 
     def _is_unneeded(self, file: str, name: str, unneeded: str) -> bool:
         if re.search(unneeded, name):
@@ -233,8 +209,7 @@ class Checkpoint:
     def _index(self) -> dict[str, str]:
         """The file that holds each tensor."""
         with reading(f"the weights of {self.name}"):
-            config = json.loads((self.folder / "config.json").read_bytes())
-            candidates = weight_candidates(config, self._load_format)
+            candidates = weight_candidates(self._stored_fields, self._load_format)
             for filename in candidates:
                 if not (path := self.fetch(filename)):
                     continue
