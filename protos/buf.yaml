@@ -6,3 +6,9 @@ lint:
 breaking:
   use:
     - FILE
+  # released.binpb is from before the files had these options. Delete this at the next release.
+  except:
+    - FILE_SAME_GO_PACKAGE
+    - FILE_SAME_JAVA_MULTIPLE_FILES
+    - FILE_SAME_JAVA_OUTER_CLASSNAME
+    - FILE_SAME_JAVA_PACKAGE
