@@ -10,6 +10,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from draftwire.channels import QUICK_RECONNECTS, keepalive
 from draftwire.errors import StartupError
 from draftwire.tls import Tls
 
@@ -18,8 +19,6 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 # See TargetServiceInfoResponse.protocol_version.
 PROTOCOL_VERSION = 4
 WORKER_MESSAGE_BYTES = 64 << 20
-# The trailer that gRPC's own retries heed.
-DO_NOT_RETRY = ("grpc-retry-pushback-ms", "-1")
 _STOP_GRACE_SECONDS = 0.5
 _FOR_EVER_SECONDS = 1e6
 _WILDCARDS, _LOOPBACKS = ("0.0.0.0", "::"), ("127.0.0.1", "::1")
@@ -39,25 +38,6 @@ class Service(NamedTuple):
     address: str
     drain: Callable[[], Awaitable[None]]
     url: str = ""
-
-
-def keepalive(interval_ms: int, timeout_ms: int) -> list[tuple[str, Any]]:
-    """While a call is open, a peer that freezes or is cut off is noticed within their sum."""
-    return [
-        ("grpc.keepalive_time_ms", interval_ms),
-        ("grpc.keepalive_timeout_ms", timeout_ms),
-        ("grpc.http2.ping_timeout_ms", timeout_ms),
-        ("grpc.http2.max_pings_without_data", 0),
-    ]
-
-
-QUICK_RECONNECTS: list[tuple[str, Any]] = [
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
-    # Despite its name, how long one attempt to connect may take.
-    ("grpc.min_reconnect_backoff_ms", 3_000),
-    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
-]
 
 
 def join_address(host: str, port: int) -> str:

@@ -4,7 +4,7 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from numbers import Integral
 from queue import Empty, SimpleQueue
@@ -16,6 +16,7 @@ import grpc
 from draftwire.client.clients import Client
 from draftwire.client.interrupts import Shielded
 from draftwire.client.options import Options, Prompt
+from draftwire.client.shapes import is_message
 from draftwire.client.streams import Stream
 from draftwire.errors import DraftwireError, StartupError
 from draftwire_cli.flags.command import VllmCommand
@@ -69,6 +70,8 @@ class LLM:
         if not self._finalizer.alive:
             raise DraftwireError(grpc.StatusCode.FAILED_PRECONDITION, "this LLM is closed")
         batch = _as_batch(prompts)
+        if isinstance(tools := options.get("tools"), Iterator):
+            options["tools"] = list(tools)  # Otherwise the first prompt would use them up.
         # Drawn here, in order, since the requests reach the gateway in any order.
         given = options.get("seed")
         seeds = [self._seeds.getrandbits(53) if given is None else given for _ in batch]
@@ -163,10 +166,11 @@ def _parse(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _as_batch(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
     """One text, one chat or one list of token ids is a batch of one."""
-    if isinstance(prompts, str | bytes | Mapping):
+    if isinstance(prompts, str | bytes) or is_message(prompts):
         return [cast(Prompt, prompts)]
     items: list[Any] = list(prompts)
-    return [items] if items and isinstance(items[0], Mapping | Integral) else items
+    is_one = items and (is_message(items[0]) or isinstance(items[0], Integral))
+    return [items] if is_one else items
 
 
 def _stop(client: Client, cluster: Cluster, owner: int) -> None:

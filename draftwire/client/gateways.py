@@ -9,8 +9,8 @@ from typing import Any, cast
 import grpc
 from opentelemetry import propagate
 
+from draftwire.channels import DO_NOT_RETRY, QUICK_RECONNECTS, keepalive
 from draftwire.errors import DraftwireError
-from draftwire.rpc import DO_NOT_RETRY, QUICK_RECONNECTS, keepalive
 from draftwire.v1 import gateway_pb2_grpc
 
 # A server that stops cancels its calls.

@@ -1,35 +1,22 @@
 """The Python client's keyword options, and the GenerateRequest built from them."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-import grpc
-
-from draftwire.errors import DraftwireError
+from draftwire.client import shapes
+from draftwire.client.shapes import Message, PydanticModel, Shape, invalid, naming
 from draftwire.v1 import gateway_pb2
 
-# Raw text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+# A prompt is raw text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
+Prompt = str | Sequence[int] | Sequence[Message]
 Json = Mapping[str, Any] | str
 
-_CHAT_OPTIONS = (
-    "tools",
-    "tool_choice",
-    "required_tool",
-    "single_tool_call",
-    "template_variables",
-    "reasoning_effort",
-    "separate_reasoning",
-    "thinking_token_budget",
-    "continue_final_message",
-    "add_generation_prompt",
-)
+_CHAT_FIELDS = set(gateway_pb2.Chat.DESCRIPTOR.fields_by_name) - {"messages"}
 _STRUCTURES = ("json_object", "json_schema", "regex", "grammar")
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest and of its Chat. None means the same as leaving one out."""
+    """The fields of GenerateRequest and its Chat, and OpenAI's. None means leaving one out."""
 
     max_tokens: int | None
     min_tokens: int | None
@@ -48,12 +35,13 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     echo: bool | None
+    response_format: Shape | type[PydanticModel] | None
     json_object: bool | None
     json_schema: Json | None
     regex: str | None
     grammar: str | None
     num_speculative_tokens: int | None
-    prediction: str | None
+    prediction: str | Shape | None
     prompt_logprobs: int | None
     cache_salt: str | None
     priority: int | None
@@ -62,8 +50,9 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool | None
     include_stop_str_in_output: bool | None
     truncate_prompt_tokens: int | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: Literal["auto", "none", "required"] | None
+    tools: Iterable[Shape | gateway_pb2.Tool] | None
+    tool_choice: Literal["auto", "none", "required"] | Shape | None
+    parallel_tool_calls: bool | None
     required_tool: str | None
     single_tool_call: bool | None
     template_variables: Json | None
@@ -75,61 +64,57 @@ class Options(TypedDict, total=False):
 
 
 def build_request(prompt: Prompt, options: Options) -> gateway_pb2.GenerateRequest:
-    fields = {name: value for name, value in options.items() if value is not None}
-    if fields.get("json_object") is False:
-        del fields["json_object"]
-    if len(structures := [name for name in _STRUCTURES if name in fields]) > 1:
-        raise _invalid(f"{' and '.join(structures)} cannot go together")
-    request = gateway_pb2.GenerateRequest()
-    for name, value in [_prompt_field(prompt), *fields.items()]:
-        if name in _CHAT_OPTIONS and not request.HasField("chat"):
-            raise _invalid(f"{name} needs a prompt of chat messages")
-        message = request.chat if name in _CHAT_OPTIONS else request
-        if name == "separate_reasoning" and value is False:  # On the wire, false is unset.
-            request.chat.keep_reasoning_in_text = True
-        try:
-            message.MergeFrom(type(message)(**{name: _field_value(name, value)}))  # type: ignore[arg-type]
-        except (TypeError, ValueError) as error:  # Protobuf's message does not name the field.
-            raise _invalid(f"{name}: {error}") from error
+    request = _with_prompt(prompt)
+    set_by: dict[str, str] = {}
+    for name, given in options.items():
+        if given is None:
+            continue
+        with naming(name):
+            for field, value in _read_option(name, given).items():
+                slot = "structure" if field in _STRUCTURES else field
+                if (other := set_by.setdefault(slot, name)) != name:
+                    raise invalid(f"{other} and {name} cannot go together")
+                if field in _CHAT_FIELDS and not request.HasField("chat"):
+                    raise invalid(f"{name} needs a prompt of chat messages")
+                message: Any = request.chat if field in _CHAT_FIELDS else request
+                message.MergeFrom(type(message)(**{field: value}))
     return request
 
 
-def _prompt_field(prompt: Prompt) -> tuple[str, object]:
+def _with_prompt(prompt: Any) -> gateway_pb2.GenerateRequest:
     if isinstance(prompt, str):
-        return "text", prompt
-    if isinstance(prompt, bytes | bytearray | Mapping):
+        with naming("text"):
+            return gateway_pb2.GenerateRequest(text=prompt)
+    if isinstance(prompt, bytes | bytearray) or shapes.is_message(prompt):
         kind = type(prompt).__name__
-        raise _invalid(f"a prompt is text, or a list of token ids or messages, not {kind}")
-    if len(prompt) and isinstance(prompt[0], Mapping):
-        return "chat", {"messages": [_message(index, each) for index, each in enumerate(prompt)]}
-    return "token_ids", {"ids": prompt}
+        raise invalid(f"a prompt is text, or a list of token ids or messages, not {kind}")
+    with naming("token_ids"):
+        if not (len(prompt) and shapes.is_message(prompt[0])):
+            return gateway_pb2.GenerateRequest(token_ids={"ids": prompt})
+    return gateway_pb2.GenerateRequest(chat={"messages": shapes.read_messages(prompt)})
 
 
-def _message(index: int, message: object) -> object:
-    if not isinstance(message, Mapping):
-        return message
-    if isinstance(parts := message.get("content"), list | tuple):  # As OpenAI's API writes images.
-        kinds = [part.get("type") if isinstance(part, Mapping) else part for part in parts]
-        raise _invalid(f"messages[{index}].content must be a string, not the parts {kinds!s:.200}")
-    return dict(message)
-
-
-def _field_value(name: str, value: Any) -> Any:
+def _read_option(name: str, value: Any) -> dict[str, Any]:
+    """Returns the fields of GenerateRequest or Chat that an option sets."""
     match name:
         case "stop" if isinstance(value, str):
-            return [value]
+            value = [value]
         case "json_schema" | "template_variables":
-            return _json_text(value)
+            value = shapes.json_text(value)
         case "tools":
-            return [{**t, "parameters": _json_text(dict(t).get("parameters", ""))} for t in value]
+            value = shapes.read_tools(value)
+        case "prediction":
+            value = shapes.read_prediction(value)
+        case "json_object" if value is False:
+            return {}
+        case "separate_reasoning" if value is False:
+            return {"keep_reasoning_in_text": True}
+        case "parallel_tool_calls":
+            if not isinstance(value, bool):
+                raise TypeError("it must be True or False")
+            return {"single_tool_call": not value}
         case "tool_choice":
-            return None if value == "auto" else f"TOOL_CHOICE_{str(value).upper()}"
-    return value
-
-
-def _json_text(value: Json) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _invalid(message: str) -> DraftwireError:
-    return DraftwireError(grpc.StatusCode.INVALID_ARGUMENT, message)
+            return shapes.read_tool_choice(value)
+        case "response_format":
+            return shapes.read_response_format(value)
+    return {name: value}

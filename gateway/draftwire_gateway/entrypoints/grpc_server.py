@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
 
-from draftwire.rpc import DO_NOT_RETRY, Context
+from draftwire.channels import DO_NOT_RETRY
+from draftwire.rpc import Context
 from draftwire.v1 import gateway_pb2, gateway_pb2_grpc
 from draftwire_gateway.conversation import Conversation
 from draftwire_gateway.entrypoints.state import ServerState

@@ -30,7 +30,7 @@ def chain_of_references(length):
         ([], {}, "empty"),
         (b"hi", {}, "not bytes"),
         ({"role": "user", "content": "hi"}, {}, "not dict"),
-        ([{"role": "user"}, "hi"], {}, "chat"),
+        ([{"role": "user"}, "hi"], {}, "must be a dict"),
         ([330], {}, "prompt token 330"),
         ([-1], {}, "token_ids"),
         ([1] * 513, {}, "513 tokens"),

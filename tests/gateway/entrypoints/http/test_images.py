@@ -35,5 +35,5 @@ def test_over_http(web, model, path, body, named):
 
 
 def test_in_the_python_client(gateway):
-    with pytest.raises(DraftwireError, match=r"messages\[0\]\.content .*'image_url'"):
+    with pytest.raises(DraftwireError, match=r"messages\[0\]\.content.*'image_url'"):
         gateway.generate(asked(CHAT_IMAGE)).wait()

@@ -1,10 +1,12 @@
 """Messages and tools as OpenAI writes them, read as a Chat."""
 
 import json
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from draftwire import openai_chat
+from draftwire.openai_chat import TOOL_CHOICES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.fields import (
     Count,
@@ -18,19 +20,9 @@ from draftwire_gateway.entrypoints.http.common.fields import (
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, MAX_TOOLS
 
-TOOL_CHOICES = {
-    "auto": gateway_pb2.TOOL_CHOICE_UNSPECIFIED,
-    "none": gateway_pb2.TOOL_CHOICE_NONE,
-    "required": gateway_pb2.TOOL_CHOICE_REQUIRED,
-}
-
 
 class TextPart(Object):
-    # What clients keep on a part of an earlier answer, from LangChain's `id` to Anthropic's
-    # `citations`. The text is whole without them.
-    labels = frozenset(
-        ["annotations", "citations", "extras", "id", "index", "logprobs", "parsed", "parsed_output"]
-    )
+    labels = openai_chat.PART_LABELS
 
     type: str
     text: str
@@ -41,23 +33,21 @@ class RefusalPart(Object):
     text: str = Field(alias="refusal")
 
 
-# The names of a text part in OpenAI's two APIs, which clients mix.
-_PARTS = dict.fromkeys(("text", "input_text", "output_text"), TextPart) | {"refusal": RefusalPart}
+_PARTS = dict.fromkeys(openai_chat.TEXT_PART_TYPES, TextPart) | {"refusal": RefusalPart}
 Content = Annotated[
     Items[Annotated[TextPart | RefusalPart, by_type(_PARTS)]], BeforeValidator(as_parts)
 ]
 
 
 class CalledFunction(Object):
-    labels = frozenset({"parsed_arguments"})  # The openai package's own copy of `arguments`.
+    labels = openai_chat.CALLED_FUNCTION_LABELS
 
     name: str
     arguments: SchemaText = ""
 
 
 class ToolCall(Object):
-    # Left over from putting a stream together, from LiteLLM, and from Gemini's answers.
-    labels = frozenset({"index", "provider_specific_fields", "extra_content"})
+    labels = openai_chat.CALL_LABELS
 
     id: str = ""
     type: Literal["function"] = "function"
@@ -69,21 +59,8 @@ class ToolCall(Object):
 
 
 class Message(Object):
-    # Clients' own notes and copies, and other providers' signed forms of the reasoning.
-    labels = frozenset(
-        [
-            "annotations",
-            "extra_content",
-            "id",
-            "parsed",
-            "provider_specific_fields",
-            "reasoning_details",
-            "reasoning_items",
-            "status",
-            "thinking_blocks",
-        ]
-    )
-    neutral: ClassVar = {"images": ([],), "prefix": (False,)}
+    labels = openai_chat.MESSAGE_LABELS
+    neutral = openai_chat.MESSAGE_NEUTRAL
 
     role: str
     content: Content | None = None
@@ -95,11 +72,12 @@ class Message(Object):
     tool_call_id: str = ""
 
     def to_proto(self) -> gateway_pb2.ChatMessage:
-        return gateway_pb2.ChatMessage(
-            # OpenAI's newer name for the same role, which open models were not trained on.
-            role="system" if self.role == "developer" else self.role,
-            content="\n".join(part.text for part in self.content or ()) or self.refusal,
-            reasoning=self.reasoning or self.reasoning_content,
+        return openai_chat.chat_message(
+            role=self.role,
+            content=(part.text for part in self.content or ()),
+            refusal=self.refusal,
+            reasoning=self.reasoning,
+            reasoning_content=self.reasoning_content,
             name=self.name,
             tool_calls=[call.to_proto() for call in self.tool_calls],
             tool_call_id=self.tool_call_id,
@@ -114,7 +92,7 @@ class Function(Object):
 
 
 class Tool(Object):
-    labels = frozenset({"defer_loading"})  # It saves context, and the model sees every tool.
+    labels = openai_chat.TOOL_LABELS
 
     type: Literal["function"] = "function"
     function: Function

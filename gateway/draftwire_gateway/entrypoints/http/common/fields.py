@@ -16,14 +16,13 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from draftwire.openai_chat import CACHE_HINTS
 from draftwire_gateway.inputs.json_text import MAX_JSON_BYTES
 
 Item = TypeVar("Item")
 
 MAX_UINT32 = 2**32 - 1
 
-# Hints for other providers' prompt caches, which clients put on any object. Ours needs none.
-_CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 REQUEST_LABELS = frozenset(
     [
         "client_metadata",
@@ -63,7 +62,7 @@ class Object(BaseModel):
             if name in known:
                 if value is not None or name in cls.nullable:
                     kept[name] = value
-            elif name in cls.labels or name in _CACHE_HINTS:
+            elif name in cls.labels or name in CACHE_HINTS:
                 continue
             elif not (value is None or value in cls.neutral.get(name, ())):
                 problem = cls.reasons.get(name, "this field is not supported")

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from draftwire import openai_chat
 from draftwire_gateway.entrypoints.http.common.fields import Items, JsonText, Object, SchemaText
 from draftwire_gateway.errors import InvalidRequest
 
@@ -20,8 +21,7 @@ def one_of(choices: list[str] | None) -> str | None:
 
 
 class NamedSchema(Object):
-    # Every schema is held to strictly, which is also a way to follow it loosely.
-    labels = frozenset({"name", "description", "strict"})
+    labels = openai_chat.SCHEMA_LABELS
 
     text: JsonText = Field(alias="schema")
 
@@ -31,15 +31,11 @@ class ResponseFormat(Object):
     json_schema: NamedSchema | None = None
 
     def structures(self) -> list[Structure]:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise InvalidRequest(
-                'response_format has a json_schema if, and only if, its type is "json_schema"',
-                param="response_format.json_schema",
-            )
-        return [
-            ("json_object", self.type == "json_object" or None),
-            ("json_schema", self.json_schema.text if self.json_schema else None),
-        ]
+        schema = self.json_schema.text if self.json_schema else None
+        try:
+            return openai_chat.structures(self.type, schema)
+        except ValueError as error:
+            raise InvalidRequest(str(error), param="response_format.json_schema") from error
 
 
 class StructuredOutputs(Object):

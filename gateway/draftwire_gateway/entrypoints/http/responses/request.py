@@ -7,9 +7,10 @@ from typing import Annotated, ClassVar, Literal, Self
 from llguidance import regex_to_lark
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
 
+from draftwire.openai_chat import TOOL_CHOICES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_request import AgentRequest, History
-from draftwire_gateway.entrypoints.http.common.conversation import TOOL_CHOICES, Content, TextPart
+from draftwire_gateway.entrypoints.http.common.conversation import Content, TextPart
 from draftwire_gateway.entrypoints.http.common.fields import Count, Items, JsonText, Object, by_type
 from draftwire_gateway.entrypoints.http.common.structure import Structure
 from draftwire_gateway.errors import InvalidRequest

@@ -1,0 +1,23 @@
+"""The gRPC settings that the client and the services share."""
+
+from typing import Any
+
+# gRPC's own retries heed this trailer, and so does the client.
+DO_NOT_RETRY = ("grpc-retry-pushback-ms", "-1")
+QUICK_RECONNECTS: list[tuple[str, Any]] = [
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Despite its name, this is how long one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 3_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+]
+
+
+def keepalive(interval_ms: int, timeout_ms: int) -> list[tuple[str, Any]]:
+    """While a call is open, a peer that freezes or is cut off is noticed within their sum."""
+    return [
+        ("grpc.keepalive_time_ms", interval_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
