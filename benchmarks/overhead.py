@@ -1,6 +1,6 @@
 """What the gateway and the wire add to one stream, in bare gRPC round trips.
 
-    python -m benchmarks.overhead [--baseline CHECKOUT]
+    python -m benchmarks.overhead
 
 The three services are real processes, and their models cost nothing. A bare round trip
 is a message of 64 bytes and its echo, on an open stream between two grpc.aio processes.
@@ -15,7 +15,6 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from itertools import pairwise
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import click
@@ -23,8 +22,7 @@ import grpc
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks.support.checkout import THIS_CHECKOUT, gateway_of
-from benchmarks.support.free_workers import free_workers
+from benchmarks.support.free_workers import free_workers, pinned_gateway
 from draftwire import Client
 
 _RUNS, _ROUND_TRIPS, _TOKENS = 7, 1000, 3000
@@ -73,37 +71,24 @@ def _plain_token_seconds(client: Client) -> float:
 
 
 @click.command(help=__doc__)
-@click.option(
-    "--baseline", type=click.Path(True, path_type=Path), help="Another gateway's checkout."
-)
-def main(baseline: Path | None) -> None:
-    checkouts = {"this one": THIS_CHECKOUT} | ({"baseline": baseline} if baseline else {})
+def main() -> None:
     cores, (ports, theirs) = sorted(os.sched_getaffinity(0)), multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(
         target=_serve_echo, args=[theirs], daemon=True
     ).start()
-    port, runs = ports.recv(), {name: list[tuple[float, ...]]() for name in checkouts}
+    port, runs = ports.recv(), []
     with free_workers(cores) as flags, ExitStack() as stack:
-
-        def client_of(checkout: Path, flags: list[str]) -> Client:
-            gateway = stack.enter_context(gateway_of(checkout, flags, cores))
-            return stack.enter_context(Client(gateway.address))
-
         # The default policy would find that nothing pays beside a target that costs nothing.
         ways = [*flags, "--num-speculative-tokens=7"], [flags[0], "--num-speculative-tokens=0"]
-        clients = {name: [client_of(each, way) for way in ways] for name, each in checkouts.items()}
-        for _ in range(_RUNS):  # In turns, so that a drift in the machine's speed reaches all.
-            for name, (speculative, plain) in clients.items():
-                bare = asyncio.run(_round_trip_seconds(port))
-                round_, token = _speculative_round_seconds(speculative), _plain_token_seconds(plain)
-                runs[name].append(
-                    (bare * 1e3, round_ * 1e3, round_ / bare / 2, token * 1e3, token / bare)
-                )
+        gateways = [stack.enter_context(pinned_gateway(way, cores)) for way in ways]
+        speculative, plain = (stack.enter_context(Client(each.address)) for each in gateways)
+        for _ in range(_RUNS):  # They take turns, so that a drift in speed reaches all alike.
+            bare = asyncio.run(_round_trip_seconds(port))
+            round_, token = _speculative_round_seconds(speculative), _plain_token_seconds(plain)
+            runs.append((bare * 1e3, round_ * 1e3, round_ / bare / 2, token * 1e3, token / bare))
     headings = ("round trip, ms", "round, ms", "over two", "plain token, ms", "over one")
-    table = Table("gateway", *(Column(each, justify="right") for each in headings), box=None)
-    for name, figures in runs.items():
-        medians = map(statistics.median, zip(*figures, strict=True))
-        table.add_row(name, *(f"{each:.2f}" for each in medians))
+    table = Table(*(Column(each, justify="right") for each in headings), box=None)
+    table.add_row(*(f"{statistics.median(each):.2f}" for each in zip(*runs, strict=True)))
     Console().print(table)
 
 

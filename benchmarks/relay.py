@@ -1,6 +1,6 @@
 """How many tokens a second one gateway relays when the model costs nothing.
 
-    python -m benchmarks.relay [--baseline CHECKOUT | --parsing]
+    python -m benchmarks.relay [--parsing]
 
 The gateway is pinned to one core. The target, the drafter and the clients share the others.
 """
@@ -11,9 +11,7 @@ import os
 import statistics
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import click
@@ -22,8 +20,7 @@ import psutil
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks.support.checkout import THIS_CHECKOUT, RunningGateway, gateway_of
-from benchmarks.support.free_workers import free_workers
+from benchmarks.support.free_workers import RunningGateway, free_workers, pinned_gateway
 from draftwire.v1 import gateway_pb2
 
 _RUNS = 5
@@ -98,40 +95,26 @@ async def _measure(gateway: RunningGateway, case: Case, tokens: int) -> tuple[fl
     return relayed / seconds, used / relayed * 1e6
 
 
-def _table(gateways: list[RunningGateway], cases: list[Case], tokens: int) -> Table:
-    # In turns, so that a drift in the machine's speed reaches every case and gateway.
-    runs = [
-        [[asyncio.run(_measure(each, case, tokens)) for each in gateways] for case in cases]
-        for _ in range(_RUNS)
-    ]
+def _table(gateway: RunningGateway, cases: list[Case], tokens: int) -> Table:
+    # The cases take turns, so that a drift in the machine's speed reaches all alike.
+    runs = [[asyncio.run(_measure(gateway, case, tokens)) for case in cases] for _ in range(_RUNS)]
     headings = ["tokens a round", "tokens an answer", "tokens/s", "CPU µs a token"]
-    headings += ["baseline's tokens/s", "ratio"] if gateways[1:] else []
     table = Table("API", *(Column(each, justify="right") for each in headings), box=None)
     for case, results in zip(cases, zip(*runs, strict=True), strict=True):
-        (rate, cost), *baseline = (
-            [statistics.median(column) for column in zip(*own, strict=True)]
-            for own in zip(*results, strict=True)
-        )
+        rate, cost = map(statistics.median, zip(*results, strict=True))
         row = [str(case.draft_tokens + 1), str(case.answer_tokens), f"{rate:.0f}", f"{cost:.1f}"]
-        for theirs, _ in baseline:
-            row += [f"{theirs:.0f}", f"{rate / theirs:.2f}"]
         table.add_row(f"{case.api}, {case.parses}" if case.parses else case.api, *row)
     return table
 
 
 @click.command(help=__doc__)
 @click.option(
-    "--baseline", type=click.Path(True, path_type=Path), help="Another gateway's checkout."
-)
-@click.option(
     "--parsing", is_flag=True, help="Compare chats that parse tools, reasoning or nothing."
 )
 @click.option("--tokens", default=32768, help="Tokens to relay in each case, at least.")
 @click.option("--streams", default=64, help="Requests at once.")
 @click.option("--length", "lengths", default=[128, 1024], multiple=True, help="Of an answer.")
-def main(
-    baseline: Path | None, parsing: bool, tokens: int, streams: int, lengths: list[int]
-) -> None:
+def main(parsing: bool, tokens: int, streams: int, lengths: list[int]) -> None:
     kinds = [("gRPC", each) for each in _CHATS] if parsing else [("gRPC", ""), ("HTTP", "")]
     cases = [
         Case(api, streams, draft_tokens, length, parses)
@@ -140,12 +123,11 @@ def main(
         for api, parses in kinds
     ]
     own_core, *other_cores = sorted(os.sched_getaffinity(0))
-    with free_workers(other_cores or [own_core]) as flags, ExitStack() as stack:
+    with free_workers(other_cores or [own_core]) as flags:
         flags += ["--num-speculative-tokens=3"] + ["--tool-call-parser=hermes"] * parsing
-        checkouts = filter(None, [THIS_CHECKOUT, baseline])
-        gateways = [stack.enter_context(gateway_of(each, flags, [own_core])) for each in checkouts]
-        os.sched_setaffinity(0, other_cores or [own_core])
-        Console().print(_table(gateways, cases, tokens))
+        with pinned_gateway(flags, [own_core]) as gateway:
+            os.sched_setaffinity(0, other_cores or [own_core])
+            Console().print(_table(gateway, cases, tokens))
 
 
 if __name__ == "__main__":

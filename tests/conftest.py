@@ -13,7 +13,7 @@ if os.getenv("TEST_ON_GPU") != "1":  # `make test-gpu` sets it.
 import pytest
 
 from draftwire_gateway.speculation import policy, speculator
-from draftwire_gateway.speculation.policy.fixed import Outcome
+from draftwire_gateway.speculation.policy.fixed import RoundOutcome
 from tests.support import checkpoints
 from tests.support.engines import F32_KERNELS
 from tests.support.processes import Process
@@ -26,9 +26,9 @@ def full_size_passes(monkeypatch):
     quick as its drafter, so gateways in this process see its passes take a real model's time."""
 
     def slower(rows, draft_seconds, verify_seconds, *trees):
-        return Outcome(rows, draft_seconds, verify_seconds + 1 + rows / 100, *trees)
+        return RoundOutcome(rows, draft_seconds, verify_seconds + 1 + rows / 100, *trees)
 
-    monkeypatch.setattr(speculator, "Outcome", slower)
+    monkeypatch.setattr(speculator, "RoundOutcome", slower)
     monkeypatch.setattr(policy, "_SLOW_DRAFTER", math.inf)
 
 

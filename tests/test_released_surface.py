@@ -9,8 +9,14 @@ from tests.released_surface import RELEASED, breaks, read_surface
 from tests.support.services import eventually
 
 SURFACE = json.loads(RELEASED.read_text())
-# auto still means ngram for every model that the release could run, since none has an MTP layer.
-NEW_DEFAULT = "default was 'ngram' and is 'auto'"
+# These breaks were made on purpose, and the changelog gives each one's upgrade step. The test fails
+# on an entry that is no break, so the set is emptied when a release is recorded.
+DELIBERATE = {
+    "metrics > draftwire_drafted_ahead_total is gone",
+    "commands > draftwire draft > argument 1 > default was 'ngram' and is 'auto'",
+    "commands > draftwire run > --draft > default was 'ngram' and is 'auto'",
+    "commands > draftwire serve > --draft > default was 'ngram' and is 'auto'",
+}
 
 
 def test_nothing_that_was_released_is_gone_or_changed(start, target, self_draft):
@@ -20,8 +26,7 @@ def test_nothing_that_was_released_is_gone_or_changed(start, target, self_draft)
     with Client(gateway.address) as client:
         eventually(lambda: client.info().drafter)
     current = read_surface(gateway.address, gateway.url, SURFACE["routes"])
-    broken = [each for each in breaks(SURFACE, current) if not each.endswith(NEW_DEFAULT)]
-    assert not broken, "\n".join(broken)
+    assert set(breaks(SURFACE, current)) == DELIBERATE
 
 
 @pytest.mark.parametrize(

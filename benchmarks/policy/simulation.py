@@ -20,7 +20,7 @@ from draftwire_gateway.speculation.policy.fixed import (
     Budget,
     FixedPolicy,
     Load,
-    Outcome,
+    RoundOutcome,
     VerifiedTrees,
 )
 
@@ -57,7 +57,7 @@ class Simulation:
             rows = min(prompt * cell.requests, cell.machine.max_rows)
             self._slower = cell.slowdown(wave / waves)
             seconds = self._seen(cell.machine.target(rows) * self._slower[0])
-            self.policy.note_round(Load(0, rows), Outcome(rows, 0, seconds))
+            self.policy.note_round(Load(0, rows), RoundOutcome(rows, 0, seconds))
             unread = [prompt] * cell.requests
             while (share := done / cell.requests / _ANSWER_TOKENS) < 1:
                 self._slower = cell.slowdown((wave + share) / waves)
@@ -82,7 +82,9 @@ class Simulation:
             pairs = zip(trees, positions, strict=True)
             paths = (accepted_tokens(*each, honesty, self._rng) for each in pairs)
             self._verified = list(zip(proposed, paths, strict=True))
-            policy.note_round(load, Outcome(rows, draft_seconds, verify_seconds, self._verified))
+            policy.note_round(
+                load, RoundOutcome(rows, draft_seconds, verify_seconds, self._verified)
+            )
         return requests + sum(
             expected_tokens(tree.token_ids, tree.parents, position, honesty) - 1
             for tree, position in zip(trees, positions, strict=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -45,6 +45,24 @@ def free_workers(cores: Sequence[int]) -> Iterator[list[str]]:
         Forked(["draft", "ngram", "--port=0"], Path(logs, "draft"), *steps) as draft,
     ):
         yield [f"--target-address={target.address}", f"--draft-address={draft.address}"]
+
+
+class RunningGateway(NamedTuple):
+    pid: int
+    address: str
+    url: str
+
+
+@contextmanager
+def pinned_gateway(flags: Sequence[str], cores: Sequence[int]) -> Iterator[RunningGateway]:
+    arguments = ["gateway", "--port=0", "--grpc-port=0", *flags]
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        Forked(
+            arguments, Path(logs, "gateway"), partial(os.sched_setaffinity, 0, cores)
+        ) as gateway,
+    ):
+        yield RunningGateway(gateway.pid, gateway.address, gateway.url)
 
 
 def _make_free(text: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from draftwire.v1 import common_pb2, draft_pb2, target_pb2
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.request import Request
 
-# The most plain steps that a target takes on one message. New work interrupts them.
+# A target takes at most this many plain steps on one message. New work interrupts them.
 MAX_STEPS = 32
 
 ResponseT = TypeVar("ResponseT", draft_pb2.ProposeResponse, target_pb2.VerifyResponse)
@@ -21,14 +21,14 @@ class ScheduledSequence(NamedTuple):
 
     sequence_id: int
     request: Request
-    tokens: Sequence[int]  # The sequence's own list, which later grows past `length`.
+    tokens: Sequence[int]  # This is the sequence's own list, so it later grows past `length`.
     length: int
     start: int
     end: int
     # The target first looks for `tokens[:start]` in its prefix cache, and prefills what it misses.
     needs_lookup: bool
     scores_prompt: bool
-    cached_tokens: int  # Of the prompt, when it was first looked up.
+    cached_tokens: int  # The prompt's first lookup found this many.
 
     @property
     def tokens_left(self) -> int:
@@ -36,7 +36,7 @@ class ScheduledSequence(NamedTuple):
 
     @property
     def samples(self) -> bool:
-        """False for a prefill chunk that has more after it."""
+        """It is False for a prefill chunk that has more after it."""
         return self.end == self.length
 
     @property
@@ -50,7 +50,7 @@ class ScheduledSequence(NamedTuple):
         lookup.token_ids.extend(self.tokens[:end])
 
     def write_update(self, update: common_pb2.SequenceUpdate, start: int, end: int) -> None:
-        """In place, since protobuf would copy a message that was built apart."""
+        """Writes in place, since protobuf would copy a message that was built apart."""
         request = self.request
         update.sequence_id, update.held = self.sequence_id, start
         update.token_ids.extend(self.tokens[start:end])
@@ -60,12 +60,12 @@ class ScheduledSequence(NamedTuple):
             update.cache_salt = request.cache_salt
 
 
-class Batch(NamedTuple):
+class SchedulerOutput(NamedTuple):
     """What the scheduler chose for a round."""
 
     sequences: list[ScheduledSequence]
-    spare_rows: int = 0  # For draft nodes, and for tokens that the lookups miss.
-    expected_misses: int = 0  # A guess at how many such tokens there will be.
+    spare_rows: int = 0  # Draft nodes and the tokens that lookups miss may take these.
+    expected_misses: int = 0  # The lookups will probably miss this many tokens.
     max_steps: int = 1
     is_isolated: bool = False  # Its rows may have crashed a target, so it has the pass to itself.
 
@@ -78,12 +78,12 @@ class Proposal(NamedTuple):
     node_budget: int = 0
     fallback: Fallback | None = None
     max_steps: int = MAX_STEPS
-    wants_hidden_states: bool = False  # From the target, on the drafter's behalf.
-    top_logits: int = 0  # How many the target returns at each node, for token recycling.
-    drafted: TokenTree | None = None  # As the drafter sent it, if it was asked.
+    wants_hidden_states: bool = False
+    top_logits: int = 0  # The target returns this many at each node, for token recycling.
+    drafted: TokenTree | None = None  # This is the drafter's own tree, if it was asked for one.
     draft_seconds: float = 0.0
     masks: Sequence[bytes] = ()
-    predicted: tuple[int, ...] = ()  # The nodes that the request's `prediction` proposed.
+    predicted: tuple[int, ...] = ()  # The request's `prediction` proposed these nodes.
 
 
 @dataclass(slots=True)
@@ -93,27 +93,27 @@ class Rpc(Generic[ResponseT]):
     response: ResponseT | None
     sent_ns: int
     ended_ns: int
-    hidden_states: Sequence[memoryview] = ()  # For each result, in place of `features.rows`.
+    hidden_states: Sequence[memoryview] = ()  # These rows were cut out of the results.
 
     @property
     def seconds(self) -> float:
         return (self.ended_ns - self.sent_ns) / 1e9
 
     def seconds_by_part(self) -> tuple[float, float, float]:
-        """In the worker's queue, in its step, and on the wire."""
+        """Returns the time in the worker's queue, in its step, and on the wire."""
         assert self.response
         queue, compute = self.response.timings.queue_seconds, self.response.timings.compute_seconds
         return queue, compute, max(self.seconds - queue - compute, 0)
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """One pass of the target. Only a round's first step runs the trees and prefills."""
 
     number: int
     proposals: Sequence[Proposal]
     rpc: Rpc[target_pb2.VerifyResponse]
-    results: Sequence[target_pb2.VerifyResult]  # For each proposal. Empty if the target was lost.
-    cache_hits: dict[int, int]  # Tokens, for each sequence that was looked up.
+    results: Sequence[target_pb2.VerifyResult]  # It is empty if the target was lost.
+    cache_hits: dict[int, int]  # Each sequence that was looked up found this many tokens.
 
 
 def defer(work: Callable[..., object], *arguments: object) -> None:

@@ -70,7 +70,7 @@ class Conversation:
 
     def _release(self, sequence: Sequence | None) -> None:
         if sequence:
-            self._gateway.fleet.router.unpark(sequence)
+            self._gateway.fleet.router.release_retained(sequence)
 
     def _cancel_timer(self) -> None:
         if self._timer:

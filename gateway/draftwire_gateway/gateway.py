@@ -157,7 +157,7 @@ class Gateway:
         metrics, router, fleet = self.metrics, self._router, self.fleet
         metrics.watch("vllm:num_requests_running", "In rounds.", lambda: router.running)
         metrics.watch("vllm:num_requests_waiting", "In the queue.", self._inputs.waiting)
-        metrics.watch("draftwire_held_conversations", "With KV.", lambda: router.parked)
+        metrics.watch("draftwire_held_conversations", "With KV.", lambda: router.retained)
         metrics.watch_targets(self.model.info.load, fleet.targets.loads)
         if self.options.draft_addresses:
             metrics.watch_workers("draft", fleet.drafters.loads)

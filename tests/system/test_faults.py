@@ -13,7 +13,7 @@ from draftwire import DraftwireError
 from draftwire.v1.target_pb2 import TargetServiceInfoResponse
 from draftwire_engine.engine import Engine
 from draftwire_gateway.tokenizer import TextCodec
-from draftwire_gateway.workers.replica import Target
+from draftwire_gateway.workers.replica import TargetReplica
 from draftwire_gateway.workers.target_client import TargetClient
 from tests.support.drafters import Watched
 from tests.support.processes import draftwire, free_port
@@ -88,7 +88,7 @@ def test_a_frozen_draft_process_is_left_behind_and_taken_back(services, start, t
 
 def test_a_drafters_deadline_does_not_take_a_whole_pass_for_each_row(services):
     async def seconds_per_row():
-        replica = Target("", grpc.aio.insecure_channel(f"127.0.0.1:{free_port()}"))
+        replica = TargetReplica("", grpc.aio.insecure_channel(f"127.0.0.1:{free_port()}"))
         replica.info = TargetServiceInfoResponse(cheap_rows=8, step_seconds=0.16)
         async with replica.channel:
             return TargetClient(replica).seconds_per_row

@@ -97,7 +97,9 @@ def test_the_policy_gets_each_steps_own_time_though_they_are_read_together(
             time.sleep(0.05)  # The target goes on meanwhile.
         note_step(self, step)
 
-    monkeypatch.setattr(speculator, "Outcome", lambda _, __, seconds, *___: noted.append(seconds))
+    monkeypatch.setattr(
+        speculator, "RoundOutcome", lambda _, __, seconds, *___: noted.append(seconds)
+    )
     monkeypatch.setattr(speculator.Speculator, "note_step", watched)
     client = services.gateway(target, self_draft, num_speculative_tokens=3)
     client.generate([1, 2], max_tokens=30, num_speculative_tokens=0, **FREE).wait()

@@ -13,7 +13,7 @@ from draftwire import DraftwireError
 from draftwire.errors import StartupError
 from draftwire_gateway.fleet import discovery
 from draftwire_gateway.structured.constraint import Constraint
-from draftwire_gateway.workers.replica import Target
+from draftwire_gateway.workers.replica import TargetReplica
 from draftwire_target.worker import TargetWorker
 from tests.support.drafters import Modelless
 from tests.support.services import (
@@ -35,7 +35,9 @@ POISON = 329
 def _quick_looks(monkeypatch):
     monkeypatch.setattr(discovery, "_RESOLVE_SECONDS", 0.05)
     monkeypatch.setattr(discovery, "_POLL_SECONDS", 0.05)
-    monkeypatch.setattr(Target, "_stall_seconds", lambda *_: 60)  # Or the brake would be a stall.
+    monkeypatch.setattr(
+        TargetReplica, "_stall_seconds", lambda *_: 60
+    )  # Or the brake would be a stall.
 
 
 @pytest.fixture
@@ -188,11 +190,11 @@ def test_health_says_when_the_only_target_takes_no_work(services, brake, tiny, m
     def health():
         return httpx.get(f"{client.url}/health").status_code
 
-    monkeypatch.setattr(Target, "_stall_seconds", lambda *_: 0.05)
+    monkeypatch.setattr(TargetReplica, "_stall_seconds", lambda *_: 0.05)
     brake.engage()
     stream = client.generate("fox", **LONG)
     eventually(lambda: health() == 503)
-    monkeypatch.setattr(Target, "_stall_seconds", lambda *_: 60)
+    monkeypatch.setattr(TargetReplica, "_stall_seconds", lambda *_: 60)
     eventually(lambda: health() == 200)
     target.drain()
     eventually(lambda: health() == 503)

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 
 from draftwire.v1 import common_pb2
-from draftwire_gateway.batch import Batch, Step
+from draftwire_gateway.batch import SchedulerOutput, StepResult
 from draftwire_gateway.context import Context
 from draftwire_gateway.core.publisher import Publisher
 from draftwire_gateway.core.scheduler import Scheduler
@@ -16,7 +16,7 @@ from draftwire_gateway.speculation.speculator import PlainDecoding
 from draftwire_gateway.structured.masker import Masker
 from draftwire_gateway.workers.target_client import TargetClient
 
-# The longest pause between looks at a target whose KV other gateways fill.
+# A target whose KV other gateways fill is polled at least this often.
 _NO_ROOM_PAUSE_SECONDS = 0.2
 
 
@@ -38,7 +38,7 @@ class EngineLoop:
         target.stream.on_close = self._needs_reschedule.set
 
     async def run(self) -> None:
-        """Until the target's stream ends."""
+        """Runs rounds until the target's stream ends."""
         while self._target.stream.is_open:
             if (batch := self._schedule()).sequences:
                 await self._round(batch)
@@ -47,7 +47,7 @@ class EngineLoop:
                 await self._wait_for_work()
         self._publisher.flush()
 
-    async def _round(self, batch: Batch) -> None:
+    async def _round(self, batch: SchedulerOutput) -> None:
         trace = RoundTrace(self._context.tracing)
         proposals = await self._speculator.propose(batch, self._masker.has_tree, trace)
         running = self._scheduler.running  # A stop string may have ended one by now.
@@ -73,7 +73,7 @@ class EngineLoop:
         self._needs_reschedule.set()
         self._target.interrupt()
 
-    def _schedule(self) -> Batch:
+    def _schedule(self) -> SchedulerOutput:
         scheduler, target, masker = self._scheduler, self._target, self._masker
         if finished := scheduler.retire():
             self._on_finished(finished)
@@ -82,7 +82,7 @@ class EngineLoop:
         batch = scheduler.schedule(target.load, target.kv_reserve, most_rows, masker.busy())
         if (released := scheduler.take_released()) or finished:
             target.release(released)
-            # A parked sequence keeps KV only on the target. The drafter's is too small for that.
+            # A retained sequence keeps KV only on the target. The drafter's is too small for that.
             ended = [*released, *(each.id for each in finished)]
             self._speculator.release(ended)
             masker.release(ended)
@@ -92,13 +92,13 @@ class EngineLoop:
         self._publisher.flush()  # Its tokens go before its error.
         self._scheduler.running[sequence_id].abort(error)
 
-    async def _recover(self, step: Step) -> None:
-        """From a target that crashed or ran out of KV."""
+    async def _recover(self, step: StepResult) -> None:
+        """Recovers from a target that crashed or ran out of KV."""
         scheduler, target = self._scheduler, self._target
         refused = [r for r in step.results if r.outcome.status == common_pb2.ITEM_STATUS_NO_ROOM]
         if target.stream.has_crashed and not step.results:
             scheduled = (each.sequence for each in step.proposals)
-            scheduler.suspect(scheduled, ran_alone=target.was_running_alone)
+            scheduler.note_crash(scheduled, ran_alone=target.was_running_alone)
         elif refused:
             if len(scheduler.running) == 1 and not scheduler.can_free_kv:
                 # Another gateway holds the rest, and may be stuck too. Only one should give way.

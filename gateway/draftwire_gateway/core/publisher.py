@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from draftwire_gateway.batch import Step, defer
+from draftwire_gateway.batch import StepResult, defer
 from draftwire_gateway.core.sequence import Sequence, SequenceOutput
 from draftwire_gateway.errors import INTERNAL_ERROR, RequestError
 from draftwire_gateway.observability.metrics import Metrics
@@ -22,10 +22,10 @@ _FEW_OUTPUTS, _MAX_DELAY_SECONDS = 4, 0.01
 class Publisher:
     def __init__(self, metrics: Metrics, on_abort: Callable[[], None]) -> None:
         self._metrics, self._on_abort = metrics, on_abort
-        self._pending: list[tuple[Step, Outputs, RoundTrace]] = []
+        self._pending: list[tuple[StepResult, Outputs, RoundTrace]] = []
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, step: Step, outputs: Outputs, trace: RoundTrace) -> None:
+    def add(self, step: StepResult, outputs: Outputs, trace: RoundTrace) -> None:
         self._pending.append((step, outputs, trace))
         if len(outputs) <= _FEW_OUTPUTS or (step.rpc.response and step.rpc.response.more):
             self.flush()
@@ -40,7 +40,7 @@ class Publisher:
             defer(self._publish, *each)
         self._pending, self._timer = [], None
 
-    def _publish(self, step: Step, outputs: Outputs, trace: RoundTrace) -> None:
+    def _publish(self, step: StepResult, outputs: Outputs, trace: RoundTrace) -> None:
         for sequence, output in outputs:
             try:
                 wants_more = sequence.listener(output)

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Container, Iterable
 
 from draftwire.v1 import common_pb2
-from draftwire_gateway.batch import MAX_STEPS, Batch, ScheduledSequence, Step
+from draftwire_gateway.batch import MAX_STEPS, ScheduledSequence, SchedulerOutput, StepResult
 from draftwire_gateway.core.sequence import Sequence, SequenceOutput
 from draftwire_gateway.errors import TargetFailure
 
-# Kept free for each running sequence, so that admitting one does not soon preempt another.
+# Each running sequence has this much KV kept free, so that an admission does not soon preempt it.
 _KV_HEADROOM_TOKENS = 32
 # Each prompt logprob takes a row of logits on the target.
 _MAX_SCORED_ROWS = 256
@@ -16,14 +16,15 @@ _FAILED = (common_pb2.ITEM_STATUS_INVALID, common_pb2.ITEM_STATUS_FAILED)
 
 
 class Scheduler:
-    """By priority and then by arrival, with chunked prefill."""
+    """Schedules by priority and then by arrival, with chunked prefill."""
 
     def __init__(self, max_running: int, max_rows: int) -> None:
         self.max_running = min(max_running, max_rows)
         self._max_rows = max_rows
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}
-        self.parked: list[Sequence] = []  # Finished, and keeping KV for a conversation's next turn.
+        # These have finished, and keep their KV for a conversation's next turn.
+        self.retained: list[Sequence] = []
         self._released: list[int] = []
 
     def __len__(self) -> int:
@@ -34,11 +35,11 @@ class Scheduler:
         return len(self) < self.max_running
 
     def retire(self) -> list[Sequence]:
-        """Parks or releases the finished sequences, and returns them."""
+        """Retains or releases the finished sequences, and returns them."""
         finished = [each for each in self.running.values() if each.is_finished]
         for sequence in finished:
-            self.parked.append(self.running.pop(sequence.id))
-        self._unpark([each for each in self.parked if not each.keeps_kv])
+            self.retained.append(self.running.pop(sequence.id))
+        self._release_retained([each for each in self.retained if not each.keeps_kv])
         return finished
 
     def take_released(self) -> list[int]:
@@ -48,31 +49,33 @@ class Scheduler:
 
     def schedule(
         self, kv: common_pb2.WorkerLoad, kv_reserve: int, most_rows: int, blocked: Container[int]
-    ) -> Batch:
+    ) -> SchedulerOutput:
         """Every running sequence gets one row, and the prefills share the rest.
 
-        Parked sequences give way if fewer than `kv_reserve` tokens of KV are free.
+        Retained sequences give way if fewer than `kv_reserve` tokens of KV are free.
         """
         shortfall = self._admit(kv) if self.waiting else 0
-        if self.parked and not self._released:  # With releases pending, `kv` is out of date.
-            self._free_parked(max(shortfall, kv_lacking(kv, kv_reserve)))
+        if self.retained and not self._released:  # With releases pending, `kv` is out of date.
+            self._free_retained(max(shortfall, kv_lacking(kv, kv_reserve)))
         spare_rows = max(min(self._max_rows, most_rows) - len(self.running), 0)
         # With KV about to be freed, the next round may admit a sequence.
         steps = 1 if shortfall and self._released else MAX_STEPS
         ready = [each for each in self.running.values() if each.id not in blocked]
-        if suspect := next(filter(_is_suspected, ready), None):
-            rows = _next_rows(suspect, spare_rows)
-            return Batch([rows], spare_rows - (rows.end - rows.start - 1), is_isolated=True)
+        if isolated := next(filter(_must_run_alone, ready), None):
+            rows = _next_rows(isolated, spare_rows)
+            return SchedulerOutput(
+                [rows], spare_rows - (rows.end - rows.start - 1), is_isolated=True
+            )
         scheduled, misses, shares = [], 0, _share_prefill_rows(ready, spare_rows)
         for sequence in ready:
             scheduled.append(rows := _next_rows(sequence, shares.get(sequence.id, 0)))
             spare_rows -= rows.end - rows.start - 1
-            steps = min(steps, 1 if sequence.suspected_rows else sequence.tokens_left)
+            steps = min(steps, 1 if sequence.crashed_rows else sequence.tokens_left)
             if rows.needs_lookup:
                 misses += max(rows.start - sequence.expected_hit, 0)
-        return Batch(scheduled, spare_rows, min(misses, spare_rows), max(steps, 1))
+        return SchedulerOutput(scheduled, spare_rows, min(misses, spare_rows), max(steps, 1))
 
-    def commit(self, step: Step) -> list[tuple[Sequence, SequenceOutput]]:
+    def commit(self, step: StepResult) -> list[tuple[Sequence, SequenceOutput]]:
         outputs = []
         seconds = step.rpc.response.timings.compute_seconds if step.rpc.response else 0
         for proposal, result in zip(step.proposals, step.results, strict=False):
@@ -85,18 +88,18 @@ class Scheduler:
                 outputs.append((sequence, sequence.commit(proposal, result, hit, seconds)))
         return outputs
 
-    def suspect(self, scheduled: Iterable[ScheduledSequence], *, ran_alone: bool) -> None:
-        """After a crash. Each sequence's rows are tried alone on the next target."""
+    def note_crash(self, scheduled: Iterable[ScheduledSequence], *, ran_alone: bool) -> None:
+        """Has each of a crashed pass's sequences tried alone on the next target."""
         for each in scheduled:
             sequence = self.running[each.sequence_id]
             if ran_alone:
                 cause = "the request crashed two targets, so it is not tried again"
                 sequence.abort(TargetFailure(cause))
             else:
-                sequence.suspect(each.end)
+                sequence.note_crash(each.end)
 
     def evict_all(self) -> list[Sequence]:
-        """After the target is lost. Returns the unfinished sequences, oldest first."""
+        """Evicts all from a lost target, and returns the unfinished sequences, oldest first."""
         unfinished = [s for s in (*self.running.values(), *self.waiting) if not s.is_finished]
         for sequence in unfinished:
             sequence.evict()
@@ -104,17 +107,19 @@ class Scheduler:
 
     @property
     def can_free_kv(self) -> bool:
-        """Without a preemption."""
-        return bool(self.parked) or any(each.is_finished for each in self.running.values())
+        """Whether KV can be freed without a preemption."""
+        return bool(self.retained) or any(each.is_finished for each in self.running.values())
 
     def make_room(self, kv_rank: int = 0) -> bool:
-        """For a target that is out of KV on that rank. Returns whether it preempted a sequence."""
+        """Frees KV on that rank of the target. Returns whether it preempted a sequence."""
         if any(each.is_finished for each in self.running.values()):
             return False
-        if self.parked:
-            self._free_parked(1)
+        if self.retained:
+            self._free_retained(1)
             return False
-        last = max(self.running.values(), key=lambda each: (each.kv_rank == kv_rank, each.rank))
+        last = max(
+            self.running.values(), key=lambda each: (each.kv_rank == kv_rank, each.queue_order)
+        )
         del self.running[last.id]
         last.evict()
         last.join(self.waiting)
@@ -128,7 +133,8 @@ class Scheduler:
             _window_still_needed(each, kv) for each in self.running.values()
         )
         while self.waiting and len(self.running) < self.max_running:
-            if (sequence := self.waiting[0]).is_finished:  # A stop string, found after an eviction.
+            # A stop string can be found after the sequence was evicted.
+            if (sequence := self.waiting[0]).is_finished:
                 self.waiting.popleft()
                 continue
             free -= _kv_still_needed(sequence) - self._shared_tokens(sequence, kv.page_tokens)
@@ -145,37 +151,39 @@ class Scheduler:
                 return -free_window
             self.running[sequence.id] = self.waiting.popleft()
             # Only a released sequence's last page is in the prefix cache.
-            self._unpark([each for each in self.parked if each.id == sequence.previous_turn_id])
+            self._release_retained(
+                [each for each in self.retained if each.id == sequence.previous_turn_id]
+            )
         return 0
 
     def _shared_tokens(self, sequence: Sequence, page_tokens: int) -> int:
-        """Those in the full pages of a prompt that another of the request's choices holds."""
+        """Counts the tokens in the prompt's full pages that another choice of the request has."""
         if not (sequence.shares_prompt_kv and page_tokens):
             return 0
         prompt, running = sequence.request.prompt, self.running.values()
-        held = (each.num_computed for each in running if each.request.prompt is prompt)
-        shared = min(max(held, default=0), len(sequence.tokens) - 1)
+        computed = (each.num_computed_tokens for each in running if each.request.prompt is prompt)
+        shared = min(max(computed, default=0), len(sequence.tokens) - 1)
         return shared - shared % page_tokens
 
-    def _free_parked(self, tokens: int) -> None:
-        """Oldest first, after the one that the next waiting sequence would release anyway."""
+    def _free_retained(self, tokens: int) -> None:
+        """Frees the oldest first, after one that the next waiting sequence would free anyway."""
         continued = self.waiting[0].previous_turn_id if self.waiting else None
-        for sequence in sorted(self.parked, key=lambda each: each.id != continued):
+        for sequence in sorted(self.retained, key=lambda each: each.id != continued):
             if tokens > 0:
-                self._unpark([sequence])
-                tokens -= sequence.num_computed
+                self._release_retained([sequence])
+                tokens -= sequence.num_computed_tokens
 
-    def _unpark(self, sequences: list[Sequence]) -> None:
+    def _release_retained(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self.parked.remove(sequence)
+            self.retained.remove(sequence)
             self._released.append(sequence.id)
 
 
 def _share_prefill_rows(sequences: list[Sequence], spare_rows: int) -> dict[int, int]:
     """Half go to the prompts with the least left, so that none waits for a far longer one. The
     rest go by priority and arrival, so that a long one is never starved."""
-    prefills = [each for each in sequences if each.num_computed + 1 < len(each.tokens)]
-    prefills.sort(key=lambda each: each.rank)
+    prefills = [each for each in sequences if each.num_computed_tokens + 1 < len(each.tokens)]
+    prefills.sort(key=lambda each: each.queue_order)
     wanted = {each.id: _prefill_rows_left(each) for each in prefills}
     shares = dict.fromkeys(wanted, 0)
 
@@ -191,21 +199,23 @@ def _share_prefill_rows(sequences: list[Sequence], spare_rows: int) -> dict[int,
 
 
 def _prefill_rows_left(sequence: Sequence) -> int:
-    """Beyond the one that every sequence gets."""
+    """Counts the rows beyond the one that every sequence gets."""
     expects_hit = sequence.needs_lookup and not sequence.scores_prompt
-    done = sequence.expected_hit if expects_hit else sequence.num_computed
+    done = sequence.expected_hit if expects_hit else sequence.num_computed_tokens
     return max(len(sequence.tokens) - done - 1, 0)
 
 
-def _is_suspected(sequence: Sequence) -> bool:
+def _must_run_alone(sequence: Sequence) -> bool:
     """Whether its next rows were in a pass that crashed a target."""
-    return bool(sequence.suspected_rows) and sequence.num_computed >= sequence.suspected_rows.start
+    return (
+        bool(sequence.crashed_rows) and sequence.num_computed_tokens >= sequence.crashed_rows.start
+    )
 
 
 def _next_rows(sequence: Sequence, spare_rows: int) -> ScheduledSequence:
-    start, end = sequence.num_computed, len(sequence.tokens)
-    if sequence.suspected_rows and not _is_suspected(sequence):
-        end = min(end, sequence.suspected_rows.start)
+    start, end = sequence.num_computed_tokens, len(sequence.tokens)
+    if sequence.crashed_rows and not _must_run_alone(sequence):
+        end = min(end, sequence.crashed_rows.start)
     if sequence.scores_prompt:  # Every row has to run. The last token's is only for sampling.
         end = min(end, start + _MAX_SCORED_ROWS, len(sequence.tokens) - (not sequence.tokens_left))
     elif sequence.needs_lookup:
@@ -221,8 +231,10 @@ def kv_lacking(kv: common_pb2.WorkerLoad, tokens: int) -> int:
 
 def _window_still_needed(sequence: Sequence, kv: common_pb2.WorkerLoad) -> int:
     most = kv.sequence_window_tokens
-    return min(len(sequence.tokens) + _KV_HEADROOM_TOKENS, most) - min(sequence.num_computed, most)
+    return min(len(sequence.tokens) + _KV_HEADROOM_TOKENS, most) - min(
+        sequence.num_computed_tokens, most
+    )
 
 
 def _kv_still_needed(sequence: Sequence) -> int:
-    return len(sequence.tokens) - sequence.num_computed + _KV_HEADROOM_TOKENS
+    return len(sequence.tokens) - sequence.num_computed_tokens + _KV_HEADROOM_TOKENS

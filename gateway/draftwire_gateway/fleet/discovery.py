@@ -12,7 +12,7 @@ import grpc
 from draftwire.rpc import join_address, split_address, worker_channel
 from draftwire.tls import Tls
 from draftwire.v1 import common_pb2
-from draftwire_gateway.workers.compatibility import Mismatch
+from draftwire_gateway.workers.compatibility import IncompatibleWorker
 from draftwire_gateway.workers.replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _RESOLVE_SECONDS = 1.0
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 0.2
 _SETTLE_SECONDS = 2.0
-_MAX_CAUSES = 8  # To log for one address, in case each is worded differently.
+_MAX_CAUSES = 8  # This bounds one address's log, in case each failure is worded differently.
 
 
 class Replicas(Generic[ReplicaT]):
@@ -35,15 +35,17 @@ class Replicas(Generic[ReplicaT]):
         check: Callable[[Any], object],
         on_change: Callable[[], None],
     ) -> None:
-        """`check` raises Mismatch for the Info of a worker that must not be used."""
+        """`check` raises IncompatibleWorker for the Info of a worker that must not be used."""
         self._kind, self._tls, self._check, self._on_change = kind, tls, check, on_change
         self._by_name: dict[str, dict[str, ReplicaT]] = {name: {} for name in names}
-        self._untried: set[object] = set(names)  # Names, and then their replicas.
+        self._untried: set[object] = set(names)  # It has names first, and then their replicas.
         self._settled = asyncio.Event()
-        self._logged: dict[str, set[str]] = {}  # For each address, since its state changed.
+        self._logged: dict[
+            str, set[str]
+        ] = {}  # An address's set is cleared when its state changes.
 
     def __iter__(self) -> Iterator[ReplicaT]:
-        """In the order of the names."""
+        """Yields them in the order of the names."""
         return (each for replicas in self._by_name.values() for each in replicas.values())
 
     @property
@@ -127,7 +129,7 @@ class Replicas(Generic[ReplicaT]):
                     replica.address, logging.INFO, f"cannot reach {who}: {error.details()!r}"
                 )
             info = None
-        except Mismatch as mismatch:
+        except IncompatibleWorker as mismatch:
             info, refusal = None, str(mismatch)
         replica.info = None if info is None or self._is_known_elsewhere(replica, info) else info
         replica.refusal = refusal and f"cannot use {who}: {refusal}"
@@ -147,7 +149,7 @@ class Replicas(Generic[ReplicaT]):
             self._settled.set()
 
     def _log_once(self, subject: str, level: int, message: str) -> None:
-        """Each cause once, since tries that fail often alternate between a few."""
+        """Logs each cause once, since tries that fail often alternate between a few."""
         logged, state = self._logged.setdefault(subject, set()), message.partition(": ")[0]
         if not all(each.startswith(state) for each in logged):
             logged.clear()

@@ -12,7 +12,7 @@ from draftwire_gateway.fleet.discovery import Replicas
 from draftwire_gateway.fleet.router import Router
 from draftwire_gateway.fleet.session import ReplicaSession
 from draftwire_gateway.workers.compatibility import check_drafter, check_replica
-from draftwire_gateway.workers.replica import Drafter, Target
+from draftwire_gateway.workers.replica import DraftReplica, TargetReplica
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +27,10 @@ class Fleet:
         self.changed = asyncio.Condition()
         tls, wake = options.worker_tls, self._replicas_changed.set
         self.targets = Replicas(
-            Target, options.target_addresses, tls, partial(check_replica, model.info), wake
+            TargetReplica, options.target_addresses, tls, partial(check_replica, model.info), wake
         )
         self.drafters = Replicas(
-            Drafter, options.draft_addresses, tls, partial(check_drafter, model.info), wake
+            DraftReplica, options.draft_addresses, tls, partial(check_drafter, model.info), wake
         )
 
     @property
@@ -77,7 +77,7 @@ class Fleet:
                     session.capture = self._tasks.create_task(self._capture(session))
                 self._wind_down(session)
                 client = session.target
-                if session.scheduler.parked and kv_lacking(client.load, client.kv_reserve) > 0:
+                if session.scheduler.retained and kv_lacking(client.load, client.kv_reserve) > 0:
                     session.engine.wake()
         if sessions:
             self._had_target_at = time.monotonic()
@@ -94,7 +94,7 @@ class Fleet:
             logger.warning("the context is now %d tokens, the shortest of the targets'", length)
             self._model.info.max_model_len = length
 
-    def _open(self, target: Target) -> None:
+    def _open(self, target: TargetReplica) -> None:
         session = ReplicaSession(target, self._context, self.router.refill)
         self.router.sessions.append(session)
         self._tasks.create_task(self._run(session))
@@ -110,7 +110,7 @@ class Fleet:
             len(unfinished),
             session.target.stream.cause,
         )
-        session.target.replica.info = None  # Until it has answered again, and been checked again.
+        session.target.replica.info = None  # It must answer and be checked again.
         self._had_target_at = time.monotonic()
         self._context.metrics.moved.inc(len(unfinished))
         self.router.sessions.remove(session)

@@ -13,7 +13,7 @@ from draftwire_gateway.formats.selection import check_parser_names
 from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.served_model import ServedModel
 from draftwire_gateway.workers.compatibility import check_protocol
-from draftwire_gateway.workers.replica import Target
+from draftwire_gateway.workers.replica import TargetReplica
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ async def handshake(options: GatewayOptions) -> ServedModel:
     check_parser_names(options.reasoning_parser, options.tool_call_parser)
     changed = asyncio.Event()
     targets = Replicas(
-        Target, options.target_addresses, options.worker_tls, check_protocol, changed.set
+        TargetReplica, options.target_addresses, options.worker_tls, check_protocol, changed.set
     )
     watching = asyncio.create_task(targets.run())
     try:
@@ -43,7 +43,7 @@ async def handshake(options: GatewayOptions) -> ServedModel:
         await asyncio.wait([watching])
 
 
-async def _read_model(target: Target, options: GatewayOptions) -> ServedModel:
+async def _read_model(target: TargetReplica, options: GatewayOptions) -> ServedModel:
     info = await target.ask()
     call = target.stub.GetTextConfig(target_pb2.GetTextConfigRequest())
     text = target_pb2.TextConfig.FromString(b"".join([each.piece async for each in call]))

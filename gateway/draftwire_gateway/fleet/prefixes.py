@@ -8,7 +8,7 @@ _BLOCK_TOKENS = 32
 
 
 def prefix_keys(tokens: Sequence[int], salt: bytes) -> list[int]:
-    """One for each whole block, which stands for all the tokens up to its end."""
+    """Returns a key for each whole block, which stands for all the tokens up to its end."""
     keys, key = [], int.from_bytes(salt)
     for end in range(_BLOCK_TOKENS, len(tokens) + 1, _BLOCK_TOKENS):
         keys.append(key := hash((key, *tokens[end - _BLOCK_TOKENS : end])))
@@ -18,7 +18,7 @@ def prefix_keys(tokens: Sequence[int], salt: bytes) -> list[int]:
 class Prefixes:
     def __init__(self, kv_tokens: int) -> None:
         self._capacity = kv_tokens // _BLOCK_TOKENS
-        self._keys: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._keys: OrderedDict[int, None] = OrderedDict()  # The least recently used is first.
 
     def cached_tokens(self, keys: Sequence[int]) -> int:
         return _BLOCK_TOKENS * sum(1 for _ in takewhile(self._keys.__contains__, keys))

@@ -33,8 +33,8 @@ class Router:
         return len(self._waiting) + sum(len(each.scheduler.waiting) for each in self.sessions)
 
     @property
-    def parked(self) -> int:
-        return sum(len(each.scheduler.parked) for each in self.sessions)
+    def retained(self) -> int:
+        return sum(len(each.scheduler.retained) for each in self.sessions)
 
     def add(self, *sequences: Sequence) -> None:
         for sequence in sequences:
@@ -52,10 +52,10 @@ class Router:
                 if sequence.id in session.scheduler.running:
                     session.engine.wake()
 
-    def unpark(self, sequence: Sequence) -> None:
+    def release_retained(self, sequence: Sequence) -> None:
         sequence.keeps_kv = False
         for session in self.sessions:
-            if sequence in session.scheduler.parked:
+            if sequence in session.scheduler.retained:
                 session.engine.wake()
 
     def refill(self, session: ReplicaSession, finished: list[Sequence]) -> None:
@@ -64,7 +64,7 @@ class Router:
         self.dispatch()
 
     def set_outage(self, cause: str | None) -> None:
-        """While there is one, sequences fail instead of waiting."""
+        """During an outage, sequences fail instead of waiting."""
         self._outage = cause
         self.dispatch()
 
@@ -92,5 +92,5 @@ def _cost(session: ReplicaSession, sequence: Sequence, keys: list[int]) -> tuple
     load = session.num_sequences - math.log2(1 + cached / _TOKENS_FOR_A_SEQUENCE)
     # Rendezvous hashing: gateways break a tie the same way, so they agree on a prefix's target.
     opening = keys[0] if keys else sequence.id
-    rank = xxhash.xxh64_intdigest(f"{opening} {target.info.status.worker_id}".encode())
-    return lacks_kv, load, rank
+    tie_break = xxhash.xxh64_intdigest(f"{opening} {target.info.status.worker_id}".encode())
+    return lacks_kv, load, tie_break

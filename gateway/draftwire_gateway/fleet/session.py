@@ -12,19 +12,20 @@ from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.fleet.prefixes import Prefixes
 from draftwire_gateway.speculation.speculator import PlainDecoding, Speculator
 from draftwire_gateway.workers.draft_client import DraftClient
-from draftwire_gateway.workers.replica import Drafter, Target
+from draftwire_gateway.workers.replica import DraftReplica, TargetReplica
 from draftwire_gateway.workers.target_client import TargetClient
 
-# At each poll. Every gateway sees the same idle drafter, and they must not all move to it at once.
+# A session moves to an idler drafter with this probability at each poll. Every gateway sees the
+# same idle drafter, and they must not all move to it at once.
 _MOVE_PROBABILITY = 0.1
 
 
 class ReplicaSession:
-    """It ends with its stream. A target that comes back gets a new one."""
+    """A session ends with its stream. A target that comes back gets a new one."""
 
     def __init__(
         self,
-        target: Target,
+        target: TargetReplica,
         context: Context,
         on_finished: Callable[["ReplicaSession", list[Sequence]], None],
     ) -> None:
@@ -37,7 +38,7 @@ class ReplicaSession:
             speculator = Speculator(context, self.target, self.drafter)
         refill = partial(on_finished, self)
         self.engine = EngineLoop(context, self.scheduler, self.target, speculator, refill)
-        self.capture: asyncio.Task[None] | None = None  # While `capture_for_head` runs.
+        self.capture: asyncio.Task[None] | None = None  # It runs `capture_for_head`.
         self._captured_layers: set[int] = set()
 
     @property
@@ -46,7 +47,7 @@ class ReplicaSession:
 
     @property
     def takes_work(self) -> bool:
-        """Not during a capture, which takes seconds on a GPU. Another target may be free."""
+        """A capture takes seconds on a GPU, and another target may be free meanwhile."""
         return self.is_up and not self.capture
 
     @property
@@ -67,7 +68,7 @@ class ReplicaSession:
 
     @property
     def num_sequences(self) -> int:
-        """All that the target has to serve, for other gateways too."""
+        """Counts the target's sequences, other gateways' included."""
         return len(self.scheduler) + self.target.foreign_sequences
 
     async def run(self) -> list[Sequence]:
@@ -79,8 +80,8 @@ class ReplicaSession:
             self.drafter.disconnect()
         return self.scheduler.evict_all()
 
-    def choose_drafter(self, drafters: list[Drafter]) -> None:
-        """Takes the one with the fewest streams, of those that take work."""
+    def choose_drafter(self, drafters: list[DraftReplica]) -> None:
+        """Takes the drafter with the fewest streams, of those that take work."""
         best = min(drafters, key=lambda each: (_streams(each), random.random()), default=None)
         if current := self.drafter.replica:
             is_crowded = best and _streams(current) > _streams(best) + 1
@@ -92,5 +93,5 @@ class ReplicaSession:
             self.drafter.connect(best)
 
 
-def _streams(drafter: Drafter) -> int:
+def _streams(drafter: DraftReplica) -> int:
     return drafter.info.status.streams if drafter.info else 0

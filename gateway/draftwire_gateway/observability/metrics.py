@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from draftwire.v1 import common_pb2
-from draftwire_gateway.batch import Rpc, Step
+from draftwire_gateway.batch import Rpc, StepResult
 from draftwire_gateway.errors import InvalidRequest, Overloaded
 from draftwire_gateway.fallback import Fallback
 
@@ -69,10 +69,6 @@ class Metrics:
         self.refused = {InvalidRequest: refused("invalid"), Overloaded: refused("overloaded")}
         fallbacks = self._family(Counter, "draftwire_fallback_rounds", "Per answer.", "reason")
         self.fallbacks = {reason: fallbacks(reason.value) for reason in Fallback}
-        # Kept for the dashboards that read it.
-        ahead = self._family(Counter, "draftwire_drafted_ahead", "Always zero.", "outcome")
-        for outcome in ("hit", "miss"):
-            ahead(outcome)
         passes = self._family(Counter, "draftwire_verified_items", "By how they ran.", "mode")
         self._graph_items, self._eager_items = passes("graph"), passes("eager")
         rpcs = self._family(
@@ -119,7 +115,7 @@ class Metrics:
             for histogram, seconds in zip(self._rpcs[name], rpc.seconds_by_part(), strict=True):
                 histogram.observe(seconds)
 
-    def count_step(self, step: Step) -> None:
+    def count_step(self, step: StepResult) -> None:
         self.count_rpc("verify", step.rpc)
         ok = common_pb2.ITEM_STATUS_OK
         ran = [each.can_run_cuda_graph for each in step.results if each.outcome.status == ok]

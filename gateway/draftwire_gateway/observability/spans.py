@@ -10,7 +10,7 @@ from opentelemetry.trace import Span, set_span_in_context
 
 from draftwire.tracing import Attributes, Tracing, format_traceparent
 from draftwire.v1 import gateway_pb2, target_pb2
-from draftwire_gateway.batch import Proposal, Rpc, ScheduledSequence, Step
+from draftwire_gateway.batch import Proposal, Rpc, ScheduledSequence, StepResult
 from draftwire_gateway.request import Request
 
 # Spans are slow to build, so they wait until the round's text has been written too.
@@ -38,7 +38,7 @@ class RoundTrace:
         span_id = self._verify_ids[sequence.sequence_id] = self._tracing.new_span_id() // 2 + 1
         return _traceparent(sequence, span_id)
 
-    def record_step(self, step: Step) -> None:
+    def record_step(self, step: StepResult) -> None:
         if self._verify_ids:
             asyncio.get_running_loop().call_later(_SPAN_DELAY_SECONDS, self._record_step, step)
 
@@ -51,14 +51,18 @@ class RoundTrace:
             if each.request.span:
                 self._record_propose(each, set_span_in_context(each.request.span), {})
 
-    def _record_step(self, step: Step) -> None:
+    def _record_step(self, step: StepResult) -> None:
         for index, proposal in enumerate(step.proposals):
             if span := proposal.sequence.request.span:
                 result = step.results[index] if step.results else target_pb2.VerifyResult()
                 self._record_round(step, proposal, result, set_span_in_context(span))
 
     def _record_round(
-        self, step: Step, proposal: Proposal, result: target_pb2.VerifyResult, request: Context
+        self,
+        step: StepResult,
+        proposal: Proposal,
+        result: target_pb2.VerifyResult,
+        request: Context,
     ) -> None:
         sequence, rpc = proposal.sequence, step.rpc
         start = step.cache_hits.get(sequence.sequence_id, sequence.start)

@@ -4,7 +4,7 @@ from draftwire.v1 import gateway_pb2, target_pb2
 from draftwire_gateway.core.sequence import SequenceOutput
 from draftwire_gateway.errors import RequestError
 from draftwire_gateway.observability.stats import SequenceStats
-from draftwire_gateway.outputs.coalescer import Coalescer, Events, Outlet
+from draftwire_gateway.outputs.coalescer import Coalescer, Destination, Events
 from draftwire_gateway.outputs.logprobs import keep_top
 from draftwire_gateway.outputs.processor import OutputProcessor
 
@@ -14,7 +14,7 @@ class ChoiceStream:
         self, processor: OutputProcessor, stats: SequenceStats, coalescer: Coalescer, events: Events
     ) -> None:
         self.processor, self._stats, self._coalescer = processor, stats, coalescer
-        self._outlet = Outlet(events, processor.request.choice)
+        self._destination = Destination(events, processor.request.choice)
         self.prompt_logprobs: list[target_pb2.RawLogprobs] = []
         self.is_open = True
         if processor.finish_reason and not processor.request.num_prompt_logprobs:
@@ -26,7 +26,7 @@ class ChoiceStream:
             return False
         if isinstance(output, RequestError):
             self.close("error")
-            self._coalescer.send(self._outlet, output)
+            self._coalescer.send(self._destination, output)
             return False
         proposal, result, token_ids, verify_seconds, is_last, scheduled_at, cached_tokens = output
         if not self._stats.scheduled:
@@ -41,9 +41,9 @@ class ChoiceStream:
             event = self.processor.process(token_ids, keep_top(logprobs[scored:], request.logprobs))
             self._stats.count_round(proposal, result, event.chunk, verify_seconds)
             if is_first or len(token_ids) > 1:
-                self._coalescer.send(self._outlet, event)
+                self._coalescer.send(self._destination, event)
             else:
-                self._coalescer.send_soon(self._outlet, event)
+                self._coalescer.send_soon(self._destination, event)
         if self.processor.finish_reason and (token_ids or is_last):
             self._finish()
         return self.is_open
@@ -69,4 +69,4 @@ class ChoiceStream:
             speculation=self._stats.counts,
             cached_tokens=self._stats.cached_tokens,
         )
-        self._coalescer.send(self._outlet, gateway_pb2.GenerateResponse(finish=finish))
+        self._coalescer.send(self._destination, gateway_pb2.GenerateResponse(finish=finish))

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import RequestError
 
-# Unbounded, so that a slow reader holds up nobody. The context limits its length.
+# The queue is unbounded, so that a slow reader holds up nobody. The context limits its length.
 Events = asyncio.Queue[gateway_pb2.GenerateResponse | RequestError]
 
 _MESSAGES_A_SECOND = 2500
 
 
-class Outlet(NamedTuple):
+class Destination(NamedTuple):
     """Where one choice's events go."""
 
     events: Events
@@ -25,30 +25,32 @@ class Outlet(NamedTuple):
 
 class Coalescer:
     def __init__(self) -> None:
-        self._held: dict[Outlet, gateway_pb2.GenerateResponse] = {}
+        self._held: dict[Destination, gateway_pb2.GenerateResponse] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._next_delivery = 0.0
 
-    def send(self, outlet: Outlet, event: gateway_pb2.GenerateResponse | RequestError) -> None:
-        """At once, behind what was held."""
-        if held := self._held.pop(outlet, None):
-            outlet.events.put_nowait(held)
-        outlet.events.put_nowait(event)
+    def send(
+        self, destination: Destination, event: gateway_pb2.GenerateResponse | RequestError
+    ) -> None:
+        """Delivers the event at once, behind any chunk that was held back."""
+        if held := self._held.pop(destination, None):
+            destination.events.put_nowait(held)
+        destination.events.put_nowait(event)
 
-    def send_soon(self, outlet: Outlet, event: gateway_pb2.GenerateResponse) -> None:
-        """For a chunk without drafted tokens, whose count a joined chunk could not keep."""
-        if held := self._held.get(outlet):
+    def send_soon(self, destination: Destination, event: gateway_pb2.GenerateResponse) -> None:
+        """Takes only chunks without drafted tokens, since a joined chunk would lose their count."""
+        if held := self._held.get(destination):
             _join(held.chunk, event.chunk)
             return
-        self._held[outlet] = event
+        self._held[destination] = event
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_at(self._next_delivery, self._deliver)
 
     def _deliver(self) -> None:
         held, self._held, self._timer = self._held, {}, None
         self._next_delivery = asyncio.get_running_loop().time() + len(held) / _MESSAGES_A_SECOND
-        for outlet, event in held.items():
-            outlet.events.put_nowait(event)
+        for destination, event in held.items():
+            destination.events.put_nowait(event)
 
 
 def _join(chunk: gateway_pb2.Chunk, following: gateway_pb2.Chunk) -> None:

@@ -26,7 +26,7 @@ class DraftPrefill:
 
     @property
     def overlaps(self) -> bool:
-        """With the target's prefill. Workers that share a processor would only slow each other."""
+        """Whether it prefills beside the target. On shared processors both would only slow."""
         ours, theirs = set(self._target.info.processors), self._drafter.info.processors
         return bool(self._may_overlap and ours and theirs and ours.isdisjoint(theirs))
 
@@ -42,7 +42,7 @@ class DraftPrefill:
         refusals: Refusals = {}
         sent = 0
         while (rows := min(policy.prefill_rows() - sent, self._drafter.chunk_rows)) > 0:
-            # Asked again for each chunk, since the last one's time may change the answer.
+            # The last chunk's time may change the policy's answer, so it is asked for each.
             for each in self._behind(decodes, refusals):
                 if not self._pays(each, policy):
                     refusals[each.sequence_id] = Fallback.DOES_NOT_PAY
@@ -66,13 +66,18 @@ class DraftPrefill:
     async def _run_chunk(
         self, sequences: Sequence[ScheduledSequence], rows: int, policy: FixedPolicy
     ) -> Refusals | None:
-        """None if nothing could be sent."""
-        trace, held = RoundTrace(self._tracing), sum(map(self._drafter.num_held, sequences))
+        """Returns None if nothing could be sent."""
+        trace, before = (
+            RoundTrace(self._tracing),
+            sum(map(self._drafter.num_computed_tokens, sequences)),
+        )
         started = time.perf_counter()
         refusals, rpc = await self._drafter.prefill(sequences, rows, trace)
         if rpc and rpc.response:
             self._metrics.count_rpc("propose", rpc)
-            if (tokens := sum(map(self._drafter.num_held, sequences)) - held) >= _FEW_TOKENS:
+            if (
+                tokens := sum(map(self._drafter.num_computed_tokens, sequences)) - before
+            ) >= _FEW_TOKENS:
                 policy.note_prefill(tokens, time.perf_counter() - started)
         trace.record_draft_prefill(sequences, rpc)
         return refusals if rpc else None
@@ -81,7 +86,7 @@ class DraftPrefill:
         """Gets the hidden states that a head lacks, in one pass so that no stream stalls long."""
         states, spare_rows, gaps = self._drafter.hidden_states, self._drafter.chunk_rows, {}
         for each in sequences:
-            start = min(self._drafter.num_held(each), each.end - 1, each.start + 1)
+            start = min(self._drafter.num_computed_tokens(each), each.end - 1, each.start + 1)
             gap = states.first_gap(each.sequence_id, start, each.start + 1)[:spare_rows]
             if gap and states.may_recompute(each.sequence_id, gap.start, each.end):
                 gaps[each.sequence_id] = gap
@@ -95,13 +100,13 @@ class DraftPrefill:
     def _behind(
         self, sequences: Sequence[ScheduledSequence], refusals: Refusals
     ) -> list[ScheduledSequence]:
-        num_held = self._drafter.num_held
-        behind = (each for each in sequences if each.end - num_held(each) > _FEW_TOKENS)
+        num_computed_tokens = self._drafter.num_computed_tokens
+        behind = (each for each in sequences if each.end - num_computed_tokens(each) > _FEW_TOKENS)
         return [each for each in behind if each.sequence_id not in refusals]
 
     def _pays(self, sequence: ScheduledSequence, policy: FixedPolicy) -> bool:
-        unread = sequence.end - (held := self._drafter.num_held(sequence))
-        shared = min(max(sequence.cached_tokens - held, 0), unread)
+        unread = sequence.end - (computed := self._drafter.num_computed_tokens(sequence))
+        shared = min(max(sequence.cached_tokens - computed, 0), unread)
         own_share = 1 - shared / unread * (1 - 1 / _PREFIX_USES)
         missing = self._drafter.hidden_states.roughly_missing(sequence.sequence_id, unread)
         recompute_seconds = missing * self._target.seconds_per_row

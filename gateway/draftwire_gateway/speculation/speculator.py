@@ -8,14 +8,14 @@ from functools import partial
 
 from draftwire.tree import NO_TREE, TokenTree
 from draftwire.v1 import draft_pb2
-from draftwire_gateway.batch import Batch, Proposal, ScheduledSequence, Step, defer
+from draftwire_gateway.batch import Proposal, ScheduledSequence, SchedulerOutput, StepResult, defer
 from draftwire_gateway.context import Context
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.observability.fallbacks import FallbackLog
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.speculation.draft_prefill import DraftPrefill
 from draftwire_gateway.speculation.policy import policy_for
-from draftwire_gateway.speculation.policy.fixed import Budget, Load, Outcome
+from draftwire_gateway.speculation.policy.fixed import Budget, Load, RoundOutcome
 from draftwire_gateway.speculation.sources.proposers import Proposers
 from draftwire_gateway.speculation.sources.recycling import TOP_LOGITS
 from draftwire_gateway.workers.draft_client import DraftClient
@@ -33,19 +33,19 @@ class PlainDecoding:
         return sys.maxsize
 
     async def propose(
-        self, batch: Batch, has_tree: Callable[[int], bool], trace: RoundTrace
+        self, batch: SchedulerOutput, has_tree: Callable[[int], bool], trace: RoundTrace
     ) -> list[Proposal]:
-        """One for each of the batch's sequences."""
+        """Returns a proposal for each of the batch's sequences."""
         return list(map(Proposal, batch.sequences))
 
-    def note_step(self, step: Step) -> None:
+    def note_step(self, step: StepResult) -> None:
         """Takes each of the round's steps."""
 
     async def end_round(self) -> None:
         """Waits for what `propose` began beside the target's pass."""
 
     def release(self, sequence_ids: Iterable[int]) -> None:
-        """For sequences that have finished or been preempted."""
+        """Forgets sequences that have finished or been preempted."""
 
 
 class Speculator(PlainDecoding):
@@ -60,18 +60,18 @@ class Speculator(PlainDecoding):
             context.model.codec.vocabulary, shares_text=target.info.caches_prefixes
         )
         self._fallback_log = FallbackLog()
-        # Of the round under way.
+        # These describe the round under way.
         self._load, self._budget = Load(0), Budget(0)
         self._prefill_task: asyncio.Task[None] | None = None
         self._draft_seconds, self._clock = 0.0, time.perf_counter()
 
     @property
     def max_prefill_rows(self) -> int:
-        """Their hidden states share one response with those of the accepted nodes."""
+        """Leaves a quarter of a pass's hidden states for the accepted nodes."""
         return self._drafter.hidden_states.rows_in_a_message * 3 // 4
 
     async def propose(
-        self, batch: Batch, has_tree: Callable[[int], bool], trace: RoundTrace
+        self, batch: SchedulerOutput, has_tree: Callable[[int], bool], trace: RoundTrace
     ) -> list[Proposal]:
         drafter, sequences = self._drafter, batch.sequences
         if (info := drafter.info) is not self._drafter_info:
@@ -94,11 +94,11 @@ class Speculator(PlainDecoding):
         self._lap()
         return list(proposals.values())
 
-    def note_step(self, step: Step) -> None:
+    def note_step(self, step: StepResult) -> None:
         if not (step.results and (response := step.rpc.response)):
             return
         seconds = self._lap()
-        if step.number or response.later:  # When it was read says little of how long it took.
+        if step.number or response.later:  # Such a step was not read as soon as it ended.
             seconds = response.timings.queue_seconds + response.timings.compute_seconds
         trees, nodes, other_accepted, fallbacks = [], 0, 0, []
         for proposal, result in zip(step.proposals, step.results, strict=True):
@@ -117,7 +117,7 @@ class Speculator(PlainDecoding):
         load = self._load._replace(prompt_rows=0 if step.number else _prompt_rows(step))
         rows = len(step.proposals) + load.prompt_rows + nodes
         if response.rows >= rows:  # Otherwise the target refused an item.
-            outcome = Outcome(rows, self._draft_seconds, seconds, trees, other_accepted)
+            outcome = RoundOutcome(rows, self._draft_seconds, seconds, trees, other_accepted)
             self._policy.note_round(load, outcome)
         self._draft_seconds = 0.0
         defer(self._policy.note_trees, trees)
@@ -147,14 +147,14 @@ class Speculator(PlainDecoding):
         budget = self._policy.budget(self._load._replace(has_drafter=self._has_drafter))
         return budget._replace(fallback=self._drafter_fault or budget.fallback)
 
-    def _load_of(self, batch: Batch) -> Load:
+    def _load_of(self, batch: SchedulerOutput) -> Load:
         # A prefill's last single row has no tree, but does take a place in the graph.
         steps = sum(each.start + 1 == each.length for each in batch.sequences)
         rows = sum(each.end - each.start for each in batch.sequences) + batch.expected_misses
         return Load(max(steps, 1), rows - steps, self._target.graphs.verify, self._has_drafter)
 
     def _plan(self, sequence: ScheduledSequence, has_tree: bool) -> Proposal:
-        """The most nodes that its tree may have, or why it has none."""
+        """Decides the most nodes that its tree may have, or why it has none."""
         budget, most_nodes = self._budget, sequence.request.max_draft_nodes
         if not most_nodes:
             if sequence.is_decode:
@@ -164,7 +164,7 @@ class Speculator(PlainDecoding):
         # The bonus token comes free, so the last token is never drafted.
         useful = min(tokens_left := sequence.tokens_left - 1, most_nodes)
         nodes, fallback = min(max(budget.nodes, budget.merged_nodes), useful), budget.fallback
-        if has_tree:  # An earlier round's, which is not pruned with the others.
+        if has_tree:  # A tree from an earlier round is not pruned with the others.
             nodes = min(nodes, budget.even_nodes)
         if not (sequence.is_decode and useful):
             nodes, fallback = 0, None
@@ -174,7 +174,7 @@ class Speculator(PlainDecoding):
         return Proposal(sequence, NO_TREE, nodes, fallback, steps, wants_states)
 
     def _search(self, proposals: list[Proposal]) -> list[Proposal]:
-        """Gives each the tree of the sources that need no model."""
+        """Gives each proposal the tree of the sources that need no model."""
         if not self._budget.merged_nodes:
             return proposals
         trees = self._proposers.grow(proposals, self._budget.merged_min_prob)
@@ -231,7 +231,7 @@ class Speculator(PlainDecoding):
         budget = self._budget
         trees, drafted = [each.tree for each in proposals], [each.drafted for each in proposals]
         pruned = self._policy.prune(self._load, trees, drafted)
-        # On CUDA graphs they would cost each sequence a kernel launch and a copy to the host.
+        # On CUDA graphs, top logits would cost each sequence a launch and a copy to the host.
         recycles = budget.merged_nodes and not (budget.nodes or self._load.graphs)
         top_logits = min(TOP_LOGITS, self._target.info.vocab_size) if recycles else 0
         return [
@@ -266,7 +266,7 @@ class Speculator(PlainDecoding):
             wanted = [s for s in sequences if s.request.max_draft_nodes and not drafter.refusal(s)]
             await self._prefill.run_one_chunk(wanted, self._policy)
 
-    def _keep_hidden_states(self, step: Step) -> None:
+    def _keep_hidden_states(self, step: StepResult) -> None:
         states = self._drafter.hidden_states
         states.copy_leftovers()
         for proposal, result, rows in zip(
@@ -292,10 +292,11 @@ def _precedes_drafting(sequence: ScheduledSequence) -> bool:
     return bool(wants_drafts) and not sequence.is_decode
 
 
-def _prompt_rows(step: Step) -> int:
-    """Those that the step ran beyond one for each sequence."""
+def _prompt_rows(step: StepResult) -> int:
+    """Counts the rows that the step ran beyond one for each sequence."""
+    sequences = (proposal.sequence for proposal in step.proposals)
     return sum(
         max(result.outcome.held - step.cache_hits.get(each.sequence_id, each.start) - 1, 0)
-        for (each, *_), result in zip(step.proposals, step.results, strict=True)
+        for each, result in zip(sequences, step.results, strict=True)
         if not each.is_decode
     )

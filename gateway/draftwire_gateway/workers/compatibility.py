@@ -12,7 +12,7 @@ from draftwire.v1 import draft_pb2, target_pb2
 _IDENTITY = ("numerics_id", "tokenizer_fingerprint", "simulated_acceptance")
 
 
-class Mismatch(Exception):
+class IncompatibleWorker(Exception):
     """The worker that answered is not one that this gateway can use."""
 
 
@@ -20,7 +20,7 @@ def check_protocol(
     worker: target_pb2.TargetServiceInfoResponse | draft_pb2.DraftServiceInfoResponse,
 ) -> None:
     if worker.protocol_version < PROTOCOL_VERSION:
-        raise Mismatch("it is of an older release than the gateway; upgrade it")
+        raise IncompatibleWorker("it is of an older release than the gateway; upgrade it")
 
 
 def check_replica(
@@ -29,7 +29,7 @@ def check_replica(
     check_protocol(replica)
     for name in _IDENTITY:
         if (theirs := getattr(replica, name)) != (ours := getattr(served, name)):
-            raise Mismatch(
+            raise IncompatibleWorker(
                 f"its {name} is {theirs!r} ({replica.model!r} on {replica.kernels!r}), and this "
                 f"gateway serves {ours!r} ({served.model!r} on {served.kernels!r})"
             )
@@ -38,16 +38,16 @@ def check_replica(
 def check_drafter(
     target: target_pb2.TargetServiceInfoResponse, draft: draft_pb2.DraftServiceInfoResponse
 ) -> int:
-    """Raises Mismatch, or returns the bytes of hidden states that the drafter reads for a token."""
+    """Returns the bytes of hidden states that the drafter reads for a token, if it is usable."""
     check_protocol(draft)
     ours, theirs = target.tokenizer_fingerprint, draft.tokenizer_fingerprint
     if ours and theirs and ours != theirs:
-        raise Mismatch(
+        raise IncompatibleWorker(
             f"{draft.drafter} was started for a different tokenizer from {target.model}'s; "
             "give it that model as --target-model"
         )
     if 0 < draft.max_depth < math.ceil(target.simulated_acceptance) - 1:
-        raise Mismatch(
+        raise IncompatibleWorker(
             f"{draft.drafter} drafts {draft.max_depth} tokens deep, which cannot give the "
             f"simulated {target.simulated_acceptance:g} tokens a round"
         )
@@ -58,10 +58,10 @@ def check_drafter(
             MessageToString(each, as_one_line=True, use_short_repeated_primitives=True)
             for each in (draft.target_shape, target.shape)
         )
-        raise Mismatch(
+        raise IncompatibleWorker(
             f"{draft.drafter} was loaded for ({expected}), but {target.model} is ({found})"
         )
     try:
         return row_bytes(draft.features, target.shape)
     except ValueError as error:
-        raise Mismatch(str(error)) from error
+        raise IncompatibleWorker(str(error)) from error

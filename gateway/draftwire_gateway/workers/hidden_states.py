@@ -21,9 +21,10 @@ class HiddenStateBuffer:
     def __init__(self, row_bytes: int = 0) -> None:
         self.row_bytes = row_bytes
         self.rows_in_a_message = MAX_HIDDEN_STATE_BYTES // row_bytes if row_bytes else sys.maxsize
-        self._rows: defaultdict[int, dict[int, Row]] = defaultdict(dict)  # By sequence, position.
+        # The rows are keyed by sequence id, and then by position.
+        self._rows: defaultdict[int, dict[int, Row]] = defaultdict(dict)
         self._small_views: list[tuple[int, range]] = []
-        # Where a sequence's latest recompute ended, and how long the sequence was.
+        # Each value is where the latest recompute ended, and the sequence's length then.
         self._recomputed: dict[int, tuple[int, int]] = {}
 
     @property
@@ -54,7 +55,7 @@ class HiddenStateBuffer:
         return next(at for at in count(start) if at >= end or (at and at - 1 not in rows)) - start
 
     def first_gap(self, sequence_id: int, start: int, end: int) -> range:
-        """The first run of positions whose rows those tokens lack."""
+        """The first run of positions whose rows the tokens from `start` to `end` lack."""
         first = start + self.readable(sequence_id, start, end) - 1
         rows = self._rows.get(sequence_id, {})
         return range(first, next(at for at in count(first) if at >= end - 1 or at in rows))
@@ -64,7 +65,7 @@ class HiddenStateBuffer:
         return max(unread_tokens - 1 - held, 0) if self.row_bytes else 0
 
     def rows_for(self, sequence_id: int, start: int, end: int) -> list[Row]:
-        """For readable tokens. A sequence's first token has no row."""
+        """The tokens must be readable. A sequence's first token has no row."""
         rows = self._rows[sequence_id]
         return [rows[position] for position in range(max(start - 1, 0), end - 1)]
 

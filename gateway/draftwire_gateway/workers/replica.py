@@ -9,8 +9,9 @@ from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2, targ
 
 InfoT = TypeVar("InfoT", draft_pb2.DraftServiceInfoResponse, target_pb2.TargetServiceInfoResponse)
 
-# Longer than keepalive takes to find that the whole process is frozen or cut off.
+# This is longer than keepalive takes to find that the whole process is frozen or cut off.
 _INFO_SECONDS = 3.0
+_LEAST_TARGET_STALL_SECONDS, _DRAFT_STALL_SECONDS = 1.5, 5.0
 
 
 class Replica(ABC, Generic[InfoT]):
@@ -18,10 +19,10 @@ class Replica(ABC, Generic[InfoT]):
 
     def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
         self.address, self.channel = address, channel
-        self.info: InfoT | None = None  # Only while it answers and is accepted.
-        self.load = common_pb2.WorkerLoad()  # From the latest reply, on a stream or to Info.
+        self.info: InfoT | None = None  # It is set only while the worker answers and is accepted.
+        self.load = common_pb2.WorkerLoad()  # Both Info and the streams update it.
         self.refusal: str | None = None
-        self.is_listed = True  # Whether a name still resolves to it.
+        self.is_listed = True  # It is False once no name resolves to this address.
         self.is_stalled = False
 
     @property
@@ -49,7 +50,7 @@ class Replica(ABC, Generic[InfoT]):
         """Seconds that a step may be overdue before the worker counts as stalled."""
 
 
-class Target(Replica[target_pb2.TargetServiceInfoResponse]):
+class TargetReplica(Replica[target_pb2.TargetServiceInfoResponse]):
     role = "target"
 
     @property
@@ -60,11 +61,13 @@ class Target(Replica[target_pb2.TargetServiceInfoResponse]):
         return self.stub.Info(target_pb2.TargetServiceInfoRequest(), timeout=_INFO_SECONDS)
 
     def _stall_seconds(self, info: target_pb2.TargetServiceInfoResponse) -> float:
-        """Allows for its first full pass, which is far longer than any before it."""
-        return 1.5 + 2 * info.step_seconds * info.max_pass_rows / max(info.cheap_rows, 1)
+        """Allows for the target's first full pass, which is far longer than any before it."""
+        return _LEAST_TARGET_STALL_SECONDS + 2 * info.step_seconds * info.max_pass_rows / max(
+            info.cheap_rows, 1
+        )
 
 
-class Drafter(Replica[draft_pb2.DraftServiceInfoResponse]):
+class DraftReplica(Replica[draft_pb2.DraftServiceInfoResponse]):
     role = "drafter"
 
     def _info_call(self) -> Any:
@@ -72,5 +75,5 @@ class Drafter(Replica[draft_pb2.DraftServiceInfoResponse]):
         return stub.Info(draft_pb2.DraftServiceInfoRequest(), timeout=_INFO_SECONDS)
 
     def _stall_seconds(self, info: draft_pb2.DraftServiceInfoResponse) -> float:
-        """Generous, since rounds have their own timeout for a drafter."""
-        return 5.0
+        """The limit is generous, since rounds have their own timeout for a drafter."""
+        return _DRAFT_STALL_SECONDS

@@ -6,14 +6,22 @@ import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import grpc
 
 from draftwire_gateway.batch import ResponseT, Rpc
 
-# What gRPC says of a peer that fell silent or was stopped. All else is taken for a crash.
+# gRPC says one of these of a peer that fell silent or was stopped. All else is taken for a crash.
 _NO_CRASH = re.compile("timeout|timed out|cancelling all calls|shutdown", re.IGNORECASE)
+
+
+class Received(NamedTuple, Generic[ResponseT]):
+    """One response. A message on the wire may hold several."""
+
+    response: ResponseT
+    hidden_states: Sequence[memoryview] = ()
+    is_last: bool = True  # It is False if the same request will get another response.
 
 
 class BatchStream(Generic[ResponseT]):
@@ -26,7 +34,7 @@ class BatchStream(Generic[ResponseT]):
         self,
         channel: grpc.aio.Channel,
         method: str,
-        parse: Callable[[bytes], tuple[ResponseT, Sequence[memoryview]]],
+        parse: Callable[[bytes], list[Received[ResponseT]]],
     ) -> None:
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._in_flight: deque[tuple[int, int, Callable[[Rpc[ResponseT]], object]]] = deque()
@@ -34,8 +42,8 @@ class BatchStream(Generic[ResponseT]):
         call: Any = channel.stream_stream(method, response_deserializer=parse)
         self._call = call(self._requests())
         self.is_open = True
-        self.cause = ""  # Why it ended.
-        self.has_crashed = False  # Whether a batch may have been that cause.
+        self.cause = ""  # It says why the stream ended.
+        self.has_crashed = False  # It is True if a batch may have crashed the worker.
         self.on_close: Callable[[], None] = lambda: None
         self._reader = asyncio.create_task(self._read())
 
@@ -57,7 +65,7 @@ class BatchStream(Generic[ResponseT]):
             on_reply(Rpc(None, now, now))
 
     def close(self, cause: str, *, as_crash: bool = False) -> None:
-        """The worker then frees the stream's sequences."""
+        """Ends the stream, which makes the worker free its sequences."""
         if self.is_open:
             self.is_open, self.cause, self.has_crashed = False, cause, as_crash
             self._call.cancel()
@@ -73,21 +81,22 @@ class BatchStream(Generic[ResponseT]):
 
     async def _read(self) -> None:
         try:
-            async for parsed in self._call:  # None if it did not parse.
-                if parsed and self._in_flight and self._in_flight[0][0] == parsed[0].batch_id:
-                    self._deliver(*parsed)
-                    for response in getattr(parsed[0], "later", ())[:]:
-                        self._deliver(response, ())
-                else:
-                    self.close("it answered a batch out of order")
+            async for message in self._call:
+                if message is None:
+                    self.close("it sent a message that does not parse")
+                for received in message or ():
+                    self._deliver(received)
         except grpc.aio.AioRpcError as error:
             cause = error.details() or error.code().name
             self.close(cause, as_crash=not _NO_CRASH.search(cause))
         finally:
             self.close("it closed the stream")
 
-    def _deliver(self, response: ResponseT, hidden_states: Sequence[memoryview]) -> None:
+    def _deliver(self, received: Received[ResponseT]) -> None:
+        if not self._in_flight or self._in_flight[0][0] != received.response.batch_id:
+            self.close("it answered a batch out of order")
+            return
         (batch_id, sent_ns, on_reply), now = self._in_flight.popleft(), time.time_ns()
-        if getattr(response, "more", False) or getattr(response, "begun", False):
+        if not received.is_last:
             self._in_flight.appendleft((batch_id, now, on_reply))
-        on_reply(Rpc(response, sent_ns, now, hidden_states))
+        on_reply(Rpc(received.response, sent_ns, now, received.hidden_states))

@@ -6,28 +6,29 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire.worker.sequence_table import MAX_BATCH_ENTRIES
-from draftwire_gateway.batch import Batch, Proposal, Rpc, Step
+from draftwire_gateway.batch import Proposal, Rpc, SchedulerOutput, StepResult
 from draftwire_gateway.observability.spans import RoundTrace
-from draftwire_gateway.workers.replica import Target
-from draftwire_gateway.workers.stream import BatchStream
+from draftwire_gateway.workers.replica import TargetReplica
+from draftwire_gateway.workers.stream import BatchStream, Received
 from draftwire_gateway.workers.wire import parse_verify_response
 
 VerifyRpc = Rpc[target_pb2.VerifyResponse]
 
 
 class TargetClient:
-    def __init__(self, replica: Target) -> None:
+    def __init__(self, replica: TargetReplica) -> None:
         assert replica.info
         self.replica, self.info = replica, replica.info
         self.stream = BatchStream(
             replica.channel, "/draftwire.v1.TargetService/Verify", self._parse
         )
         self.graphs = self.info.graphs
-        self.pass_seconds = 0.0  # This and the next are of the latest pass.
+        # Both times are measured on the latest pass.
+        self.pass_seconds = 0.0
         self.seconds_per_row = self._per_row(self.info.step_seconds, 1)
-        self.hidden_state_spec: common_pb2.FeatureSpec | None = None  # What the drafter reads.
+        self.hidden_state_spec: common_pb2.FeatureSpec | None = None
         self.was_running_alone = False  # See VerifyRequest.alone.
-        self._held: set[int] = set()
+        self._sequence_ids: set[int] = set()
         self._foreign_at_send: int | None = None
         self._unsent_releases: list[int] = []
         self._is_stepping = False
@@ -38,10 +39,11 @@ class TargetClient:
 
     @property
     def foreign_sequences(self) -> int:
-        """Those of other gateways. `load` may or may not count ours of an unanswered request."""
+        """Counts other gateways' sequences. While a request is unanswered, `load` may or may not
+        include its sequences, so the count from before it is used."""
         if self._foreign_at_send is not None:
             return self._foreign_at_send
-        return max(self.load.sequences - len(self._held), 0)
+        return max(self.load.sequences - len(self._sequence_ids), 0)
 
     @property
     def kv_reserve(self) -> int:
@@ -54,13 +56,17 @@ class TargetClient:
         return bool(self._unsent_releases)
 
     def release(self, sequence_ids: Iterable[int]) -> None:
-        """They go with the next request."""
+        """The releases ride on the next request."""
         self._unsent_releases += sequence_ids
 
     async def verify(
-        self, batch: Batch, proposals: Sequence[Proposal], max_steps: int, trace: RoundTrace
-    ) -> AsyncIterator[Step]:
-        """One step, or up to `max_steps` if the target can take them without the gateway."""
+        self,
+        batch: SchedulerOutput,
+        proposals: Sequence[Proposal],
+        max_steps: int,
+        trace: RoundTrace,
+    ) -> AsyncIterator[StepResult]:
+        """Yields one step, or up to `max_steps` if the target can take them without the gateway."""
         if not proposals:
             return
         steps = min(max_steps, *(each.max_steps for each in proposals))
@@ -77,12 +83,12 @@ class TargetClient:
                 self.was_running_alone, rpc = True, await replies.get()
             if not (response := rpc.response) or len(response.results) != len(proposals):
                 self.stream.close("it did not answer each item")
-                yield Step(number, proposals, rpc, (), {})
+                yield StepResult(number, proposals, rpc, (), {})
                 return
             self._is_stepping &= response.more
             self.was_running_alone = False
             hits = {outcome.sequence_id: outcome.held for outcome in response.lookups[:]}
-            yield Step(number, proposals, rpc, response.results[:], hits)
+            yield StepResult(number, proposals, rpc, response.results[:], hits)
             if not response.more:
                 return
 
@@ -107,9 +113,9 @@ class TargetClient:
         self, request: target_pb2.VerifyRequest, proposal: Proposal, trace: RoundTrace
     ) -> None:
         item, sequence = request.items.add(), proposal.sequence
-        sequence_id, options, _, _, start, end, *_ = sequence
+        options, start, end = sequence.request, sequence.start, sequence.end
         sequence.write_update(item.update, start, end)
-        self._held.add(sequence_id)
+        self._sequence_ids.add(sequence.sequence_id)
         if sequence.needs_lookup:
             sequence.write_lookup(request.lookups.add(), start)
         if proposal.tree:
@@ -142,7 +148,7 @@ class TargetClient:
 
         def on_reply(rpc: VerifyRpc) -> None:
             if rpc.response and not rpc.response.begun:
-                self._held.difference_update(released)
+                self._sequence_ids.difference_update(released)
                 self._foreign_at_send = None
                 self._note_state(rpc.response)
             replies.put_nowait(rpc)
@@ -150,10 +156,13 @@ class TargetClient:
         self.stream.send(request, on_reply)
         return replies
 
-    def _parse(self, raw: bytes) -> tuple[target_pb2.VerifyResponse, Sequence[memoryview]]:
+    def _parse(self, raw: bytes) -> list[Received[target_pb2.VerifyResponse]]:
         if self.hidden_state_spec:
-            return parse_verify_response(raw)
-        return target_pb2.VerifyResponse.FromString(raw), ()
+            first, hidden_states = parse_verify_response(raw)
+        else:
+            first, hidden_states = target_pb2.VerifyResponse.FromString(raw), []
+        later = (Received(each, (), not each.more) for each in first.later[:])
+        return [Received(first, hidden_states, not (first.more or first.begun)), *later]
 
     def _note_state(self, response: target_pb2.VerifyResponse) -> None:
         self.replica.load = response.load

@@ -14,11 +14,11 @@ from draftwire.v1.target_pb2 import VerifyResponse, VerifyResult
 Parts = Sequence[bytes | memoryview]
 
 _VARINT = 0
-_FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
+_FIXED_SIZES = {1: 8, 5: 4}  # The keys are protobuf's wire types.
 
 
 def parse_verify_response(raw: bytes) -> tuple[VerifyResponse, list[memoryview]]:
-    """The response less its results' `features.rows`, and those."""
+    """Returns the response without its results' rows of hidden states, and views of those."""
     rest, results = _cut(memoryview(raw), VerifyResponse.RESULTS_FIELD_NUMBER)
     response, hidden_states = VerifyResponse.FromString(rest), []
     for each in results:
@@ -32,7 +32,7 @@ def parse_verify_response(raw: bytes) -> tuple[VerifyResponse, list[memoryview]]
 
 
 def serialize_propose_request(request: ProposeRequest, hidden_states: Sequence[Parts]) -> bytes:
-    """With each item's `features.rows`. It takes the items out of `request`."""
+    """Gives each item its rows of hidden states. It takes the items out of `request`."""
     items: list[bytes | memoryview] = []
     for item, rows in zip(request.items, hidden_states, strict=True):
         # A parser merges this second `features` into the one that has `start`.

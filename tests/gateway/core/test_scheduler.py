@@ -2,7 +2,7 @@ import pytest
 
 from draftwire.v1.common_pb2 import ITEM_STATUS_OK, WorkerLoad
 from draftwire.v1.target_pb2 import VerifyResponse, VerifyResult
-from draftwire_gateway.batch import MAX_STEPS, Proposal, Rpc, Step
+from draftwire_gateway.batch import MAX_STEPS, Proposal, Rpc, StepResult
 from draftwire_gateway.core.scheduler import Scheduler
 from tests.support.sequences import sequence
 
@@ -26,7 +26,7 @@ def run(scheduler, *answers, **options):
         VerifyResult(outcome={"status": ITEM_STATUS_OK, "held": held}, token_ids=token_ids)
         for held, *token_ids in answers
     ]
-    return scheduler.commit(Step(0, proposals, Rpc(VerifyResponse(), 0, 0), results, {}))
+    return scheduler.commit(StepResult(0, proposals, Rpc(VerifyResponse(), 0, 0), results, {}))
 
 
 def rows(batch):
@@ -117,23 +117,23 @@ def test_the_youngest_is_preempted_and_is_the_first_to_return():
     assert rows(schedule(scheduler))[1] == (3, 4, True)
 
 
-def test_only_as_many_parked_sequences_give_way_as_the_next_one_needs():
+def test_only_as_many_retained_sequences_give_way_as_the_next_one_needs():
     scheduler = scheduler_with(100, 100, 100, max_tokens=1)
-    parked = list(scheduler.waiting)
-    for each in parked:
+    retained = list(scheduler.waiting)
+    for each in retained:
         each.keeps_kv = True
     run(scheduler, *[[100, 5]] * 3)
     assert not schedule(scheduler, free=0).sequences
     assert not scheduler.take_released()
     scheduler.waiting.append(sequence(150))
     schedule(scheduler, free=0)
-    assert scheduler.take_released() == [each.id for each in parked[:2]]
+    assert scheduler.take_released() == [each.id for each in retained[:2]]
 
 
 def test_rows_that_crashed_a_target_run_alone_until_they_have_passed():
     scheduler = scheduler_with(4, 4)
     run(scheduler, [4, 5], [4, 5])
-    scheduler.suspect(schedule(scheduler).sequences[:1], ran_alone=False)
+    scheduler.note_crash(schedule(scheduler).sequences[:1], ran_alone=False)
     successor = Scheduler(8, 10)
     successor.waiting += scheduler.evict_all()
     assert rows(schedule(successor)) == [(3, 4, True), (4, 5, True)]

@@ -1,7 +1,7 @@
 import asyncio
 
 from draftwire.v1.gateway_pb2 import GenerateResponse
-from draftwire_gateway.outputs.coalescer import Coalescer, Events, Outlet
+from draftwire_gateway.outputs.coalescer import Coalescer, Destination, Events
 
 
 def chunk(token, **fields):
@@ -12,13 +12,13 @@ def chunk(token, **fields):
 
 def test_rounds_are_joined_only_while_they_wait_and_nothing_overtakes_them():
     async def send():
-        coalescer, outlet = Coalescer(), Outlet(Events(), 0)
-        coalescer.send_soon(outlet, chunk(0))
-        first = await outlet.events.get()
-        coalescer.send_soon(outlet, chunk(1, reasoning="a"))
-        coalescer.send_soon(outlet, chunk(2, reasoning="b"))
-        coalescer.send(outlet, chunk(3, drafted_tokens=1))
-        return [first, outlet.events.get_nowait(), outlet.events.get_nowait()]
+        coalescer, destination = Coalescer(), Destination(Events(), 0)
+        coalescer.send_soon(destination, chunk(0))
+        first = await destination.events.get()
+        coalescer.send_soon(destination, chunk(1, reasoning="a"))
+        coalescer.send_soon(destination, chunk(2, reasoning="b"))
+        coalescer.send(destination, chunk(3, drafted_tokens=1))
+        return [first, destination.events.get_nowait(), destination.events.get_nowait()]
 
     joined = chunk(1, token_ids=[1, 2], text="xx", reasoning="ab")
     assert asyncio.run(send()) == [chunk(0), joined, chunk(3, drafted_tokens=1)]

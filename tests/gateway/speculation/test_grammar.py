@@ -6,7 +6,7 @@ from draftwire.tree import TokenTree
 from draftwire_gateway.speculation.sources import grammar
 from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel
 from draftwire_gateway.speculation.sources.corpus import Corpus
-from draftwire_gateway.speculation.sources.proposer import Memory, Proposer
+from draftwire_gateway.speculation.sources.proposer import Proposer, SharedSources
 from draftwire_gateway.speculation.sources.recycling import RecycledLogits
 from tests.support.chats import matcher_of, served
 from tests.support.sequences import sequence
@@ -18,7 +18,7 @@ encode = MODEL.codec.encode
 
 def proposer(source, prompt="?"):
     request = sequence(encode(prompt), grammar=matcher_of(MODEL, grammar=source)).request
-    return Proposer(request, Memory(Corpus(), RecycledLogits(), AcceptanceModel()), b"")
+    return Proposer(request, SharedSources(Corpus(), RecycledLogits(), AcceptanceModel()), b"")
 
 
 @pytest.mark.parametrize("nodes", [2, 62])

@@ -15,7 +15,7 @@ from draftwire.v1.draft_pb2 import DraftServiceInfoResponse as DraftInfo
 from draftwire.v1.target_pb2 import TargetServiceInfoResponse
 from draftwire_gateway.speculation.policy import policy_for
 from draftwire_gateway.speculation.policy.calibration import Calibration
-from draftwire_gateway.speculation.policy.fixed import Load, Outcome
+from draftwire_gateway.speculation.policy.fixed import Load, RoundOutcome
 from draftwire_gateway.speculation.policy.pass_times import PassTimes
 
 ZEN_5 = Cell(MACHINES["Zen 5"], DRAFTERS["good"], requests=1)
@@ -29,7 +29,7 @@ def timed(seconds_by_rows, fixed=None):
     """A policy that has seen these passes."""
     learner = policy(fixed)
     for rows, seconds in seconds_by_rows.items():
-        learner.note_round(Load(rows), Outcome(rows, 0, seconds))
+        learner.note_round(Load(rows), RoundOutcome(rows, 0, seconds))
     return learner
 
 
@@ -104,7 +104,7 @@ def test_it_times_a_plain_step_before_it_speculates():
 def backed_off():
     learner = timed({1: 0.1})
     learner.budget(Load(1))
-    learner.note_round(Load(1), Outcome(1, 60, 0.1, [(TokenTree(), [5])]))
+    learner.note_round(Load(1), RoundOutcome(1, 60, 0.1, [(TokenTree(), [5])]))
     assert learner.budget(Load(1)).fallback == "does_not_pay"
     return learner
 
@@ -113,7 +113,7 @@ def test_one_unlucky_round_does_not_end_a_drafters_trial():
     learner, wrong = timed({1: 0.04, 4: 0.065, 80: 0.9}), [(TokenTree.chain([5], [0.5]), [6])]
     asked = 0
     while learner.budget(Load(1)).nodes:
-        learner.note_round(Load(1), Outcome(1, 0.03, 0.04, wrong))
+        learner.note_round(Load(1), RoundOutcome(1, 0.03, 0.04, wrong))
         learner.note_trees(wrong)
         asked += 1
     assert asked == 4
@@ -127,7 +127,7 @@ def test_a_new_batch_size_does_not_restart_draft_prefill_in_a_backoff():
 def test_a_backoff_runs_out_on_an_idle_server_too(idle_seconds, speculates):
     learner = backed_off()
     learner.note_idle(idle_seconds)
-    learner.note_round(Load(1), Outcome(1, 0, 0.1))
+    learner.note_round(Load(1), RoundOutcome(1, 0, 0.1))
     assert bool(learner.budget(Load(1)).nodes) == speculates
 
 
@@ -138,7 +138,9 @@ def test_one_slow_prefill_is_forgotten_while_other_requests_speculate():
     assert not learner.prefill_pays(100, tokens_left=500)
     for _ in range(1000):
         is_plain = not learner.budget(Load(1)).nodes
-        outcome = Outcome(1, 0, 0.1) if is_plain else Outcome(2, 0.01, 0.1, [(tree, [5, 6])])
+        outcome = (
+            RoundOutcome(1, 0, 0.1) if is_plain else RoundOutcome(2, 0.01, 0.1, [(tree, [5, 6])])
+        )
         learner.note_round(Load(1), outcome)
     assert learner.prefill_pays(100, tokens_left=500)
 
@@ -150,7 +152,7 @@ def test_a_long_run_without_prefills_leaves_their_limits_as_they_were():
     limits = learner.prefill_rows(), learner.prompt_tokens(500)
     assert limits == (250, pytest.approx(1305, abs=1))
     for _ in range(2000):
-        learner.note_round(Load(1), Outcome(2, 0.01, 0.1, [(tree, [5, 6])]))
+        learner.note_round(Load(1), RoundOutcome(2, 0.01, 0.1, [(tree, [5, 6])]))
     assert (learner.prefill_rows(), learner.prompt_tokens(500)) == limits
 
 
@@ -163,7 +165,7 @@ def test_searches_that_find_nothing_get_a_hundredth_of_the_time(seconds, least, 
         if learner.budget(load).merged_nodes:
             learner.note_search(load, [TokenTree()], seconds)
             searches += 1
-        learner.note_round(load, Outcome(1, 0, 0.1))
+        learner.note_round(load, RoundOutcome(1, 0, 0.1))
     assert least <= searches / 400 <= most
 
 
@@ -172,13 +174,13 @@ def test_a_drafter_as_slow_as_its_target_is_tried_only_after_a_backoff():
     small, learner = (
         policy_for(target, None, DraftInfo(step_seconds=0.012, pass_bytes=n)) for n in (10, 130)
     )
-    small.note_round(Load(1), Outcome(1, 0, 0.01))
+    small.note_round(Load(1), RoundOutcome(1, 0, 0.01))
     assert small.budget(Load(1)).nodes  # Only other load can have made it so slow.
-    learner.note_round(Load(1), Outcome(1, 0, 0.01))
+    learner.note_round(Load(1), RoundOutcome(1, 0, 0.01))
     budget = learner.budget(Load(1))
     assert (budget.nodes, budget.fallback, budget.merged_nodes) == (0, "does_not_pay", 62)
     learner.note_idle(121)
-    learner.note_round(Load(1), Outcome(1, 0, 0.01))
+    learner.note_round(Load(1), RoundOutcome(1, 0, 0.01))
     assert learner.budget(Load(1)).nodes
 
 
@@ -241,7 +243,7 @@ def test_probs_that_make_no_sense_still_give_a_tree(prob):
     for _ in range(3):
         budget = learner.budget(Load(1))
         [kept] = learner.prune(Load(1), [learner.calibrated(tree)])
-        learner.note_round(Load(1), Outcome(3, 0.001, 0.11, [(tree, [1, 2, 3, 4])]))
+        learner.note_round(Load(1), RoundOutcome(3, 0.001, 0.11, [(tree, [1, 2, 3, 4])]))
     assert kept.token_ids == tree.token_ids[: len(kept)]
     assert 0 < budget.tokens_per_second < math.inf
     assert 0 <= budget.min_prob <= 1

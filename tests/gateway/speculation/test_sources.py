@@ -10,14 +10,14 @@ from draftwire.tree import NO_TREE, TokenTree
 from draftwire.v1.common_pb2 import TopLogits
 from draftwire_gateway.speculation.sources import corpus, recycling
 from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel
-from draftwire_gateway.speculation.sources.proposer import Memory, Proposer
+from draftwire_gateway.speculation.sources.proposer import Proposer, SharedSources
 from tests.support.checkpoints import train_tokenizer
 from tests.support.sequences import sequence
 
 
 @pytest.fixture
 def memory():
-    return Memory(corpus.Corpus(), recycling.RecycledLogits(), AcceptanceModel())
+    return SharedSources(corpus.Corpus(), recycling.RecycledLogits(), AcceptanceModel())
 
 
 def proposer(memory, prompt, answer=(), scope=b"", **options):

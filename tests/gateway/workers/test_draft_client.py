@@ -13,7 +13,7 @@ from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.workers.draft_client import DraftClient
-from draftwire_gateway.workers.replica import Drafter
+from draftwire_gateway.workers.replica import DraftReplica
 from tests.support.sequences import sequence
 
 CHAIN = {"token_ids": [1, 2, 3], "parents": [0, 1, 2], "chances": [1, 1, 1]}
@@ -51,7 +51,7 @@ async def connected(timeout=30):
     target = SimpleNamespace(info=info, seconds_per_row=0)
     client = DraftClient(target, GatewayOptions(target_addresses=[], draft_timeout=timeout))
     async with grpc.aio.insecure_channel(address) as channel:
-        replica = Drafter(address, channel)
+        replica = DraftReplica(address, channel)
         replica.info = draft_pb2.DraftServiceInfoResponse(protocol_version=PROTOCOL_VERSION)
         client.connect(replica)
         yield client, drafter
@@ -62,7 +62,7 @@ async def connected(timeout=30):
 def decoding(length=10):
     each = sequence(range(length - 1))
     each.tokens.append(length - 1)
-    each.num_computed = length - 1
+    each.num_computed_tokens = length - 1
     return each.scheduled(length - 1, length)
 
 
@@ -148,7 +148,7 @@ def test_a_late_drafter_is_not_asked_again_until_it_has_answered():
             while client.unavailable:
                 await asyncio.sleep(0.01)
             assert not any(each.items for each in drafter.requests)
-            assert client.num_held(scheduled) == 0
+            assert client.num_computed_tokens(scheduled) == 0
 
     asyncio.run(check())
 

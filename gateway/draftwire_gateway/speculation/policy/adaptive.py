@@ -13,7 +13,7 @@ from draftwire_gateway.speculation.policy.fixed import (
     Budget,
     FixedPolicy,
     Load,
-    Outcome,
+    RoundOutcome,
 )
 from draftwire_gateway.speculation.policy.pass_times import MEMORY_ROUNDS, PassTimes
 from draftwire_gateway.speculation.policy.payoff import (
@@ -22,19 +22,25 @@ from draftwire_gateway.speculation.policy.payoff import (
     DrafterPayoff,
 )
 
-# From the drafter. On graphs a tree past the second size takes a draft pass more, however unlikely
-# its nodes are. That adds this share to the draft's time, and this many tokens for a usual drafter.
-_MAX_DRAFTED, _SMALL_TREE_ON_GRAPHS = 31, 15
+# The drafter is asked for at most this many nodes, which is a size that it has graphs for.
+_MAX_DRAFTED = 31
+# On graphs a larger tree than this takes one more draft pass, however unlikely its nodes are.
+_SMALL_TREE_ON_GRAPHS = 15
+# That fifth pass adds a quarter to the draft's time, and half a token for a usual drafter.
 _EXTRA_PASS_SHARE, _EXTRA_PASS_TOKENS = 0.25, 0.5
-# The tokens that a usual drafter's trees of these sizes get accepted.
+# A usual drafter gets this many tokens accepted from a tree of each size.
 _PRIOR_ACCEPTED = {1: 0.7, 3: 1.3, 9: 2.0}
+# Those trees are small and take few passes, so they are charged this share of the drafter's cost.
+_PRIOR_COST_SHARE = 0.5
 # The drafter is asked for a little more than pruning keeps, so that the budget can grow.
 _HEADROOM_FACTOR, _HEADROOM_NODES = 1.15, 0.5
-_SMOOTHING = 0.15  # A round's share in a running mean.
-# A drafter's error compounds over a path, which is about this deep. Its trust is floored, so that
-# one that has been wrong still gets passes with which to show that it no longer is.
-_USUAL_DEPTH, _LEAST_TRUST = 3, 0.4
-# How low an untried number of rows is priced. See PassTimes.seconds.
+# A round has this share in a running mean, which so follows the last seven or so.
+_SMOOTHING = 0.15
+# A drafter's error compounds over a path, which is about this deep.
+_USUAL_DEPTH = 3
+# Trust has a floor, so that a drafter that has been wrong gets passes in which to be right again.
+_LEAST_TRUST = 0.4
+# An untried number of rows is priced on a cubic between its neighbours, so low that it gets tried.
 _OPTIMISM = 3
 
 # While text is being copied, the next round will be quick too. So a row's time is priced at no less
@@ -49,41 +55,48 @@ _MAX_THRESHOLD = 0.6
 # The drafter is not asked if the other sources promise this many tokens, or this share of the rest
 # of the answer. Below that it pays even in a copy, since it foresees where the copy ends.
 _ENOUGH_ACCEPTED, _ENOUGH_SHARE = 36, 0.75
-# In plain steps: how much of what searching has saved may be spent on searches that find nothing.
+# Searches that find nothing may spend this many plain steps of what earlier ones saved.
 _MAX_SEARCH_CREDIT = 4
-# In plain steps: the most that one search is charged.
+# One search is charged at most this many plain steps, so that a stall does not end them for long.
 _MAX_SEARCH_COST = 0.5
 
-# Answers often end before their limit, and seldom run far past this.
-_ANSWER_SHARE, _USUAL_ANSWER_TOKENS = 0.85, 192
-# A draft model's prefill may take this share of the answer's time when decoded plainly. Even if
-# that is too little, it reads as much of the prompt as it needs to be of use.
-_PREFILL_SHARE, _LEAST_PROMPT_TOKENS = 0.08, 512
-# A round waits for this many plain steps of draft prefill, but a chunk is never shorter.
-_PAUSE_STEPS, _LEAST_PREFILL_ROWS = 2.5, 64
+# Answers often end before their limit, so only this share of it is expected.
+_ANSWER_SHARE = 0.85
+# Answers seldom run far past this length, so a higher limit promises no more.
+_USUAL_ANSWER_TOKENS = 192
+# A draft model's prefill may take this share of the time that plain decoding needs for the answer.
+_PREFILL_SHARE = 0.08
+# Whatever that costs, a draft model needs this much of a prompt to be of use.
+_LEAST_PROMPT_TOKENS = 512
+# Every stream pauses during a draft prefill, so a round waits for only this many plain steps of it.
+_PAUSE_STEPS = 2.5
+# A shorter chunk of draft prefill would be mostly overhead.
+_LEAST_PREFILL_ROWS = 64
 
 
 class _Pool(NamedTuple):
     """A batch's nodes, the likeliest first."""
 
-    nodes: list[tuple[float, int, int]]  # Minus its probability, its number, and its tree's.
-    passes: list[tuple[float, float]]  # Expected tokens and seconds, by how many nodes run.
+    # Each entry is minus the node's probability, the node's number, and its tree's index.
+    nodes: list[tuple[float, int, int]]
+    # Entry i is the expected tokens and seconds of a pass with the first i nodes.
+    passes: list[tuple[float, float]]
 
 
 class AdaptivePolicy(FixedPolicy):
     def __init__(self, max_rows: int, *, has_slow_drafter: bool = False) -> None:
         super().__init__(max_rows, MAX_DRAFT_NODES)
         self._times = PassTimes()
-        # As of the latest budget: a plain step's seconds, and its tokens a second.
+        # Each budget updates a plain step's seconds, and its tokens a second.
         self._step, self._plain_rate = 0.0, math.inf
-        self._search_credit = 0.0  # Seconds. The other sources are searched unless it is negative.
-        self._search_speedup = 1.0  # What this round's trees would give without the drafter.
+        self._search_credit = 0.0  # The other sources are searched unless these seconds run out.
+        self._search_speedup = 1.0  # This round's trees would give this without the drafter.
         self._start_over(DrafterPayoff(starts_in_backoff=has_slow_drafter))
 
     def _start_over(self, payoff: DrafterPayoff) -> None:
         """Nothing that led to a backoff is kept after it, so nothing can prolong it."""
         self._payoff, self._calibration = payoff, Calibration()
-        # Of the drafter's nodes: how many pruning leaves a request, and the best that it drops.
+        # Pruning usually keeps this many of the drafter's nodes, and drops one this likely.
         self._usual_nodes = self._dropped_prob = 0.0
 
     @property
@@ -123,9 +136,9 @@ class AdaptivePolicy(FixedPolicy):
     ) -> Budget:
         """`costs` has the plain steps that a pass takes, by the nodes of each request."""
         payoff, trust = self._payoff, self._calibration.factor
-        # Half of the draft's cost, since a smaller tree would take fewer passes.
+        draft_cost = payoff.draft_cost * _PRIOR_COST_SHARE
         prior, prior_nodes = max(
-            ((1 + accepted * min(trust, 1)) / (costs[nodes] + payoff.draft_cost / 2), nodes)
+            ((1 + accepted * min(trust, 1)) / (costs[nodes] + draft_cost), nodes)
             for nodes, accepted in _PRIOR_ACCEPTED.items()
         )
         if not payoff.weigh(prior):
@@ -134,9 +147,12 @@ class AdaptivePolicy(FixedPolicy):
         most = self._most_on_graphs(load.requests) if load.graphs else _MAX_DRAFTED
         wanted = min(math.ceil(self._usual_nodes * _HEADROOM_FACTOR + _HEADROOM_NODES), most)
         # The drafter weighs a pass by its own probabilities.
-        price = self._rate / max(trust, _LEAST_TRUST) ** _USUAL_DEPTH
+        tokens_per_second = self._rate / max(trust, _LEAST_TRUST) ** _USUAL_DEPTH
         return Budget(
-            min(wanted, room), no_room if room < wanted else None, price, self._dropped_prob
+            min(wanted, room),
+            no_room if room < wanted else None,
+            tokens_per_second,
+            self._dropped_prob,
         )
 
     def _most_on_graphs(self, requests: int) -> int:
@@ -181,7 +197,7 @@ class AdaptivePolicy(FixedPolicy):
         kept: list[list[int]] = [[] for _ in trees]
         for _, node, index in [each for each in chosen if each[2] not in drawn][:room]:
             kept[index].append(node)
-        counts = Counter(index for *_, index in chosen)
+        counts = Counter(index for _, _, index in chosen)
         if asked := [(tree, counts[i]) for i, tree in enumerate(drafted) if tree is not None]:
             self._note_pruning(asked)
         return [drawn.get(i) or tree.keeping(sorted(kept[i])) for i, tree in enumerate(trees)]
@@ -208,7 +224,6 @@ class AdaptivePolicy(FixedPolicy):
         tokens, took = max(self._pool(load, trees).passes, key=lambda each: each[0] / each[1])
         plain_seconds = tokens / self._plain_rate
         self._search_speedup = max(plain_seconds / took, 1)
-        # One stall must not end the searches for long.
         seconds = min(seconds, _MAX_SEARCH_COST * self._step)
         self._search_credit += max(plain_seconds - took, 0) - seconds
 
@@ -218,7 +233,7 @@ class AdaptivePolicy(FixedPolicy):
     def note_idle(self, seconds: float) -> None:
         self._payoff.note_idle(seconds)
 
-    def note_round(self, load: Load, outcome: Outcome) -> None:
+    def note_round(self, load: Load, outcome: RoundOutcome) -> None:
         seconds, step = outcome.verify_seconds, self._step
         slowdown = self._times.note(outcome.rows, seconds)
         credit = self._search_credit + EXPLORATION * seconds

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from draftwire.tree import TokenTree
 
-_DECAY = 0.98  # A tree counts for about 50 more.
+_DECAY = 0.98  # A tree is remembered for about 50 more.
 _PRIOR = 2.0  # The drafter's own word counts for this many accepted tokens.
 
 
@@ -17,7 +17,7 @@ class Calibration:
         return self._accepted / self._claimed
 
     def probs(self, tree: TokenTree) -> list[float]:
-        """That each node is accepted. None is above its parent's."""
+        """Returns the probability that each node is accepted. None is above its parent's."""
         probs, factor = [1.0], self.factor
         for parent, share in zip(tree.parents, tree.shares(), strict=True):
             probs.append(probs[parent] * min(share * factor, 1))
@@ -28,11 +28,11 @@ class Calibration:
         self._claimed, self._accepted = (
             _PRIOR + (x - _PRIOR) * _DECAY for x in (self._claimed, self._accepted)
         )
-        depths = {0: 0}  # Of the accepted nodes.
+        accepted_depths = {0: 0}
         nodes = zip(tree.parents, tree.token_ids, tree.shares(), strict=True)
         for node, (parent, token, share) in enumerate(nodes, start=1):
-            if (depth := depths.get(parent, len(token_ids))) < len(token_ids):
+            if (depth := accepted_depths.get(parent, len(token_ids))) < len(token_ids):
                 self._claimed += share
                 if token == token_ids[depth]:
-                    depths[node] = depth + 1
+                    accepted_depths[node] = depth + 1
                     self._accepted += 1

@@ -10,42 +10,43 @@ from draftwire.v1.common_pb2 import GraphShape
 from draftwire_gateway.fallback import Fallback
 from draftwire_gateway.speculation.policy.calibration import Calibration
 
-# Each tree as the drafter sent it, and the tokens that followed its root.
+# Each entry is a tree as the drafter sent it, and the tokens that followed its root.
 VerifiedTrees = Sequence[tuple[TokenTree, Sequence[int]]]
 
-# About eight of a CPU's chunks. A limit in seconds would make the trees depend on a time.
+# This is about eight of a CPU's chunks. A limit in seconds would make the trees depend on a time.
 _PREFILL_ROWS = 1024
 
 
 class Load(NamedTuple):
     """A round before any tree is added."""
 
-    requests: int  # That take a single step.
+    requests: int  # This counts the requests that take a single step.
     prompt_rows: int = 0
     graphs: Sequence[GraphShape] = ()
     has_drafter: bool = True
 
 
 class Budget(NamedTuple):
-    """Its counts are for each request."""
+    """The nodes that each request may have in one round."""
 
-    nodes: int  # From the drafter.
+    nodes: int  # The drafter is asked for this many.
     fallback: Fallback | None = None
-    tokens_per_second: float = 0.0  # As in ProposeRequest.
-    min_prob: float = 0.0  # ProposeRequest.least_chance.
-    merged_nodes: int = 0  # From all sources. At zero, only the drafter is asked.
+    # These two are sent in the ProposeRequest.
+    tokens_per_second: float = 0.0
+    min_prob: float = 0.0
+    merged_nodes: int = 0  # All sources together may give this many. At zero, only the drafter.
     merged_min_prob: float = 0.0
-    even_nodes: int = 0  # What the pass has room for, if all requests take as many.
+    even_nodes: int = 0  # The pass has room for this many in every request.
 
 
-class Outcome(NamedTuple):
+class RoundOutcome(NamedTuple):
     """What a round did. Its two times include the gateway's own."""
 
     rows: int
     draft_seconds: float
     verify_seconds: float
     trees: VerifiedTrees = ()
-    other_accepted: int = 0  # Tokens, of the requests for which the drafter was not asked.
+    other_accepted: int = 0  # This counts tokens of requests that the drafter was not asked for.
 
 
 class FixedPolicy:
@@ -75,7 +76,7 @@ class FixedPolicy:
         return 0, Fallback.GRAPH_BATCH_TOO_LARGE
 
     def needs_drafter(self, tree: TokenTree, tokens_left: int) -> bool:
-        """Whether to ask it for a request that has this tree from the other sources."""
+        """Whether to ask the drafter for a request that has this tree from the other sources."""
         return True
 
     def prefill_pays(self, tokens: float, tokens_left: int, other_seconds: float = 0) -> bool:
@@ -109,10 +110,10 @@ class FixedPolicy:
     def note_idle(self, seconds: float) -> None:
         """Takes the time between two rounds."""
 
-    def note_round(self, load: Load, outcome: Outcome) -> None:
+    def note_round(self, load: Load, outcome: RoundOutcome) -> None:
         """Takes every round, plain ones and prefills too."""
 
     def note_trees(self, trees: VerifiedTrees) -> None:
-        """The slow part of learning from a round. The next budget does not wait for it."""
+        """Does the slow part of learning from a round. The next budget does not wait for it."""
         for tree, token_ids in trees:
             self._calibration.note(tree, token_ids)

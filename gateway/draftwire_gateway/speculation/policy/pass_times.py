@@ -7,14 +7,23 @@ from itertools import accumulate
 
 # A size that has not run for this many rounds is forgotten, and so gets tried again.
 MEMORY_ROUNDS = 256
-# A measurement's weight decays by the first each round. The second is the share of an error that
-# is put down to drift, and the third caps the error, so that one stall does little.
-_DECAY, _DRIFT_SHARE, _MAX_ERROR = 0.99, 0.25, 1.25
+# A measurement's weight decays by this each round, so it is remembered for about a hundred.
+_DECAY = 0.99
+# This share of a measurement's error is put down to drift, which moves the times of all sizes.
+_DRIFT_SHARE = 0.25
+# The error is capped at this factor, so that one stall does little.
+_MAX_ERROR = 1.25
+# A pass with at least this share of the rows takes about as long, so it can stand in.
+_NEAR_SHARE = 0.75
+# Past the largest measured pass, these multiples of its rows are given these multiples of its time.
+# The first rows are cheap, so that they get tried, and far out the time grows with the rows.
+_EXTRAPOLATION = {4: 1.5, 1024: 256}
 
 
 class PassTimes:
     def __init__(self) -> None:
-        # By rows, least recently run first: time over `_scale`, weight, and latest round.
+        # Each number of rows has its time over `_scale`, a weight, and the round when it last ran.
+        # The least recently run is first.
         self._sizes: dict[int, tuple[float, float, int]] = {}
         self._scale, self._round = 1.0, 0
 
@@ -36,15 +45,15 @@ class PassTimes:
 
     def age(self, rows: int) -> float:
         """Rounds since a pass of about this size, and no larger."""
-        near = (each[2] for size, each in self._sizes.items() if rows * 0.75 <= size <= rows)
+        near = (each[2] for size, each in self._sizes.items() if rows * _NEAR_SHARE <= size <= rows)
         return self._round - max(near, default=-math.inf)
 
     def seconds(self, rows: Iterable[int], optimism: float = 1) -> list[float]:
         """Interpolates. `optimism` above 1 prices untried sizes low, so that they get tried."""
         sizes = sorted(self._sizes)
         times = [self._sizes[each][0] * self._scale for each in sizes]
-        sizes += [sizes[-1] * 4, sizes[-1] * 1024]
-        times += [times[-1] * 1.5, times[-1] * 256]
+        sizes += [sizes[-1] * factor for factor in _EXTRAPOLATION]
+        times += [times[-1] * factor for factor in _EXTRAPOLATION.values()]
         times = [*accumulate(reversed(times), min)][::-1]  # Fewer rows never cost more.
 
         def interpolate(count: int) -> float:

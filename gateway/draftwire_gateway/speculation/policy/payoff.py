@@ -2,24 +2,29 @@
 
 import math
 
-from draftwire_gateway.speculation.policy.fixed import Outcome
+from draftwire_gateway.speculation.policy.fixed import RoundOutcome
 
-# The share of all time that may go to each kind of trial.
+# This share of all time may go to each kind of trial.
 EXPLORATION = 0.01
+# Trials are at least this many rounds apart, however little they cost.
 MIN_BACKOFF_ROUNDS = 16
 # Idle time counts towards this limit alone, since a trial costs only a busy server.
 _MAX_BACKOFF_SECONDS = 120
-# The target has got this much quicker since the drafter lost, so other load has probably gone.
+# Once the target takes this share of its time when the drafter lost, other load has probably gone.
 _LOAD_GONE = 0.7
-# In rounds. It falls to one as real rounds arrive.
+# The prior counts for this many rounds at first, and falls to one as real rounds arrive.
 _PRIOR_WEIGHT = 4.0
 # A few unlucky rounds say little, so a trial lasts this many unless it loses this many plain steps.
 _TRIAL_ROUNDS, _TRIAL_LOSS = 12, 2.5
-# A round counts for about 25 more. A gain that is too small to repay a prefill is not measured
-# again, and gives way to the prior more slowly, so that the prefill is seldom tried.
-_DECAY, _UNUSED_DECAY = 0.96, 0.985
+# A round is remembered for about 25 more.
+_DECAY = 0.96
+# A gain that is too small to repay a prefill is not measured again. It gives way to the prior at
+# this slower rate, so that the prefill is seldom tried.
+_UNUSED_DECAY = 0.985
+# The drafter's cost is a running mean of about five rounds, since it changes with the budget.
 _DRAFT_COST_SMOOTHING = 0.2
-# Each round, so that one slow chunk cannot keep every later prompt from being prefilled.
+# A prefill's measured cost shrinks by this each round, so that one slow chunk cannot keep every
+# later prompt from being prefilled.
 _PREFILL_DECAY = 0.995
 
 
@@ -27,19 +32,19 @@ class DrafterPayoff:
     """Gains and costs are in plain steps, so that they outlast a change of the machine's speed."""
 
     def __init__(self, *, starts_in_backoff: bool = False) -> None:
-        self.draft_cost = math.inf if starts_in_backoff else 0.0  # Of one round's drafting.
-        self.prefill_seconds_per_token = 0.0  # The latest. Zero until it has been measured.
+        self.draft_cost = math.inf if starts_in_backoff else 0.0  # One round's drafting costs this.
+        self.prefill_seconds_per_token = 0.0  # It is zero until a prefill has been measured.
         self.prefill_discount = 1.0
-        # As of the latest `weigh`: over the other sources alone, and over plain decoding.
+        # `weigh` sets the speedups over the other sources alone, and over plain decoding.
         self.speedup = self.over_plain = 1.0
         self._tokens = self._gained = self._spent = 0.0
         self._prior_weight = _PRIOR_WEIGHT
-        self._rounds, self._lost_steps = 0, 0.0  # With the drafter, its prefills aside.
+        self._rounds, self._lost_steps = 0, 0.0  # These count drafted rounds, and no prefill.
         self._lost_seconds = 0.0
-        # What is left of a backoff, if the drafter is not used again: busy time, and any time.
+        # A backoff ends when this much busy time, or this much of any time, has passed.
         self._busy_seconds = math.inf
         self._seconds: float = _MAX_BACKOFF_SECONDS if starts_in_backoff else math.inf
-        self._slowdown = 1.0  # Of the target, since the drafter was last used.
+        self._slowdown = 1.0  # The target has slowed by this since the drafter was last used.
 
     @property
     def is_stale(self) -> bool:
@@ -49,14 +54,16 @@ class DrafterPayoff:
         return is_over or (has_lost and self._slowdown < _LOAD_GONE)
 
     def weigh(self, prior: float) -> bool:
-        """Whether it pays, given the speedup that a usual drafter would have at this load."""
+        """Whether the drafter pays, given the speedup that a usual one would have at this load."""
         assumed, spent = self._prior_weight * prior, self._spent + self._prior_weight
         self.speedup = (self._gained + assumed) / spent
         self.over_plain = (self._tokens + assumed) / spent
         is_on_trial = 0 < self._rounds < _TRIAL_ROUNDS and self._lost_steps < _TRIAL_LOSS
         return self.speedup > 1 or is_on_trial
 
-    def note_drafted(self, tokens: float, baseline: float, outcome: Outcome, step: float) -> None:
+    def note_drafted(
+        self, tokens: float, baseline: float, outcome: RoundOutcome, step: float
+    ) -> None:
         """Takes the tokens for each request, the other sources' speedup, and a step's seconds."""
         drafting, verifying = outcome.draft_seconds / step, outcome.verify_seconds / step
         gained = tokens / baseline

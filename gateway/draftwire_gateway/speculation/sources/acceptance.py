@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from draftwire.lookup import PROB_BY_LENGTH
-from draftwire_gateway.speculation.sources.evidence import FROM_PREDICTION, Evidence, Source
+from draftwire_gateway.speculation.sources.evidence import FROM_PREDICTION, Evidence, TokenSource
 
 
 class Drafted(IntEnum):
@@ -22,32 +22,32 @@ class Drafted(IntEnum):
 
 
 # The priors were fitted to replays of SmolLM2-1.7B's answers, with the 135M as its draft.
-# A candidate's score before any evidence, and the share of its weight that evidence starts with.
+# A candidate starts with the base score, and evidence with a share of its weight.
 _BASE_SCORE = {Drafted.NOTHING: -3.0, Drafted.THIS: -0.3, Drafted.OTHERS: -4.2}
 _PRIOR_SHARE = {Drafted.NOTHING: 1.0, Drafted.THIS: 0.25, Drafted.OTHERS: 0.8}
-# What each kind of match adds to the log odds that PROB_BY_LENGTH gives it.
+# Each kind of match adds this to the log odds that PROB_BY_LENGTH gives it.
 _PRIOR_BONUS = {
-    Source.LOOKUP: 0.0,
-    Source.LOOKUP_RESUMED: 0.2,
-    Source.PREDICTION: 1.0,
-    Source.PREDICTION_RESUMED: 1.5,
-    Source.CORPUS: -1.0,
+    TokenSource.LOOKUP: 0.0,
+    TokenSource.LOOKUP_RESUMED: 0.2,
+    TokenSource.PREDICTION: 1.0,
+    TokenSource.PREDICTION_RESUMED: 1.5,
+    TokenSource.CORPUS: -1.0,
 }
 _RUNNER_UP_WEIGHT = 0.55
-# How often a recycled token is right, relative to the probability that it had.
-_RECYCLED_SHARE = {Source.RECYCLED_TOKEN: 0.25, Source.RECYCLED_PAIR: 0.5}
+# A recycled token is right with this share of the probability that it had.
+_RECYCLED_SHARE = {TokenSource.RECYCLED_TOKEN: 0.25, TokenSource.RECYCLED_PAIR: 0.5}
 _LEARNING_RATE = 0.06
-# Keeps every probability off 0 and 1, from where it could not be learned back.
+# These keep every probability off 0 and 1, from where it could not be learned back.
 _MAX_SCORE = 7.0
 _LEAST_REST = 0.005
 
-_Feature = tuple[Drafted, Evidence | None]  # None is the base score's.
+_Feature = tuple[Drafted, Evidence | None]  # None stands for the base score.
 
 
 class Estimate(NamedTuple):
-    """For one node."""
+    """The probability that each candidate is the token after one node."""
 
-    probs: dict[int, float]  # That each token is the next one.
+    probs: dict[int, float]
     features: dict[int, list[_Feature]]
 
 
@@ -94,8 +94,8 @@ class _Weights(dict[_Feature, float]):
         return self.setdefault(feature, share * _prior_weight(*evidence))
 
 
-def _prior_weight(source: Source, strength: int) -> float:
-    if source is Source.RUNNER_UP:
+def _prior_weight(source: TokenSource, strength: int) -> float:
+    if source is TokenSource.RUNNER_UP:
         return _RUNNER_UP_WEIGHT
     if source in _RECYCLED_SHARE:
         score = _log_odds(_RECYCLED_SHARE[source] * strength / 8)

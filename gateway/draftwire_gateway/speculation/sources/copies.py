@@ -1,7 +1,7 @@
 """Finds what an answer may be copying, from its own sequence or from a prediction."""
 
 from draftwire.lookup import common_length, find_matches, match_length
-from draftwire_gateway.speculation.sources.evidence import Match, Source
+from draftwire_gateway.speculation.sources.evidence import Match, TokenSource
 
 _MATCHES = 4
 # A match this long is taken for a copy, whose place is worth remembering.
@@ -11,11 +11,13 @@ _RESUME_TOKENS = 48
 
 
 class CopySource:
-    def __init__(self, source: Source, resumed: Source, text: str = "", start: int = -1) -> None:
+    def __init__(
+        self, source: TokenSource, resumed: TokenSource, text: str = "", start: int = -1
+    ) -> None:
         """`start` is where the answer is expected to begin in `text`, if that is known."""
         self._source, self._resumed = source, resumed
         self.text, self._left_off = text, start
-        self._best: Match | None = None  # At the sequence's end.
+        self._best: Match | None = None  # It matches the sequence's last tokens.
 
     def advance(self, new: str) -> None:
         """Follows the best match through the sequence's new tokens."""
@@ -28,7 +30,7 @@ class CopySource:
     def matches(self, tail: str, *, is_root: bool) -> list[Match]:
         text, found = self.text, find_matches(self.text, tail, _MATCHES)
         matches = [
-            Match(Source.RUNNER_UP if rank else self._source, text, position, length)
+            Match(TokenSource.RUNNER_UP if rank else self._source, text, position, length)
             for rank, (length, position) in enumerate(found)
         ]
         if matches and (resumed := self._resume(tail)):
@@ -37,7 +39,7 @@ class CopySource:
                 matches = [*others, resumed]
             else:  # Of equal matches, the one in the copy's place is the best.
                 source = self._source if resumed.length >= _COPY_LENGTH else self._resumed
-                runners_up = (each._replace(source=Source.RUNNER_UP) for each in others)
+                runners_up = (each._replace(source=TokenSource.RUNNER_UP) for each in others)
                 matches = [resumed._replace(source=source), *runners_up]
         if is_root and matches:
             self._best = matches[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftwire.lookup import match_length
-from draftwire_gateway.speculation.sources.evidence import Match, Source
+from draftwire_gateway.speculation.sources.evidence import Match, TokenSource
 
 MAX_TOKENS = 1 << 19
 _NGRAM_LENGTHS = (12, 4, 2)
@@ -31,9 +31,9 @@ class Corpus:
     """
 
     def __init__(self) -> None:
-        self._answers: dict[int, _Answer] = {}  # Oldest first.
+        self._answers: dict[int, _Answer] = {}  # The oldest is first.
         self._ids, self._tokens = itertools.count(1), 0
-        # An answer's id times MAX_TOKENS, plus the position after the n-gram.
+        # A slot holds an answer's id times MAX_TOKENS, plus the position after the n-gram.
         self._slots = np.zeros(_SLOTS, np.int64).data
 
     def open(self, scope: bytes, prompt_end: str) -> int:
@@ -55,14 +55,14 @@ class Corpus:
         self._charge(len(new))
 
     def matches(self, scope: bytes, tail: str, own_id: int) -> list[Match]:
-        """The best one, if any. A sequence finds its own answer by prompt lookup."""
+        """Returns the best match, if any. A sequence finds its own answer by prompt lookup."""
         for length in _NGRAM_LENGTHS:
             answer_id, end = divmod(self._slots[hash((scope, tail[-length:])) % _SLOTS], MAX_TOKENS)
             answer = self._answers.get(answer_id)
             if answer and answer.scope == scope and answer_id != own_id:
                 matched = match_length(answer.text, end, tail)
                 if matched >= length:
-                    return [Match(Source.CORPUS, answer.text, end, matched)]
+                    return [Match(TokenSource.CORPUS, answer.text, end, matched)]
         return []
 
     def _charge(self, tokens: int) -> None:

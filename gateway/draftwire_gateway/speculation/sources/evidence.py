@@ -4,26 +4,26 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 
-class Source(IntEnum):
-    LOOKUP = auto()  # In the sequence's own text.
-    LOOKUP_RESUMED = auto()  # There, just after the place where a copy left off.
+class TokenSource(IntEnum):
+    LOOKUP = auto()  # The match is in the sequence's own text.
+    LOOKUP_RESUMED = auto()  # It is just after the place where a copy of that text left off.
     PREDICTION = auto()
     PREDICTION_RESUMED = auto()
-    CORPUS = auto()  # In other answers.
-    RUNNER_UP = auto()  # A match that is not the best of its source.
-    RECYCLED_TOKEN = auto()  # The target's logits after the same token.
-    RECYCLED_PAIR = auto()  # After the same two tokens.
+    CORPUS = auto()  # It is in another answer.
+    RUNNER_UP = auto()  # It is not the best of its source.
+    RECYCLED_TOKEN = auto()  # The target ranked it high after the same token.
+    RECYCLED_PAIR = auto()  # The target ranked it high after the same two tokens.
 
 
-FROM_PREDICTION = (Source.PREDICTION, Source.PREDICTION_RESUMED)
-# A source, and how sure it is: a match's rounded length, or a recycled probability in eighths.
-Evidence = tuple[Source, int]
+FROM_PREDICTION = (TokenSource.PREDICTION, TokenSource.PREDICTION_RESUMED)
+# The number is a match's rounded length, or a recycled probability in eighths.
+Evidence = tuple[TokenSource, int]
 
 
 class Match(NamedTuple):
     """`text[position]` follows `length` tokens that equal the sequence's last ones."""
 
-    source: Source
+    source: TokenSource
     text: str
     position: int
     length: int

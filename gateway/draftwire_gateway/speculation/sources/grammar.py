@@ -22,7 +22,7 @@ class GrammarGuide:
 
     def __init__(self, grammar: LLMatcher) -> None:
         self._matcher: LLMatcher | None = grammar.deep_copy()
-        self._path: Sequence[int] = ()  # Where the matcher stands, past the answer's end.
+        self._path: Sequence[int] = ()  # The matcher has consumed these past the answer's end.
         self._seconds = 0.0
 
     def advance(self, token_ids: Sequence[int]) -> None:

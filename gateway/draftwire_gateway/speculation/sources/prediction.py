@@ -6,18 +6,20 @@ from llguidance import LLTokenizer
 
 from draftwire.lookup import as_text, common_length
 from draftwire_gateway.speculation.sources.copies import CopySource
-from draftwire_gateway.speculation.sources.evidence import Source
+from draftwire_gateway.speculation.sources.evidence import TokenSource
 
 # A round stops at the first token that differs, so few come after it.
 _MAX_RETOKENIZED = 8
 
 
-class Prediction(CopySource):
+class PredictionSource(CopySource):
     """A model may write the predicted text in other tokens than its tokenizer gives that text."""
 
     def __init__(self, lead: str, text: str, vocabulary: LLTokenizer | None) -> None:
         """`lead` is the prompt's end, so that the answer's start is a long match like any other."""
-        super().__init__(Source.PREDICTION, Source.PREDICTION_RESUMED, lead + text, len(lead))
+        super().__init__(
+            TokenSource.PREDICTION, TokenSource.PREDICTION_RESUMED, lead + text, len(lead)
+        )
         self._vocabulary = vocabulary
 
     def advance(self, new: str) -> None:

@@ -19,16 +19,21 @@ from draftwire_gateway.speculation.sources.acceptance import (
 )
 from draftwire_gateway.speculation.sources.copies import CopySource
 from draftwire_gateway.speculation.sources.corpus import PROMPT_TOKENS, Corpus
-from draftwire_gateway.speculation.sources.evidence import FROM_PREDICTION, Evidence, Match, Source
+from draftwire_gateway.speculation.sources.evidence import (
+    FROM_PREDICTION,
+    Evidence,
+    Match,
+    TokenSource,
+)
 from draftwire_gateway.speculation.sources.grammar import GrammarGuide
-from draftwire_gateway.speculation.sources.prediction import Prediction
+from draftwire_gateway.speculation.sources.prediction import PredictionSource
 from draftwire_gateway.speculation.sources.recycling import RecycledLogits
 
 # Below a node that continues a match this long, a new search seldom finds a better one.
 _SURE_LENGTH = 6
 
 
-class Memory(NamedTuple):
+class SharedSources(NamedTuple):
     """What sequences learn from one another. All is scoped but `acceptance`, which has no text."""
 
     corpus: Corpus
@@ -38,25 +43,29 @@ class Memory(NamedTuple):
 
 @dataclass(slots=True)
 class _Node:
-    path: tuple[int, ...]  # From the root.
-    tail: str  # The last tokens up to this one.
+    path: tuple[int, ...]  # It starts below the root.
+    tail: str  # These are the last tokens up to this one.
     matches: list[Match]
-    evidence: dict[int, list[Evidence]]  # For each candidate child.
+    evidence: dict[int, list[Evidence]]  # The keys are the candidate children's tokens.
     children: dict[int, "_Node"] = field(default_factory=dict)
-    estimate: Estimate | None = None  # The latest, to learn from.
+    estimate: Estimate | None = None  # The latest is kept, to learn from.
 
 
 class Proposer:
     def __init__(
-        self, request: Request, memory: Memory, scope: bytes, vocabulary: LLTokenizer | None = None
+        self,
+        request: Request,
+        memory: SharedSources,
+        scope: bytes,
+        vocabulary: LLTokenizer | None = None,
     ) -> None:
         self._memory, self.scope, self.prompt = memory, scope, request.prompt
         prompt = as_text(request.prompt)
-        self._own = CopySource(Source.LOOKUP, Source.LOOKUP_RESUMED, prompt)
+        self._own = CopySource(TokenSource.LOOKUP, TokenSource.LOOKUP_RESUMED, prompt)
         self._copies = [self._own]
         if request.prediction:
             predicted = as_text(request.prediction)
-            self._copies.append(Prediction(prompt[-LONGEST_MATCH:], predicted, vocabulary))
+            self._copies.append(PredictionSource(prompt[-LONGEST_MATCH:], predicted, vocabulary))
         self._answer_id = memory.corpus.open(scope, prompt[-PROMPT_TOKENS:])
         self._guide = GrammarGuide(request.grammar) if request.grammar else None
         self._stop_token_ids = request.stop_token_ids
@@ -81,13 +90,13 @@ class Proposer:
         self._memory.corpus.extend(self._answer_id, new)
 
     def grow(self, nodes: int, min_prob: float, draft: TokenTree = NO_TREE) -> TokenTree:
-        """The likeliest nodes first. Growing again in the same round repeats no search."""
+        """Lists the likeliest nodes first. Growing again in the same round repeats no search."""
         node = self._root = self._root or self._search((), self._own.text[-LONGEST_MATCH:], [])
         drafted, draft_node = _children_in(draft), 0
         token_ids: list[int] = []
         parents: list[int] = []
         probs: list[float] = []
-        # Minus the probability, the parent's number, the token, and the parent in both trees.
+        # An entry is minus the prob, the parent's number, the token, and the parent in both trees.
         frontier: list[tuple[float, int, int, _Node, int]] = []
         prob = 1.0
         while len(token_ids) < nodes:
@@ -109,7 +118,7 @@ class Proposer:
         return TokenTree(tuple(token_ids), tuple(parents), tuple(probs))
 
     def predicted(self, tree: TokenTree) -> tuple[int, ...]:
-        """Those nodes of this round's tree that the request's prediction proposed."""
+        """Returns the nodes of this round's tree that the request's prediction proposed."""
         if len(self._copies) == 1 or not self._root:
             return ()
         nodes, found = [self._root], []
@@ -124,7 +133,7 @@ class Proposer:
         tails = [self._own.text[-2:]]
         for token, parent in zip(tree.token_ids, tree.parents, strict=True):
             tails.append(tails[parent][-1:] + chr(token))
-        # In reverse, so that the likeliest node wins where two end alike.
+        # This goes in reverse, so that the likeliest node wins where two end alike.
         for tail, top in reversed(list(zip(tails, top_logits, strict=False))):
             self._memory.recycled.note(self.scope, tail, top)
 

@@ -12,14 +12,14 @@ from draftwire_gateway.batch import Proposal, ScheduledSequence, defer
 from draftwire_gateway.request import Request
 from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel
 from draftwire_gateway.speculation.sources.corpus import Corpus
-from draftwire_gateway.speculation.sources.proposer import Memory, Proposer
+from draftwire_gateway.speculation.sources.proposer import Proposer, SharedSources
 from draftwire_gateway.speculation.sources.recycling import RecycledLogits
 
 
 class Proposers:
     def __init__(self, vocabulary: LLTokenizer | None, *, shares_text: bool) -> None:
         """Requests share text exactly where they share the prefix cache: never, if it is off."""
-        self._memory = Memory(Corpus(), RecycledLogits(), AcceptanceModel())
+        self._memory = SharedSources(Corpus(), RecycledLogits(), AcceptanceModel())
         self._vocabulary, self._shares_text = vocabulary, shares_text
         self._by_id: dict[int, tuple[Proposer, Sequence[int]]] = {}
         self._seconds = 0.0
@@ -33,16 +33,16 @@ class Proposers:
         return self._by_id[sequence.sequence_id][0]
 
     def _own_scope(self, request: Request) -> bytes:
-        """Only the request's other choices share it. They have the very same prompt."""
+        """Returns a scope that only the request's choices share, by their one prompt object."""
         running = (proposer for proposer, _ in self._by_id.values())
         siblings = (each.scope for each in running if each.prompt is request.prompt)
         return next(siblings, None) or secrets.token_bytes()
 
     def grow(self, proposals: Sequence[Proposal], min_prob: float) -> list[TokenTree]:
-        """A tree for each, without the drafter."""
+        """Grows a tree for each proposal, without the drafter."""
         started = time.perf_counter()
         proposers = [self[each.sequence] for each in proposals]
-        # All first, so that each can draft from its siblings' latest tokens.
+        # All advance first, so that each can draft from its siblings' latest tokens.
         for proposer, each in zip(proposers, proposals, strict=True):
             proposer.advance(each.sequence.tokens)
         pairs = zip(proposers, proposals, strict=True)
@@ -56,7 +56,7 @@ class Proposers:
         self._seconds += time.perf_counter() - started
 
     def take_seconds(self) -> float:
-        """Spent since the last call."""
+        """Returns the time spent since the last call."""
         seconds, self._seconds = self._seconds, 0.0
         return seconds
 

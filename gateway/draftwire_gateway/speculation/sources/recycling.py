@@ -5,13 +5,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from draftwire.v1 import common_pb2
-from draftwire_gateway.speculation.sources.evidence import Evidence, Source
+from draftwire_gateway.speculation.sources.evidence import Evidence, TokenSource
 
 TOP_LOGITS = 4
-_SOURCE_BY_LENGTH = {2: Source.RECYCLED_PAIR, 1: Source.RECYCLED_TOKEN}
+_SOURCE_BY_LENGTH = {2: TokenSource.RECYCLED_PAIR, 1: TokenSource.RECYCLED_TOKEN}
 _MAX_CONTEXTS = 1 << 16
 
-_Followers = tuple[tuple[int, int], ...]  # Each token, and its probability in eighths.
+_Followers = tuple[tuple[int, int], ...]  # Each is a token and its probability in eighths.
 
 
 class RecycledLogits:
