@@ -49,7 +49,6 @@ class MoeConfig:
 @dataclass(frozen=True)
 class Multipliers:
     embedding: float = 1.0
-    attention: float | None = None  # On the scores, in place of 1 / sqrt(head_dim).
     residual: float = 1.0  # On what attention and the MLP add to the residual stream.
     logits: float = 1.0
 
@@ -64,6 +63,7 @@ class LayerConfig:
     pages: PageLayout | None = None  # What it caches, if that is not keys and values.
     partial_rotary: bool = False  # Whether the family honours `partial_rotary_factor`.
     moe: MoeConfig | None = None
+    has_mixer: bool = True  # A layer that is only an MLP caches nothing.
 
     def __post_init__(self) -> None:
         """The kernels do not check these."""
@@ -87,6 +87,10 @@ class LayerConfig:
         return int(self.kv.head_dim * share)
 
     @property
+    def owns_cache(self) -> bool:
+        return self.has_mixer and self.kv_source is None
+
+    @property
     def page_layout(self) -> PageLayout:
         return self.pages or (Sliding(self.kv, self.window) if self.window else self.kv)
 
@@ -108,13 +112,22 @@ class ModelConfig:
 
     @property
     def kv_shapes(self) -> list[KvShape]:
-        """One for each layer that owns KV. Those come first, so the cache's indices agree."""
-        return [layer.kv for layer in self.layers if layer.kv_source is None]
+        return [layer.kv for layer in self.layers if layer.owns_cache]
 
     @property
     def page_layouts(self) -> list[PageLayout]:
-        """For the same layers."""
-        return [layer.page_layout for layer in self.layers if layer.kv_source is None]
+        return [layer.page_layout for layer in self.layers if layer.owns_cache]
+
+    @property
+    def cache_indices(self) -> list[int | None]:
+        """Each layer reads the cache's layer at this index. One without a mixer reads none."""
+        owners = [index for index, layer in enumerate(self.layers) if layer.owns_cache]
+        return [
+            owners.index(index if layer.kv_source is None else layer.kv_source)
+            if layer.has_mixer
+            else None
+            for index, layer in enumerate(self.layers)
+        ]
 
     def shape(self) -> common_pb2.ModelShape:
         return common_pb2.ModelShape(

@@ -25,7 +25,7 @@ from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, window_pages
 from draftwire_engine.layers.experts import unneeded_on
 from draftwire_engine.layers.loader import Loader, WeightSizes
 from draftwire_engine.memory import KvPlan, plan_kv, smaller_weights, usable_memory
-from draftwire_engine.models.family import Model
+from draftwire_engine.models.decoder import Decoder
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.platform import device as devices
@@ -116,7 +116,7 @@ class Runtime(Generic[ModelT]):
                 self.cache.copy_page(source, goal, windowed=windowed)
 
 
-class Engine(Runtime[Model]):
+class Engine(Runtime[Decoder]):
     """Runs a whole language model, or one rank's shard of it."""
 
     def __init__(

@@ -16,7 +16,7 @@ from draftwire_engine.kv_layouts.pages import PageLayout
 from draftwire_engine.layers.loader import Loader, WeightCounter, WeightSizes
 from draftwire_engine.memory import MAX_USEFUL_CONTEXTS, gpu_reserve
 from draftwire_engine.models import read_family
-from draftwire_engine.models.family import Model
+from draftwire_engine.models.decoder import Decoder
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.quantization.online import choose_online_quantization
@@ -41,7 +41,7 @@ class Blueprint(Generic[ModelT]):
     frees_window_pages: bool = False
 
     @staticmethod
-    def of_model(checkpoint: Checkpoint, options: EngineOptions) -> "Blueprint[Model]":
+    def of_model(checkpoint: Checkpoint, options: EngineOptions) -> "Blueprint[Decoder]":
         family = read_family(checkpoint, options)
         config, layouts = family.config, family.config.page_layouts
         return Blueprint(

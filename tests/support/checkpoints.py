@@ -1,6 +1,7 @@
 """Small random checkpoints, saved by transformers itself."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -67,7 +68,26 @@ SHORT_YARN = {
     "factor": 32.0,
     "original_max_position_embeddings": 16,
 }
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + index / 10 for index in range(6)],
+    "long_factor": [1.0 + index for index in range(6)],
+}
+PHI = {"family": "phi3", "hidden_size": 96, "head_dim": 16, "pad_token_id": None}
 FAMILIES = {
+    "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
+    "phi3": PHI | {"sliding_window": 20},
+    "phi4-mini": PHI | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 256},
+    "gemma3": {
+        "family": "gemma3_text",
+        "hidden_size": 144,  # Its root is exact in bf16, so the f32 oracle has the same scale.
+        "sliding_window": 9,
+        "layer_types": [SLIDING, FULL],
+        "query_pre_attn_scalar": 40,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "mistral": {"family": "mistral", "sliding_window": 20},
     "mistral-mixed": {"family": "mistral", "sliding_window": 20, "layer_types": [FULL, SLIDING]},
     "qwen2": {"family": "qwen2", **QWEN_WINDOW},
@@ -183,7 +203,9 @@ def random_model(family, **overrides):
     }
     torch.manual_seed(0)
     model = randomized(
-        AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+        AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(family, **deepcopy(settings | overrides))
+        )
     )
     # With a logit of zero among hundreds of random ones, answers end only where a test says.
     if not model.config.tie_word_embeddings:
@@ -206,7 +228,9 @@ def randomized(model):
 def random_family(name, **overrides):
     model = random_model(**(FAMILIES | MOE_FAMILIES)[name] | overrides)
     for key, weight in model.state_dict().items():
-        if "q_norm" in key and "gemma" in name:  # Its scores are unscaled.
+        if "norm" in key and name == "gemma3":
+            weight -= 1  # These are centred on zero.
+        elif "q_norm" in key and "gemma" in name:  # Its scores are unscaled.
             weight *= 0.3
         elif "A_log" in key:  # As initialized, a state would forget within a few tokens.
             weight.copy_(torch.linspace(-5, 0, len(weight)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,10 +20,13 @@ from draftwire_draft.heads.layouts import (
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_engine.batch import Batch
 from draftwire_engine.kv_layouts.pages import KvCache, LayerCache
-from draftwire_engine.layers.basic import Attention, Linear, Norm
+from draftwire_engine.layers.attention import Attention
+from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.norm import Norm
+from draftwire_engine.models.decoder import DecoderLayer, FeedForward
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.gemma4 import Gemma4
+from draftwire_engine.models.gemma3 import Gemma3
 from draftwire_engine.models.hf_config import windows_by_type
 from draftwire_engine.models.qwen import Qwen3
 
@@ -75,7 +78,7 @@ class DFlash(HeadKind):
         """Z Lab's heads take the output of the target's embedding module, which Gemma scales.
         speculators trains on a plain copy of its weights."""
         takes_module = is_borrowed and not is_speculators(self.fields)
-        is_scaled = takes_module and isinstance(self.target, Gemma4)
+        is_scaled = takes_module and isinstance(self.target, Gemma3)
         default = self.target.embedding_scale if is_scaled else self.layers.embedding_scale
         return float(self.settings.get("input_embedding_scale", default))
 
@@ -90,23 +93,6 @@ def _spread(count: int, target_layers: int) -> list[int]:
     return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
 
 
-class BlockLayer(Protocol):
-    attention: Attention
-
-    def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        """`attend` runs its attention over the context and the block. Overwrites `x`."""
-
-
-class _Layer:
-    def __init__(self, kind: DFlash, own: Loader, index: int) -> None:
-        self._norm = Norm(own, f"layers.{index}.input_layernorm", kind.config)
-        self._block = kind.layers.build(own, f"layers.{index}", kind.config, index, Qwen3.style)
-        self.attention = self._block.attention
-
-    def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        return self._block.finish(x, attend(self._norm(x)))
-
-
 class BlockHead(Head):
     """A node's state is the index of the block row that scored its children."""
 
@@ -115,20 +101,25 @@ class BlockHead(Head):
         self._vocabulary = Vocabulary(kind, own, targets)
         self._embedding_scale = kind.embedding_scale(not own.weights.has("embed_tokens.weight"))
         inputs = len(kind.state_layers) * kind.target.config.hidden_size
-        self._fc = Linear(own, "fc", inputs, config.hidden_size)
+        self._fc = load_linear(own, "fc", inputs, config.hidden_size)
         self._context_norm, self._final_norm = (
             Norm(own, "hidden_norm", config),
             Norm(own, "norm", config),
         )
         self._layers = [self._layer(own, index) for index in range(len(config.layers))]
 
-    def _layer(self, own: Loader, index: int) -> BlockLayer:
-        return _Layer(self._kind, own, index)
+    def _layer(self, own: Loader, index: int) -> DecoderLayer[Attention]:
+        return self._kind.layers.build(
+            own, f"layers.{index}", self._kind.config, index, Qwen3.style
+        )
+
+    def _around_attention(self, index: int, attend: FeedForward, x: Tensor) -> Tensor:
+        return attend(x)
 
     def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
         context = self._context_norm(self._fc(aux_states))
         for layer, kv in zip(self._layers, cache.layers, strict=True):
-            layer.attention.store(context, batch, kv)
+            layer.mixer.store(context, batch, kv)
 
     def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
         kind, newest = self._kind, roots.token_ids[roots.output_rows]
@@ -181,6 +172,7 @@ class BlockHead(Head):
             return attention.attend(queries[len(context) :], seen, kv)
 
         x = self._vocabulary.embed(causal.token_ids) * self._embedding_scale
-        for layer, kv, is_causal in zip(self._layers, cache.layers, kind.causal, strict=True):
-            x = layer(x, partial(attend, layer.attention, causal if is_causal else whole, kv))
+        for index, (layer, kv) in enumerate(zip(self._layers, cache.layers, strict=True)):
+            run = partial(attend, layer.mixer, causal if kind.causal[index] else whole, kv)
+            x = layer.output(x, self._around_attention(index, run, layer.input_norm(x)))
         return self._final_norm(x)

@@ -2,18 +2,21 @@
 position's best tokens once the token before it is known."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from draftwire_draft.heads.dflash import BlockHead, BlockLayer, DFlash, Refine
+from draftwire_draft.heads.dflash import BlockHead, DFlash, Refine
 from draftwire_draft.heads.interface import Fields, Head
 from draftwire_draft.heads.layouts import is_speculators
 from draftwire_engine.kernels.interface import Matrix
-from draftwire_engine.layers.basic import Attention, Linear, Mlp, Norm
+from draftwire_engine.layers.attention import Attention
+from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.models.decoder import DecoderLayer, FeedForward
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.qwen import Qwen3
 from draftwire_engine.unsupported import refuse_if
 
 _SPECULATORS_DEFAULTS = {
@@ -54,9 +57,15 @@ class _DFlash2(BlockHead):
     def __init__(self, kind: DFlash2, own: Loader, targets: Loader) -> None:
         self._dflash2, name = kind, "candidate_selector"
         super().__init__(kind, own, targets)
+        self._attention_convolutions = [
+            _Convolutions(kind, own, f"layers.{index}.attention_conv")
+            for index in range(len(kind.config.layers))
+        ]
         self._predecessors = self._codebook(own, f"{name}.predecessor_codebook")
         self._successors = self._codebook(own, f"{name}.successor_codebook")
-        self._project = Linear(own, f"{name}.hidden_projection", kind.config.hidden_size, kind.rank)
+        self._project = load_linear(
+            own, f"{name}.hidden_projection", kind.config.hidden_size, kind.rank
+        )
 
     def _codebook(self, own: Loader, name: str) -> Matrix:
         """It is published as a bare parameter, but Z Lab's own model holds it in an Embedding."""
@@ -64,8 +73,14 @@ class _DFlash2(BlockHead):
             name += ".weight"
         return own.pack([own.weight(name, self._dflash2.config.vocab_size, self._dflash2.rank)])
 
-    def _layer(self, own: Loader, index: int) -> BlockLayer:
-        return _Layer(self._dflash2, own, index)
+    def _layer(self, own: Loader, index: int) -> DecoderLayer[Attention]:
+        layer = super()._layer(own, index)
+        assert layer.mlp
+        convolutions = _Convolutions(self._dflash2, own, f"layers.{index}.mlp_conv")
+        return replace(layer, mlp=partial(convolutions, layer.mlp))
+
+    def _around_attention(self, index: int, attend: FeedForward, x: Tensor) -> Tensor:
+        return self._attention_convolutions[index](attend, x)
 
     def _refiner(self, scores: Tensor, states: Tensor) -> Refine:
         best, token_ids = scores.topk(self._dflash2.candidates)
@@ -81,22 +96,6 @@ class _DFlash2(BlockHead):
         return refine
 
 
-class _Layer:
-    def __init__(self, kind: DFlash2, own: Loader, index: int) -> None:
-        name, config, layer = f"layers.{index}", kind.config, kind.config.layers[index]
-        self._norm = Norm(own, f"{name}.input_layernorm", config)
-        self._around_attention = _Convolutions(kind, own, f"{name}.attention_conv")
-        self.attention = Attention(own, f"{name}.self_attn", config, layer, Qwen3.style)
-        self._mlp_norm = Norm(own, f"{name}.post_attention_layernorm", config)
-        self._around_mlp = _Convolutions(kind, own, f"{name}.mlp_conv")
-        self._mlp = Mlp(own, f"{name}.mlp", config, layer)
-
-    def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        attended = self._around_attention(attend, self._norm(x))
-        delta = self._around_mlp(self._mlp, self._mlp_norm(x, attended))
-        return x + delta
-
-
 class _Convolutions:
     """One before a module and one after it, each causal and depthwise within a block.
 
@@ -108,7 +107,7 @@ class _Convolutions:
         self._shape = (2, kind.taps, hidden // kind.group_size)
         self._base = own.floats(f"{name}.base_kernel", 2, kind.taps, hidden).view(*self._shape, -1)
         outputs = self._base[..., 0].numel()
-        self._dynamic = Linear(own, f"{name}.kernel_projection", hidden, outputs)
+        self._dynamic = load_linear(own, f"{name}.kernel_projection", hidden, outputs)
 
     def __call__(self, module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         kernels = self._base + self._dynamic(x).view(-1, self._block_rows, *self._shape, 1)

@@ -6,7 +6,7 @@ from torch import Tensor
 from draftwire_draft.heads.dflash import BlockHead, DFlash, Refine
 from draftwire_draft.heads.interface import Fields, Head
 from draftwire_draft.heads.layouts import is_speculators
-from draftwire_engine.layers.basic import Linear
+from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.family import Family
 from draftwire_engine.unsupported import refuse_if
@@ -38,13 +38,15 @@ class _DSpark(BlockHead):
         super().__init__(kind, own, targets)
         hidden, rank, self._dspark = kind.config.hidden_size, kind.rank, kind
         if rank:
-            self._previous = Linear(own, "markov_head.markov_w1", rank, kind.config.vocab_size)
-            self._bias = Linear(own, "markov_head.markov_w2", rank, self._vocabulary.size)
+            self._previous = load_linear(own, "markov_head.markov_w1", rank, kind.config.vocab_size)
+            self._bias = load_linear(own, "markov_head.markov_w2", rank, self._vocabulary.size)
         if rank and kind.is_gated:
-            self._gate = Linear(own, "markov_head.gate_proj", hidden + rank, rank, has_bias=True)
+            self._gate = load_linear(
+                own, "markov_head.gate_proj", hidden + rank, rank, has_bias=True
+            )
         if kind.has_confidence:
             inputs = hidden + kind.confidence_rank
-            self._confidence = Linear(own, "confidence_head.proj", inputs, 1, has_bias=True)
+            self._confidence = load_linear(own, "confidence_head.proj", inputs, 1, has_bias=True)
 
     def _refiner(self, scores: Tensor, states: Tensor) -> Refine:
         return lambda rows, previous: self._refine(scores[rows], states[rows], previous)

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKind
-from draftwire_draft.heads.layouts import Layers, style_of
+from draftwire_draft.heads.layouts import Layers, llama_layer, style_of
 from draftwire_draft.heads.vocabulary import Vocabulary
 from draftwire_engine.batch import Batch
 from draftwire_engine.kv_layouts.pages import KvCache
-from draftwire_engine.layers.basic import Block, Linear
+from draftwire_engine.layers.attention import Attention
+from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.models.decoder import DecoderLayer
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.gemma4 import GemmaLayer
 
 
 class Eagle(HeadKind):
@@ -36,7 +37,7 @@ class Eagle(HeadKind):
 class OneLayer(Head):
     """A row takes a token and a hidden state: the target's if known, else the head's last."""
 
-    _block: Block | GemmaLayer
+    _layer: DecoderLayer[Attention]
 
     @abstractmethod
     def _first_states(self, aux_states: Tensor) -> Tensor: ...
@@ -50,30 +51,32 @@ class OneLayer(Head):
 
     def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
         _, x = self._inputs(batch.token_ids, self._first_states(aux_states))
-        self._block.attention.store(x, batch, cache.layers[0])
+        self._layer.mixer.store(x, batch, cache.layers[0])
 
     def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
         return self._step(cache, roots, self._first_states(aux_states)), partial(self._step, cache)
 
     def _step(self, cache: KvCache, batch: Batch, states: Tensor) -> Guess:
         residual, x = self._inputs(batch.token_ids, states)
-        attended = self._block.attention(x, batch, cache.layers[0])[batch.output_rows]
-        return self._guess(self._block.finish(residual[batch.output_rows].float(), attended))
+        attended = self._layer.mixer(x, batch, cache.layers[0])[batch.output_rows]
+        return self._guess(self._layer.output(residual[batch.output_rows].float(), attended))
 
 
 class _Eagle(OneLayer):
     def __init__(self, kind: Eagle, own: Loader, targets: Loader) -> None:
         config, hidden = kind.config, kind.config.hidden_size
         self._vocabulary = Vocabulary(kind, own, targets)
-        self._fc = Linear(own, "fc", 2 * hidden, hidden, has_bias=own.weights.has("fc.bias"))
-        self._block = Block(own, "layers.0", config, config.layers[0], style_of(own, "layers.0"))
+        self._fc = load_linear(own, "fc", 2 * hidden, hidden, has_bias=own.weights.has("fc.bias"))
+        style = style_of(own, "layers.0")
+        # EAGLE leaves out the norm before attention.
+        self._layer = llama_layer(own, "layers.0", config, 0, style, input_norm=lambda x: x)
 
     def _first_states(self, aux_states: Tensor) -> Tensor:
         return aux_states
 
     def _inputs(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         x = self._fc(torch.cat([self._vocabulary.embed(token_ids), states], dim=1))
-        return x, x
+        return x, self._layer.input_norm(x)
 
     def _guess(self, output: Tensor) -> Guess:
         return Guess(self._vocabulary.widen(self._vocabulary.score(output)), output)

@@ -13,8 +13,9 @@ from draftwire_draft.heads.layouts import (
     style_of,
 )
 from draftwire_draft.heads.vocabulary import Vocabulary
-from draftwire_engine.layers.basic import Linear, Norm
+from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.norm import Norm
 from draftwire_engine.models.family import Family
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -45,12 +46,11 @@ class _Eagle3(OneLayer):
             self._aux_norms = [Norm(own, "input_norm", config, count * wide)]
         elif settings.get("fc_norm"):
             self._aux_norms = [Norm(own, f"fc_norm.{i}", config, wide) for i in range(count)]
-        self._fc = Linear(own, "fc", count * wide, hidden)
+        self._fc = load_linear(own, "fc", count * wide, hidden)
         is_listed = is_speculators(kind.fields) or own.weights.has("layers.0.hidden_norm.weight")
         name = "layers.0" if is_listed else "midlayer"
-        self._token_norm = Norm(own, f"{name}.input_layernorm", config)
         self._state_norm = Norm(own, f"{name}.hidden_norm", config)
-        self._block = kind.layers.build(own, name, config, 0, style_of(own, name), 2 * hidden)
+        self._layer = kind.layers.build(own, name, config, 0, style_of(own, name), 2 * hidden)
         self._final_norm = Norm(own, "norm", config)
         self._ops, self._logit_cap = own.ops, config.logit_cap
         self._embedding_scale = kind.layers.embedding_scale
@@ -68,7 +68,7 @@ class _Eagle3(OneLayer):
         embedded = self._vocabulary.embed(token_ids)
         if self._embedding_scale != 1:
             embedded = embedded * self._embedding_scale
-        x = torch.cat([self._token_norm(embedded), normed], dim=1)
+        x = torch.cat([self._layer.input_norm(embedded), normed], dim=1)
         return normed if self._norms_residual else states, x
 
     def _guess(self, output: Tensor) -> Guess:

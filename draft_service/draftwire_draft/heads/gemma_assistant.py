@@ -11,16 +11,17 @@ from draftwire_draft.heads.interface import Extend, Fields, Guess, Head, HeadKin
 from draftwire_draft.heads.vocabulary import check_token_ids
 from draftwire_engine.batch import Batch
 from draftwire_engine.kv_layouts.pages import KvCache, KvShape
-from draftwire_engine.layers.basic import Linear, Norm
+from draftwire_engine.layers.linear import Linear, load_linear
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.norm import Norm
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.gemma4 import Gemma4, GemmaLayer
+from draftwire_engine.models.gemma4 import Gemma4
 
 
 class _Assistant(Gemma4):
     def __init__(self, source: PreTrainedConfig, target: Gemma4) -> None:
         self._target = target
-        super().__init__(source, "auto")
+        super().__init__(source)
         # Its queries are one position past the newest key, and transformers' mask for them covers
         # `sliding_window` + 1 keys.
         layers = (
@@ -60,11 +61,11 @@ class _AssistantHead(Head):
         config, self._wide = kind.config, kind.target.config.hidden_size
         self._ops, self._kind = own.ops, kind
         self._embedding = kind.target.load_embedding(targets)
-        self._down = Linear(own, "pre_projection", 2 * self._wide, config.hidden_size)
-        self._up = Linear(own, "post_projection", config.hidden_size, self._wide)
+        self._down = load_linear(own, "pre_projection", 2 * self._wide, config.hidden_size)
+        self._up = load_linear(own, "post_projection", config.hidden_size, self._wide)
         self._layers = [
-            GemmaLayer(own, f"model.layers.{index}", kind.family, index)
-            for index in range(len(config.layers))
+            kind.family.load_layer(own, f"model.layers.{index}", layer)
+            for index, layer in enumerate(config.layers)
         ]
         self._norm = Norm(own, "model.norm", config)
         self._output = kind.family.load_output(own)
@@ -110,7 +111,8 @@ class _AssistantHead(Head):
         embedded = self._embedding.rows(nodes.token_ids) * self._scale
         x = self._down(torch.cat([embedded, states], dim=1)).float()
         for layer, source in zip(self._layers, self._kind.sources, strict=True):
-            x = layer(x, nodes, cache.layers[self._kind.kv_layers.index(source)])
+            kv = cache.layers[self._kind.kv_layers.index(source)]
+            x = layer.output(x, layer.mixer(layer.input_norm(x), nodes, kv))
         x = self._norm(x)
         return Guess((self._clusters or self._output)(x), self._up(x).float())
 
@@ -121,7 +123,9 @@ class _Clusters:
     def __init__(self, kind: GemmaAssistant, loader: Loader, output: Linear) -> None:
         config, count = kind.config, kind.source.num_centroids
         self._output, self._chosen = output, kind.source.centroid_intermediate_top_k
-        self._centroids = Linear(loader, "masked_embedding.centroids", config.hidden_size, count)
+        self._centroids = load_linear(
+            loader, "masked_embedding.centroids", config.hidden_size, count
+        )
         ordering = loader.integers("masked_embedding.token_ordering", config.vocab_size)
         self._members = check_token_ids(
             "masked_embedding.token_ordering", ordering, config.vocab_size

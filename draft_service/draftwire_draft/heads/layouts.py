@@ -1,16 +1,20 @@
 """Reads the configs that the libraries for training heads write."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from draftwire_draft.heads.interface import Fields, require_same
 from draftwire_engine.config import ModelConfig
-from draftwire_engine.layers.basic import AttentionStyle, Block
+from draftwire_engine.layers.attention import Attention, AttentionStyle
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.mlp import Mlp
+from draftwire_engine.layers.norm import Norm
+from draftwire_engine.models.decoder import DecoderLayer
 from draftwire_engine.models.family import Family
-from draftwire_engine.models.gemma4 import Gemma4, GemmaLayer
+from draftwire_engine.models.gemma4 import Gemma4
 from draftwire_engine.models.hf_config import alike_layers, architecture_in, model_config
 from draftwire_engine.unsupported import refuse_if
 
@@ -63,7 +67,7 @@ class Layers:
         if is_gemma:
             for name in ("num_kv_shared_layers", "hidden_size_per_layer_input"):
                 refuse_if(name, getattr(source, name, 0))
-            self._gemma = Gemma4(source, "auto")
+            self._gemma = Gemma4(source)
         self.embedding_scale = self._gemma.embedding_scale if self._gemma else 1.0
 
     def config(self, windows: list[int]) -> ModelConfig:
@@ -79,10 +83,30 @@ class Layers:
         index: int,
         style: AttentionStyle,
         attention_inputs: int = 0,
-    ) -> Block | GemmaLayer:
+    ) -> DecoderLayer[Attention]:
         if self._gemma:
-            return GemmaLayer(loader, name, self._gemma, index, attention_inputs)
-        return Block(loader, name, config, config.layers[index], style, attention_inputs)
+            return self._gemma.load_layer(loader, name, config.layers[index], attention_inputs)
+        norm = Norm(loader, f"{name}.input_layernorm", config)
+        return llama_layer(loader, name, config, index, style, norm, attention_inputs)
+
+
+def llama_layer(
+    loader: Loader,
+    name: str,
+    config: ModelConfig,
+    index: int,
+    style: AttentionStyle,
+    input_norm: Callable[..., Tensor],
+    attention_inputs: int = 0,
+) -> DecoderLayer[Attention]:
+    layer = config.layers[index]
+    return DecoderLayer(
+        ops=loader.ops,
+        input_norm=input_norm,
+        mixer=Attention(loader, f"{name}.self_attn", config, layer, style, attention_inputs),
+        mlp_norm=Norm(loader, f"{name}.post_attention_layernorm", config),
+        mlp=Mlp(loader, f"{name}.mlp", config, layer.intermediate_size),
+    )
 
 
 def _check_target(settings: Fields, source: PreTrainedConfig, target: Family) -> None:

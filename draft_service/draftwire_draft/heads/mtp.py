@@ -16,11 +16,12 @@ from draftwire_draft.mtp_probe import declared_layers
 from draftwire_engine.batch import Batch
 from draftwire_engine.checkpoint.interface import Checkpoint
 from draftwire_engine.kv_layouts.pages import KvCache, PageLayout
-from draftwire_engine.layers.basic import Attention, Linear
+from draftwire_engine.layers.attention import Attention
 from draftwire_engine.layers.latent_attention import LatentAttention
+from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models import read_family
-from draftwire_engine.models.decoder import DecoderFamily, DecoderLayer
+from draftwire_engine.models.decoder import DecoderLayer
 from draftwire_engine.models.family import ROTARY_BUFFERS, Family
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.unsupported import refuse_if
@@ -41,8 +42,6 @@ def require_mtp(target: Checkpoint, options: EngineOptions) -> None:
 
 class Mtp(HeadKind):
     """Of several layers, the first drafts every token."""
-
-    target: DecoderFamily
 
     def __init__(self, fields: Fields, target: Family) -> None:
         super().__init__(fields, target)
@@ -67,15 +66,16 @@ class _Mtp(Head):
         family, layout, hidden = kind.target, kind.layout, kind.config.hidden_size
         self._embedding_norm = family.norm(loader, layout.embedding_norm)
         self._hidden_norm = family.norm(loader, layout.hidden_norm)
-        self._project = Linear(loader, layout.projection, 2 * hidden, hidden)
-        self._layer = DecoderLayer(loader, layout.decoder_layer, family, layout.layer)
+        self._project = load_linear(loader, layout.projection, 2 * hidden, hidden)
+        layer = family.load_layer(loader, layout.decoder_layer, layout.layer)
+        self._layer = cast(DecoderLayer[Attention | LatentAttention], layer)
         self._final_norm = family.norm(loader, layout.final_norm)
         self._embedding = family.load_embedding(loader)
         self._output = family.load_output(loader, self._embedding)
 
     def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
         x = self._layer.input_norm(self._residual(batch, aux_states))
-        cast(Attention | LatentAttention, self._layer.attention).store(x, batch, cache.layers[0])
+        self._layer.mixer.store(x, batch, cache.layers[0])
 
     def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
         return self._step(cache, roots, aux_states), partial(self._step, cache)
@@ -86,7 +86,7 @@ class _Mtp(Head):
 
     def _step(self, cache: KvCache, batch: Batch, states: Tensor) -> Guess:
         layer, residual = self._layer, self._residual(batch, states)
-        attended = layer.attention(layer.input_norm(residual), batch, cache.layers[0])
+        attended = layer.mixer(layer.input_norm(residual), batch, cache.layers[0])
         residual = residual[batch.output_rows]
-        x = self._final_norm(residual, layer.feed_forward(residual, attended[batch.output_rows]))
+        x = self._final_norm(residual, layer.after_mixer(residual, attended[batch.output_rows]))
         return Guess(self._output(x), x)

@@ -6,7 +6,7 @@ from torch import Tensor
 from draftwire.errors import StartupError
 from draftwire_draft.heads.interface import HeadKind
 from draftwire_draft.heads.layouts import settings_of
-from draftwire_engine.layers.basic import Linear
+from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
 
 
@@ -17,11 +17,11 @@ class Vocabulary:
         is_reduced, can_borrow = self.size != self._whole, hidden == target.config.hidden_size
         borrowed = None
         if own.weights.has("embed_tokens.weight") or not can_borrow:
-            self._embedding = Linear(own, "embed_tokens", hidden, self._whole)
+            self._embedding = load_linear(own, "embed_tokens", hidden, self._whole)
         else:
             self._embedding = borrowed = target.load_embedding(targets)
         if own.weights.has("lm_head.weight") or is_reduced or not can_borrow:
-            self.score = Linear(own, "lm_head", hidden, self.size)
+            self.score = load_linear(own, "lm_head", hidden, self.size)
         else:
             self.score = target.load_output(targets, borrowed)
         self._token_ids = None

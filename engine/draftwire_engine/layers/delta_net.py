@@ -11,10 +11,9 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kernels.interface import DeltaNet
 from draftwire_engine.kv_layouts.delta_net import DeltaPages, DeltaShape
-from draftwire_engine.layers.basic import Linear
+from draftwire_engine.layers.linear import Linear, ModuleWeight, load_linear, read_module
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.parallel.shards import Extent, Shard, locate
-from draftwire_engine.quantization.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -44,26 +43,30 @@ class _Share:
 
 
 # Reads a rank's input projections, in the order that `Ops.run_delta_net` takes their outputs.
-Projections: TypeAlias = Callable[[Loader, str, int, _Share], list[Weight]]
+Projections: TypeAlias = Callable[[Loader, str, int, _Share], list[ModuleWeight]]
 
 
-def separate_projections(loader: Loader, name: str, hidden: int, share: _Share) -> list[Weight]:
+def separate_projections(
+    loader: Loader, name: str, hidden: int, share: _Share
+) -> list[ModuleWeight]:
     """Qwen3.5's."""
-    qkv = loader.weight(f"{name}.in_proj_qkv.weight", share.shape.channels, hidden)
+    qkv = read_module(loader, f"{name}.in_proj_qkv", hidden, share.shape.channels)
     return [
         *(qkv[each] for each in share.channels),
-        loader.weight(f"{name}.in_proj_z.weight", share.values, hidden),
-        loader.weight(f"{name}.in_proj_b.weight", share.heads, hidden),
-        loader.weight(f"{name}.in_proj_a.weight", share.heads, hidden),
+        read_module(loader, f"{name}.in_proj_z", hidden, share.values),
+        read_module(loader, f"{name}.in_proj_b", hidden, share.heads),
+        read_module(loader, f"{name}.in_proj_a", hidden, share.heads),
     ]
 
 
-def grouped_projections(loader: Loader, name: str, hidden: int, share: _Share) -> list[Weight]:
+def grouped_projections(
+    loader: Loader, name: str, hidden: int, share: _Share
+) -> list[ModuleWeight]:
     """Qwen3-Next's, in which all that belongs to one key head lies together."""
 
-    def ungrouped(module: str, *extents: Extent) -> list[Weight]:
+    def ungrouped(module: str, *extents: Extent) -> list[ModuleWeight]:
         wholes, parts = locate(extents)
-        weight = loader.weight(f"{name}.{module}.weight", sum(wholes), hidden)
+        weight = read_module(loader, f"{name}.{module}", hidden, sum(wholes))
         groups = torch.arange(sum(wholes)).view(share.shape.key_heads, -1)
         outputs = groups.tensor_split((torch.tensor(wholes).cumsum(0) // len(groups))[:-1], dim=1)
         return [weight[each.flatten()[part]] for each, part in zip(outputs, parts, strict=True)]
@@ -82,8 +85,8 @@ class GatedDeltaNet:
     ) -> None:
         self._ops, self._ranks = loader.ops, loader.ranks
         share = _Share.of(shape, loader.ranks.shard)
-        self._in = loader.pack(read(loader, name, config.hidden_size, share))
-        self._out = Linear(loader, f"{name}.out_proj", share.values, config.hidden_size)
+        self._in = Linear(loader, *read(loader, name, config.hidden_size, share))
+        self._out = load_linear(loader, f"{name}.out_proj", share.values, config.hidden_size)
         taps = loader.floats(f"{name}.conv1d.weight", shape.channels, 1, shape.taps)[:, 0]
         # In f64, since f32's exp differs by a bit between torch's builds.
         logs = loader.floats(f"{name}.A_log", share.heads, unrounded=True).double()
@@ -96,6 +99,6 @@ class GatedDeltaNet:
         )
 
     def __call__(self, x: Tensor, batch: Batch, cache: DeltaPages) -> Tensor:
-        projected = self._ops.narrow_linear(x, self._in)
+        projected = self._in.narrow(x)
         mixed = self._ops.run_delta_net(projected, self._net, batch.windowed, cache)
         return self._ranks.sum(self._out.narrow(mixed))

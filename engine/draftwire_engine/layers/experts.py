@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
+from draftwire_engine.config import ModelConfig, MoeConfig
 from draftwire_engine.kernels.interface import Experts, Routing
-from draftwire_engine.layers.basic import Linear, Mlp
+from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.mlp import Mlp
 from draftwire_engine.parallel.shards import Shard, Span, locate
 from draftwire_engine.quantization.weight import Weight
 
@@ -37,7 +38,7 @@ class Router:
         self, loader: Loader, name: str, hidden: int, routing: Routing, *, has_bias: bool = False
     ) -> None:
         self._routing = routing
-        self._logits = Linear(loader, name, hidden, len(routing.gains), has_bias=has_bias)
+        self._logits = load_linear(loader, name, hidden, len(routing.gains), has_bias=has_bias)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self._logits.route(x, self._routing)
@@ -60,7 +61,7 @@ def load_experts(
     loader: Loader, name: str, config: ModelConfig, moe: MoeConfig, layout: MoeLayout
 ) -> Experts:
     """Each rank gets whole experts, so no quantized block is cut."""
-    kind = _Stacks if loader.stores(f"{name}.{layout.stacked[0]}") else _Modules
+    kind = _StackedExperts if loader.stores(f"{name}.{layout.stacked[0]}") else _SeparateExperts
     stored = kind(loader, name, layout, moe.experts, config.hidden_size, moe.intermediate_size)
     own = _own_experts(loader.ranks.group, moe)
     active = moe.top_k * len(own) / moe.experts
@@ -90,7 +91,7 @@ def unneeded_on(shard: Shard, config: ModelConfig, unneeded: str) -> str:
 
 
 @dataclass
-class _Stored:
+class _StoredExperts:
     loader: Loader
     name: str
     layout: MoeLayout
@@ -99,7 +100,7 @@ class _Stored:
     inner: int
 
 
-class _Modules(_Stored):
+class _SeparateExperts(_StoredExperts):
     """Each expert has linear modules of its own."""
 
     def gate_up(self, expert: int) -> Sequence[Weight]:
@@ -121,7 +122,7 @@ class _Modules(_Stored):
         return [f"{self.name}.experts.{expert}.{each}.{tensor}" for each in self.layout.projections]
 
 
-class _Stacks(_Stored):
+class _StackedExperts(_StoredExperts):
     """One tensor holds every expert's gate and up, and another their downs."""
 
     def gate_up(self, expert: int) -> Sequence[Weight]:
@@ -152,10 +153,8 @@ class Moe:
     """A router, its experts, and perhaps a shared expert that every row goes through."""
 
     def __init__(
-        self, loader: Loader, name: str, config: ModelConfig, layer: LayerConfig, layout: MoeLayout
+        self, loader: Loader, name: str, config: ModelConfig, moe: MoeConfig, layout: MoeLayout
     ) -> None:
-        moe = layer.moe
-        assert moe
         self._ops, self._ranks, hidden = loader.ops, loader.ranks, config.hidden_size
         bias = None
         if moe.has_bias:
@@ -175,8 +174,7 @@ class Moe:
         self._experts = RoutedExperts(loader, load_experts(loader, name, config, moe, layout))
         self._shared, self._shared_gate = None, None
         if moe.shared_size:
-            shared = replace(layer, intermediate_size=moe.shared_size)
-            self._shared = Mlp(loader, f"{name}.{layout.shared_expert}", config, shared)
+            self._shared = Mlp(loader, f"{name}.{layout.shared_expert}", config, moe.shared_size)
         if moe.gates_shared:  # A sigmoid router with one expert to choose from.
             gain = torch.ones(1, device=loader.ops.device)
             gating = Routing(1, gain, is_sigmoid=True, renormalizes=False)

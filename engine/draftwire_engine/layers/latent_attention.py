@@ -15,7 +15,7 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig, ModelConfig
 from draftwire_engine.kv_layouts.latent import Latent
 from draftwire_engine.kv_layouts.pages import LayerCache
-from draftwire_engine.layers.basic import Linear
+from draftwire_engine.layers.linear import Linear, ModuleWeight, load_linear, read_module
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.quantization.weight import MIN_GROUP, Code, Factor, QuantizedWeight, Weight
 
@@ -50,39 +50,40 @@ class LatentAttention:
         if style.interleaves:
             pairs = torch.cat([pairs[::2], pairs[1::2]])
 
-        def by_head(module: str, dim: int, inputs: int) -> tuple[Weight, Tensor]:
+        def by_head(module: str, dim: int, inputs: int) -> tuple[ModuleWeight, Tensor]:
             """A weight, and the index of each head's outputs in it: [heads, dim]."""
             outputs = shard.heads(config.query_heads, dim)
-            weight = loader.weight(f"{name}.{module}.weight", outputs, inputs)
+            weight = read_module(loader, f"{name}.{module}", inputs, outputs)
             return weight, torch.arange(heads * dim).view(heads, dim)
 
-        weight = loader.weight(f"{name}.kv_a_proj_with_mqa.weight", rank + rope_dim, hidden)
-        self._kv = loader.pack([weight[torch.cat([torch.arange(rank), rank + pairs])]])
+        weight = read_module(loader, f"{name}.kv_a_proj_with_mqa", hidden, rank + rope_dim)
+        self._kv = Linear(loader, weight[torch.cat([torch.arange(rank), rank + pairs])])
         self._kv_norm = loader.floats(f"{name}.kv_a_layernorm.weight", rank)[None]
 
         self._query_down = None
         if style.query_rank:
-            self._query_down = Linear(loader, f"{name}.q_a_proj", hidden, style.query_rank)
+            self._query_down = load_linear(loader, f"{name}.q_a_proj", hidden, style.query_rank)
             self._query_norm = loader.floats(f"{name}.q_a_layernorm.weight", style.query_rank)[None]
         module = "q_b_proj" if style.query_rank else "q_proj"
         weight, outputs = by_head(module, nope_dim + rope_dim, style.query_rank or hidden)
-        self._nope_queries = loader.pack([weight[outputs[:, :nope_dim].flatten()]])
-        self._rope_queries = loader.pack([weight[outputs[:, nope_dim + pairs].flatten()]])
+        self._nope_queries = Linear(loader, weight[outputs[:, :nope_dim].flatten()])
+        self._rope_queries = Linear(loader, weight[outputs[:, nope_dim + pairs].flatten()])
 
         weight, outputs = by_head("kv_b_proj", nope_dim + style.value_dim, rank)
-        keys = _transposed_heads(weight[outputs[:, :nope_dim].flatten()], nope_dim)
+        kv_b = weight.weight  # It is applied head by head, so it is no Linear.
+        keys = _transposed_heads(kv_b[outputs[:, :nope_dim].flatten()], nope_dim)
         self._keys = loader.pack_experts(heads, lambda head: [keys[head]])
-        self._values = loader.pack_experts(heads, lambda head: [weight[outputs[head, nope_dim:]]])
+        self._values = loader.pack_experts(heads, lambda head: [kv_b[outputs[head, nope_dim:]]])
         attended = shard.heads(config.query_heads, style.value_dim)
-        self._out = Linear(loader, f"{name}.o_proj", attended, hidden)
+        self._out = load_linear(loader, f"{name}.o_proj", attended, hidden)
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         ops, kv = self._ops, self._compress(x)
         if self._query_down:
             x = self._query_down.narrow(x)
             ops.norm_heads(x, self._query_norm, _EPSILON)
-        absorbed = ops.head_linear(ops.narrow_linear(x, self._nope_queries), self._keys)
-        rope = ops.narrow_linear(x, self._rope_queries)
+        absorbed = ops.head_linear(self._nope_queries.narrow(x), self._keys)
+        rope = self._rope_queries.narrow(x)
         queries = ops.rotate_and_store_latent(kv, absorbed, rope, self._rotary, batch, cache)
         attended = ops.attend(queries, batch, cache, scale=self._scale)
         return self._ranks.sum(self._out.narrow(ops.head_linear(attended, self._values)))
@@ -93,7 +94,7 @@ class LatentAttention:
         self._ops.rotate_and_store_latent(kv, kv[:, :0], kv[:, :0], self._rotary, batch, cache)
 
     def _compress(self, x: Tensor) -> Tensor:
-        kv = self._ops.narrow_linear(x, self._kv)
+        kv = self._kv.narrow(x)
         self._ops.norm_heads(kv, self._kv_norm, _EPSILON)
         return kv
 

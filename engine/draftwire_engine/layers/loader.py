@@ -47,12 +47,7 @@ class Loader:
         """For a choice among tensors that seldom changes the model's size."""
         return self.weights.has(name)
 
-    def matrix(self, inputs: Extent, *parts: tuple[str, Extent]) -> Matrix:
-        """Fuses the weights of modules with one input. Each part is a name and an output size."""
-        return self.pack([self.weight(f"{name}.weight", width, inputs) for name, width in parts])
-
     def weight(self, name: str, *shape: Extent, transposed: bool = False) -> Weight:
-        """For a model that must select or reorder a matrix's outputs before it is packed."""
         module = name.removesuffix(".weight")
         if re.match(ROUTER, module):  # It is small, and an error in it changes a token's experts.
             return self._read(name, shape, torch.float32, transposed)
@@ -86,6 +81,10 @@ class Loader:
 
     def integers(self, name: str, *shape: int) -> Tensor:
         return self.weights.tensor(name, shape, torch.int64).to(self.ops.device, copy=True)
+
+    def factor(self, value: float) -> Tensor | None:
+        """Makes a constant for `Ops.multiply`, or None if it would change nothing."""
+        return None if value == 1 else torch.full((1,), float(value), device=self.ops.device)
 
     def rotary(self, rope: dict[str, Any], head_dim: int) -> Tensor:
         if (key := f"{rope} {head_dim}") not in self._tables:

@@ -18,18 +18,17 @@ _NEUTRAL = {
 _KNOWN = {
     *_NEUTRAL,
     *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
-    *(
-        "partial_rotary_factor",
-        "low_freq_factor",
-        "high_freq_factor",
-        "short_factor",
-        "long_factor",
-    ),
+    *("partial_rotary_factor", "low_freq_factor", "high_freq_factor"),
+    *("short_factor", "long_factor"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("llama_4_scaling_beta", "interleaves"),
     # These change nothing in text.
     *("mrope_section", "mrope_interleaved", "finetuned", "max_position_embeddings"),
 }
+
+
+# A NoPE layer gets a table that turns one pair of dimensions by zero, so it needs no other kernel.
+NO_ROPE = {"rope_type": "none"}
 
 
 def check_rope(rope: dict[str, Any]) -> None:
@@ -49,16 +48,32 @@ def scaled_context(rope: dict[str, Any], max_positions: int) -> int:
     return max(max_positions, int(original * (rope.get("factor") or 1)))
 
 
+def fix_long_rope(rope: dict[str, Any], max_positions: int, *, is_long: bool) -> dict[str, Any]:
+    """Keeps one of LongRoPE's two sets of factors for all positions.
+
+    transformers switches sets when a sequence outgrows the original context, which would make a
+    token's bits depend on how many follow it.
+    """
+    original = rope["original_max_position_embeddings"]
+    factors = rope["long_factor" if is_long else "short_factor"]
+    if (gain := rope.get("attention_factor")) is None:
+        stretch = max(rope.get("factor") or max_positions / original, 1)
+        gain = math.sqrt(1 + math.log(stretch) / math.log(original))
+    return rope | {"short_factor": factors, "long_factor": factors, "attention_factor": gain}
+
+
 def rotary_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
     """[positions, head_dim], f32: a position's cosines, then its sines."""
     angles = torch.arange(positions, dtype=torch.float64).outer(_frequencies(rope, head_dim))
-    gain = _yarn_gain(rope) if rope["rope_type"] == "yarn" else 1
+    gain = _gain(rope)
     return torch.cat([(turn(angles) * gain).float() for turn in (torch.cos, torch.sin)], dim=1)
 
 
 def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
     """Radians per position for each pair of dimensions: [head_dim / 2], f64."""
     pairs = torch.arange(head_dim // 2, dtype=torch.float64)
+    if rope == NO_ROPE:
+        return torch.zeros_like(pairs)
     frequencies: Tensor = float(rope["rope_theta"]) ** -(2 * pairs / head_dim)
     stretched = frequencies / float(rope.get("factor") or 1)
     match rope["rope_type"]:
@@ -74,8 +89,8 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
             turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             return torch.lerp(stretched, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
-        case "longrope" if (
-            rope["short_factor"] == rope["long_factor"] and rope.get("attention_factor") == 1
+        case "longrope" if (  # `fix_long_rope` gives it this form.
+            rope["short_factor"] == rope["long_factor"] and rope.get("attention_factor")
         ):
             return frequencies / torch.tensor(rope["long_factor"], dtype=torch.float64)
         case "yarn" if rope.get("factor"):
@@ -97,8 +112,10 @@ def _yarn_blend(rope: dict[str, Any], head_dim: int) -> tuple[float, float]:
     return max(first, 0), min(last, head_dim - 1)
 
 
-def _yarn_gain(rope: dict[str, Any]) -> float:
-    """What YaRN multiplies queries and keys by."""
+def _gain(rope: dict[str, Any]) -> float:
+    """YaRN and LongRoPE multiply the rotated part of queries and keys by this."""
+    if rope["rope_type"] not in ("yarn", "longrope"):
+        return 1
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
     growth = 0.1 * math.log(max(rope["factor"], 1))

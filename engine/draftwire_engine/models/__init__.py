@@ -17,6 +17,7 @@ from draftwire.errors import StartupError
 from draftwire_engine.checkpoint.interface import Checkpoint, reading
 from draftwire_engine.models.deepseek import DeepseekV3, DeepseekV32, KimiK25
 from draftwire_engine.models.family import Family
+from draftwire_engine.models.gemma3 import Gemma3, MultimodalGemma3
 from draftwire_engine.models.gemma4 import Gemma4, MultimodalGemma4
 from draftwire_engine.models.glm4_moe import Glm4Moe
 from draftwire_engine.models.gpt_oss import GptOss
@@ -25,8 +26,10 @@ from draftwire_engine.models.hf_config import architecture_in
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.models.minimax import MiniMaxM2
 from draftwire_engine.models.mistral import Ministral3, Mistral, Mistral3, Mixtral
+from draftwire_engine.models.phi3 import Phi3
 from draftwire_engine.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
 from draftwire_engine.models.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
+from draftwire_engine.models.smollm3 import SmolLM3
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.unsupported import refuse_if
 
@@ -57,6 +60,10 @@ _FAMILIES: dict[str, type[Family]] = {
     "GlmMoeDsaForCausalLM": DeepseekV32,
     "KimiK25ForConditionalGeneration": KimiK25,
     "Kimi_K25ForConditionalGeneration": KimiK25,
+    "SmolLM3ForCausalLM": SmolLM3,
+    "Phi3ForCausalLM": Phi3,
+    "Gemma3ForCausalLM": Gemma3,
+    "Gemma3ForConditionalGeneration": MultimodalGemma3,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4ForConditionalGeneration": MultimodalGemma4,
     "Gemma4UnifiedForCausalLM": Gemma4,
@@ -103,7 +110,7 @@ def _read_family(checkpoint: Checkpoint, options: EngineOptions) -> Family:
     refuse_if("bidirectional attention (is_causal)", not getattr(text, "is_causal", True))
     if quantization and not (source.dtype or text.dtype):  # gpt-oss is published with no dtype.
         source.dtype = quantization.float_dtype
-    return _FAMILIES[architecture](source, options.dtype)
+    return _FAMILIES[architecture](source, options.dtype, options.max_model_len)
 
 
 def _what_is_missing(fields: dict[str, Any]) -> str:

@@ -1,111 +1,144 @@
-"""The pre-norm decoder that most families share. A family chooses the modules of its layers."""
+"""The decoder of every family. A family chooses the modules that its layers are made of.
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+A module's output, the delta, is added into the residual stream by the norm that follows it, since
+one kernel does both.
+"""
 
-import torch
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
+
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.config import LayerConfig
-from draftwire_engine.kernels.interface import AuxLayers
+from draftwire_engine.config import ModelConfig
+from draftwire_engine.kernels.interface import AuxLayers, Ops
 from draftwire_engine.kv_layouts.pages import KvCache
-from draftwire_engine.layers.basic import Attention, AttentionStyle, Mlp, Norm
-from draftwire_engine.layers.experts import Moe, MoeLayout
+from draftwire_engine.layers.linear import Linear
 from draftwire_engine.layers.loader import Loader
-from draftwire_engine.models.family import Family, Model
+from draftwire_engine.layers.norm import Norm
 
-# Attention, or what takes its place. Its arguments are the rows, the batch and the layer's cache.
+# A mixer is attention or a recurrent layer. It takes the rows, the batch and the layer's cache.
 Mixer: TypeAlias = Callable[[Tensor, Batch, Any], Tensor]
 FeedForward: TypeAlias = Callable[[Tensor], Tensor]
+# It takes the token ids and their embeddings, and returns an extra input for each layer.
+LayerInputs: TypeAlias = Callable[[Tensor, Tensor], Sequence[Tensor]]
+
+MixerT = TypeVar("MixerT", bound=Mixer | None, covariant=True)
 
 
-class DecoderFamily(Family):
-    """In `attention` and `mlp`, `name` is that of the layer."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DecoderLayer(Generic[MixerT]):
+    """A mixer and then an MLP, either of which may be absent. `input_norm` feeds the first."""
 
-    moe_name = "mlp"
-    moe_layout = MoeLayout()
+    ops: Ops
+    input_norm: Callable[..., Tensor]
+    mixer: MixerT
+    post_mixer_norm: Norm | None = None
+    mlp_norm: Norm | None = None
+    mlp: FeedForward | None = None
+    # Experts beside the MLP take the residual and the MLP's output, and return the joint output.
+    parallel_experts: Callable[[Tensor, Tensor], Tensor] | None = None
+    post_mlp_norm: Norm | None = None
+    delta_scale: Tensor | None = None
+    # It takes the residual and the layer's extra input, and returns one more delta.
+    layer_input_mlp: Callable[[Tensor, Tensor], Tensor] | None = None
+    output_scale: Tensor | None = None  # It multiplies the whole residual stream.
 
-    @property
-    def style(self) -> AttentionStyle:
-        return AttentionStyle()
+    def __call__(
+        self, residual: Tensor, x: Tensor, batch: Batch, cache: Any, extra: Tensor | None = None
+    ) -> Tensor | None:
+        """`x` is the output of `input_norm`. Returns any delta that is not yet in `residual`."""
+        mixer: Mixer | None = self.mixer
+        if mixer is None:
+            return self._feed_forward(residual, x, extra)
+        return self.after_mixer(residual, mixer(x, batch, cache), extra)
 
-    def build(self, loader: Loader) -> Model:
-        return _Decoder(self, loader)
+    def after_mixer(
+        self, residual: Tensor, mixed: Tensor, extra: Tensor | None = None
+    ) -> Tensor | None:
+        """Runs the rest of the layer, for a draft head that runs the mixer in its own way."""
+        delta = self._delta(mixed, self.post_mixer_norm)
+        if self.mlp_norm is None:
+            return delta
+        return self._feed_forward(residual, self.mlp_norm(residual, delta), extra)
 
-    def norm(self, loader: Loader, name: str) -> Norm:
-        return Norm(loader, name, self.config)
+    def output(self, residual: Tensor, mixed: Tensor) -> Tensor:
+        """Like `after_mixer`, but returns the layer's whole output. It overwrites `residual`."""
+        delta = self.after_mixer(residual, mixed)
+        return residual if delta is None else residual + delta
 
-    def attention(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
-        return Attention(loader, f"{name}.self_attn", self.config, layer, self.style)
+    def _feed_forward(self, residual: Tensor, x: Tensor, extra: Tensor | None) -> Tensor | None:
+        assert self.mlp
+        delta = self.mlp(x)
+        if self.parallel_experts:
+            delta = self.parallel_experts(residual, delta)
+        delta = self._delta(delta, self.post_mlp_norm)
+        if self.layer_input_mlp and extra is not None:
+            self.ops.add(residual, delta)
+            delta = self.layer_input_mlp(residual, extra)
+        if self.output_scale is None:
+            return delta
+        self.ops.add(residual, delta)
+        self.ops.multiply(residual, self.output_scale)
+        return None
 
-    def mlp(self, loader: Loader, name: str, layer: LayerConfig) -> FeedForward:
-        if layer.moe:
-            return Moe(loader, f"{name}.{self.moe_name}", self.config, layer, self.moe_layout)
-        return Mlp(loader, f"{name}.mlp", self.config, layer)
-
-
-class DecoderLayer:
-    """Each norm also adds the output of the module before it into the residual stream."""
-
-    def __init__(
-        self, loader: Loader, name: str, family: DecoderFamily, layer: LayerConfig
-    ) -> None:
-        self._ops = loader.ops
-        self.input_norm = family.norm(loader, f"{name}.input_layernorm")
-        self.attention = family.attention(loader, name, layer)
-        self._mlp_norm = family.norm(loader, f"{name}.post_attention_layernorm")
-        self._mlp = family.mlp(loader, name, layer)
-        self._scale = _factor(loader, family.config.multipliers.residual)
-
-    def feed_forward(self, residual: Tensor, attended: Tensor) -> Tensor:
-        """Adds `attended` into `residual`, and returns the MLP's output, not yet added."""
-        return self._scaled(self._mlp(self._mlp_norm(residual, self._scaled(attended))))
-
-    def _scaled(self, delta: Tensor) -> Tensor:
-        if self._scale is not None:
-            self._ops.multiply(delta, self._scale)
+    def _delta(self, output: Tensor, norm: Norm | None) -> Tensor:
+        delta = norm(output) if norm else output
+        if self.delta_scale is not None:
+            self.ops.multiply(delta, self.delta_scale)
         return delta
 
 
-def _factor(loader: Loader, value: float) -> Tensor | None:
-    return None if value == 1 else torch.full((1,), float(value), device=loader.ops.device)
-
-
-class _Decoder(Model):
-    def __init__(self, family: DecoderFamily, loader: Loader) -> None:
-        config, self._ops = family.config, loader.ops
-        self._is_alone = loader.ranks.group.size == 1
-        self._embedding = family.load_embedding(loader)
-        self._embedding_scale = _factor(loader, family.embedding_scale)
-        self._output = family.load_output(loader, self._embedding)
-        self._logit_scale = _factor(loader, config.multipliers.logits)
-        self._final_norm = family.norm(loader, f"{family.prefix}.norm")
-        self._layers = [
-            DecoderLayer(loader, f"{family.prefix}.layers.{index}", family, layer)
-            for index, layer in enumerate(config.layers)
-        ]
+class Decoder:
+    def __init__(
+        self,
+        loader: Loader,
+        config: ModelConfig,
+        *,
+        embedding: Linear,
+        embedding_scale: float,
+        lm_head: Linear,
+        final_norm: Norm,
+        layers: Sequence[DecoderLayer[Mixer | None]],
+        layer_inputs: LayerInputs | None,
+    ) -> None:
+        self._ops, self._embedding, self._lm_head = loader.ops, embedding, lm_head
+        self._final_norm, self._layer_inputs = final_norm, layer_inputs
+        self._layers = list(zip(layers, config.cache_indices, strict=True))
+        self._embedding_scale = loader.factor(embedding_scale)
+        self._logit_scale = loader.factor(config.multipliers.logits)
+        self._logit_cap = config.logit_cap
+        # `run_layers` replays only the backend's ops. Collectives, per-layer inputs and layers
+        # that share KV also call torch.
+        shares_kv = any(layer.kv_source is not None for layer in config.layers)
+        self._is_replayable = loader.ranks.group.size == 1 and not (layer_inputs or shares_kv)
 
     def forward(
         self, batch: Batch, cache: KvCache, aux_layers: AuxLayers
     ) -> tuple[Tensor, list[Tensor]]:
-        if self._is_alone:
-            *states, final = self._ops.run_layers(self._states, batch, cache, aux_layers)
-        else:  # `run_layers` replays recorded ops, and cannot record collectives.
-            *states, final = self._states(batch, cache, aux_layers)
-        logits = self._output(final.index_select(0, batch.output_rows))
+        """Writes every row's KV. Returns the logits [outputs, vocab] and the aux hidden states."""
+        if self._is_replayable:
+            hidden_states = self._ops.run_layers(self._hidden_states, batch, cache, aux_layers)
+        else:
+            hidden_states = self._hidden_states(batch, cache, aux_layers)
+        logits = self._lm_head(hidden_states[-1].index_select(0, batch.output_rows))
         if self._logit_scale is not None:
             self._ops.multiply(logits, self._logit_scale)
-        return logits, [*states, final][: len(aux_layers)]
+        if self._logit_cap:
+            self._ops.soft_cap(logits, float(self._logit_cap))
+        return logits, hidden_states[: len(aux_layers)]
 
-    def _states(self, batch: Batch, cache: KvCache, aux_layers: AuxLayers) -> list[Tensor]:
-        """The auxiliary hidden states, and then the final one."""
-        residual, delta, states = self._embedding.rows(batch.token_ids), None, []
+    def _hidden_states(self, batch: Batch, cache: KvCache, aux_layers: AuxLayers) -> list[Tensor]:
+        """Returns the inputs of `aux_layers`, and then the final norm's output."""
+        residual, delta, aux_hidden_states = self._embedding.rows(batch.token_ids), None, []
         if self._embedding_scale is not None:
             self._ops.multiply(residual, self._embedding_scale)
-        for index, layer in enumerate(self._layers):
+        extras = self._layer_inputs(batch.token_ids, residual) if self._layer_inputs else None
+        for index, (layer, cache_index) in enumerate(self._layers):
             x = layer.input_norm(residual, delta)
             if index in aux_layers:
-                states.append(self._ops.copy(residual))
-            delta = layer.feed_forward(residual, layer.attention(x, batch, cache.layers[index]))
-        return [*states, self._final_norm(residual, delta)]
+                aux_hidden_states.append(self._ops.copy(residual))
+            pages = None if cache_index is None else cache.layers[cache_index]
+            delta = layer(residual, x, batch, pages, extras[index] if extras else None)
+        return [*aux_hidden_states, self._final_norm(residual, delta)]

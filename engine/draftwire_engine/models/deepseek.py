@@ -37,7 +37,7 @@ class DeepseekV3(Glm4Moe):
         ]
         return model_config(source, layers)
 
-    def attention(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
+    def mixer(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
         source, rope = self.source, layer.rope
         scale = (source.qk_nope_head_dim + source.qk_rope_head_dim) ** -0.5
         if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):

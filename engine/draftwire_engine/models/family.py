@@ -1,18 +1,19 @@
-"""What every model family has."""
+"""The base class of the model families."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedConfig
 
-from draftwire_engine.batch import Batch
-from draftwire_engine.config import ModelConfig
-from draftwire_engine.kernels.interface import AuxLayers
-from draftwire_engine.kv_layouts.pages import KvCache
-from draftwire_engine.layers.basic import Linear, vocabulary_table
+from draftwire_engine.config import LayerConfig, ModelConfig
+from draftwire_engine.layers.attention import Attention, AttentionStyle
+from draftwire_engine.layers.experts import Moe, MoeLayout
+from draftwire_engine.layers.linear import Linear, vocabulary_table
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.mlp import Mlp
+from draftwire_engine.layers.norm import Norm
+from draftwire_engine.models.decoder import Decoder, DecoderLayer, FeedForward, LayerInputs, Mixer
 from draftwire_engine.models.hf_config import stored_dtype
 from draftwire_engine.models.mtp import MtpLayout
 from draftwire_engine.options import DTYPES
@@ -22,35 +23,76 @@ from draftwire_engine.unsupported import refuse_if
 ROTARY_BUFFERS = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
 
 
-class Model(ABC):
-    @abstractmethod
-    def forward(
-        self, batch: Batch, cache: KvCache, aux_layers: AuxLayers
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Writes every row's KV. Returns the logits [outputs, vocab], and the hidden states
-        [rows, hidden] that enter each of `aux_layers`. One past the last is the final norm's."""
-
-
 class Family(ABC):
-    """A checkpoint's config, and how to build its model."""
+    """Reads a checkpoint's config and loads its decoder. The defaults are Llama's modules."""
 
     prefix = "model"
     output_name = "lm_head"
+    moe_name = "mlp"
+    moe_layout = MoeLayout()
+    norm_offset = 0  # It is 1 if the norms' stored weights are centred on zero.
 
-    def __init__(self, source: PreTrainedConfig, dtype: str) -> None:
-        self.architectures = source.architectures
+    def __init__(
+        self, source: PreTrainedConfig, dtype: str = "auto", max_model_len: int | None = None
+    ) -> None:
+        self.architectures, self.max_model_len = source.architectures, max_model_len
         self.source = source.get_text_config()
         self.source.standardize_rope_params()  # Applies top-level keys, as transformers' models do.
         config = self._configure()
-        held = stored_dtype(source) or config.dtype if dtype == "auto" else getattr(torch, dtype)
-        refuse_if(f"the dtype {held}", str(held).removeprefix("torch.") not in DTYPES)
-        self.config = replace(config, dtype=held, tied_embeddings=source.tie_word_embeddings)
+        chosen = stored_dtype(source) or config.dtype if dtype == "auto" else getattr(torch, dtype)
+        refuse_if(f"the dtype {chosen}", str(chosen).removeprefix("torch.") not in DTYPES)
+        self.config = replace(config, dtype=chosen, tied_embeddings=source.tie_word_embeddings)
 
     @abstractmethod
     def _configure(self) -> ModelConfig: ...
 
-    @abstractmethod
-    def build(self, loader: Loader) -> Model: ...
+    def build(self, loader: Loader) -> Decoder:
+        """The order in which tensors are read is part of the numerics id."""
+        embedding = self.load_embedding(loader)
+        return Decoder(
+            loader,
+            self.config,
+            embedding=embedding,
+            embedding_scale=self.embedding_scale,
+            lm_head=self.load_output(loader, embedding),
+            final_norm=self.norm(loader, f"{self.prefix}.norm"),
+            layers=[
+                self.load_layer(loader, f"{self.prefix}.layers.{index}", layer)
+                for index, layer in enumerate(self.config.layers)
+            ],
+            layer_inputs=self.load_layer_inputs(loader),
+        )
+
+    def load_layer(
+        self, loader: Loader, name: str, layer: LayerConfig
+    ) -> DecoderLayer[Mixer | None]:
+        return DecoderLayer(
+            ops=loader.ops,
+            input_norm=self.norm(loader, f"{name}.input_layernorm"),
+            mixer=self.mixer(loader, name, layer),
+            mlp_norm=self.norm(loader, f"{name}.post_attention_layernorm"),
+            mlp=self.mlp(loader, name, layer),
+            delta_scale=loader.factor(self.config.multipliers.residual),
+        )
+
+    def load_layer_inputs(self, loader: Loader) -> LayerInputs | None:
+        return None
+
+    def norm(self, loader: Loader, name: str) -> Norm:
+        return Norm(loader, name, self.config, offset=self.norm_offset)
+
+    def mixer(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
+        """Here and in `mlp`, `name` is that of the decoder layer."""
+        return Attention(loader, f"{name}.self_attn", self.config, layer, self.style)
+
+    def mlp(self, loader: Loader, name: str, layer: LayerConfig) -> FeedForward:
+        if layer.moe:
+            return Moe(loader, f"{name}.{self.moe_name}", self.config, layer.moe, self.moe_layout)
+        return Mlp(loader, f"{name}.mlp", self.config, layer.intermediate_size)
+
+    @property
+    def style(self) -> AttentionStyle:
+        return AttentionStyle()
 
     @property
     def unneeded(self) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from draftwire_engine.config import Activation, ModelConfig, MoeConfig
-from draftwire_engine.layers.basic import AttentionStyle
+from draftwire_engine.layers.attention import AttentionStyle
 from draftwire_engine.layers.experts import MoeLayout
 from draftwire_engine.models.hf_config import local_experts, windows_by_type
 from draftwire_engine.models.llama import Llama

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from draftwire_engine.config import ModelConfig, MoeConfig, Multipliers
-from draftwire_engine.layers.basic import AttentionStyle
+from draftwire_engine.layers.attention import AttentionStyle
 from draftwire_engine.layers.experts import MoeLayout
 from draftwire_engine.models.hf_config import local_experts
 from draftwire_engine.models.llama import Llama
@@ -14,14 +14,13 @@ class Granite(Llama):
 
     @property
     def style(self) -> AttentionStyle:
-        has_bias, scale = self.source.attention_bias, self.config.multipliers.attention
+        has_bias, scale = self.source.attention_bias, self.source.attention_multiplier
         return AttentionStyle(has_bias=has_bias, has_output_bias=has_bias, scale=scale)
 
     def _configure(self) -> ModelConfig:
         source = self.source
         multipliers = Multipliers(
             source.embedding_multiplier,
-            source.attention_multiplier,
             source.residual_multiplier,
             1 / source.logits_scaling,
         )

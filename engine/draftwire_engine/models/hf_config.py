@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from draftwire_engine.config import Activation, LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kv_layouts.pages import KvShape
-from draftwire_engine.layers.rotary import check_rope, scaled_context
+from draftwire_engine.layers.rotary import NO_ROPE, check_rope, scaled_context
 from draftwire_engine.unsupported import refuse_if
 
 _ACTIVATIONS = {
@@ -35,6 +35,8 @@ def model_config(
         check_rope(layer.rope)
         heads, kv_heads = config.num_attention_heads, layer.kv.heads
         refuse_if(f"{heads} query heads over {kv_heads} KV heads", heads % kv_heads)
+    ropes = [layer.rope for layer in layers if layer.rope != NO_ROPE]
+    contexts = [scaled_context(rope, config.max_position_embeddings) for rope in ropes]
     return ModelConfig(
         family=config.model_type,
         vocab_size=config.vocab_size,
@@ -43,9 +45,7 @@ def model_config(
         layers=tuple(layers),
         activation=_ACTIVATIONS[activation],
         norm_epsilon=config.rms_norm_eps,
-        max_positions=min(
-            scaled_context(layer.rope, config.max_position_embeddings) for layer in layers
-        ),
+        max_positions=min(contexts, default=config.max_position_embeddings),
         tied_embeddings=getattr(config, "tie_word_embeddings", False),
         logit_cap=_declared(config, "final_logit_softcapping"),
         dtype=stored_dtype(config) or torch.float32,

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from draftwire_engine.config import ModelConfig, MoeConfig
 from draftwire_engine.layers.rotary import scaled_context
-from draftwire_engine.models.decoder import DecoderFamily
+from draftwire_engine.models.family import Family
 from draftwire_engine.models.hf_config import alike_layers, model_config
 from draftwire_engine.unsupported import refuse_if
 
 
-class Llama(DecoderFamily):
+class Llama(Family):
     partial_rotary = False  # Whether it honours `partial_rotary_factor`.
     reads_attention_bias = False  # Whether its `style` honours `attention_bias`.
 

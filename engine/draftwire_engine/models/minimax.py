@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
-from draftwire_engine.layers.basic import Attention, AttentionStyle
+from draftwire_engine.layers.attention import Attention, AttentionStyle
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import Mixer
 from draftwire_engine.models.hf_config import local_experts
@@ -25,11 +25,11 @@ class MiniMaxM2(Llama):
         refuse_if(f"the scoring_func {scoring}", scoring != "sigmoid")
         return replace(local_experts(self.source), is_sigmoid=True, has_bias=True)
 
-    def attention(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
-        return _Attention(loader, f"{name}.self_attn", self.config, layer)
+    def mixer(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
+        return _RowNormAttention(loader, f"{name}.self_attn", self.config, layer)
 
 
-class _Attention(Attention):
+class _RowNormAttention(Attention):
     def __init__(self, loader: Loader, name: str, config: ModelConfig, layer: LayerConfig) -> None:
         super().__init__(loader, name, config, layer, AttentionStyle())
         dim, counts = layer.kv.head_dim, (config.query_heads, layer.kv.heads)

@@ -10,11 +10,10 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kernels.interface import Matrix
 from draftwire_engine.kv_layouts.pages import LayerCache
-from draftwire_engine.layers.basic import Attention
+from draftwire_engine.layers.attention import Attention
 from draftwire_engine.layers.experts import MoeLayout
 from draftwire_engine.layers.loader import Loader
-from draftwire_engine.models.decoder import Mixer
-from draftwire_engine.models.family import Model
+from draftwire_engine.models.decoder import Decoder, Mixer
 from draftwire_engine.models.hf_config import local_experts, windows_by_type
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.unsupported import refuse_if
@@ -40,13 +39,13 @@ class Ministral3(Mistral):
 
     _query_scales: Matrix | None = None
 
-    def build(self, loader: Loader) -> Model:
+    def build(self, loader: Loader) -> Decoder:
         if self.source.model_type == "ministral3":
             positions = self.config.max_positions + MAX_DRAFT_NODES
             self._query_scales = loader.pack([_scales(self.source.rope_parameters, positions)])
         return super().build(loader)
 
-    def attention(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
+    def mixer(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
         attention = Attention(loader, f"{name}.self_attn", self.config, layer, self.style)
         if (table := self._query_scales) is None:
             return attention

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen3, Llamas whose layers may have a sliding window, and their descendants."""
 
 from draftwire_engine.config import MoeConfig
-from draftwire_engine.layers.basic import AttentionStyle
+from draftwire_engine.layers.attention import AttentionStyle
 from draftwire_engine.layers.experts import MoeLayout
 from draftwire_engine.models.hf_config import windows_by_type
 from draftwire_engine.models.llama import Llama

@@ -7,14 +7,16 @@ from transformers import PreTrainedConfig
 from draftwire_engine.config import Activation, LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kv_layouts.delta_net import DeltaShape
 from draftwire_engine.kv_layouts.pages import KvShape
-from draftwire_engine.layers.basic import AttentionStyle, Linear, Norm
+from draftwire_engine.layers.attention import AttentionStyle
 from draftwire_engine.layers.delta_net import (
     GatedDeltaNet,
     grouped_projections,
     separate_projections,
 )
+from draftwire_engine.layers.linear import Linear
 from draftwire_engine.layers.loader import Loader
-from draftwire_engine.models.decoder import DecoderFamily, Mixer
+from draftwire_engine.models.decoder import Mixer
+from draftwire_engine.models.family import Family
 from draftwire_engine.models.hf_config import model_config
 from draftwire_engine.models.mtp import MtpLayout
 from draftwire_engine.unsupported import refuse_if
@@ -23,15 +25,16 @@ _LINEAR, _FULL = "linear_attention", "full_attention"
 _WRAPPED = "model.language_model"
 
 
-class Qwen35(DecoderFamily):
+class Qwen35(Family):
     """Of a multimodal checkpoint, only the text model is read."""
 
     # Text has the same position on all three of M-RoPE's axes, which makes that plain RoPE.
     style = AttentionStyle(norms_heads=True, norm_offset=1, is_gated=True)
+    norm_offset = 1
     _projections = staticmethod(separate_projections)
 
-    def __init__(self, source: PreTrainedConfig, dtype: str) -> None:
-        super().__init__(source, dtype)
+    def __init__(self, source: PreTrainedConfig, dtype: str, max_model_len: int | None) -> None:
+        super().__init__(source, dtype, max_model_len)
         if source is not self.source:
             self.prefix = _WRAPPED
 
@@ -81,14 +84,11 @@ class Qwen35(DecoderFamily):
             self.prefix = _WRAPPED
         return super().load_embedding(loader)
 
-    def norm(self, loader: Loader, name: str) -> Norm:
-        return Norm(loader, name, self.config, offset=1)
-
-    def attention(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
+    def mixer(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
         if isinstance(layer.pages, DeltaShape):
             name = f"{name}.linear_attn"
             return GatedDeltaNet(loader, name, self.config, layer.pages, self._projections)
-        return super().attention(loader, name, layer)
+        return super().mixer(loader, name, layer)
 
 
 class Qwen35Moe(Qwen35):

@@ -84,6 +84,7 @@ WRAPPERS = {
     "gemma4_unified": ("gemma4-unified", TOWERS["gemma4_unified"]),
 }
 _UNCONVERTIBLE = {"mistral-mixed", "gemma4-unified"}  # The second only outside its wrapper.
+_UNCONVERTIBLE |= {"smollm3", "phi3", "phi4-mini", "gemma3"}  # These load only from safetensors.
 NAMES = sorted({*FAMILIES, *MOE_FAMILIES, "llama3", "llama-yarn", *WRAPPERS} - _UNCONVERTIBLE)
 
 
