@@ -21,23 +21,23 @@ class Segment:
     The last committed token is the tree's root. Without a tree it yields no logits.
     """
 
-    pages: Sequence[int]  # A PageTable if the cache has a window group.
+    pages: Sequence[int]  # It is a PageTable if the cache has a window group.
     start: int
     token_ids: Sequence[int]
     tree: TokenTree | None
     sampling: SamplingOptions
-    # Simulated acceptance: accept a path this deep, whatever the target picks.
+    # Simulated acceptance accepts a path this deep, whatever the target picks.
     forced_depth: int = NOT_FORCED
-    # For prompt logprobs: this many leading rows, all before the root, yield logits too.
+    # This many leading rows, all before the root, also yield logits, for prompt logprobs.
     scored_rows: int = 0
-    # Leading rows that ran in an earlier pass, and are left out. Only a drafter skips any.
+    # This many leading rows ran in an earlier pass and are left out. Only a drafter skips any.
     skipped_rows: int = 0
-    # False when rows are recomputed only for their hidden states, since their pages may be shared.
+    # Rows that are recomputed only for their hidden states write no KV, as pages may be shared.
     writes_kv: bool = True
-    # A token's position minus its row's. It is 1 for a head.
+    # A token's position is its row's plus this, which is 1 for a draft head.
     shift: int = 0
-    rank: int = 0  # Under data-parallel attention, the rank that holds its pages.
-    returns_logits: bool = True  # False spares that rank sending its logits to rank 0.
+    rank: int = 0  # Under data-parallel attention, this rank holds its pages.
+    returns_logits: bool = True  # If false, that rank need not send its logits to rank 0.
 
     @property
     def rows(self) -> int:
@@ -54,14 +54,14 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Sampling:
-    """The sampling options for each row of logits. All [outputs]."""
+    """The sampling options, as tensors with a value for each row of logits."""
 
     temperatures: torch.Tensor  # f64
     top_ks: torch.Tensor
     top_ps: torch.Tensor  # f64
     gaps: torch.Tensor  # f64. Min-p keeps the logits that are at most this far below the highest.
     seeds: torch.Tensor
-    positions: torch.Tensor  # Of the token to be sampled. With the seed, it keys the noise.
+    positions: torch.Tensor  # The sampled token's position and the seed key the noise.
 
     @staticmethod
     def greedy(rows: int, device: torch.device) -> "Sampling":
@@ -76,7 +76,7 @@ class Sampling:
         return Sampling(*map(change, self.columns))
 
     def untruncated(self, temperature: float) -> "Sampling":
-        """Without top-k, top-p or min-p, and with the same noise."""
+        """Turns top-k, top-p and min-p off, and keeps the same noise."""
         ones = torch.ones_like(self.seeds, dtype=torch.float64)
         return replace(
             self,
@@ -89,17 +89,17 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Draws:
-    """For rejection sampling: what each row's children were drawn from, in the order drawn."""
+    """The distributions that each row's children were drawn from, for rejection sampling."""
 
     token_ids: torch.Tensor  # [rows, MAX_DRAW_TOKENS]
-    logits: torch.Tensor  # The same, f32. Padding is -inf.
+    logits: torch.Tensor  # It has the same shape, in f32, and is padded with -inf.
     children: torch.Tensor  # [rows]: how many of the tokens, from the first, are in the tree.
-    thresholds: torch.Tensor  # Like `logits`: a uniform number in [0, 1) for each child.
+    thresholds: torch.Tensor  # Each child has a uniform number in [0, 1).
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """All int64. Node i of a tree keeps its KV in its sequence's entry `tree_start + i`.
+    """Its tensors are int64. Node i of a tree keeps its KV in the entry `tree_start + i`.
 
     A row sees entries below its `tree_start`, and `tree_start + i` for each bit i of its
     `ancestors`. A committed token is the root of a tree of its own, so one rule covers all rows.
@@ -108,30 +108,30 @@ class Batch:
     # [rows]
     token_ids: torch.Tensor
     positions: torch.Tensor
-    slots: torch.Tensor  # page * PAGE_TOKENS + offset, where the row's KV goes.
+    slots: torch.Tensor  # The row's KV goes to page * PAGE_TOKENS + offset.
     tree_starts: torch.Tensor
     ancestors: torch.Tensor
-    page_starts: torch.Tensor  # Where the row's page table starts in `pages`.
+    page_starts: torch.Tensor  # The row's page table starts here in `pages`.
     # [segments]
     row_starts: torch.Tensor
     row_counts: torch.Tensor
-    output_starts: torch.Tensor  # The root's place among the outputs. Its nodes follow it.
+    output_starts: torch.Tensor  # This is the root's index among the outputs. Its nodes follow it.
     output_counts: torch.Tensor
     forced_depths: torch.Tensor
-    # The segments' page tables. There may be unused entries between them.
+    # It holds the segments' page tables, perhaps with unused entries between them.
     pages: torch.Tensor
     # [outputs]
     output_rows: torch.Tensor
     sampling: Sampling
-    # Rows of the longest segment if the batch is known to have no draft nodes, and otherwise zero.
+    # It counts the longest segment's rows if the batch has no draft nodes, and is otherwise zero.
     longest_chunk: int = 0
-    # The same as `slots` and `pages` for the window group, if the cache has one.
+    # These take the place of `slots` and `pages` in the window group, if the cache has one.
     window_slots: torch.Tensor | None = None
     window_pages: torch.Tensor | None = None
 
     @property
     def windowed(self) -> "Batch":
-        """The same rows, for layers whose page layout has a window."""
+        """Returns the same rows, for layers whose page layout has a window."""
         return self._in_window_group or self
 
     @cached_property
@@ -143,5 +143,5 @@ class Batch:
 
     @cached_property
     def without_slots(self) -> "Batch":
-        """The same rows, for layers that write no KV."""
+        """Returns the same rows, for layers that write no KV."""
         return replace(self, slots=torch.full_like(self.slots, NO_SLOT))

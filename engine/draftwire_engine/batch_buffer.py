@@ -32,8 +32,8 @@ class BatchShape(NamedTuple):
         )
 
 
-# Each column's dimension and padding. A padded row has no slot, so it writes no KV, and a padded
-# segment has no rows. Columns that change in every pass come first, to keep the upload short.
+# Each column has a dimension and a padding. A padded row has no slot, so it writes no KV, and a
+# padded segment has no rows. Columns that change in every pass come first, to keep uploads short.
 _COLUMNS = {
     "token_ids": ("rows", 0),
     "positions": ("rows", 0),
@@ -50,7 +50,7 @@ _COLUMNS = {
     "forced_depths": ("segments", NOT_FORCED),
     "output_rows": ("outputs", 0),
 }
-# An output's temperature, top-k, top-p, gap and seed, in the order of Sampling's fields.
+# An output's options are packed in the order of Sampling's fields.
 _OPTIONS = struct.Struct("dqddQ")
 _OPTION_COLUMNS = ("temperatures", "top_ks", "top_ps", "gaps", "seeds")
 _PADDING_OPTIONS = _OPTIONS.pack(0, 0, 1, 0, 0)
@@ -79,11 +79,12 @@ class BatchBuffer:
         host = torch.from_numpy(self._host)
         self._device = _device_buffer(host, device)
         self._is_shared = self._device is host
-        # What the last fill wrote. A page table is kept with its place in `pages`.
+        # These record what the last fill wrote. A page table is kept with its place in `pages`.
         self._columns: dict[str, list[int]] = {}
         self._options = b""
         self._tables: dict[str, list[tuple[int, list[int]]]] = {}
-        self._is_current = False  # Whether the device has all that. Not after a fill that raised.
+        # It stays false after a fill that raised, so the next uploads everything.
+        self._is_current = False
 
         views = {name: self._device[span] for name, span in spans.items()}
         sampling = Sampling(
@@ -127,7 +128,7 @@ class BatchBuffer:
             self._device.index_copy_(0, *staged.to(self._device.device, non_blocking=True))
 
     def _staged(self, words: NDArray[np.int64]) -> torch.Tensor:
-        """A new pinned copy for each upload, so that a later fill cannot overwrite one in flight.
+        """Makes a pinned copy for each upload, so that a later fill cannot overwrite one in flight.
 
         Torch's caching host allocator reuses a block only once the copies from it have finished.
         """
@@ -155,7 +156,7 @@ class BatchBuffer:
         return end
 
     def _write_options(self, options: bytes) -> int:
-        """Returns the same as `_write_columns`."""
+        """Returns where in the buffer the options end if they changed, or zero."""
         outputs = self._shape.outputs
         options += _PADDING_OPTIONS * (outputs - len(options) // _OPTIONS.size)
         if options == self._options:
@@ -190,7 +191,7 @@ class BatchBuffer:
 
 
 def build_batch(segments: Sequence[Segment], device: torch.device) -> Batch:
-    """A batch of just the size needed, for an eager pass."""
+    """Returns a batch of just the size needed, for an eager pass."""
     has_nodes = any(each.tree for each in segments)
     longest_chunk = 0 if has_nodes else max(each.rows for each in segments)
     buffer = BatchBuffer(BatchShape.of(segments), device, longest_chunk)
@@ -216,7 +217,7 @@ def _window_slots(segment: Segment) -> list[int]:
 def _inputs(
     segments: Sequence[Segment], page_starts: Sequence[int]
 ) -> tuple[dict[str, list[int]], bytes]:
-    """The values of _COLUMNS, and each output's packed _OPTIONS. Neither is padded."""
+    """Returns the values of _COLUMNS, and each output's packed _OPTIONS, without padding."""
     columns: dict[str, list[int]] = {name: [] for name in _COLUMNS}
     options = []
     for segment, page_start in zip(segments, page_starts, strict=True):

@@ -15,8 +15,8 @@ class Activation(IntEnum):
     """The values are those of csrc/kernels.h."""
 
     SILU = 0
-    GELU = 1  # In its tanh form.
-    SWIGLU_OAI = 2  # gpt-oss's, which clamps the gate and the up, and adds 1 to the up.
+    GELU = 1  # This is the tanh approximation.
+    SWIGLU_OAI = 2  # gpt-oss clamps the gate and the up, and adds 1 to the up.
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,16 @@ class MoeConfig:
     intermediate_size: int
     renormalizes: bool = True
     is_sigmoid: bool = False
-    has_bias: bool = False  # On the scores, for the choice alone.
+    # A bias on the scores affects the choice of experts, and not their weights.
+    has_bias: bool = False
     gain: float = 1.0
     groups: int = 1
     top_groups: int = 1
-    shared_size: int = 0  # The shared expert's intermediate size, if there is one.
-    gates_shared: bool = False  # Its output is scaled by a sigmoid of the row.
+    shared_size: int = 0  # This is the shared expert's intermediate size, or zero if there is none.
+    gates_shared: bool = False  # The shared expert's output is scaled by a sigmoid of the row.
 
     def __post_init__(self) -> None:
-        """The kernels do not check these."""
+        """The kernels assume these limits without checking them."""
         size, rest = divmod(self.experts, max(self.groups, 1))
         refuse_if(
             f"{self.top_groups} of {self.groups} groups of {self.experts} experts",
@@ -49,7 +50,7 @@ class MoeConfig:
 @dataclass(frozen=True)
 class Multipliers:
     embedding: float = 1.0
-    residual: float = 1.0  # On what attention and the MLP add to the residual stream.
+    residual: float = 1.0  # It multiplies what attention and the MLP add to the residual stream.
     logits: float = 1.0
 
 
@@ -58,29 +59,30 @@ class LayerConfig:
     kv: KvShape
     intermediate_size: int
     rope: dict[str, Any]
-    window: int = 0  # The sliding window, which includes the token itself. Zero means none.
-    kv_source: int | None = None  # The layer whose KV it reads, if it has none of its own.
-    pages: PageLayout | None = None  # What it caches, if that is not keys and values.
-    partial_rotary: bool = False  # Whether the family honours `partial_rotary_factor`.
+    window: int = 0  # A sliding window includes the token itself. Zero means that there is none.
+    kv_source: int | None = None  # A layer without KV of its own reads this layer's.
+    # It is set if the layer caches something other than keys and values.
+    pages: PageLayout | None = None
+    partial_rotary: bool = False  # It is set if the family honours `partial_rotary_factor`.
     moe: MoeConfig | None = None
     has_mixer: bool = True  # A layer that is only an MLP caches nothing.
 
     def __post_init__(self) -> None:
-        """The kernels do not check these."""
+        """The kernels assume these limits without checking them."""
         refuse_if(
             f"a sliding window of {self.window}", type(self.window) is not int or self.window < 0
         )
         refuse_if(
             f"heads of {self.kv.head_dim} values", self.kv.head_dim < 2 or self.kv.head_dim % 2
         )
-        # For the other families vLLM rotates a part of each head, and transformers all of it.
+        # Without `partial_rotary`, vLLM would rotate part of a head and transformers all of it.
         dim, whole = self.rotary_dim, self.kv.head_dim
         fits = dim in range(2, whole + 1, 2) if self.partial_rotary else dim == whole
         refuse_if(f"partial_rotary_factor {self.rope.get('partial_rotary_factor')}", not fits)
 
     @property
     def rotary_dim(self) -> int:
-        """How many of a head's first dimensions are rotated."""
+        """Only this many of a head's first dimensions are rotated."""
         share = self.rope.get("partial_rotary_factor")
         if share is None or self.rope.get("rope_type") == "proportional":
             return self.kv.head_dim

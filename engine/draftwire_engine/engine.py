@@ -132,15 +132,15 @@ class Engine(Runtime[Decoder]):
 
     @cached_property
     def numerics_id(self) -> str:
-        """Equal wherever a request gives the same bits. It takes two passes, on every rank."""
+        """Engines with equal ids give equal bits. Computing it takes two passes on every rank."""
         with self.pool.borrowed(PAGE_TOKENS) as pages, self.ranks.together("probe", pages):
             results = self.probe(pages)
-        # One digest for each rank, so the id also depends on the tensor-parallel size.
+        # Each rank adds a digest, so the id also depends on the tensor-parallel size.
         setup = [*self._digests, self.ranks.dp_attention, self.ops.name, self.ops.exact]
         return numerics.identify(setup, self.config, results)
 
     def probe(self, pages: Sequence[int]) -> list[Tensor]:
-        """What the model and the sampler make of fixed inputs."""
+        """Runs the model and the sampler on fixed inputs."""
         results = []
         for batch in numerics.probe_batches(pages, self.config.vocab_size, self.device):
             logits, [final] = self.forward(batch, (len(self.config.layers),))
@@ -150,7 +150,7 @@ class Engine(Runtime[Decoder]):
 
     @property
     def pass_bytes(self) -> int:
-        """Bytes of weights that a pass of one token reads on this rank."""
+        """A pass of one token reads this many bytes of weights on this rank."""
         return self.weight_sizes.pass_bytes(self.config.tied_embeddings)
 
     def forward(self, batch: Batch, aux_layers: AuxLayers) -> tuple[Tensor, list[Tensor]]:
@@ -164,13 +164,13 @@ class Engine(Runtime[Decoder]):
         self.cache.keep_paths(batch, paths)
 
     def keep_own_paths(self, segments: Sequence[Segment], paths: Sequence[int]) -> None:
-        """`keep_paths`, for those of the segments whose KV this rank holds."""
+        """Calls `keep_paths` for the segments whose KV this rank holds."""
         if own := [i for i, each in enumerate(segments) if self.ranks.holds(each.rank)]:
             batch = build_batch([segments[i] for i in own], self.device)
             self.keep_paths(batch, torch.tensor([paths[i] for i in own], device=self.device))
 
     def read_kv(self, layer: int, pages: Sequence[int], positions: range, rank: int = 0) -> Tensor:
-        """One sequence's KV: [positions, all heads' keys and then all heads' values], bf16."""
+        """Returns a sequence's KV in bf16: [positions, all heads' keys and then their values]."""
         table = window_pages(pages) if self.config.page_layouts[layer].window else pages
         page_ids = [table[position // PAGE_TOKENS] for position in positions]
         offsets = [position % PAGE_TOKENS for position in positions]

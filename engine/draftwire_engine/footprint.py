@@ -21,7 +21,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.quantization.online import choose_online_quantization
 
-# A draft whose KV is full only stops drafting for some requests, where a target preempts them.
+# The draft gets less, since a full draft cache only stops drafting, while a target must preempt.
 _MAX_DRAFT_SHARE_OF_KV = 0.25
 _LEAST_DRAFT_TOKENS = 4096
 
@@ -36,7 +36,7 @@ class Blueprint(Generic[ModelT]):
     config: ModelConfig
     layouts: Sequence[PageLayout]
     build: Callable[[Loader], ModelT]
-    unneeded: str  # A regex for the checkpoint's tensors that `build` may leave unread.
+    unneeded: str  # This regex matches the tensors that `build` may leave unread.
     # A head's rows may read from other positions than their own, so it keeps all its pages.
     frees_window_pages: bool = False
 
@@ -80,13 +80,13 @@ class Blueprint(Generic[ModelT]):
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of one rank."""
+    """The memory that one rank needs."""
 
     weights: WeightSizes
-    table_bytes: int  # Rotary tables.
-    reserve: int  # For passes and graphs.
+    table_bytes: int  # These bytes hold the rotary tables.
+    reserve: int  # These bytes are kept free for passes and graphs.
     kv: KvSizes
-    length: int  # Its context, if memory allows.
+    length: int  # This is the context length, if memory allows.
 
     @property
     def weight_bytes(self) -> int:
@@ -98,7 +98,7 @@ class Footprint:
 
 
 def draft_bytes(budget: int, target: Footprint, draft: Footprint, options: EngineOptions) -> int:
-    """The draft's part of one GPU's `budget`. `options` are the target's.
+    """Returns the draft's part of one GPU's `budget`. `options` are the target's.
 
     What the weights and reserves leave is divided so that both caches hold as many tokens.
     """

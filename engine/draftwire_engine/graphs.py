@@ -52,7 +52,7 @@ class Graphs(Generic[Kind, Outputs]):
         self._graphs: dict[Bucket[Kind], tuple[BatchBuffer, Callable[[], Outputs]]] = {}
         self._short_of_memory: list[Bucket[Kind]] = []
         self._retry_at = 0.0
-        self.is_enabled = True  # Otherwise all count as not captured.
+        self.is_enabled = True  # While it is false, no graph counts as captured.
         if engine.ranks.group.size > 1:
             weakref.finalize(self, _free_graphs, self._graphs, engine.ranks)
         self._capture(self._buckets)
@@ -62,7 +62,7 @@ class Graphs(Generic[Kind, Outputs]):
         return len(self._graphs)
 
     def fitting(self, kind: Kind, segments: Sequence[Segment]) -> Bucket[Kind] | None:
-        """The smallest captured bucket that takes the segments."""
+        """Returns the smallest captured bucket that takes the segments."""
         if not (self._graphs and segments and self.is_enabled):
             return None
         needed = BatchShape.of(segments)
@@ -95,7 +95,7 @@ class Graphs(Generic[Kind, Outputs]):
             self._capture(self._short_of_memory)
 
     def _capture(self, buckets: Sequence[Bucket[Kind]]) -> None:
-        # The largest first, so that the smaller ones reuse its memory in the shared pool.
+        # The largest goes first, so that the smaller ones reuse its memory in the shared pool.
         failures: dict[Bucket[Kind], str] = {}
         self._short_of_memory = []
         for bucket in sorted(buckets, key=lambda bucket: -bucket.rows):
@@ -129,7 +129,7 @@ class Graphs(Generic[Kind, Outputs]):
         sizes = bucket.rows, bucket.segments, bucket.outputs, most_pages
         shape = BatchShape(*sizes, engine.cache.has_window_group)
         buffer = BatchBuffer(shape, engine.device)
-        buffer.fill([])  # All padding, so capturing touches no KV.
+        buffer.fill([])  # The batch is all padding, so capturing touches no KV.
         return buffer, engine.capture(partial(self._step, bucket.kind, buffer.batch))
 
 

@@ -18,7 +18,7 @@ from draftwire_engine.batch import Batch, Segment
 
 
 class LogitsProcessor:
-    """For one round of one batch. It does nothing if no sequence has such options."""
+    """It serves one round of one batch, and does nothing if no sequence has such options."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class LogitsProcessor:
         owners = torch.repeat_interleave(batch.output_counts, output_size=len(logits))
         nodes = torch.arange(1 + MAX_DRAFT_NODES, device=self._device)
         on_path = batch.ancestors[batch.output_rows, None] >> nodes & 1
-        own_nodes = (on_path * nodes).amax(1)  # Each mask's highest bit.
+        own_nodes = (on_path * nodes).amax(1)  # A row's own node is its mask's highest bit.
         self._node_tokens[owners, own_nodes] = batch.token_ids[batch.output_rows]
         # The root is left out, since the history has it.
         node_tokens = self._node_tokens[owners, 1:]
@@ -91,7 +91,7 @@ class LogitsProcessor:
         return self._table(list(map(list, biases)), [b for each in biases for b in each.values()])
 
     def _table(self, token_lists: Sequence[ArrayLike], values: ArrayLike | None = None) -> Tensor:
-        """[sequences, vocab]: the sum of each token's values, or its count."""
+        """Sums each token's values, or counts the token. Returns [sequences, vocab]."""
         # A spare column takes the tokens that a draft model's narrower vocabulary lacks.
         width = self._vocab_size + 1
         places = np.concatenate(

@@ -21,13 +21,13 @@ from draftwire_engine.platform.device import EAGER_PASS_BYTES
 
 logger = logging.getLogger(__name__)
 
-# Leaves room for the other worker, which often shares the machine.
+# This leaves room for the other worker, which often shares the machine.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
 MAX_USEFUL_CONTEXTS = 64
 # The graphs' output buffer, their memory pool and eager passes each hold logits. The rest of this
 # allowance is for the CUDA context.
 _LOGIT_COPIES = 8
-# Of the smallest formats that we read, with their scales.
+# The smallest formats that we read take this many bits a weight, with their scales.
 _LEAST_BITS = 4.25
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -44,13 +44,13 @@ class KvPlan:
 
 @dataclass(frozen=True)
 class Memory:
-    free: int  # Bytes for the weights and the KV cache.
-    kv_share: float  # The KV cache's share of what the weights leave free.
+    free: int  # The weights and the KV cache can use this many bytes.
+    kv_share: float  # The KV cache gets this share of what the weights leave free.
     where: str = "is free"
 
 
 def gpu_reserve(options: EngineOptions, config: ModelConfig, shard: Shard, rows: int) -> int:
-    """Bytes for the graphs, and for eager passes of up to `rows`."""
+    """Returns the bytes to keep for the graphs, and for eager passes of up to `rows`."""
     from draftwire_engine.kernels.triton.scratch import pass_bytes
 
     logit_bytes = options.max_cudagraph_capture_size * config.vocab_size * torch.float32.itemsize
@@ -58,7 +58,7 @@ def gpu_reserve(options: EngineOptions, config: ModelConfig, shard: Shard, rows:
 
 
 def usable_memory(options: EngineOptions, device: torch.device, reserve: int, ranks: int) -> Memory:
-    """For one rank, before any rank has loaded its weights."""
+    """Measures one rank's memory. Call it before any rank has loaded its weights."""
     if device.type != "cuda":
         where = "is free" if ranks == 1 else f"is free for each of {ranks} ranks"
         return Memory(_free_host_memory(ranks), _KV_SHARE_OF_FREE_MEMORY, where)
@@ -123,7 +123,7 @@ def plan_kv(
     if not options.max_model_len and pages * PAGE_TOKENS < length:
         length = pages * PAGE_TOKENS
         if options.kv_cache_memory_bytes is None:
-            # A power of two, so that small changes in free memory do not change the context.
+            # It is a power of two, so that small changes in free memory do not change it.
             length = 1 << length.bit_length() - 1
         logger.warning("the KV cache limits the context to %d of %d tokens", length, max_positions)
     pages, window_pages = sizes.divide(kv_bytes, length)
@@ -147,7 +147,7 @@ def smaller_weights(
     ranks: int | None,
     excess: int,
 ) -> list[str]:
-    """The ways to save `excess` bytes.
+    """Lists the ways to save `excess` bytes.
 
     `quantized` is None for weights that no flag would shrink, and `ranks` is None where more
     of them would bring no memory.

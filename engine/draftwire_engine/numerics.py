@@ -22,7 +22,7 @@ from draftwire_engine.config import ModelConfig
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, PageTable
 
 _PROMPT_TOKENS = PAGE_TOKENS
-# Enough for each split of a GPU's attention to fold two blocks.
+# This is enough for each split of a GPU's attention to fold two blocks.
 _CONTEXT_PAGES = 128
 _SAMPLING = SamplingOptions(temperature=1, top_k=50, top_p=0.9)
 
@@ -32,7 +32,7 @@ def fixed_prompt(vocab_size: int, length: int) -> list[int]:
 
 
 def probe_batches(pages: Sequence[int], vocab_size: int, device: torch.device) -> list[Batch]:
-    """A prompt that fills the one page, and then a row whose long context repeats that page."""
+    """Makes a prompt that fills one page, and then a row whose long context repeats that page."""
     token_ids = fixed_prompt(vocab_size, _PROMPT_TOKENS)
     prompt = Segment(pages, 0, token_ids, TokenTree(), _SAMPLING)
     table = [*pages] * _CONTEXT_PAGES
@@ -57,7 +57,7 @@ def identify(setup: Sequence[object], config: ModelConfig, results: Sequence[Ten
 
 
 def _rope_settings(rope: dict[str, Any]) -> dict[str, Any]:
-    """The same however the config spells them. `type` is the old name of `rope_type`."""
+    """Normalizes the settings' spelling. `type` is the old name of `rope_type`."""
     return {
         name: float(value) if isinstance(value, int) else value
         for name, value in rope.items()

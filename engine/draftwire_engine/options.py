@@ -17,7 +17,7 @@ KERNELS = (
     "reference",
 )
 ONLINE_QUANTIZATIONS = ("int8", "int4")
-# vLLM's values for --quantization, each with the methods of the checkpoints that it names.
+# Each of vLLM's values for --quantization names checkpoints of these methods.
 QUANT_METHODS = {
     "awq": ("awq",),
     "awq_marlin": ("awq",),
@@ -40,7 +40,7 @@ LOAD_FORMATS = ("auto", "safetensors", "dummy")
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     revision: str | None = None
-    target_revision: str | None = None  # Of the target whose tensors a head borrows.
+    target_revision: str | None = None  # It pins the target whose tensors a head borrows.
     hf_overrides: dict[str, Any] | None = None
     target_hf_overrides: dict[str, Any] | None = None
     device: str = "auto"
@@ -55,6 +55,6 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
-    max_cudagraph_capture_size: int = 256  # In tokens.
+    max_cudagraph_capture_size: int = 256  # It counts tokens.
     # A draft cannot change the text, so its "auto" dtype may give up precision for speed.
     is_draft: bool = False

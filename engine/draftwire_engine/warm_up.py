@@ -11,7 +11,7 @@ from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Runtime
 from draftwire_engine.platform.device import synchronize
 
-# Enough to reach the prefill attention kernel.
+# This is enough to reach the prefill attention kernel.
 _CHUNK_TOKENS = 65
 # A block head computes logits for every row of its block, so more sequences might not fit.
 _MAX_BLOCK_SEQUENCES = 65
@@ -29,7 +29,7 @@ def warm_up(engine: Runtime[object], step: Callable[[Batch], object], scratch: i
 
 
 def _batches(engine: Runtime[object], scratch: int) -> list[tuple[int, int]]:
-    """(Sequences, tokens in each). A CPU compiles nothing, so one pass does."""
+    """Lists pairs of sequences and tokens in each. A CPU compiles nothing, so one will do."""
     if engine.device.type == "cpu":
         return [(1, 1)]
     batches = [(1, _CHUNK_TOKENS)]
@@ -43,7 +43,7 @@ def _batches(engine: Runtime[object], scratch: int) -> list[tuple[int, int]]:
 def time_step(
     engine: Runtime[object], step: Callable[[list[Segment]], object], scratch: int = 0
 ) -> float:
-    """Seconds for one row. The best of a few, since another worker may be loading meanwhile."""
+    """Times a step of one row. It takes the best of a few, as another worker may be loading."""
     times = []
     with engine.pool.borrowed(1 + scratch) as pages:
         for _ in range(_TIMED_STEPS):

@@ -15,7 +15,7 @@ _SCALE = 0.02
 
 
 class DummyWeights:
-    """Seeded by name, so every process on the same kind of device gets the same weights."""
+    """Each tensor is seeded by its name, so processes on one kind of device agree."""
 
     def __init__(self, device: torch.device, quantization: Quantization | None = None) -> None:
         self._device, self._quantization = device, quantization
@@ -33,7 +33,7 @@ class DummyWeights:
         return False
 
     def refuse_unread(self, unneeded: str) -> None:
-        """A tensor exists only once it is read."""
+        pass
 
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> torch.Tensor:
         whole, part = locate(shape)
@@ -56,7 +56,7 @@ class DummyWeights:
         weight = torch.empty(shape, dtype=dtype, device=self._device)
         if not dtype.is_floating_point:
             return weight.zero_()
-        if len(shape) == 1:  # A norm's scale.
+        if len(shape) == 1:  # A vector is taken for a norm's weights.
             return weight.fill_(1)
         return weight.uniform_(-_SCALE, _SCALE, generator=self._generator(name))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-# Each in transformers' order of preference.
+# Each list is in transformers' order of preference.
 VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json")
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -21,7 +21,7 @@ def weight_candidates(config: Mapping[str, Any], load_format: str) -> tuple[str,
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """The shard that holds each tensor."""
+    """Returns the shard that holds each tensor."""
     shards = dict(json.loads(path.read_bytes())["weight_map"])
     for shard in set(shards.values()):
         _require_beside(shard, "index", path.suffixes[-3])
@@ -40,7 +40,7 @@ def read_safetensors_header(file: IO[bytes]) -> tuple[int, dict[str, Any]]:
 
 
 def template_text(file_or_text: str) -> str:
-    """Of a --chat-template. A mistyped path must not become a template that renders that path."""
+    """Reads a --chat-template. A mistyped path must not become a template that renders it."""
     if "{{" in file_or_text or "{%" in file_or_text:
         return file_or_text
     return Path(file_or_text).expanduser().read_text(encoding="utf-8-sig")

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")  # Its names before transformers 5, and since.
-# Since then these are kept within it too. They describe the model, and not how it is scaled.
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")  # transformers 5 renamed the first to the second.
+# transformers 5 also keeps these in `rope_parameters`. They describe the model, not its scaling.
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 _LAYERS = "num_hidden_layers"
-_TEXT_ONLY = (*_ROPE_KEYS, *_ROPE_BASICS, _LAYERS)  # A multimodal config has no use for these.
+# In a multimodal config these belong to the text model.
+_TEXT_ONLY = (*_ROPE_KEYS, *_ROPE_BASICS, _LAYERS)
 
 
 def override_fields(
@@ -62,7 +63,7 @@ def _rope(
 
 
 def _first_layers(fields: dict[str, Any], count: object) -> dict[str, Any]:
-    """The fields that describe each layer, for a model that is cut to its first `count`."""
+    """Returns the per-layer fields of a model that is cut to its first `count` layers."""
     if not isinstance(count, int) or not isinstance(before := fields.get(_LAYERS), int):
         return {}
     cut: dict[str, Any] = {
@@ -72,6 +73,6 @@ def _first_layers(fields: dict[str, Any], count: object) -> dict[str, Any]:
     }
     if by_layer := fields.get("per_layer_config"):
         cut["per_layer_config"] = {key: each for key, each in by_layer.items() if int(key) < count}
-    if sharing := fields.get("num_kv_shared_layers"):  # They are the last ones.
+    if sharing := fields.get("num_kv_shared_layers"):  # The layers that share KV come last.
         cut["num_kv_shared_layers"] = max(sharing - (before - count), 0)
     return cut

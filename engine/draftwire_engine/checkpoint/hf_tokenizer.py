@@ -26,7 +26,7 @@ def _load(checkpoint: Checkpoint, *, fix_mistral_regex: bool) -> TokenizersBacke
     tokenizer = AutoTokenizer.from_pretrained(
         checkpoint.folder,
         trust_remote_code=False,
-        mistral_format=False,  # Or, where mistral-common is installed, it returns that library's.
+        mistral_format=False,  # Otherwise transformers would use mistral-common if it is installed.
         fix_mistral_regex=fix_mistral_regex,
     )
     if not isinstance(tokenizer, TokenizersBackend):

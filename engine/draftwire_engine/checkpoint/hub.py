@@ -28,7 +28,7 @@ class Unreachable(StartupError):
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether a model's name is no path. Either kind may end in a GGUF's tag."""
+    """Tells a hub id from a local path. Either may end in a GGUF's tag."""
     source = name.rpartition(":")[0] or name
     is_path = any(Path(each).expanduser().exists() for each in (name, source))
     return not (is_path or source.lower().endswith(".gguf"))
@@ -37,7 +37,7 @@ def is_hub_id(name: str) -> bool:
 def download_small_files(name: str, revision: str | None) -> Path:
     """Returns the snapshot's folder, which is named after its commit."""
     with _fetching(name, revision):
-        # The config's commit, as in transformers: a mirror may list one that it lacks.
+        # Like transformers, this takes the config's commit, since a mirror may list one it lacks.
         config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
         return Path(
             huggingface_hub.snapshot_download(
@@ -47,7 +47,7 @@ def download_small_files(name: str, revision: str | None) -> Path:
 
 
 def find_snapshot(name: str, revision: str | None) -> Path:
-    """The same, for a repository that may have no config."""
+    """Returns the snapshot's folder, for a repository that may have no config."""
     with _fetching(name, revision):
         # Every repository has this file, and the client warns of a pattern that matches none.
         return Path(
@@ -58,7 +58,7 @@ def find_snapshot(name: str, revision: str | None) -> Path:
 
 
 def find_cached_safetensors(name: str) -> Path | None:
-    """The snapshot of its main branch, if that has weights. It does not ask the hub."""
+    """Returns the cached main branch if it has weights. It does not ask the hub."""
     config = huggingface_hub.try_to_load_from_cache(name, "config.json")
     folder = Path(config).parent if isinstance(config, str) else None
     return folder if folder and any(folder.glob("*.safetensors")) else None
@@ -67,7 +67,7 @@ def find_cached_safetensors(name: str) -> Path | None:
 def download_safetensors(name: str) -> Path:
     """Returns a snapshot with weights. Without a hub, it fails after one try."""
     with _fetching(name, None):
-        # A download would retry for minutes.
+        # This request fails quickly, whereas a download would retry for minutes.
         url = huggingface_hub.hf_hub_url(name, "config.json")
         huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     snapshot = download_small_files(name, None)
@@ -82,7 +82,7 @@ def download_safetensors(name: str) -> Path:
 
 @contextmanager
 def offline() -> Iterator[None]:
-    """As under HF_HUB_OFFLINE=1, for the whole process."""
+    """Makes the whole process act as under HF_HUB_OFFLINE=1."""
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
         yield
@@ -91,10 +91,10 @@ def offline() -> Iterator[None]:
 
 
 def list_files(name: str, revision: str | None) -> list[str] | None:
-    """None if the hub does not answer."""
+    """Returns None if the hub does not answer."""
     try:
         return huggingface_hub.list_repo_files(name, revision=revision)
-    except Exception:  # Which ones the client raises depends on its version's HTTP library.
+    except Exception:  # The client's errors depend on its version's HTTP library.
         return None
 
 
@@ -129,7 +129,7 @@ def _fetching(name: str, revision: str | None) -> Iterator[None]:
             ) from error
         except EntryNotFoundError as error:
             raise StartupError(f"{name} has no config.json{pinned}") from error
-        except Exception as error:  # Which others it raises depends on its HTTP library.
+        except Exception as error:  # The client's other errors depend on its HTTP library.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             kind = StartupError if isinstance(error, HfHubHTTPError) else Unreachable
             raise kind(f"cannot read {name} from the hub: {cause}") from error

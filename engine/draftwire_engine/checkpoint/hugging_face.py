@@ -23,7 +23,7 @@ from draftwire_engine.parallel.shards import Extent, locate
 from draftwire_engine.quantization import formats
 from draftwire_engine.quantization.dummy import placeholder
 from draftwire_engine.quantization.scheme import Quantization
-from draftwire_engine.quantization.stored import FLOATS, Header, StoredMatrix
+from draftwire_engine.quantization.stored import FLOATS, StoredMatrix, TensorHeader
 from draftwire_engine.quantization.weight import Weight
 from draftwire_engine.unsupported import refuse_if
 
@@ -46,7 +46,7 @@ class HfCheckpoint(Checkpoint):
         self._load_format = options.load_format
         self._digest = xxhash.xxh3_128()
         self._opened: dict[str, WeightFile] = {}
-        self._read: set[tuple[str, str]] = set()  # A file, and a tensor in it.
+        self._read: set[tuple[str, str]] = set()  # Each pair is a file and a tensor in it.
         self._copies: dict[tuple[str, str], bool] = {}
 
     def small_file(self, filename: str) -> Path | None:
@@ -110,7 +110,7 @@ class HfCheckpoint(Checkpoint):
         eos = (fields.get("text_config", {}) | fields).get("eos_token_id")
         return GenerationConfig(**settings | {"eos_token_id": eos})
 
-    def header(self, name: str) -> Header | None:
+    def header(self, name: str) -> TensorHeader | None:
         return self._open(self._index[name]).headers.get(name) if name in self._index else None
 
     def has(self, name: str) -> bool:
@@ -119,8 +119,8 @@ class HfCheckpoint(Checkpoint):
         return any(map(self.header, names))
 
     def is_copy(self, name: str, original: str) -> bool:
-        """Whether two matrices hold the same values. If so, `name` counts as read."""
-        if not (self.header(name) and self.header(original)):  # One is quantized.
+        """Tells whether two matrices hold the same values. If so, `name` counts as read."""
+        if not (self.header(name) and self.header(original)):  # One of them is quantized.
             return False
         if (name, original) not in self._copies:
             ours, theirs = self._file_of(name), self._file_of(original)
@@ -207,7 +207,7 @@ class HfCheckpoint(Checkpoint):
 
     @cached_property
     def _index(self) -> dict[str, str]:
-        """The file that holds each tensor."""
+        """Maps each tensor to the file that holds it."""
         with reading(f"the weights of {self.name}"):
             candidates = weight_candidates(self._stored_fields, self._load_format)
             for filename in candidates:
@@ -238,6 +238,6 @@ class HfCheckpoint(Checkpoint):
 
 
 def _has_fp8_nan(tensor: torch.Tensor) -> bool:
-    """The kernels would read its two codes as 480 and -480. Each is the highest of one sign."""
+    """The kernels would read FP8's two NaN codes, 0x7F and 0xFF, as 480 and -480."""
     codes = tensor.view(-1).view(torch.uint8).numpy()
     return bool(codes.max(initial=0) == 0xFF or codes.view("int8").max(initial=0) == 0x7F)

@@ -32,7 +32,7 @@ def reading(what: str) -> Iterator[None]:
 class Weights(Protocol):
     @property
     def digest(self) -> str:
-        """A hash of the tensors read so far, as they are stored."""
+        """Returns a hash of the tensors read so far, as they are stored."""
 
     def has(self, name: str) -> bool: ...
 
@@ -43,14 +43,14 @@ class Weights(Protocol):
     def weight(
         self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
     ) -> Weight:
-        """A linear layer's matrix, which may be quantized. Of stacked experts, `shape` names one.
+        """Reads a matrix, which may be quantized. For stacked experts, `shape` selects one.
 
         `shape` ends in outputs and inputs. If `transposed`, a safetensors file may have those two
         swapped.
         """
 
     def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
-        """What `weight` is expected to return, on the meta device. It downloads nothing."""
+        """Predicts the result of `weight`, on the meta device. It downloads nothing."""
 
     def refuse_unread(self, unneeded: str) -> None:
         """A tensor that was not read, such as a bias or a scale, means that the files hold another
@@ -66,11 +66,11 @@ class Checkpoint(Weights, ABC):
     @property
     @abstractmethod
     def fields(self) -> dict[str, Any]:
-        """The fields of its config.json, or those that a GGUF implies, with --hf-overrides."""
+        """Returns config.json's fields, or those that a GGUF implies, with --hf-overrides."""
 
     @property
     def quantization(self) -> Quantization | None:
-        """The format that its config names. A GGUF has none, since each tensor has its own type."""
+        """Returns the format that the config names. In a GGUF, each tensor has its own."""
         return None
 
     @property

@@ -12,11 +12,11 @@ from draftwire_engine.checkpoint.gguf.tokenizer import KIMI_SPLIT
 from draftwire_engine.checkpoint.interface import Checkpoint
 
 _VOCABULARY_FILE = "tiktoken.model"
-_RESERVED_TOKENS = 256  # As in the checkpoint's code, which is never run.
+_RESERVED_TOKENS = 256  # This number comes from the checkpoint's code, which is never run.
 
 
 def load_kimi_tokenizer(checkpoint: Checkpoint) -> TokenizersBackend | None:
-    """None for any other checkpoint: a tiktoken vocabulary does not say how text is split."""
+    """Returns None for other models, as a tiktoken vocabulary does not say how text is split."""
     config = checkpoint.small_file("tokenizer_config.json")
     settings = json.loads(config.read_bytes()) if config else {}
     if "tokenization_kimi." not in str(settings.get("auto_map")):

@@ -53,8 +53,9 @@ def read_text_config(
 
 
 def _check_template(checkpoint: Checkpoint, template: str) -> None:
-    """Otherwise each chat request would fail, as if by its own fault."""
-    checkpoint.small_file("chat_template.jinja")  # A Git LFS pointer is a valid template.
+    """A broken template must fail at start, or every chat request would be blamed for it."""
+    # A Git LFS pointer would parse, so this call refuses it.
+    checkpoint.small_file("chat_template.jinja")
     what = f"the chat template of {checkpoint.name}"
     with reading(what):
         try:

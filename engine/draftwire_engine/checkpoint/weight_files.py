@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftwire_engine.checkpoint.files import read_safetensors_header
-from draftwire_engine.quantization.stored import Header
+from draftwire_engine.quantization.stored import TensorHeader
 
 _DTYPE_NAMES = {
     "F16": "float16",
@@ -27,7 +27,7 @@ _DTYPE_NAMES = {
 
 
 class WeightFile(Protocol):
-    headers: dict[str, Header]
+    headers: dict[str, TensorHeader]
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor: ...
 
@@ -52,7 +52,7 @@ class _Safetensors:
                 ) from None
             raise
         self.headers = {
-            name: Header(tuple(each["shape"]), _DTYPE_NAMES.get(each["dtype"], each["dtype"]))
+            name: TensorHeader(tuple(each["shape"]), _DTYPE_NAMES.get(each["dtype"], each["dtype"]))
             for name, each in self._entries.items()
         }
 
@@ -72,7 +72,7 @@ def _promised_bytes(path: Path) -> int:
 
 
 class _Pickle:
-    """What `torch.save` wrote. `weights_only` builds tensors and runs none of the file's code."""
+    """Reads what `torch.save` wrote. With `weights_only`, none of the file's code runs."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -84,7 +84,7 @@ class _Pickle:
             raise ValueError("it is not a state dict of tensors")
         self._tensors: dict[str, Tensor] = {str(name): x.detach() for name, x in stored.items()}
         self.headers = {
-            name: Header(tuple(x.shape), str(x.dtype).removeprefix("torch."))
+            name: TensorHeader(tuple(x.shape), str(x.dtype).removeprefix("torch."))
             for name, x in self._tensors.items()
         }
 

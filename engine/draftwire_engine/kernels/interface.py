@@ -44,10 +44,10 @@ class Routing:
 class Experts:
     """The gated MLPs of one layer that this rank holds."""
 
-    gate_up: Matrix  # From `pack_experts`, as is `down`.
+    gate_up: Matrix  # Both matrices come from `pack_experts`.
     down: Matrix
     activation: Activation
-    first: int = 0  # The id of the first. Ids of other ranks' experts add nothing.
+    first: int = 0  # This is the id of the first expert. Ids of other ranks' experts add nothing.
     gate_up_bias: Tensor | None = None  # [experts, 2 * width], f32
     down_bias: Tensor | None = None  # [experts, hidden], f32
 
@@ -57,7 +57,7 @@ class DeltaNet:
     """The weights of a gated delta net, other than its projections. All are f32."""
 
     convolution: Tensor  # [taps, channels]. The last tap is for the token itself.
-    # Both [value_heads]. A token's decay is exp(-rate * softplus(a + bias)).
+    # Both are [value_heads]. A token's decay is exp(-rate * softplus(a + bias)).
     decay_rates: Tensor
     step_biases: Tensor
     norm: Tensor  # [value_dim]
@@ -75,27 +75,27 @@ class ScoreFit(NamedTuple):
 class Children(NamedTuple):
     """The best tokens after each output of a draft pass."""
 
-    token_ids: Tensor  # [outputs, a power of two], from `top_tokens`, as are the scores.
+    token_ids: Tensor  # [outputs, a power of two]. These and the scores come from `top_tokens`.
     scores: Tensor
     confidences: Tensor | None  # [outputs], f32: a head's own probability for the best token.
     fit: ScoreFit
-    kept: int  # How many of an output's tokens become candidates.
-    first_output: int  # How many outputs the earlier passes had.
+    kept: int  # This many of an output's tokens become candidates.
+    first_output: int  # The earlier passes had this many outputs.
 
 
 MAX_CANDIDATES = 512
 
 
 class Candidates(NamedTuple):
-    """Tokens that may join draft trees. All [sequences, at most MAX_CANDIDATES]."""
+    """Tokens that may join draft trees. Each tensor is [sequences, at most MAX_CANDIDATES]."""
 
     token_ids: Tensor
-    probs: Tensor  # f32: of the whole path.
-    unexplored: Tensor  # `probs`, or -1 once the candidate has run.
-    parents: Tensor  # Index of a candidate, or -1 for the root.
+    probs: Tensor  # Each is the f32 probability of the candidate's whole path.
+    unexplored: Tensor  # It equals `probs` until the candidate has run, and is then -1.
+    parents: Tensor  # Each is the index of a candidate, or -1 for the root.
     depths: Tensor
-    above: Tensor  # The parent's mask, as in Batch.ancestors.
-    parent_outputs: Tensor  # The parent's place among the outputs of all passes.
+    above: Tensor  # Each is the parent's mask, as in Batch.ancestors.
+    parent_outputs: Tensor  # Each is the parent's index among the outputs of all passes.
 
     @staticmethod
     def empty(sequences: int, count: int, device: torch.device) -> "Candidates":
@@ -106,30 +106,30 @@ class Candidates(NamedTuple):
 class Ops(CacheOps, Protocol):
     name: str
     device: torch.device
-    # The kernels and what they run on. Ranks must agree on it, and it keys the tuning cache.
+    # It names the kernels and the hardware. Ranks must agree on it, and it keys the tuning cache.
     numerics: str
-    # Batch invariance: a row's results are bitwise equal in any batch, tree or prefill chunk.
+    # If true, a row's results are bitwise equal in any batch, tree or prefill chunk.
     exact: bool
-    # The online quantization that speeds a drafter up on this backend, if any does.
+    # A drafter gets this online quantization by default, where it is quicker.
     draft_quantization: str | None
-    # Rows up to which a pass costs about as much as one row.
+    # A pass of up to this many rows costs about as much as one row.
     cheap_rows: int
-    # The default token budget of a pass. More rows prefill no faster, and delay other requests.
+    # This is a pass's default token budget. More rows prefill no faster, and delay other requests.
     default_pass_rows: int
 
     @property
     def tile_rows(self) -> tuple[int, ...]:
-        """Ascending row counts that together reach every matmul tile and attention kernel."""
+        """These ascending row counts together reach every matmul tile and attention kernel."""
 
     @property
     def threads(self) -> int:
-        """The CPU threads that the kernels use."""
+        """The kernels use this many CPU threads."""
 
     def tune(self) -> None:
         """Autotunes, once all weights are packed. It changes no result."""
 
     def describe_tuning(self) -> str:
-        """One line on what autotuning chose. Empty if it chose nothing."""
+        """Says in one line what autotuning chose, if anything."""
 
     def pack(self, weights: Sequence[Weight]) -> Matrix:
         """Concatenates weights along their outputs, in the backend's layout.
@@ -139,7 +139,7 @@ class Ops(CacheOps, Protocol):
         """
 
     def pack_experts(self, count: int, weights_of: Callable[[int], Sequence[Weight]]) -> Matrix:
-        """`pack` for each of `count` experts of one shape and format, reading one at a time."""
+        """Packs `count` experts of one shape and format, reading one at a time."""
 
     def run_layers(
         self, layers: Layers, batch: Batch, cache: KvCache, aux_layers: AuxLayers
@@ -157,10 +157,10 @@ class Ops(CacheOps, Protocol):
         """[rows, inputs] -> [rows, outputs], f32."""
 
     def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """`linear`, whose result a backend may round to the weights' type. Not for logits."""
+        """Like `linear`, but a backend may round the result to the weights' type."""
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """`narrow_linear` with a matrix for each head, from `pack_experts`.
+        """Applies `narrow_linear` with a matrix for each head, from `pack_experts`.
 
         [rows, heads * inputs] -> [rows, heads * outputs].
         """
@@ -174,13 +174,13 @@ class Ops(CacheOps, Protocol):
         """
 
     def add(self, x: Tensor, addend: Tensor) -> None:
-        """In place. A vector is added to every row."""
+        """Adds in place. A vector is added to every row."""
 
     def multiply(self, x: Tensor, factor: Tensor) -> None:
-        """In place, with torch's broadcasting."""
+        """Multiplies in place, with torch's broadcasting."""
 
     def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
-        """In place. They have the same shape."""
+        """Multiplies in place. The two tensors have the same shape."""
 
     def copy(self, x: Tensor) -> Tensor: ...
 
@@ -188,16 +188,16 @@ class Ops(CacheOps, Protocol):
         """Norms heads in place, from each row's column `start`. `weights` is [heads, head_dim]."""
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
-        """In place: cap * tanh(logits / cap)."""
+        """Computes cap * tanh(logits / cap) in place."""
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """[rows, 2 * width] -> [rows, width]."""
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
-        """`linear` and then `gated`, which a backend may fuse."""
+        """Applies `linear` and then `gated`, which a backend may fuse."""
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each row's expert ids, best first with ties to the lowest, and their f32 weights.
+        """Returns each row's expert ids, best first with ties to the lowest, and f32 weights.
 
         [rows, experts] -> [rows, top_k] twice. One broken logit makes all a row's weights NaN.
         """
@@ -205,12 +205,12 @@ class Ops(CacheOps, Protocol):
     def route_linear(
         self, x: Tensor, weight: Matrix, bias: Tensor | None, rule: Routing
     ) -> tuple[Tensor, Tensor]:
-        """`linear`, a bias and then `route`, which a backend may fuse."""
+        """Applies `linear`, a bias and then `route`, which a backend may fuse."""
 
     def run_experts(
         self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: Experts
     ) -> Tensor:
-        """Each row's experts' outputs times their weights, added in the order given. In f32."""
+        """Sums each row's weighted expert outputs in f32, in the order given."""
 
     def rotate_and_store(
         self, qkv: Tensor, rotary: Tensor, batch: Batch, cache: LayerCache
@@ -246,7 +246,7 @@ class Ops(CacheOps, Protocol):
         sinks: Tensor | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        """Attention over what each row sees, read from the cache. [rows, heads * head_dim].
+        """Attends to what each row sees in the cache. Returns [rows, heads * head_dim].
 
         A sliding `window` hides the positions that far, or further, behind the row's own.
         `sinks` [heads], f32, are logits that join each head's softmax and have no value.
@@ -257,20 +257,20 @@ class Ops(CacheOps, Protocol):
     def run_delta_net(
         self, projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPages
     ) -> Tensor:
-        """The convolution, the gated delta rule and the gated norm. [rows, value_width].
+        """Runs the convolution, the delta rule and the gated norm. Returns [rows, value_width].
 
         `projected` has each row's q, k, v, z, b and a, and may be overwritten. A segment's rows
         read one another directly, so committed ones need no slots.
         """
 
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:
-        """The best tokens after truncation and noise, and their scores: both [outputs, count].
+        """Returns the best tokens after truncation and noise, and their scores: [outputs, count].
 
         The first is the sample. Where fewer than `count` survive, the rest score -inf.
         """
 
     def log_normalizers(self, logits: Tensor) -> Tensor:
-        """[rows], f32: each row's logsumexp."""
+        """Returns each row's logsumexp, in f32."""
 
     def residual_logits(self, logits: Tensor, sampling: Sampling, draws: Draws) -> Tensor:
         """Tries each row's children by rejection sampling. Every temperature is above zero.
@@ -294,18 +294,18 @@ class Ops(CacheOps, Protocol):
     def best_candidates(
         self, found: Candidates, filled: int, keys: Tensor, count: int
     ) -> tuple[Tensor, Candidates]:
-        """Up to `count` with the highest keys, and their indices. Ties go to the first."""
+        """Returns the `count` with the highest keys, and their indices. Ties go to the first."""
 
     def below_roots(
         self, roots: Batch, token_ids: Tensor, first_node: int, depths: Tensor, above: Tensor
     ) -> Batch:
-        """A batch of `width` nodes for each root, which are numbered from `first_node`.
+        """Makes a batch of `width` nodes for each root, numbered from `first_node`.
 
         The tensors are [sequences, width]. A node sees itself and the nodes in its mask `above`.
         """
 
     def accept(self, batch: Batch, picks: Tensor) -> Tensor:
-        """For each segment, the ancestor mask of the deepest node that `picks` [outputs] lead to.
+        """Returns each segment's ancestor mask of the deepest node that `picks` lead to.
 
         With a forced depth, it is the deepest node within it. Zero for a segment without outputs.
         """

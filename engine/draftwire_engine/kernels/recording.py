@@ -12,7 +12,7 @@ from torch import Tensor
 from draftwire_engine.kernels.interface import Layers, Matrix, Ops
 from draftwire_engine.quantization.weight import Factor, Weight
 
-# Of each half of a matrix's outputs. Twice a tile's widest, so that few of its columns are missed.
+# This many outputs are sampled from each half of a matrix, so that few of a tile's are missed.
 _SAMPLED_OUTPUTS = 256
 
 
@@ -22,7 +22,7 @@ class MatrixSample:
 
     description: str
     packed: Matrix
-    outputs: Tensor  # Those that `weights` has. A gate's come with their ups.
+    outputs: Tensor  # `weights` has these outputs. Each gate's output comes with its up's.
     weights: list[Weight]
 
 
@@ -31,7 +31,7 @@ class ExpertsSample:
     description: str
     packed: Matrix
     count: int
-    weights: dict[int, list[Weight]]  # The first and the last expert, whole.
+    weights: dict[int, list[Weight]]  # It keeps the first and the last expert whole.
 
 
 class Call(NamedTuple):
@@ -75,7 +75,7 @@ class RecordingOps:
         return layers(*arguments) if self._recorded else self.backend.run_layers(layers, *arguments)
 
     def sample_of(self, matrix: Matrix) -> Any:
-        """The sample that stands for a packed matrix. Anything else is returned as it is."""
+        """Returns the sample that stands for a packed matrix, and anything else as it is."""
         return self._by_id.get(id(matrix), (None, matrix))[1]
 
     def drop_samples(self) -> None:
@@ -129,7 +129,7 @@ def _describe(weights: Sequence[Weight]) -> str:
 
 
 def _spread(outputs: int) -> Tensor:
-    """Ascending, with the first and the last, and at the same places in both halves."""
+    """Picks the first output, the last and random others, at the same places in both halves."""
     half = outputs // 2
     if half <= _SAMPLED_OUTPUTS:
         return torch.arange(outputs)
@@ -142,7 +142,7 @@ def _on_host(weight: Weight, outputs: Tensor) -> Weight:
         return tensor[outputs] if tensor.is_meta else tensor[outputs].cpu()
 
     def cut_factors(factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
-        # In f32, since torch cannot index every 8-bit float on every device.
+        # They become f32, since torch cannot index every 8-bit float on every device.
         return tuple(Factor(cut(values.float()), group) for values, group in factors)
 
     if isinstance(weight, Tensor):

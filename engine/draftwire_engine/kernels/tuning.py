@@ -35,7 +35,7 @@ def fastest(
     if (cached := _read(path)) in by_name:
         return by_name[cached]
 
-    # Interleaved, so that a change in the machine's speed affects all candidates alike.
+    # The runs are interleaved, so that a change in the machine's speed affects all alike.
     turns = [[seconds(each) for each in candidates] for _ in range(_TURNS)]
     ratios = [sorted(turn[index] / turn[0] for turn in turns) for index in range(len(candidates))]
     winners = [index for index, each in enumerate(ratios) if each[_WINS - 1] < _MARGIN]

@@ -18,7 +18,7 @@ from draftwire_engine.kv_cache.prefix_tree import CachedPage
 from draftwire_engine.kv_cache.window_pool import WindowPool, WindowTable
 from draftwire_engine.kv_layouts.pages import NULL_PAGE, PAGE_TOKENS, PageTable, pages_for
 
-# From a page's first position to its key in the prefix tree.
+# It maps a page's first position to the page's key in the prefix tree.
 _Keys: TypeAlias = Callable[[int], tuple[int, ...]]
 
 
@@ -38,13 +38,15 @@ class KvUsage(NamedTuple):
 @dataclass(slots=True)
 class _Allocation:
     salt: int = 0
-    token_ids: "array[int]" = field(default_factory=lambda: array("q"))  # Committed, with KV.
+    # These are committed, and have KV.
+    token_ids: "array[int]" = field(default_factory=lambda: array("q"))
     pages: list[int] = field(default_factory=list)
-    shared: list[CachedPage] = field(default_factory=list)  # The leading pages, once cached.
+    # These leading pages are in the prefix cache.
+    shared: list[CachedPage] = field(default_factory=list)
     window: WindowTable = field(default_factory=WindowTable)
 
     def unshared_tokens(self) -> tuple[int, ...]:
-        """The key of the first page that is not in the prefix cache."""
+        """Returns the key of the first page that is not in the prefix cache."""
         return self.page_key(self.token_ids, len(self.shared) * PAGE_TOKENS)
 
     def page_key(self, token_ids: Sequence[int], start: int) -> tuple[int, ...]:
@@ -54,7 +56,7 @@ class _Allocation:
 
 
 class _Hit(NamedTuple):
-    pages: list[CachedPage]  # Those that match in full.
+    pages: list[CachedPage]  # These pages match in full.
     next: CachedPage  # Its first `common` tokens match too.
     common: int
 
@@ -76,10 +78,10 @@ class PagePool:
         self._copy_page = copy_page
         self._caching = caching
         self._windows = windows
-        # A stack: reusing the latest pages leaves the rest untouched, so the OS never maps them.
+        # This is a stack, so that the latest pages are reused and the OS never maps the rest.
         self._empty = list(reversed(range(pages)))
         self._root = CachedPage(-1, ())
-        # Cached pages without users, oldest first. A page always comes before its parent.
+        # These cached pages have no users. The oldest is first, and a page precedes its parent.
         self._idle: OrderedDict[CachedPage, None] = OrderedDict()
         self._allocations: dict[Hashable, _Allocation] = {}
 
@@ -116,15 +118,15 @@ class PagePool:
         return self._allocations[owner].salt
 
     def history(self, owner: Hashable, new_token_ids: Sequence[int]) -> Sequence[int]:
-        """The owner's committed tokens and then these, as an array that numpy need not convert."""
+        """Returns the committed tokens and then these, in an array that numpy need not convert."""
         return self._allocations[owner].token_ids + array("q", new_token_ids)
 
     def holds(self, owner: Hashable, start: int, end: int) -> bool:
-        """Whether the owner still has its KV up to `end`, from the window of a row at `start`."""
+        """Tells whether the owner still has KV from the window of a row at `start` to `end`."""
         return not self._windows or self._windows.holds(self._allocations[owner].window, start, end)
 
     def cached_length(self, token_ids: Sequence[int], salt: int = 0) -> int:
-        """What `restore` would find, given a free page."""
+        """Returns how many tokens `restore` would find, given a free page."""
         keys = partial(_Allocation(salt).page_key, token_ids)
         return self._resumable(self._longest_match(keys), keys, may_copy=True).length
 
@@ -209,12 +211,12 @@ class PagePool:
 
     @property
     def most_borrowed(self) -> int:
-        """In tokens."""
+        """`borrowed` can lend pages for this many tokens."""
         return PAGE_TOKENS * min(self._pages, self._windows.pages if self._windows else self._pages)
 
     @contextmanager
     def borrowed(self, tokens: int) -> Iterator[list[int]]:
-        """Temporary pages, for a pass that belongs to no request."""
+        """Lends pages to a pass that belongs to no request."""
         if not self.reserve(self, 0, scratch=tokens):
             raise StartupError(
                 f"the KV cache cannot take {tokens} tokens: raise --kv-cache-memory-bytes"
@@ -244,11 +246,11 @@ class PagePool:
             pages.append(cached)
 
     def _resumable(self, match: _Hit, keys: _Keys, *, may_copy: bool) -> _Hit:
-        """The longest part of `match` for which the window group has what the next row reads."""
+        """Shortens `match` until the window group has the pages that the next row reads."""
         if not self._windows:
             return match if may_copy else match._replace(common=0)
         read_at, path = self._windows.window.read_at, [self._root, *match.pages]
-        # For each count of pages, the place from which all of those have their window pages.
+        # Among the first n pages, all from index firsts[n] on still have their window pages.
         firsts = [0]
         for count, cached in enumerate(match.pages, start=1):
             firsts.append(count if cached.window_page == NULL_PAGE else firsts[-1])
@@ -291,11 +293,11 @@ class PagePool:
     def _cache_next_page(self, allocation: _Allocation) -> None:
         index, token_ids = len(allocation.shared), allocation.unshared_tokens()
         cached, common = self._last_shared(allocation).closest_child(token_ids)
-        # Our window page could not stand for a longer page's.
+        # A longer cached page must not adopt our window page, which lacks its later tokens' KV.
         lacks_window = (
             self._windows and cached.window_page == NULL_PAGE and common < len(cached.token_ids)
         )
-        if common == len(token_ids) and not lacks_window:  # Already cached, so free our copy.
+        if common == len(token_ids) and not lacks_window:  # It is cached already, so ours is freed.
             self._empty.append(allocation.pages[index])
             allocation.pages[index] = cached.page
         else:

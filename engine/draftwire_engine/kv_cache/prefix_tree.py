@@ -17,20 +17,20 @@ class CachedPage:
     page: int
     token_ids: tuple[int, ...]
     parent: "CachedPage | None" = None
-    children: list["CachedPage"] = field(default_factory=list)  # Sorted by their tokens.
+    children: list["CachedPage"] = field(default_factory=list)  # They are sorted by their tokens.
     users: int = 0
-    # Its page in the window group, which may be evicted before this one.
+    # Its page in the window group may be evicted before this one.
     window_page: int = NULL_PAGE
     window_users: int = 0
     is_checkpoint: bool = False
 
     def closest_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
-        """The child with the longest common prefix with `token_ids`, and that prefix's length."""
+        """Returns the child that shares the longest prefix with `token_ids`, and that length."""
         place = bisect_left(self.children, token_ids, key=_BY_TOKENS)
         return self._closest(self.children[max(place - 1, 0) : place + 1], token_ids)
 
     def closest_windowed_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
-        """The same among the children that have a window page."""
+        """Like `closest_child`, but considers only the children that have a window page."""
         place = bisect_left(self.children, token_ids, key=_BY_TOKENS)
         neighbours: list[CachedPage] = []
         for side in (reversed(self.children[:place]), self.children[place:]):

@@ -23,8 +23,8 @@ class _Place(NamedTuple):
 
 class _Use(NamedTuple):
     usage: KvUsage
-    tokens: int  # Of its sequences, with those still to be prefilled.
-    room: int  # Free tokens that no prefill will take.
+    tokens: int  # It counts the rank's sequences' tokens, even those still to be prefilled.
+    room: int  # It counts the free tokens that no prefill will take.
 
 
 class RankPools:

@@ -17,8 +17,8 @@ _WINDOW_SHARE, _MANY_SEQUENCES = 0.25, 256
 
 @dataclass(frozen=True)
 class KvSizes:
-    full_bytes: int  # One page of all layers that have no window.
-    window_bytes: int = 0  # One page of all the others.
+    full_bytes: int  # This is one page of all layers that have no window.
+    window_bytes: int = 0  # This is one page of all layers that have a window.
     window: Window | None = None
     pass_rows: int = 0
 
@@ -31,7 +31,7 @@ class KvSizes:
         return cls(total - windowed, windowed, window, pass_rows or 0)
 
     def context_bytes(self, length: int) -> int:
-        """The least that serves one sequence."""
+        """Returns the fewest bytes that serve one sequence of this length."""
         pages = pages_for(length)
         return pages * self.full_bytes + min(pages, self._least_window_pages) * self.window_bytes
 
@@ -39,14 +39,14 @@ class KvSizes:
         return pages * self.full_bytes + (window_pages or pages) * self.window_bytes
 
     def longest_pages(self, budget: int) -> int:
-        """The longest context that the budget serves, which must be too small for some."""
+        """Returns the pages of the longest context that fits. The budget must limit it."""
         least = self._least_window_pages
         if (pages := budget // (self.full_bytes + self.window_bytes)) < least:
             return pages
         return (budget - least * self.window_bytes) // self.full_bytes
 
     def default_pages(self, budget: int, length: int) -> int:
-        """The context if no flag sets it. The longest might leave one sequence's window pages."""
+        """Chooses a context that leaves the window group room for more than one sequence."""
         context = pages_for(length)
         pages = context if budget >= self.context_bytes(length) else self.longest_pages(budget)
         if not (self.window and self.full_bytes):
@@ -55,7 +55,7 @@ class KvSizes:
         return min(pages, max(self._full_share(budget, context), in_one_group))
 
     def divide(self, budget: int, length: int) -> tuple[int, int]:
-        """The pages of each group. The window group gets none if it would save nothing."""
+        """Returns each group's pages. The window group gets none if it would save nothing."""
         context, least = pages_for(length), self._least_window_pages
         in_one_group = budget // (self.full_bytes + self.window_bytes)
         if not self.window:
@@ -68,7 +68,7 @@ class KvSizes:
         return pages, window_pages
 
     def _full_share(self, budget: int, context: int) -> int:
-        """The full group's pages, unless the context needs more."""
+        """Returns the full group's fair number of pages, which a long context may exceed."""
         assert self.window
         own, least = self.window.sequence_pages, self._least_window_pages
         typical = min(context, max(pages_for(_TYPICAL_TOKENS), 2 * own))
@@ -84,6 +84,6 @@ class KvSizes:
 
     @property
     def _least_window_pages(self) -> int:
-        """One sequence's, one pass's and the null page."""
+        """The group needs pages for one sequence and one pass, and the null page."""
         window = self.window
         return window.sequence_pages + window.pass_pages(self.pass_rows) + 1 if window else 0

@@ -18,7 +18,7 @@ from draftwire_engine.kv_layouts.pages import NULL_PAGE, PAGE_TOKENS, PageLayout
 _REWIND_TOKENS = 8
 # The pages that a sequence is promised leave room for a tree of this many nodes.
 _TREE_NODES = 16
-# For the rest of a larger tree, and for the window that a recurrent layer's chunk starts from.
+# These pages serve a larger tree, and the window that a recurrent layer's chunk starts from.
 _SPARE_PAGES = 4
 
 
@@ -29,37 +29,37 @@ class Window:
 
     @classmethod
     def of(cls, layouts: Iterable[PageLayout]) -> "Window | None":
-        """One that serves all of the layouts that have a window."""
+        """Returns a window that is wide enough for all of the layouts, if any has one."""
         if not (windowed := [each for each in layouts if each.window]):
             return None
         return cls(max(e.window for e in windowed), all(e.is_recurrent for e in windowed))
 
     @property
     def sequence_pages(self) -> int:
-        """The most that a decoding sequence holds."""
+        """A decoding sequence holds at most this many pages."""
         return pages_for(self.tokens + _REWIND_TOKENS + _TREE_NODES) + 1
 
     def pass_pages(self, rows: int) -> int:
-        """What one pass may need beyond each sequence's own."""
+        """One pass may need this many pages beyond each sequence's own."""
         return _SPARE_PAGES + (0 if self.is_recurrent else pages_for(rows))
 
     def read_at(self, position: int) -> range:
-        """The places in a page table that hold what a row reads of earlier passes."""
+        """Returns the indices of the pages from which a row reads earlier passes' entries."""
         return range(max(position + 1 - self.tokens, 0) // PAGE_TOKENS, pages_for(position))
 
     def kept_at(self, position: int) -> range:
-        """The same for that position and those that may be rewound to."""
+        """Like `read_at`, but also covers the positions that may be rewound to."""
         return range(self.read_at(position - _REWIND_TOKENS).start, pages_for(position))
 
 
 @dataclass(slots=True)
 class WindowTable:
-    """Where the sequence shares a CachedPage, it has that one's window page or none."""
+    """A sequence's window pages. For a shared CachedPage, it has that one's or none."""
 
     pages: list[int] = field(default_factory=list)
-    first: int = 0  # All before this place are null.
-    checkpoints: set[int] = field(default_factory=set)  # The places whose pages stay cached.
-    # The place of the latest chunk's last full page. A request's other choices resume after it,
+    first: int = 0  # All pages before this index are null.
+    checkpoints: set[int] = field(default_factory=set)  # The pages at these indices stay cached.
+    # This indexes the latest chunk's last full page. A request's other choices resume after it,
     # since the page in which their prompt ends is not cached until it is full.
     chunk_end: int = -1
 
@@ -71,10 +71,10 @@ class WindowPool:
         self, window: Window, pages: int, pass_rows: int, copy_page: Callable[[int, int], None]
     ) -> None:
         self.window, self._copy_page = window, copy_page
-        self.pages = pages - 1  # Less the null page.
+        self.pages = pages - 1  # The null page is never handed out.
         self._pass_pages = window.pass_pages(pass_rows)
         self._empty = list(reversed(range(NULL_PAGE + 1, pages)))
-        # Cached pages without users, oldest first.
+        # These cached pages have no users. The oldest is first.
         self._checkpoints: OrderedDict[CachedPage, None] = OrderedDict()
         self._others: OrderedDict[CachedPage, None] = OrderedDict()
 
@@ -83,7 +83,7 @@ class WindowPool:
         return len(self._empty) + len(self._checkpoints) + len(self._others)
 
     def unpromised_pages(self, tables: Iterable[WindowTable]) -> int:
-        """Those free for new sequences, so that none of these tables has to wait for a page."""
+        """Counts the pages that new sequences can take without making these tables wait."""
         most = self.window.sequence_pages
         owed = sum(min(len(t.pages), most) - min(len(t.pages) - t.first, most) for t in tables)
         return max(self.free_pages - self._pass_pages - owed, 0)
@@ -110,14 +110,15 @@ class WindowPool:
         self._copy_page(source, table.pages[-1])
 
     def resize(self, table: WindowTable, start: int, end: int, scratch: int) -> bool:
-        """For a pass over the tokens from `start` to `end`, and `scratch` entries after them.
+        """Sizes a table for a pass from `start` to `end`, and `scratch` entries after that.
 
         Returns False with no change if there are too few pages.
         """
         pages, size = table.pages, pages_for(end + scratch)
         written = range(start // PAGE_TOKENS, size)
         missing = [place for place in written if place >= len(pages) or pages[place] == NULL_PAGE]
-        if end - start > _REWIND_TOKENS:  # After fewer, the sequence still holds that page.
+        # After a shorter pass, the sequence still holds that page.
+        if end - start > _REWIND_TOKENS:
             table.chunk_end = end // PAGE_TOKENS - 1
         if missing and self.window.is_recurrent:
             first, wanted = self.window.kept_at(end).start, {*table.checkpoints, table.chunk_end}
@@ -140,7 +141,7 @@ class WindowPool:
         table.first = min(table.first, size)
 
     def share(self, table: WindowTable, place: int, cached: CachedPage) -> None:
-        """The sequence's page at this place has entered the prefix tree as `cached`."""
+        """Records that the sequence's page at `place` has entered the prefix tree as `cached`."""
         if (own := table.pages[place]) == NULL_PAGE:
             return
         if cached.window_page == NULL_PAGE:

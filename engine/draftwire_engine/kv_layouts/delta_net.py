@@ -29,18 +29,18 @@ _MAX_TAPS = 8
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """Also the layer's page layout. Neighbouring value heads share a key head."""
+    """A delta net's sizes and page layout. Neighbouring value heads share a key head."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # Of the short convolution.
+    taps: int  # The short convolution spans this many tokens.
 
     is_recurrent = True
 
     def __post_init__(self) -> None:
-        """The kernels do not check these."""
+        """The kernels assume these limits without checking them."""
         refuse_if(
             f"{self.value_heads} linear value heads over {self.key_heads} key heads",
             not 0 < self.key_heads <= self.value_heads or self.value_heads % self.key_heads,
@@ -59,17 +59,17 @@ class DeltaShape:
 
     @property
     def channels(self) -> int:
-        """The convolution's: queries, keys and values."""
+        """The convolution has a channel for each value of the queries, keys and values."""
         return 2 * self.key_width + self.value_width
 
     @property
     def entry_parts(self) -> list[int]:
-        """The widths of a token's convolution inputs, its k and its u."""
+        """Returns the widths of a token's convolution inputs, its k and its u."""
         return [self.channels, self.key_width, self.value_width]
 
     @property
     def window(self) -> int:
-        """The state is in the page of the token before, so the convolution reaches furthest."""
+        """The convolution sets the window, since the state needs only the previous token's page."""
         return self.taps
 
     def sharded(self, shard: Shard) -> "DeltaShape":

@@ -29,7 +29,7 @@ class LatentStack:
 
 @dataclass(frozen=True)
 class Latent:
-    """The page layout. All heads read the same entries, so each tensor-parallel rank holds all."""
+    """All heads read the same entries, so each tensor-parallel rank holds all of a page."""
 
     rank: int
     rope_dim: int
@@ -37,7 +37,7 @@ class Latent:
     is_recurrent = False
 
     def __post_init__(self) -> None:
-        """The kernels do not check these."""
+        """The kernels assume these limits without checking them."""
         refuse_if(f"kv_lora_rank {self.rank}", self.rank not in (32, 64, 128, 256, 512))
         refuse_if(f"qk_rope_head_dim {self.rope_dim}", self.rope_dim not in (16, 32, 64))
 

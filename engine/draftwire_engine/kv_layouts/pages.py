@@ -26,11 +26,11 @@ class PageTable(list[int]):
 
     def __init__(self, pages: Iterable[int], windowed: list[int]) -> None:
         super().__init__(pages)
-        self.windowed = windowed  # As many, in the window group.
+        self.windowed = windowed  # It has a page of the window group for each of the others.
 
 
 def window_pages(pages: Sequence[int]) -> Sequence[int]:
-    """The table that layers with a window read."""
+    """Returns the table that layers with a window read."""
     return pages.windowed if isinstance(pages, PageTable) else pages
 
 
@@ -44,7 +44,7 @@ class CacheOps(Protocol):
     def new_kv(self, pages: int, layers: int, shape: "KvShape") -> "KvStack": ...
 
     def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A contiguous tensor of zeros, for a layer that caches something other than KV."""
+        """Allocates contiguous zeros, for a layer that caches something other than KV."""
 
     def keep_paths(self, batch: Batch, paths: Tensor, cache: "KvStack") -> None:
         """Moves the KV of each segment's accepted nodes to the entries of their positions."""
@@ -58,10 +58,10 @@ class Stack(Protocol):
 
     @property
     def tensors(self) -> Sequence[Tensor]:
-        """Everything that a page holds. Each is [layers, pages, ...]."""
+        """Returns everything that a page holds. Each tensor is [layers, pages, ...]."""
 
     def layer(self, index: int) -> object:
-        """What that layer's kernels take."""
+        """Returns what that layer's kernels take."""
 
     def keep_paths(self, ops: CacheOps, batch: Batch, paths: Tensor) -> None:
         """Moves each segment's accepted nodes to the entries of their positions."""
@@ -83,11 +83,11 @@ class PageLayout(Protocol):
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether a pass's committed rows read one another without the cache. The middle of a
+        """If true, a pass's committed rows read one another without the cache. The middle of a
         prefill chunk then gets no pages."""
 
     def sharded(self, shard: Shard) -> "PageLayout":
-        """The part that one rank holds."""
+        """Returns the part that one rank holds."""
 
     def page_bytes(self, ops: CacheOps) -> int: ...
 
@@ -97,7 +97,7 @@ class PageLayout(Protocol):
 @dataclass(frozen=True)
 class LayerCache:
     keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
-    values: Tensor  # The same. The strides of both are the backend's choice.
+    values: Tensor  # It has the same shape. The backend chooses the strides of both.
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class KvStack:
 
 
 class KvShape(NamedTuple):
-    """Also the layout of a layer with full attention."""
+    """The shape of a token's keys or values, and the page layout of full attention."""
 
     heads: int
     head_dim: int
@@ -180,7 +180,7 @@ class KvCache:
             stored[:, NULL_PAGE] = 0
 
     def tensors(self, *, windowed: bool) -> list[Tensor]:
-        """Those of one group."""
+        """Returns the tensors of one group."""
         stacks = self._windowed if windowed else self._full
         return [stored for stack in stacks for stored in stack.tensors]
 

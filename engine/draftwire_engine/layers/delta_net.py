@@ -20,10 +20,10 @@ from draftwire_engine.parallel.shards import Extent, Shard, locate
 class _Share:
     """One rank's part of a layer."""
 
-    shape: DeltaShape  # Of the whole layer.
+    shape: DeltaShape  # This is the shape of the whole layer.
     keys: Extent
     values: Extent
-    heads: Extent  # Value heads.
+    heads: Extent  # These are value heads.
 
     @staticmethod
     def of(shape: DeltaShape, shard: Shard) -> "_Share":
@@ -36,7 +36,7 @@ class _Share:
 
     @property
     def channels(self) -> list[slice]:
-        """Its queries, keys and values among the convolution's channels."""
+        """Locates this rank's queries, keys and values among the convolution's channels."""
         _, parts = locate((self.keys, self.keys, self.values))
         starts = range(0, 3 * self.shape.key_width, self.shape.key_width)
         return [slice(at + s.start, at + s.stop) for at, s in zip(starts, parts, strict=True)]
@@ -49,7 +49,7 @@ Projections: TypeAlias = Callable[[Loader, str, int, _Share], list[ModuleWeight]
 def separate_projections(
     loader: Loader, name: str, hidden: int, share: _Share
 ) -> list[ModuleWeight]:
-    """Qwen3.5's."""
+    """Qwen3.5 stores z, b and a as modules of their own."""
     qkv = read_module(loader, f"{name}.in_proj_qkv", hidden, share.shape.channels)
     return [
         *(qkv[each] for each in share.channels),
@@ -62,7 +62,7 @@ def separate_projections(
 def grouped_projections(
     loader: Loader, name: str, hidden: int, share: _Share
 ) -> list[ModuleWeight]:
-    """Qwen3-Next's, in which all that belongs to one key head lies together."""
+    """Qwen3-Next stores together all that belongs to one key head."""
 
     def ungrouped(module: str, *extents: Extent) -> list[ModuleWeight]:
         wholes, parts = locate(extents)
@@ -88,7 +88,7 @@ class GatedDeltaNet:
         self._in = Linear(loader, *read(loader, name, config.hidden_size, share))
         self._out = load_linear(loader, f"{name}.out_proj", share.values, config.hidden_size)
         taps = loader.floats(f"{name}.conv1d.weight", shape.channels, 1, shape.taps)[:, 0]
-        # In f64, since f32's exp differs by a bit between torch's builds.
+        # exp runs in f64, since in f32 it differs by a bit between torch's builds.
         logs = loader.floats(f"{name}.A_log", share.heads, unrounded=True).double()
         self._net = DeltaNet(
             torch.cat([taps[each] for each in share.channels]).T.contiguous(),

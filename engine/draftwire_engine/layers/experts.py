@@ -22,13 +22,13 @@ class MoeLayout:
     router: str = "gate"
     choice_bias: str = "gate.e_score_correction_bias"
     shared_expert: str = "shared_expert"
-    # The gate, up and down modules of `experts.N`.
+    # These name the gate, up and down modules of `experts.N`.
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     # A checkpoint may instead hold two tensors, [experts, outputs, inputs] each.
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
     is_transposed: bool = False  # The stacks are [experts, inputs, outputs].
     interleaves: bool = False  # In a stack, the gate's outputs alternate with the up's.
-    has_biases: bool = False  # On the router and on every projection.
+    has_biases: bool = False  # The router and every projection have a bias.
 
 
 class Router:
@@ -83,7 +83,7 @@ def _own_experts(shard: Shard, moe: MoeConfig) -> range:
 
 
 def unneeded_on(shard: Shard, config: ModelConfig, unneeded: str) -> str:
-    """Adds to that regex the tensors of the experts that other ranks read."""
+    """Extends the regex `unneeded` to the tensors of the experts that other ranks read."""
     for moe in {layer.moe for layer in config.layers if layer.moe}:
         if others := set(range(moe.experts)).difference(_own_experts(shard, moe)):
             unneeded += rf"|\.experts\.({'|'.join(map(str, others))})\."
@@ -175,7 +175,7 @@ class Moe:
         self._shared, self._shared_gate = None, None
         if moe.shared_size:
             self._shared = Mlp(loader, f"{name}.{layout.shared_expert}", config, moe.shared_size)
-        if moe.gates_shared:  # A sigmoid router with one expert to choose from.
+        if moe.gates_shared:  # The gate is computed as a sigmoid router with one expert.
             gain = torch.ones(1, device=loader.ops.device)
             gating = Routing(1, gain, is_sigmoid=True, renormalizes=False)
             self._shared_gate = Router(loader, f"{name}.shared_expert_gate", hidden, gating)

@@ -19,15 +19,15 @@ from draftwire_engine.layers.linear import Linear, ModuleWeight, load_linear, re
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.quantization.weight import MIN_GROUP, Code, Factor, QuantizedWeight, Weight
 
-# Of the two norms within the layer. transformers and DeepSeek's code ignore rms_norm_eps there.
+# The layer's two inner norms use this, as transformers and DeepSeek's code ignore rms_norm_eps.
 _EPSILON = 1e-6
 _FP8_BLOCK = 128
 
 
 @dataclass(frozen=True)
 class LatentStyle:
-    query_rank: int | None  # None if one matrix makes the queries.
-    nope_dim: int  # The part of a query or key head that is not rotated.
+    query_rank: int | None  # It is None if one matrix makes the queries.
+    nope_dim: int  # This much of a query or key head is not rotated.
     value_dim: int
     scale: float
     interleaves: bool  # Rotary pairs are neighbours, and otherwise half of rope_dim apart.
@@ -51,7 +51,7 @@ class LatentAttention:
             pairs = torch.cat([pairs[::2], pairs[1::2]])
 
         def by_head(module: str, dim: int, inputs: int) -> tuple[ModuleWeight, Tensor]:
-            """A weight, and the index of each head's outputs in it: [heads, dim]."""
+            """Returns a weight, and the index of each head's outputs in it: [heads, dim]."""
             outputs = shard.heads(config.query_heads, dim)
             weight = read_module(loader, f"{name}.{module}", inputs, outputs)
             return weight, torch.arange(heads * dim).view(heads, dim)
@@ -89,7 +89,7 @@ class LatentAttention:
         return self._ranks.sum(self._out.narrow(ops.head_linear(attended, self._values)))
 
     def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> None:
-        """Only writes the rows' entries."""
+        """Writes the rows' cache entries, without attending."""
         kv = self._compress(x)
         self._ops.rotate_and_store_latent(kv, kv[:, :0], kv[:, :0], self._rotary, batch, cache)
 
@@ -111,7 +111,7 @@ def _transposed_heads(weight: Weight, dim: int) -> Sequence[Weight]:
 
 
 def _outputs_per_block(weight: QuantizedWeight, dim: int) -> int:
-    """How many of a head's outputs at a time share their scales. Zero if too few do."""
+    """Returns how many of a head's outputs in a row share their scales, or zero if too few."""
     group = _FP8_BLOCK if weight.code is Code.E4M3 and weight.order is None else 0
     while group >= MIN_GROUP:
         if not dim % group:

@@ -44,7 +44,7 @@ class Loader:
         return other
 
     def stores(self, name: str) -> bool:
-        """For a choice among tensors that seldom changes the model's size."""
+        """Tells whether a tensor is stored. While weights are only counted, none is."""
         return self.weights.has(name)
 
     def weight(self, name: str, *shape: Extent, transposed: bool = False) -> Weight:
@@ -71,11 +71,11 @@ class Loader:
     def pack_experts(
         self, count: int, weights_of: WeightsOf, active: float | None = None
     ) -> Matrix:
-        """`active` is how many of them a token reads, on average. The default is all."""
+        """A token reads `active` of the experts on average. The default is all."""
         return self.ops.pack_experts(count, weights_of)
 
     def floats(self, name: str, *shape: Extent, unrounded: bool = False) -> Tensor:
-        """In f32, after rounding to the model's dtype unless `unrounded`."""
+        """Reads a tensor as f32, after rounding it to the model's dtype unless `unrounded`."""
         tensor = self.weights.tensor(name, shape, torch.float32 if unrounded else self._dtype)
         return tensor.to(self.ops.device, torch.float32, copy=True)
 
@@ -94,15 +94,15 @@ class Loader:
 
 @dataclass
 class WeightSizes:
-    """Of one rank's weights, once packed."""
+    """The size of one rank's weights, once packed."""
 
     parameters: int = 0
     nbytes: int = 0
-    idle_bytes: float = 0  # Of the experts that a token is not routed to.
-    embeddings: dict[str, int] = field(default_factory=dict)  # Bytes, by module.
+    idle_bytes: float = 0  # These hold the experts that a token is not routed to.
+    embeddings: dict[str, int] = field(default_factory=dict)  # It maps each embedding to its bytes.
 
     def pass_bytes(self, tied_embeddings: bool) -> int:
-        """What a pass of one token reads. Of a table that is only looked up, that is one row."""
+        """Counts the bytes that a pass of one token reads, which leaves out lookup tables."""
         looked_up = sum(
             size
             for module, size in self.embeddings.items()

@@ -40,7 +40,7 @@ def check_rope(rope: dict[str, Any]) -> None:
 
 
 def scaled_context(rope: dict[str, Any], max_positions: int) -> int:
-    """The context that rope scaling gives. A config's `max_position_embeddings` may be the length
+    """Returns the context after rope scaling. `max_position_embeddings` may be the length
     before scaling, as in Qwen's instructions for YaRN, or the length after."""
     if rope["rope_type"] not in ("linear", "yarn"):
         return max_positions
@@ -63,14 +63,14 @@ def fix_long_rope(rope: dict[str, Any], max_positions: int, *, is_long: bool) ->
 
 
 def rotary_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
-    """[positions, head_dim], f32: a position's cosines, then its sines."""
+    """Returns each position's cosines and then its sines: [positions, head_dim], f32."""
     angles = torch.arange(positions, dtype=torch.float64).outer(_frequencies(rope, head_dim))
     gain = _gain(rope)
     return torch.cat([(turn(angles) * gain).float() for turn in (torch.cos, torch.sin)], dim=1)
 
 
 def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
-    """Radians per position for each pair of dimensions: [head_dim / 2], f64."""
+    """Returns the radians per position of each pair of dimensions: [head_dim / 2], f64."""
     pairs = torch.arange(head_dim // 2, dtype=torch.float64)
     if rope == NO_ROPE:
         return torch.zeros_like(pairs)
@@ -101,7 +101,7 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
 
 
 def _yarn_blend(rope: dict[str, Any], head_dim: int) -> tuple[float, float]:
-    """The pairs that turn `beta_fast` and `beta_slow` times over the original context."""
+    """Returns the pairs that turn `beta_fast` and `beta_slow` times over the original context."""
     radians = rope["original_max_position_embeddings"] / (2 * math.pi)
     first, last = (
         head_dim / 2 * math.log(radians / turns, rope["rope_theta"])

@@ -72,7 +72,7 @@ _FAMILIES: dict[str, type[Family]] = {
 # This is transformers' class for each `model_type`.
 _ARCHITECTURES = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-# What an unsupported model may need, and a regex for the config keys that show it.
+# An unsupported model needs one of these features if a config key matches its regex.
 _FEATURES = {
     "an encoder": "is_encoder_decoder$",
     "Mamba layers": "mamba_|ssm_|time_step_",

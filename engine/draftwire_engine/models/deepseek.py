@@ -21,7 +21,7 @@ _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq"
 
 
 class DeepseekV3(Glm4Moe):
-    """The two families differ only in their attention."""
+    """It differs from GLM-4.5 only in its attention."""
 
     def _configure(self) -> ModelConfig:
         source = self.source

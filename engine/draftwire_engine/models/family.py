@@ -96,7 +96,7 @@ class Family(ABC):
 
     @property
     def unneeded(self) -> str:
-        """A regex for the tensors that a checkpoint may hold and the model does not read."""
+        """This regex matches the tensors that a checkpoint may hold and the model does not read."""
         return rf"{ROTARY_BUFFERS}|^v_head\."  # TRL's value head serves only in training.
 
     @property
@@ -104,7 +104,7 @@ class Family(ABC):
         return self.config.multipliers.embedding
 
     def mtp(self) -> MtpLayout | None:
-        """Its first MTP layer, if the family has them. A checkpoint may still lack it."""
+        """Describes the first MTP layer, if the family has one. A checkpoint may lack it."""
         return None
 
     def load_embedding(self, loader: Loader) -> Linear:

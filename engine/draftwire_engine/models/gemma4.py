@@ -83,7 +83,7 @@ class Gemma4(Gemma3):
 
     @property
     def layer_input_width(self) -> int:
-        """The size of a per-layer input. The Unified models differ only in having none."""
+        """It is zero in the Unified models, which have no per-layer inputs."""
         return getattr(self.source, "hidden_size_per_layer_input", 0)
 
 

@@ -46,6 +46,7 @@ class Glm4Moe(Llama):
     def unneeded(self) -> str:
         """The MTP layers, which only a drafter reads, are numbered on from the last layer."""
         first = len(self.config.layers)
-        count = getattr(self.source, "num_nextn_predict_layers", 0) or 1  # 0 may just turn it off.
+        # A config may say 0 only to turn a stored layer off.
+        count = getattr(self.source, "num_nextn_predict_layers", 0) or 1
         indices = "|".join(map(str, range(first, first + count)))
         return rf"{super().unneeded}|^model\.layers\.({indices})\."

@@ -53,7 +53,7 @@ def model_config(
 
 
 def _declared(config: PreTrainedConfig, name: str) -> Any:
-    """None for a stray key, which the family's config class lacks and its model never reads."""
+    """Returns None for a stray key, which the family's config lacks and its model never reads."""
     return getattr(config, name) if hasattr(type(config), name) else None
 
 
@@ -64,7 +64,7 @@ def stored_dtype(config: PreTrainedConfig) -> torch.dtype | None:
 def alike_layers(
     config: PreTrainedConfig, windows: list[int], *, partial_rotary: bool = False
 ) -> list[LayerConfig]:
-    """Layers that differ in their windows alone."""
+    """Describes layers that differ only in their windows."""
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv, rope = KvShape(config.num_key_value_heads, head_dim), dict(config.rope_parameters)
@@ -82,7 +82,7 @@ def windows_by_type(config: PreTrainedConfig) -> list[int]:
 
 
 def local_experts(source: PreTrainedConfig) -> MoeConfig:
-    """From the fields that Mixtral's config has, and many since."""
+    """Reads the expert settings under the names that Mixtral introduced."""
     return MoeConfig(source.num_local_experts, source.num_experts_per_tok, source.intermediate_size)
 
 

@@ -10,8 +10,8 @@ from draftwire_engine.unsupported import refuse_if
 
 
 class Llama(Family):
-    partial_rotary = False  # Whether it honours `partial_rotary_factor`.
-    reads_attention_bias = False  # Whether its `style` honours `attention_bias`.
+    partial_rotary = False  # It is set if the family honours `partial_rotary_factor`.
+    reads_attention_bias = False  # It is set if `style` honours `attention_bias`.
 
     def _configure(self) -> ModelConfig:
         alike = alike_layers(self.source, self._windows(), partial_rotary=self.partial_rotary)
@@ -19,7 +19,7 @@ class Llama(Family):
         return model_config(self.source, layers, reads_attention_bias=self.reads_attention_bias)
 
     def _moe(self, index: int) -> MoeConfig | None:
-        """The experts of a layer that has them."""
+        """Describes the layer's experts, if it has any."""
         return None
 
     def _windows(self) -> list[int]:

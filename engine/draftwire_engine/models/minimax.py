@@ -53,7 +53,8 @@ class _RowNormAttention(Attention):
         both = qkv[:, : sum(widths)]
         parts = both.split(widths, dim=1), self._ranks.stack(both).split(widths, dim=2)
         for own, by_rank, extent, weights in zip(*parts, self._own, self._weights, strict=True):
-            copies = len(by_rank) * length(extent) // weights.numel()  # Of a replicated KV head.
+            # Ranks may replicate a KV head.
+            copies = len(by_rank) * length(extent) // weights.numel()
             whole = by_rank[::copies].movedim(0, 1).flatten(1).contiguous()
             self._ops.norm_heads(whole, weights, self._epsilon)
             _, (columns,) = locate((extent,))

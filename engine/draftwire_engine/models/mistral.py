@@ -60,7 +60,7 @@ class Ministral3(Mistral):
 
 
 def _scales(rope: dict[str, Any], positions: int) -> Tensor:
-    """[positions, 1]. It is a table, since a pass can replay only the ops."""
+    """Tabulates each position's query scale, since a replayed pass can call only the ops."""
     spans = torch.arange(positions) // int(rope["original_max_position_embeddings"])
     return 1 + float(rope["llama_4_scaling_beta"]) * spans[:, None].float().log1p()
 

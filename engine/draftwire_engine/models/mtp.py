@@ -15,12 +15,12 @@ class MtpLayout:
     hidden_norm: str
     projection: str
     final_norm: str
-    # A regex for the checkpoint's tensors that are no part of it.
+    # This regex matches the checkpoint's tensors that are no part of the MTP layer.
     others: str
 
     @classmethod
     def deepseek(cls, layer: LayerConfig, name: str) -> Self:
-        """All within one more decoder layer, beside copies of the embedding and `lm_head`."""
+        """DeepSeek stores it as one more layer, with copies of the embedding and lm_head."""
         modules = "enorm", "hnorm", "eh_proj", "shared_head.norm"
         embedding, hidden, projection, final = (f"{name}.{each}" for each in modules)
         others = rf"^(?!{re.escape(name)}\.)|\.(embed_tokens|shared_head\.head|indexer)\."

@@ -71,7 +71,7 @@ class Qwen35(Family):
         return None
 
     def mtp(self) -> MtpLayout:
-        """A first layer, but with full attention."""
+        """The MTP layer is like the first layer, but has full attention."""
         return MtpLayout.qwen(replace(self.config.layers[0], pages=None))
 
     @property

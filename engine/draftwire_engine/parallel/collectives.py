@@ -20,14 +20,14 @@ from draftwire_engine.parallel.ranks import Adder
 from draftwire_engine.parallel.shards import Shard
 
 _LOOPBACK = "127.0.0.1"
-# How long a collective waits for a slow rank. Idle ranks wait on their pipes, without a limit.
+# A collective waits this long for a slow rank. Idle ranks wait on their pipes, without a limit.
 TIMEOUT = timedelta(seconds=120)
 # From this many values on, the bandwidth that a reduce-scatter saves is worth a second collective.
 _LARGE_SUM = 1 << 18
 
 
 def open_store() -> TCPStore:
-    """The rendezvous. It is given a socket, or it would listen on every interface."""
+    """Opens the rendezvous store on a socket of ours, or it would listen on every interface."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return TCPStore(
@@ -48,7 +48,7 @@ def _open_backend(store: Store, rank: int, size: int, device: torch.device) -> A
     """Avoids `init_process_group`, whose state is global and whose gloo binds the host name."""
     options: Any
     if device.type == "cuda":
-        os.environ["NCCL_SOCKET_IFNAME"] = "=lo"  # Loopback only. NCCL has no option for this.
+        os.environ["NCCL_SOCKET_IFNAME"] = "=lo"  # NCCL has no other way to stay on loopback.
         options = distributed.ProcessGroupNCCL.Options()
         options._timeout = TIMEOUT
         return distributed.ProcessGroupNCCL(store, rank, size, options)
@@ -68,7 +68,7 @@ class Collectives:
         self.add = add
         with self._exchange():
             self._backend = _open_backend(store, shard.rank, shard.size, device)
-        self.stack(torch.zeros(1, device=device))  # So NCCL allocates before KV is sized.
+        self.stack(torch.zeros(1, device=device))  # This makes NCCL allocate before KV is sized.
 
     def stack(self, x: Tensor) -> Tensor:
         """All-gather: [ranks, *x.shape]."""

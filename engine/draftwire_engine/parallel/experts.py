@@ -15,14 +15,14 @@ def exchange_rows(
     experts: Callable[..., Tensor],
     inputs: Sequence[Tensor],
 ) -> Tensor:
-    """An all-gather, this rank's `experts` on all ranks' rows, and a reduce-scatter.
+    """Runs an all-gather, this rank's `experts` on all ranks' rows, and a reduce-scatter.
 
     Each rank has its count of rows, and any more are padding. A row's sum is in rank order,
     whichever rank owns it.
     """
     rows, own = len(inputs[0]), counts[collectives.rank]
     from_each = [own] * len(counts)
-    pieces = [each[:own].view(torch.uint8) for each in inputs]  # So one collective takes them all.
+    pieces = [each[:own].view(torch.uint8) for each in inputs]  # As bytes, all fit one collective.
     packed = collectives.all_to_all(torch.cat(pieces, 1).repeat(len(counts), 1), from_each, counts)
     gathered = (
         piece.clone(memory_format=torch.contiguous_format).view(each.dtype)

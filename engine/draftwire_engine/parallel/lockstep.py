@@ -22,23 +22,23 @@ from draftwire_engine.parallel.ranks import Adder, Ranks, Value
 from draftwire_engine.parallel.shards import Shard
 from draftwire_engine.platform.device import synchronize
 
-# How long a rank that failed waits to hear that the others did too.
+# A rank that failed waits this long to hear that the others did too.
 _AGREEMENT_SECONDS = 3.0
 
 
 class Followers(Protocol):
-    channels: list[Connection]  # To rank 1, 2 and so on.
-    replay_deadline: float  # By time.monotonic(). Past it, all the ranks are ended.
+    channels: list[Connection]  # They lead to ranks 1, 2 and so on.
+    replay_deadline: float  # Once time.monotonic() passes it, all the ranks are ended.
 
     def cause_of_loss(self) -> str | None:
-        """Why a follower exited, or None if none has. Waits briefly for one that is exiting."""
+        """Says why a follower exited, if one has. It waits briefly for one that is exiting."""
 
     def abort(self, reason: str) -> NoReturn: ...
 
 
 class _Failure(NamedTuple):
     kind: str
-    exchanges: int  # Collectives so far, which tells where in the call it failed.
+    exchanges: int  # The count of collectives so far tells where in the call it failed.
 
 
 class _Member(Ranks):

@@ -79,7 +79,7 @@ class RankProcesses:
                 stdout=2,  # Rank 0's stdout carries its report to `serve`.
                 pass_fds=sockets,
                 env={**os.environ, **environment},
-                # Ctrl-C misses it, and if it is stopped when we die, the kernel sends it SIGHUP.
+                # Ctrl-C misses its own group, and if it is stopped when we die, it gets SIGHUP.
                 process_group=0,
             )
         self.channels.append(channel)

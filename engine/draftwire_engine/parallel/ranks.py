@@ -19,23 +19,23 @@ class Ranks:
     Every rank must make the same calls in the same order.
     """
 
-    group = Shard()  # This rank among all. It has that share of the routed experts.
-    dp_attention = False  # Whether each rank has sequences of its own, and not a part of each.
+    group = Shard()  # This places the rank among all, and gives its share of the routed experts.
+    dp_attention = False  # If true, each rank has sequences of its own, and not a part of each.
 
     @property
     def shard(self) -> Shard:
-        """This rank's part of all but the routed experts. `stack` and `sum` join those parts."""
+        """Returns this rank's part of all but the routed experts, which `stack` and `sum` join."""
         return Shard() if self.dp_attention else self.group
 
     def holds(self, rank: int) -> bool:
-        """Whether this rank has KV of the sequences that were placed on `rank`."""
+        """Tells whether this rank has KV of the sequences that were placed on `rank`."""
         return not self.dp_attention or rank == self.group.rank
 
     def connect(self, device: torch.device, add: Adder) -> None:
         """Creates the process group. Call it before `stack` or `sum`."""
 
     def share(self, value: Value) -> list[Value]:
-        """All-gather of a Python value. Only for use at start."""
+        """All-gathers a Python value. Use it only at start."""
         return [value]
 
     def stack(self, x: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Ranks:
         return experts(*inputs)
 
     def with_rows(self, counts: Sequence[int]) -> AbstractContextManager[None]:
-        """For a pass of data-parallel attention in which the ranks have that many rows each.
+        """Declares each rank's number of rows, for a pass of data-parallel attention.
 
         In any other pass all must have the same number, as they do in a graph.
         """

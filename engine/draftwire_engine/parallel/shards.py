@@ -24,7 +24,7 @@ def length(extent: Extent) -> int:
 
 
 def locate(shape: tuple[Extent, ...]) -> tuple[tuple[int, ...], tuple[slice, ...]]:
-    """The whole tensor's shape, and the index of this part in it."""
+    """Returns the whole tensor's shape, and the index of this part in it."""
     spans = [each if isinstance(each, Span) else Span(0, each, each) for each in shape]
     return tuple(s.whole for s in spans), tuple(slice(s.start, s.stop) for s in spans)
 
@@ -35,7 +35,7 @@ class Shard:
     size: int = 1
 
     def width(self, count: int) -> int:
-        """`count` over the ranks, rounded up. The last rank's `part` may be shorter."""
+        """Divides `count` among the ranks, rounding up. The last rank's `part` may be shorter."""
         return -(-count // self.size)
 
     def part(self, count: int) -> Extent:

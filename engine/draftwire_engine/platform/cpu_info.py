@@ -21,16 +21,16 @@ def cpu_name() -> str:
 
 
 def usable_threads() -> int:
-    """torch's default, capped by a container's CPU quota unless OMP_NUM_THREADS is set."""
+    """Returns torch's default, capped by a container's quota unless OMP_NUM_THREADS is set."""
     quota = math.inf if os.getenv("OMP_NUM_THREADS") else cpu_quota()
     return math.ceil(min(torch.get_num_threads(), quota))
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
-    """In cores: the lowest limit on this process's cgroup or on one above it."""
+    """Returns the lowest limit, in cores, on this process's cgroup or on one above it."""
     quotas = [math.inf]
     for folder in _cgroup_folders(root):
-        # Versions 2 and 1 of cgroups, which say "max" and -1 when there is no limit.
+        # Without a limit, version 2 of cgroups says "max" and version 1 says -1.
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError):
                 quota, period = " ".join((folder / name).read_text() for name in names).split()

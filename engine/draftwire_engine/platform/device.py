@@ -20,9 +20,9 @@ logger = logging.getLogger(__name__)
 
 Outputs = TypeVar("Outputs")
 
-# The activations of 2048 rows of an 8B model, with some to spare.
+# This holds the activations of 2048 rows of an 8B model, with some to spare.
 EAGER_PASS_BYTES = 1 << 30
-# Over twice an H100's L2 cache.
+# This is over twice an H100's L2 cache.
 _FLUSH_BYTES = 128 << 20
 _FLUSHES = 4
 
@@ -64,7 +64,7 @@ def claim_device(options: EngineOptions) -> torch.device:
 
 
 def processor_names(device: torch.device) -> list[str]:
-    """Ids of the GPU or cores in use, so that a gateway can tell if two workers share any."""
+    """Names the GPU or cores in use, so that a gateway can tell if two workers share any."""
     if device.type == "cuda":
         return [f"gpu-{torch.cuda.get_device_properties(device).uuid}"]
     if sys.platform != "linux":
@@ -88,7 +88,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def cold_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """A GPU's time for `work` with nothing in L2, which is how a pass finds its weights."""
+    """Times `work` on a GPU with nothing in L2, which is how a pass finds its weights."""
     flush = torch.empty(_FLUSH_BYTES // 4, device=device)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # These also keep the GPU busy while Python queues the work, so that the launch is not timed.
@@ -113,7 +113,7 @@ class CudaCapture:
 
     def __call__(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         graph = torch.cuda.CUDAGraph()
-        # Held during capture, so that graphs never take the memory that a long prefill needs.
+        # This is held during capture, so that graphs never take a long prefill's memory.
         _headroom = torch.empty(EAGER_PASS_BYTES, dtype=torch.uint8, device="cuda")
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):

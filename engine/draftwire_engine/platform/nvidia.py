@@ -9,18 +9,18 @@ import torch
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
-# The first Linux driver for each major version of CUDA.
+# Each major version of CUDA needs at least this Linux driver.
 _FIRST_DRIVERS = {12: 525, 13: 580}
 
 
 class _Driver(NamedTuple):
     version: str
-    cuda: int  # The newest major version of CUDA that it supports.
+    cuda: int  # This is the newest major version of CUDA that it supports.
     gpus: int
 
 
 def unusable_gpu() -> str | None:
-    """The cause and the remedy. None if torch has a GPU, there is none, or all are hidden."""
+    """Gives the cause and the remedy, unless torch has a GPU, there is none, or all are hidden."""
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
     if (visible is not None and visible.strip() in ("", "-1")) or torch.cuda.is_available():
         return None
@@ -60,7 +60,7 @@ def _driver_problem(driver: _Driver, cuda: int, visible: str | None) -> str:
 
 
 def _driver() -> _Driver | None:
-    """From NVML, which comes with the driver and works whatever torch was built for."""
+    """Asks NVML, which comes with the driver and works whatever torch was built for."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
         if nvml.nvmlInit_v2():

@@ -44,7 +44,8 @@ def _scheme(config: dict[str, Any]) -> Scheme:
     for layout in filter(None, map(config.get, ("version", "format", "checkpoint_format"))):
         one_of("the AWQ version", str(layout).lower(), "gemm")
     one_of("zero_point", config.get("zero_point", True), True)
-    if (backend := str(config.get("backend")).lower()) == "llm-awq":  # It packs otherwise.
+    # llm-awq's layout orders a word's codes differently from AutoAWQ's.
+    if (backend := str(config.get("backend")).lower()) == "llm-awq":
         one_of("the backend", backend, "autoawq")
     group = config.get("group_size", config.get("q_group_size", 128))
     return _Awq(Code.UINT4, 0 if group == -1 else group, torch.float16, symmetric=False)

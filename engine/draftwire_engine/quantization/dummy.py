@@ -9,7 +9,7 @@ from draftwire_engine.quantization.scheme import Quantization, Scheme
 from draftwire_engine.quantization.stored import MatrixPart
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight, Weight
 
-# The bits of a random byte that each code keeps, and its largest value then. FP8's exponent has
+# Each code keeps these bits of a random byte, and then has this largest value. FP8's exponent has
 # its top bit set and the next clear, so it is never NaN.
 _MASKS = {
     Code.UINT4: (0x0F, 8),
@@ -37,7 +37,7 @@ def random_weight(
 def placeholder(
     quantization: Quantization | None, name: str, shape: tuple[Extent, ...], dtype: torch.dtype
 ) -> Weight:
-    """It has sizes and no values."""
+    """Makes a weight on the meta device, which has sizes and no values."""
     part = MatrixPart(name, shape)
     size = length(part.outputs), length(part.inputs)
     if quantization and (scheme := quantization.expected(part.module)):

@@ -22,7 +22,7 @@ _READERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
     "modelopt": read_modelopt,
     "mxfp4": read_mxfp4,
 }
-# These say how to round activations and KV, which keep more bits here. The config gives the shape.
+# These tensors give a shape that the config has, or quantize activations and KV, which we do not.
 UNNEEDED = re.compile(
     r"[._]((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)"
     r"|input_global_scale|input_scale_ub|weight_shape)$|\.[kv]_proj\.[kv]_bias$"
@@ -37,7 +37,7 @@ _PARTS = re.compile(
 def read_quantization(
     fields: dict[str, Any], fields_of: Callable[[str], dict[str, Any]]
 ) -> Quantization | None:
-    """From the fields of config.json, and of the files that some tools write beside it."""
+    """Reads the format from config.json, and from the files that some tools write beside it."""
     config = (
         fields.get("quantization_config")
         or (fields.get("text_config") or {}).get("quantization_config")
@@ -62,10 +62,10 @@ def _read(method: str, config: dict[str, Any]) -> Quantization:
 
 
 def packed_names(name: str) -> list[str]:
-    """The other names that a matrix's codes may be stored under."""
+    """Returns the other names that a matrix's codes may be stored under."""
     return [f"{name}_packed", f"{name}_blocks", f"{name.removesuffix('.weight')}.qweight"]
 
 
 def matrix_name(name: str) -> str:
-    """The name of the matrix that a tensor is part of, as it would be if unquantized."""
+    """Returns the name that a quantized tensor's matrix would have if it were unquantized."""
     return _PARTS.sub(".weight", name)

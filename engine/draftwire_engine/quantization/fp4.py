@@ -16,7 +16,7 @@ class Fp4(Scheme):
     code: Code = Code.E2M1
     group: int = 32
     scale_dtype: torch.dtype = torch.float8_e8m0fnu
-    suffix: str = ""  # Of the codes' tensor.
+    suffix: str = ""  # The name of the codes' tensor ends in this.
 
     def holds(self, matrix: StoredMatrix) -> bool:
         return matrix.dtype_of(matrix.name + self.suffix) == "uint8"

@@ -36,7 +36,7 @@ class Fp8(Scheme):
 
 
 class _DividedFp8(Fp8):
-    """GPTQModel's, in which a tensor of the same name divides them."""
+    """In GPTQModel's FP8, `weight_scale_inv` divides the codes."""
 
     def _scales(self, matrix: StoredMatrix) -> torch.Tensor:
         return super()._scales(matrix).float().reciprocal()

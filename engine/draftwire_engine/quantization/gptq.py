@@ -64,14 +64,14 @@ class _Gptq(Scheme):
 
 
 def with_missing_settings(config: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
-    """`config`, and whatever only `others` says."""
+    """Fills the keys that `config` lacks from `others`."""
     if _layouts(config):
         others = {key: value for key, value in others.items() if key not in _LAYOUT_KEYS}
     return others | config
 
 
 def _layouts(config: dict[str, Any]) -> set[str]:
-    """What it calls its format, under any of the keys that tools have had for that."""
+    """Returns the format's names, under any of the keys that tools have used for it."""
     names = {key: str(config[key]).lower() for key in _LAYOUT_KEYS if config.get(key)}
     # A `version` may also be that of a tool.
     return {name for key, name in names.items() if key != "version" or name in _LAYOUTS}

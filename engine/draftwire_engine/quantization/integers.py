@@ -13,7 +13,7 @@ def integer_code(bits: object) -> Code:
 
 
 def middle(code: Code) -> int:
-    """The zero point of a symmetric scheme."""
+    """Returns the zero point of a symmetric scheme."""
     return 1 << code.bits - 1
 
 
@@ -39,14 +39,14 @@ def integer_weight(
     scale = Factor(scales.index_select(1, columns.to(scales.device)), size)
     offsets: tuple[Factor, ...] = ()
     if zero_points is not None:
-        # As two factors, since their product may not fit the scale's type.
+        # The offset is kept as two factors, since their product may not fit the scale's type.
         shifts = zero_points.index_select(1, columns.to(scales.device)).short() - middle(code)
         offsets = Factor(-scale.values, size), Factor(shifts.to(torch.int8), size)
     return QuantizedWeight(code, codes, (scale,), offsets, middle(code), order)
 
 
 def read_act_order(matrix: StoredMatrix, name: str, group: int, expected: bool) -> Tensor | None:
-    """Each input's group. If `expected`, even when in order, so that all experts are alike."""
+    """Reads each input's group. If `expected`, it keeps a plain order too, so experts are alike."""
     if not (matrix.tensors.header(name) or expected):
         return None
     inputs = matrix.inputs.whole
@@ -60,7 +60,7 @@ def read_act_order(matrix: StoredMatrix, name: str, group: int, expected: bool) 
 def _act_order(
     part: MatrixPart, group_of: Tensor, group: int, groups: int
 ) -> tuple[Tensor, Tensor, int]:
-    """The inputs sorted by group, the group of each run of them, and the length of a run."""
+    """Returns the inputs sorted by group, each run's group, and the length of a run."""
     own = group_of[part.inputs.start : part.inputs.stop]
     order = own.argsort(stable=True)
     if len(own) == len(group_of):

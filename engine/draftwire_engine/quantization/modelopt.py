@@ -16,7 +16,7 @@ from draftwire_engine.quantization.scheme import (
     one_of,
 )
 
-# Those with the same scheme differ in their activations.
+# Algorithms with the same scheme differ only in their activations.
 _SCHEMES = {
     "FP8": Fp8(),
     "FP8_PER_CHANNEL_PER_TOKEN": Fp8(),

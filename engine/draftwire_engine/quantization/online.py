@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 # This many weights are quantized at a time. On a CPU, their f32 copies then stay in its cache.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 16, 1 << 24
-# The codes that a group's largest weight may be given, before it is clamped to -8.
+# Each of these codes is tried for a group's largest weight, before it is clamped to -8.
 _INT4_PEAKS = (-7.0, -8.0, -8.5)
 
 _Quantizer = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -89,7 +89,7 @@ def _quantize(
         if inputs % group:
             floats = functional.pad(floats, (0, -inputs % group))
         signed, own = quantizer(floats.unflatten(1, (-1, group)))
-        # Through int16, since torch converts floats to uint8 one at a time.
+        # It goes through int16, since torch converts floats to uint8 one at a time.
         codes[rows] = signed.add_(middle(code)).flatten(1)[:, :inputs].short()
         scales[rows] = own[..., 0]
     return QuantizedWeight(code, codes, (Factor(scales, group),), zero=middle(code))

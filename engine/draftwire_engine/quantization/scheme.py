@@ -26,7 +26,7 @@ class Scheme(ABC):
     """The fields are enough to count a matrix's bytes, or to make one up, without its file."""
 
     code: Code
-    group: int = 0  # The inputs that share a scale. Zero means all.
+    group: int = 0  # This many inputs share a scale. Zero means all.
     scale_dtype: torch.dtype = torch.float32
     symmetric: bool = True
     has_global_scale: bool = False
@@ -40,7 +40,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def holds(self, matrix: StoredMatrix) -> bool:
-        """False if the tool left this matrix unquantized."""
+        """Returns False if the tool left this matrix unquantized."""
 
     @abstractmethod
     def read(self, matrix: StoredMatrix) -> QuantizedWeight: ...
@@ -57,7 +57,7 @@ class Modules:
     def not_converted(
         cls, entries: Iterable[str] | None, patterns: Iterable[str] = ()
     ) -> "Modules":
-        """transformers' `modules_to_not_convert`: regexes for whole parts of a name."""
+        """Reads transformers' `modules_to_not_convert`, whose regexes match parts of a name."""
         parts = [rf"(.*\.)?(?:{each})((?<=\.)|\.|$)" for each in entries or ()]
         return cls(patterns=[*parts, *patterns])
 
@@ -77,20 +77,20 @@ class Quantization:
     """What a checkpoint's config says of its weights."""
 
     method: str
-    targets: Sequence[tuple[Modules, Scheme]]  # The first that has a module counts.
+    targets: Sequence[tuple[Modules, Scheme]]  # A module takes the first scheme that lists it.
     ignored: Modules = field(default_factory=Modules)
 
     @property
     def float_dtype(self) -> torch.dtype:
-        """Of the matrices that its tools leave unquantized, for a config that names no type."""
+        """Unquantized matrices have this type if the config names none."""
         return torch.float16 if self.method in ("awq", "gptq") else torch.bfloat16
 
     def expected(self, module: str) -> Scheme | None:
-        """By the config alone, for when the files are not at hand."""
+        """Finds a module's scheme from the config alone, for when the files are not at hand."""
         return None if module in self.ignored else self._targeted(module)
 
     def stored(self, matrix: StoredMatrix) -> Scheme | None:
-        """By the stored tensors, since a config's lists may be incomplete."""
+        """Finds a matrix's scheme from its tensors, since a config's lists may be incomplete."""
         scheme = self._targeted(matrix.module)
         if scheme is None and self.targets:
             scheme = self.targets[-1][1]
@@ -103,7 +103,7 @@ class Quantization:
 def dynamic_targets(
     config: dict[str, Any], scheme_of: Callable[[dict[str, Any]], Scheme]
 ) -> tuple[list[tuple[Modules, Scheme]], list[str]]:
-    """GPTQModel's overrides: modules with their own settings, and regexes of those skipped."""
+    """Reads GPTQModel's overrides: modules with their own settings, and those skipped."""
     targets, skipped = [], []
     for pattern, changes in (config.get("dynamic") or {}).items():
         if pattern.startswith("-:"):

@@ -12,18 +12,18 @@ _READ = """
     weight_block_size weight_scale_semantics expert_dtype modules_to_not_convert ignored_layers
     config_groups ignore sparsity_config quant_algo quantized_layers exclude_modules
 """
-# The stored tensors tell the same.
+# These settings can be ignored, since the stored tensors show the same.
 _SHOWN = """
     method modules_to_convert modules_in_block_to_quantize block_name_to_quantize extra_config
     weight_scale_method weight_per_tensor has_zero_point pre_quant_scale quantization_status
 """
-# How activations and KV are rounded, which keep more bits here, and which kernels to use.
+# These settings choose kernels, or quantize activations and KV, which we do not.
 _RUNTIME = """
     activation_scheme activation_scale_ub act_per_tensor kv_cache_scheme kv_cache_quant_algo
     dequantize use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length do_fuse
     fuse_max_seq_len modules_to_fuse
 """
-# How the weights were calibrated, and by what.
+# These settings only record how the weights were calibrated.
 _HISTORY = """
     meta producer dataset tokenizer batch_size model_seqlen pad_token_id cache_block_outputs
     damp_percent damp_auto_increment true_sequential act_group_aware model_name_or_path

@@ -16,13 +16,13 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 _SCALE_TYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu", "uint8")
 
 
-class Header(NamedTuple):
+class TensorHeader(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
 
 class Tensors(Protocol):
-    def header(self, name: str) -> Header | None: ...
+    def header(self, name: str) -> TensorHeader | None: ...
 
     def read(self, name: str, shape: tuple[Extent, ...], dtypes: Collection[str]) -> Tensor:
         """Refuses a tensor of another shape or type. The result may be a view of the file."""
@@ -40,7 +40,7 @@ class MatrixPart:
         return -(-self.inputs.whole // group) if group else 1
 
     def groups(self, group: int) -> tuple[Tensor, int]:
-        """Which of the whole matrix's groups each of this part's lies in, and their size."""
+        """Maps this part's groups to the whole matrix's groups, and returns their size too."""
         start, stop = self.inputs.start, self.inputs.stop
         group = group or self.inputs.whole
         size = math.gcd(group, start)
@@ -54,7 +54,7 @@ class MatrixPart:
         return torch.arange(start, stop, size) // group, size
 
     def factor(self, values: Tensor, group: int) -> Factor:
-        """From `values` for this part's outputs and the whole matrix's groups."""
+        """Selects this part's groups from `values`, which has all of the matrix's."""
         columns, size = self.groups(group)
         return Factor(values.index_select(1, columns.to(values.device)), size)
 
@@ -80,7 +80,7 @@ class StoredMatrix(MatrixPart):
         return stored.T if self.transposed else stored
 
     def codes(self, name: str, bits: int, dtype: str) -> Tensor:
-        """[outputs, inputs], from a tensor whose elements each pack a run of inputs."""
+        """Unpacks [outputs, inputs] from a tensor whose elements each pack a run of inputs."""
         words, wanted = covering(self.inputs, getattr(torch, dtype).itemsize * 8 // bits)
         return unpack(self.read(name, self.outputs, words, dtype), bits)[:, wanted].contiguous()
 
@@ -89,7 +89,7 @@ class StoredMatrix(MatrixPart):
         return values.view(torch.float8_e8m0fnu) if values.dtype == torch.uint8 else values
 
     def grid(self, name: str, group: int, block_rows: int, dtypes: Collection[str]) -> Tensor:
-        """A value for each of this part's outputs and each of the whole matrix's groups.
+        """Reads a value for each of this part's outputs and each of the whole matrix's groups.
 
         The file has one for each block, or one for all, with any number of dimensions of size 1.
         """
@@ -113,14 +113,14 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def covering(span: Span, per_word: int) -> tuple[Span, slice]:
-    """The words that hold a span of packed codes, and where it lies once they are unpacked."""
+    """Returns the words that hold a span of packed codes, and its place once they are unpacked."""
     words = Span(span.start // per_word, -(-span.stop // per_word), -(-span.whole // per_word))
     first = span.start % per_word
     return words, slice(first, first + length(span))
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """A byte for each code of 4 or 8 bits, in new memory. A word's low bits come first."""
+    """Copies each code of 4 or 8 bits into a byte of its own. A word's low bits come first."""
     packed = words.contiguous().flatten().view(torch.uint8)
     if bits == 8:
         return packed.clone().view(len(words), -1)

@@ -42,7 +42,7 @@ def _layer_count(meta: Metadata) -> int:
 
 
 def _dtype(meta: Metadata) -> torch.dtype:
-    """The commoner 16-bit type, since routers and norms are f32 in every file."""
+    """Chooses the commoner 16-bit type, since routers and norms are f32 in every file."""
     sizes = Counter[Type]()
     for each in meta.tensors.values():
         sizes[each.type] += each.nbytes
@@ -79,7 +79,7 @@ def _experts(meta: Metadata, count: str = "num_local_experts") -> Fields:
 
 
 def _llama(meta: Metadata) -> Fields:
-    """Mistral and Mixtral too. The file keeps no sliding window of theirs."""
+    """Mistral and Mixtral are stored as Llamas too, without their sliding window."""
     if meta.get("expert_count"):
         return _dense(meta) | _experts(meta) | {"model_type": "mixtral"}
     meta.ignore("expert_used_count")
@@ -133,7 +133,7 @@ def _gpt_oss(meta: Metadata) -> Fields:
 
 
 def _grouped_experts(meta: Metadata) -> Fields:
-    """DeepSeek V3's, which GLM-4.5 shares."""
+    """Reads the expert settings that DeepSeek V3 and GLM-4.5 share."""
     meta.expect("expert_gating_func", ExpertGatingFuncType.SIGMOID)
     return _experts(meta, "n_routed_experts") | {
         "intermediate_size": meta["feed_forward_length"],
@@ -263,7 +263,7 @@ class Architecture(NamedTuple):
     tiles_value_heads: bool = False  # See `delta_net_sources`.
 
 
-# By `general.architecture`. A multimodal model's file holds only its text model.
+# The keys are values of `general.architecture`. A multimodal model's file has only its text model.
 ARCHITECTURES = {
     "llama": Architecture("llama", _llama, permutes_qk=True),
     "mistral3": Architecture("ministral3", _mistral3, permutes_qk=True),
@@ -278,7 +278,7 @@ ARCHITECTURES = {
     "qwen35moe": Architecture(
         "qwen3_5_moe_text", _qwen35_moe, shifts_norms=True, tiles_value_heads=True
     ),
-    # The same arithmetic, and the converter has split its projections as Qwen3.5's are.
+    # Qwen3-Next computes what Qwen3.5 does, and the converter splits its projections alike.
     "qwen3next": Architecture("qwen3_5_moe_text", _qwen35_moe, shifts_norms=True),
     "gemma4": Architecture("gemma4_text", _gemma4),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),

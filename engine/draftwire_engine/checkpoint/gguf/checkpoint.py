@@ -80,7 +80,7 @@ class GgufCheckpoint(Checkpoint):
         return False  # Tied embeddings are stored once.
 
     def tensor(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Tensor:
-        """In f32, as a GGUF keeps its small tensors whatever the type of its matrices."""
+        """Returns f32, as a GGUF keeps its small tensors so whatever its matrices' type."""
         whole, part = locate(shape)
         with reading(f"{name} of {self.name}"):
             source, stored = self._locate(name, whole)
@@ -148,7 +148,7 @@ class GgufCheckpoint(Checkpoint):
         return Header(metadata, tensors)
 
     def _read_floats(self, name: str) -> list[float]:
-        """A vector that belongs to the config, so it must not wait for a download."""
+        """Reads a vector that belongs to the config, without downloading the whole file."""
         if not (stored := self._tensors.get(name)):
             raise ValueError(f"it has no tensor {name}")
         self._unread.discard(name)
@@ -180,7 +180,7 @@ class GgufCheckpoint(Checkpoint):
         return torch.cat([keys.mT, values], dim=1)
 
     def _dtype_of(self, names: Sequence[str], dtype: torch.dtype) -> torch.dtype:
-        """The type of an unpacked matrix that is made of these tensors."""
+        """Returns the type of an unpacked matrix that is made of these tensors."""
         kinds = {self._tensors[each].type for each in names}
         if not kinds <= blocks.FLOATS.keys():
             # kv_b's halves have blocks along different axes, so only f32 holds both unrounded.

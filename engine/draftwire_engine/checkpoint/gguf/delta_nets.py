@@ -8,7 +8,7 @@ from draftwire_engine.checkpoint.gguf.source import Source
 
 
 def delta_net_sources(fields: Fields, *, is_tiled: bool) -> dict[str, list[Source]]:
-    """For each of Qwen3.5's names, the places that one converter or another has put it.
+    """Maps each of Qwen3.5's tensor names to the places where converters have put it.
 
     If `is_tiled`, the file has the first value head of every key head, then the second, and so on.
     """

@@ -11,15 +11,15 @@ from draftwire_engine.checkpoint import hub
 
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![^-._/])((?:UD-)?(?:[IT]?Q\d|MXFP4|NVFP4)[A-Z\d_]*|B?FP?(?:16|32))\b")
-# A vision tower, an importance matrix, or MTP layers alone.
+# These files hold only a vision tower, an importance matrix or MTP layers.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|[-._])imatrix(_[a-z]+)?\.gguf$|^mtp-", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class GgufFiles:
     folder: Path
-    names: tuple[str, ...]  # Within the folder. A split model has several.
-    repository: str | None = None  # If `folder` is its snapshot.
+    names: tuple[str, ...]  # They are relative to `folder`. A split model has several.
+    repository: str | None = None  # It is set if `folder` is a snapshot of a hub repository.
 
     def describe(self, filename: str) -> str:
         return (
@@ -27,7 +27,7 @@ class GgufFiles:
         )
 
     def open(self, filename: str) -> IO[bytes]:
-        """Does not download it."""
+        """Streams a file that is on the hub, instead of downloading it."""
         if self.repository and not (self.folder / filename).exists():
             return hub.open_remote(self.repository, self.folder, filename)
         return (self.folder / filename).open("rb")
@@ -87,7 +87,7 @@ def _splits(filename: str) -> tuple[str, ...]:
 
 
 def _models(files: Iterable[str]) -> dict[str, str]:
-    """Each model's first file, and its tag."""
+    """Maps each model's first file to its tag."""
     firsts = {
         _splits(each)[0]
         for each in files

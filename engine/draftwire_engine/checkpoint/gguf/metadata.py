@@ -20,7 +20,7 @@ class Metadata:
         self._unread = {x for x in self._values if x.startswith((self._key(""), *_ARITHMETIC))}
 
     def __getitem__(self, key: str) -> Any:
-        """One value, though a file may repeat it for each layer."""
+        """Returns one value, though a file may repeat it for each layer."""
         return self.get(key, _REQUIRED)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -41,7 +41,7 @@ class Metadata:
         self._unread.discard(self._key(key))
 
     def expect(self, key: str, *allowed: Any) -> None:
-        """The key may also be absent."""
+        """Refuses the key if it is present with any other value."""
         if (value := self.get(key, allowed[0])) not in allowed:
             self.refuse(f"{self._key(key)} = {value}")
 

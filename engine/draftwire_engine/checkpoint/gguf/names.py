@@ -17,7 +17,7 @@ _EXPERT = re.compile(r"(?:\w+\.)?experts\.(\d+)\.(\w+)\.(weight|bias)")
 _ATTENTION = re.compile(r"self_attn\.([qkv])_proj\.(weight|bias)")
 _PROJECTIONS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _PROJECTIONS |= {"w1": "gate", "w3": "up", "w2": "down"}
-# A layer's tensors that the converter renames before it looks them up in gguf's table.
+# The converter renames these tensors of a layer before it looks them up in gguf's table.
 _RENAMED = {
     "layer_scalar": "layer_output_scale.weight",
     "self_attn.sinks": "attn_sinks.weight",
@@ -64,11 +64,11 @@ class TensorNames:
         return None
 
     def is_unneeded(self, stored: str, unneeded: str) -> bool:
-        """Whether it is an MTP layer's, or one of the names that it may have had is `unneeded`."""
+        """Tells whether a tensor is an MTP layer's, or may have had a name in `unneeded`."""
         if not (match := _STORED_LAYER.fullmatch(stored)):
             return stored == "output_norm.weight" and bool(re.search(unneeded, "model.norm.weight"))
         layer, module, suffix = match.groups("")
-        if re.search(unneeded, f"model.layers.{layer}."):  # The whole layer is.
+        if re.search(unneeded, f"model.layers.{layer}."):  # The regex may match the whole layer.
             return True
         return self._layers <= int(layer) < self._layers + self._mtp_layers or any(
             re.search(unneeded, original.replace(".0.", f".{layer}.") + suffix)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 
 class Source(NamedTuple):
-    name: str  # In the file.
-    rows: Tensor | None = None  # Which of its rows the original had, in their order.
-    inputs: Tensor | None = None  # The same for its columns.
-    expert: int | None = None  # Which matrix of a stack.
-    restore: Callable[[Tensor], Tensor] | None = None  # For a vector whose values were changed.
+    name: str  # This is the tensor's name in the GGUF.
+    rows: Tensor | None = None  # The original had these of its rows, in this order.
+    inputs: Tensor | None = None  # The original had these of its columns, in this order.
+    expert: int | None = None  # It selects one matrix of a stack.
+    # It undoes the converter's change to a vector's values.
+    restore: Callable[[Tensor], Tensor] | None = None

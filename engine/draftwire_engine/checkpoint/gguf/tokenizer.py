@@ -56,12 +56,12 @@ _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-
 class _ByteLevel(NamedTuple):
     splits: tuple[str, ...]
     ignore_merges: bool = False
-    # For older files, which do not say.
+    # This default applies to older files, which do not say whether to add BOS.
     adds_bos: bool = False
     is_nfc: bool = False
 
 
-# By `tokenizer.ggml.pre`, the name that llama.cpp gives to a way of splitting text.
+# The keys are values of `tokenizer.ggml.pre`, llama.cpp's name for a way of splitting text.
 _BYTE_LEVEL = {
     name: rules
     for names, rules in {
@@ -180,7 +180,7 @@ def generation_config(metadata: dict[str, Any]) -> GenerationConfig:
 
 
 def _unsupported(sampling: dict[str, Any]) -> list[str]:
-    """Those that change what llama.cpp samples, and that a target therefore refuses."""
+    """Finds the settings that change what llama.cpp samples, which a target must refuse."""
     is_sampled, is_penalized = sampling.get("temp", 1) > 0, sampling.get("penalty_repeat", 1) != 1
     has_xtc = sampling.get("xtc_probability", 0) > 0 and sampling.get("xtc_threshold", 0) <= 0.5
     acts = {
@@ -193,7 +193,7 @@ def _unsupported(sampling: dict[str, Any]) -> list[str]:
 
 
 def _backend(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """Also whether it adds BOS."""
+    """Returns the tokenizer, and whether it adds BOS."""
     keys, scheme = vocabulary.keys, vocabulary.keys.get("metaspace.prepend_scheme")
     match keys["model"]:
         case "gpt2":

@@ -43,9 +43,10 @@ class Vocabulary:
             for index, token in enumerate(self.tokens)
             if token in _TURN_ENDS and self.kinds[index] not in LEARNED
         }
-        if by_text.keys() & {"<|call|>", "<|calls|>"}:  # There it ends one message of several.
+        # In gpt-oss, <|end|> ends one message of several in a turn.
+        if by_text.keys() & {"<|call|>", "<|calls|>"}:
             by_text.pop("<|end|>", None)
-        if "<|tool_response>" in by_text:  # In Gemma 4 it is an HTML tag.
+        if "<|tool_response>" in by_text:  # In Gemma 4, </s> is an HTML tag.
             by_text.pop("</s>", None)
         named = self.within([*map(self.id_of, _ENDING_ROLES), *self.keys.get("eos_token_ids", ())])
         return list(dict.fromkeys([*named, *by_text.values()]))

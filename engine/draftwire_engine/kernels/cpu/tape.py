@@ -16,7 +16,7 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch
 
-# What the kernels of a layer read, apart from the pages.
+# A layer's kernels read these columns of a batch, apart from the pages.
 _COLUMNS = (
     "token_ids",
     "positions",

@@ -15,14 +15,15 @@ from draftwire_engine.kernels.cpu.packing import PackedMatrix, Part, struct_arra
 
 _PREFETCH_BYTES = (2048, 1024, 4096, 8192)
 _TILE_PERCENTS = (100, 67, 50)
-# The two timed workloads, a small tree and a prefill, and the weight bytes that each run reads.
+# A small tree and a prefill are timed, and each run reads this many bytes of weights.
 _FEW_ROWS, _FEW_ROWS_BYTES = 6, 192 << 20
 _MANY_TILES, _MANY_ROWS_BYTES = 4, 32 << 20
 _CHECKED_PANELS = 2
 
 
 class Tiling(NamedTuple):
-    percent: int = _TILE_PERCENTS[0]  # Of the most rows that a kernel's tile can have.
+    # A tile has this share of the most rows that the kernel allows.
+    percent: int = _TILE_PERCENTS[0]
     prefetch_bytes: int = _PREFETCH_BYTES[0]
 
 
@@ -33,13 +34,13 @@ def fastest_tiling(isa: int, key: str, matrices: Sequence[PackedMatrix]) -> Tili
     key = f"{key} {sorted({(each.outputs, each.parts[0].format) for each in matrices})}"
     many_rows = max(_MANY_TILES * _native.tile_rows(isa, matrices[-1].struct[0]), _FEW_ROWS)
     x = torch.randn(many_rows * max(each.inputs for each in matrices), generator=_seeded())
-    # Without the vocabulary's matrices, whose outputs would take much memory.
+    # The vocabulary's matrices are left out, since their outputs would take much memory.
     matrices = [each for each in matrices if each.outputs <= 16 * each.inputs] or matrices
     out = torch.zeros(many_rows * max(each.outputs for each in matrices))
-    supply = cycle(matrices)  # So that weights come from memory and not cache, as in a pass.
+    supply = cycle(matrices)  # Weights then come from memory and not from cache, as in a pass.
 
     def seconds(rows: int, size: int, tiling: Tiling) -> float:
-        """Per byte of weights."""
+        """Returns the time for each byte of weights."""
         started, done = time.perf_counter(), 0
         while done < size:
             matrix = next(supply)
@@ -55,7 +56,7 @@ def fastest_tiling(isa: int, key: str, matrices: Sequence[PackedMatrix]) -> Tili
 
 
 def is_batch_invariant(isa: int, part: Part, panel_columns: int) -> bool:
-    """Whether a row gives bitwise equal results alone and in a tile of any height."""
+    """Tells whether a row gives bitwise equal results alone and in a tile of any height."""
     columns, depth = min(part.columns, _CHECKED_PANELS * panel_columns), part.format[0]
     struct = struct_array([part._replace(columns=columns)])
     most, fused = _native.tile_rows(isa, struct.data_ptr()), (struct.data_ptr(), 1)

@@ -53,7 +53,7 @@ def run_delta_net(projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPa
 
 
 def fold_page(stack: DeltaPages, full: int, following: int) -> None:
-    """Gives the page that follows a full one its state, in every layer."""
+    """Computes the starting state of the page that follows a full one, in every layer."""
     for cache in map(stack.layer, range(len(stack.states))):
         places = [(full, offset) for offset in range(PAGE_TOKENS)]
         cache.states[following] = _replay(cache.states[full], places, cache)
@@ -67,11 +67,13 @@ class _Sequence:
         self.own: dict[int, Tensor] = {}
         # A drafter's later passes start at a node, and their root ran before.
         held = int(batch.tree_starts[first_row]) + int(batch.ancestors[first_row] != 1)
-        self.state = torch.zeros_like(cache.states[0])  # After the last committed token.
+        # This is the state after the last committed token.
+        self.state = torch.zeros_like(cache.states[0])
         if held:
             page, last = self._place(held - 1)
             self.state = _replay(cache.states[page], [(page, i) for i in range(last + 1)], cache)
-        self.latest = held - 1, self.state  # The entry that ran last, and the state after it.
+        # This is the entry that ran last, and the state after it.
+        self.latest = held - 1, self.state
 
     def inputs(self, entry: int) -> Tensor:
         if entry in self.own:

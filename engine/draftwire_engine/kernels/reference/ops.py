@@ -31,7 +31,7 @@ from draftwire_engine.kv_layouts.pages import (
 )
 from draftwire_engine.quantization.weight import QuantizedWeight, Weight
 
-# Outputs converted to f32 at a time, so that they stay in the CPU's cache.
+# This many outputs are converted to f32 at a time, so that they stay in the CPU's cache.
 _PIECE = 512
 
 
@@ -220,7 +220,7 @@ class ReferenceOps:
             grouped = queries[rows].transpose(0, 1).unflatten(0, (len(keys), -1))
             scores = torch.einsum("kgrd,ked->kgre", grouped * scale, keys)
             scores.masked_fill_(~visible, -torch.inf)
-            if sinks is not None:  # One more entry, which has no value.
+            if sinks is not None:  # A sink is one more entry, which has no value.
                 sink_scores = sinks.view(len(keys), -1, 1, 1).expand(-1, -1, count, 1)
                 scores = torch.cat([scores, sink_scores], dim=3)
             weights = scores.softmax(3)[..., :end]
@@ -270,7 +270,7 @@ class ReferenceOps:
 
 
 def _kept_nodes(batch: Batch, paths: Tensor) -> list[list[tuple[int, int]]]:
-    """For each accepted node, as pages and offsets: its parent's new place, its old and its new."""
+    """Lists where each accepted node's parent goes, where the node is, and where it goes."""
     slots, rows = batch.slots.tolist(), batch.output_rows.tolist()
     return [
         [divmod(slots[rows[first + each]], PAGE_TOKENS) for each in (depth - 1, node, depth)]
@@ -306,7 +306,7 @@ def _visible_entries(tree_starts: Tensor, ancestors: Tensor) -> Tensor:
 
 
 def _accepted_path(nodes: Sequence[tuple[int, ...]], forced_depth: int) -> int:
-    """The shared-noise rule: a node is accepted if its parent is, and sampled the node's token.
+    """A node is accepted if its parent is accepted and sampled the node's token.
 
     Each node is (token, ancestor mask, pick). Of equally deep paths the first wins.
     """

@@ -23,7 +23,7 @@ def noisy_scores(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def truncated(logits: Tensor, sampling: Sampling, row: int) -> Tensor:
-    """One row, with -inf for cut tokens. Cutting by value keeps ties together in any sort order."""
+    """Sets one row's cut tokens to -inf. Cutting by value keeps ties together."""
     temperature = float(sampling.temperatures[row])
     top_k, top_p = int(sampling.top_ks[row]), float(sampling.top_ps[row])
     if not logits[row].max().isfinite():  # The caller drops a broken row's sample.

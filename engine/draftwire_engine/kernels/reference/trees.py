@@ -11,7 +11,7 @@ from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 
 
 def child_probs(scores: Tensor, confidences: Tensor | None, fit: ScoreFit) -> Tensor:
-    """Like `scores`. A head's own confidence replaces the best token's probability."""
+    """Turns scores into probabilities. A head's confidence replaces the best token's."""
     with_others = torch.cat([scores, scores[:, -1:] + fit.others_score], dim=1)
     shares = (with_others * fit.sharpness).softmax(1)
     if confidences is not None:
