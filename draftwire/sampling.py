@@ -16,15 +16,23 @@ MAX_TOP_LOGITS = 64  # For each node, on a drafter's behalf.
 MAX_TOP_LOGPROBS = 20
 
 
+class OptionError(ValueError):
+    """`option` names the option whose value is at fault."""
+
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(f"{option} {problem}")
+        self.option = option
+
+
 def _check_range(name: str, value: float, low: float, high: float) -> None:
     # Written so that NaN fails too. The slack is for 0.01 after a trip through float32.
     if not low - abs(low) * 1e-7 <= value <= high:
-        raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value:g}")
+        raise OptionError(name, f"must be from {low:g} to {high:g}, not {value:g}")
 
 
 def _check_counts(adjustment: "Adjustment | common_pb2.Adjustment") -> None:
     if (count := len(adjustment.logit_bias)) > MAX_BIASED_TOKENS:
-        raise ValueError(f"logit_bias may have {MAX_BIASED_TOKENS} tokens, not {count}")
+        raise OptionError("logit_bias", f"may have {MAX_BIASED_TOKENS} tokens, not {count}")
     if (count := len(adjustment.banned_token_ids)) > MAX_BANNED_TOKENS:
         raise ValueError(f"{MAX_BANNED_TOKENS} tokens may be banned, not {count}")
     count = len(adjustment.suppressed_token_ids) + len(adjustment.first_suppressed_token_ids)
@@ -61,7 +69,7 @@ class Adjustment:
         _check_range("presence_penalty", self.presence_penalty, -2, 2)
         _check_counts(self)
         for bias in self.logit_bias.values():
-            _check_range("a logit_bias", bias, -100, 100)
+            _check_range("logit_bias", bias, -100, 100)
         if not all(token_ids and bias < math.inf for token_ids, bias in self.sequence_biases):
             raise ValueError("a banned or biased sequence needs a token, and a bias below infinity")
 
@@ -114,7 +122,7 @@ class SamplingOptions:
         _check_range("temperature", self.temperature, 0, MAX_TEMPERATURE)
         _check_range("min_p", self.min_p, 0, 1)
         if not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p:g}")
+            raise OptionError("top_p", f"must be above 0 and at most 1, not {self.top_p:g}")
 
     @classmethod
     def from_proto(cls, message: common_pb2.SamplingOptions) -> Self:

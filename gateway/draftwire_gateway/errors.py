@@ -1,5 +1,8 @@
 """Why a request can fail, and the status that each API gives it."""
 
+from traceback import walk_tb
+from typing import Self
+
 from grpc import StatusCode
 
 # gRPC's details travel in a header, and a template's error can quote a whole message.
@@ -8,14 +11,33 @@ INTERNAL_ERROR = "the gateway failed; its log has the cause"
 
 
 class RequestError(Exception):
-    """The message is for the client. `param` is the field at fault, where that is known."""
+    """The message is for the client, and `param` is the field at fault, where that is known.
+
+    `cause` is for the log, so it has none of the request's text.
+    """
 
     grpc_status = StatusCode.INTERNAL
     http_status = 500
+    may_quote_request = True
 
-    def __init__(self, message: str, *, param: str | None = None) -> None:
+    def __init__(self, message: str, *, param: str | None = None, cause: str = "") -> None:
         super().__init__(message)
         self.param = param
+        self._cause = cause or ("" if self.may_quote_request else message)
+
+    @classmethod
+    def of(cls, param: str | None, message: str) -> Self:
+        """Makes an error whose message has none of the request's text, and so can be logged."""
+        return cls(message, param=param, cause=message)
+
+    @property
+    def cause(self) -> str:
+        """A message that may quote the request is replaced by the name of the check that failed."""
+        cause = self._cause or type(self).__name__
+        if not self._cause and (frames := list(walk_tb(self.__traceback__))):
+            frame, _ = frames[-1]
+            cause += f" from {frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
+        return cause if (self.param or "") in cause else f"{self.param}: {cause}"
 
     @property
     def detail(self) -> str:
@@ -28,14 +50,17 @@ class InvalidRequest(RequestError):
 
 
 class PromptTooLong(InvalidRequest):
+    may_quote_request = False
+
     def __init__(self, limit: int, found: str) -> None:
-        # OpenAI's words, which LiteLLM and other clients match on.
+        # LiteLLM and other clients match on these words of OpenAI's.
         super().__init__(f"This model's maximum context length is {limit} tokens, but {found}")
 
 
 class Unauthenticated(RequestError):
     grpc_status = StatusCode.UNAUTHENTICATED
     http_status = 401
+    may_quote_request = False
 
 
 class OtherNumerics(RequestError):
@@ -51,21 +76,25 @@ class UnknownModel(RequestError):
 class TooSlow(RequestError):
     grpc_status = StatusCode.DEADLINE_EXCEEDED
     http_status = 408
+    may_quote_request = False
 
 
 class TooLarge(RequestError):
     grpc_status = StatusCode.RESOURCE_EXHAUSTED
     http_status = 413
+    may_quote_request = False
 
 
 class Overloaded(RequestError):
     grpc_status = StatusCode.RESOURCE_EXHAUSTED
     http_status = 429
+    may_quote_request = False
 
 
 class Unavailable(RequestError):
     grpc_status = StatusCode.UNAVAILABLE
     http_status = 503
+    may_quote_request = False
 
 
 class NoTarget(Unavailable):

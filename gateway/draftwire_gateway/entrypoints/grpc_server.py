@@ -10,6 +10,8 @@ from draftwire_gateway.conversation import Conversation
 from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.errors import NoTarget, RequestError, Unavailable
 
+_SERVICE = gateway_pb2.DESCRIPTOR.services_by_name["GatewayService"].full_name
+
 
 class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
     def __init__(self, state: ServerState) -> None:
@@ -18,11 +20,11 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
     async def Info(
         self, request: object, context: Context
     ) -> gateway_pb2.GatewayServiceInfoResponse:
-        async with self._call(context):
+        async with self._call("Info", context):
             return self._state.gateway.info()
 
     async def Generate(self, request: gateway_pb2.GenerateRequest, context: Context) -> None:
-        async with self._call(context) as (headers, key):
+        async with self._call("Generate", context) as (headers, key):
             gateway = self._state.gateway
             self._state.api_keys.scope(request, key)
             with self._state.span(headers) as span:
@@ -33,7 +35,7 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
     async def Converse(
         self, requests: AsyncIterator[gateway_pb2.ConverseRequest], context: Context
     ) -> None:
-        async with self._call(context) as (headers, key):
+        async with self._call("Converse", context) as (headers, key):
             salt = ""
             with closing(Conversation(self._state.gateway)) as conversation:
                 async for request in requests:
@@ -48,11 +50,15 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
                                 await context.write(gateway_pb2.ConverseResponse(response=event))
 
     @asynccontextmanager
-    async def _call(self, context: Context) -> AsyncIterator[tuple[dict[str, str | bytes], bytes]]:
+    async def _call(
+        self, method: str, context: Context
+    ) -> AsyncIterator[tuple[dict[str, str | bytes], bytes]]:
         """Yields an admitted caller's headers and key, and gives each error its status."""
         headers = dict(context.invocation_metadata() or ())
         try:
             yield headers, self._state.api_keys.check(headers)
         except RequestError as error:
+            route = f"/{_SERVICE}/{method}"
+            self._state.refusals.refused(route, error.grpc_status.name, error.cause)
             trailers = (DO_NOT_RETRY,) if isinstance(error, NoTarget) else ()
             await context.abort(error.grpc_status, error.detail, trailers)

@@ -9,6 +9,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from draftwire.tracing import Tracing
 from draftwire_gateway.entrypoints.auth import ApiKeys
+from draftwire_gateway.entrypoints.refusals import Refusals
 from draftwire_gateway.errors import RequestError, Unavailable
 from draftwire_gateway.gateway import Gateway
 
@@ -18,6 +19,7 @@ class ServerState:
 
     def __init__(self, tracing: Tracing, api_keys: ApiKeys) -> None:
         self.api_keys = api_keys
+        self.refusals = Refusals()
         self._tracer = tracing.tracer
         self._gateway: Gateway | None = None
         self._requests = 0
@@ -26,6 +28,8 @@ class ServerState:
 
     def open(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self.refusals.labels = {"model_name": gateway.model.info.model, "engine": "0"}
+        gateway.metrics.registry.register(self.refusals)
 
     @property
     def gateway(self) -> Gateway:
@@ -40,16 +44,16 @@ class ServerState:
 
     @contextmanager
     def span(self, headers: Mapping[str, str | bytes]) -> Iterator[Span]:
-        """One request's span, in the caller's trace if the headers name one."""
+        """Yields one request's span, in the caller's trace if the headers name one."""
         span = self._tracer.start_span("generate", propagate.extract(headers), SpanKind.SERVER)
         self._requests += 1
         try:
             yield span
         except RequestError as error:
-            # The status alone, since the message may quote the prompt.
+            # The message may quote the prompt, so the span gets only the status.
             span.set_status(StatusCode.ERROR, error.grpc_status.name)
             raise
-        except asyncio.CancelledError:  # By the client, or by its deadline.
+        except asyncio.CancelledError:  # The client cancelled, or its deadline passed.
             span.set_attribute("draftwire.cancelled", True)
             raise
         finally:

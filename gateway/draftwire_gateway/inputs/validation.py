@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, cast
 
-from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, SamplingOptions
+from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, OptionError, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest, OtherNumerics, PromptTooLong
@@ -23,7 +23,7 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_SALT_BYTES = 256
 MAX_PREDICTION_BYTES = 1 << 20
-# Each takes about 30 bytes of JSON.
+# A logprob takes about 30 bytes of JSON.
 MAX_REPLY_LOGPROBS = 1 << 22
 
 
@@ -41,9 +41,14 @@ def validate(
         stop_token_ids |= model.eos_token_ids
     sampling, adjustment = _sampling(message, model)
     if needs_grammar(message) and (message.ignore_eos or message.min_tokens):
-        raise InvalidRequest("ignore_eos and min_tokens cannot go with structured output")
+        raise InvalidRequest.of(
+            "ignore_eos" if message.ignore_eos else "min_tokens",
+            "ignore_eos and min_tokens cannot go with structured output",
+        )
     if message.min_tokens and len(stop_token_ids) >= model.info.vocab_size:
-        raise InvalidRequest("min_tokens needs at least one token that is not a stop token")
+        raise InvalidRequest.of(
+            "min_tokens", "min_tokens needs at least one token that is not a stop token"
+        )
     if message.HasField("resume"):
         _check_resume(message, model)
 
@@ -85,21 +90,22 @@ def validate(
 
 
 def count_logprobs(message: gateway_pb2.GenerateRequest, prompt_tokens: int, tokens: int) -> int:
-    """In a reply whose answers have so many tokens. Over HTTP each choice repeats the prompt's."""
+    """Counts them for answers of `tokens` tokens. Over HTTP each choice repeats the prompt's."""
     counts = (_prompt_logprobs(message), prompt_tokens), (_given(message, "logprobs", None), tokens)
     return (message.n or 1) * sum((1 + top) * count for top, count in counts if top is not None)
 
 
 def check_reply_size(logprobs: int) -> None:
     if logprobs > MAX_REPLY_LOGPROBS:
-        raise InvalidRequest(
+        raise InvalidRequest.of(
+            "logprobs",
             f"logprobs would number up to {logprobs}, and a reply may have {MAX_REPLY_LOGPROBS}; "
-            "ask for fewer choices, tokens or top tokens"
+            "ask for fewer choices, tokens or top tokens",
         )
 
 
 def _max_tokens(message: gateway_pb2.GenerateRequest, prompt_tokens: int, room: int) -> int:
-    """Unless it is given, it gives way to the limit on a reply's size."""
+    """The default is lowered until the reply's logprobs are within their limit."""
     if message.HasField("logprobs") and not message.HasField("max_tokens"):
         spare = MAX_REPLY_LOGPROBS - count_logprobs(message, prompt_tokens, 0)
         room = min(room, max(spare // count_logprobs(message, 0, 1), 1))
@@ -114,14 +120,14 @@ def _early_bans(
     stop_token_ids: frozenset[int],
     prompt_tokens: int,
 ) -> tuple[frozenset[int], int]:
-    """The tokens that cannot end the answer early, and for how many tokens."""
+    """Returns the tokens that cannot end the answer early, and for how many tokens."""
     if message.min_tokens or _is_structured(message):
         return stop_token_ids, message.min_tokens
     return model.eos_token_ids, max(model.min_new_tokens, model.min_length - prompt_tokens)
 
 
 def _stop_strings(message: gateway_pb2.GenerateRequest, model: ServedModel) -> tuple[str, ...]:
-    """The model's own count as its ends of sequence."""
+    """The model's own stop strings act as its EOS tokens do, so `ignore_eos` drops them."""
     own = () if message.ignore_eos or _is_structured(message) else model.stop_strings
     return (*message.stop, *own)
 
@@ -148,7 +154,7 @@ def _special_tokens_in(stops: Iterable[str], model: ServedModel) -> dict[int, st
         else ()
     )
     found = {token: special[token] for each in encodings for token in each.ids if token in special}
-    _check_count("special tokens in its stop strings", found, MAX_STOP_TOKENS)
+    _check_count("stop", "special tokens in its stop strings", found, MAX_STOP_TOKENS)
     return found
 
 
@@ -158,46 +164,59 @@ def _given(message: gateway_pb2.GenerateRequest, name: Any, default: Any) -> Any
 
 def _check_counts(message: gateway_pb2.GenerateRequest) -> None:
     if _given(message, "max_tokens", 1) == 0 and not _echoes(message):
-        raise InvalidRequest("max_tokens must be at least 1")
+        raise InvalidRequest.of("max_tokens", "max_tokens must be at least 1")
     if message.min_tokens > _given(message, "max_tokens", message.min_tokens):
-        raise InvalidRequest(f"min_tokens is {message.min_tokens}, which is above max_tokens")
+        raise InvalidRequest.of(
+            "min_tokens", f"min_tokens is {message.min_tokens}, which is above max_tokens"
+        )
     if not 1 <= _given(message, "n", 1) <= MAX_CHOICES:
-        raise InvalidRequest(f"n must be from 1 to {MAX_CHOICES}, not {message.n}")
+        raise InvalidRequest.of("n", f"n must be from 1 to {MAX_CHOICES}, not {message.n}")
     for name in ("logprobs", "prompt_logprobs"):
         if (top := getattr(message, name)) > MAX_TOP_LOGPROBS:
-            raise InvalidRequest(f"{name} can list {MAX_TOP_LOGPROBS} top tokens, not {top}")
+            raise InvalidRequest.of(
+                name, f"{name} can list {MAX_TOP_LOGPROBS} top tokens, not {top}"
+            )
     if _given(message, "truncate_prompt_tokens", 1) == 0:
-        raise InvalidRequest("truncate_prompt_tokens must be at least 1")
+        raise InvalidRequest.of(
+            "truncate_prompt_tokens", "truncate_prompt_tokens must be at least 1"
+        )
     for name, limit in (("cache_salt", MAX_SALT_BYTES), ("prediction", MAX_PREDICTION_BYTES)):
         if (size := len(getattr(message, name).encode())) > limit:
-            raise InvalidRequest(f"{name} may have {limit} bytes, not {size}")
+            raise InvalidRequest.of(name, f"{name} may have {limit} bytes, not {size}")
 
 
 def _check_resume(message: gateway_pb2.GenerateRequest, model: ServedModel) -> None:
     resume, served = message.resume, model.info.numerics_id
     if not (message.HasField("seed") and resume.numerics_id):
-        raise InvalidRequest("resume needs the seed and the numerics id that Start gave")
+        raise InvalidRequest.of(
+            "resume", "resume needs the seed and the numerics id that Start gave"
+        )
     if resume.numerics_id != served:
         raise OtherNumerics(
             f"the stream began with numerics id {resume.numerics_id[:64]!r}, but this gateway "
-            f"serves {served!r}, so it cannot go on with the same text"
+            f"serves {served!r}, so it cannot go on with the same text",
+            cause="a resumed stream began with another numerics id",
         )
     if len(resume.answers) > _given(message, "n", 1):
-        raise InvalidRequest(f"resume has {len(resume.answers)} answers, which is more than n")
+        raise InvalidRequest.of(
+            "resume", f"resume has {len(resume.answers)} answers, which is more than n"
+        )
     if _echoes(message) and any(each.ids for each in resume.answers):
-        raise InvalidRequest("echo comes before any token, so it cannot go with resumed tokens")
+        raise InvalidRequest.of(
+            "echo", "echo comes before any token, so it cannot go with resumed tokens"
+        )
     for answer in resume.answers:
-        _check_vocabulary("resumed token", answer.ids, model)
+        check_vocabulary("resume", "resumed token", answer.ids, model)
 
 
 def _sampling(
     message: gateway_pb2.GenerateRequest, model: ServedModel
 ) -> tuple[SamplingOptions, Adjustment]:
-    _check_vocabulary("logit_bias token", message.logit_bias, model)
+    check_vocabulary("logit_bias", "logit_bias token", message.logit_bias, model)
     defaults = model.default_sampling
     names = ("temperature", "top_k", "top_p", "min_p")
     given = {name: _given(message, name, getattr(defaults, name)) for name in names}
-    # 53 bits, so that a drawn seed survives a trip through JSON.
+    # A drawn seed has 53 bits, so that it survives a trip through JSON.
     seed = _given(message, "seed", secrets.randbits(53))
     own = defaults.adjustment or Adjustment()
     try:
@@ -208,18 +227,20 @@ def _sampling(
             frequency_penalty=message.frequency_penalty,
             presence_penalty=message.presence_penalty,
         )
-    except ValueError as error:
-        raise InvalidRequest(str(error)) from error
+    except OptionError as error:
+        raise InvalidRequest.of(error.option, str(error)) from error
 
 
 def _check_stops(message: gateway_pb2.GenerateRequest, model: ServedModel) -> None:
-    _check_count("stop strings", message.stop, MAX_STOP_STRINGS)
+    _check_count("stop", "stop strings", message.stop, MAX_STOP_STRINGS)
     if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in message.stop):
-        raise InvalidRequest(f"a stop string must have 1 to {MAX_STOP_LENGTH} characters")
+        raise InvalidRequest.of(
+            "stop", f"a stop string must have 1 to {MAX_STOP_LENGTH} characters"
+        )
     if message.stop and not model.codec.tokenizer:
-        raise InvalidRequest("this model has no tokenizer, so it cannot stop at strings")
-    _check_count("stop tokens", message.stop_token_ids, MAX_STOP_TOKENS)
-    _check_vocabulary("stop token", message.stop_token_ids, model)
+        raise InvalidRequest.of("stop", "this model has no tokenizer, so it cannot stop at strings")
+    _check_count("stop_token_ids", "stop tokens", message.stop_token_ids, MAX_STOP_TOKENS)
+    check_vocabulary("stop_token_ids", "stop token", message.stop_token_ids, model)
 
 
 def _prompt(
@@ -237,21 +258,21 @@ def _prompt(
         case "chat":
             token_ids = encode_chat(message.chat, model, message.add_special_tokens)
         case _:
-            raise InvalidRequest("a request needs a prompt: text, token_ids or chat")
+            raise InvalidRequest.of("prompt", "a request needs a prompt: text, token_ids or chat")
     prompt, limit = (*earlier, *token_ids), model.info.max_model_len
     answer = _given(message, "max_tokens", 1)
-    if (kept := message.truncate_prompt_tokens) > limit:  # As many as leave room for the answer.
+    if (kept := message.truncate_prompt_tokens) > limit:  # It then means as many as fit.
         if answer >= limit:
             raise PromptTooLong(limit, f"max_tokens is {answer}, which leaves none for the prompt")
         kept = limit - answer
     prompt = prompt[-kept:]
     if not prompt:
-        raise InvalidRequest("the prompt is empty")
+        raise InvalidRequest.of("prompt", "the prompt is empty")
     if len(prompt) > limit:
         raise PromptTooLong(limit, f"the prompt has {len(prompt)} tokens")
     if len(prompt) == limit and answer:
         raise PromptTooLong(limit, f"the prompt has {limit} tokens and leaves none for the answer")
-    _check_vocabulary("prompt token", prompt, model)
+    check_vocabulary("prompt", "prompt token", prompt, model)
     return prompt
 
 
@@ -259,19 +280,19 @@ def _prediction(text: str, model: ServedModel) -> tuple[int, ...]:
     if not text:
         return ()
     if not model.codec.tokenizer:
-        raise InvalidRequest("prediction needs a model with a tokenizer")
+        raise InvalidRequest.of("prediction", "prediction needs a model with a tokenizer")
     token_ids = model.codec.encode_what_fits(text)
     # A tokenizer may have added tokens that the model lacks, and so never writes.
     return tuple(token for token in token_ids if token < model.info.vocab_size)
 
 
-def _check_count(what: str, items: Collection[object], limit: int) -> None:
+def _check_count(param: str, what: str, items: Collection[object], limit: int) -> None:
     if len(items) > limit:
-        raise InvalidRequest(f"a request may have {limit} {what}, not {len(items)}")
+        raise InvalidRequest.of(param, f"a request may have {limit} {what}, not {len(items)}")
 
 
-def _check_vocabulary(what: str, token_ids: Collection[int], model: ServedModel) -> None:
+def check_vocabulary(param: str, what: str, token_ids: Collection[int], model: ServedModel) -> None:
     if (highest := max(token_ids, default=0)) >= model.info.vocab_size:
-        raise InvalidRequest(
-            f"{what} {highest} is outside the vocabulary of {model.info.vocab_size}"
+        raise InvalidRequest.of(
+            param, f"{what} {highest} is outside the vocabulary of {model.info.vocab_size}"
         )

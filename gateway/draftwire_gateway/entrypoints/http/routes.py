@@ -20,33 +20,49 @@ from draftwire_gateway.entrypoints.http.anthropic.request import (
     CountTokensRequest,
     MessagesRequest,
 )
-from draftwire_gateway.entrypoints.http.common.body import parse, read_body
+from draftwire_gateway.entrypoints.http.common.body import (
+    MAX_BYTES_WITH_MEDIA,
+    check_size,
+    parse,
+    read_body,
+)
 from draftwire_gateway.entrypoints.http.common.completion import Completion
+from draftwire_gateway.entrypoints.http.common.fields import Ignored
 from draftwire_gateway.entrypoints.http.common.json_wire import (
     Json,
+    as_request_error,
     echoed_headers,
     error_response,
     is_anthropic,
     json_response,
+    route_of,
     to_json,
 )
-from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.common.options import Addressed, Options
 from draftwire_gateway.entrypoints.http.common.reply import Exchange, Reply
 from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
 from draftwire_gateway.entrypoints.http.openai.choices import ChatChoice, TextChoice
 from draftwire_gateway.entrypoints.http.openai.completion_reply import choices_reply
 from draftwire_gateway.entrypoints.http.openai.completion_request import CompletionRequest
-from draftwire_gateway.entrypoints.http.openai.tokenizing import DetokenizeRequest, TokenizeRequest
+from draftwire_gateway.entrypoints.http.openai.tokenizing import (
+    DetokenizeRequest,
+    TokenizeRequest,
+    tokenizer_info,
+)
 from draftwire_gateway.entrypoints.http.responses.reply import ResponsesReply
 from draftwire_gateway.entrypoints.http.responses.request import ResponsesRequest
 from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.errors import RequestError, Unauthenticated, Unavailable, UnknownModel
+from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 
+Body = TypeVar("Body", bound=Addressed)
 Result = TypeVar("Result")
 Handler = Callable[[Request], Awaitable[Response]]
 
 # Below this, parsing takes about as long as a trip to another thread.
 _MAX_INLINE_BYTES = 16 << 10
+_WITH_MEDIA = (ChatRequest, ResponsesRequest, CountTokensRequest)
+_PROBES = ("/health", "/ping")
 
 
 class Routes:
@@ -69,12 +85,14 @@ class Routes:
             Route("/v1/models/{name:path}", keyed(self._model)),
             Route("/tokenize", keyed(self._tokenize), methods=["POST"]),
             Route("/detokenize", keyed(self._detokenize), methods=["POST"]),
+            Route("/tokenizer_info", keyed(self._tokenizer_info)),
+            Route("/v1/embeddings", self._embeddings, methods=["POST"]),
             Route("/health", self._health),
-            Route("/ping", self._health, methods=["GET", "POST"]),  # SageMaker's name for it.
+            Route("/ping", self._health, methods=["GET", "POST"]),  # SageMaker probes this.
             Route("/version", self._version),
             Route("/metrics", self._metrics),
         ]
-        handlers = dict.fromkeys((RequestError, HTTPException, Exception), _on_error)
+        handlers = dict.fromkeys((RequestError, HTTPException, Exception), self._on_error)
         return Starlette(routes=routes, exception_handlers=handlers)
 
     def stop(self) -> None:
@@ -112,15 +130,14 @@ class Routes:
         self, request: Request, schema: type[Options], reply: Callable[[Exchange], Reply]
     ) -> Response:
         model = self._state.gateway.model
-        raw = await read_body(request)
 
-        def translate() -> tuple[Options, list[gateway_pb2.GenerateRequest]]:
-            body = parse(raw, schema)
-            self._check_name(body.model)
-            return body, body.to_requests(model.max_new_tokens)
+        def translate(body: Options) -> tuple[Options, list[gateway_pb2.GenerateRequest]]:
+            messages = body.to_requests(model.max_new_tokens)
+            if isinstance(body, _WITH_MEDIA):
+                check_size(messages[0])
+            return body, messages
 
-        is_small = len(raw) <= _MAX_INLINE_BYTES
-        body, messages = translate() if is_small else await self._in_thread(translate)
+        body, messages = await self._read(request, schema, translate, _MAX_INLINE_BYTES)
         for message in messages:
             self._state.api_keys.scope(message, request.state.api_key)
         exchange = Exchange(request, body, messages, model)
@@ -141,14 +158,34 @@ class Routes:
         schema: type[TokenizeRequest | DetokenizeRequest | CountTokensRequest],
     ) -> Response:
         model = self._state.gateway.model
-        raw = await read_body(request)
+        text = await self._read(request, schema, lambda body: to_json(body.answer(model)), 0)
+        return json_response(request, text)
 
-        def convert() -> str:
-            body = parse(raw, schema)
+    async def _read(
+        self, request: Request, schema: type[Body], use: Callable[[Body], Result], inline_bytes: int
+    ) -> Result:
+        """Parses the body and passes it to `use`. A body above `inline_bytes` takes a thread."""
+        limit = MAX_BYTES_WITH_MEDIA if issubclass(schema, _WITH_MEDIA) else MAX_REQUEST_BYTES
+        raw, ignored = await read_body(request, limit), Ignored()
+
+        def work() -> Result:
+            body = parse(raw, schema, ignored)
             self._check_name(body.model)
-            return to_json(body.answer(model))
+            return use(body)
 
-        return json_response(request, await self._in_thread(convert))
+        if len(raw) <= inline_bytes:
+            result = work()
+        else:
+            async with self._threads:
+                result = await asyncio.to_thread(work)
+        self._state.refusals.ignored(route_of(request), ignored)
+        return result
+
+    async def _tokenizer_info(self, request: Request) -> Response:
+        return json_response(request, to_json(tokenizer_info(self._state.gateway.model)))
+
+    async def _embeddings(self, request: Request) -> Response:
+        raise HTTPException(404, "Embeddings are not served")
 
     async def _models(self, request: Request) -> Response:
         info = self._state.gateway.model.info
@@ -190,14 +227,15 @@ class Routes:
         info = self._state.gateway.model.info
         if name and name != (served := info.model) and name not in info.model_aliases:
             raise UnknownModel(
-                f"the model {name[:200]!r} is not served here; {served!r} is", param="model"
+                f"the model {name[:200]!r} is not served here; {served!r} is",
+                param="model",
+                cause=f"the model is not served here; {served!r} is",
             )
 
-    async def _in_thread(self, work: Callable[[], Result]) -> Result:
-        async with self._threads:
-            return await asyncio.to_thread(work)
-
-
-async def _on_error(request: Request, error: Exception) -> Response:
-    """Starlette would run a plain function in a thread."""
-    return error_response(request, error)
+    async def _on_error(self, request: Request, error: Exception) -> Response:
+        """It is a coroutine because Starlette would run a plain function in a thread."""
+        response, route = error_response(request, error), route_of(request)
+        cause = error.detail if isinstance(error, HTTPException) else as_request_error(error).cause
+        if route not in _PROBES:
+            self._state.refusals.refused(route, response.status_code, cause)
+        return response

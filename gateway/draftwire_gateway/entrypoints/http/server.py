@@ -5,21 +5,26 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Any
 
 import uvicorn
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from draftwire.rpc import Service, join_address, listen
 from draftwire.tls import Tls
+from draftwire_gateway.entrypoints.http.common.json_wire import NO_ROUTE
 from draftwire_gateway.entrypoints.http.common.lingering import LINGER_SECONDS, LingeringClose
 from draftwire_gateway.entrypoints.http.routes import Routes
+from draftwire_gateway.entrypoints.refusals import Refusals
 from draftwire_gateway.entrypoints.state import ServerState
 from draftwire_gateway.options import GatewayOptions
 
 MAX_HEAD_BYTES = 64 << 10
-# Longer than clients and proxies keep an idle connection, so that none reuses one as it closes.
+# Clients and proxies drop an idle connection sooner, so none reuses one just as it closes.
 _KEEP_ALIVE_SECONDS = 120
 _STOP_GRACE_SECONDS = 0.5
 _LONG_HEAD = f"the headers are longer than {MAX_HEAD_BYTES} bytes"
@@ -36,8 +41,8 @@ async def serving_http(
     """Serves during the block."""
     routes = Routes(state)
     config = uvicorn.Config(
-        LingeringClose(_with_cors(routes.app(), options)),
-        http=_BoundedHead,
+        LingeringClose(_with_cors(routes.app(), options, state.refusals)),
+        http=partial(_BoundedHead, state.refusals),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
@@ -65,11 +70,19 @@ async def serving_http(
         await _stop(server)
 
 
-def _with_cors(app: ASGIApp, options: GatewayOptions) -> ASGIApp:
-    """Outside the app, so that a page can read every error too."""
+def _with_cors(app: ASGIApp, options: GatewayOptions, refusals: Refusals) -> ASGIApp:
+    """CORS wraps the whole app, so that a page can read every error too."""
     if not options.allowed_origins:
         return app
-    return CORSMiddleware(
+
+    class Cors(CORSMiddleware):
+        def preflight_response(self, request_headers: Headers) -> Response:
+            response = super().preflight_response(request_headers)
+            if response.status_code >= 400:
+                refusals.refused(NO_ROUTE, response.status_code, bytes(response.body).decode())
+            return response
+
+    return Cors(
         app,
         allow_origins=options.allowed_origins,
         allow_methods=options.allowed_methods,
@@ -107,13 +120,22 @@ class _BoundedHead(HttpToolsProtocol):
     _in_head = True
     _head_bytes = 0
 
+    def __init__(self, refusals: Refusals, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._refusals = refusals
+
+    def send_400_response(self, msg: str) -> None:
+        self._refusals.refused(NO_ROUTE, 400, "the request is not valid HTTP")
+        super().send_400_response(msg)
+
     def data_received(self, data: bytes) -> None:
-        if self._head_bytes > MAX_HEAD_BYTES:  # Refused already. See lingering.py.
+        if self._head_bytes > MAX_HEAD_BYTES:  # It is refused, but may finish sending.
             return
         if self._in_head:
             self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self._refusals.refused(NO_ROUTE, 400, _LONG_HEAD)
             self.transport.write(_LONG_HEAD_RESPONSE)
             self.loop.call_later(LINGER_SECONDS, self.transport.close)
 

@@ -22,7 +22,7 @@ def test_an_early_refusal_reaches_a_client_that_is_still_sending(services, targe
     url, key = services.gateway(target, api_keys=["k"]).url, {"authorization": "Bearer k"}
     for status, words, path, body, headers in (
         (413, str(MAX_REQUEST_BYTES), "/v1/completions", BIG, key),
-        (413, str(MAX_REQUEST_BYTES), "/v1/messages", iter([BIG]), key),
+        (413, str(MAX_REQUEST_BYTES), "/tokenize", iter([BIG]), key),
         (401, "API key", "/v1/completions", BIG, {}),
         (404, "/v1/embeddings", "/v1/embeddings", BIG, key),
         (400, "headers are longer", "/health", None, {"cookie": "a" * len(BIG)}),

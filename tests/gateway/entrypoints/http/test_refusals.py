@@ -25,7 +25,18 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"temprature": 1}, "temprature"),
-        (TEXT, {"stream_options": {"colour": 1}}, "stream_options.colour"),
+        (TEXT, {"stream_options": {"includeUsage": True}}, "stream_options.includeUsage"),
+        (TEXT, {"sede": 1}, "sede"),
+        (TEXT, {"repeat_penalty": 1.1}, "repeat_penalty"),
+        (TEXT, {"top_a": 0.5}, "top_a"),
+        (CHAT, {"max_output_tokens": 5}, "max_output_tokens"),
+        (
+            CHAT,
+            {"tools": [{"function": {"name": "f", "input_schema": {}}}]},
+            "tools[0].function.input_schema",
+        ),
+        (TEXT, {"stop": [""]}, "stop"),
+        (TEXT, {"logit_bias": {"9999": 1}}, "logit_bias"),
         (TEXT, {"temperature": "1"}, "temperature"),
         (TEXT, {"temperature": -1}, "temperature"),
         (TEXT, {"temperature": 1e300}, "temperature"),
@@ -68,6 +79,11 @@ def test_a_bad_field_is_refused_by_name(web, path, fields, param):
     error = error_of(web.post(path, json={**GOOD[path], "stream": True, **fields}), 400)
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert param.rpartition(".")[2] in error["message"]
+
+
+def test_param_is_the_field_that_the_client_sent(web):
+    body = GOOD[CHAT] | {"logprobs": True, "top_logprobs": 21}
+    assert error_of(web.post(CHAT, json=body), 400)["param"] == "top_logprobs"
 
 
 def test_no_value_of_any_field_is_a_server_error(web):

@@ -1,5 +1,6 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoTokenizer
 
 from tests.support.http import error_of
 
@@ -43,3 +44,11 @@ def test_metrics_count_the_tokens_sent_over_http(web):
     before = emitted()
     web.post("/v1/completions", json={"prompt": "fox", "max_tokens": 7})
     assert emitted() == before + 7
+
+
+def test_tokenizer_info_has_what_transformers_reads(web, tiny):
+    tokenizer, info = AutoTokenizer.from_pretrained(tiny), web.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["chat_template"]) == (
+        tokenizer.eos_token,
+        tokenizer.chat_template,
+    )

@@ -1,34 +1,45 @@
 """The bodies of Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_request import AgentRequest, History
-from draftwire_gateway.entrypoints.http.common.conversation import (
+from draftwire_gateway.entrypoints.http.common.body import check_size
+from draftwire_gateway.entrypoints.http.common.content import (
+    AS_TEXT,
+    PARTS,
     Content,
+    MediaCheck,
+    MixedContent,
     TextPart,
+    joined,
+)
+from draftwire_gateway.entrypoints.http.common.conversation import (
     ThinkingSwitch,
     template_variables,
     thinking_budget,
 )
 from draftwire_gateway.entrypoints.http.common.fields import (
-    REQUEST_LABELS,
     Count,
     Items,
     JsonText,
+    LeftOut,
     Object,
+    Opaque,
     Strings,
     as_parts,
     by_type,
+    unsupported,
 )
 from draftwire_gateway.entrypoints.http.common.json_wire import Json
+from draftwire_gateway.entrypoints.http.common.tools import PROVIDER_TOOLS, Callers, ToolList
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, MAX_TOOLS, encode_chat
 from draftwire_gateway.served_model import ServedModel
 
-# Starts the signature of a thinking block whose text was omitted. The rest is that text.
+# If a thinking block's text was omitted, its signature is this prefix and then that text.
 OMITTED = "omitted:"
 # Claude Code starts its system prompt with this note to Anthropic. It changes with each request,
 # so no prefix would ever be cached.
@@ -42,7 +53,7 @@ _TOOL_CHOICES = {
 
 
 class Thinking(Object):
-    labels = frozenset({"data"})  # Of redacted thinking, which only Anthropic can read.
+    labels = frozenset({"data"})  # Only Anthropic can read redacted thinking.
 
     type: str
     thinking: str = ""
@@ -50,7 +61,7 @@ class Thinking(Object):
 
 
 class ToolUse(Object):
-    labels = frozenset({"caller"})
+    labels = frozenset({"caller", "toolset_name"})
 
     type: str
     id: str
@@ -59,24 +70,101 @@ class ToolUse(Object):
 
 
 class ToolResult(Object):
+    labels = frozenset({"toolset_name"})
+
     type: str
     tool_use_id: str
-    content: Content = Field(default_factory=list)
+    content: MixedContent = Field(default_factory=list)
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    @property
+    def text(self) -> str:
+        text = joined(self.content)
+        return f"Error: {text}" if self.is_error or self.status == "failed" else text
 
 
-_BLOCKS: dict[str, type[Object]] = {
-    "text": TextPart,
+class Tool(Object):
+    # The model sees every tool, and arguments are sent as soon as they are known.
+    labels = frozenset({"defer_loading", "eager_input_streaming"})
+
+    type: str
+    name: str
+    description: str = ""
+    input_schema: JsonText
+    input_examples: Items[JsonText] = Field(default_factory=list)
+    allowed_callers: Callers | None = None
+    strict: bool = False
+
+    def to_proto(self) -> gateway_pb2.Tool:
+        examples = (f"Example input: {each}" for each in self.input_examples)
+        return gateway_pb2.Tool(
+            name=self.name,
+            description="\n".join(filter(None, [self.description, *examples])),
+            parameters=self.input_schema,
+            strict=self.strict,
+        )
+
+
+AnyTool = Annotated[Tool | LeftOut, by_type({"custom": Tool, **PROVIDER_TOOLS}, "custom")]
+
+
+class ToolName(Object):
+    type: str
+    name: str
+
+
+class ToolDefinition(Object):
+    type: str
+    definition: AnyTool
+
+
+class ToolChange(Object):
+    type: str
+    tool: Annotated[
+        Object,
+        by_type({"tool_reference": ToolName, "tool_definition": ToolDefinition, "mcp*": LeftOut}),
+    ]
+
+    def apply(self, tools: ToolList[Tool]) -> None:
+        match self.tool:
+            case ToolName(name=name) if self.type == "tool_removal":
+                tools.disable(name)
+            case ToolName(name=name):
+                tools.enable(name)
+            case ToolDefinition(definition=Tool() as tool):
+                tools.define(tool, tool.name, again=True)
+
+
+_BLOCKS = PARTS | {
     "thinking": Thinking,
     "redacted_thinking": Thinking,
     "tool_use": ToolUse,
     "tool_result": ToolResult,
+    "tool_addition": ToolChange,
+    "tool_removal": ToolChange,
+    "fallback": Opaque,  # It marks where another of Anthropic's models took over.
+    **dict.fromkeys(("server_tool_use", "mcp_*", "*_tool_result"), LeftOut),
 }
+
+
+class Effort(Object):
+    effort: str = ""
 
 
 class Message(Object):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Annotated[Object, by_type(_BLOCKS)]], BeforeValidator(as_parts)]
+    content: Annotated[
+        Items[Annotated[Object, by_type(_BLOCKS), AS_TEXT]], BeforeValidator(as_parts)
+    ] = Field(default_factory=list)
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: Effort = Effort()
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if not self.model_fields_set & {"content", "output_config"}:
+            raise unsupported("content", "field required")
+        return self
 
     def add_to(self, history: History) -> None:
         for block in self.content:
@@ -90,20 +178,7 @@ class Message(Object):
                 case ToolUse():
                     history.call(block.id, block.name, block.input)
                 case ToolResult():
-                    text = "\n".join(part.text for part in block.content)
-                    history.result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
-
-
-class Tool(Object):
-    # The model sees every tool, and arguments are sent as soon as they are known.
-    labels = frozenset({"defer_loading", "eager_input_streaming"})
-    neutral: ClassVar = {"allowed_callers": (["direct"],), "input_examples": ([],)}
-
-    type: str
-    name: str
-    description: str = ""
-    input_schema: JsonText
-    strict: bool = False
+                    history.result(block.tool_use_id, block.text)
 
 
 class ToolChoice(Object):
@@ -113,7 +188,10 @@ class ToolChoice(Object):
 
 
 class ThinkingConfig(ThinkingSwitch):
-    display: Literal["summarized", "omitted"] = "summarized"
+    labels = frozenset({"block_binding"})
+
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # type: ignore[assignment]
+    display: str = "summarized"
 
 
 class OutputFormat(Object):
@@ -121,13 +199,26 @@ class OutputFormat(Object):
     text: JsonText = Field(alias="schema")
 
 
-class OutputConfig(Object):
-    effort: str = ""
+class OutputConfig(Effort):
+    labels = frozenset({"task_budget"})
+
     format: OutputFormat | None = None
 
 
 class CountTokensRequest(AgentRequest):
-    labels = REQUEST_LABELS | {"user_profile_id", "workspace_id"}
+    labels = AgentRequest.labels | {
+        "billing_policy",
+        "diagnostics",
+        "fallback_credit_token",
+        "fallbacks",
+        "inference_geo",
+        "max_tokens",  # It cannot change a count, and MessagesRequest has it as a field.
+        "server_timeout_minutes",
+        "speed",
+        "user_profile_id",
+        "workspace_id",
+    }
+    provider_tools = frozenset({"mcp_servers"})
     neutral: ClassVar = AgentRequest.neutral | {
         "context_management": (
             {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
@@ -135,54 +226,81 @@ class CountTokensRequest(AgentRequest):
             {},
         ),
         "mcp_servers": ([],),
-        "speed": ("standard",),
+        "resumption": ({"type": "disabled"},),
+        **dict.fromkeys(("compaction", "container", "thread"), ()),
     }
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     system: Content = Field(default_factory=list)
-    tools: Items[Annotated[Tool, by_type({"custom": Tool}, "custom")]] = Field(
-        default_factory=list, max_length=MAX_TOOLS
-    )
+    tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # The beta's name for `output_config.format`.
+    output_format: OutputFormat | None = None  # The beta had this for `output_config.format`.
 
     def answer(self, model: ServedModel) -> Json:
-        return {"input_tokens": len(encode_chat(self._chat(), model))}
+        check_size(chat := self._chat())
+        return {"input_tokens": len(encode_chat(chat, model))}
 
     def _chat(self) -> gateway_pb2.Chat:
         history, choice = History(), self.tool_choice
         if (choice.type == "tool") != bool(choice.name):
-            raise InvalidRequest('tool_choice has a name if, and only if, its type is "tool"')
+            raise InvalidRequest.of(
+                "tool_choice", 'tool_choice has a name if, and only if, its type is "tool"'
+            )
         for part in self.system:
             text = (
                 part.text.partition("\n")[2] if part.text.startswith(_BILLING_NOTE) else part.text
             )
             if text:
                 history.text("system", [text])
-        for message in self.messages:
+        self._check_media()
+        for message in self._shown_messages():
             message.add_to(history)
-        messages = history.messages()
+        messages, thinking = history.messages(), self._thinking()
+        efforts = [self.output_config.effort, *(m.output_config.effort for m in self.messages)]
         return gateway_pb2.Chat(
             messages=messages,
-            tools=[
-                gateway_pb2.Tool(
-                    name=tool.name,
-                    description=tool.description,
-                    parameters=tool.input_schema,
-                    strict=tool.strict,
-                )
-                for tool in self.tools
-            ],
+            tools=[tool.to_proto() for tool in self._tools()],
             tool_choice=_TOOL_CHOICES[choice.type],
             required_tool=choice.name,
             single_tool_call=choice.disable_parallel_tool_use,
-            template_variables=template_variables(self.chat_template_kwargs, self.thinking),
-            reasoning_effort=self.output_config.effort,
-            thinking_token_budget=thinking_budget(self.thinking_token_budget, self.thinking),
+            template_variables=template_variables(self.chat_template_kwargs, thinking),
+            reasoning_effort=next(filter(None, reversed(efforts)), ""),
+            thinking_token_budget=thinking_budget(self.thinking_token_budget, thinking),
             continue_final_message=bool(messages) and messages[-1].role == "assistant",
         )
+
+    def _check_media(self) -> None:
+        media = MediaCheck()
+        for index, message in enumerate(self.messages):
+            for place, block in enumerate(message.content):
+                if isinstance(block, ToolResult):
+                    media.result(block.content)
+                else:
+                    media.part(block, f"messages[{index}].content[{place}]")
+
+    def _shown_messages(self) -> list[Message]:
+        """A system message may ask to be hidden once a user's message follows it."""
+        last = max((i for i, each in enumerate(self.messages) if each.role == "user"), default=0)
+        return [m for i, m in enumerate(self.messages) if i >= last or m.clear_at == "never"]
+
+    def _tools(self) -> list[Tool]:
+        tools = ToolList[Tool]()
+        for tool in self.tools:
+            if isinstance(tool, Tool):
+                tools.define(tool, tool.name)
+        for block in (block for message in self.messages for block in message.content):
+            if isinstance(block, ToolChange):
+                block.apply(tools)
+        return tools.enabled()
+
+    def _thinking(self) -> ThinkingSwitch | None:
+        if not (self.thinking and self.thinking.type == "between_tools"):
+            return self.thinking
+        turns = [each.content for each in self.messages if each.role != "system"]
+        follows_tool = turns and any(isinstance(block, ToolResult) for block in turns[-1])
+        return ThinkingSwitch(type="adaptive" if follows_tool else "disabled")
 
 
 class MessagesRequest(CountTokensRequest):

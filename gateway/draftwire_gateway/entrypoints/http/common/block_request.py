@@ -38,7 +38,7 @@ class AgentRequest(Options):
         request = self._request(chat=chat, max_tokens=max_tokens)
         if structure:
             if request.WhichOneof("structure"):
-                raise InvalidRequest("an answer can match only one structure")
+                raise InvalidRequest.of(None, "an answer can match only one structure")
             setattr(request, *structure)
         return request
 

@@ -7,10 +7,10 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from draftwire_gateway.entrypoints.http.common.json_wire import as_request_error
+from draftwire_gateway.entrypoints.http.common.json_wire import as_request_error, route_of
 from draftwire_gateway.entrypoints.http.common.reply import Reply
 from draftwire_gateway.entrypoints.state import ServerState
-from draftwire_gateway.errors import InvalidRequest, RequestError, Unavailable
+from draftwire_gateway.errors import RequestError, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class Completion(Response):
             await asyncio.wait([work])
         if work.cancelled():
             if self._stopping.done():
-                await reply.fail(Unavailable("the gateway is stopping"))
+                await self._fail(Unavailable("the gateway is stopping"))
         elif error := work.exception():
-            await reply.fail(self._explained(error))
+            await self._fail(error)
         else:
             await reply.end()
 
@@ -72,9 +72,10 @@ class Completion(Response):
                         case "echo":
                             await reply.echo(prompt, event.echo)
 
-    def _explained(self, error: BaseException) -> RequestError:
+    async def _fail(self, error: BaseException) -> None:
         if not isinstance(error, RequestError):
             logger.error("a request failed", exc_info=error)
-        elif isinstance(error, InvalidRequest) and error.param is None:
-            error.param = self._reply.body.field_named_by(str(error))
-        return as_request_error(error)
+        reply, failure = self._reply, as_request_error(error)
+        failure.param = failure.param and reply.body.field_for(failure.param)
+        self._state.refusals.refused(route_of(reply.request), failure.http_status, failure.cause)
+        await reply.fail(failure)

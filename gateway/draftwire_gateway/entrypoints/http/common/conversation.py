@@ -3,40 +3,30 @@
 import json
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import Field
 
 from draftwire import openai_chat
 from draftwire.openai_chat import TOOL_CHOICES
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.common.content import MediaCheck, MixedContent
 from draftwire_gateway.entrypoints.http.common.fields import (
     Count,
     Items,
     JsonText,
     Object,
+    Opaque,
     SchemaText,
-    as_parts,
     by_type,
+    word_or,
+)
+from draftwire_gateway.entrypoints.http.common.tools import (
+    PROVIDER_TOOLS,
+    WITHOUT_LEFT_OUT,
+    ToolList,
+    custom_arguments,
 )
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, MAX_TOOLS
-
-
-class TextPart(Object):
-    labels = openai_chat.PART_LABELS
-
-    type: str
-    text: str
-
-
-class RefusalPart(Object):
-    type: str
-    text: str = Field(alias="refusal")
-
-
-_PARTS = dict.fromkeys(openai_chat.TEXT_PART_TYPES, TextPart) | {"refusal": RefusalPart}
-Content = Annotated[
-    Items[Annotated[TextPart | RefusalPart, by_type(_PARTS)]], BeforeValidator(as_parts)
-]
 
 
 class CalledFunction(Object):
@@ -46,30 +36,51 @@ class CalledFunction(Object):
     arguments: SchemaText = ""
 
 
+class CalledCustomTool(Object):
+    name: str
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return custom_arguments(self.input)
+
+
 class ToolCall(Object):
     labels = openai_chat.CALL_LABELS
 
     id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
+    type: str
+    function: CalledFunction | CalledCustomTool
 
     def to_proto(self) -> gateway_pb2.ToolCall:
         function = self.function
         return gateway_pb2.ToolCall(id=self.id, name=function.name, arguments=function.arguments)
 
 
+class FunctionCall(ToolCall):
+    function: CalledFunction
+
+
+class CustomCall(ToolCall):
+    function: CalledCustomTool = Field(alias="custom")
+
+
+_CALLS = by_type({"function": FunctionCall, "custom": CustomCall}, "function")
+
+
 class Message(Object):
     labels = openai_chat.MESSAGE_LABELS
-    neutral = openai_chat.MESSAGE_NEUTRAL
+    neutral = openai_chat.MESSAGE_NEUTRAL | {"audio": (), "partial": (False,)}
 
     role: str
-    content: Content | None = None
+    content: MixedContent | None = None
     refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
     name: str = ""
-    tool_calls: Items[ToolCall] = Field(default_factory=list)
+    tool_calls: Items[Annotated[ToolCall, _CALLS]] = Field(default_factory=list)
     tool_call_id: str = ""
+    function_call: CalledFunction | None = None  # OpenAI had this before tool_calls.
 
     def to_proto(self) -> gateway_pb2.ChatMessage:
         return openai_chat.chat_message(
@@ -94,36 +105,50 @@ class Function(Object):
 class Tool(Object):
     labels = openai_chat.TOOL_LABELS
 
-    type: Literal["function"] = "function"
+    type: str
     function: Function
 
+    def to_proto(self) -> gateway_pb2.Tool:
+        return gateway_pb2.Tool(**dict(self.function))
 
-class FunctionName(Object):
+
+class ToolName(Opaque):
     name: str = Field(min_length=1)
 
 
 class NamedTool(Object):
-    type: Literal["function"] = "function"
-    function: FunctionName
+    type: str
+    function: ToolName
 
 
-def _tool_choice(value: object) -> str | NamedTool:
-    if isinstance(value, dict):
-        return NamedTool.model_validate(value)
-    if isinstance(value, str) and value in TOOL_CHOICES:
-        return value
-    raise ValueError("Input should be 'auto', 'none', 'required' or a named function")
+_NAMED: dict[str, type[Object]] = {"function": NamedTool}
+
+
+class AllowedTools(Object):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[
+        Items[Annotated[NamedTool, by_type(_NAMED | PROVIDER_TOOLS)]], WITHOUT_LEFT_OUT
+    ]
+
+
+class AllowedChoice(Object):
+    type: str
+    allowed_tools: AllowedTools
+
+
+_CHOICE = word_or(TOOL_CHOICES, by_type(_NAMED | {"allowed_tools": AllowedChoice}, "function"))
+_TOOL = by_type({"function": Tool, **PROVIDER_TOOLS}, "function")
 
 
 class ThinkingSwitch(Object):
-    """As DeepSeek's API and Anthropic's have it."""
+    """DeepSeek's API and Anthropic's both have this object."""
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Count | None = None
 
 
 def thinking_budget(given: int | None, thinking: ThinkingSwitch | None) -> int | None:
-    """The lower of vLLM's field and Anthropic's. Some templates have no switch to turn off."""
+    """Returns the lower of vLLM's field and Anthropic's. Not every template has a switch."""
     if thinking and thinking.type == "disabled":
         return 0
     budgets = given, thinking.budget_tokens if thinking else None
@@ -140,8 +165,10 @@ def template_variables(given: str, thinking: ThinkingSwitch | None) -> str:
 
 class Conversation(Object):
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
-    tools: Items[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
-    tool_choice: Annotated[str | NamedTool, PlainValidator(_tool_choice)] = "auto"
+    tools: Annotated[
+        Items[Annotated[Tool, _TOOL]], Field(max_length=MAX_TOOLS), WITHOUT_LEFT_OUT
+    ] = Field(default_factory=list)
+    tool_choice: Annotated[str | NamedTool | AllowedChoice, _CHOICE] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonText = ""
     reasoning_effort: str = ""
@@ -151,13 +178,8 @@ class Conversation(Object):
     add_generation_prompt: bool | None = None
 
     def to_chat(self) -> gateway_pb2.Chat:
-        for index, message in enumerate(self.messages):
-            if message.content is None and message.role != "assistant":
-                param = f"messages[{index}].content"
-                raise InvalidRequest(f"{param}: field required", param=param)
         chat = gateway_pb2.Chat(
-            messages=[message.to_proto() for message in self.messages],
-            tools=[gateway_pb2.Tool(**dict(tool.function)) for tool in self.tools],
+            messages=self._messages(),
             single_tool_call=not self.parallel_tool_calls,
             template_variables=template_variables(self.chat_template_kwargs, self.thinking),
             reasoning_effort=self.reasoning_effort,
@@ -166,8 +188,36 @@ class Conversation(Object):
         )
         if self.add_generation_prompt is not None:
             chat.add_generation_prompt = self.add_generation_prompt
-        if isinstance(self.tool_choice, NamedTool):
-            chat.required_tool = self.tool_choice.function.name
-        else:
-            chat.tool_choice = TOOL_CHOICES[self.tool_choice]
+        self._add_tools(chat)
         return chat
+
+    def _messages(self) -> list[gateway_pb2.ChatMessage]:
+        messages, media, call_id = [], MediaCheck(), ""
+        for index, given in enumerate(self.messages):
+            path, message = f"messages[{index}]", given.to_proto()
+            if given.content is None and given.role not in ("assistant", "function"):
+                raise InvalidRequest.of(f"{path}.content", f"{path}.content: field required")
+            if given.role in ("tool", "function"):
+                media.result(given.content or ())
+            else:
+                media.content(given.content or (), path)
+            if call := given.function_call:
+                call_id = f"call{index:05}"  # Mistral's templates need nine letters and digits.
+                message.tool_calls.add(id=call_id, name=call.name, arguments=call.arguments)
+            if given.role == "function":
+                message.role, message.tool_call_id = "tool", call_id
+            messages.append(message)
+        return messages
+
+    def _add_tools(self, chat: gateway_pb2.Chat) -> None:
+        tools, choice = ToolList[gateway_pb2.Tool](), self.tool_choice
+        for tool in self.tools:
+            tools.define(tool.to_proto(), tool.function.name)
+        if isinstance(choice, AllowedChoice):
+            tools.keep_only(each.function.name for each in choice.allowed_tools.tools)
+            choice = choice.allowed_tools.mode
+        chat.tools.extend(tools.enabled())
+        if isinstance(choice, NamedTool):
+            chat.required_tool = choice.function.name
+        else:
+            chat.tool_choice = TOOL_CHOICES[choice]

@@ -1,4 +1,4 @@
-"""JSON on the wire, errors in each API's shape among it."""
+"""Writes JSON responses, and errors in each API's shape."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from draftwire_gateway.errors import (
+    INTERNAL_ERROR,
     PromptTooLong,
     RequestError,
     TargetFailure,
@@ -19,9 +20,10 @@ from draftwire_gateway.errors import (
 
 Json = dict[str, Any]
 
-# ASCII only: some clients split an event stream at U+2028 and U+0085 as well as at line feeds.
+# Output is ASCII, since some clients split an event stream at U+2028 and U+0085 too.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
+NO_ROUTE = "other"
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _CODES = {
     UnknownModel: "model_not_found",
@@ -59,13 +61,19 @@ def is_anthropic(request: Request) -> bool:
     return bool(request.scope["path"].startswith("/v1/messages"))
 
 
+def route_of(request: Request) -> str:
+    """Returns the route's pattern, since the path itself is the client's text."""
+    route = request.scope.get("route")
+    return str(route.path_format) if route else NO_ROUTE
+
+
 def error_body(request: Request, error: RequestError) -> Json:
     code = _CODES.get(type(error))
     return _error_body(request, error.http_status, error.detail, error.param, code)
 
 
 def error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):  # The router's 404 and 405.
+    if isinstance(error, HTTPException):  # The router raises these for 404 and 405.
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
         text = to_json(_error_body(request, error.status_code, message))
         return json_response(request, text, error.status_code, error.headers)
@@ -79,7 +87,7 @@ def error_response(request: Request, error: Exception) -> Response:
 def as_request_error(error: BaseException) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    return RequestError("the gateway failed; its log has the cause")
+    return RequestError(INTERNAL_ERROR, cause=type(error).__name__)
 
 
 def _error_body(

@@ -1,14 +1,13 @@
-"""The fields that both kinds of completion share. The request path checks their ranges."""
+"""The fields that all requests to generate share. The request path checks their ranges."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.entrypoints.http.common.conversation import Content
+from draftwire_gateway.entrypoints.http.common.content import Content
 from draftwire_gateway.entrypoints.http.common.fields import (
     MAX_UINT32,
-    REQUEST_LABELS,
     Count,
     Object,
     SchemaText,
@@ -16,7 +15,9 @@ from draftwire_gateway.entrypoints.http.common.fields import (
     Strings,
     TokenIds,
     TopK,
+    unsupported,
 )
+from draftwire_gateway.entrypoints.http.common.peer_options import PEER_OPTIONS
 from draftwire_gateway.entrypoints.http.common.structure import (
     Choices,
     ResponseFormat,
@@ -47,6 +48,14 @@ _AS_THEY_ARE = (
     "skip_special_tokens",
     "include_stop_str_in_output",
 )
+# Some APIs have other names for these fields of GenerateRequest.
+_SET_BY = {
+    "max_tokens": ("max_completion_tokens", "max_output_tokens"),
+    "logprobs": ("top_logprobs",),
+    "stop": ("stop_sequences",),
+    "messages": ("input",),
+    "template_variables": ("chat_template_kwargs",),
+}
 
 
 def _by_token_id(biases: object) -> object:
@@ -55,7 +64,7 @@ def _by_token_id(biases: object) -> object:
         return biases
     for key, bias in biases.items():
         if not (key.isascii() and key.isdigit() and len(key) <= 10 and int(key) <= MAX_UINT32):
-            raise ValueError(f"{key[:20]!r} is not a token id")
+            raise unsupported("", "is not a token id", key[:20] or " ")
         if type(bias) not in (int, float) or abs(bias) > MAX_UINT32:
             raise ValueError(f"the bias of token {key} is not a number in range")
     return {int(key): bias for key, bias in biases.items()}
@@ -66,7 +75,7 @@ class Addressed(Object):
 
 
 class StreamOptions(Object):
-    neutral: ClassVar = {"include_obfuscation": (False,)}
+    labels = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -78,24 +87,24 @@ class Prediction(Object):
 
 
 class Options(Addressed):
-    labels = REQUEST_LABELS
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
-        "best_of": (1,),
-        "use_beam_search": (False,),
-        "length_penalty": (1,),
-        "early_stopping": (False,),
-        "spaces_between_special_tokens": (True,),
-        "return_tokens_as_token_ids": (False,),
+    labels = frozenset(
+        [
+            "client_metadata",
+            "metadata",
+            "prompt_cache_key",
+            "prompt_cache_options",
+            "prompt_cache_retention",
+            "safety_identifier",
+            "service_tier",
+            "session_id",
+            "user",
+            "verbosity",
+        ]
+    )
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = PEER_OPTIONS | {
         "bad_words": ([],),
-        "stream_interval": (1,),
-        "typical_p": (1,),
-        "mirostat": (0,),
-        "cache_prompt": (True,),
-        "store": (False,),
-        "service_tier": ("auto", "default", "standard_only"),
+        "allowed_token_ids": (),
     }
-    # Fields of GenerateRequest that have another name in this body.
-    renamed: ClassVar[dict[str, str]] = {}
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -135,13 +144,12 @@ class Options(Addressed):
     guided_grammar: str | None = None
 
     def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
-        """One for each prompt. The default is the model's own, or zero."""
+        """Returns one request for each prompt. The default is the model's own, or zero."""
         raise NotImplementedError
 
-    def field_named_by(self, message: str) -> str | None:
-        """The request path's refusals start with the option at fault, if there is just one."""
-        name = message.partition(" ")[0]
-        names = (self.renamed.get(name, name), name)
+    def field_for(self, param: str) -> str | None:
+        """Returns the field of this body that set a field of GenerateRequest."""
+        names = (*_SET_BY.get(param, ()), param)
         return next((each for each in names if each in self.model_fields_set), None)
 
     def _request(self, **fields: Any) -> gateway_pb2.GenerateRequest:
@@ -167,8 +175,9 @@ class Options(Addressed):
         ]
         given = [(name, value) for name, value in structures if value is not None]
         if len(given) > 1:
-            raise InvalidRequest(
+            raise InvalidRequest.of(
+                None,
                 "an answer can match only one structure, among response_format, "
-                "structured_outputs, and the guided_ fields"
+                "structured_outputs, and the guided_ fields",
             )
         return dict(given)

@@ -1,6 +1,6 @@
 """The several ways to say what an answer must match, each read as GenerateRequest's `structure`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from draftwire_gateway.entrypoints.http.common.fields import Items, JsonText, Ob
 from draftwire_gateway.errors import InvalidRequest
 
 Choices = Annotated[Items[str], Field(min_length=1, max_length=10_000)]
-# A field of GenerateRequest, and its value if it was given.
+# This pairs a field of GenerateRequest with its value, or with None if it was not given.
 Structure = tuple[str, str | bool | None]
 
 # Rust refuses some of the escapes that `re.escape` writes.
@@ -22,8 +22,9 @@ def one_of(choices: list[str] | None) -> str | None:
 
 class NamedSchema(Object):
     labels = openai_chat.SCHEMA_LABELS
+    neutral: ClassVar = dict.fromkeys(("type", "properties"), ())  # They belong in `schema`.
 
-    text: JsonText = Field(alias="schema")
+    text: JsonText = Field("{}", alias="schema")
 
 
 class ResponseFormat(Object):
@@ -35,11 +36,16 @@ class ResponseFormat(Object):
         try:
             return openai_chat.structures(self.type, schema)
         except ValueError as error:
-            raise InvalidRequest(str(error), param="response_format.json_schema") from error
+            raise InvalidRequest.of("response_format.json_schema", str(error)) from error
 
 
 class StructuredOutputs(Object):
-    neutral = dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,))
+    neutral: ClassVar = {
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+        "structural_tag": (),
+        "whitespace_pattern": (),
+    }
 
     json_schema: SchemaText | None = Field(None, alias="json")
     json_object: bool = False

@@ -1,7 +1,5 @@
 """The body of /v1/chat/completions."""
 
-from typing import ClassVar
-
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.conversation import Conversation
 from draftwire_gateway.entrypoints.http.common.fields import Count
@@ -10,29 +8,17 @@ from draftwire_gateway.errors import InvalidRequest
 
 
 class ChatRequest(Options, Conversation):
-    neutral: ClassVar = {
-        **Options.neutral,
-        "echo": (False,),
-        "modalities": (["text"],),
-        "verbosity": ("medium",),
-        "functions": ([],),
-        "function_call": ("none",),
-    }
-    renamed: ClassVar = {
-        "template_variables": "chat_template_kwargs",
-        "max_tokens": "max_completion_tokens",
-        "logprobs": "top_logprobs",
-    }
+    provider_tools = frozenset({"web_search_options"})
 
     max_completion_tokens: Count | None = None
-    max_tokens: Count | None = None  # The older name, which the newer overrides.
+    max_tokens: Count | None = None  # The newer name above overrides this one.
     logprobs: bool = False
     top_logprobs: Count = 0
     include_reasoning: bool = True
 
     def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
         if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
+            raise InvalidRequest.of("top_logprobs", "top_logprobs needs logprobs to be true")
         limits = (self.max_completion_tokens, self.max_tokens, default_max_tokens or None)
         request = self._request(
             chat=self.to_chat(),

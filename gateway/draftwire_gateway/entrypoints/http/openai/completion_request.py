@@ -1,6 +1,6 @@
 """The body of /v1/completions."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from pydantic import PlainValidator, TypeAdapter
 
@@ -35,7 +35,6 @@ def _prompts(value: object) -> list[str] | list[list[int]]:
 
 
 class CompletionRequest(Options):
-    neutral: ClassVar = Options.neutral | {"suffix": ("",)}
     nullable = frozenset({"max_tokens"})
 
     prompt: Annotated[list[str] | list[list[int]], PlainValidator(_prompts)]
@@ -46,13 +45,13 @@ class CompletionRequest(Options):
     def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
         count = len(self.prompt)
         if count > 1 and (choices := count * (self.n or 1)) > MAX_CHOICES:
-            raise InvalidRequest(
+            raise InvalidRequest.of(
+                "prompt",
                 f"a request may have {MAX_CHOICES} choices, prompts times n, not {choices}",
-                param="prompt",
             )
         if self.echo and len({self.logprobs, self.prompt_logprobs} - {None}) > 1:
-            raise InvalidRequest(
-                "prompt_logprobs must equal logprobs when echo is set", param="prompt_logprobs"
+            raise InvalidRequest.of(
+                "prompt_logprobs", "prompt_logprobs must equal logprobs when echo is set"
             )
         shared = self._request(max_tokens=self.max_tokens, logprobs=self.logprobs, echo=self.echo)
         if count * shared.ByteSize() > _MAX_COPIED_BYTES:

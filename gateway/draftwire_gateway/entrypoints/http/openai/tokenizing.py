@@ -1,4 +1,4 @@
-"""vLLM's /tokenize and /detokenize. Call `answer` off the event loop."""
+"""vLLM's /tokenize, /detokenize and /tokenizer_info. Call `answer` off the event loop."""
 
 from typing import ClassVar
 
@@ -10,11 +10,12 @@ from draftwire_gateway.entrypoints.http.common.json_wire import Json
 from draftwire_gateway.entrypoints.http.common.options import Addressed
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, encode_chat
+from draftwire_gateway.inputs.validation import check_vocabulary
 from draftwire_gateway.served_model import ServedModel
 
 
 class TokenizeRequest(Addressed, Conversation):
-    neutral: ClassVar = {"return_token_strs": (False,)}
+    neutral: ClassVar = {"return_token_strs": (False,), "chat_template": (), "documents": ([],)}
 
     prompt: str | None = None
     messages: Items[Message] = Field(default_factory=list, max_length=MAX_CHAT_MESSAGES)
@@ -23,14 +24,14 @@ class TokenizeRequest(Addressed, Conversation):
     def answer(self, model: ServedModel) -> Json:
         if self.prompt is not None:
             if extra := self.model_fields_set & Conversation.model_fields.keys():
-                raise InvalidRequest(f"{min(extra)} cannot go with a prompt", param=min(extra))
+                raise InvalidRequest.of(min(extra), f"{min(extra)} cannot go with a prompt")
             special = self.add_special_tokens is not False
             tokens = model.codec.encode(self.prompt, add_special_tokens=special)
         elif not self.messages:
-            raise InvalidRequest("a request needs a prompt or messages", param="prompt")
+            raise InvalidRequest.of("prompt", "a request needs a prompt or messages")
         elif self.add_special_tokens:
-            raise InvalidRequest(
-                "add_special_tokens cannot go with messages", param="add_special_tokens"
+            raise InvalidRequest.of(
+                "add_special_tokens", "add_special_tokens cannot go with messages"
             )
         else:
             tokens = encode_chat(self.to_chat(), model)
@@ -41,17 +42,27 @@ class DetokenizeRequest(Addressed):
     tokens: TokenIds
 
     def answer(self, model: ServedModel) -> Json:
-        if not model.codec.tokenizer:
-            raise InvalidRequest("this model has no tokenizer")
-        if (highest := max(self.tokens, default=0)) >= model.info.vocab_size:
-            raise InvalidRequest(
-                f"token {highest} is outside the vocabulary of {model.info.vocab_size}",
-                param="tokens",
-            )
-        if len(self.tokens) > model.info.max_model_len:
-            raise InvalidRequest(
-                f"there are {len(self.tokens)} tokens; the context holds "
-                f"{model.info.max_model_len}",
-                param="tokens",
+        _check_tokenizer(model)
+        check_vocabulary("tokens", "token", self.tokens, model)
+        if (count := len(self.tokens)) > (limit := model.info.max_model_len):
+            raise InvalidRequest.of(
+                "tokens", f"there are {count} tokens; the context holds {limit}"
             )
         return {"prompt": model.codec.decode(self.tokens)}
+
+
+def tokenizer_info(model: ServedModel) -> Json:
+    """Has the keys of a tokenizer_config.json that the gateway knows."""
+    _check_tokenizer(model)
+    codec = model.codec
+    return {
+        **codec.template_tokens,
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": model.info.max_model_len,
+        "chat_template": codec.chat_template or None,
+    }
+
+
+def _check_tokenizer(model: ServedModel) -> None:
+    if not model.codec.tokenizer:
+        raise InvalidRequest.of(None, "this model has no tokenizer")

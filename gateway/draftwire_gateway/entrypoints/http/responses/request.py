@@ -1,34 +1,54 @@
 """The body of /v1/responses."""
 
-import json
-from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
-from llguidance import regex_to_lark
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from draftwire.openai_chat import TOOL_CHOICES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_request import AgentRequest, History
-from draftwire_gateway.entrypoints.http.common.conversation import Content, TextPart
-from draftwire_gateway.entrypoints.http.common.fields import Count, Items, JsonText, Object, by_type
+from draftwire_gateway.entrypoints.http.common.content import (
+    MediaCheck,
+    MixedContent,
+    TextPart,
+    joined,
+)
+from draftwire_gateway.entrypoints.http.common.fields import (
+    Count,
+    Items,
+    JsonText,
+    LeftOut,
+    Object,
+    Opaque,
+    by_type,
+    word_or,
+)
 from draftwire_gateway.entrypoints.http.common.structure import Structure
+from draftwire_gateway.entrypoints.http.common.tools import (
+    PROVIDER_TOOLS,
+    WITHOUT_LEFT_OUT,
+    Callers,
+    InputFormat,
+    ToolList,
+    custom_arguments,
+    custom_tool,
+)
+from draftwire_gateway.entrypoints.http.common.tools import full_name as full_name
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.formats.tools import INPUT_SCHEMA
 from draftwire_gateway.inputs.chat import MAX_TOOLS
 
 _STATELESS = "this server keeps no responses, so send the whole history as `input`"
 
 
 class Item(Object):
-    labels = frozenset({"id", "status", "phase", "caller", "parsed_arguments"})
+    labels = frozenset({"async", "id", "status", "phase", "caller", "parsed_arguments"})
 
     type: str
 
 
 class Message(Item):
     role: Literal["user", "assistant", "system", "developer"]
-    content: Content
+    content: MixedContent
 
 
 class Reasoning(Item):
@@ -56,49 +76,27 @@ class CustomCall(Named):
 class CallOutput(Item):
     labels = Item.labels | {"name", "namespace"}
 
-    call_id: str
-    output: Content
+    call_id: str = ""
+    output: MixedContent
 
 
-_ITEMS: dict[str, type[Object]] = {
-    "message": Message,
-    "reasoning": Reasoning,
-    "function_call": FunctionCall,
-    "function_call_output": CallOutput,
-    "custom_tool_call": CustomCall,
-    "custom_tool_call_output": CallOutput,
-}
+class TimeReminder(Item):
+    current_time: str
 
 
 class Tool(Object):
-    # The model sees every tool, and the client checks what a tool returns.
-    labels = frozenset({"defer_loading", "output_schema"})
-    neutral: ClassVar = {"allowed_callers": (["direct"],), "async": (False,)}
+    # The model sees every tool, and the client runs a tool and checks what it returns.
+    labels = frozenset({"async", "defer_loading", "output_schema"})
 
     type: str
     name: str
     description: str = ""
+    allowed_callers: Callers | None = None
 
 
 class Function(Tool):
     parameters: JsonText = ""
     strict: bool = False
-
-
-class InputFormat(Object):
-    type: Literal["text", "grammar"] = "text"
-    syntax: Literal["lark", "regex"] | None = None
-    definition: str = ""
-
-    @model_validator(mode="after")
-    def _check_grammar(self) -> Self:
-        if not (self.type == "grammar") == bool(self.syntax) == bool(self.definition):
-            raise ValueError('A format has a syntax and a definition if its type is "grammar"')
-        return self
-
-    def as_lark(self) -> str:
-        is_regex = self.syntax == "regex"
-        return f"start: /{regex_to_lark(self.definition, '')}/" if is_regex else self.definition
 
 
 class Custom(Tool):
@@ -112,10 +110,67 @@ class Namespace(Tool):
     tools: Items[Annotated[Tool, by_type(_CALLABLE)]] = Field(max_length=MAX_TOOLS)
 
 
+Member = tuple[Namespace | None, Tool]
+_TOOL = by_type(_CALLABLE | {"namespace": Namespace} | PROVIDER_TOOLS)
+Tools = Annotated[Items[Annotated[Tool, _TOOL]], Field(max_length=MAX_TOOLS), WITHOUT_LEFT_OUT]
+
+
+class Reference(Named, Opaque):
+    @property
+    def key(self) -> str:
+        """Names the tool or the namespace in a ToolList."""
+        if self.type == "namespace":
+            return full_name(self.name, "")
+        return full_name(self.namespace, self.name)
+
+
+_REFERENCE = by_type(dict.fromkeys((*_CALLABLE, "namespace"), Reference) | PROVIDER_TOOLS)
+References = Annotated[Items[Annotated[Reference, _REFERENCE]], WITHOUT_LEFT_OUT]
+
+
+class AllowedTools(Object):
+    name: ClassVar = ""
+    type: str
+    mode: Literal["auto", "required"] = "auto"
+    tools: References
+
+
+class AddedTools(Item):
+    labels = Item.labels | {"call_id", "execution", "role"}
+
+    tools: Tools
+
+
+class ToolEntry(Object):
+    definition: Annotated[Object, _TOOL] | None = None
+    reference: Annotated[Object, _REFERENCE] | None = None
+
+
+class ToolUpdate(Object):
+    replace: Items[ToolEntry] | None = None
+    add: Items[ToolEntry] = Field(default_factory=list)
+    remove: References = Field(default_factory=list)
+
+    def apply(self, tools: ToolList[Member]) -> None:
+        if self.replace is not None:
+            tools.keep_only(())
+        for entry in (*(self.replace or ()), *self.add):
+            if isinstance(entry.definition, Tool):
+                _define(tools, [entry.definition], again=True)
+            if isinstance(entry.reference, Reference):
+                tools.enable(entry.reference.key)
+        for reference in self.remove:
+            tools.disable(reference.key)
+
+
 class ReasoningConfig(Object):
     # The reasoning is returned in full, in place of a summary.
     labels = frozenset({"summary", "generate_summary"})
-    neutral: ClassVar = {"context": ("auto", "all_turns"), "mode": ("standard",)}
+    neutral: ClassVar = {
+        "context": ("auto", "all_turns"),
+        "mode": ("standard",),
+        "experimental": ({},),
+    }
 
     effort: str = ""
 
@@ -128,84 +183,142 @@ class TextFormat(Object):
 
     def structure(self) -> Structure | None:
         if (self.type == "json_schema") != bool(self.text):
-            raise InvalidRequest(
+            raise InvalidRequest.of(
+                "text.format.schema",
                 'text.format has a schema if, and only if, its type is "json_schema"',
-                param="text.format.schema",
             )
         return None if self.type == "text" else (self.type, self.text or True)
 
 
 class TextConfig(Object):
-    neutral: ClassVar = {"verbosity": ("medium",)}
+    labels = frozenset({"verbosity"})
 
     format: TextFormat = TextFormat()
+
+
+class ConfigurationUpdate(Item):
+    reasoning: ReasoningConfig = ReasoningConfig()
+    text: TextConfig | None = None
+    tools: ToolUpdate = ToolUpdate()
+
+
+class CacheOptions(Opaque):
+    prewarm: bool = False
+
+
+_PROVIDER_ITEMS = (
+    "clock_call*",
+    "code_interpreter_call",
+    "file_search_call",
+    "image_generation_call",
+    "mcp_*",
+    "program",
+    "program_output",
+    "tool_search_call",
+    "web_search_call",
+)
+_ITEMS: dict[str, type[Object]] = {
+    "message": Message,
+    "reasoning": Reasoning,
+    "function_call": FunctionCall,
+    "function_call_output": CallOutput,
+    "custom_tool_call": CustomCall,
+    "custom_tool_call_output": CallOutput,
+    "additional_tools": AddedTools,
+    "tool_search_output": AddedTools,
+    "configuration_update": ConfigurationUpdate,
+    "current_time_reminder": TimeReminder,
+    "reasoning_deadline": Opaque,
+    **dict.fromkeys(_PROVIDER_ITEMS, LeftOut),
+}
+_CHOICES: dict[str, type[Object]] = {
+    **dict.fromkeys(_CALLABLE, Named),
+    "allowed_tools": AllowedTools,
+}
 
 
 def _as_items(given: object) -> object:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-_NAMED = TypeAdapter[Named](Annotated[Named, by_type(dict.fromkeys(_CALLABLE, Named))])
-
-
-def _tool_choice(given: object) -> object:
-    if not isinstance(given, str):
-        return _NAMED.validate_python(given)
-    if given not in TOOL_CHOICES:
-        raise ValueError("Input should be 'auto', 'none', 'required' or a named function")
-    return given
+def _without_logprobs(extras: list[str]) -> list[str]:
+    """The others are for providers' tools, and for reasoning, which comes as plain text."""
+    if "message.output_text.logprobs" in extras:
+        raise ValueError("This API returns no logprobs; /v1/chat/completions does")
+    return extras
 
 
 class ResponsesRequest(AgentRequest):
+    labels = AgentRequest.labels | {
+        "access_programs",
+        "background_options",
+        "image",
+        "max_tool_calls",  # It counts only providers' tools.
+        "storage_routing",
+    }
     neutral: ClassVar = AgentRequest.neutral | {
-        "background": (False,),
         "context_management": ([],),
-        # Reasoning comes as plain text, which can go back in `input` just as well.
-        "include": (["reasoning.encrypted_content"], []),
-        "top_logprobs": (0,),
-        "truncation": ("disabled",),
+        "truncation": ("disabled", "auto"),
     }
     reasons: ClassVar = dict.fromkeys(("previous_response_id", "conversation"), _STATELESS)
-    renamed: ClassVar = {
-        "max_tokens": "max_output_tokens",
-        "template_variables": "chat_template_kwargs",
-    }
 
-    input: Annotated[Items[Annotated[Item, by_type(_ITEMS, "message")]], BeforeValidator(_as_items)]
+    input: Annotated[
+        Items[Annotated[Object, by_type(_ITEMS, "message")]], BeforeValidator(_as_items)
+    ]
     instructions: str = ""
     max_output_tokens: Count | None = None
-    tools: Items[Annotated[Tool, by_type(_CALLABLE | {"namespace": Namespace})]] = Field(
-        default_factory=list, max_length=MAX_TOOLS
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Annotated[str | Named | AllowedTools, word_or(TOOL_CHOICES, by_type(_CHOICES))] = (
+        "auto"
     )
-    tool_choice: Annotated[str | Named, PlainValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningConfig = ReasoningConfig()
     text: TextConfig = TextConfig()
     metadata: JsonText = "{}"
+    include: Annotated[Items[str], AfterValidator(_without_logprobs)] | None = None
+    prompt_cache_options: CacheOptions = CacheOptions()
 
     def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
+        effort, text = self.reasoning.effort, self.text
+        for item in self.input:
+            if isinstance(item, ConfigurationUpdate):
+                effort, text = item.reasoning.effort or effort, item.text or text
+        self._check_media()
         chat = gateway_pb2.Chat(
             messages=self._history().messages(),
             tools=[_function(*each) for each in self.callable_tools()],
             single_tool_call=not self.parallel_tool_calls,
             template_variables=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=effort,
             thinking_token_budget=self.thinking_token_budget,
         )
         if isinstance(choice := self.tool_choice, Named):
             chat.required_tool = full_name(choice.namespace, choice.name)
         else:
-            chat.tool_choice = TOOL_CHOICES[choice]
-        limit = self.max_output_tokens
+            chat.tool_choice = TOOL_CHOICES[choice if isinstance(choice, str) else choice.mode]
+        limit = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
         max_tokens = (default_max_tokens or None) if limit is None else limit
-        return [self._chat_request(chat, max_tokens, self.text.format.structure())]
+        return [self._chat_request(chat, max_tokens, text.format.structure())]
 
-    def callable_tools(self) -> Iterator[tuple[Namespace | None, Tool]]:
-        for tool in self.tools:
-            if isinstance(tool, Namespace):
-                yield from ((tool, member) for member in tool.tools)
-            else:
-                yield None, tool
+    def callable_tools(self) -> list[Member]:
+        tools = ToolList[Member]()
+        _define(tools, self.tools, again=False)
+        for item in self.input:
+            if isinstance(item, AddedTools):
+                _define(tools, item.tools, again=True)
+            elif isinstance(item, ConfigurationUpdate):
+                item.tools.apply(tools)
+        if isinstance(self.tool_choice, AllowedTools):
+            tools.keep_only(each.key for each in self.tool_choice.tools)
+        return tools.enabled()
+
+    def _check_media(self) -> None:
+        media = MediaCheck()
+        for index, item in enumerate(self.input):
+            if isinstance(item, CallOutput):
+                media.result(item.output)
+            elif isinstance(item, Message):
+                media.content(item.content, f"input[{index}]")
 
     def _history(self) -> History:
         history = History()
@@ -220,29 +333,34 @@ class ResponsesRequest(AgentRequest):
                 case FunctionCall():
                     history.call(item.call_id, full_name(item.namespace, item.name), item.arguments)
                 case CustomCall():
-                    arguments = json.dumps({"input": item.input}, ensure_ascii=False)
+                    arguments = custom_arguments(item.input)
                     history.call(item.call_id, full_name(item.namespace, item.name), arguments)
+                case CallOutput(call_id=""):  # It answers no call, so it is a note.
+                    history.text("developer", [joined(item.output)])
                 case CallOutput():
-                    history.result(item.call_id, "\n".join(part.text for part in item.output))
+                    history.result(item.call_id, joined(item.output))
+                case TimeReminder():
+                    history.text("developer", [f"The time is {item.current_time}."])
         return history
 
 
-def full_name(namespace: str, name: str) -> str:
-    """What the model calls a tool. Some families' syntax gives "." a meaning."""
-    return f"{namespace}__{name}" if namespace else name
+def _define(tools: ToolList[Member], given: list[Tool], *, again: bool) -> None:
+    for tool in given:
+        if isinstance(tool, Namespace):
+            for member in tool.tools:
+                tools.define((tool, member), member.name, tool.name, again=again)
+        else:
+            tools.define((None, tool), tool.name, again=again)
 
 
 def _function(namespace: Namespace | None, tool: Tool) -> gateway_pb2.Tool:
-    function = gateway_pb2.Tool(name=full_name(namespace.name if namespace else "", tool.name))
+    name = full_name(namespace.name if namespace else "", tool.name)
     # A namespace is described once, with its first tool.
     notes = [namespace.description] if namespace and tool is namespace.tools[0] else []
-    notes.append(tool.description)
-    if isinstance(tool, Function):
-        function.parameters, function.strict = tool.parameters, tool.strict
-    elif isinstance(tool, Custom) and (grammar := tool.format.definition):
-        function.input_grammar = tool.format.as_lark()
-        notes.append(f"`input` must match this {tool.format.syntax} grammar:\n{grammar}")
-    else:
-        function.parameters = json.dumps(INPUT_SCHEMA)
-    function.description = "\n".join(filter(None, notes))
-    return function
+    description = "\n".join(filter(None, [*notes, tool.description]))
+    if isinstance(tool, Custom):
+        return custom_tool(name, description, tool.format)
+    assert isinstance(tool, Function)
+    return gateway_pb2.Tool(
+        name=name, description=description, parameters=tool.parameters, strict=tool.strict
+    )

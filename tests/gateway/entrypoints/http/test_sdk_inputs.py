@@ -1,0 +1,142 @@
+"""The SDKs' rarer inputs reach the prompt as their plain equivalents do."""
+
+import base64
+
+import httpx
+import pytest
+
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+HI = {"role": "user", "content": "Hi"}
+F, G = ({"type": "function", "name": name} for name in "fg")
+CHAT_F, CHAT_G = ({"type": "function", "function": {"name": name}} for name in "fg")
+TOOL = {"name": "f", "input_schema": {}}
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+SEARCH = [
+    {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
+    {"type": "web_search_tool_result", "tool_use_id": "s", "content": []},
+]
+TEXT_FILE = "data:text/plain;base64," + base64.b64encode(b"Body").decode()
+
+
+def said(content, role="user"):
+    return {"role": role, "content": content}
+
+
+def result(content, **fields):
+    block = {"type": "tool_result", "tool_use_id": "a", "content": content, **fields}
+    return {"messages": [HI, said([USE], "assistant"), said([block])]}
+
+
+def allowed(**fields):
+    return {"tool_choice": {"type": "allowed_tools", **fields}}
+
+
+CASES = {
+    "a text document": (
+        MESSAGES,
+        {
+            "messages": [
+                said(
+                    [{"type": "document", "title": "T", "source": {"type": "text", "data": "Body"}}]
+                )
+            ]
+        },
+        {"messages": [said("Title: T\nBody")]},
+    ),
+    "a search result": (
+        MESSAGES,
+        result([{"type": "search_result", "title": "T", "source": "S", "content": "Body"}]),
+        result("Title: T\nSource: S\nBody"),
+    ),
+    "a text file": (
+        RESPONSES,
+        {"input": [said([{"type": "input_file", "filename": "a", "file_data": TEXT_FILE}])]},
+        {"input": "File: a\nBody"},
+    ),
+    "a tool reference": (
+        MESSAGES,
+        result([{"type": "tool_reference", "tool_name": "f"}]),
+        result("The tool f is available."),
+    ),
+    "a failed result": (MESSAGES, result("No.", status="failed"), result("Error: No.")),
+    "input examples": (
+        MESSAGES,
+        {"tools": [TOOL | {"input_examples": [{"a": 1}]}]},
+        {"tools": [TOOL | {"description": 'Example input: {"a": 1}'}]},
+    ),
+    "a cleared reminder": (
+        MESSAGES,
+        {"messages": [HI, said("Note.", "system") | {"clear_at": "next_user_message"}, HI]},
+        {"messages": [HI, HI]},
+    ),
+    "a removed tool": (
+        MESSAGES,
+        {
+            "tools": [TOOL],
+            "messages": [
+                HI,
+                said(
+                    [{"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}],
+                    "system",
+                ),
+            ],
+        },
+        {},
+    ),
+    "thinking between tools": (
+        MESSAGES,
+        {"thinking": {"type": "between_tools"}},
+        {"thinking": {"type": "disabled"}},
+    ),
+    "Anthropic's web search": (
+        MESSAGES,
+        {
+            "tools": [{"type": "web_search_20250305", "name": "web_search"}, TOOL],
+            "messages": [HI, said([*SEARCH, {"type": "text", "text": "Yes."}], "assistant"), HI],
+        },
+        {"tools": [TOOL], "messages": [HI, said("Yes.", "assistant"), HI]},
+    ),
+    "OpenAI's web search": (
+        RESPONSES,
+        {"tools": [{"type": "web_search"}, F], "input": [HI, {"type": "web_search_call"}]},
+        {"tools": [F]},
+    ),
+    "a chat's web search": (CHAT, {"web_search_options": {}, "verbosity": "low"}, {}),
+    "allowed tools": (RESPONSES, {"tools": [F, G], **allowed(tools=[G])}, {"tools": [G]}),
+    "a chat's allowed tools": (
+        CHAT,
+        {"tools": [CHAT_F, CHAT_G], **allowed(allowed_tools={"mode": "auto", "tools": [CHAT_G]})},
+        {"tools": [CHAT_G]},
+    ),
+    "added tools": (
+        RESPONSES,
+        {"tools": [F], "input": [HI, {"type": "additional_tools", "tools": [G]}]},
+        {"tools": [F, G]},
+    ),
+    "a configuration update": (
+        RESPONSES,
+        {
+            "tools": [F],
+            "input": [
+                HI,
+                {
+                    "type": "configuration_update",
+                    "reasoning": {"effort": "low"},
+                    "tools": {"replace": [{"definition": G}]},
+                },
+            ],
+        },
+        {"tools": [G], "reasoning": {"effort": "low"}},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_input_gives_the_prompt_of_its_plain_form(thinker, prompts, case):
+    path, *forms = CASES[case]
+    start = {"input": "Hi"} if path == RESPONSES else {"messages": [HI], "max_tokens": 1}
+    with httpx.Client(base_url=thinker.url, trust_env=False) as web:
+        for fields in forms:
+            response = web.post(path, json=start | fields)
+            assert response.status_code == 200, response.text
+    assert prompts[0] == prompts[-1]
