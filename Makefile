@@ -81,6 +81,8 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
 	$(BIN)/buf breaking protos --against $(RELEASED_PROTOS)
+	$(BIN)/buf breaking protos --against $(RELEASED_PROTOS) \
+		--config '{"version": "v2", "modules": [{"path": "protos"}], "breaking": {"use": ["WIRE"]}}'
 
 protos:
 	scripts/generate-stubs

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 from draftwire.v1 import common_pb2
 
-# Per message. It leaves a quarter of the gRPC size limit for everything else.
+# A message has at most this much, which leaves a quarter of gRPC's size limit for the rest.
 MAX_HIDDEN_STATE_BYTES = 48 << 20
 VALUE_BYTES = 2
 LENGTH_PREFIXED = 2  # Protobuf's wire type for bytes and messages.
 
 
-def row_bytes(spec: common_pb2.FeatureSpec, shape: common_pb2.ModelShape) -> int:
-    """For one token. Raises ValueError unless a model of that shape has those layers."""
+def row_bytes(spec: common_pb2.AuxSpec, shape: common_pb2.ModelShape) -> int:
+    """Returns one token's bytes. Raises ValueError unless such a model has those layers."""
     _require_rising("state_layers", spec.state_layers, shape.layers + 1)
     _require_rising("kv_layers", spec.kv_layers, len(shape.kv_widths))
     kv_values = sum(2 * shape.kv_widths[layer] for layer in spec.kv_layers)
     if not (values := len(spec.state_layers) * shape.hidden_size + kv_values):
-        raise ValueError("the features name no layer")
+        raise ValueError("the aux_spec names no layer")
     return values * VALUE_BYTES
 
 

@@ -16,8 +16,6 @@ from draftwire.tls import Tls
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-# See TargetServiceInfoResponse.protocol_version.
-PROTOCOL_VERSION = 4
 WORKER_MESSAGE_BYTES = 64 << 20
 _STOP_GRACE_SECONDS = 0.5
 _FOR_EVER_SECONDS = 1e6

@@ -18,7 +18,7 @@ class Draw(NamedTuple):
 
     node: int
     token_ids: tuple[int, ...]
-    logits: tuple[float, ...]  # Already divided by the temperature.
+    logits: tuple[float, ...]  # They are already divided by the temperature.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class TokenTree:
     token_ids: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
     probs: tuple[float, ...] = ()
-    draws: tuple[Draw, ...] = ()  # For rejection sampling, in the order of their nodes.
+    draws: tuple[Draw, ...] = ()  # Rejection sampling needs them. They are in node order.
 
     def __post_init__(self) -> None:
         _check_sizes(self.token_ids, self.parents, self.probs, self.draws)
@@ -61,20 +61,27 @@ class TokenTree:
         return cls(tuple(token_ids), tuple(range(len(token_ids))), tuple(probs))
 
     @classmethod
-    def likeliest(cls, probs: Mapping[tuple[int, ...], float]) -> Self:
-        """Of these paths, each of which comes after its parent and is no likelier."""
-        paths = sorted(filter(probs.get, probs), key=lambda path: -probs[path])[:MAX_DRAFT_NODES]
-        nodes = {path: node for node, path in enumerate([(), *paths])}
-        parents = tuple(nodes[path[:-1]] for path in paths)
-        return cls(tuple(path[-1] for path in paths), parents, tuple(probs[p] for p in paths))
+    def of_paths(cls, probs: Mapping[tuple[int, ...], float]) -> Self:
+        """Makes a node of each path from the root, in order. Each must come after its parent."""
+        nodes = {path: node for node, path in enumerate([(), *probs])}
+        parents = tuple(nodes[path[:-1]] for path in probs)
+        return cls(tuple(path[-1] for path in probs), parents, tuple(probs.values()))
+
+    @classmethod
+    def likeliest(
+        cls, probs: Mapping[tuple[int, ...], float], nodes: int = MAX_DRAFT_NODES
+    ) -> Self:
+        """Keeps the likeliest paths. Each must come after its parent, and be no likelier."""
+        paths = sorted(filter(probs.get, probs), key=lambda path: -probs[path])[:nodes]
+        return cls.of_paths({path: probs[path] for path in paths})
 
     @classmethod
     def from_proto(cls, message: common_pb2.TokenTree) -> "TokenTree":
         if not message.ByteSize():
             return NO_TREE
-        token_ids, parents, probs = message.token_ids, message.parents, message.chances
-        _check_sizes(token_ids, parents, probs, message.draws)  # Before anything is copied.
-        # Slices, since protobuf is several times slower to iterate over a repeated field.
+        token_ids, parents, probs = message.token_ids, message.parents, message.probs
+        _check_sizes(token_ids, parents, probs, message.draws)  # An oversized tree is never copied.
+        # Slices are used, since protobuf is several times slower to iterate over a repeated field.
         draws = tuple(Draw(d.node, tuple(d.token_ids), tuple(d.logits)) for d in message.draws[:])
         return cls(tuple(token_ids[:]), tuple(parents[:]), tuple(probs[:]), draws)
 
@@ -85,7 +92,7 @@ class TokenTree:
     def write_to(self, message: common_pb2.TokenTree) -> None:
         message.token_ids.extend(self.token_ids)
         message.parents.extend(self.parents)
-        message.chances.extend(self.probs)
+        message.probs.extend(self.probs)
         for draw in self.draws:
             message.draws.add(**draw._asdict())
 
@@ -130,7 +137,7 @@ class TokenTree:
         return self.prefix(next(i for i, token in enumerate(self.token_ids) if token >= vocab_size))
 
     def ancestor_masks(self) -> list[int]:
-        """For each node, root first: a bit for the node itself and for each of its ancestors."""
+        """Returns a mask for each node, root first, with its own bit and its ancestors'."""
         masks = [1]
         for node, parent in enumerate(self.parents, start=1):
             masks.append(masks[parent] | 1 << node)
@@ -140,7 +147,7 @@ class TokenTree:
 def _check_sizes(token_ids: Sized, parents: Sized, probs: Sized, draws: Sequence[Any]) -> None:
     nodes = len(token_ids)
     if not nodes == len(parents) == len(probs):
-        raise ValueError("a tree needs one parent and one chance for each token")
+        raise ValueError("a tree needs one parent and one prob for each token")
     if nodes > MAX_DRAFT_NODES:
         raise ValueError(f"a tree has at most {MAX_DRAFT_NODES} draft nodes, not {nodes}")
     if len(draws) > nodes:

@@ -4,6 +4,11 @@ lint:
     - STANDARD
     - COMMENTS
 breaking:
+  # Only a gateway of the same release calls the workers. The Makefile holds them to the WIRE rules.
+  ignore:
+    - draftwire/v1/common.proto
+    - draftwire/v1/draft.proto
+    - draftwire/v1/target.proto
   use:
     - FILE
   # released.binpb is from before the files had these options. Delete this at the next release.

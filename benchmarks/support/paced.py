@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from draftwire_draft.trees.search import Search
+from draftwire_draft.trees.adaptive import AdaptiveBestFirst
 from draftwire_target.verify import step
 
 
 def pace(seconds: float) -> None:
     """Each pass, sampling included, then takes at least `seconds`."""
     torch.set_num_threads(1)
-    for owner, name in ((step, "run_step"), (Search, "run_pass")):
+    for owner, name in ((step, "run_step"), (AdaptiveBestFirst, "run_pass")):
         setattr(owner, name, _paced(getattr(owner, name), seconds))
 
 

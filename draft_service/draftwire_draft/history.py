@@ -8,7 +8,7 @@ from itertools import count
 from draftwire.lookup import LONGEST_MATCH, PROB_BY_LENGTH, as_text, find_matches, round_length
 
 
-class History:
+class TokenHistory:
     def __init__(self) -> None:
         self.token_ids = array("q")
         self._text = ""

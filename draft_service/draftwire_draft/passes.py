@@ -11,13 +11,13 @@ from draftwire_engine.logits_processor import NO_PROCESSING, LogitsProcessor
 
 
 class Passes(ABC):
-    """Never syncs with the host, so that one CUDA graph can hold all of the passes."""
+    """It never syncs with the host, so that one CUDA graph can hold all of the passes."""
 
     def __init__(self, ops: Ops, roots: Batch, processor: LogitsProcessor) -> None:
         self.ops = ops
         self.roots = roots
-        self.batch = roots  # The next pass's inputs.
-        # If the model predicts it: the probability that each output's best token is accepted.
+        self.batch = roots  # The next pass runs this.
+        # Some models predict the probability that each output's best token is accepted.
         self.confidences: Tensor | None = None
         self._processor = processor
         self._next_node = 1
@@ -26,7 +26,7 @@ class Passes(ABC):
     def _run(self) -> Tensor: ...
 
     def logits(self) -> Tensor:
-        """Runs the pass. [sequences * width, vocab]."""
+        """Runs the pass, and returns [sequences * width, vocab]."""
         return self._processor.apply(self._run(), self.batch)
 
     def advance(

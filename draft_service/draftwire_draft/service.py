@@ -6,7 +6,9 @@ from contextlib import AbstractAsyncContextManager
 from draftwire.rpc import Context, Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import draft_pb2, draft_pb2_grpc
+from draftwire.worker.modes import RequestModes
 from draftwire.worker.server import WorkerHost
+from draftwire.worker.version import require_same_version
 from draftwire.worker.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
 from draftwire_draft.drafters.interface import Drafter
 from draftwire_draft.worker import DraftWorker
@@ -14,9 +16,14 @@ from draftwire_draft.worker import DraftWorker
 
 class DraftServicer(draft_pb2_grpc.DraftServiceServicer):
     def __init__(self, load: Callable[[], Drafter], tracing: Tracing, watchdog: Watchdog) -> None:
-        self.host = WorkerHost(lambda: DraftWorker(load()), tracing, "draft.propose", watchdog)
+        self.host = WorkerHost(
+            lambda: DraftWorker(load()), tracing, "draft.propose", watchdog, RequestModes()
+        )
 
-    async def Info(self, request: object, context: object) -> draft_pb2.DraftServiceInfoResponse:
+    async def Info(
+        self, request: draft_pb2.DraftServiceInfoRequest, context: Context
+    ) -> draft_pb2.DraftServiceInfoResponse:
+        await require_same_version(request.protocol_version, context)
         info = (await self.host.worker()).describe()
         info.status.CopyFrom(self.host.status())
         return info

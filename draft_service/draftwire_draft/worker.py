@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 from draftwire.errors import DeviceLost
-from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire.worker.sequence_table import (
     MAX_BATCH_ENTRIES,
@@ -15,33 +14,34 @@ from draftwire.worker.sequence_table import (
     SequenceTable,
     refuse_oversized,
 )
-from draftwire_draft.drafters.interface import Drafter, DraftJob, Price
+from draftwire.worker.version import PROTOCOL_VERSION
+from draftwire_draft.drafters.interface import Drafter, DraftJob, Thresholds
 from draftwire_draft.jobs import JobReader
 
 logger = logging.getLogger(__name__)
 
-# Bounds one step's memory and time. A gateway stays well below it.
+# This bounds one step's memory and time. A gateway stays well below it.
 MAX_STEP_ROWS = 1 << 15
 _ANY_TOKEN = 1 << 32
 
 
 class _Admitted(NamedTuple):
     job: DraftJob
-    outcome: common_pb2.ItemOutcome  # Filled in after the step, like `response`.
+    outcome: common_pb2.ItemOutcome  # It and `response` are filled in after the step.
     response: draft_pb2.ProposeResponse
 
 
 class DraftWorker:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
-        self._info = drafter.describe()  # Read once, on the model thread.
+        self._info = drafter.describe()  # Only the model thread may ask the drafter.
         self._info.max_model_len = drafter.max_model_len
         self._info.protocol_version = PROTOCOL_VERSION
         self._reader = JobReader(self._info)
         # Only a head knows its target's vocabulary. The others take any token.
         vocab_size = self._info.target_shape.vocab_size or _ANY_TOKEN
         self.sequences = SequenceTable(drafter.max_model_len, vocab_size, drafter.release)
-        self._suspects: set[SequenceKey] = set()  # Those in the last batch that failed.
+        self._in_failed_batch: set[SequenceKey] = set()
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
         info = draft_pb2.DraftServiceInfoResponse(load=self._load())
@@ -50,7 +50,7 @@ class DraftWorker:
 
     def fit_one_step(self, requests: Sequence[draft_pb2.ProposeRequest]) -> bool:
         if sum(len(request.items) for request in requests) > MAX_BATCH_ENTRIES:
-            return False  # Checked first, so that a huge request is never iterated.
+            return False  # This comes first, so that a huge request is never iterated.
         return sum(_rows(item) for request in requests for item in request.items) <= MAX_STEP_ROWS
 
     def run(
@@ -58,9 +58,9 @@ class DraftWorker:
     ) -> list[draft_pb2.ProposeResponse]:
         admitted: list[_Admitted] = []
         responses = [self._take(stream, request, admitted) for stream, request in batches]
-        suspects = [each for each in admitted if each.job.update.key in self._suspects]
-        others = [each for each in admitted if each.job.update.key not in self._suspects]
-        for step in filter(None, [others, *([each] for each in suspects)]):
+        isolated = [each for each in admitted if each.job.update.key in self._in_failed_batch]
+        others = [each for each in admitted if each.job.update.key not in self._in_failed_batch]
+        for step in filter(None, [others, *([each] for each in isolated)]):
             self._propose(step)
         for response in responses:
             response.load.CopyFrom(self._load())
@@ -77,14 +77,14 @@ class DraftWorker:
         restore = partial(self._drafter.restore, prompt_tokens=request.prompt_tokens)
         lookups = self.sequences.look_up(stream, request.lookups, restore)
         response = draft_pb2.ProposeResponse(lookups=lookups)
-        price = Price(request.tokens_per_second, request.least_chance)
+        thresholds = Thresholds(request.tokens_per_second, request.min_prob)
         seen: set[SequenceKey] = set()
         free_rows = MAX_STEP_ROWS
         for item in request.items[:]:
             key, outcome = SequenceKey(stream, item.update.sequence_id), response.outcomes.add()
             try:
                 update = self.sequences.check(key, item.update, seen, free_rows)
-                job = self._reader.read(update, item, price)
+                job = self._reader.read(update, item, thresholds)
                 rows = _rows(item)
                 if rows > free_rows or not self._drafter.reserve(job):
                     raise Refusal.no_room()
@@ -110,14 +110,14 @@ class DraftWorker:
             # Their KV may be half written, so they are released. When they come back each runs
             # alone, so that the one at fault cannot fail the others again.
             if len(admitted) > 1:
-                self._suspects = {each.job.update.key for each in admitted}
+                self._in_failed_batch = {each.job.update.key for each in admitted}
             for job, outcome, _ in admitted:
                 outcome.CopyFrom(self.sequences.refuse(job.update.key, Refusal.failed(error)))
             return
 
         for (job, outcome, response), tree in zip(admitted, trees, strict=True):
             key, length = job.update.key, job.update.end
-            self._suspects.discard(key)
+            self._in_failed_batch.discard(key)
             outcome.CopyFrom(self.sequences.advance(key, length))
             if tree:
                 proposal = response.proposals.add(sequence_id=key.sequence_id, length=length)

@@ -79,16 +79,16 @@ class SequenceBias(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., bias: _Optional[float] = ...) -> None: ...
 
 class TokenTree(_message.Message):
-    __slots__ = ("token_ids", "parents", "chances", "draws")
+    __slots__ = ("token_ids", "parents", "probs", "draws")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PARENTS_FIELD_NUMBER: _ClassVar[int]
-    CHANCES_FIELD_NUMBER: _ClassVar[int]
+    PROBS_FIELD_NUMBER: _ClassVar[int]
     DRAWS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     parents: _containers.RepeatedScalarFieldContainer[int]
-    chances: _containers.RepeatedScalarFieldContainer[float]
+    probs: _containers.RepeatedScalarFieldContainer[float]
     draws: _containers.RepeatedCompositeFieldContainer[Draw]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ..., chances: _Optional[_Iterable[float]] = ..., draws: _Optional[_Iterable[_Union[Draw, _Mapping]]] = ...) -> None: ...
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ..., probs: _Optional[_Iterable[float]] = ..., draws: _Optional[_Iterable[_Union[Draw, _Mapping]]] = ...) -> None: ...
 
 class Draw(_message.Message):
     __slots__ = ("node", "token_ids", "logits")
@@ -111,32 +111,32 @@ class PrefixLookup(_message.Message):
     def __init__(self, sequence_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
 
 class SequenceUpdate(_message.Message):
-    __slots__ = ("sequence_id", "held", "token_ids", "sampling", "traceparent", "cache_salt")
+    __slots__ = ("sequence_id", "num_computed_tokens", "token_ids", "sampling", "traceparent", "cache_salt")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
-    HELD_FIELD_NUMBER: _ClassVar[int]
+    NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
-    held: int
+    num_computed_tokens: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: SamplingOptions
     traceparent: str
     cache_salt: bytes
-    def __init__(self, sequence_id: _Optional[int] = ..., held: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., traceparent: _Optional[str] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, sequence_id: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., traceparent: _Optional[str] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
 
 class ItemOutcome(_message.Message):
-    __slots__ = ("sequence_id", "status", "held", "detail")
+    __slots__ = ("sequence_id", "status", "num_computed_tokens", "detail")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
-    HELD_FIELD_NUMBER: _ClassVar[int]
+    NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
     status: ItemStatus
-    held: int
+    num_computed_tokens: int
     detail: str
-    def __init__(self, sequence_id: _Optional[int] = ..., status: _Optional[_Union[ItemStatus, str]] = ..., held: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+    def __init__(self, sequence_id: _Optional[int] = ..., status: _Optional[_Union[ItemStatus, str]] = ..., num_computed_tokens: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class StepTimings(_message.Message):
     __slots__ = ("queue_seconds", "compute_seconds")
@@ -212,7 +212,7 @@ class ModelShape(_message.Message):
     kv_widths: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, family: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., layers: _Optional[int] = ..., kv_widths: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class FeatureSpec(_message.Message):
+class AuxSpec(_message.Message):
     __slots__ = ("state_layers", "kv_layers")
     STATE_LAYERS_FIELD_NUMBER: _ClassVar[int]
     KV_LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -220,7 +220,7 @@ class FeatureSpec(_message.Message):
     kv_layers: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, state_layers: _Optional[_Iterable[int]] = ..., kv_layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Features(_message.Message):
+class AuxHiddenStates(_message.Message):
     __slots__ = ("start", "rows")
     START_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftwire/v1/draft.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"\x19\n\x17\x44raftServiceInfoRequest\"\xe7\x03\n\x18\x44raftServiceInfoResponse\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12&\n\x04load\x18\x04 \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12(\n\x06graphs\x18\x05 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\x12\x14\n\x0cstep_seconds\x18\x06 \x01(\x01\x12\x12\n\nprocessors\x18\x07 \x03(\t\x12\x14\n\x0c\x64rafts_ahead\x18\x08 \x01(\x08\x12\x16\n\ntop_logits\x18\t \x01(\rB\x02\x18\x01\x12+\n\x08\x66\x65\x61tures\x18\n \x01(\x0b\x32\x19.draftwire.v1.FeatureSpec\x12.\n\x0ctarget_shape\x18\x0b \x01(\x0b\x32\x18.draftwire.v1.ModelShape\x12\x11\n\tmax_depth\x18\x0c \x01(\r\x12*\n\x06status\x18\r \x01(\x0b\x32\x1a.draftwire.v1.WorkerStatus\x12\x18\n\x10protocol_version\x18\x0e \x01(\r\x12\x10\n\x08is_empty\x18\x0f \x01(\x08\x12\x12\n\npass_bytes\x18\x10 \x01(\x04\"\xf7\x01\n\x0eProposeRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12(\n\x05items\x18\x02 \x03(\x0b\x32\x19.draftwire.v1.ProposeItem\x12\x1d\n\x15released_sequence_ids\x18\x03 \x03(\x04\x12+\n\x07lookups\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.PrefixLookup\x12\x19\n\x11tokens_per_second\x18\x05 \x01(\x01\x12\x14\n\x0cleast_chance\x18\x06 \x01(\x02\x12\x15\n\rspare_seconds\x18\x07 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x08 \x01(\r\"\xfd\x01\n\x0bProposeItem\x12,\n\x06update\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.SequenceUpdate\x12\x13\n\x0bnode_budget\x18\x02 \x01(\r\x12\r\n\x05\x63hain\x18\x03 \x01(\x08\x12\x0c\n\x04\x64raw\x18\x04 \x01(\x08\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\"\n\x05\x61head\x18\x06 \x01(\x0b\x32\x13.draftwire.v1.Ahead\x12,\n\x08verified\x18\x07 \x01(\x0b\x32\x16.draftwire.v1.VerifiedB\x02\x18\x01\x12(\n\x08\x66\x65\x61tures\x18\x08 \x01(\x0b\x32\x16.draftwire.v1.Features\"n\n\x08Verified\x12\x0e\n\x06length\x18\x01 \x01(\r\x12%\n\x04tree\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12+\n\ntop_logits\x18\x03 \x03(\x0b\x32\x17.draftwire.v1.TopLogits\"@\n\x05\x41head\x12%\n\x04tree\x18\x01 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x10\n\x08outcomes\x18\x02 \x01(\r\"\xfb\x01\n\x0fProposeResponse\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12+\n\x08outcomes\x18\x02 \x03(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12)\n\tproposals\x18\x03 \x03(\x0b\x32\x16.draftwire.v1.Proposal\x12*\n\x07timings\x18\x04 \x01(\x0b\x32\x19.draftwire.v1.StepTimings\x12*\n\x07lookups\x18\x05 \x03(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12&\n\x04load\x18\x06 \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\"q\n\x08Proposal\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\r\x12%\n\x04tree\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x19\n\x11\x61ssumed_token_ids\x18\x04 \x03(\r2\xb1\x01\n\x0c\x44raftService\x12U\n\x04Info\x12%.draftwire.v1.DraftServiceInfoRequest\x1a&.draftwire.v1.DraftServiceInfoResponse\x12J\n\x07Propose\x12\x1c.draftwire.v1.ProposeRequest\x1a\x1d.draftwire.v1.ProposeResponse(\x01\x30\x01\x42\x36\n\x0c\x64raftwire.v1B\nDraftProtoP\x01Z\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64raftwire/v1/draft.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"3\n\x17\x44raftServiceInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"\xdf\x03\n\x18\x44raftServiceInfoResponse\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12&\n\x04load\x18\x04 \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12(\n\x06graphs\x18\x05 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\x12\x14\n\x0cstep_seconds\x18\x06 \x01(\x01\x12\x12\n\nprocessors\x18\x07 \x03(\t\x12\'\n\x08\x61ux_spec\x18\x11 \x01(\x0b\x32\x15.draftwire.v1.AuxSpec\x12.\n\x0ctarget_shape\x18\x0b \x01(\x0b\x32\x18.draftwire.v1.ModelShape\x12\x11\n\tmax_depth\x18\x0c \x01(\r\x12*\n\x06status\x18\r \x01(\x0b\x32\x1a.draftwire.v1.WorkerStatus\x12\x18\n\x10protocol_version\x18\x0e \x01(\r\x12\x10\n\x08is_empty\x18\x0f \x01(\x08\x12\x12\n\npass_bytes\x18\x10 \x01(\x04J\x04\x08\x08\x10\x0bR\x0c\x64rafts_aheadR\ntop_logitsR\x08\x66\x65\x61tures\"\xff\x01\n\x0eProposeRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12(\n\x05items\x18\x02 \x03(\x0b\x32\x19.draftwire.v1.ProposeItem\x12\x1d\n\x15released_sequence_ids\x18\x03 \x03(\x04\x12+\n\x07lookups\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.PrefixLookup\x12\x19\n\x11tokens_per_second\x18\x05 \x01(\x01\x12\x10\n\x08min_prob\x18\x06 \x01(\x02\x12\x15\n\rprompt_tokens\x18\x08 \x01(\rJ\x04\x08\x07\x10\x08R\x0cleast_chanceR\rspare_seconds\"\xdc\x01\n\x0bProposeItem\x12,\n\x06update\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.SequenceUpdate\x12\x13\n\x0bnode_budget\x18\x02 \x01(\r\x12\r\n\x05\x63hain\x18\x03 \x01(\x08\x12\x0c\n\x04\x64raw\x18\x04 \x01(\x08\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x38\n\x11\x61ux_hidden_states\x18\t \x01(\x0b\x32\x1d.draftwire.v1.AuxHiddenStatesJ\x04\x08\x06\x10\tR\x05\x61headR\x08verifiedR\x08\x66\x65\x61tures\"\xfb\x01\n\x0fProposeResponse\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12+\n\x08outcomes\x18\x02 \x03(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12)\n\tproposals\x18\x03 \x03(\x0b\x32\x16.draftwire.v1.Proposal\x12*\n\x07timings\x18\x04 \x01(\x0b\x32\x19.draftwire.v1.StepTimings\x12*\n\x07lookups\x18\x05 \x03(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12&\n\x04load\x18\x06 \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\"o\n\x08Proposal\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\r\x12%\n\x04tree\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.TokenTreeJ\x04\x08\x04\x10\x05R\x11\x61ssumed_token_ids2\xb1\x01\n\x0c\x44raftService\x12U\n\x04Info\x12%.draftwire.v1.DraftServiceInfoRequest\x1a&.draftwire.v1.DraftServiceInfoResponse\x12J\n\x07Propose\x12\x1c.draftwire.v1.ProposeRequest\x1a\x1d.draftwire.v1.ProposeResponse(\x01\x30\x01\x42\x36\n\x0c\x64raftwire.v1B\nDraftProtoP\x01Z\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,26 +33,18 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.draft_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014draftwire.v1B\nDraftProtoP\001Z\030draftwire/v1;draftwirev1'
-  _globals['_DRAFTSERVICEINFORESPONSE'].fields_by_name['top_logits']._loaded_options = None
-  _globals['_DRAFTSERVICEINFORESPONSE'].fields_by_name['top_logits']._serialized_options = b'\030\001'
-  _globals['_PROPOSEITEM'].fields_by_name['verified']._loaded_options = None
-  _globals['_PROPOSEITEM'].fields_by_name['verified']._serialized_options = b'\030\001'
   _globals['_DRAFTSERVICEINFOREQUEST']._serialized_start=69
-  _globals['_DRAFTSERVICEINFOREQUEST']._serialized_end=94
-  _globals['_DRAFTSERVICEINFORESPONSE']._serialized_start=97
-  _globals['_DRAFTSERVICEINFORESPONSE']._serialized_end=584
-  _globals['_PROPOSEREQUEST']._serialized_start=587
-  _globals['_PROPOSEREQUEST']._serialized_end=834
-  _globals['_PROPOSEITEM']._serialized_start=837
-  _globals['_PROPOSEITEM']._serialized_end=1090
-  _globals['_VERIFIED']._serialized_start=1092
-  _globals['_VERIFIED']._serialized_end=1202
-  _globals['_AHEAD']._serialized_start=1204
-  _globals['_AHEAD']._serialized_end=1268
-  _globals['_PROPOSERESPONSE']._serialized_start=1271
-  _globals['_PROPOSERESPONSE']._serialized_end=1522
-  _globals['_PROPOSAL']._serialized_start=1524
-  _globals['_PROPOSAL']._serialized_end=1637
-  _globals['_DRAFTSERVICE']._serialized_start=1640
-  _globals['_DRAFTSERVICE']._serialized_end=1817
+  _globals['_DRAFTSERVICEINFOREQUEST']._serialized_end=120
+  _globals['_DRAFTSERVICEINFORESPONSE']._serialized_start=123
+  _globals['_DRAFTSERVICEINFORESPONSE']._serialized_end=602
+  _globals['_PROPOSEREQUEST']._serialized_start=605
+  _globals['_PROPOSEREQUEST']._serialized_end=860
+  _globals['_PROPOSEITEM']._serialized_start=863
+  _globals['_PROPOSEITEM']._serialized_end=1083
+  _globals['_PROPOSERESPONSE']._serialized_start=1086
+  _globals['_PROPOSERESPONSE']._serialized_end=1337
+  _globals['_PROPOSAL']._serialized_start=1339
+  _globals['_PROPOSAL']._serialized_end=1450
+  _globals['_DRAFTSERVICE']._serialized_start=1453
+  _globals['_DRAFTSERVICE']._serialized_end=1630
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from draftwire.v1 import common_pb2 as _common_pb2
+from google.protobuf import empty_pb2 as _empty_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -7,8 +8,10 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TargetServiceInfoRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("protocol_version",)
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class TargetServiceInfoResponse(_message.Message):
     __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape", "status", "model_aliases", "max_output_tokens", "caches_prefixes", "pass_bytes")
@@ -108,28 +111,40 @@ class TextConfig(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.SamplingOptions, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., tool_use_template: _Optional[str] = ..., stop_strings: _Optional[_Iterable[str]] = ..., min_new_tokens: _Optional[int] = ..., min_length: _Optional[int] = ..., generation_config: _Optional[str] = ...) -> None: ...
 
 class VerifyRequest(_message.Message):
-    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "features", "recalls", "alone", "prefill_rows", "steps")
+    __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "prefill_rows", "aux_spec", "isolated", "max_steps", "recompute", "interrupt", "sync", "capture_graphs")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     RELEASED_SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
-    RECALLS_FIELD_NUMBER: _ClassVar[int]
-    ALONE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ROWS_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
+    AUX_SPEC_FIELD_NUMBER: _ClassVar[int]
+    ISOLATED_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPT_FIELD_NUMBER: _ClassVar[int]
+    SYNC_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     batch_id: int
     items: _containers.RepeatedCompositeFieldContainer[VerifyItem]
     released_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.PrefixLookup]
-    features: _common_pb2.FeatureSpec
-    recalls: _containers.RepeatedCompositeFieldContainer[Recall]
-    alone: bool
     prefill_rows: int
-    steps: int
-    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[VerifyItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., features: _Optional[_Union[_common_pb2.FeatureSpec, _Mapping]] = ..., recalls: _Optional[_Iterable[_Union[Recall, _Mapping]]] = ..., alone: bool = ..., prefill_rows: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+    aux_spec: _common_pb2.AuxSpec
+    isolated: _empty_pb2.Empty
+    max_steps: int
+    recompute: Recompute
+    interrupt: _empty_pb2.Empty
+    sync: _empty_pb2.Empty
+    capture_graphs: _empty_pb2.Empty
+    def __init__(self, batch_id: _Optional[int] = ..., items: _Optional[_Iterable[_Union[VerifyItem, _Mapping]]] = ..., released_sequence_ids: _Optional[_Iterable[int]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.PrefixLookup, _Mapping]]] = ..., prefill_rows: _Optional[int] = ..., aux_spec: _Optional[_Union[_common_pb2.AuxSpec, _Mapping]] = ..., isolated: _Optional[_Union[_empty_pb2.Empty, _Mapping]] = ..., max_steps: _Optional[int] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ..., interrupt: _Optional[_Union[_empty_pb2.Empty, _Mapping]] = ..., sync: _Optional[_Union[_empty_pb2.Empty, _Mapping]] = ..., capture_graphs: _Optional[_Union[_empty_pb2.Empty, _Mapping]] = ...) -> None: ...
 
-class Recall(_message.Message):
+class Recompute(_message.Message):
+    __slots__ = ("ranges",)
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    ranges: _containers.RepeatedCompositeFieldContainer[TokenRange]
+    def __init__(self, ranges: _Optional[_Iterable[_Union[TokenRange, _Mapping]]] = ...) -> None: ...
+
+class TokenRange(_message.Message):
     __slots__ = ("sequence_id", "start", "end")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -140,14 +155,14 @@ class Recall(_message.Message):
     def __init__(self, sequence_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class VerifyItem(_message.Message):
-    __slots__ = ("update", "tree", "top_logits", "masks", "logprobs", "scored_token_ids", "features", "stop_token_ids")
+    __slots__ = ("update", "tree", "top_logits", "masks", "logprobs", "scored_token_ids", "return_aux_hidden_states", "stop_token_ids")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     TREE_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    RETURN_AUX_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     update: _common_pb2.SequenceUpdate
     tree: _common_pb2.TokenTree
@@ -155,12 +170,12 @@ class VerifyItem(_message.Message):
     masks: _containers.RepeatedScalarFieldContainer[bytes]
     logprobs: int
     scored_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    features: bool
+    return_aux_hidden_states: bool
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ..., features: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ..., return_aux_hidden_states: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class VerifyResponse(_message.Message):
-    __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups", "recalled", "begun", "more", "later")
+    __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups", "recomputed", "begun", "more", "later")
     BATCH_ID_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
@@ -168,7 +183,7 @@ class VerifyResponse(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
-    RECALLED_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTED_FIELD_NUMBER: _ClassVar[int]
     BEGUN_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
     LATER_FIELD_NUMBER: _ClassVar[int]
@@ -179,14 +194,14 @@ class VerifyResponse(_message.Message):
     load: _common_pb2.WorkerLoad
     graphs: Graphs
     lookups: _containers.RepeatedCompositeFieldContainer[_common_pb2.ItemOutcome]
-    recalled: _containers.RepeatedCompositeFieldContainer[_common_pb2.Features]
+    recomputed: _containers.RepeatedCompositeFieldContainer[_common_pb2.AuxHiddenStates]
     begun: bool
     more: bool
     later: _containers.RepeatedCompositeFieldContainer[VerifyResponse]
-    def __init__(self, batch_id: _Optional[int] = ..., results: _Optional[_Iterable[_Union[VerifyResult, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., rows: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., recalled: _Optional[_Iterable[_Union[_common_pb2.Features, _Mapping]]] = ..., begun: bool = ..., more: bool = ..., later: _Optional[_Iterable[_Union[VerifyResponse, _Mapping]]] = ...) -> None: ...
+    def __init__(self, batch_id: _Optional[int] = ..., results: _Optional[_Iterable[_Union[VerifyResult, _Mapping]]] = ..., timings: _Optional[_Union[_common_pb2.StepTimings, _Mapping]] = ..., rows: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., lookups: _Optional[_Iterable[_Union[_common_pb2.ItemOutcome, _Mapping]]] = ..., recomputed: _Optional[_Iterable[_Union[_common_pb2.AuxHiddenStates, _Mapping]]] = ..., begun: bool = ..., more: bool = ..., later: _Optional[_Iterable[_Union[VerifyResponse, _Mapping]]] = ...) -> None: ...
 
 class VerifyResult(_message.Message):
-    __slots__ = ("outcome", "token_ids", "path", "verified_nodes", "top_logits", "can_run_cuda_graph", "logprobs", "features", "kv_rank")
+    __slots__ = ("outcome", "token_ids", "path", "verified_nodes", "top_logits", "can_run_cuda_graph", "logprobs", "aux_hidden_states", "aux_transfer", "kv_rank")
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -194,7 +209,8 @@ class VerifyResult(_message.Message):
     TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
     CAN_RUN_CUDA_GRAPH_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    AUX_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    AUX_TRANSFER_FIELD_NUMBER: _ClassVar[int]
     KV_RANK_FIELD_NUMBER: _ClassVar[int]
     outcome: _common_pb2.ItemOutcome
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -203,9 +219,34 @@ class VerifyResult(_message.Message):
     top_logits: _containers.RepeatedCompositeFieldContainer[_common_pb2.TopLogits]
     can_run_cuda_graph: bool
     logprobs: _containers.RepeatedCompositeFieldContainer[RawLogprobs]
-    features: _common_pb2.Features
+    aux_hidden_states: _common_pb2.AuxHiddenStates
+    aux_transfer: AuxTransfer
     kv_rank: int
-    def __init__(self, outcome: _Optional[_Union[_common_pb2.ItemOutcome, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., path: _Optional[_Iterable[int]] = ..., verified_nodes: _Optional[int] = ..., top_logits: _Optional[_Iterable[_Union[_common_pb2.TopLogits, _Mapping]]] = ..., can_run_cuda_graph: bool = ..., logprobs: _Optional[_Iterable[_Union[RawLogprobs, _Mapping]]] = ..., features: _Optional[_Union[_common_pb2.Features, _Mapping]] = ..., kv_rank: _Optional[int] = ...) -> None: ...
+    def __init__(self, outcome: _Optional[_Union[_common_pb2.ItemOutcome, _Mapping]] = ..., token_ids: _Optional[_Iterable[int]] = ..., path: _Optional[_Iterable[int]] = ..., verified_nodes: _Optional[int] = ..., top_logits: _Optional[_Iterable[_Union[_common_pb2.TopLogits, _Mapping]]] = ..., can_run_cuda_graph: bool = ..., logprobs: _Optional[_Iterable[_Union[RawLogprobs, _Mapping]]] = ..., aux_hidden_states: _Optional[_Union[_common_pb2.AuxHiddenStates, _Mapping]] = ..., aux_transfer: _Optional[_Union[AuxTransfer, _Mapping]] = ..., kv_rank: _Optional[int] = ...) -> None: ...
+
+class AuxTransfer(_message.Message):
+    __slots__ = ("ticket", "start", "end")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    start: int
+    end: int
+    def __init__(self, ticket: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class ReadAuxTransferRequest(_message.Message):
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    def __init__(self, ticket: _Optional[bytes] = ...) -> None: ...
+
+class ReadAuxTransferResponse(_message.Message):
+    __slots__ = ("start", "rows")
+    START_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    rows: bytes
+    def __init__(self, start: _Optional[int] = ..., rows: _Optional[bytes] = ...) -> None: ...
 
 class RawLogprobs(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs")

@@ -50,6 +50,11 @@ class TargetServiceStub(object):
                 request_serializer=draftwire_dot_v1_dot_target__pb2.VerifyRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_target__pb2.VerifyResponse.FromString,
                 _registered_method=True)
+        self.ReadAuxTransfer = channel.unary_stream(
+                '/draftwire.v1.TargetService/ReadAuxTransfer',
+                request_serializer=draftwire_dot_v1_dot_target__pb2.ReadAuxTransferRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_target__pb2.ReadAuxTransferResponse.FromString,
+                _registered_method=True)
 
 
 class TargetServiceServicer(object):
@@ -72,7 +77,15 @@ class TargetServiceServicer(object):
 
     def Verify(self, request_iterator, context):
         """One long-lived stream per gateway. Requests are answered in order, each by one response unless
-        it sets `alone` or `steps`. Requests of several streams may share a pass.
+        its mode says otherwise. Requests of several streams may share a pass.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadAuxTransfer(self, request, context):
+        """Sends the rows of a VerifyResult's `aux_transfer` in order, once. It ends early if their
+        sequence is released.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,6 +108,11 @@ def add_TargetServiceServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=draftwire_dot_v1_dot_target__pb2.VerifyRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_target__pb2.VerifyResponse.SerializeToString,
+            ),
+            'ReadAuxTransfer': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadAuxTransfer,
+                    request_deserializer=draftwire_dot_v1_dot_target__pb2.ReadAuxTransferRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_target__pb2.ReadAuxTransferResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +197,33 @@ class TargetService(object):
             '/draftwire.v1.TargetService/Verify',
             draftwire_dot_v1_dot_target__pb2.VerifyRequest.SerializeToString,
             draftwire_dot_v1_dot_target__pb2.VerifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadAuxTransfer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/draftwire.v1.TargetService/ReadAuxTransfer',
+            draftwire_dot_v1_dot_target__pb2.ReadAuxTransferRequest.SerializeToString,
+            draftwire_dot_v1_dot_target__pb2.ReadAuxTransferResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from draftwire.worker.modes import RequestModes
+
 # Two gateways that alternate would never have batches pending at the same time. So a step is
 # delayed, by up to this share of the last one's time, for a stream whose next batch is about due.
 _LINGER_SHARE = 0.3
@@ -13,17 +15,19 @@ _LINGER_SHARE = 0.3
 class PendingBatch:
     """One ProposeRequest or VerifyRequest. A stream has at most one in the inbox."""
 
-    def __init__(self, stream: int, request: Any, reply: Callable[[Any], object]) -> None:
+    def __init__(
+        self, stream: int, request: Any, reply: Callable[[Any], object], modes: RequestModes
+    ) -> None:
         self.stream, self.request, self.reply = stream, request, reply
         self.arrived = time.perf_counter()
-        # Only for a batch that runs alone. See VerifyRequest.alone.
-        self.begun_written = threading.Event() if getattr(request, "alone", False) else None
-        self.has_steps = getattr(request, "steps", 0) > 1 and not self.begun_written
-        self.is_interrupted = False  # See VerifyRequest.steps.
+        self.announcement = modes.announcement(request)
+        self.announced = threading.Event() if self.announcement else None
+        self.has_steps = modes.has_steps(request)
+        self.is_interrupted = False  # It is set when the stream's next request arrives.
 
     @property
     def may_share(self) -> bool:
-        return bool(self.request.items) and not self.begun_written
+        return bool(self.request.items) and not self.announced
 
 
 class Work(NamedTuple):
@@ -40,8 +44,9 @@ class Inbox:
         self._batches: list[PendingBatch] = []
         self._ended_streams: list[int] = []
         self._is_closed = False
-        self._answered_at: dict[int, float] = {}  # For the streams that have not sent since.
-        self._turnaround: dict[int, float] = {}  # From a stream's last answer to its next batch.
+        self._answered_at: dict[int, float] = {}  # A stream is here until it sends again.
+        # Each stream last took this long from an answer to its next batch.
+        self._turnaround: dict[int, float] = {}
         self._step_ended = self._linger_seconds = 0.0
 
     def put(self, batch: PendingBatch) -> None:
@@ -91,7 +96,7 @@ class Inbox:
         return ended
 
     def _choose(self) -> tuple[list[PendingBatch], float | None]:
-        """The batches to run now, or else how long to wait for another."""
+        """Returns the batches to run now, or else how long to wait for another."""
         if not self._batches:
             return [], None
         first, *others = self._batches

@@ -10,7 +10,7 @@ from draftwire.v1 import common_pb2
 
 # Without a cap, one message could hold millions of entries and stall every stream.
 MAX_BATCH_ENTRIES = 8192
-MAX_LOOKUP_TOKENS = 1 << 23  # In one request. Past them, lookups find nothing.
+MAX_LOOKUP_TOKENS = 1 << 23  # A request's lookups find nothing past this many tokens.
 MAX_SEQUENCES = 1 << 16  # An empty sequence takes no KV, so KV does not limit them.
 _MAX_CACHED_SAMPLING_BYTES = 1024
 
@@ -41,15 +41,19 @@ class Refusal(Exception):
     """An item that will not run. The rest of its batch does."""
 
     def __init__(
-        self, status: common_pb2.ItemStatus, detail: str = "", held: int | None = None
+        self,
+        status: common_pb2.ItemStatus,
+        detail: str = "",
+        num_computed_tokens: int | None = None,
     ) -> None:
         super().__init__(detail)
         self.status = status
-        self.held = held  # Set when the worker has less than this table says.
+        # It is set when the worker has computed fewer tokens than the table says.
+        self.num_computed_tokens = num_computed_tokens
 
     @classmethod
-    def resend(cls, held: int) -> "Refusal":
-        return cls(common_pb2.ITEM_STATUS_RESEND, held=held)
+    def resend(cls, num_computed_tokens: int) -> "Refusal":
+        return cls(common_pb2.ITEM_STATUS_RESEND, num_computed_tokens=num_computed_tokens)
 
     @classmethod
     def invalid(cls, detail: object) -> "Refusal":
@@ -70,7 +74,7 @@ def check_token_ids(token_ids: Iterable[int], vocab_size: int) -> None:
 
 
 def refuse_oversized(**lists: Sized) -> common_pb2.ItemOutcome | None:
-    """The one outcome that answers a whole request, if any of these lists in it is too long."""
+    """Returns one outcome for a whole request, if any of these lists in it is too long."""
     for name, entries in lists.items():
         if len(entries) > MAX_BATCH_ENTRIES:
             detail = f"a request has at most {MAX_BATCH_ENTRIES} {name}, not {len(entries)}"
@@ -84,10 +88,10 @@ class SequenceTable:
     ) -> None:
         self._max_length, self._vocab_size = max_length, vocab_size
         self._on_release = on_release
-        self._held: dict[SequenceKey, int] = {}
+        self._computed: dict[SequenceKey, int] = {}
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._computed)
 
     def check(
         self,
@@ -100,17 +104,19 @@ class SequenceTable:
         if key in seen:
             raise Refusal.invalid("a batch has at most one item for each sequence")
         seen.add(key)
-        held, token_ids = message.held, message.token_ids
+        num_computed_tokens, token_ids = message.num_computed_tokens, message.token_ids
         if not token_ids:
             raise Refusal.invalid("an update needs at least one token")
-        if held + len(token_ids) > self._max_length:
+        if num_computed_tokens + len(token_ids) > self._max_length:
             raise Refusal.invalid(f"the sequence would pass the limit of {self._max_length} tokens")
-        if held > self._held.get(key, 0):
+        if num_computed_tokens > self._computed.get(key, 0):
             raise Refusal(common_pb2.ITEM_STATUS_RESEND)
         if len(token_ids) > free_rows:
             raise Refusal.no_room()
         sampling = _read_sampling(message.sampling)
-        return Update(key, held, self._admit(key, token_ids[:]), sampling, _salt(message))
+        return Update(
+            key, num_computed_tokens, self._admit(key, token_ids[:]), sampling, _salt(message)
+        )
 
     def look_up(
         self,
@@ -125,28 +131,30 @@ class SequenceTable:
             token_ids = lookup.token_ids[: min(self._max_length, spare_tokens)]
             spare_tokens -= len(token_ids)
             try:
-                held = restore(key, self._admit(key, token_ids), _salt(lookup))
-                outcomes.append(self.advance(key, held))
+                num_computed_tokens = restore(key, self._admit(key, token_ids), _salt(lookup))
+                outcomes.append(self.advance(key, num_computed_tokens))
             except Refusal as refusal:
                 outcomes.append(self.refuse(key, refusal))
         return outcomes
 
-    def advance(self, key: SequenceKey, held: int) -> common_pb2.ItemOutcome:
-        self._held[key] = held
+    def advance(self, key: SequenceKey, num_computed_tokens: int) -> common_pb2.ItemOutcome:
+        self._computed[key] = num_computed_tokens
         return common_pb2.ItemOutcome(
-            sequence_id=key.sequence_id, status=common_pb2.ITEM_STATUS_OK, held=held
+            sequence_id=key.sequence_id,
+            status=common_pb2.ITEM_STATUS_OK,
+            num_computed_tokens=num_computed_tokens,
         )
 
     def refuse(self, key: SequenceKey, cause: Refusal | ValueError) -> common_pb2.ItemOutcome:
         refusal = cause if isinstance(cause, Refusal) else Refusal.invalid(cause)
         if refusal.status == common_pb2.ITEM_STATUS_FAILED:
             self._release(key)  # The step may have half-written it.
-        elif refusal.held is not None:
-            self._held[key] = refusal.held
+        elif refusal.num_computed_tokens is not None:
+            self._computed[key] = refusal.num_computed_tokens
         return common_pb2.ItemOutcome(
             sequence_id=key.sequence_id,
             status=refusal.status,
-            held=self._held.get(key, 0),
+            num_computed_tokens=self._computed.get(key, 0),
             detail=str(refusal),
         )
 
@@ -155,15 +163,15 @@ class SequenceTable:
             self._release(SequenceKey(stream, sequence_id))
 
     def release_stream(self, stream: int) -> None:
-        for key in [key for key in self._held if key.stream == stream]:
+        for key in [key for key in self._computed if key.stream == stream]:
             self._release(key)
 
     def _release(self, key: SequenceKey) -> None:
-        self._held.pop(key, None)
+        self._computed.pop(key, None)
         self._on_release(key)
 
     def _admit(self, key: SequenceKey, token_ids: list[int]) -> list[int]:
-        if key not in self._held and len(self._held) >= MAX_SEQUENCES:
+        if key not in self._computed and len(self._computed) >= MAX_SEQUENCES:
             raise Refusal.no_room()
         check_token_ids(token_ids, self._vocab_size)
         return token_ids

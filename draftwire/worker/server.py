@@ -14,16 +14,17 @@ from typing import Any, Generic, Protocol, TypeVar
 from draftwire.errors import DeviceLost
 from draftwire.rpc import Endpoint, Server, Service
 from draftwire.tracing import Tracing, parse_traceparent
-from draftwire.v1 import common_pb2, target_pb2
+from draftwire.v1 import common_pb2
 from draftwire.worker.inbox import Inbox, PendingBatch
-from draftwire.worker.outbox import Outbox, Reply
+from draftwire.worker.modes import RequestModes
+from draftwire.worker.outbox import Outbox, StepReply
 from draftwire.worker.sequence_table import MAX_BATCH_ENTRIES, SequenceTable
 from draftwire.worker.watchdog import Watchdog, end_worker
 
 logger = logging.getLogger(__name__)
 
-# The longest that a step waits for its `begun` to be written, in case the peer reads nothing.
-_BEGUN_SECONDS = 0.1
+# A step waits only this long for its announcement to be written, in case the peer reads nothing.
+_ANNOUNCEMENT_SECONDS = 0.1
 _MAX_TRACEPARENT_LENGTH = 256
 
 Write = Callable[[Any], Awaitable[None]]
@@ -33,7 +34,7 @@ class Worker(Protocol):
     sequences: SequenceTable
 
     def fit_one_step(self, requests: Sequence[Any]) -> bool:
-        """Called between steps, on requests that are not checked yet."""
+        """It is called between steps, on requests that are not checked yet."""
 
     def run(self, batches: Sequence[tuple[int, Any]]) -> Sequence[Any]:
         """Answers each stream's ProposeRequest or VerifyRequest, all in one step."""
@@ -55,10 +56,9 @@ class WorkerHost(Generic[WorkerT]):
         tracing: Tracing,
         span_name: str,
         watchdog: Watchdog,
-        next_step: Callable[[Any, Any], Any] = lambda request, response: None,
+        modes: RequestModes,
     ) -> None:
-        """`next_step` may return a request that follows from a response without the gateway."""
-        self._load, self._next_step = load, next_step
+        self._load, self._modes = load, modes
         self._tracing, self._span_name = tracing, span_name
         self._watchdog = watchdog
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
@@ -102,7 +102,7 @@ class WorkerHost(Generic[WorkerT]):
         self._status.streams += 1
         try:
             while request := await (reading or anext(requests, None)):
-                batch, reading = PendingBatch(stream, request, outbox.put), None
+                batch, reading = PendingBatch(stream, request, outbox.put, self._modes), None
                 self._inbox.put(batch)
                 if batch.has_steps:  # The next request interrupts them.
                     reading = asyncio.create_task(_read_next(requests, batch))
@@ -115,21 +115,17 @@ class WorkerHost(Generic[WorkerT]):
             self._stream_ended.set()
 
     async def _write_replies(self, batch: PendingBatch, outbox: Outbox, write: Write) -> None:
-        # One step's hidden states can fill a message.
-        may_join = batch.has_steps and not batch.request.HasField("features")
         while True:
-            replies = await outbox.take(all_ready=may_join)
-            if isinstance(last := replies[-1].response, Exception):
-                raise last
-            if replies[1:]:
-                replies[0].response.later.extend(each.response for each in replies[1:])
-            await write(replies[0].response)
-            if batch.begun_written and last.begun:
-                batch.begun_written.set()
-                continue
+            replies = await outbox.take()
+            if isinstance(error := replies[-1].response, Exception):
+                raise error
+            for message in self._modes.messages(batch.request, [each.response for each in replies]):
+                await write(message)
+            if batch.announced:
+                batch.announced.set()
             for reply in replies:
-                self._record_spans(*reply)
-            if not getattr(last, "more", False):
+                self._record_spans(reply)
+            if replies[-1].is_last:
                 return
 
     def _run_steps(self, worker: WorkerT) -> None:
@@ -147,10 +143,9 @@ class WorkerHost(Generic[WorkerT]):
             end_worker("it has no model thread")
 
     def _step(self, worker: WorkerT, batches: list[PendingBatch]) -> None:
-        if written := (first := batches[0]).begun_written:
-            begun = target_pb2.VerifyResponse(batch_id=first.request.batch_id, begun=True)
-            first.reply(Reply(first.request, begun, 0))
-            written.wait(_BEGUN_SECONDS)
+        if announced := (first := batches[0]).announced:
+            first.reply(StepReply(first.request, first.announcement, is_last=False))
+            announced.wait(_ANNOUNCEMENT_SECONDS)
         self._watchdog.start_step()
         try:
             responses = _run_timed(worker, batches)
@@ -158,18 +153,17 @@ class WorkerHost(Generic[WorkerT]):
             raise
         except Exception as error:
             for batch in batches:
-                batch.reply(Reply(batch.request, error, 0))
+                batch.reply(StepReply(batch.request, error))
             return
         finally:
             self._watchdog.end_step()
         self._inbox.note_step(batches, responses[0].timings.compute_seconds)
         for batch, response in zip(batches, responses, strict=True):
             request, may_go_on = batch.request, batch.has_steps and not batch.is_interrupted
-            if following := may_go_on and self._next_step(request, response):
-                response.more = True
+            if following := may_go_on and self._modes.next_step(request, response):
                 batch.request, batch.arrived = following, time.perf_counter()
                 self._inbox.put(batch)
-            batch.reply(Reply(request, response, time.time_ns()))
+            batch.reply(StepReply(request, response, time.time_ns(), is_last=not following))
 
     async def _drain(self, server: Server) -> None:
         """Gateways read the status, and close their streams when their requests are done."""
@@ -179,8 +173,9 @@ class WorkerHost(Generic[WorkerT]):
             self._stream_ended.clear()
             await self._stream_ended.wait()
 
-    def _record_spans(self, request: Any, response: Any, finished_ns: int) -> None:
-        if not self._tracing.is_enabled:
+    def _record_spans(self, reply: StepReply) -> None:
+        request, response, finished_ns = reply.request, reply.response, reply.finished_ns
+        if not (finished_ns and self._tracing.is_enabled):
             return
         started_ns = finished_ns - int(response.timings.compute_seconds * 1e9)
         for item in request.items[:MAX_BATCH_ENTRIES]:

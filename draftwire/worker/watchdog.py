@@ -9,7 +9,7 @@ from typing import NoReturn
 logger = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT_SECONDS = 120.0
-_DECAY = 0.99  # Of the longest step, so that one slow step is forgotten in time.
+_DECAY = 0.99  # The longest step shrinks by this each step, so that a slow one is forgotten.
 
 
 class Watchdog:
@@ -37,7 +37,7 @@ class Watchdog:
 
     @property
     def _running_seconds(self) -> float:
-        started = self._started  # Read once, since the model thread sets it.
+        started = self._started  # It is read once, since the model thread sets it.
         return time.monotonic() - started if started else 0
 
 

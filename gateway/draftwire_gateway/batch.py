@@ -52,7 +52,7 @@ class ScheduledSequence(NamedTuple):
     def write_update(self, update: common_pb2.SequenceUpdate, start: int, end: int) -> None:
         """Writes in place, since protobuf would copy a message that was built apart."""
         request = self.request
-        update.sequence_id, update.held = self.sequence_id, start
+        update.sequence_id, update.num_computed_tokens = self.sequence_id, start
         update.token_ids.extend(self.tokens[start:end])
         sampling = request.sampling_at(end) if end == self.length else request.unadjusted
         update.sampling.CopyFrom(sampling)

@@ -1,15 +1,16 @@
 """The target's gRPC service."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, aclosing
 
 from draftwire.rpc import Context, Endpoint, Server, Service
 from draftwire.tracing import Tracing
 from draftwire.v1 import target_pb2, target_pb2_grpc
 from draftwire.worker.server import WorkerHost
+from draftwire.worker.version import require_same_version
 from draftwire.worker.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
 from draftwire_target.startup.loading import TargetOptions, load_target
-from draftwire_target.verify.multi_step import next_step
+from draftwire_target.verify.modes import VerifyModes
 from draftwire_target.worker import TargetWorker
 
 _PIECE_BYTES = 1 << 20
@@ -20,14 +21,17 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
         self._options = options
         self._info = target_pb2.TargetServiceInfoResponse()
         self._text_config = b""
-        self.host = WorkerHost(self._load, tracing, "target.verify", watchdog, next_step)
+        self.host = WorkerHost(self._load, tracing, "target.verify", watchdog, VerifyModes())
 
     def _load(self) -> TargetWorker:
-        worker, self._info, text_config, *_ = load_target(self._options)
-        self._text_config = text_config.SerializeToString()
-        return worker
+        loaded = load_target(self._options)
+        self._info, self._text_config = loaded.info, loaded.text_config.SerializeToString()
+        return loaded.worker
 
-    async def Info(self, request: object, context: object) -> target_pb2.TargetServiceInfoResponse:
+    async def Info(
+        self, request: target_pb2.TargetServiceInfoRequest, context: Context
+    ) -> target_pb2.TargetServiceInfoResponse:
+        await require_same_version(request.protocol_version, context)
         worker = await self.host.worker()
         info = target_pb2.TargetServiceInfoResponse(
             load=worker.load(), graphs=worker.verifier.graph_status(), status=self.host.status()
@@ -45,6 +49,14 @@ class TargetServicer(target_pb2_grpc.TargetServiceServicer):
 
     async def Verify(self, requests: AsyncIterator[object], context: Context) -> None:
         await self.host.answer(requests, context.write)
+
+    async def ReadAuxTransfer(
+        self, request: target_pb2.ReadAuxTransferRequest, context: Context
+    ) -> None:
+        worker = await self.host.worker()
+        async with aclosing(worker.transfers.read(request.ticket)) as pieces:
+            async for piece in pieces:
+                await context.write(piece)
 
 
 def serving(

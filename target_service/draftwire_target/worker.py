@@ -16,23 +16,25 @@ from draftwire_target.checks.invariance import GraphGuard
 from draftwire_target.verify import constrained
 from draftwire_target.verify.dp_attention import new_verifier
 from draftwire_target.verify.hidden_states import HiddenStateReader
-from draftwire_target.verify.items import Item, check_item
+from draftwire_target.verify.items import CheckedItem, check_item
 from draftwire_target.verify.logprobs import read_logprobs
+from draftwire_target.verify.modes import MODES_WITH_ITEMS
 from draftwire_target.verify.overflow import before_broken_node, find_fault
 from draftwire_target.verify.prefill import most_uncached_tokens, with_uncached_tokens
-from draftwire_target.verify.recompute import Replays
+from draftwire_target.verify.recompute import Recomputer
 from draftwire_target.verify.simulation import SimulatedAcceptance
 from draftwire_target.verify.step import Step, VerifyOutput
+from draftwire_target.verify.transfers import Transfers
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
 class _Admitted:
-    item: Item
+    item: CheckedItem
     segment: Segment
-    result: target_pb2.VerifyResult  # To be filled in.
-    reader: HiddenStateReader | None  # If it asks for features.
+    result: target_pb2.VerifyResult  # It is filled in after the pass.
+    reader: HiddenStateReader | None  # It is set if the item asks for hidden states.
 
 
 class TargetWorker:
@@ -44,7 +46,8 @@ class TargetWorker:
         self._guard = GraphGuard(engine, self.verifier)
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
-        self._replays = Replays(engine.pool)
+        self._recomputer = Recomputer(engine.pool)
+        self.transfers = Transfers(engine.device)
         self.sequences = SequenceTable(
             engine.max_model_len, engine.config.vocab_size, self._release
         )
@@ -58,7 +61,7 @@ class TargetWorker:
     def fit_one_step(self, requests: Sequence[target_pb2.VerifyRequest]) -> bool:
         """Whether one pass takes them whole, and without leaving the graphs."""
         if sum(len(request.items) for request in requests) > self.max_pass_rows:
-            return False  # Found without reading them, however many they are.
+            return False  # This comes first, so that a huge request is never iterated.
         items = [item for request in requests for item in request.items]
         nodes = sum(len(item.tree.parents) for item in items)
         tokens = sum(len(item.update.token_ids) for item in items)
@@ -80,18 +83,19 @@ class TargetWorker:
         if admitted:
             self._run_pass(admitted)
         rows = sum(each.segment.rows for each in admitted)
-        for response in responses:
+        for (_, request), response in zip(batches, responses, strict=True):
             response.rows = rows
             response.load.CopyFrom(self.load())
+            if request.HasField("sync") and not len(self.sequences):
+                self.verifier.graphs.retry_captures()
+                self._guard.check_new_graphs()
             if not response.results:
-                if not len(self.sequences):
-                    self.verifier.graphs.retry_captures()
-                    self._guard.check_new_graphs()
                 response.graphs.CopyFrom(self.verifier.graph_status())
         return responses
 
     def _release(self, key: SequenceKey) -> None:
-        self._replays.release(key)
+        self._recomputer.release(key)
+        self.transfers.release(key)
         self.engine.pool.release(key)
 
     def _take(
@@ -101,16 +105,20 @@ class TargetWorker:
         if refused := refuse_oversized(
             items=request.items,
             lookups=request.lookups,
-            recalls=request.recalls,
+            ranges=request.recompute.ranges,
             releases=request.released_sequence_ids,
         ):
             return target_pb2.VerifyResponse(results=[{"outcome": refused}])
+        if request.items and (mode := request.WhichOneof("mode")) not in MODES_WITH_ITEMS:
+            detail = f"a request in the mode {mode} has no items"
+            refused = common_pb2.ItemOutcome(status=common_pb2.ITEM_STATUS_INVALID, detail=detail)
+            return target_pb2.VerifyResponse(results=[{"outcome": refused}])
         lookups = self.sequences.look_up(stream, request.lookups, self.engine.pool.restore)
         response = target_pb2.VerifyResponse(lookups=lookups)
-        reader, why_no_reader = self._hidden_state_reader(request)
+        reader, why_no_reader = self._hidden_state_reader(request)  # This may capture graphs.
         self._guard.check_new_graphs()
-        if request.recalls:
-            response.recalled.extend(self._recompute(stream, request, reader))
+        if request.HasField("recompute"):
+            response.recomputed.extend(self._recompute(stream, request, reader))
         free_rows = self.max_pass_rows - sum(each.segment.rows for each in admitted)
         seen: set[SequenceKey] = set()
         for message in with_uncached_tokens(request, response.lookups, free_rows):
@@ -118,40 +126,44 @@ class TargetWorker:
             try:
                 update = self.sequences.check(key, message.update, seen, free_rows)
                 item = check_item(update, message, self.engine.config.vocab_size)
-                if item.features and not reader:
+                if item.returns_hidden_states and not reader:
                     raise Refusal.invalid(why_no_reader)
                 segment = self._admit(item, free_rows)
             except (Refusal, ValueError) as refusal:
                 result.outcome.CopyFrom(self.sequences.refuse(key, refusal))
                 result.kv_rank = self.engine.pool.rank_of(key)
             else:
-                admitted.append(_Admitted(item, segment, result, reader if item.features else None))
+                admitted.append(
+                    _Admitted(item, segment, result, reader if item.returns_hidden_states else None)
+                )
                 free_rows -= segment.rows
         return response
 
     def _hidden_state_reader(
         self, request: target_pb2.VerifyRequest
     ) -> tuple[HiddenStateReader | None, str]:
-        """With the reason if there is none. A bad spec harms only the items that need it."""
-        if not request.HasField("features"):
-            return None, "an item that asks for features needs the request's spec of them"
+        """Returns a reader, or why there is none. A bad spec harms only the items that use it."""
+        if not request.HasField("aux_spec"):
+            return None, "an item that asks for hidden states needs the request's aux_spec"
         try:
-            return HiddenStateReader(self.engine, self.verifier, request.features), ""
+            return HiddenStateReader(self.engine, self.verifier, request.aux_spec), ""
         except ValueError as error:
             return None, str(error)
 
     def _recompute(
         self, stream: int, request: target_pb2.VerifyRequest, reader: HiddenStateReader | None
-    ) -> list[common_pb2.Features]:
+    ) -> list[common_pb2.AuxHiddenStates]:
         try:
             if reader:
-                return reader.recompute(stream, request.recalls, self.max_pass_rows, self._replays)
+                return reader.recompute(
+                    stream, request.recompute.ranges, self.max_pass_rows, self._recomputer
+                )
         except Exception:
             logger.exception("recomputing hidden states failed")
             synchronize(self.engine.device)
-        return [common_pb2.Features()] * len(request.recalls)
+        return [common_pb2.AuxHiddenStates()] * len(request.recompute.ranges)
 
-    def _admit(self, item: Item, free_rows: int) -> Segment:
+    def _admit(self, item: CheckedItem, free_rows: int) -> Segment:
         """Reserves the item's KV, cutting its tree if that makes it fit."""
         update, pool = item.update, self.engine.pool
         if (computed := pool.rewind(update.key, update.start)) < update.start:
@@ -161,7 +173,7 @@ class TargetWorker:
         reserve = partial(pool.reserve, update.key, update.end, update.cache_salt)
         if not reserve(len(tree)):
             tree = NO_TREE
-            if not (reserve() or (self._replays.release_all() and reserve())):
+            if not (reserve() or (self._recomputer.release_all() and reserve())):
                 raise Refusal.no_room()
         return Segment(
             pool.pages_of(update.key),
@@ -187,9 +199,7 @@ class TargetWorker:
                     pairs.append((each, before_broken_node(each.segment, output)))
                     self._describe(*pairs[-1])
             for reader in {each.reader for each in admitted if each.reader}:
-                reader.write(
-                    [(a.segment, v, a.result.features) for a, v in pairs if a.reader is reader]
-                )
+                self._return_hidden_states(reader, [(a, v) for a, v in pairs if a.reader is reader])
         except Exception as error:
             synchronize(self.engine.device)
             self._isolate(admitted, error)
@@ -198,9 +208,23 @@ class TargetWorker:
             self._fail(each, refusal)
         for each, output in pairs:
             update, pool = each.item.update, self.engine.pool
-            held = update.end + len(output.path)
+            computed = update.end + len(output.path)
             pool.commit(update.key, update.token_ids + output.token_ids[:-1])
-            each.result.outcome.CopyFrom(self.sequences.advance(update.key, held))
+            each.result.outcome.CopyFrom(self.sequences.advance(update.key, computed))
+
+    def _return_hidden_states(
+        self, reader: HiddenStateReader, pairs: list[tuple[_Admitted, VerifyOutput]]
+    ) -> None:
+        inline, apart = [], []
+        for each, output in pairs:
+            if reader.fits_inline(each.segment):
+                inline.append((each.segment, output, each.result.aux_hidden_states))
+            else:
+                apart.append((each, output))
+        reader.write(inline)  # It waits for the device, so it goes before the long copies start.
+        for each, output in apart:
+            update, rows = each.item.update, reader.gather(each.segment, output)
+            self.transfers.add(update.key, update.start, rows, each.result.aux_transfer)
 
     def _isolate(self, admitted: list[_Admitted], error: Exception) -> None:
         """Runs each half of a failed pass again, so that only an item that fails alone fails."""

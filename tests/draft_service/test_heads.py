@@ -33,7 +33,7 @@ class Pair:
         self.draft = DraftWorker(
             load_drafter(str(head), EngineOptions(**options), target_model=target)
         )
-        self.spec, self.held = self.draft.describe().features, 0
+        self.spec, self.held = self.draft.describe().aux_spec, 0
 
     def item(self, tokens, nodes, sampling=None, **fields):
         """Runs the target up to the last token, which is left as the root."""
@@ -41,14 +41,17 @@ class Pair:
             max(self.held - 1, 0),
             {"sampling": (sampling or SamplingOptions()).to_proto()},
         )
-        item = {"update": update | {"held": start, "token_ids": tokens[start:-1]}, "features": True}
+        item = {
+            "update": update | {"num_computed_tokens": start, "token_ids": tokens[start:-1]},
+            "return_aux_hidden_states": True,
+        }
         [result] = self.target.run(
-            [(0, target_pb2.VerifyRequest(items=[item], features=self.spec))]
+            [(0, target_pb2.VerifyRequest(items=[item], aux_spec=self.spec))]
         )[0].results
-        update |= {"held": self.held, "token_ids": tokens[self.held :]}
+        update |= {"num_computed_tokens": self.held, "token_ids": tokens[self.held :]}
         self.held = len(tokens)
         return draft_pb2.ProposeItem(
-            update=update, node_budget=nodes, features=result.features, **fields
+            update=update, node_budget=nodes, aux_hidden_states=result.aux_hidden_states, **fields
         )
 
     def propose(self, item):
@@ -248,7 +251,7 @@ def test_its_noise_is_the_targets():
     """At a high temperature the noise alone picks, so even a random head is right."""
     pair, hot = Pair(FIXTURES / "dflash-zlab"), SamplingOptions(100, seed=5)
     tree = pair.tree([3, 4, 5], 4, sampling=hot, chain=True)
-    update = {"held": 2, "token_ids": [5], "sampling": hot.to_proto()}
+    update = {"num_computed_tokens": 2, "token_ids": [5], "sampling": hot.to_proto()}
     request = target_pb2.VerifyRequest(items=[{"update": update, "tree": tree.to_proto()}])
     assert pair.target.run([(0, request)])[0].results[0].path == [1, 2, 3, 4]
 
@@ -256,9 +259,12 @@ def test_its_noise_is_the_targets():
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda item: item.ClearField("features"), "needs 4 rows of features, of 64 bytes"),
-        (lambda item: setattr(item.features, "rows", b"abc"), "needs 4 rows"),
-        (lambda item: setattr(item.features, "start", 1), "position before"),
+        (
+            lambda item: item.ClearField("aux_hidden_states"),
+            "needs 4 rows of hidden states, of 64 bytes",
+        ),
+        (lambda item: setattr(item.aux_hidden_states, "rows", b"abc"), "needs 4 rows"),
+        (lambda item: setattr(item.aux_hidden_states, "start", 1), "position before"),
         (lambda item: item.update.token_ids.__setitem__(2, 96), "below 96"),
     ],
 )
@@ -275,7 +281,7 @@ def test_its_cache_tells_apart_sequences_that_differ_in_the_first_token_or_the_l
     prompts = [tokens, [9, *tokens[1:]], [*tokens[:-1], 9]]
     lookups = [{"sequence_id": 1 + i, "token_ids": each} for i, each in enumerate(prompts)]
     response = pair.draft.run([(0, draft_pb2.ProposeRequest(lookups=lookups))])[0]
-    assert [each.held for each in response.lookups] == [33, 1, 32]
+    assert [each.num_computed_tokens for each in response.lookups] == [33, 1, 32]
 
 
 @pytest.mark.parametrize("confidence", [0.05, 0.5, 0.999])

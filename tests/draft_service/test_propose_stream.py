@@ -30,8 +30,7 @@ def outcomes(draft, **request):
     ("fields", "cause"),
     [
         ({"node_budget": 63}, "node_budget"),
-        ({"ahead": {"outcomes": 1}}, "does not draft ahead"),
-        ({"features": {"rows": b"\0\0"}}, "reads no features"),
+        ({"aux_hidden_states": {"rows": b"\0\0"}}, "reads no hidden states"),
     ],
     ids=str,
 )
@@ -58,7 +57,7 @@ def test_items_past_a_steps_rows_find_no_room(services):
     assert (set(taken), last) == ({common_pb2.ITEM_STATUS_OK}, common_pb2.ITEM_STATUS_NO_ROOM)
 
 
-def test_a_drawn_spine_ends_where_every_token_is_banned(self_draft):
+def test_a_drawn_chain_ends_where_every_token_is_banned(self_draft):
     ban = {"banned_token_ids": range(330), "banned_until": 3, "repetition_penalty": 1}
     banned = item(1, draw=True, vocab_size=330, node_budget=8)
     banned["update"]["sampling"] |= {"temperature": 1, "adjustment": ban}
@@ -66,16 +65,19 @@ def test_a_drawn_spine_ends_where_every_token_is_banned(self_draft):
 
 
 @pytest.mark.parametrize(
-    ("features", "cause"),
+    ("aux_hidden_states", "cause"),
     [
-        ({"rows": bytes(62)}, "1 rows of features, of 64 bytes"),
+        ({"rows": bytes(62)}, "1 rows of hidden states, of 64 bytes"),
         ({"rows": bytes(64), "start": 1}, "position before"),
         ({"rows": bytes(62) + b"\x80\xff"}, "finite"),
         ({"rows": b"\xc0\x7f" + bytes(62)}, "finite"),
     ],
     ids=["short", "misplaced", "infinite", "nan"],
 )
-def test_a_head_checks_its_hidden_states(head, features, cause):
+def test_a_head_checks_its_hidden_states(head, aux_hidden_states, cause):
     largest = {"rows": b"\x7f\x7f" * 32}
-    bad, good = outcomes(head, items=[item(1, features=features), item(2, features=largest)])
+    bad, good = outcomes(
+        head,
+        items=[item(1, aux_hidden_states=aux_hidden_states), item(2, aux_hidden_states=largest)],
+    )
     assert (cause in bad.detail, good.status) == (True, common_pb2.ITEM_STATUS_OK)

@@ -59,7 +59,7 @@ def run_episode(seed, subject, steps):
 
 
 def feed_any_bits(seed):
-    """Finite features can overflow within a head, so a kernel must take any floats, NaN too."""
+    """Finite inputs can overflow within a head, so a kernel must take any floats, NaN too."""
     torch.manual_seed(seed)
     hot = Sampling.greedy(64, torch.device("cpu")).untruncated(temperature=1)
     cut = replace(hot, top_ks=hot.top_ks + 5, top_ps=hot.top_ps / 2, gaps=hot.top_ps)

@@ -11,7 +11,7 @@ from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
 from draftwire_target.startup.loading import TargetOptions, load_target
 from tests.fuzz.mutation import Mutator
-from tests.fuzz.peers import CONTEXT, SAMPLING, DraftPeer, TargetPeer, add_features
+from tests.fuzz.peers import CONTEXT, SAMPLING, DraftPeer, TargetPeer, add_hidden_states
 
 OK, INVALID = common_pb2.ITEM_STATUS_OK, common_pb2.ITEM_STATUS_INVALID
 BYSTANDER, PROMPT_TOKENS, STRIDE = 0, 35, 6
@@ -93,7 +93,11 @@ class Episode:
             self.counts["bystander"] += 1
 
     def update(self, held, end):
-        return {"held": held, "token_ids": self.text[held:end], "sampling": SAMPLING.to_proto()}
+        return {
+            "num_computed_tokens": held,
+            "token_ids": self.text[held:end],
+            "sampling": SAMPLING.to_proto(),
+        }
 
 
 class TargetEpisode(Episode):
@@ -112,7 +116,7 @@ class TargetEpisode(Episode):
         while len(self.text) <= CONTEXT:
             item = {"update": self.update(held, None), "tree": {}}
             [result] = self.alone(target_pb2.VerifyRequest(items=[item])).results
-            held = result.outcome.held
+            held = result.outcome.num_computed_tokens
             self.text += result.token_ids
         # Each step goes on from the root of the one before, and has a chain that is right.
         requests, held = [], 0
@@ -138,11 +142,11 @@ class TargetEpisode(Episode):
     def check(self, request, response):
         for item, result in zip(request.items, response.results, strict=False):
             if result.outcome.status == OK:
-                was_cut = request.HasField("prefill_rows") and not result.token_ids
+                was_cut = bool(request.lookups) and not result.token_ids
                 samples = item.HasField("tree") and not was_cut
                 assert len(result.token_ids) == len(result.path) + samples, result
                 assert max(result.token_ids, default=0) < self.vocab_size, result
-                assert result.outcome.held <= CONTEXT, result
+                assert result.outcome.num_computed_tokens <= CONTEXT, result
 
 
 class DraftEpisode(Episode):
@@ -156,8 +160,8 @@ class DraftEpisode(Episode):
 
     def new_peer(self):
         peer = super().new_peer()
-        if self.info.HasField("features"):
-            # A head cannot tell wrong features from right ones, and caches them under their tokens.
+        if self.info.HasField("aux_spec"):
+            # A head cannot tell that hidden states are wrong, and caches them under their tokens.
             peer.text = [0, *self.text[1:]]
         return peer
 
@@ -167,7 +171,7 @@ class DraftEpisode(Episode):
         for end in range(PROMPT_TOKENS, CONTEXT, STRIDE):
             # A chain's shape, unlike a searched tree's, does not depend on the rest of the batch.
             item = draft_pb2.ProposeItem(update=self.update(held, end), node_budget=2, chain=True)
-            add_features(item, self.info)
+            add_hidden_states(item, self.info)
             requests.append(draft_pb2.ProposeRequest(items=[item]))
             held = end
         return [(request, self.alone(request)) for request in requests]

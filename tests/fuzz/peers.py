@@ -33,7 +33,7 @@ class Peer:
         return request
 
     def note(self, outcomes):
-        self.held |= {each.sequence_id: each.held for each in outcomes}
+        self.held |= {each.sequence_id: each.num_computed_tokens for each in outcomes}
 
     def flip(self, share):
         return self.rng.random() < share
@@ -46,7 +46,7 @@ class Peer:
         count = rng.choice([1, 1, 1, 1, 2, 5, to_page_end, to_page_end + 1, CONTEXT])
         return common_pb2.SequenceUpdate(
             sequence_id=sequence_id,
-            held=held,
+            num_computed_tokens=held,
             token_ids=self._tokens(held, min(count, CONTEXT - held)),
             sampling=self._sampling().to_proto(),
         )
@@ -104,7 +104,9 @@ class TargetPeer(Peer):
         rng, update = self.rng, item.update
         if has_tree := self.flip(0.8):
             drawn = update.sampling.temperature and self.flip(0.2)
-            item.tree.CopyFrom(self.tree(update.held + len(update.token_ids), drawn=drawn))
+            item.tree.CopyFrom(
+                self.tree(update.num_computed_tokens + len(update.token_ids), drawn=drawn)
+            )
             item.tree.SetInParent()
         if has_tree and self.flip(0.2):
             size = -(-self.vocab_size // 8)
@@ -116,7 +118,7 @@ class TargetPeer(Peer):
             item.logprobs = rng.choice([0, 1, 20])
             scored = rng.randint(0, len(update.token_ids) - has_tree)
             item.scored_token_ids.extend(rng.choices(range(self.vocab_size), k=scored))
-        item.top_logits, item.features = rng.choice([0, 0, 6, 64]), self.flip(0.25)
+        item.top_logits, item.return_aux_hidden_states = rng.choice([0, 0, 6, 64]), self.flip(0.25)
 
     def finish(self, request):
         rng, shape = self.rng, self.info.shape
@@ -124,16 +126,17 @@ class TargetPeer(Peer):
             request.prefill_rows = rng.choice([0, 5, CONTEXT])
             for update in (item.update for item in request.items):
                 request.lookups.add(
-                    sequence_id=update.sequence_id, token_ids=self.text[: update.held]
+                    sequence_id=update.sequence_id,
+                    token_ids=self.text[: update.num_computed_tokens],
                 )
-        while self.flip(0.15):
+        while not request.items and self.flip(0.7):
             start, end = sorted(rng.choices(range(rng.choice([30, CONTEXT + 1])), k=2))
-            request.recalls.add(sequence_id=rng.randrange(SEQUENCES), start=start, end=end)
-        if request.recalls or any(item.features for item in request.items):
+            request.recompute.ranges.add(sequence_id=rng.randrange(SEQUENCES), start=start, end=end)
+        if request.recompute.ranges or any(item.return_aux_hidden_states for item in request.items):
             states = rng.sample(range(shape.layers + 1), rng.randint(1, 3))
             kv = rng.sample(range(len(shape.kv_widths)), rng.randint(0, 2))
-            request.features.state_layers.extend(sorted(states))
-            request.features.kv_layers.extend(sorted(kv))
+            request.aux_spec.state_layers.extend(sorted(states))
+            request.aux_spec.kv_layers.extend(sorted(kv))
 
 
 class DraftPeer(Peer):
@@ -141,31 +144,29 @@ class DraftPeer(Peer):
 
     def fill(self, item):
         rng, update = self.rng, item.update
-        length = update.held + len(update.token_ids)
-        add_features(item, self.info)
+        length = update.num_computed_tokens + len(update.token_ids)
+        add_hidden_states(item, self.info)
         if length > 1:
             item.node_budget = rng.choice([0, 1, 2, 3, 4, 8, 8, 20, MAX_DRAFT_NODES])
         item.chain = self.flip(0.1)
         if update.sampling.temperature and self.flip(0.3):
             item.draw, item.vocab_size = True, self.vocab_size
-        if self.info.top_logits and self.flip(0.7):
-            item.verified.length = rng.randint(1, length)
-            item.verified.tree.CopyFrom(self.tree(item.verified.length))
-            for _ in range(1 + len(item.verified.tree.parents)):
-                token_ids = self._some_tokens(self.info.top_logits)
-                logits = [rng.gauss(0, 3) for _ in token_ids]
-                item.verified.top_logits.add(token_ids=token_ids, logits=logits)
 
     def finish(self, request):
-        # At any other price a tree depends on the clock, and a seed would not replay.
+        # At any other rate a tree depends on the clock, and a seed would not replay.
         request.tokens_per_second = self.rng.choice([0, 0, 1e-9, 1e9])
-        request.least_chance = self.rng.choice([0, 0, 0.02])
+        request.min_prob = self.rng.choice([0, 0, 0.02])
 
 
-def add_features(item, info):
+def add_hidden_states(item, info):
     """Made up, but the same for the same place."""
-    if info.HasField("features"):
-        update, values = item.update, row_bytes(info.features, info.target_shape) // 2
-        item.features.start, end = max(update.held - 1, 0), update.held + len(update.token_ids) - 1
-        rows = np.sin(np.arange(item.features.start * values, end * values)).astype(np.float32)
-        item.features.rows = (rows.view(np.uint32) >> 16).astype("<u2").tobytes()
+    if info.HasField("aux_spec"):
+        update, values = item.update, row_bytes(info.aux_spec, info.target_shape) // 2
+        item.aux_hidden_states.start, end = (
+            max(update.num_computed_tokens - 1, 0),
+            update.num_computed_tokens + len(update.token_ids) - 1,
+        )
+        rows = np.sin(np.arange(item.aux_hidden_states.start * values, end * values)).astype(
+            np.float32
+        )
+        item.aux_hidden_states.rows = (rows.view(np.uint32) >> 16).astype("<u2").tobytes()

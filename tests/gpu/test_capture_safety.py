@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from draftwire.hidden_states import row_bytes
 from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
-from draftwire.v1.common_pb2 import FeatureSpec
+from draftwire.v1.common_pb2 import AuxSpec
 from draftwire_draft.heads import head_kind
 from draftwire_draft.heads.loading import load_head
 from draftwire_draft.heads.passes import HeadPasses
@@ -178,12 +178,14 @@ def test_a_heads_growth_which_also_equals_that_on_the_reference_ops(name, tmp_pa
         load_head(checkpoints[0], kind, checkpoints[1], each)
         for each in (options, EngineOptions(kernels="reference", max_model_len=64))
     )
-    spec = FeatureSpec(state_layers=loaded.state_layers, kv_layers=loaded.kv_layers)
+    spec = AuxSpec(state_layers=loaded.state_layers, kv_layers=loaded.kv_layers)
     torch.manual_seed(0)
-    features = torch.randn(4, row_bytes(spec, loaded.target.config.shape()) // 2)
+    aux_hidden_states = torch.randn(4, row_bytes(spec, loaded.target.config.shape()) // 2)
 
     def step(runtime, batch):
-        return BestFirst.chain(2).run(HeadPasses(runtime, batch, features[: len(batch.token_ids)]))
+        return BestFirst.chain(2).run(
+            HeadPasses(runtime, batch, aux_hidden_states[: len(batch.token_ids)])
+        )
 
     buffer, replay = captured(ours, BatchShape(4, 2, 2, 4), partial(step, ours))
     segments = [Segment([1], 0, [3, 4, 5], TokenTree(), GREEDY, shift=1)]

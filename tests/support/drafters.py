@@ -55,7 +55,7 @@ class Hostile(Modelless):
             parents=[rng.randint(0, i + (rng.random() < 0.02)) // 9 * 9 for i in range(nodes)]
             if rng.random() < 0.8
             else rng.choices(range(2**32), k=nodes),
-            chances=[rng.choice([float("nan"), 0.9, 7])] * (nodes - (rng.random() < 0.1)),
+            probs=[rng.choice([float("nan"), 0.9, 7])] * (nodes - (rng.random() < 0.1)),
         )
 
 

@@ -13,6 +13,7 @@ from draftwire import Client
 from draftwire.rpc import Endpoint
 from draftwire.tracing import Tracing
 from draftwire.v1 import draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
+from draftwire.worker.version import PROTOCOL_VERSION
 from draftwire_draft import service as draft_service
 from draftwire_draft.drafters import load_drafter
 from draftwire_engine.options import EngineOptions
@@ -46,12 +47,14 @@ def wait_for_requests(client, count):
 def target_info(address):
     with grpc.insecure_channel(address) as channel:
         stub = target_pb2_grpc.TargetServiceStub(channel)
-        return stub.Info(target_pb2.TargetServiceInfoRequest())
+        return stub.Info(target_pb2.TargetServiceInfoRequest(protocol_version=PROTOCOL_VERSION))
 
 
 def draft_info(address):
     with grpc.insecure_channel(address) as channel:
-        return draft_pb2_grpc.DraftServiceStub(channel).Info(draft_pb2.DraftServiceInfoRequest())
+        return draft_pb2_grpc.DraftServiceStub(channel).Info(
+            draft_pb2.DraftServiceInfoRequest(protocol_version=PROTOCOL_VERSION)
+        )
 
 
 def is_idle(info):

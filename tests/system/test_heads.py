@@ -1,9 +1,10 @@
 """Heads through the three services.
 
 A miswired head still gives the right text. So these tests also check that every tree is the one
-that the head would grow from scratch, on features that came straight from the target.
+that the head would grow from scratch, on hidden states that came straight from the target.
 """
 
+import asyncio
 import random
 from dataclasses import replace
 from functools import cache
@@ -21,6 +22,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_engine.platform import device
 from draftwire_gateway.workers import hidden_states as gateway_states
 from draftwire_target.verify import hidden_states as target_states
+from draftwire_target.verify import transfers
 from draftwire_target.verify.step import Verifier
 from draftwire_target.worker import TargetWorker
 from tests.support.checkpoints import random_llama, save
@@ -71,12 +73,14 @@ class Audit:
         for tokens, job, tree in random.Random(0).sample(self.trees, min(len(self.trees), 40)):
             item = {
                 "update": {"token_ids": tokens[:-1], "sampling": {"top_p": 1}},
-                "features": True,
+                "return_aux_hidden_states": True,
             }
-            request = target_pb2.VerifyRequest(items=[item], features=drafter.describe().features)
-            rows = worker.run([(0, request)])[0].results[0].features.rows
+            request = target_pb2.VerifyRequest(items=[item], aux_spec=drafter.describe().aux_spec)
+            rows = worker.run([(0, request)])[0].results[0].aux_hidden_states.rows
             job = replace(
-                job, update=replace(job.update, key=key, start=0, token_ids=tokens), aux_states=rows
+                job,
+                update=replace(job.update, key=key, start=0, token_ids=tokens),
+                aux_hidden_states=rows,
             )
             assert drafter.reserve(job)
             [again] = self._propose(drafter, [job])
@@ -223,7 +227,7 @@ def test_hidden_states_past_the_limits_are_split_or_made_again(cluster, monkeypa
 
     def measured(worker, batches):
         [response] = run(worker, batches)
-        pieces = [*response.recalled, *(each.features for each in response.results)]
+        pieces = [*response.recomputed, *(each.aux_hidden_states for each in response.results)]
         sizes.append(sum(len(each.rows) for each in pieces))
         return [response]
 
@@ -243,8 +247,59 @@ def test_a_long_prompt_is_run_once_after_a_short_prefix_hit_and_beside_a_tree(cl
     assert cluster.metric("draftwire_recalled_tokens_total") == 0
 
 
+def send_prompts_apart(monkeypatch):
+    monkeypatch.setattr(target_states, "_MAX_INLINE_PROMPT_BYTES", 8 * ROW_BYTES)
+    monkeypatch.setattr(transfers, "_PIECE_BYTES", 7 * ROW_BYTES)
+
+
+def test_tokens_do_not_wait_for_a_long_prompts_hidden_states_and_the_head_does(
+    cluster, brake, services, monkeypatch
+):
+    send_prompts_apart(monkeypatch)
+    gate, arrived = asyncio.Event(), set()
+    read, add = transfers.Transfers.read, gateway_states.HiddenStateBuffer.add
+
+    async def gated(*given):
+        await gate.wait()
+        async for piece in read(*given):
+            yield piece
+
+    def noted(*given):
+        arrived.update(positions := add(*given))
+        return positions
+
+    monkeypatch.setattr(transfers.Transfers, "read", gated)
+    monkeypatch.setattr(gateway_states.HiddenStateBuffer, "add", noted)
+    cluster.start()
+    tokens, options = prompt(0, 100), hot(0)
+    expected = cluster.plain.generate(tokens, **options).wait().token_ids
+    brake.engage()
+    stream = cluster.client.generate(tokens, timeout=30, **options)
+    brake.allow(5)
+    chunks = iter(stream)
+    while len(stream.token_ids) < 5:
+        next(chunks)
+    assert min(arrived) == len(tokens)
+    assert not cluster.audit.trees
+    services.loop.call_soon_threadsafe(gate.set)
+    eventually(lambda: arrived >= set(range(len(tokens))))
+    brake.release()
+    assert stream.wait().token_ids == expected
+    assert cluster.metric("draftwire_recalled_tokens_total") == 0
+    monkeypatch.undo()
+    cluster.audit.check(10)
+
+
+def test_a_full_gateway_waits_for_hidden_states_and_recomputes_none(cluster, monkeypatch):
+    send_prompts_apart(monkeypatch)
+    limit_hidden_states(monkeypatch, held_rows=60)
+    cluster.start()
+    cluster.ask((prompt(0, 200), hot(0)))
+    assert cluster.metric("draftwire_recalled_tokens_total") == 0
+
+
 @pytest.mark.parametrize("fault", ["no room", "failure"])
-def test_a_drafter_that_refuses_does_not_keep_the_target_recalling(cluster, monkeypatch, fault):
+def test_a_drafter_that_refuses_does_not_keep_the_target_recomputing(cluster, monkeypatch, fault):
     if fault == "no room":
         monkeypatch.setattr(HeadDrafter, "reserve", lambda *given: False)
     else:
@@ -266,7 +321,7 @@ def test_several_choices_and_a_cancelled_stream(cluster):
 
 
 @pytest.mark.parametrize("cluster", ["assistant"], indirect=True)
-def test_a_conversation_recalls_no_more_than_its_last_round(cluster):
+def test_a_conversation_recomputes_no_more_than_its_last_round(cluster):
     cluster.start()
     with cluster.client.converse() as conversation:
         for seed in range(3):

@@ -1,6 +1,5 @@
 """What a request costs in messages, and a target that runs ahead of the gateway."""
 
-import random
 import time
 
 import pytest
@@ -13,7 +12,6 @@ from draftwire_gateway.outputs.processor import OutputProcessor
 from draftwire_gateway.speculation import speculator
 from draftwire_target import service
 from tests.support.services import eventually, is_idle, target_info, wait_for_requests
-from tests.support.workloads import any_request, assert_same_as_plain
 
 FREE = {"ignore_eos": True, "temperature": 0.8, "seed": 1}
 
@@ -39,7 +37,7 @@ def test_lookups_and_releases_ride_on_passes(services, brake, target, monkeypatc
     brake.release()
     assert [len(each.wait().token_ids) for each in streams] == [20] * 3
     eventually(lambda: len(seen) == 4)
-    shapes = [(len(r.released_sequence_ids), len(r.lookups), r.steps) for r in seen]
+    shapes = [(len(r.released_sequence_ids), len(r.lookups), r.max_steps) for r in seen]
     assert shapes == [(0, 1, 20), (1, 1, 20), (1, 1, 20), (1, 0, 0)]
 
 
@@ -59,19 +57,6 @@ def test_news_interrupts_the_targets_steps(services, brake, tiny, monkeypatch, n
         if short
         else eventually(lambda: is_idle(target_info(target.address)))
     )
-
-
-def test_a_target_that_knows_none_of_the_newer_fields_gives_the_same_text(
-    services, plain, tiny, self_draft, monkeypatch
-):
-    def forget(request):
-        for name in {"steps", "prefill_rows"} & set(request.DESCRIPTOR.fields_by_name):
-            request.ClearField(name)
-
-    watch_requests(monkeypatch, forget)
-    target, rng, prefixes = services.target(tiny), random.Random(0), [[1]]
-    for client in (services.gateway(target), services.gateway(target, self_draft)):
-        assert_same_as_plain(client, plain, [any_request(rng, prefixes) for _ in range(10)])
 
 
 def test_every_step_has_its_own_spans(services, tiny, monkeypatch):

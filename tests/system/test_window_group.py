@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 import pytest
 
-from draftwire_engine.kv_cache.page_pool import PagePool
 from draftwire_engine.kv_cache.sizes import KvSizes
 from tests.support.checkpoints import random_family, save
 from tests.support.engines import load
@@ -48,18 +47,7 @@ def preemptions(client):
 
 
 @SLIDING
-@pytest.mark.parametrize("reads_the_group", [True, False])
-def test_a_gateway_admits_by_the_window_group_and_an_older_one_preempts(
-    services, monkeypatch, brake, model, plain, reads_the_group
-):
-    def without_the_group(pool, load=PagePool.load):
-        message = load(pool)
-        for name in ("total", "free", "sequence"):
-            message.ClearField(f"{name}_window_tokens")
-        return message
-
-    if not reads_the_group:
-        monkeypatch.setattr(PagePool, "load", without_the_group)
+def test_a_gateway_admits_by_the_window_group(services, brake, model, plain):
     with patch.object(KvSizes, "divide", return_value=(99, 10)):
         client = services.gateway(services.target(model, max_num_batched_tokens=64))
     brake.engage()
@@ -69,7 +57,7 @@ def test_a_gateway_admits_by_the_window_group_and_an_older_one_preempts(
     brake.release()
     for answer, prompt in zip(answers, prompts, strict=True):
         assert outcome(answer.wait()) == plain_outcome(plain, prompt, SAMPLED)
-    assert (preemptions(client) == 0) == reads_the_group
+    assert preemptions(client) == 0
 
 
 @SLIDING

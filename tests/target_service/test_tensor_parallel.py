@@ -221,17 +221,17 @@ def test_every_rank_copies_a_cached_page(spread, tiny):
 @pytest.mark.parametrize("family", ["qwen2", "gemma4-large"])  # The second has a lone KV head.
 def test_auxiliary_hidden_states_are_gathered_on_graphs_too(spread, tmp_path, monkeypatch, family):
     monkeypatch.setattr(device, "graph_capture", lambda _: Capture())
-    folder, features = save(random_family(family), tmp_path, corpus=None), []
+    folder, aux_hidden_states = save(random_family(family), tmp_path, corpus=None), []
     for size in (1, 2):
         engine, verifier = spread(folder, size, max_cudagraph_capture_size=4)
-        spec = common_pb2.FeatureSpec(state_layers=[1, 2], kv_layers=[0, 1])
-        reader, message = HiddenStateReader(engine, verifier, spec), common_pb2.Features()
+        spec = common_pb2.AuxSpec(state_layers=[1, 2], kv_layers=[0, 1])
+        reader, message = HiddenStateReader(engine, verifier, spec), common_pb2.AuxHiddenStates()
         prompt = segment(engine, 0, 0, PROMPT[::14])
         [output] = verifier.verify([prompt])
         reader.write([(prompt, output, message)])
         assert output.on_graph
-        features.append(torch.frombuffer(bytearray(message.rows), dtype=torch.bfloat16))
-    torch.testing.assert_close(*features, rtol=0.02, atol=0.01)
+        aux_hidden_states.append(torch.frombuffer(bytearray(message.rows), dtype=torch.bfloat16))
+    torch.testing.assert_close(*aux_hidden_states, rtol=0.02, atol=0.01)
 
 
 def test_a_graph_that_cannot_be_captured_stops_the_start(spread, tiny, monkeypatch):

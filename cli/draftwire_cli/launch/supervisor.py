@@ -10,6 +10,7 @@ import grpc
 from draftwire.errors import StartupError
 from draftwire.rpc import split_address
 from draftwire.v1 import target_pb2, target_pb2_grpc
+from draftwire.worker.version import PROTOCOL_VERSION
 from draftwire_cli.launch.child import Child
 
 logger = logging.getLogger(__name__)
@@ -105,5 +106,7 @@ def _read_identity(address: str, timeout: float | None) -> tuple[str, str]:
     """The gateway refuses a target that differs from its first one in these."""
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         stub = target_pb2_grpc.TargetServiceStub(channel)
-        info = stub.Info(target_pb2.TargetServiceInfoRequest(), timeout=timeout)
+        info = stub.Info(
+            target_pb2.TargetServiceInfoRequest(protocol_version=PROTOCOL_VERSION), timeout=timeout
+        )
     return info.numerics_id, info.tokenizer_fingerprint

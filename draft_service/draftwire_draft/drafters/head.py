@@ -39,12 +39,12 @@ class HeadDrafter(PagedDrafter):
         info = draft_pb2.DraftServiceInfoResponse(
             drafter=name,
             tokenizer_fingerprint=fingerprint(load_tokenizer(target)),
-            features={"state_layers": head.state_layers, "kv_layers": head.kv_layers},
+            aux_spec={"state_layers": head.state_layers, "kv_layers": head.kv_layers},
             target_shape=head.target.config.shape(),
             max_depth=head.block_depth,
         )
         super().__init__(runtime, info, head.target.config.vocab_size, 1, head.block_rows)
-        self._row_values = row_bytes(info.features, info.target_shape) // VALUE_BYTES
+        self._row_values = row_bytes(info.aux_spec, info.target_shape) // VALUE_BYTES
         rows = max((each.rows for each in self._buckets), default=0) if runtime.capture else 0
         self._graph_states = self._zeros(rows)  # Every graph reads its hidden states from here.
         self._warm_up()
@@ -70,10 +70,12 @@ class HeadDrafter(PagedDrafter):
         return super()._replay(bucket, segments, jobs)
 
     def _states(self, jobs: Sequence[DraftJob]) -> Tensor:
-        """Through pinned memory on a GPU, so that the upload does not wait."""
-        device, size = self._runtime.device, sum(len(job.aux_states) for job in jobs)
+        """Uploads through pinned memory on a GPU, so that it does not wait."""
+        device, size = self._runtime.device, sum(len(job.aux_hidden_states) for job in jobs)
         host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        np.concatenate([np.frombuffer(job.aux_states, np.uint8) for job in jobs], out=host.numpy())
+        np.concatenate(
+            [np.frombuffer(job.aux_hidden_states, np.uint8) for job in jobs], out=host.numpy()
+        )
         return host.to(device, non_blocking=True).view(torch.bfloat16).view(-1, self._row_values)
 
     def _zeros(self, rows: int) -> Tensor:

@@ -8,18 +8,18 @@ from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire.worker.sequence_table import SequenceKey, Update
 
-# The longest sequence for a drafter whose own context sets no limit.
+# This limits a sequence if the drafter's own context does not.
 MAX_TOKENS = 1 << 21
 
 
-class Price(NamedTuple):
+class Thresholds(NamedTuple):
     """The policy's thresholds for another pass and another node. See ProposeRequest."""
 
     tokens_per_second: float = 0.0
-    least_chance: float = 0.0
+    min_prob: float = 0.0
 
 
-UNPRICED = Price()
+NO_THRESHOLDS = Thresholds()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,15 +27,15 @@ class DraftJob:
     update: Update
     node_budget: int  # Zero only prefills the update's tokens.
     chain: bool = False
-    # Not zero under rejection sampling: the vocabulary size to sample from, with noise that is
-    # independent of the target's. A drafter that uses no noise can ignore it.
+    # Under rejection sampling, tokens below this are drawn with noise that is independent of the
+    # target's. It is zero otherwise. A drafter that uses no noise can ignore it.
     draw_from: int = 0
-    price: Price = UNPRICED
-    # Auxiliary hidden states, bf16: a row for each of the update's tokens, except at position 0.
-    aux_states: bytes = b""
-    skipped_tokens: int = 0  # Of the prompt. The target's positions are ahead by so many.
-    # For a draft model of another tokenizer: the target's sequence, and the draft's last token,
-    # which is left out of the update so that the tree can replace it with a longer one.
+    thresholds: Thresholds = NO_THRESHOLDS
+    # There is a row of bf16 for each of the update's tokens, except at position 0.
+    aux_hidden_states: bytes = b""
+    skipped_tokens: int = 0  # The drafter left out this many tokens of a long prompt.
+    # A draft model of another tokenizer needs the target's length and last token. Its own last
+    # token is left out of the update, so that the tree can replace it with a longer one.
     target_length: int = 0
     target_root: int = 0
     healed_token: int | None = None
@@ -45,7 +45,7 @@ class Drafter(Protocol):
     max_model_len: int
 
     def describe(self) -> draft_pb2.DraftServiceInfoResponse:
-        """The drafter's own fields. The service fills in the rest."""
+        """Returns the drafter's own fields. The service fills in the rest."""
 
     def restore(
         self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0, prompt_tokens: int = 0
@@ -64,4 +64,4 @@ class Drafter(Protocol):
     def release(self, key: SequenceKey) -> None: ...
 
     def load(self) -> common_pb2.WorkerLoad:
-        """Its KV cache usage, if it has a cache."""
+        """Reports its KV cache usage, if it has a cache."""

@@ -13,10 +13,10 @@ from draftwire_draft.drafters.interface import MAX_TOKENS, DraftJob
 from draftwire_draft.drafters.paged import PagedDrafter
 from draftwire_draft.drafters.prompts import shorten
 from draftwire_draft.passes import ModelPasses, Passes
-from draftwire_draft.translation.search import TranslatingSearch
 from draftwire_draft.translation.translator import Translator
+from draftwire_draft.translation.trees import TranslatingBestFirst
+from draftwire_draft.trees.adaptive import AdaptiveBestFirst
 from draftwire_draft.trees.interface import TreeBuilder
-from draftwire_draft.trees.search import Search
 from draftwire_engine.batch import Batch
 from draftwire_engine.checkpoint.interface import Checkpoint, reading
 from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer
@@ -29,15 +29,15 @@ from draftwire_engine.options import EngineOptions
 class _Sequence:
     """A lookup brings a whole prompt. Updates within it only set the pace of its prefill."""
 
-    prompt_tokens: int = sys.maxsize  # As in ProposeRequest.
+    prompt_tokens: int = sys.maxsize  # See ProposeRequest.prompt_tokens.
     target_ids: list[int] = field(default_factory=list)
-    draft_ids: list[int] = field(default_factory=list)  # What the model reads in their place.
-    computed: int = 0  # How many of those have KV.
-    job: DraftJob | None = None  # The one that was last reserved, in the draft's tokens.
+    draft_ids: list[int] = field(default_factory=list)  # The model reads these in their place.
+    computed: int = 0  # This many of `draft_ids` have KV.
+    job: DraftJob | None = None  # It is the job that was last reserved, in the draft's tokens.
 
     @property
-    def held(self) -> int:
-        """Reported in the target's tokens, so that the gateway sends as many as lack KV here."""
+    def num_computed_tokens(self) -> int:
+        """Counts in the target's tokens, so that the gateway sends as many as lack KV here."""
         return max(len(self.target_ids) - (len(self.draft_ids) - self.computed), 0)
 
 
@@ -60,8 +60,8 @@ class ModelDrafter(PagedDrafter):
             info.tokenizer_fingerprint = wanted
         super().__init__(engine, info, engine.config.vocab_size)
         self._warm_up()
-        # Search reads every pass's result on the host, which would stall a GPU.
-        self._searches = engine.device.type == "cpu" and not engine.capture
+        # An adaptive tree reads every pass's result on the host, which would stall a GPU.
+        self._adapts = engine.device.type == "cpu" and not engine.capture
         self.max_model_len = MAX_TOKENS
         self._by_key: dict[SequenceKey, _Sequence] = {}
 
@@ -74,7 +74,7 @@ class ModelDrafter(PagedDrafter):
         draft_ids = shorten(token_ids, translate, cached_length, context, limit)
         computed = super().restore(key, draft_ids, cache_salt)
         self._by_key[key] = sequence = _Sequence(limit, token_ids, draft_ids, computed)
-        return sequence.held
+        return sequence.num_computed_tokens
 
     def reserve(self, job: DraftJob) -> bool:
         is_new, sequence = job.update.key not in self._by_key, self._follow(job)
@@ -82,8 +82,8 @@ class ModelDrafter(PagedDrafter):
         try:
             has_room = super().reserve(own)
         except Refusal as refusal:  # It rewound to where the cache no longer reaches.
-            sequence.computed = refusal.held or 0
-            raise Refusal.resend(min(sequence.held, job.update.start)) from None
+            sequence.computed = refusal.num_computed_tokens or 0
+            raise Refusal.resend(min(sequence.num_computed_tokens, job.update.start)) from None
         if is_new and not has_room:  # The worker has no record of it, and would never release it.
             self.release(job.update.key)
         return has_room
@@ -110,7 +110,7 @@ class ModelDrafter(PagedDrafter):
         update = job.update
         sequence = self._by_key.setdefault(update.key, _Sequence())
         if update.start > len(sequence.target_ids):  # It was rewound, and then found no room.
-            raise Refusal.resend(sequence.held)
+            raise Refusal.resend(sequence.num_computed_tokens)
         known = sequence.target_ids[update.start : update.end]
         # A tree from before the last known token means that the sequence was rewound.
         ends_early = job.node_budget and update.end < len(sequence.target_ids)
@@ -125,8 +125,10 @@ class ModelDrafter(PagedDrafter):
                 sequence.draft_ids += new
         if len(sequence.draft_ids) > self._engine.max_model_len:
             sequence = self._start_again(sequence, update)
-            if sequence.held < update.start:  # The gateway prefills it a chunk at a time.
-                raise Refusal.resend(sequence.held)
+            if (
+                sequence.num_computed_tokens < update.start
+            ):  # The gateway prefills it a chunk at a time.
+                raise Refusal.resend(sequence.num_computed_tokens)
         return sequence
 
     def _start_again(self, old: _Sequence, update: Update) -> _Sequence:
@@ -147,7 +149,7 @@ class ModelDrafter(PagedDrafter):
         if self._translator:
             job = replace(job, draw_from=0, target_length=length, target_root=update.token_ids[-1])
             sampling = _without_token_ids(sampling)
-            if not (job.node_budget and self._uses_search(job)):
+            if not (job.node_budget and self._uses_adaptive_trees(job)):
                 sampling = replace(sampling, temperature=0)  # Its noise would not be the target's.
             elif end > 1 and draft_ids[-1] < self._engine.config.vocab_size:
                 end, nodes = end - 1, min(job.node_budget + 1, MAX_DRAFT_NODES)
@@ -162,15 +164,17 @@ class ModelDrafter(PagedDrafter):
     def _passes(self, roots: Batch, jobs: Sequence[DraftJob], processor: LogitsProcessor) -> Passes:
         return ModelPasses(self._engine, roots, processor)
 
-    def _uses_search(self, job: DraftJob) -> bool:
-        return self._searches and not (job.draw_from or job.chain)
+    def _uses_adaptive_trees(self, job: DraftJob) -> bool:
+        return self._adapts and not (job.draw_from or job.chain)
 
     def _builder(self, job: DraftJob) -> TreeBuilder:
-        if not self._uses_search(job):
+        if not self._uses_adaptive_trees(job):
             return super()._builder(job)
         if self._translator:
-            return TranslatingSearch(self._engine, job.node_budget, job.price, self._translator)
-        return Search(self._engine, job.node_budget, job.price)
+            return TranslatingBestFirst(
+                self._engine, job.node_budget, job.thresholds, self._translator
+            )
+        return AdaptiveBestFirst(self._engine, job.node_budget, job.thresholds)
 
 
 def _with_prompt_shorter_by(tokens: int, sampling: SamplingOptions) -> SamplingOptions:

@@ -16,7 +16,7 @@ from draftwire_draft.drafters.sequences import Sequences
 from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import MAX_PASSES, BestFirst, read_trees
 from draftwire_draft.trees.interface import Roots, TreeBuilder
-from draftwire_draft.trees.spine import Spine
+from draftwire_draft.trees.sampled import SampledTrees
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Runtime
@@ -69,7 +69,7 @@ class PagedDrafter(ABC):
 
     def propose(self, jobs: Sequence[DraftJob]) -> list[TokenTree]:
         trees, device = [TokenTree()] * len(jobs), self._runtime.device
-        # Usually one group: budgets differ only when a request is about to end.
+        # There is usually one group, since budgets differ only when a request is about to end.
         groups: defaultdict[TreeBuilder | None, list[int]] = defaultdict(list)
         for index, job in enumerate(jobs):
             groups[self._builder(job) if job.node_budget else None].append(index)
@@ -108,7 +108,7 @@ class PagedDrafter(ABC):
 
     def _builder(self, job: DraftJob) -> TreeBuilder:
         if job.draw_from:
-            return Spine.of(job.node_budget, job.draw_from, self._depth)
+            return SampledTrees.of(job.node_budget, job.draw_from, self._depth)
         if job.chain:
             return BestFirst.chain(min(job.node_budget, self._depth))
         return self._best_first(job.node_budget)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-_OPENING_TOKENS = 64  # The attention sink, and usually the instruction.
+_OPENING_TOKENS = 64  # These hold the attention sink, and usually the instruction.
 # Cuts fall on multiples of this, so that the next turn finds the same one in the prefix cache.
 _CUT_STEP = 256
 # The end of a translated text may be cut differently once more follows.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from draftwire.tree import TokenTree
 from draftwire.worker.sequence_table import Refusal, SequenceKey, Update
 from draftwire_draft.drafters.interface import DraftJob
-from draftwire_draft.history import History
+from draftwire_draft.history import TokenHistory
 from draftwire_engine.batch import Segment
 from draftwire_engine.kv_cache.rank_pools import Pool
 
@@ -19,12 +19,12 @@ class Sequences:
 
     def __init__(self, pool: Pool, vocab_size: int, shift: int) -> None:
         self._pool, self._vocab_size, self._shift = pool, vocab_size, shift
-        self.histories: defaultdict[SequenceKey, History] = defaultdict(History)
+        self.histories: defaultdict[SequenceKey, TokenHistory] = defaultdict(TokenHistory)
 
     def restore(self, key: SequenceKey, token_ids: list[int], cache_salt: int = 0) -> int:
-        held = self._pool.restore(key, self._cache_keys(token_ids, 0), cache_salt) + self._shift
-        self.histories[key].update(0, token_ids[:held])
-        return min(held, len(token_ids))
+        computed = self._pool.restore(key, self._cache_keys(token_ids, 0), cache_salt) + self._shift
+        self.histories[key].update(0, token_ids[:computed])
+        return min(computed, len(token_ids))
 
     def reserve(self, update: Update, scratch_entries: int) -> bool:
         first = self._first_entry(update)

@@ -25,10 +25,10 @@ _BLOCK_WIDTH = 2
 class BestFirst:
     """The number and width of the passes are fixed, as a graph needs."""
 
-    nodes: int  # At most. A smaller budget takes a prefix of the tree.
+    nodes: int  # A smaller budget takes a prefix of the tree.
     passes: int  # The first runs the root.
-    width: int  # Candidates that each later pass runs.
-    children: int = CHILDREN  # Candidates that each node adds when it runs.
+    width: int  # Each later pass runs this many candidates.
+    children: int = CHILDREN  # A node adds this many candidates when it runs.
 
     @classmethod
     def chain(cls, nodes: int) -> Self:
@@ -44,7 +44,7 @@ class BestFirst:
 
     @classmethod
     def of_block(cls, nodes: int, depth: int) -> Self:
-        """For a head that scores a whole block at once, where depth costs little."""
+        """Goes deep, which costs little for a head that scores a whole block at once."""
         most = cls.fixed(nodes).nodes
         return cls(
             most,
@@ -60,10 +60,10 @@ class BestFirst:
         return read_trees(self.run(roots.start_passes()))
 
     def run(self, passes: Passes) -> Tensor:
-        """The part that a graph captures. `read_trees` decodes its result."""
+        """A graph captures this. `read_trees` decodes its result."""
         ops, sequences = passes.ops, len(passes.roots.output_rows)
         found = Candidates.empty(sequences, (1 + self.cache_entries) * self.children, ops.device)
-        ran = 0  # Nodes of each sequence, the root included.
+        ran = 0  # Each sequence has run this many nodes, the root included.
         chosen: Tensor | None = None
         for number in range(self.passes):
             filled = ran * self.children

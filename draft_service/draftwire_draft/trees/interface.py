@@ -1,8 +1,8 @@
 """What every way to grow a tree provides.
 
 - BestFirst runs a fixed number of passes without a host sync, so it can be a CUDA graph.
-- Search decides on the host after each pass whether another pays. A draft model uses it on a CPU.
-- Spine samples its tokens into a fixed shape, as rejection sampling needs.
+- AdaptiveBestFirst decides after each pass whether another pays. A draft model uses it on a CPU.
+- SampledTrees samples its tokens into a fixed shape, as rejection sampling needs.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from draftwire.tree import TokenTree
 from draftwire_draft.drafters.interface import DraftJob
-from draftwire_draft.history import History
+from draftwire_draft.history import TokenHistory
 from draftwire_draft.passes import Passes
 from draftwire_engine.batch import Segment
 from draftwire_engine.logits_processor import LogitsProcessor
@@ -19,15 +19,15 @@ from draftwire_engine.logits_processor import LogitsProcessor
 class Roots(NamedTuple):
     """A batch of sequences. Each one's tree grows from its last token."""
 
-    jobs: Sequence[DraftJob]  # Empty during warm-up.
+    jobs: Sequence[DraftJob]  # It is empty during warm-up.
     segments: Sequence[Segment]
-    histories: Sequence[History]
+    histories: Sequence[TokenHistory]
     processor: LogitsProcessor
     start_passes: Callable[[], Passes]
 
 
 class TreeBuilder(Protocol):
-    """Hashable. Jobs whose builders are equal run as one batch."""
+    """Builders are hashable, and jobs whose builders are equal run as one batch."""
 
     @property
     def cache_entries(self) -> int:

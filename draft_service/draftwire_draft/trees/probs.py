@@ -6,7 +6,7 @@ from draftwire_engine.kernels.interface import ScoreFit
 from draftwire_engine.kernels.reference.trees import child_probs
 
 CHILDREN = 8
-# Fitted to SmolLM2-135M and 1.7B. The gateway's calibration corrects for other pairs.
+# These are fitted to SmolLM2-135M and 1.7B. The gateway's calibration corrects for other pairs.
 # The target can disagree even when the draft model is certain, so no probability is 1.
 FIT = ScoreFit(sharpness=1.13, others_score=1.8, max_prob=0.99)
 

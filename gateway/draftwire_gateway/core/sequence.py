@@ -73,7 +73,7 @@ class Sequence:
         if self._cached_tokens is None:  # After a preemption it would find its own tokens.
             self._cached_tokens = min(hit, len(self.request.prompt))
         self.tokens += (token_ids := result.token_ids[:])
-        self.num_computed_tokens, self.needs_lookup = result.outcome.held, False
+        self.num_computed_tokens, self.needs_lookup = result.outcome.num_computed_tokens, False
         self.kv_rank = result.kv_rank
         if self.num_computed_tokens >= self.crashed_rows.stop:
             self.crashed_rows = range(0)

@@ -124,6 +124,8 @@ class Replicas(Generic[ReplicaT]):
                 return
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 refusal = f"it is not a {replica.role} service"
+            elif error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                refusal = error.details()
             else:
                 self._log_once(
                     replica.address, logging.INFO, f"cannot reach {who}: {error.details()!r}"

@@ -60,10 +60,8 @@ class ReplicaSession:
         return set(spec.state_layers if spec else ())
 
     async def capture_for_head(self) -> None:
-        """Has the target capture the graphs that return a head's hidden states. Any message that
-        names the layers does so, and this one holds no request."""
         self._captured_layers |= self._head_layers
-        await self.target.sync()
+        await self.target.capture_graphs()
         self.capture = None
 
     @property

@@ -66,7 +66,11 @@ class RoundTrace:
     ) -> None:
         sequence, rpc = proposal.sequence, step.rpc
         start = step.cache_hits.get(sequence.sequence_id, sequence.start)
-        new_tokens = 1 if step.number else max(result.outcome.held - len(result.path) - start, 0)
+        new_tokens = (
+            1
+            if step.number
+            else max(result.outcome.num_computed_tokens - len(result.path) - start, 0)
+        )
         proposed = {"draftwire.proposed_tokens": len(proposal.tree)}
         accepted = {"draftwire.accepted_tokens": len(result.path)}
         attributes: dict[str, str | int] = {

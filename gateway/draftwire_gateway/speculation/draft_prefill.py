@@ -86,6 +86,8 @@ class DraftPrefill:
         """Gets the hidden states that a head lacks, in one pass so that no stream stalls long."""
         states, spare_rows, gaps = self._drafter.hidden_states, self._drafter.chunk_rows, {}
         for each in sequences:
+            if states.rows_on_their_way(each.sequence_id):
+                continue
             start = min(self._drafter.num_computed_tokens(each), each.end - 1, each.start + 1)
             gap = states.first_gap(each.sequence_id, start, each.start + 1)[:spare_rows]
             if gap and states.may_recompute(each.sequence_id, gap.start, each.end):

@@ -67,7 +67,7 @@ class Speculator(PlainDecoding):
 
     @property
     def max_prefill_rows(self) -> int:
-        """Leaves a quarter of a pass's hidden states for the accepted nodes."""
+        """Keeps a pass's hidden states within one message to the drafter, with room for trees."""
         return self._drafter.hidden_states.rows_in_a_message * 3 // 4
 
     async def propose(
@@ -78,7 +78,9 @@ class Speculator(PlainDecoding):
             self._policy, self._drafter_info = self._new_policy(info), info
         self._policy.note_idle(self._lap())
         if (states := drafter.hidden_states).is_full:
-            await self._prefill_if_drafts_pay(sequences, len(sequences))
+            if self._drafts_pay(len(sequences)):
+                await states.wait_for_transfers()
+                await self._prefill_one_chunk(sequences)
             states.trim()
 
         self._load = self._load_of(batch)
@@ -193,7 +195,7 @@ class Speculator(PlainDecoding):
         refusals |= await self._prefill.catch_up(servable, policy)
         started = time.perf_counter()
         request = draft_pb2.ProposeRequest(
-            tokens_per_second=budget.tokens_per_second, least_chance=budget.min_prob
+            tokens_per_second=budget.tokens_per_second, min_prob=budget.min_prob
         )
         budgets = [
             (each.sequence, min(each.node_budget, budget.nodes))
@@ -254,17 +256,18 @@ class Speculator(PlainDecoding):
             return
         if ending := [each for each in prefills if each.samples and not drafter.refusal(each)]:
             drafter.look_up(ending, self._prefill.prompt_tokens(ending, self._policy))
-        if self._prefill.overlaps:
-            await self._prefill_if_drafts_pay(prefills, batch_size)
+        if self._prefill.overlaps and self._drafts_pay(batch_size):
+            await self._prefill_one_chunk(prefills)
 
-    async def _prefill_if_drafts_pay(
-        self, sequences: Sequence[ScheduledSequence], batch_size: int
-    ) -> None:
-        drafter = self._drafter
+    def _drafts_pay(self, batch_size: int) -> bool:
         budget = self._policy.budget(Load(batch_size, 0, self._target.graphs.verify))
-        if not drafter.unavailable and (budget.nodes or budget.fallback in _FOR_ONE_STEP):
-            wanted = [s for s in sequences if s.request.max_draft_nodes and not drafter.refusal(s)]
-            await self._prefill.run_one_chunk(wanted, self._policy)
+        is_wanted = budget.nodes > 0 or budget.fallback in _FOR_ONE_STEP
+        return is_wanted and not self._drafter.unavailable
+
+    async def _prefill_one_chunk(self, sequences: Sequence[ScheduledSequence]) -> None:
+        refusal = self._drafter.refusal
+        wanted = [each for each in sequences if each.request.max_draft_nodes and not refusal(each)]
+        await self._prefill.run_one_chunk(wanted, self._policy)
 
     def _keep_hidden_states(self, step: StepResult) -> None:
         states = self._drafter.hidden_states
@@ -272,8 +275,12 @@ class Speculator(PlainDecoding):
         for proposal, result, rows in zip(
             step.proposals, step.results, step.rpc.hidden_states, strict=True
         ):
+            sequence_id = proposal.sequence.sequence_id
             if rows:
-                states.add(proposal.sequence.sequence_id, result.features.start, rows)
+                states.add(sequence_id, result.aux_hidden_states.start, rows)
+            elif (transfer := result.aux_transfer).ticket:
+                pieces = self._target.read_transfer(transfer.ticket)
+                states.receive(sequence_id, transfer.end - transfer.start, pieces)
 
     def _lap(self) -> float:
         """Seconds since the last call."""
@@ -296,7 +303,12 @@ def _prompt_rows(step: StepResult) -> int:
     """Counts the rows that the step ran beyond one for each sequence."""
     sequences = (proposal.sequence for proposal in step.proposals)
     return sum(
-        max(result.outcome.held - step.cache_hits.get(each.sequence_id, each.start) - 1, 0)
+        max(
+            result.outcome.num_computed_tokens
+            - step.cache_hits.get(each.sequence_id, each.start)
+            - 1,
+            0,
+        )
         for each, result in zip(sequences, step.results, strict=True)
         if not each.is_decode
     )

@@ -5,8 +5,8 @@ import math
 from google.protobuf.text_format import MessageToString
 
 from draftwire.hidden_states import row_bytes
-from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import draft_pb2, target_pb2
+from draftwire.worker.version import PROTOCOL_VERSION, describe_mismatch
 
 # Replicas must agree on these, or a request that moves would change its text.
 _IDENTITY = ("numerics_id", "tokenizer_fingerprint", "simulated_acceptance")
@@ -19,8 +19,8 @@ class IncompatibleWorker(Exception):
 def check_protocol(
     worker: target_pb2.TargetServiceInfoResponse | draft_pb2.DraftServiceInfoResponse,
 ) -> None:
-    if worker.protocol_version < PROTOCOL_VERSION:
-        raise IncompatibleWorker("it is of an older release than the gateway; upgrade it")
+    if worker.protocol_version != PROTOCOL_VERSION:
+        raise IncompatibleWorker(describe_mismatch(worker.protocol_version, PROTOCOL_VERSION))
 
 
 def check_replica(
@@ -51,7 +51,7 @@ def check_drafter(
             f"{draft.drafter} drafts {draft.max_depth} tokens deep, which cannot give the "
             f"simulated {target.simulated_acceptance:g} tokens a round"
         )
-    if not draft.HasField("features"):
+    if not draft.HasField("aux_spec"):
         return 0
     if draft.target_shape != target.shape:
         expected, found = (
@@ -62,6 +62,6 @@ def check_drafter(
             f"{draft.drafter} was loaded for ({expected}), but {target.model} is ({found})"
         )
     try:
-        return row_bytes(draft.features, target.shape)
+        return row_bytes(draft.aux_spec, target.shape)
     except ValueError as error:
         raise IncompatibleWorker(str(error)) from error

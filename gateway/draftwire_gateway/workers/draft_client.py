@@ -56,13 +56,15 @@ class DraftClient:
         assert replica.info
         self._connection, self.info = DraftConnection(replica), replica.info
         self._progress, self._unsent_releases, self._lookups = DraftProgress(), [], None
+        self.hidden_states.cancel_transfers()
         self.hidden_states = HiddenStateBuffer(check_drafter(self._target.info, self.info))
         is_head = self.hidden_states.row_bytes
-        self._target.hidden_state_spec = self.info.features if is_head else None
+        self._target.hidden_state_spec = self.info.aux_spec if is_head else None
         # Another session may choose a drafter before the next poll counts this stream.
         replica.info.status.streams += 1
 
     def disconnect(self) -> None:
+        self.hidden_states.cancel_transfers()
         if self._connection:
             self._connection.close()
 
@@ -214,10 +216,12 @@ class DraftClient:
                 continue
             if (status := outcome.status) == common_pb2.ITEM_STATUS_OK:
                 self._failures.pop(sequence_id, None)
-                states.note_read(sequence_id, outcome.held)
+                states.note_read(sequence_id, outcome.num_computed_tokens)
             else:
                 self._failures[sequence_id] += status == common_pb2.ITEM_STATUS_FAILED
-                self._progress.note_run(sequence_id, min(outcome.held, ends[sequence_id]))
+                self._progress.note_run(
+                    sequence_id, min(outcome.num_computed_tokens, ends[sequence_id])
+                )
                 refusals[sequence_id] = _FALLBACK_BY_STATUS.get(status, Fallback.DRAFT_ERROR)
         return refusals, rpc
 
@@ -228,7 +232,7 @@ class DraftClient:
         self._progress.note_run(sequence.sequence_id, chunk.end)
         sequence.write_update(item.update, chunk.start, chunk.end)
         if self.hidden_states.row_bytes:
-            item.features.start = max(chunk.start - 1, 0)
+            item.aux_hidden_states.start = max(chunk.start - 1, 0)
         if self._target.info.simulated_acceptance:
             item.chain = True
         elif self._draws_for(sequence):

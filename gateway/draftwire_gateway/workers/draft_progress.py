@@ -48,6 +48,6 @@ class DraftProgress:
             for outcome in response.lookups:
                 if outcome.sequence_id in asked:
                     progress, length = asked[outcome.sequence_id]
-                    progress.num_computed_tokens = min(outcome.held, length)
+                    progress.num_computed_tokens = min(outcome.num_computed_tokens, length)
 
         return note_hits

@@ -1,7 +1,10 @@
 """Holds the target's auxiliary hidden states until a draft head has read them."""
 
+import asyncio
 import sys
 from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from itertools import count
 
 from draftwire.hidden_states import MAX_HIDDEN_STATE_BYTES
@@ -9,6 +12,14 @@ from draftwire.hidden_states import MAX_HIDDEN_STATE_BYTES
 _MAX_HELD_BYTES = 128 << 20
 
 Row = bytes | memoryview
+
+
+@dataclass(slots=True)
+class _Transfer:
+    """A long prompt's rows, which arrive beside the target's later passes."""
+
+    sequence_id: int
+    rows_left: int
 
 
 class HiddenStateBuffer:
@@ -23,13 +34,45 @@ class HiddenStateBuffer:
         self.rows_in_a_message = MAX_HIDDEN_STATE_BYTES // row_bytes if row_bytes else sys.maxsize
         # The rows are keyed by sequence id, and then by position.
         self._rows: defaultdict[int, dict[int, Row]] = defaultdict(dict)
+        self._transfers: dict[asyncio.Task[None], _Transfer] = {}
         self._small_views: list[tuple[int, range]] = []
         # Each value is where the latest recompute ended, and the sequence's length then.
         self._recomputed: dict[int, tuple[int, int]] = {}
 
     @property
     def is_full(self) -> bool:
-        return sum(map(len, self._rows.values())) * self.row_bytes > _MAX_HELD_BYTES
+        """Rows on their way count too, so that a slow transfer holds back further prefills."""
+        rows = sum(map(len, self._rows.values()))
+        rows += sum(each.rows_left for each in self._transfers.values())
+        return rows * self.row_bytes > _MAX_HELD_BYTES
+
+    def receive(
+        self, sequence_id: int, rows: int, pieces: AsyncIterator[tuple[int, bytes]]
+    ) -> None:
+        """Adds each piece as it arrives, without waiting for it."""
+        transfer = _Transfer(sequence_id, rows)
+
+        async def read() -> None:
+            async for start, data in pieces:
+                transfer.rows_left -= len(self.add(sequence_id, start, memoryview(data)))
+
+        self._transfers[task := asyncio.create_task(read())] = transfer
+        task.add_done_callback(lambda _: self._transfers.pop(task, None))
+
+    def rows_on_their_way(self, sequence_id: int) -> int:
+        transfers = self._transfers.values()
+        return sum(each.rows_left for each in transfers if each.sequence_id == sequence_id)
+
+    async def wait_for_transfers(self) -> None:
+        if self._transfers:
+            await asyncio.wait(self._transfers)
+
+    def cancel_transfers(self, sequence_id: int | None = None) -> None:
+        """Cancels one sequence's, or all."""
+        for task, transfer in list(self._transfers.items()):
+            if sequence_id in (None, transfer.sequence_id):
+                task.cancel()
+                del self._transfers[task]
 
     def add(self, sequence_id: int, start: int, data: memoryview) -> range:
         size, rows = self.row_bytes, self._rows[sequence_id]
@@ -61,8 +104,8 @@ class HiddenStateBuffer:
         return range(first, next(at for at in count(first) if at >= end - 1 or at in rows))
 
     def roughly_missing(self, sequence_id: int, unread_tokens: int) -> int:
-        held = len(self._rows.get(sequence_id, ()))
-        return max(unread_tokens - 1 - held, 0) if self.row_bytes else 0
+        rows = self._num_rows(sequence_id)
+        return max(unread_tokens - 1 - rows, 0) if self.row_bytes else 0
 
     def rows_for(self, sequence_id: int, start: int, end: int) -> list[Row]:
         """The tokens must be readable. A sequence's first token has no row."""
@@ -86,9 +129,16 @@ class HiddenStateBuffer:
             self._recomputed[sequence_id] = positions.stop, length
 
     def release(self, sequence_id: int) -> None:
+        self.cancel_transfers(sequence_id)
         self._rows.pop(sequence_id, None)
         self._recomputed.pop(sequence_id, None)
 
     def trim(self) -> None:
         while self.is_full:
-            del self._rows[max(self._rows, key=lambda each: len(self._rows[each]))]
+            receiving = (each.sequence_id for each in self._transfers.values())
+            largest = max([*self._rows, *receiving], key=self._num_rows)
+            self.cancel_transfers(largest)
+            self._rows.pop(largest, None)
+
+    def _num_rows(self, sequence_id: int) -> int:
+        return len(self._rows.get(sequence_id, ())) + self.rows_on_their_way(sequence_id)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import grpc
 
 from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2, target_pb2_grpc
+from draftwire.worker.version import PROTOCOL_VERSION
 
 InfoT = TypeVar("InfoT", draft_pb2.DraftServiceInfoResponse, target_pb2.TargetServiceInfoResponse)
 
@@ -58,7 +59,10 @@ class TargetReplica(Replica[target_pb2.TargetServiceInfoResponse]):
         return target_pb2_grpc.TargetServiceStub(self.channel)
 
     def _info_call(self) -> Any:
-        return self.stub.Info(target_pb2.TargetServiceInfoRequest(), timeout=_INFO_SECONDS)
+        return self.stub.Info(
+            target_pb2.TargetServiceInfoRequest(protocol_version=PROTOCOL_VERSION),
+            timeout=_INFO_SECONDS,
+        )
 
     def _stall_seconds(self, info: target_pb2.TargetServiceInfoResponse) -> float:
         """Allows for the target's first full pass, which is far longer than any before it."""
@@ -72,7 +76,10 @@ class DraftReplica(Replica[draft_pb2.DraftServiceInfoResponse]):
 
     def _info_call(self) -> Any:
         stub = draft_pb2_grpc.DraftServiceStub(self.channel)
-        return stub.Info(draft_pb2.DraftServiceInfoRequest(), timeout=_INFO_SECONDS)
+        return stub.Info(
+            draft_pb2.DraftServiceInfoRequest(protocol_version=PROTOCOL_VERSION),
+            timeout=_INFO_SECONDS,
+        )
 
     def _stall_seconds(self, info: draft_pb2.DraftServiceInfoResponse) -> float:
         """The limit is generous, since rounds have their own timeout for a drafter."""

@@ -3,6 +3,9 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import suppress
+
+import grpc
 
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire.worker.sequence_table import MAX_BATCH_ENTRIES
@@ -26,8 +29,8 @@ class TargetClient:
         # Both times are measured on the latest pass.
         self.pass_seconds = 0.0
         self.seconds_per_row = self._per_row(self.info.step_seconds, 1)
-        self.hidden_state_spec: common_pb2.FeatureSpec | None = None
-        self.was_running_alone = False  # See VerifyRequest.alone.
+        self.hidden_state_spec: common_pb2.AuxSpec | None = None
+        self.was_running_alone = False  # See VerifyRequest.isolated.
         self._sequence_ids: set[int] = set()
         self._foreign_at_send: int | None = None
         self._unsent_releases: list[int] = []
@@ -70,14 +73,18 @@ class TargetClient:
         if not proposals:
             return
         steps = min(max_steps, *(each.max_steps for each in proposals))
-        request = target_pb2.VerifyRequest(alone=batch.is_isolated, steps=steps)
+        request = target_pb2.VerifyRequest(aux_spec=self.hidden_state_spec)
+        if batch.is_isolated:
+            request.isolated.SetInParent()
+        elif steps > 1:
+            request.max_steps = steps
         self._foreign_at_send = self.foreign_sequences
         for proposal in proposals:
             self._add_item(request, proposal, trace)
         if request.lookups:
             nodes = sum(len(each.tree) for each in proposals)
             request.prefill_rows = max(batch.spare_rows - nodes, 0)
-        replies, self._is_stepping = self._send(request), steps > 1
+        replies, self._is_stepping = self._send(request), request.max_steps > 1
         for number in itertools.count():
             if (rpc := await replies.get()).response and rpc.response.begun:
                 self.was_running_alone, rpc = True, await replies.get()
@@ -87,7 +94,9 @@ class TargetClient:
                 return
             self._is_stepping &= response.more
             self.was_running_alone = False
-            hits = {outcome.sequence_id: outcome.held for outcome in response.lookups[:]}
+            hits = {
+                outcome.sequence_id: outcome.num_computed_tokens for outcome in response.lookups[:]
+            }
             yield StepResult(number, proposals, rpc, response.results[:], hits)
             if not response.more:
                 return
@@ -95,19 +104,31 @@ class TargetClient:
     def interrupt(self) -> None:
         """Ends the steps of the request in flight after the current one."""
         if self._is_stepping:
-            self._send(target_pb2.VerifyRequest())
+            self._send(target_pb2.VerifyRequest(interrupt={}))
 
-    async def recompute(self, gaps: dict[int, range]) -> dict[int, common_pb2.Features]:
+    async def recompute(self, gaps: dict[int, range]) -> dict[int, common_pb2.AuxHiddenStates]:
         """Has the target compute the hidden states of these sequences' positions again."""
-        request = target_pb2.VerifyRequest()
+        request = target_pb2.VerifyRequest(aux_spec=self.hidden_state_spec, recompute={})
         for sequence_id, gap in gaps.items():
-            request.recalls.add(sequence_id=sequence_id, start=gap.start, end=gap.stop)
+            request.recompute.ranges.add(sequence_id=sequence_id, start=gap.start, end=gap.stop)
         response = (await self._send(request).get()).response
-        return dict(zip(gaps, response.recalled if response else (), strict=False))
+        return dict(zip(gaps, response.recomputed if response else (), strict=False))
 
     async def sync(self) -> None:
         """Sends the releases and brings `load` up to date."""
-        await self._send(target_pb2.VerifyRequest()).get()
+        await self._send(target_pb2.VerifyRequest(sync={})).get()
+
+    async def capture_graphs(self) -> None:
+        """Has the target capture the graphs that return the drafter's hidden states."""
+        request = target_pb2.VerifyRequest(aux_spec=self.hidden_state_spec, capture_graphs={})
+        await self._send(request).get()
+
+    async def read_transfer(self, ticket: bytes) -> AsyncIterator[tuple[int, bytes]]:
+        """Yields each piece's first position and its rows. After an error the rest is missing."""
+        request = target_pb2.ReadAuxTransferRequest(ticket=ticket)
+        with suppress(grpc.aio.AioRpcError):
+            async for piece in self.replica.stub.ReadAuxTransfer(request):
+                yield piece.start, piece.rows
 
     def _add_item(
         self, request: target_pb2.VerifyRequest, proposal: Proposal, trace: RoundTrace
@@ -122,12 +143,12 @@ class TargetClient:
             proposal.tree.write_to(item.tree)
         elif sequence.samples:
             item.tree.SetInParent()
-        if request.steps > 1:
+        if request.max_steps > 1:
             item.stop_token_ids.extend(options.stop_token_ids)
         if proposal.top_logits:
             item.top_logits = proposal.top_logits
         if proposal.wants_hidden_states and self.hidden_state_spec:  # The drafter may have changed.
-            item.features = True
+            item.return_aux_hidden_states = True
         if proposal.masks:
             item.masks.extend(proposal.masks)
         if sequence.scores_prompt:
@@ -142,8 +163,6 @@ class TargetClient:
         released, self._is_stepping = self._unsent_releases[:MAX_BATCH_ENTRIES], False
         del self._unsent_releases[:MAX_BATCH_ENTRIES]
         request.released_sequence_ids.extend(released)
-        if self.hidden_state_spec:
-            request.features.CopyFrom(self.hidden_state_spec)
         replies = asyncio.Queue[VerifyRpc]()
 
         def on_reply(rpc: VerifyRpc) -> None:

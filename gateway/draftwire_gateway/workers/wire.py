@@ -7,7 +7,7 @@ out of the serialized response as a view, and spliced into the serialized reques
 from collections.abc import Sequence
 
 from draftwire.hidden_states import LENGTH_PREFIXED, field_header
-from draftwire.v1.common_pb2 import Features
+from draftwire.v1.common_pb2 import AuxHiddenStates
 from draftwire.v1.draft_pb2 import ProposeItem, ProposeRequest
 from draftwire.v1.target_pb2 import VerifyResponse, VerifyResult
 
@@ -22,11 +22,11 @@ def parse_verify_response(raw: bytes) -> tuple[VerifyResponse, list[memoryview]]
     rest, results = _cut(memoryview(raw), VerifyResponse.RESULTS_FIELD_NUMBER)
     response, hidden_states = VerifyResponse.FromString(rest), []
     for each in results:
-        rest, features = _cut(each, VerifyResult.FEATURES_FIELD_NUMBER)
+        rest, states = _cut(each, VerifyResult.AUX_HIDDEN_STATES_FIELD_NUMBER)
         result = response.results.add()
         result.MergeFromString(rest)
-        rest, rows = _cut(features[0], Features.ROWS_FIELD_NUMBER) if features else (b"", [])
-        result.features.MergeFromString(rest)
+        rest, rows = _cut(states[0], AuxHiddenStates.ROWS_FIELD_NUMBER) if states else (b"", [])
+        result.aux_hidden_states.MergeFromString(rest)
         hidden_states.append(rows[0] if rows else memoryview(b""))
     return response, hidden_states
 
@@ -35,11 +35,12 @@ def serialize_propose_request(request: ProposeRequest, hidden_states: Sequence[P
     """Gives each item its rows of hidden states. It takes the items out of `request`."""
     items: list[bytes | memoryview] = []
     for item, rows in zip(request.items, hidden_states, strict=True):
-        # A parser merges this second `features` into the one that has `start`.
-        features = _field(
-            ProposeItem.FEATURES_FIELD_NUMBER, _field(Features.ROWS_FIELD_NUMBER, rows)
+        # A parser merges this second field into the one that has `start`.
+        states = _field(
+            ProposeItem.AUX_HIDDEN_STATES_FIELD_NUMBER,
+            _field(AuxHiddenStates.ROWS_FIELD_NUMBER, rows),
         )
-        items += _field(ProposeRequest.ITEMS_FIELD_NUMBER, [item.SerializeToString(), *features])
+        items += _field(ProposeRequest.ITEMS_FIELD_NUMBER, [item.SerializeToString(), *states])
     request.ClearField("items")
     return b"".join([request.SerializeToString(), *items])
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from draftwire.errors import StartupError
-from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.v1 import target_pb2
+from draftwire.worker.version import PROTOCOL_VERSION
 from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer, read_text_config
 from draftwire_engine.engine import Engine

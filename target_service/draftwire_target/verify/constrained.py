@@ -19,13 +19,13 @@ from draftwire_engine.engine import Engine
 from draftwire_engine.logits_processor import LogitsProcessor
 from draftwire_target.verify.step import VerifyOutput, read_path
 
-_NO_PICK = -1  # From a row that allows no token. It equals no child, so a path ends there.
+_NO_PICK = -1  # A row that allows no token picks this. It equals no child, so a path ends there.
 
 
 @dataclass(frozen=True)
 class ConstrainedItem:
     segment: Segment
-    history: Sequence[int]  # The committed tokens, where penalties need them.
+    history: Sequence[int]  # Penalties need these committed tokens.
     masks: Sequence[bytes]
 
     @property
@@ -39,7 +39,7 @@ def is_constrained(segment: Segment, masks: Sequence[bytes]) -> bool:
 
 
 def undecided(segment: Segment) -> Segment:
-    """The same rows, for a pass that accepts no node and so moves no KV."""
+    """Returns the same rows, for a pass that accepts no node and so moves no KV."""
     return replace(segment, sampling=SamplingOptions(), forced_depth=0, returns_logits=True)
 
 
@@ -128,7 +128,7 @@ def _draws(items: Sequence[ConstrainedItem], device: torch.device) -> tuple[Tens
     children, thresholds, first = [], [], 0
     for each in items:
         segment = each.segment
-        # Independent of the draft's noise and of the residual's, and new in each round.
+        # This noise is independent of the draft's and the residual's, and new in each round.
         uniform = np.random.default_rng(
             [segment.start + len(segment.token_ids), segment.sampling.seed]
         )

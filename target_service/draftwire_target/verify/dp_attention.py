@@ -97,7 +97,7 @@ def _decision_count(segment: Segment) -> int:
 
 
 def _trimmed(outputs: StepOutputs, segments: Sequence[Segment], paths: int) -> StepOutputs:
-    """Without padding or unwanted logits, and with the decisions grouped by segment."""
+    """Drops padding and unwanted logits, and groups the decisions by segment."""
     logits, decisions, states = outputs
     logit_rows: list[int] = []
     order: list[int] = []

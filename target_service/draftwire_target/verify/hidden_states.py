@@ -13,54 +13,70 @@ from draftwire_engine.batch import Segment
 from draftwire_engine.engine import Engine
 from draftwire_engine.kv_layouts.pages import KvShape, Sliding
 from draftwire_engine.platform.device import synchronize
-from draftwire_target.verify.recompute import Replays
+from draftwire_target.verify.recompute import Recomputer
 from draftwire_target.verify.step import Verifier, VerifyOutput
 
-_HEADER_ROOM = 16  # For the tag and the length of Features.rows. It keeps the rows aligned.
+_HEADER_ROOM = 16  # The field's tag and length fit in this, which keeps the rows aligned.
+# Prompts' rows ride in a response up to this total. More would hold up its tokens for milliseconds.
+_MAX_INLINE_PROMPT_BYTES = 4 << 20
 
 
 class HiddenStateReader:
-    """For one request and its response."""
+    """Reads the hidden states for one request and its response."""
 
-    def __init__(self, engine: Engine, verifier: Verifier, spec: common_pb2.FeatureSpec) -> None:
-        """Raises ValueError if the model has no such features."""
+    def __init__(self, engine: Engine, verifier: Verifier, spec: common_pb2.AuxSpec) -> None:
+        """Raises ValueError if the model has no such layers."""
         self._engine, self._verifier, self._spec = engine, verifier, spec
         self._row_bytes = row_bytes(spec, engine.config.shape())
         for layer in spec.kv_layers:
             if not isinstance(engine.config.page_layouts[layer], KvShape | Sliding):
                 raise ValueError(f"kv_layers names layer {layer}, which caches no keys and values")
         self._spare_rows = MAX_HIDDEN_STATE_BYTES // self._row_bytes
+        self._spare_prompt_rows = _MAX_INLINE_PROMPT_BYTES // self._row_bytes
         verifier.keep_aux_layers(spec.state_layers)
 
-    def write(self, wanted: Sequence[tuple[Segment, VerifyOutput, common_pb2.Features]]) -> None:
+    def fits_inline(self, segment: Segment) -> bool:
+        """Takes room in the response. A decode always fits, since the next tree needs its rows."""
+        if (rows := len(segment.token_ids) - 1) > self._spare_prompt_rows:
+            return False
+        self._spare_prompt_rows -= rows
+        return True
+
+    def write(
+        self, wanted: Sequence[tuple[Segment, VerifyOutput, common_pb2.AuxHiddenStates]]
+    ) -> None:
         """Fills in each message from the latest pass, with one wait for the device."""
         staged = []
         for segment, output, message in wanted:
             if (count := len(segment.token_ids) + len(output.path)) <= self._spare_rows:
                 self._spare_rows -= count
                 message.start = segment.start
-                staged.append((message, _stage(self._gather(segment, output))))
+                staged.append((message, _stage(self.gather(segment, output))))
         if staged:
             synchronize(self._engine.device)
         for message, encoded in staged:
             message.MergeFromString(encoded)  # type: ignore[arg-type]
 
     def recompute(
-        self, stream: int, recalls: Sequence[target_pb2.Recall], most_rows: int, replays: Replays
-    ) -> list[common_pb2.Features]:
+        self,
+        stream: int,
+        ranges: Sequence[target_pb2.TokenRange],
+        most_rows: int,
+        recomputer: Recomputer,
+    ) -> list[common_pb2.AuxHiddenStates]:
         pool, spare_rows = self._engine.pool, min(most_rows, self._spare_rows)
-        messages = [common_pb2.Features() for _ in recalls]
-        running, replaying = [], set()
-        for recall, message in zip(recalls, messages, strict=True):
-            key = SequenceKey(stream, recall.sequence_id)
-            end = min(recall.end, len(pool.tokens_of(key)))
-            if key in replaying or not 0 < end - recall.start <= spare_rows:
+        messages = [common_pb2.AuxHiddenStates() for _ in ranges]
+        running, rebuilding = [], set()
+        for wanted, message in zip(ranges, messages, strict=True):
+            key = SequenceKey(stream, wanted.sequence_id)
+            end = min(wanted.end, len(pool.tokens_of(key)))
+            if key in rebuilding or not 0 < end - wanted.start <= spare_rows:
                 continue
-            if segment := replays.segment(key, recall.start, end, spare_rows):
+            if segment := recomputer.segment(key, wanted.start, end, spare_rows):
                 spare_rows -= segment.rows
-                running.append((key, segment, recall.start - segment.start, message))
+                running.append((key, segment, wanted.start - segment.start, message))
                 if segment.writes_kv:
-                    replaying.add(key)
+                    rebuilding.add(key)
         if running:
             outputs = self._verifier.verify([segment for _, segment, _, _ in running])
             self.write(
@@ -73,13 +89,13 @@ class HiddenStateReader:
                 ]
             )
             for key, segment, _, _ in running:
-                replays.commit(key, segment)
+                recomputer.commit(key, segment)
         return messages
 
-    def _gather(self, segment: Segment, output: VerifyOutput) -> Tensor:
-        """[committed and accepted rows, values]"""
+    def gather(self, segment: Segment, output: VerifyOutput) -> Tensor:
+        """Returns a new tensor of [committed and accepted rows, values]."""
         committed, aux_layers = len(segment.token_ids), self._verifier.aux_layers
-        # Slices, since indexing by a list would upload it and wait.
+        # These are slices, since indexing by a list would upload it and wait.
         accepted = (output.states[committed - 1 + node, None] for node in output.path)
         states = torch.cat([output.states[:committed], *accepted])
         parts = [states[:, aux_layers.index(layer)] for layer in self._spec.state_layers]
@@ -91,11 +107,11 @@ class HiddenStateReader:
 
 
 def _stage(rows: Tensor) -> memoryview:
-    """Starts to copy rows to pinned memory, as a serialized Features.
+    """Starts to copy rows to pinned memory, as a serialized AuxHiddenStates.
 
     Protobuf parses that in one copy. Setting the field would take two, since it accepts only bytes.
     """
-    header = field_header(common_pb2.Features.ROWS_FIELD_NUMBER, rows.nbytes)
+    header = field_header(common_pb2.AuxHiddenStates.ROWS_FIELD_NUMBER, rows.nbytes)
     host = torch.empty(_HEADER_ROOM + rows.nbytes, dtype=torch.uint8, pin_memory=rows.is_cuda)
     host[_HEADER_ROOM:].copy_(rows.view(torch.uint8).flatten(), non_blocking=True)
     encoded = host[_HEADER_ROOM - len(header) :].numpy().data

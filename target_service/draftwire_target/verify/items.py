@@ -9,17 +9,17 @@ from draftwire.worker.sequence_table import Update, check_token_ids
 
 
 @dataclass(slots=True)
-class Item:
+class CheckedItem:
     update: Update
-    tree: TokenTree | None  # None for a prompt chunk.
+    tree: TokenTree | None  # It is None for a prompt chunk.
     masks: list[bytes]
     top_logits: int
     logprobs: int | None
     scored_token_ids: list[int]
-    features: bool
+    returns_hidden_states: bool
 
 
-def check_item(update: Update, message: target_pb2.VerifyItem, vocab_size: int) -> Item:
+def check_item(update: Update, message: target_pb2.VerifyItem, vocab_size: int) -> CheckedItem:
     """Raises Refusal or ValueError."""
     tree = TokenTree.from_proto(message.tree)
     _check_outputs(message, vocab_size)
@@ -32,14 +32,14 @@ def check_item(update: Update, message: target_pb2.VerifyItem, vocab_size: int) 
     if adjustment := update.sampling.adjustment:
         token_ids += [*adjustment.banned_token_ids, *adjustment.logit_bias]
     check_token_ids(token_ids, vocab_size)
-    return Item(
+    return CheckedItem(
         update,
         tree if message.HasField("tree") else None,
         message.masks[:],
         message.top_logits,
         message.logprobs if message.HasField("logprobs") else None,
         scored_token_ids,
-        message.features,
+        message.return_aux_hidden_states,
     )
 
 

@@ -14,12 +14,13 @@ from draftwire_engine.kernels.interface import Ops
 def read_logprobs(
     ops: Ops, logits: Tensor, token_ids: Sequence[int], top: int
 ) -> list[target_pb2.RawLogprobs]:
-    """One for each row of `logits`, whose token is that of `token_ids`."""
+    """Returns one for each row of `logits`, whose token is that of `token_ids`."""
     normalizers = ops.log_normalizers(logits)[:, None]
     chosen = logits.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])
     results = [target_pb2.RawLogprobs(logprob=each) for [each] in (chosen - normalizers).tolist()]
     if top:
-        count = min(MAX_TOP_LOGPROBS, logits.shape[1])  # Fixed, so that a GPU compiles one kernel.
+        # The count is fixed, so that a GPU compiles one kernel.
+        count = min(MAX_TOP_LOGPROBS, logits.shape[1])
         greedy = Sampling.greedy(len(logits), logits.device)
         best, scores = (each[:, :top] for each in ops.top_tokens(logits, greedy, count))
         rows = zip(results, best.tolist(), (scores - normalizers).tolist(), strict=True)

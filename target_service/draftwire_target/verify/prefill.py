@@ -1,4 +1,4 @@
-"""Prefills what a prefix lookup missed in the same request. See VerifyRequest.prefill_rows."""
+"""Prefills what a prefix lookup missed in the same request. See VerifyRequest.lookups."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,8 +15,8 @@ def most_uncached_tokens(request: target_pb2.VerifyRequest) -> int:
 def with_uncached_tokens(
     request: target_pb2.VerifyRequest, outcomes: Sequence[common_pb2.ItemOutcome], free_rows: int
 ) -> Iterable[target_pb2.VerifyItem]:
-    """The request's items, each starting where its lookup's cache hit ended."""
-    if not request.HasField("prefill_rows"):
+    """Returns the request's items, each starting where its lookup's cache hit ended."""
+    if not request.lookups:
         return request.items[:]
     lookups = {
         lookup.sequence_id: (lookup.token_ids, outcome)
@@ -27,12 +27,20 @@ def with_uncached_tokens(
     items, spare_rows = list(request.items), min(request.prefill_rows, max(free_rows - taken, 0))
     for index, item in enumerate(items):
         prefix, outcome = lookups.pop(item.update.sequence_id, ((), None))
-        if outcome is None or item.update.held != len(prefix) or item.scored_token_ids:
+        if (
+            outcome is None
+            or item.update.num_computed_tokens != len(prefix)
+            or item.scored_token_ids
+        ):
             continue
-        if item.features and outcome.held:
-            outcome.held -= 1  # A head reads each token with the hidden state of the one before.
-        uncached = len(prefix) - outcome.held
-        items[index] = _starting_at(item, prefix, outcome.held, min(uncached, spare_rows))
+        if item.return_aux_hidden_states and outcome.num_computed_tokens:
+            outcome.num_computed_tokens -= (
+                1  # A head reads each token with the hidden state of the one before.
+            )
+        uncached = len(prefix) - outcome.num_computed_tokens
+        items[index] = _starting_at(
+            item, prefix, outcome.num_computed_tokens, min(uncached, spare_rows)
+        )
         spare_rows -= min(uncached, spare_rows)
     return items
 
@@ -42,7 +50,7 @@ def _starting_at(
 ) -> target_pb2.VerifyItem:
     moved, rows = target_pb2.VerifyItem(), len(item.update.token_ids) + extra_rows
     moved.CopyFrom(item)
-    moved.update.held = start
+    moved.update.num_computed_tokens = start
     moved.update.token_ids[:] = [*prefix[start : start + rows], *item.update.token_ids][:rows]
     if start + extra_rows < len(prefix):
         moved.ClearField("tree")

@@ -9,11 +9,11 @@ from draftwire_engine.batch import Segment
 from draftwire_engine.kv_cache.rank_pools import Pool
 
 
-class Replays:
+class Recomputer:
     """A row whose window the sequence has given back cannot run on the sequence's own pages.
 
-    A replay is a second sequence of the same tokens. It starts from the prefix cache, and is kept
-    from one recall to the next, since a head reads a long prompt in many.
+    So it runs in a second sequence of the same tokens. That starts from the prefix cache, and is
+    kept from one recompute to the next, since a head reads a long prompt in many.
     """
 
     def __init__(self, pool: Pool) -> None:
@@ -21,20 +21,24 @@ class Replays:
         self._keys: set[SequenceKey] = set()
 
     def segment(self, key: SequenceKey, start: int, end: int, most_rows: int) -> Segment | None:
-        """The rows to run next. While a replay catches up, they begin before `start`."""
+        """Returns the rows to run next. While the window is rebuilt, they begin before `start`."""
         pool, owner, token_ids = self._pool, (self, key), self._pool.tokens_of(key)
         if pool.holds(key, start, end):
             self.release(key)
             return replace(self._rows(key, start, token_ids[start:end]), writes_kv=False)
-        held = len(pool.tokens_of(owner))
-        if key not in self._keys or held > start or pool.tokens_of(owner) != token_ids[:held]:
+        computed = len(pool.tokens_of(owner))
+        if (
+            key not in self._keys
+            or computed > start
+            or pool.tokens_of(owner) != token_ids[:computed]
+        ):
             self._keys.add(key)
-            held = pool.restore(owner, token_ids[:start], pool.salt_of(key))
-        if end - held > most_rows:
-            end = min(held + most_rows, start)
+            computed = pool.restore(owner, token_ids[:start], pool.salt_of(key))
+        if end - computed > most_rows:
+            end = min(computed + most_rows, start)
         if not pool.reserve(owner, end):
             return None
-        return self._rows(owner, held, token_ids[held:end])
+        return self._rows(owner, computed, token_ids[computed:end])
 
     def _rows(self, owner: Hashable, start: int, token_ids: Sequence[int]) -> Segment:
         pages, rank = self._pool.pages_of(owner), self._pool.rank_of(owner)
@@ -51,7 +55,7 @@ class Replays:
         self._pool.release((self, key))
 
     def release_all(self) -> bool:
-        """Replays give way to requests. Returns whether there were any."""
+        """Frees the second sequences' KV for a request. Returns whether there were any."""
         keys = [*self._keys]
         for key in keys:
             self.release(key)

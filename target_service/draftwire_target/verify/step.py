@@ -22,7 +22,7 @@ _SMALL_BUCKETS = (1, 2, 4, 8, 16, 32, 48)
 _LARGE_BUCKET_STEP = 32
 # Empty segments still launch programs, so a verify graph does not allow one for every row.
 _MAX_VERIFY_SEGMENTS = 64
-_NO_TOKEN = -1  # The pick from logits that are not all finite.
+_NO_TOKEN = -1  # It is picked from logits that are not all finite.
 
 
 class Step(Enum):
@@ -32,16 +32,16 @@ class Step(Enum):
 
 @dataclass(frozen=True)
 class VerifyOutput:
-    path: list[int]  # The accepted draft nodes.
-    token_ids: list[int]  # Their tokens, then the bonus token. Empty for a prefill chunk.
-    logits: Tensor  # [segment.outputs, vocab]. Valid until the next pass.
-    states: Tensor  # [segment.rows, aux_layers, hidden], bf16. Valid as long.
+    path: list[int]  # These draft nodes were accepted.
+    token_ids: list[int]  # The bonus token follows the path's. A prefill chunk has none.
+    logits: Tensor  # [segment.outputs, vocab], valid until the next pass.
+    states: Tensor  # [segment.rows, aux_layers, hidden], bf16, valid until the next pass.
     on_graph: bool
-    broken_rows: Sequence[int] = ()  # The segment's rows that met NaN or overflow, ascending.
+    broken_rows: Sequence[int] = ()  # These rows met NaN or overflow. They are in order.
 
 
 def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[int], list[int]]:
-    """VerifyOutput's `path` and `token_ids`, from a node mask and each node's sampled token."""
+    """Returns the accepted nodes and the new tokens, from a node mask and each node's pick."""
     nodes, tree = nodes_in(path), segment.tree or NO_TREE
     accepted = [tree.token_ids[node - 1] for node in nodes[1:]]
     return nodes[1:], accepted + [picks[leaf] for leaf in nodes[-1:]]
@@ -50,7 +50,7 @@ def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[i
 def read_decisions(
     segment: Segment, path: int, picks: Sequence[int], flags: Sequence[int]
 ) -> tuple[list[int], list[int], list[int]]:
-    """VerifyOutput's `path`, `token_ids` and `broken_rows`, from the segment's `decisions`."""
+    """Returns the accepted nodes, the new tokens and the broken rows."""
     broken: list[int] = []
     if any(flags) or _NO_TOKEN in picks:
         root = segment.rows - segment.tree_outputs
@@ -62,13 +62,13 @@ def read_decisions(
 
 class StepOutputs(NamedTuple):
     logits: Tensor
-    # Each segment's path, then each output's sampled token, then whether each row's state is NaN.
+    # It has each segment's path, then each output's token, then whether each row's state is NaN.
     decisions: Tensor
     states: Tensor  # [rows, aux_layers, hidden], bf16.
 
 
 def run_step(engine: Engine, step: Step, batch: Batch, aux_layers: AuxLayers = ()) -> StepOutputs:
-    """The part that a CUDA graph captures. It never syncs with the host."""
+    """A CUDA graph captures this, so it never syncs with the host."""
     logits, states = engine.forward(batch, tuple(sorted({*aux_layers, len(engine.config.layers)})))
     picks = engine.ops.top_tokens(logits, batch.sampling, 1)[0].flatten()
     picks = picks.where(logits.sum(1).isfinite(), _NO_TOKEN)
@@ -164,7 +164,7 @@ class Verifier:
                 self._engine, step_for(segments), batch, self.aux_layers
             )
 
-        values = decisions.tolist()  # The round's one copy to the host.
+        values = decisions.tolist()  # This is the round's one copy to the host.
         picks = values[bucket.segments if bucket else len(segments) :]
         flags = values[-len(states) :]
         outputs, first_output, first_row = [], 0, 0

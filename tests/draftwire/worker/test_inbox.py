@@ -3,10 +3,13 @@ import time
 
 from draftwire.v1.target_pb2 import VerifyRequest
 from draftwire.worker.inbox import Inbox, PendingBatch
+from draftwire_target.verify.modes import VerifyModes
 
 
 def batch(stream, items=1, **fields):
-    return PendingBatch(stream, VerifyRequest(items=[{}] * items, **fields), lambda _: None)
+    return PendingBatch(
+        stream, VerifyRequest(items=[{}] * items, **fields), lambda _: None, VerifyModes()
+    )
 
 
 def inbox_with(*batches, most_items=4):
@@ -26,7 +29,9 @@ def test_the_oldest_batch_shares_its_step_with_those_that_fit():
 
 
 def test_a_batch_that_is_alone_or_has_no_items_shares_nothing():
-    inbox = inbox_with(batch(0, alone=True), batch(1), batch(2, alone=True), batch(3, 0), batch(4))
+    inbox = inbox_with(
+        batch(0, isolated={}), batch(1), batch(2, isolated={}), batch(3, 0), batch(4)
+    )
     assert [streams(inbox) for _ in range(4)] == [[0], [1, 4], [2], [3]]
 
 

@@ -13,7 +13,7 @@ def look_up(table, stream, *lengths):
 def test_one_requests_lookups_read_only_so_many_tokens(monkeypatch):
     monkeypatch.setattr(sequence_table, "MAX_LOOKUP_TOKENS", 10)
     table = sequence_table.SequenceTable(max_length=6, vocab_size=2, on_release=lambda _: None)
-    assert [outcome.held for outcome in look_up(table, 0, 9, 5, 5)] == [6, 4, 0]
+    assert [outcome.num_computed_tokens for outcome in look_up(table, 0, 9, 5, 5)] == [6, 4, 0]
 
 
 def test_sequences_are_limited_even_if_they_are_empty(monkeypatch):

@@ -23,7 +23,9 @@ def run(scheduler, *answers, **options):
     """One round. Each answer is what the target then holds, and the tokens that it gave."""
     proposals = list(map(Proposal, schedule(scheduler, **options).sequences))
     results = [
-        VerifyResult(outcome={"status": ITEM_STATUS_OK, "held": held}, token_ids=token_ids)
+        VerifyResult(
+            outcome={"status": ITEM_STATUS_OK, "num_computed_tokens": held}, token_ids=token_ids
+        )
         for held, *token_ids in answers
     ]
     return scheduler.commit(StepResult(0, proposals, Rpc(VerifyResponse(), 0, 0), results, {}))

@@ -9,9 +9,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from transformers import AutoTokenizer
 
 from draftwire import AsyncClient, DraftwireError
-from draftwire.errors import StartupError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH
-from draftwire_target.service import TargetServicer
 from tests.support.checkpoints import random_llama, save
 
 NAN = float("nan")
@@ -127,19 +125,6 @@ def test_without_a_tokenizer_only_token_ids_are_served(services, plain, tmp_path
     assert (answer.text, answer.token_ids) == ("", plain.generate([4, 5]).wait().token_ids[:5])
     with pytest.raises(DraftwireError, match="no tokenizer"):
         client.generate("hi").wait()
-
-
-def test_an_older_target_is_refused(services, tiny, monkeypatch):
-    info = TargetServicer.Info
-
-    async def older_info(*arguments):
-        response = await info(*arguments)
-        response.ClearField("protocol_version")
-        return response
-
-    monkeypatch.setattr(TargetServicer, "Info", older_info)
-    with pytest.raises(StartupError, match="older release"):
-        services.gateway(services.target(tiny))
 
 
 def test_the_async_client_gives_the_same(services, plain):

@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from draftwire.rpc import PROTOCOL_VERSION
 from draftwire.tracing import Tracing
 from draftwire.v1 import common_pb2, draft_pb2, draft_pb2_grpc, target_pb2
+from draftwire.worker.version import PROTOCOL_VERSION
 from draftwire_gateway.observability.spans import RoundTrace
 from draftwire_gateway.options import GatewayOptions
 from draftwire_gateway.workers.draft_client import DraftClient
 from draftwire_gateway.workers.replica import DraftReplica
 from tests.support.sequences import sequence
 
-CHAIN = {"token_ids": [1, 2, 3], "parents": [0, 1, 2], "chances": [1, 1, 1]}
+CHAIN = {"token_ids": [1, 2, 3], "parents": [0, 1, 2], "probs": [1, 1, 1]}
 
 
 class Scripted(draft_pb2_grpc.DraftServiceServicer):
@@ -32,10 +32,13 @@ class Scripted(draft_pb2_grpc.DraftServiceServicer):
             timings = {"compute_seconds": float("nan")}
             response = draft_pb2.ProposeResponse(batch_id=request.batch_id, timings=timings)
             for lookup in request.lookups:
-                response.lookups.add(sequence_id=lookup.sequence_id, held=self.hit)
+                response.lookups.add(sequence_id=lookup.sequence_id, num_computed_tokens=self.hit)
             for update in (item.update for item in request.items):
-                own, end = {"sequence_id": update.sequence_id}, update.held + len(update.token_ids)
-                ran = {"status": common_pb2.ITEM_STATUS_OK, "held": end}
+                own, end = (
+                    {"sequence_id": update.sequence_id},
+                    update.num_computed_tokens + len(update.token_ids),
+                )
+                ran = {"status": common_pb2.ITEM_STATUS_OK, "num_computed_tokens": end}
                 response.outcomes.add(**own | ran | self.outcome)
                 response.proposals.add(**own | {"length": end, "tree": CHAIN} | self.proposal)
             yield response
@@ -84,7 +87,7 @@ def test_it_sends_only_what_the_drafter_lacks_and_again_what_it_lost():
     async def check():
         async with connected() as (client, drafter):
             scheduled, drafter.hit = decoding(), 6
-            drafter.outcome = {"status": common_pb2.ITEM_STATUS_RESEND, "held": 2}
+            drafter.outcome = {"status": common_pb2.ITEM_STATUS_RESEND, "num_computed_tokens": 2}
             assert (await propose(client, scheduled), sent(drafter)) == (
                 "draft_behind",
                 [6, 7, 8, 9],

@@ -15,13 +15,17 @@ def test_a_response_parses_as_protobuf_parses_it_and_its_rows_are_views():
     for _ in range(100):
         whole = VerifyResponse(batch_id=rng.getrandbits(64), timings={"compute_seconds": 0.5})
         for size in rng.choices(SIZES, k=rng.randrange(4)):
-            features = {"start": rng.randrange(300), "rows": rng.randbytes(size)}
-            whole.results.add(token_ids=[1, 70_000], logprobs=[{"logprob": -1}], features=features)
+            aux_hidden_states = {"start": rng.randrange(300), "rows": rng.randbytes(size)}
+            whole.results.add(
+                token_ids=[1, 70_000],
+                logprobs=[{"logprob": -1}],
+                aux_hidden_states=aux_hidden_states,
+            )
         response, rows = parse_verify_response(raw := whole.SerializeToString())
         assert all(each.obj is raw for each in rows if each)
         for result, view in zip(response.results, rows, strict=True):
-            assert not result.features.rows
-            result.features.rows = bytes(view)
+            assert not result.aux_hidden_states.rows
+            result.aux_hidden_states.rows = bytes(view)
         assert response == whole
 
 
@@ -31,8 +35,10 @@ def test_a_spliced_request_is_the_one_that_protobuf_would_write():
         request, whole = (ProposeRequest(batch_id=7, released_sequence_ids=[3]) for _ in range(2))
         parts = [[rng.randbytes(n) for n in rng.choices(SIZES, k=i)] for i in range(3)]
         for start, rows in enumerate(parts):
-            request.items.add(node_budget=2, features={"start": start})
-            whole.items.add(node_budget=2, features={"start": start, "rows": b"".join(rows)})
+            request.items.add(node_budget=2, aux_hidden_states={"start": start})
+            whole.items.add(
+                node_budget=2, aux_hidden_states={"start": start, "rows": b"".join(rows)}
+            )
         assert ProposeRequest.FromString(serialize_propose_request(request, parts)) == whole
 
 

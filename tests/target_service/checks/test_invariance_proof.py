@@ -86,8 +86,8 @@ def test_a_matmul_that_fails_its_own_check_stops_the_start(tiny, monkeypatch):
 def ask_for_states(worker):
     """The first such request makes the worker capture its graphs again."""
     update = {"token_ids": [5], "sampling": {"top_p": 1}}
-    item = {"update": update, "tree": {}, "features": True, "logprobs": 0}
-    request = target_pb2.VerifyRequest(items=[item], features={"state_layers": [1]})
+    item = {"update": update, "tree": {}, "return_aux_hidden_states": True, "logprobs": 0}
+    request = target_pb2.VerifyRequest(items=[item], aux_spec={"state_layers": [1]})
     return worker.run([(0, request)])[0].results[0]
 
 

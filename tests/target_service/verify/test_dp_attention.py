@@ -95,16 +95,16 @@ def test_all_ranks_take_the_graph_of_the_busiest_or_none(spread, deepseek, monke
 
 
 def test_a_head_gets_the_states_and_kv_of_the_sequences_own_rank(spread, tmp_path):
-    folder, features = save(random_family("gemma4-moe"), tmp_path, corpus=None), []
+    folder, aux_hidden_states = save(random_family("gemma4-moe"), tmp_path, corpus=None), []
     for size in (1, 2):
         engine, verifier = spread(folder, size, dp_attention=size > 1)
-        spec = common_pb2.FeatureSpec(state_layers=[1, 2], kv_layers=[0, 1])
-        reader, message = HiddenStateReader(engine, verifier, spec), common_pb2.Features()
+        spec = common_pb2.AuxSpec(state_layers=[1, 2], kv_layers=[0, 1])
+        reader, message = HiddenStateReader(engine, verifier, spec), common_pb2.AuxHiddenStates()
         other, prompt = placed(engine, 0, 0, [9] * 4), placed(engine, 1, 0, PROMPT[::14])
         assert prompt.rank == size - 1
         reader.write([(prompt, verifier.verify([other, prompt])[1], message)])
-        features.append(torch.frombuffer(bytearray(message.rows), dtype=torch.bfloat16))
-    torch.testing.assert_close(*features, rtol=0.02, atol=0.01)
+        aux_hidden_states.append(torch.frombuffer(bytearray(message.rows), dtype=torch.bfloat16))
+    torch.testing.assert_close(*aux_hidden_states, rtol=0.02, atol=0.01)
 
 
 def test_what_it_cannot_split_is_refused(spread, tiny, deepseek):

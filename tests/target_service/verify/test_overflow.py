@@ -76,7 +76,7 @@ def assert_only_its_request_fails(engine):
     for sequence, other in ((6, BAD), (7, 8)):
         nodes = [(other, 0), (9, 1), (expected.token_ids[0], 0)]
         [first] = run(worker, item(PROMPT, sequence=sequence, nodes=nodes))
-        held = first.outcome.held
+        held = first.outcome.num_computed_tokens
         [second] = run(worker, item(first.token_ids[-1:], sequence=sequence, held=held, logprobs=0))
         assert first.path == [3]
         steps.append(second)
@@ -113,11 +113,15 @@ def test_an_accepted_broken_node_is_emitted_and_fails_only_when_it_runs(tmp_path
     engine = load(with_a_bad_token(tmp_path, corpus=None), kernels=kernels)
     worker = TargetWorker(engine, 256, None)
     sampling = adjusted(logit_bias={BAD: 100}) | {"temperature": 1, "top_p": 0.9}
-    tree = {"token_ids": [BAD, BAD], "parents": [0, 1], "chances": [1, 1]}
+    tree = {"token_ids": [BAD, BAD], "parents": [0, 1], "probs": [1, 1]}
     if draws:
         tree["draws"] = [{"node": node, "token_ids": [BAD], "logits": [0]} for node in (0, 1)]
     [result] = run(worker, item(PROMPT, tree=tree, sampling=sampling, logprobs=2))
-    assert (result.token_ids, result.path, result.outcome.held) == ([BAD], [], len(PROMPT))
+    assert (result.token_ids, result.path, result.outcome.num_computed_tokens) == (
+        [BAD],
+        [],
+        len(PROMPT),
+    )
     assert len(result.logprobs) == 1
     assert_failed(run(worker, item([BAD], held=len(PROMPT), sampling=sampling))[0], len(PROMPT))
     assert engine.pool.cached_length([*PROMPT, BAD]) == len(PROMPT)

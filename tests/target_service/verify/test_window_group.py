@@ -33,13 +33,13 @@ class Target:
             leading_engine(open_checkpoint(folder), EngineOptions(**options), ranks) as self.engine,
         ):
             self.worker = TargetWorker(self.engine, rows, None)
-        self.spec = common_pb2.FeatureSpec(state_layers=[1, 2], kv_layers=kv_layers)
+        self.spec = common_pb2.AuxSpec(state_layers=[1, 2], kv_layers=kv_layers)
         self.row_bytes = row_bytes(self.spec, self.engine.config.shape())
 
     def ask(self, **fields):
         for stored in self.engine.cache.tensors(windowed=True):
             stored[:, self.engine.pool._windows._empty] = torch.nan
-        request = target_pb2.VerifyRequest(features=self.spec, **fields)
+        request = target_pb2.VerifyRequest(aux_spec=self.spec, **fields)
         return self.worker.run([(0, request)])[0]
 
     def whole(self, tokens, tree=None):
@@ -48,19 +48,19 @@ class Target:
 
 
 def item(sequence, tokens, held, tree):
-    update = {"sequence_id": sequence, "held": held, "token_ids": tokens[held:]}
+    update = {"sequence_id": sequence, "num_computed_tokens": held, "token_ids": tokens[held:]}
     update["sampling"] = {"top_p": 1}
-    return {"update": update, "tree": tree, "top_logits": 3, "features": True}
+    return {"update": update, "tree": tree, "top_logits": 3, "return_aux_hidden_states": True}
 
 
 def tree_for(oracle, rng, tokens):
     """Its accepted nodes are out of place."""
-    tree = {"token_ids": [], "parents": [], "chances": []}
+    tree = {"token_ids": [], "parents": [], "probs": []}
     for depth in range(rng.randrange(4)):
         right = oracle.whole(tokens, tree).token_ids[-1]
         tree["token_ids"] += [int(not right), right]
         tree["parents"] += [2 * depth] * 2
-        tree["chances"] += [1, 1]
+        tree["probs"] += [1, 1]
     return tree
 
 
@@ -74,7 +74,7 @@ def tree_for(oracle, rng, tokens):
         ("mistral-mixed", [1], "no prefix cache"),
     ],
 )
-def test_chunks_trees_hits_rewinds_and_recalls(tmp_path, monkeypatch, family, kv_layers, way):
+def test_chunks_trees_hits_rewinds_and_recomputes(tmp_path, monkeypatch, family, kv_layers, way):
     folder = save(random_family(family), tmp_path, corpus=None)
     oracle = Target(folder, 16, 0, 512, kv_layers, enable_prefix_caching=False)
     if way == "graphs":
@@ -88,7 +88,7 @@ def test_chunks_trees_hits_rewinds_and_recalls(tmp_path, monkeypatch, family, kv
             kept = past[: len(past) - rng.choice([0, 5, 70])][:170]
             tokens[sequence] = kept + rng.choices(range(300), k=rng.randint(1, 110))
         lookups = [{"sequence_id": i, "token_ids": each[:-1]} for i, each in enumerate(tokens)]
-        held = [each.held for each in target.ask(lookups=lookups).lookups]
+        held = [each.num_computed_tokens for each in target.ask(lookups=lookups).lookups]
         hits += sum(held)
 
         for _ in range(7):
@@ -100,22 +100,24 @@ def test_chunks_trees_hits_rewinds_and_recalls(tmp_path, monkeypatch, family, kv
                 items.append((own[:end], start, tree))
             results = target.ask(items=[item(i, *each) for i, each in enumerate(items)]).results
             for sequence, ((own, start, tree), ours) in enumerate(zip(items, results, strict=True)):
-                held[sequence] = ours.outcome.held
+                held[sequence] = ours.outcome.num_computed_tokens
                 if ours.outcome.status != common_pb2.ITEM_STATUS_RESEND:
                     theirs = oracle.whole(own, tree)
                     assert (ours.path, ours.top_logits) == (theirs.path, theirs.top_logits)
-                    assert ours.features.rows == theirs.features.rows[start * size :]
+                    assert (
+                        ours.aux_hidden_states.rows == theirs.aux_hidden_states.rows[start * size :]
+                    )
                     tokens[sequence] += ours.token_ids
 
-        rows = oracle.whole(tokens[1][: held[1]]).features.rows
+        rows = oracle.whole(tokens[1][: held[1]]).aux_hidden_states.rows
         at = rng.randrange(held[1]) if turn else 0
         for _ in range(9):
-            recall = {"sequence_id": 1, "start": at, "end": at + 40}
-            [found] = target.ask(recalls=[recall]).recalled
+            wanted = {"sequence_id": 1, "start": at, "end": at + 40}
+            [found] = target.ask(recompute={"ranges": [wanted]}).recomputed
             assert found.rows in (b"", rows[at * size : (at + 40) * size])
             at, replayed = (
                 at + len(found.rows) // size,
-                replayed + len(target.worker._replays._keys),
+                replayed + len(target.worker._recomputer._keys),
             )
         assert at == held[1]
     assert replayed
@@ -139,10 +141,17 @@ def test_a_replay_gives_its_pages_to_a_request(tmp_path):
     tokens = list(range(240))
     for start in range(0, 240, ROWS):
         target.ask(items=[item(2, tokens[: start + ROWS], start, None)])
-    assert target.ask(recalls=[{"sequence_id": 2, "start": 0, "end": 70}]).recalled[0].rows
+    assert (
+        target.ask(recompute={"ranges": [{"sequence_id": 2, "start": 0, "end": 70}]})
+        .recomputed[0]
+        .rows
+    )
     [result] = target.ask(items=[item(1, [7] * ROWS, 0, None)]).results
-    assert (result.outcome.status, result.outcome.held) == (common_pb2.ITEM_STATUS_OK, ROWS)
-    assert not target.worker._replays._keys
+    assert (result.outcome.status, result.outcome.num_computed_tokens) == (
+        common_pb2.ITEM_STATUS_OK,
+        ROWS,
+    )
+    assert not target.worker._recomputer._keys
 
 
 @pytest.mark.usefixtures("spread")
@@ -158,10 +167,10 @@ def test_every_rank_follows_the_window_table(tmp_path, family, kv_layers):
     target.worker.sequences.release_stream(0)
 
     [outcome] = target.ask(lookups=[{"sequence_id": 2, "token_ids": tokens[:99]}]).lookups
-    assert outcome.held == 99
+    assert outcome.num_computed_tokens == 99
     for _ in range(2):
         tree = tree_for(oracle, rng, tokens)
-        [ours] = target.ask(items=[item(2, tokens, outcome.held, tree)]).results
+        [ours] = target.ask(items=[item(2, tokens, outcome.num_computed_tokens, tree)]).results
         assert ours.path
         assert ours.top_logits == oracle.whole(tokens, tree).top_logits
         tokens, outcome = [*tokens, *ours.token_ids], ours.outcome

@@ -12,8 +12,8 @@ from itertools import islice
 from torch import Tensor
 
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
-from draftwire_draft.drafters.interface import DraftJob, Price
-from draftwire_draft.history import History
+from draftwire_draft.drafters.interface import DraftJob, Thresholds
+from draftwire_draft.history import TokenHistory
 from draftwire_draft.trees.interface import Roots
 from draftwire_draft.trees.probs import CHILDREN, probs_from
 from draftwire_engine.batch import Sampling, Segment
@@ -26,20 +26,20 @@ _MAX_WIDTH = 8
 _ENTRIES_PER_NODE = 3
 # Below this probability, a copied token's row costs more than the pass that it may save.
 _MIN_COPY_PROB = 0.2
-# The typical probability of a node's best child, relative to the node's.
+# A node's best child typically has this share of the node's probability.
 _BEST_SHARE = 0.85
-# If the gateway sends no price, another pass must add this many expected tokens per sequence.
+# If the gateway sends no threshold, another pass must add this many expected tokens per sequence.
 _MIN_GAIN = 0.3
 
-Due = tuple[DraftJob, tuple[int, ...]]  # A node that a pass runs, by its path from the root.
+Due = tuple[DraftJob, tuple[int, ...]]  # A pass runs the node at this path from the root.
 Shares = dict[int, float]  # The probabilities of the likeliest next tokens.
 
 
 @dataclass(frozen=True)
-class Search:
+class AdaptiveBestFirst:
     engine: Engine
     nodes: int
-    price: Price
+    thresholds: Thresholds
 
     @property
     def width(self) -> int:
@@ -63,7 +63,7 @@ class Search:
             # Estimates the next pass's time from this one alone, since the machine's load changes.
             rows, next_rows = sum(each.rows for each in segments), sum(len(t.due) for t in trees)
             seconds = (time.perf_counter() - started) * (cheap + next_rows) / (cheap + rows)
-            if gain <= (seconds * self.price.tokens_per_second or _MIN_GAIN * len(trees)):
+            if gain <= (seconds * self.thresholds.tokens_per_second or _MIN_GAIN * len(trees)):
                 break
         return [tree.best() for tree in trees]
 
@@ -74,7 +74,7 @@ class Search:
         return self.children(processor.apply(self.engine.logits(batch), batch), batch.sampling, due)
 
     def children(self, logits: Tensor, sampling: Sampling, due: Sequence[Due]) -> list[Shares]:
-        """For each of a pass's outputs."""
+        """Returns the likeliest children of each of a pass's outputs."""
         token_ids, scores = self.engine.ops.top_tokens(logits, sampling, CHILDREN)
         return [
             {token: share for token, share in zip(*row, strict=True) if share}
@@ -85,7 +85,6 @@ class Search:
 @dataclass(eq=False, slots=True)
 class _Node:
     path: tuple[int, ...]
-    parent: "_Node | None"
     prob: float = 0.0
     children: dict[int, "_Node"] = field(default_factory=dict)
 
@@ -93,30 +92,32 @@ class _Node:
 class _Tree:
     """One sequence's candidates. Parents come first in both lists."""
 
-    def __init__(self, search: Search, job: DraftJob, root: Segment, history: History) -> None:
-        self._search, self.job, self._root, self._history = search, job, root, history
-        self._vocab_size = search.engine.config.vocab_size
+    def __init__(
+        self, builder: AdaptiveBestFirst, job: DraftJob, root: Segment, history: TokenHistory
+    ) -> None:
+        self._builder, self.job, self._root, self._history = builder, job, root, history
+        self._vocab_size = builder.engine.config.vocab_size
         self._candidates: list[_Node] = []
-        self._run = [_Node((), None, 1.0)]  # In the order of their cache entries.
-        self._finished = 0  # How many of `_run` have been through a pass.
-        if job.healed_token is not None:  # Nearly always kept, so it runs in the first pass.
+        self._run = [_Node((), 1.0)]  # They are in the order of their cache entries.
+        self._finished = 0  # This many of `_run` have been through a pass.
+        if job.healed_token is not None:  # It is nearly always kept, so the first pass runs it.
             self._run.append(self._child(self._run[0], job.healed_token))
             self._run[-1].prob = 1.0
-        self._copy_after(self._run[-1], search.price.least_chance)
+        self._copy_after(self._run[-1], builder.thresholds.min_prob)
 
     @property
     def due(self) -> list[_Node]:
         return self._run[self._finished :]
 
     def segment(self) -> Segment:
-        tree = _as_tree(self._run[1:])
+        tree = TokenTree.of_paths({node.path: node.prob for node in self._run[1:]})
         skipped = self._finished and len(self._root.token_ids) - 1 + self._finished
         return replace(self._root, tree=tree, skipped_rows=skipped)
 
     def add_children(self, node: _Node, shares: Shares) -> None:
         for token, share in shares.items():
             prob = node.prob * share
-            if prob > self._search.price.least_chance or token in node.children:
+            if prob > self._builder.thresholds.min_prob or token in node.children:
                 self._child(node, token).prob = prob
 
     def choose_next(self) -> float:
@@ -125,25 +126,26 @@ class _Tree:
         A new child adds its probability, less that of the node that it pushes out of the tree.
         """
         self._finished, ranked, run = len(self._run), self._ranked(), set(self._run)
-        search = self._search
-        is_full = len(ranked) >= search.nodes
-        weakest = ranked[search.nodes - 1].prob if is_full else search.price.least_chance
+        builder = self._builder
+        is_full = len(ranked) >= builder.nodes
+        weakest = ranked[builder.nodes - 1].prob if is_full else builder.thresholds.min_prob
         worthy = [node for node in ranked if node.prob * _BEST_SHARE > weakest]
-        chosen = [node for node in worthy if node not in run][: min(search.width, self._room)]
+        chosen = [node for node in worthy if node not in run][: min(builder.width, self._room)]
         self._run += chosen
         gain = sum(node.prob * _BEST_SHARE - weakest for node in chosen)
         return gain + self._copy_after(chosen[0], weakest) if chosen else 0
 
     def best(self) -> TokenTree:
-        return _as_tree(self._ranked()[: self._search.nodes])
+        probs = {node.path: node.prob for node in self._candidates}
+        return TokenTree.likeliest(probs, self._builder.nodes)
 
     @property
     def _room(self) -> int:
-        return self._search.cache_entries + 1 - len(self._run)
+        return self._builder.cache_entries + 1 - len(self._run)
 
     def _copy_after(self, node: _Node, weakest: float) -> float:
         """Adds lookup's continuation of `node` to the next pass. Returns the expected gain."""
-        most = min(self._search.nodes - 1 - len(node.path), self._room)
+        most = min(self._builder.nodes - 1 - len(node.path), self._room)
         start, gain = node.prob, 0.0
         for token, prob in islice(self._history.copy(node.path), max(most, 0)):
             surplus = start * prob * _BEST_SHARE - weakest
@@ -154,20 +156,11 @@ class _Tree:
         return gain
 
     def _ranked(self) -> list[_Node]:
-        # Stable, so that a parent stays ahead of an equally likely child.
+        # The sort is stable, so that a parent stays ahead of an equally likely child.
         return sorted((n for n in self._candidates if n.prob), key=lambda node: -node.prob)
 
     def _child(self, parent: _Node, token: int) -> _Node:
         if token not in parent.children:
-            parent.children[token] = _Node((*parent.path, token), parent)
+            parent.children[token] = _Node((*parent.path, token))
             self._candidates.append(parent.children[token])
         return parent.children[token]
-
-
-def _as_tree(nodes: Sequence[_Node]) -> TokenTree:
-    numbers: dict[_Node | None, int] = {node: number for number, node in enumerate(nodes, start=1)}
-    return TokenTree(
-        tuple(node.path[-1] for node in nodes),
-        tuple(numbers.get(node.parent, 0) for node in nodes),
-        tuple(node.prob for node in nodes),
-    )

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.translation.translator import Translator
+from draftwire_draft.trees.adaptive import AdaptiveBestFirst, Due, Shares
 from draftwire_draft.trees.probs import CHILDREN
-from draftwire_draft.trees.search import Due, Search, Shares
 from draftwire_engine.batch import Sampling
 
 
 @dataclass(frozen=True)
-class TranslatingSearch(Search):
+class TranslatingBestFirst(AdaptiveBestFirst):
     translator: Translator
 
     def children(self, logits: Tensor, sampling: Sampling, due: Sequence[Due]) -> list[Shares]:

@@ -1,7 +1,7 @@
 """Samples trees for rejection sampling.
 
 Rejection sampling is unbiased only if a node's token has no effect on whether it is verified. So
-the budget alone sets the shape: a chain of first samples (the spine), with later ones as leaves.
+the budget alone sets the shape: a chain of first samples, with later ones as leaves.
 """
 
 from dataclasses import dataclass, replace
@@ -16,17 +16,17 @@ from draftwire_draft.trees.best_first import MAX_PASSES
 from draftwire_draft.trees.interface import Roots
 from draftwire_engine.batch import Sampling
 
-# Roughly how often a node's first, second, ... draw is accepted. It sets only the tree's shape.
+# A node's first, second, ... draw is accepted about this often. It sets only the tree's shape.
 _PROB_BY_RANK = (0.65, 0.12, 0.05, 0.03, 0.02, 0.015, 0.01, 0.005)
-# Odd, so that each multiple gives another key for the noise.
+# It is odd, so that each multiple gives another key for the noise.
 _KEY_STEP = 0x2545F4914F6CDD1D
 # The Triton kernels turn a banned token's -inf into -1e30.
 _LOWEST_SCORE = -1e29
 
 
 @dataclass(frozen=True)
-class Spine:
-    places: tuple[tuple[int, int], ...]  # Each node's (level, rank), likeliest first.
+class SampledTrees:
+    places: tuple[tuple[int, int], ...]  # Each is a node's level and rank, likeliest first.
     vocab_size: int
 
     @classmethod
@@ -41,7 +41,7 @@ class Spine:
         passes = roots.start_passes()
         sampling, ops = passes.roots.sampling, passes.ops
         greedy = Sampling.greedy(len(roots.segments), ops.device)
-        # Independent of the target's noise, and new in each round.
+        # This noise is independent of the target's, and new in each round.
         seeds = sampling.seeds + sampling.positions * _KEY_STEP
         levels = []
         for level in range(self.cache_entries + 1):
@@ -74,14 +74,16 @@ def _prob(place: tuple[int, int]) -> float:
     return _PROB_BY_RANK[0] ** level * _PROB_BY_RANK[rank]
 
 
-def _tree(spine: Spine, levels: list[list[list[float]]]) -> TokenTree:
+def _tree(builder: SampledTrees, levels: list[list[list[float]]]) -> TokenTree:
     drawn = [
         [(int(token), logit) for token, logit in zip(*level, strict=True) if logit > _LOWEST_SCORE]
         for level in levels
     ]
-    depth = len(list(takewhile(bool, drawn)))  # Where every token is banned, the spine ends.
+    depth = len(list(takewhile(bool, drawn)))  # Where every token is banned, the chain ends.
     places = [
-        (level, rank) for level, rank in spine.places if level < depth and rank < len(drawn[level])
+        (level, rank)
+        for level, rank in builder.places
+        if level < depth and rank < len(drawn[level])
     ]
     parents = [places.index((level - 1, 0)) + 1 if level else 0 for level, _ in places]
     return TokenTree(
