@@ -15,7 +15,7 @@ from draftwire_draft.drafters import load_drafter
 from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.trees.probs import CHILDREN, probs_from
 from draftwire_draft.worker import DraftWorker
-from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.hugging_face import HfCheckpoint
 from draftwire_engine.options import EngineOptions
 from draftwire_target.worker import TargetWorker
 from tests.support.engines import F32_KERNELS, load
@@ -204,13 +204,13 @@ def test_a_head_needs_its_target_named():
 
 
 def test_it_reads_only_the_tensors_that_it_borrows(monkeypatch):
-    read, original = [], Checkpoint.read
+    read, original = [], HfCheckpoint.read
 
     def noted(checkpoint, name, *rest):
         read.extend([name] * (checkpoint.name == TARGET))
         return original(checkpoint, name, *rest)
 
-    monkeypatch.setattr(Checkpoint, "read", noted)
+    monkeypatch.setattr(HfCheckpoint, "read", noted)
     for name in ("eagle3-speculators", "eagle3-specforge", "dflash-zlab"):
         load_drafter(str(FIXTURES / name), EngineOptions(), target_model=TARGET)
     assert read == ["model.embed_tokens.weight"] * 2 + ["lm_head.weight"]

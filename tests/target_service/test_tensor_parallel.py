@@ -20,7 +20,7 @@ from draftwire.errors import DeviceLost, StartupError
 from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import TokenTree, nodes_in
 from draftwire.v1 import common_pb2
-from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.hugging_face import HfCheckpoint
 from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.triton import launch
@@ -166,14 +166,14 @@ def test_the_triton_kernels_take_a_shard(spread, tmp_path, monkeypatch):
 
 
 def test_each_rank_reads_only_its_share(spread, tiny, monkeypatch):
-    read, tensor = {}, Checkpoint.tensor
+    read, tensor = {}, HfCheckpoint.tensor
 
     def counting(checkpoint, *arguments):
         result = tensor(checkpoint, *arguments)
         read[checkpoint] = read.get(checkpoint, 0) + result.numel() * (result.ndim == 2)
         return result
 
-    monkeypatch.setattr(Checkpoint, "tensor", counting)
+    monkeypatch.setattr(HfCheckpoint, "tensor", counting)
     alone, _ = spread(tiny, 1)
     halved, _ = spread(tiny, 2)
     whole, *shares = read.values()
