@@ -20,8 +20,8 @@ from tokenizers import Tokenizer
 from benchmarks.support.forked import Forked
 from draftwire.tree import TokenTree
 from draftwire.v1 import draft_pb2
-from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.drafters.ngram import NgramDrafter
+from draftwire_draft.interface import DraftJob
 from draftwire_engine.batch import Segment
 from draftwire_target import service
 from draftwire_target.startup import loading

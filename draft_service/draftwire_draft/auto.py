@@ -16,7 +16,7 @@ from draftwire_engine.checkpoint import hub
 from draftwire_engine.options import EngineOptions
 
 if TYPE_CHECKING:
-    from draftwire_draft.drafters.interface import Drafter
+    from draftwire_draft.interface import Drafter
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from draftwire.hidden_states import row_bytes
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire.worker.sequence_table import Update
-from draftwire_draft.drafters.interface import DraftJob, Thresholds
+from draftwire_draft.interface import DraftJob, Thresholds
 
 _BF16_EXPONENT = 0x7F80  # All of these bits are set in an infinity and in a NaN.
 

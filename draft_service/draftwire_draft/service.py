@@ -10,7 +10,7 @@ from draftwire.worker.modes import RequestModes
 from draftwire.worker.server import WorkerHost
 from draftwire.worker.version import require_same_version
 from draftwire.worker.watchdog import DEFAULT_TIMEOUT_SECONDS, Watchdog
-from draftwire_draft.drafters.interface import Drafter
+from draftwire_draft.interface import Drafter
 from draftwire_draft.worker import DraftWorker
 
 

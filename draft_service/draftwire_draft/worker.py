@@ -15,7 +15,7 @@ from draftwire.worker.sequence_table import (
     refuse_oversized,
 )
 from draftwire.worker.version import PROTOCOL_VERSION
-from draftwire_draft.drafters.interface import Drafter, DraftJob, Thresholds
+from draftwire_draft.interface import Drafter, DraftJob, Thresholds
 from draftwire_draft.jobs import JobReader
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import nodes_in
 from draftwire.worker.sequence_table import SequenceKey, Update
 from draftwire_draft.drafters import load_drafter
-from draftwire_draft.drafters.interface import DraftJob
+from draftwire_draft.interface import DraftJob
 from draftwire_draft.trees.probs import probs_from
 from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Engine

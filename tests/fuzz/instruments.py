@@ -74,6 +74,7 @@ def a_rewind_that_writes_shared_pages():
     def rewind(pool, owner, length):
         if allocation := pool._allocations.get(owner):
             del allocation.token_ids[length:]
+        return len(pool.tokens_of(owner))
 
     return patch.object(PagePool, "rewind", rewind)
 

@@ -22,7 +22,7 @@ from draftwire_engine.options import EngineOptions
 from draftwire_gateway.fallback import describe_fallbacks
 
 if TYPE_CHECKING:
-    from draftwire_target.checks.invariance import Proof
+    from draftwire_target.checks.invariance import InvarianceResult
     from draftwire_target.startup.report import Report
 
 # Without speculation an answer is not remembered, so the second one cannot be drafted from it.
@@ -68,7 +68,7 @@ def _describe(report: "Report") -> list[str]:
         f"Device:       {report.device}",
         f"Kernels:      {report.kernels}, numerics id {report.numerics_id}",
         f"Tuning:       {report.tuning or 'nothing was timed'}",
-        f"Exact:        {_describe_proof(report.proof)}",
+        f"Exact:        {_describe_invariance(report.invariance)}",
         *([f"Correct:      yes, {checked} ops and shapes agree with torch"] if checked else []),
         f"Memory floor: {floor * 1e3:.3g} ms to read {report.weight_bytes / 1e9:.3g} GB of "
         f"weights, at {report.weight_bytes / floor / 1e9:.0f} GB/s",
@@ -80,13 +80,15 @@ def _describe(report: "Report") -> list[str]:
     ]
 
 
-def _describe_proof(proof: "Proof | None") -> str:
-    if proof is None:
+def _describe_invariance(invariance: "InvarianceResult | None") -> str:
+    if invariance is None:
         return "no, these kernels are not batch-invariant here"
-    if proof.failures:
-        return f"NO, a row's bits differ in {', '.join(proof.failures)}"
-    graphs = f" and {proof.graphs} graphs" if proof.graphs else ""
-    return f"yes, a row has the same bits in every tile, in {proof.passes} kinds of pass{graphs}"
+    if invariance.failures:
+        return f"NO, a row's bits differ in {', '.join(invariance.failures)}"
+    graphs = f" and {invariance.graphs} graphs" if invariance.graphs else ""
+    return (
+        f"yes, a row has the same bits in every tile, in {invariance.passes} kinds of pass{graphs}"
+    )
 
 
 @dataclass

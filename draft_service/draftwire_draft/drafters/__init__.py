@@ -6,8 +6,8 @@ All but ngram are imported on use, because they import torch.
 from dataclasses import replace
 
 from draftwire.errors import StartupError
-from draftwire_draft.drafters.interface import Drafter
 from draftwire_draft.drafters.ngram import NgramDrafter
+from draftwire_draft.interface import Drafter
 from draftwire_draft.names import MTP, NGRAM
 from draftwire_engine.options import EngineOptions
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from draftwire.hidden_states import VALUE_BYTES, row_bytes
 from draftwire.v1 import draft_pb2
-from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.drafters.paged import PagedDrafter
 from draftwire_draft.heads.interface import Head, HeadKind
 from draftwire_draft.heads.loading import load_head
 from draftwire_draft.heads.passes import HeadPasses
+from draftwire_draft.interface import DraftJob
 from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Batch, Segment

@@ -9,9 +9,9 @@ from draftwire.sampling import Adjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import draft_pb2
 from draftwire.worker.sequence_table import Refusal, SequenceKey, Update
-from draftwire_draft.drafters.interface import MAX_TOKENS, DraftJob
 from draftwire_draft.drafters.paged import PagedDrafter
 from draftwire_draft.drafters.prompts import shorten
+from draftwire_draft.interface import MAX_TOKENS, DraftJob
 from draftwire_draft.passes import ModelPasses, Passes
 from draftwire_draft.translation.translator import Translator
 from draftwire_draft.translation.trees import TranslatingBestFirst

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from draftwire.tree import NO_TREE, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire.worker.sequence_table import SequenceKey
-from draftwire_draft.drafters.interface import MAX_TOKENS, DraftJob
+from draftwire_draft.interface import MAX_TOKENS, DraftJob
 from draftwire_draft.names import NGRAM
 
 

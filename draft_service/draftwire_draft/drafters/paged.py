@@ -11,8 +11,8 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
 from draftwire.worker.sequence_table import SequenceKey
-from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.drafters.sequences import Sequences
+from draftwire_draft.interface import DraftJob
 from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import MAX_PASSES, BestFirst, read_trees
 from draftwire_draft.trees.interface import Roots, TreeBuilder

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from draftwire.tree import TokenTree
 from draftwire.worker.sequence_table import Refusal, SequenceKey, Update
-from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.history import TokenHistory
+from draftwire_draft.interface import DraftJob
 from draftwire_engine.batch import Segment
 from draftwire_engine.kv_cache.rank_pools import Pool
 

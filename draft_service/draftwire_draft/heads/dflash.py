@@ -116,14 +116,16 @@ class BlockHead(Head):
     def _around_attention(self, index: int, attend: FeedForward, x: Tensor) -> Tensor:
         return attend(x)
 
-    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
-        context = self._context_norm(self._fc(aux_states))
+    def read(self, batch: Batch, aux_hidden_states: Tensor, cache: KvCache) -> None:
+        context = self._context_norm(self._fc(aux_hidden_states))
         for layer, kv in zip(self._layers, cache.layers, strict=True):
             layer.mixer.store(context, batch, kv)
 
-    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+    def begin(
+        self, roots: Batch, aux_hidden_states: Tensor, cache: KvCache
+    ) -> tuple[Guess, Extend]:
         kind, newest = self._kind, roots.token_ids[roots.output_rows]
-        states = self._run_block(roots, newest, aux_states, cache).unflatten(
+        states = self._run_block(roots, newest, aux_hidden_states, cache).unflatten(
             0, (-1, kind.block_rows)
         )
         states = states[:, -kind.block_depth :].flatten(0, 1).contiguous()
@@ -145,10 +147,10 @@ class BlockHead(Head):
         return lambda rows, previous: (scores[rows], None)
 
     def _run_block(
-        self, roots: Batch, newest: Tensor, aux_states: Tensor, cache: KvCache
+        self, roots: Batch, newest: Tensor, aux_hidden_states: Tensor, cache: KvCache
     ) -> Tensor:
         """The new context rows share each layer's QKV matmul with the block's rows."""
-        kind, context = self._kind, self._context_norm(self._fc(aux_states))
+        kind, context = self._kind, self._context_norm(self._fc(aux_hidden_states))
         token_ids = newest.new_full((len(newest), kind.block_rows), kind.mask_token)
         token_ids[:, 0] = newest
         nodes = torch.arange(1, kind.block_rows + 1, device=newest.device)

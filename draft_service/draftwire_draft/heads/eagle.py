@@ -40,7 +40,7 @@ class OneLayer(Head):
     _layer: DecoderLayer[Attention]
 
     @abstractmethod
-    def _first_states(self, aux_states: Tensor) -> Tensor: ...
+    def _first_states(self, aux_hidden_states: Tensor) -> Tensor: ...
 
     @abstractmethod
     def _inputs(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,12 +49,16 @@ class OneLayer(Head):
     @abstractmethod
     def _guess(self, output: Tensor) -> Guess: ...
 
-    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
-        _, x = self._inputs(batch.token_ids, self._first_states(aux_states))
+    def read(self, batch: Batch, aux_hidden_states: Tensor, cache: KvCache) -> None:
+        _, x = self._inputs(batch.token_ids, self._first_states(aux_hidden_states))
         self._layer.mixer.store(x, batch, cache.layers[0])
 
-    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
-        return self._step(cache, roots, self._first_states(aux_states)), partial(self._step, cache)
+    def begin(
+        self, roots: Batch, aux_hidden_states: Tensor, cache: KvCache
+    ) -> tuple[Guess, Extend]:
+        return self._step(cache, roots, self._first_states(aux_hidden_states)), partial(
+            self._step, cache
+        )
 
     def _step(self, cache: KvCache, batch: Batch, states: Tensor) -> Guess:
         residual, x = self._inputs(batch.token_ids, states)
@@ -71,8 +75,8 @@ class _Eagle(OneLayer):
         # EAGLE leaves out the norm before attention.
         self._layer = llama_layer(own, "layers.0", config, 0, style, input_norm=lambda x: x)
 
-    def _first_states(self, aux_states: Tensor) -> Tensor:
-        return aux_states
+    def _first_states(self, aux_hidden_states: Tensor) -> Tensor:
+        return aux_hidden_states
 
     def _inputs(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         x = self._fc(torch.cat([self._vocabulary.embed(token_ids), states], dim=1))

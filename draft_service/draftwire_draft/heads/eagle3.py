@@ -57,11 +57,11 @@ class _Eagle3(OneLayer):
         self._norms_residual = settings.get("norm_before_residual", False)
         self._norms_fed_back = settings.get("norm_output", False)
 
-    def _first_states(self, aux_states: Tensor) -> Tensor:
+    def _first_states(self, aux_hidden_states: Tensor) -> Tensor:
         if norms := self._aux_norms:
-            parts = zip(norms, aux_states.chunk(len(norms), dim=1), strict=True)
-            aux_states = torch.cat([norm(part.contiguous()) for norm, part in parts], dim=1)
-        return self._fc(aux_states)
+            parts = zip(norms, aux_hidden_states.chunk(len(norms), dim=1), strict=True)
+            aux_hidden_states = torch.cat([norm(part.contiguous()) for norm, part in parts], dim=1)
+        return self._fc(aux_hidden_states)
 
     def _inputs(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._state_norm(states)

@@ -78,12 +78,12 @@ class _AssistantHead(Head):
         ]
         self._scale = kind.target.embedding_scale
 
-    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
+    def read(self, batch: Batch, aux_hidden_states: Tensor, cache: KvCache) -> None:
         """The target has applied RoPE to the keys, so they are stored with no rotation."""
         unrotated = replace(batch, positions=torch.zeros_like(batch.positions))
         widths = [2 * heads * dim for heads, dim in self._kind.page_layouts]
         layers = zip(
-            aux_states[:, self._wide :].split(widths, dim=1),
+            aux_hidden_states[:, self._wide :].split(widths, dim=1),
             self._no_rotation,
             cache.layers,
             strict=True,
@@ -94,14 +94,16 @@ class _AssistantHead(Head):
                 torch.cat([stand_in_queries, kv], dim=1), rotary, unrotated, layer
             )
 
-    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
-        self.read(roots, aux_states, cache)
+    def begin(
+        self, roots: Batch, aux_hidden_states: Tensor, cache: KvCache
+    ) -> tuple[Guess, Extend]:
+        self.read(roots, aux_hidden_states, cache)
         newest = roots.token_ids[roots.output_rows, None]
         zeros = torch.zeros_like(newest)
         first = self._ops.below_roots(roots, newest, 0, zeros, zeros)
-        return self._step(cache, first, aux_states[roots.output_rows, : self._wide]), partial(
-            self._step, cache
-        )
+        return self._step(
+            cache, first, aux_hidden_states[roots.output_rows, : self._wide]
+        ), partial(self._step, cache)
 
     def _step(self, cache: KvCache, nodes: Batch, states: Tensor) -> Guess:
         """Every node is at the newest token's position, and sees the target's KV alone."""

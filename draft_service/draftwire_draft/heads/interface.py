@@ -32,14 +32,16 @@ Extend: TypeAlias = Callable[[Batch, Tensor], Guess]
 
 
 class Head(ABC):
-    """`aux_states` is the auxiliary hidden states: [rows, values], f32."""
+    """`aux_hidden_states` is [rows, values], in f32."""
 
     @abstractmethod
-    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
+    def read(self, batch: Batch, aux_hidden_states: Tensor, cache: KvCache) -> None:
         """Prefill: only stores the rows' KV."""
 
     @abstractmethod
-    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
+    def begin(
+        self, roots: Batch, aux_hidden_states: Tensor, cache: KvCache
+    ) -> tuple[Guess, Extend]:
         """Stores the rows' KV, and predicts the token after each root."""
 
 

@@ -73,12 +73,14 @@ class _Mtp(Head):
         self._embedding = family.load_embedding(loader)
         self._output = family.load_output(loader, self._embedding)
 
-    def read(self, batch: Batch, aux_states: Tensor, cache: KvCache) -> None:
-        x = self._layer.input_norm(self._residual(batch, aux_states))
+    def read(self, batch: Batch, aux_hidden_states: Tensor, cache: KvCache) -> None:
+        x = self._layer.input_norm(self._residual(batch, aux_hidden_states))
         self._layer.mixer.store(x, batch, cache.layers[0])
 
-    def begin(self, roots: Batch, aux_states: Tensor, cache: KvCache) -> tuple[Guess, Extend]:
-        return self._step(cache, roots, aux_states), partial(self._step, cache)
+    def begin(
+        self, roots: Batch, aux_hidden_states: Tensor, cache: KvCache
+    ) -> tuple[Guess, Extend]:
+        return self._step(cache, roots, aux_hidden_states), partial(self._step, cache)
 
     def _residual(self, batch: Batch, states: Tensor) -> Tensor:
         embedded = self._embedding_norm(self._embedding.rows(batch.token_ids))

@@ -15,11 +15,13 @@ class HeadPasses(Passes):
         self,
         runtime: Runtime[Head],
         roots: Batch,
-        aux_states: Tensor,
+        aux_hidden_states: Tensor,
         processor: LogitsProcessor = NO_PROCESSING,
     ) -> None:
         super().__init__(runtime.ops, roots, processor)
-        self._guess, self._extend = runtime.model.begin(roots, aux_states.float(), runtime.cache)
+        self._guess, self._extend = runtime.model.begin(
+            roots, aux_hidden_states.float(), runtime.cache
+        )
         self._states = self._guess.states  # Of the outputs of all passes.
 
     def _run(self) -> Tensor:

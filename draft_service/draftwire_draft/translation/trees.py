@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from draftwire_draft.drafters.interface import DraftJob
+from draftwire_draft.interface import DraftJob
 from draftwire_draft.translation.translator import Translator
 from draftwire_draft.trees.adaptive import AdaptiveBestFirst, Due, Shares
 from draftwire_draft.trees.probs import CHILDREN

@@ -12,8 +12,8 @@ from itertools import islice
 from torch import Tensor
 
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
-from draftwire_draft.drafters.interface import DraftJob, Thresholds
 from draftwire_draft.history import TokenHistory
+from draftwire_draft.interface import DraftJob, Thresholds
 from draftwire_draft.trees.interface import Roots
 from draftwire_draft.trees.probs import CHILDREN, probs_from
 from draftwire_engine.batch import Sampling, Segment

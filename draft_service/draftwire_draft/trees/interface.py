@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from draftwire.tree import TokenTree
-from draftwire_draft.drafters.interface import DraftJob
 from draftwire_draft.history import TokenHistory
+from draftwire_draft.interface import DraftJob
 from draftwire_draft.passes import Passes
 from draftwire_engine.batch import Segment
 from draftwire_engine.logits_processor import LogitsProcessor

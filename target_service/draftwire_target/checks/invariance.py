@@ -27,11 +27,11 @@ _GREEDY = SamplingOptions()
 
 
 @dataclass
-class Proof:
+class InvarianceResult:
     passes: int = 0
     graphs: int = 0
-    failures: list[str] = field(default_factory=list)  # The passes whose logits differed.
-    fault: str | None = None  # Why the prompt would fail as a request.
+    failures: list[str] = field(default_factory=list)  # These passes' logits differed.
+    fault: str | None = None  # It says why the prompt would fail as a request.
 
 
 class _Pass(NamedTuple):
@@ -40,7 +40,7 @@ class _Pass(NamedTuple):
     output: int = 0  # Which output of each segment follows the whole prompt.
 
 
-def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Proof:
+def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> InvarianceResult:
     """Computes the logits after one prompt by prefill, plain steps and trees, in every tile and
     graph. The copies of the sequence share their pages, since they write the same KV.
 
@@ -56,20 +56,20 @@ def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Proof
         if engine.ops.exact
         else []
     )
-    proof, expected = Proof(graphs=len(graphs)), None
+    invariance, expected = InvarianceResult(graphs=len(graphs)), None
     with ExitStack() as stack:
         tokens = length - 2 + _MAX_TREE_ROWS
         tables = [stack.enter_context(pool.borrowed(tokens)) for pool in engine.pool.by_rank]
         for name, segments, output in _passes(prompt, tables[0], sizes):
-            segments = _on_every_rank(segments, tables, proof.passes)
+            segments = _on_every_rank(segments, tables, invariance.passes)
             outputs = verifier.verify(segments)
-            proof.fault = proof.fault or find_fault(engine, segments[0], outputs[0])
+            invariance.fault = invariance.fault or find_fault(engine, segments[0], outputs[0])
             bits = torch.stack([each.logits[output] for each in outputs]).float().view(torch.int32)
             expected = bits[0] if expected is None else expected
-            proof.passes += 1
+            invariance.passes += 1
             if not bool((bits == expected).all()):
-                proof.failures.append(name)
-    return proof
+                invariance.failures.append(name)
+    return invariance
 
 
 class GraphGuard:

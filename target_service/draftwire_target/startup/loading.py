@@ -14,7 +14,7 @@ from draftwire_engine.engine import Engine
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.warm_up import time_step
-from draftwire_target.checks.invariance import Proof, prove_invariance
+from draftwire_target.checks.invariance import InvarianceResult, prove_invariance
 from draftwire_target.checks.kernels import check_kernels
 from draftwire_target.parallel import leading_engine
 from draftwire_target.startup.text_overrides import override_generation, read_chat_template
@@ -43,7 +43,7 @@ class LoadedTarget(NamedTuple):
     worker: TargetWorker
     info: target_pb2.TargetServiceInfoResponse  # The fields that never change while it serves.
     text_config: target_pb2.TextConfig
-    proof: Proof | None  # None if the kernels do not claim to be batch-invariant.
+    invariance: InvarianceResult | None  # It is None if the kernels do not claim to be exact.
     checked_ops: int  # Pairs of op and shape that agree with torch. Only Triton's are compared.
 
 
@@ -83,10 +83,12 @@ def _serve_on(
         SimulatedAcceptance(simulated) if simulated else None,
     )
     checked_ops = check_kernels(engine)
-    proof = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
-    if proof.fault:
-        raise StartupError(f"{options.model} cannot be served: on a test prompt, {proof.fault}")
-    is_exact = _check_exactness(engine, proof)
+    invariance = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
+    if invariance.fault:
+        raise StartupError(
+            f"{options.model} cannot be served: on a test prompt, {invariance.fault}"
+        )
+    is_exact = _check_exactness(engine, invariance)
     name, *aliases = dict.fromkeys(filter(None, options.served_model_names)) or [options.model]
     info = target_pb2.TargetServiceInfoResponse(
         model=name,
@@ -95,7 +97,7 @@ def _serve_on(
         pass_bytes=int(engine.pass_bytes),
         caches_prefixes=options.engine.enable_prefix_caching,
         # So that a gateway never fails over to it from a replica that is batch-invariant.
-        numerics_id=engine.numerics_id + ("-inexact" if proof.failures else ""),
+        numerics_id=engine.numerics_id + ("-inexact" if invariance.failures else ""),
         exact=is_exact and not simulated,
         simulated_acceptance=simulated,
         tokenizer_fingerprint=tokenizer_fingerprint,
@@ -109,16 +111,18 @@ def _serve_on(
         shape=engine.config.shape(),
         kernels=engine.ops.name,
     )
-    return LoadedTarget(worker, info, text_config, proof if engine.ops.exact else None, checked_ops)
+    return LoadedTarget(
+        worker, info, text_config, invariance if engine.ops.exact else None, checked_ops
+    )
 
 
-def _check_exactness(engine: Engine, proof: Proof) -> bool:
+def _check_exactness(engine: Engine, invariance: InvarianceResult) -> bool:
     """Whether the text is exact. Raises StartupError if it is not, and no flag allows that."""
-    if engine.ops.exact and not proof.failures:
+    if engine.ops.exact and not invariance.failures:
         return True
     cause = f"the {engine.ops.name} kernels are not batch-invariant here"
-    if proof.failures:
-        cause += f": a row's bits differ in {', '.join(proof.failures)}"
+    if invariance.failures:
+        cause += f": a row's bits differ in {', '.join(invariance.failures)}"
     if engine.options.exact and engine.options.kernels != "reference":
         others = "try other --kernels" if engine.device.type == "cpu" else "try --enforce-eager"
         raise StartupError(

@@ -18,7 +18,7 @@ from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.cpu.arena import Arena
 from draftwire_engine.platform.cpu_info import cpu_name, cpu_quota
 from draftwire_engine.platform.device import synchronize
-from draftwire_target.checks.invariance import Proof
+from draftwire_target.checks.invariance import InvarianceResult
 from draftwire_target.startup.loading import TargetOptions, load_target
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -33,7 +33,7 @@ class Report:
     kernels: str
     tuning: str
     numerics_id: str
-    proof: Proof | None
+    invariance: InvarianceResult | None
     checked_ops: int
     weight_bytes: int
     read_seconds: float  # To read that many bytes from memory.
@@ -41,7 +41,7 @@ class Report:
 
 
 def measure_target(options: TargetOptions) -> Report:
-    worker, info, _, proof, checked_ops = load_target(options)
+    worker, info, _, invariance, checked_ops = load_target(options)
     engine = worker.engine
     room = min(engine.max_model_len, engine.pool.most_borrowed)
     context = max(min(_CONTEXT, room - _TREE_ROWS), 0)
@@ -61,7 +61,7 @@ def measure_target(options: TargetOptions) -> Report:
         engine.ops.name,
         engine.ops.describe_tuning(),
         info.numerics_id,
-        proof,
+        invariance,
         checked_ops,
         engine.pass_bytes,
         read_seconds * engine.pass_bytes / size,

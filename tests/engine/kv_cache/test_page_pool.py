@@ -51,7 +51,7 @@ def test_every_sequence_always_sees_its_own_kv_and_no_page_is_lost(pages):
             try:
                 held[owner] = tokens if cache.write(owner, tokens, len(kept)) else kept
             except Refusal as refusal:
-                held[owner] = kept[: refusal.held]
+                held[owner] = kept[: refusal.num_computed_tokens]
         assert all(cache.holds(*each) for each in held.items())
     for owner in held:
         cache.pool.release(owner)

@@ -115,7 +115,7 @@ def test_every_row_reads_its_own_sequence_and_no_page_is_lost(window, pages, win
             try:
                 held[owner] = new if cache.write(owner, new, len(kept), nodes, accepted) else kept
             except Refusal as refusal:
-                held[owner] = kept[: refusal.held]
+                held[owner] = kept[: refusal.num_computed_tokens]
         assert all(cache.holds(*each) for each in held.items())
     for owner in held:
         pool.release(owner)

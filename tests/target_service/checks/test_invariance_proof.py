@@ -34,7 +34,7 @@ def spoil_attention(monkeypatch, is_spoiled):
 def test_it_passes_and_frees_its_pages(tiny, options):
     target = loaded(tiny, **options)
     load = target.worker.load()
-    assert (target.info.exact, target.proof.failures) == (True, [])
+    assert (target.info.exact, target.invariance.failures) == (True, [])
     assert (load.free_kv_tokens, load.cached_kv_tokens) == (load.total_kv_tokens, 0)
 
 
@@ -72,7 +72,10 @@ def test_every_graph_is_replayed(tiny, monkeypatch, most_rows):
 def test_one_bad_graph_is_found(tiny, monkeypatch):
     monkeypatch.setattr(device, "graph_capture", lambda _: Capture())
     spoil_attention(monkeypatch, lambda batch: len(batch.positions) == 48)
-    assert loaded(tiny, exact=False).proof.failures[:2] == ["48 plain rows", "trees of 48 rows"]
+    assert loaded(tiny, exact=False).invariance.failures[:2] == [
+        "48 plain rows",
+        "trees of 48 rows",
+    ]
 
 
 def test_a_matmul_that_fails_its_own_check_stops_the_start(tiny, monkeypatch):
