@@ -23,8 +23,8 @@ from triton.runtime.jit import create_function_from_signature
 
 from tests.gpu.launches import cases, launches_of
 
-# On sm_90, these also report their inner loop's instructions.
-DISASSEMBLED = "format .*: _matmul|_attend_prefix"
+# These also report their inner loop's instructions.
+DISASSEMBLED = r"^90 (format .*: _matmul|.*_attend_prefix)|(latent|sparse).*: _attend_(?!tail)"
 
 
 def specialize(backend, kernel, arguments, settings):
@@ -75,6 +75,7 @@ def figures(compiled):
     ttgir = compiled.asm["ttgir"]
     return {
         "shared": compiled.metadata.shared,
+        "warps": compiled.metadata.num_warps,
         "tensor_memory": compiled.metadata.tmem_size or 0,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "pipelined": not waits_for_a_load(ttgir),
@@ -99,7 +100,7 @@ def main(folder, *selections):
                 source, options = specialize(backend, kernel, arguments, settings)
                 if re.search(pattern, f"{name}: {kernel.__name__}"):
                     compiled = triton.compile(source, backend.target, vars(options))
-                    if capability == "90" and re.search(DISASSEMBLED, f"{name}: {kernel.__name__}"):
+                    if re.search(DISASSEMBLED, f"{capability} {name}: {kernel.__name__}"):
                         result["loop"] = " ".join(inner_loop(compiled.asm["cubin"]))
                     results.append(result | figures(compiled))
                 elif selection == selections[0]:

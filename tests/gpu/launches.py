@@ -20,7 +20,7 @@ from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.config import Activation
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
-from draftwire_engine.kernels.triton import launch, packing, rank_sum, tiles
+from draftwire_engine.kernels.triton import attention_blocks, launch, packing, rank_sum, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.kv_layouts.delta_net import DeltaShape
 from draftwire_engine.kv_layouts.latent import Latent
@@ -161,6 +161,7 @@ def launches_of(case, capability):
     made = []
     launch.launch = lambda kernel, grid, *given, **named: made.append((kernel, grid, given, named))
     packing.converts_fp8 = lambda _: capability >= 89
+    attention_blocks.is_hopper = lambda _: capability == 90
     tiles.is_batch_invariant = lambda *_: True
     use_tile(tiles.FIRST)
     case(TritonOps(META, torch.bfloat16, exact=True))

@@ -122,20 +122,22 @@ def check_the_forms_of_attention_run_on_the_same_instructions(compiled):
     for each in compiled:
         if each.kernel.startswith("_attend") and each.dots:
             dots[each.capability, each.case].append(each.dots)
-    assert len(dots[90, "attention latent"]) == 3
+    assert dots[90, "attention latent"] == [["wgmma"]] * 3
     assert not {key: each for key, each in dots.items() if each != each[:1] * len(each)}
 
 
 def check_attention_loads_ahead_of_its_arithmetic(compiled):
     for each in compiled:
-        if each.kernel in ("_attend_prefix", "_attend_chunk"):
-            assert each.pipelined, each
-            assert each.spilled <= 128, each
+        if each.kernel not in ("_attend_prefix", "_attend_chunk"):
+            continue
+        assert each.pipelined, each
+        assert not {"LDL", "STL"} & set(getattr(each, "loop", "").split()), each
+        # A tile of latents fills the registers, so what its loop does not use goes to memory.
+        assert each.spilled <= (1024 if re.search("latent|sparse", each.case) else 128), each
         if each.kernel == "_attend_prefix":
             assert each.buffers >= 2, each
-            assert each.capability != 90 or not {"LDL", "STL"} & set(each.loop.split()), each
-        if each.kernel == "_attend_chunk" and each.capability == 90:
-            assert 2 * each.shared < SHARED_KB[90] * 1024, each
+        elif each.capability == 90:  # An SM runs at least eight warps.
+            assert 8 // each.warps * each.shared < SHARED_KB[90] * 1024, each
 
 
 def check_the_4_bit_loop_is_short(compiled):

@@ -8,16 +8,16 @@ import torch
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment
 from draftwire_engine.batch_buffer import BatchShape, build_batch
+from draftwire_engine.kernels.triton import attention_blocks
 from draftwire_engine.kv_layouts.latent import Latent
 from draftwire_engine.layers.rotary import rotary_table
 from tests.gpu.test_triton_kernels import assert_near, padded_batch, reference
 from tests.support.checkpoints import random_family, save
 from tests.support.engines import CPU, GREEDY, PLAIN, load, run, segment
-from tests.support.gpu import DEVICE, TRITON
+from tests.support.gpu import DEVICE, ON_GPU, TRITON
 from tests.support.kernel_cases import ragged_segments
 
 RANK, ROPE_DIM, PAGES = 512, 64, 4
-HEADS = 32  # More than one tile takes.
 
 
 @pytest.fixture
@@ -44,26 +44,31 @@ def test_rotate_and_store_latent(ops, dtype, stacks):
     assert_near(stacks[0].entries, stacks[1].entries, dtype)
 
 
+@pytest.mark.usefixtures("two_splits")
+@pytest.mark.parametrize(("heads", "on_hopper"), [(64, False), (16, False), (16, True)])
 def test_a_kept_node_and_a_prompt_row_have_the_bits_of_a_plain_step(
-    ops, dtype, stacks, monkeypatch
+    ops, dtype, stacks, monkeypatch, heads, on_hopper
 ):
+    """A row of 64 heads takes two tiles. Rows of 16 share one."""
+    if not ON_GPU:
+        monkeypatch.setattr(attention_blocks, "is_hopper", lambda _: on_hopper)
     monkeypatch.setattr("draftwire_engine.kernels.triton.attention._MIN_CHUNK_ROWS", 2)
-    queries = torch.randn(3, HEADS, RANK + ROPE_DIM).to(DEVICE, dtype)
-    cache, pages = stacks[0].layer(0), [2, 0]
+    queries = torch.randn(3, heads, RANK + ROPE_DIM).to(DEVICE, dtype)
+    cache, pages = stacks[0].layer(0), [2, 0, 3]
 
     def attend(queries, start, tree, tokens=1):
         batch = build_batch([Segment(pages, start, [0] * tokens, tree, GREEDY)], DEVICE)
         return batch, ops.attend(queries, batch, cache, scale=0.05)
 
     tree = TokenTree((1, 2), (0, 0), (1, 1))
-    batch, nodes = attend(queries, 31, tree)
-    on_host = build_batch([Segment(pages, 31, [0], tree, GREEDY)], CPU)
+    batch, nodes = attend(queries, 63, tree)
+    on_host = build_batch([Segment(pages, 63, [0], tree, GREEDY)], CPU)
     expected = reference.attend(queries.cpu().float(), on_host, stacks[1].layer(0), scale=0.05)
     assert_near(nodes, expected, dtype)
 
     stacks[0].keep_paths(ops, batch, torch.tensor([0b101], device=DEVICE))
-    assert torch.equal(attend(queries[2:], 32, PLAIN)[1][0], nodes[2])
-    assert torch.equal(attend(queries[1:], 31, None, tokens=2)[1][1], nodes[2])
+    assert torch.equal(attend(queries[2:], 64, PLAIN)[1][0], nodes[2])
+    assert torch.equal(attend(queries[1:], 63, None, tokens=2)[1][1], nodes[2])
 
 
 def test_logits_agree_with_transformers(tmp_path):

@@ -1,8 +1,8 @@
 """Batch-invariant paged attention with grouped queries, for prefill, decode and trees.
 
 Keys come in blocks, and runs of blocks are dealt to the splits in turn. A split folds its blocks in
-order, and the splits are merged in order. All sizes follow from the model's shape, so the order
-depends on absolute positions alone. A block that a window hides, or an empty split, leaves a
+order, and the splits are merged in order. All sizes follow from the model and the GPU, so the
+order depends on absolute positions alone. A block that a window hides, or an empty split, leaves a
 query's state exactly as it was, so it may be skipped or not.
 
 Trees and plain steps take two kernels. `_attend_prefix` reads the blocks below a tree, one split
@@ -19,8 +19,9 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.kernels.triton import launch
+from draftwire_engine.kernels.triton import attention_blocks, launch
 from draftwire_engine.kernels.triton.attention_blocks import (
+    BLOCK_ELEMENTS,
     LOG2_E,
     Shape,
     blocks_before,
@@ -29,6 +30,7 @@ from draftwire_engine.kernels.triton.attention_blocks import (
     oldest_seen,
     read_block,
     tile_at,
+    tiling,
 )
 from draftwire_engine.kernels.triton.softmax_state import (
     empty_state,
@@ -56,12 +58,9 @@ _MAX_MERGED = 1 << 14
 MERGED_AT_ONCE = tl.constexpr(_MIN_SPLITS)
 # Shorter chunks give `_attend_chunk` too few programs.
 _MIN_CHUNK_ROWS = 64
-# A tile is the same in every kernel, so that all dots compile alike. Wide heads get a smaller one,
-# which fits in shared memory.
-_MAX_TILE, _MIN_TILE, _TILE_ELEMENTS = 64, 16, 64 * 128
-# Triton shares the stages between a page's number and the KV that it leads to, so five load two
-# blocks ahead. Prefill is bound by arithmetic, and gains more from room for two programs on an SM.
-_PREFIX_STAGES, _CHUNK_STAGES = 5, 3
+# Prefill is bound by arithmetic, and gains more from room for two programs on an SM than from
+# loading far ahead.
+_CHUNK_STAGES = 3
 
 
 @triton.jit
@@ -78,6 +77,49 @@ def _store_result(out_ptr, heads, mask, total, sums, HEAD_DIM: tl.constexpr):
     dim = tl.arange(0, sums.shape[1])[None, :]
     result = tl.div_rn(sums, tl.where(mask, total, 1.0)[:, None]).to(out_ptr.dtype.element_ty)
     tl.store(out_ptr + heads[:, None] * HEAD_DIM + dim, result, mask[:, None] & (dim < HEAD_DIM))
+
+
+@triton.jit
+def attend_whole(
+    out_ptr,
+    sinks_ptr,
+    heads,
+    exists,
+    queries,
+    cache,
+    group,
+    oldest,
+    ends,
+    scale,
+    SHAPE: tl.constexpr,
+):
+    """Folds and merges every split of a tile, and stores the result."""
+    peak, total, sums = _first_state(sinks_ptr, heads, exists, SHAPE)
+    for split in range(tl.minimum(tl.cdiv(tl.max(ends), SHAPE.run * SHAPE.block), SHAPE.splits)):
+        its_peak, its_total, its_sums = fold_split(
+            queries, cache, group, split, oldest, ends, scale, SHAPE
+        )
+        peak, total, sums = merge(peak, total, sums, its_peak, its_total, its_sums)
+    _store_result(out_ptr, heads, exists, total, sums, SHAPE.head_dim)
+
+
+@triton.jit
+def merge_saved(
+    out_ptr, sinks_ptr, stats_ptr, sums_ptr, first_head, first_state, runs, SHAPE: tl.constexpr
+):
+    """Merges the saved splits of a group of heads, and stores the result."""
+    member = tl.arange(0, SHAPE.group_block)
+    heads, exists = first_head + member, member < SHAPE.group
+    peak, total, sums = _first_state(sinks_ptr, heads, exists, SHAPE)
+    for first in range(0, tl.minimum(runs, SHAPE.splits), MERGED_AT_ONCE):
+        for offset in tl.static_range(MERGED_AT_ONCE):
+            split = first + offset
+            saved = (first_state + member) * SHAPE.splits + split
+            its_peak, its_total, its_sums = load_state(
+                stats_ptr, sums_ptr, saved, tl.where(split < runs, exists, False), SHAPE.dim
+            )
+            peak, total, sums = merge(peak, total, sums, its_peak, its_total, its_sums)
+    _store_result(out_ptr, heads, exists, total, sums, SHAPE.head_dim)
 
 
 @triton.jit
@@ -102,13 +144,10 @@ def _attend_chunk(
         queries = load_heads(queries_ptr, heads, exists, SHAPE)
         ends = tl.load(positions_ptr + row, exists, other=-1).to(tl.int32) + 1
         cache = keys_ptr, values_ptr, pages_ptr + tl.load(page_starts_ptr + first_row)
-        peak, total, sums = _first_state(sinks_ptr, heads, exists, SHAPE)
-        for split in range(tl.minimum(tl.cdiv(tl.max(ends), SHAPE.run * SHAPE.tile), SHAPE.splits)):
-            its_peak, its_total, its_sums = fold_split(
-                queries, cache, group, split, oldest_seen(ends - 1, SHAPE), ends, scale, SHAPE
-            )
-            peak, total, sums = merge(peak, total, sums, its_peak, its_total, its_sums)
-        _store_result(out_ptr, heads, exists, total, sums, SHAPE.head_dim)
+        oldest = oldest_seen(ends - 1, SHAPE)
+        attend_whole(
+            out_ptr, sinks_ptr, heads, exists, queries, cache, group, oldest, ends, scale, SHAPE
+        )
 
 
 @triton.jit
@@ -140,25 +179,26 @@ def _attend_prefix(
     SHAPE: tl.constexpr,
     SEGMENT_BLOCK: tl.constexpr,
 ):
-    """For the rows from `low` up to `high`. The grid's last axis shares out their tiles."""
-    split, group = tl.program_id(0), tl.program_id(1)
+    """For the rows from `low` up to `high`. The grid's first axis shares out their tiles, so
+    that the programs which read the same blocks run together, and find them in the L2 cache."""
+    group, split = tl.program_id(1), tl.program_id(2)
     for first_segment in range(0, segments, SEGMENT_BLOCK):
         each = first_segment + tl.arange(0, SEGMENT_BLOCK)
         _, counts = _spans(row_starts_ptr, row_counts_ptr, each, segments, low, high)
         tiles = tl.cdiv(counts * SHAPE.group, SHAPE.tile)
-        for tile in range(tl.program_id(2), tl.sum(tiles), tl.num_programs(2)):
+        for tile in range(tl.program_id(0), tl.sum(tiles), tl.num_programs(0)):
             is_earlier = tl.cumsum(tiles, 0) <= tile
             segment = first_segment + tl.sum(is_earlier.to(tl.int32))
             first_pair = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * SHAPE.tile
             first_row, rows = _spans(row_starts_ptr, row_counts_ptr, segment, segments, low, high)
             row, heads, exists = tile_at(first_pair, first_row, rows, group, SHAPE)
-            blocks = tl.load(tree_starts_ptr + row, exists, 0).to(tl.int32) // SHAPE.tile
+            blocks = tl.load(tree_starts_ptr + row, exists, 0).to(tl.int32) // SHAPE.block
             oldest = oldest_seen(tl.load(positions_ptr + row, exists, 0).to(tl.int32), SHAPE)
             takes_part = blocks > split * SHAPE.run
             queries = load_heads(queries_ptr, heads.to(tl.int64), takes_part, SHAPE)
             cache = keys_ptr, values_ptr, pages_ptr + tl.load(page_starts_ptr + first_row)
             peak, total, sums = fold_split(
-                queries, cache, group, split, oldest, blocks * SHAPE.tile, scale, SHAPE
+                queries, cache, group, split, oldest, blocks * SHAPE.block, scale, SHAPE
             )
             state = (heads - low * SHAPE.heads) * SHAPE.splits + split
             save_state(stats_ptr, sums_ptr, state, takes_part, peak, total, sums, SHAPE.dim)
@@ -202,8 +242,8 @@ def _attend_tail(
     first_head = tl.program_id(0) * SHAPE.heads + group * SHAPE.group  # Among the states.
 
     # Not pipelined: the loop writes what it reads.
-    for block in tl.range(tree_start // SHAPE.tile, newest // SHAPE.tile + 1, num_stages=1):
-        position = block * SHAPE.tile + tl.arange(0, SHAPE.tile)
+    for block in tl.range(tree_start // SHAPE.block, newest // SHAPE.block + 1, num_stages=1):
+        position = block * SHAPE.block + tl.arange(0, SHAPE.block)
         visible = (position >= oldest) & (position <= newest)
         entry = _entries_at(position, tree_start, ancestors)
         products, values = read_block(queries, cache, group, entry, visible, SHAPE)
@@ -216,36 +256,45 @@ def _attend_tail(
         save_state(stats_ptr, sums_ptr, state, exists, peak, total, sums, SHAPE.dim)
         tl.debug_barrier()
 
-    member, runs = tl.arange(0, SHAPE.group_block), newest // (SHAPE.run * SHAPE.tile) + 1
-    members, is_member = row * SHAPE.heads + group * SHAPE.group + member, member < SHAPE.group
-    all_peak, all_total, all_sums = _first_state(sinks_ptr, members, is_member, SHAPE)
-    for first in range(0, tl.minimum(runs, SHAPE.splits), MERGED_AT_ONCE):
-        for offset in tl.static_range(MERGED_AT_ONCE):
-            split = first + offset
-            saved = (first_head + member) * SHAPE.splits + split
-            its_peak, its_total, its_sums = load_state(
-                stats_ptr, sums_ptr, saved, tl.where(split < runs, is_member, False), SHAPE.dim
-            )
-            all_peak, all_total, all_sums = merge(
-                all_peak, all_total, all_sums, its_peak, its_total, its_sums
-            )
-    _store_result(out_ptr, members, is_member, all_total, all_sums, SHAPE.head_dim)
+    runs, head = newest // (SHAPE.run * SHAPE.block) + 1, row * SHAPE.heads + group * SHAPE.group
+    merge_saved(out_ptr, sinks_ptr, stats_ptr, sums_ptr, head, first_head, runs, SHAPE)
 
 
-def _largest_divisor(number: int, most: int) -> int:
+def largest_divisor(number: int, most: int) -> int:
     return next(each for each in range(max(most, 1), 0, -1) if not number % each)
 
 
-def shape_of(heads: int, cached_heads: int, head_dim: int, rope: int = 0, window: int = 0) -> Shape:
+def shape_of(
+    heads: int,
+    cached_heads: int,
+    head_dim: int,
+    rope: int = 0,
+    window: int = 0,
+    *,
+    on_hopper: bool = False,
+) -> Shape:
     dim = max(16, triton.next_power_of_2(head_dim))
-    tile = max(min(_TILE_ELEMENTS // dim, _MAX_TILE), _MIN_TILE)
-    group = _largest_divisor(heads // cached_heads, tile)
-    run = max(min(triton.next_power_of_2(group) * _RUN_PER_HEAD, _MAX_RUN) // tile, 1)
+    sizes = tile, block, _, _ = tiling(dim, is_latent=rope > 0, on_hopper=on_hopper)
+    group = largest_divisor(heads // cached_heads, tile)
+    run = max(min(triton.next_power_of_2(group) * _RUN_PER_HEAD, _MAX_RUN) // block, 1)
     wanted = triton.cdiv(_REQUEST_PROGRAMS, heads // group)
     if window:  # It has few blocks, so each may as well have a split.
-        run, wanted = 1, min(wanted, triton.cdiv(window, tile))
+        run, wanted = 1, min(wanted, triton.cdiv(window, block))
     splits = min(max(triton.next_power_of_2(wanted), _MIN_SPLITS), _MAX_SPLITS)
-    return Shape(heads, cached_heads, group, head_dim, dim, rope, tile, run, splits, window)
+    return Shape(heads, cached_heads, group, head_dim, dim, rope, *sizes, run, splits, window)
+
+
+def for_merging(shape: Shape) -> Shape:
+    """With fewer heads to a program. Those of a large tile cost more to start, and so take more."""
+    most = _MAX_MERGED * max(shape.tile * shape.dim // BLOCK_ELEMENTS, 1)
+    return replace(shape, group=largest_divisor(shape.group, most // (shape.splits * shape.dim)))
+
+
+def new_states(queries: Tensor, rows: int, shape: Shape) -> list[Tensor]:
+    return [
+        queries.new_empty((rows, shape.heads, shape.splits, width), dtype=torch.float32)
+        for width in (2, shape.dim)
+    ]
 
 
 def rows_at_once(shape: Shape, rows: int) -> int:
@@ -262,7 +311,8 @@ def attend(
     scale: float | None = None,
 ) -> Tensor:
     (rows, heads, query_dim), (_, cached_heads, _, head_dim) = queries.shape, cache.values.shape
-    shape = shape_of(heads, cached_heads, head_dim, query_dim - head_dim, window)
+    rope, on_hopper = query_dim - head_dim, attention_blocks.is_hopper(queries.device)
+    shape = shape_of(heads, cached_heads, head_dim, rope, window, on_hopper=on_hopper)
     segments, groups = batch.row_starts.shape[0], heads // shape.group
     out = queries.new_empty((rows, heads * head_dim))
     inputs = queries, cache.keys, cache.values, batch.pages, batch.page_starts, batch.positions
@@ -272,27 +322,31 @@ def attend(
     if batch.longest_chunk >= _MIN_CHUNK_ROWS:
         grid = (triton.cdiv(batch.longest_chunk * shape.group, shape.tile), segments, groups)
         chunk = out, sinks, *inputs, *spans, scale
-        launch.launch(_attend_chunk, grid, *chunk, SHAPE=shape, num_stages=_CHUNK_STAGES)
+        settings = {"num_warps": shape.warps, "num_stages": _CHUNK_STAGES}
+        launch.launch(_attend_chunk, grid, *chunk, SHAPE=shape, **settings)
         return out
 
     at_once = rows_at_once(shape, rows)
-    states = [
-        queries.new_empty((at_once, heads, shape.splits, width), dtype=torch.float32)
-        for width in (2, shape.dim)
-    ]
     # No sequence is longer than the batch's pages.
-    runs = triton.cdiv(batch.pages.shape[0] * PAGE_TOKENS, shape.run * shape.tile)
+    runs = triton.cdiv(batch.pages.shape[0] * PAGE_TOKENS, shape.run * shape.block)
     splits = min(shape.splits, runs)
     most_tiles = (at_once * shape.group + segments * (shape.tile - 1)) // shape.tile
     tiles = min(most_tiles, at_once, triton.cdiv(_MAX_PREFIX_PROGRAMS, splits * groups))
-    merged = _largest_divisor(shape.group, _MAX_MERGED // (shape.splits * shape.dim))
-    for_prefix = {"SHAPE": shape, "SEGMENT_BLOCK": _SEGMENT_BLOCK, "num_stages": _PREFIX_STAGES}
-    tail_shape = replace(shape, group=merged)
-    shared = *states, *inputs, batch.tree_starts
+    for_prefix = {"SHAPE": shape, "SEGMENT_BLOCK": _SEGMENT_BLOCK, "num_stages": shape.stages}
+    tail_shape = for_merging(shape)
+    shared = *new_states(queries, at_once, shape), *inputs, batch.tree_starts
     for low in range(0, rows, at_once):
         high = min(low + at_once, rows)
         prefix = *shared, *spans, segments, low, high, scale
-        launch.launch(_attend_prefix, (splits, groups, tiles), *prefix, **for_prefix)
+        launch.launch(
+            _attend_prefix, (tiles, groups, splits), *prefix, **for_prefix, num_warps=shape.warps
+        )
         tail = out, sinks, *shared, batch.ancestors, low, scale
-        launch.launch(_attend_tail, (high - low, heads // merged), *tail, SHAPE=tail_shape)
+        launch.launch(
+            _attend_tail,
+            (high - low, heads // tail_shape.group),
+            *tail,
+            SHAPE=tail_shape,
+            num_warps=shape.warps,
+        )
     return out

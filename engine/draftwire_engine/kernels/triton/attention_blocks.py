@@ -3,19 +3,23 @@
 import math
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
 from draftwire_engine.kernels.triton.softmax_state import empty_state, fold
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 
-PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(math.log2(math.e))  # The kernels use powers of two.
+# Triton shares the stages between a page's number and the KV that it leads to, so five load two
+# blocks ahead, and three load one.
+_STAGES, _FEW_STAGES = 5, 3
+_MAX_BLOCK, _MIN_BLOCK, BLOCK_ELEMENTS = 64, 16, 64 * 128
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What a kernel is compiled for. It follows from the model alone."""
+    """What a kernel is compiled for. It follows from the model and the GPU's architecture."""
 
     heads: int
     cached_heads: int
@@ -23,14 +27,39 @@ class Shape:
     head_dim: int
     dim: int  # `head_dim`, up to a power of two.
     rope: int  # In a latent cache a key is its value and then this many dimensions more.
-    tile: int  # The positions in a block, and the (row, query head) pairs in a tile.
+    tile: int  # The (row, query head) pairs that share a program's reads.
+    block: int  # The positions that it reads at a time.
+    warps: int
+    stages: int  # Of the software pipeline that loads the blocks.
     run: int  # The consecutive blocks that go to one split.
     splits: int
-    window: int
+    window: int = 0
+    page: int = PAGE_TOKENS  # With 1, a page table is a list of slots.
 
     @property
     def group_block(self) -> int:
         return 1 << (self.group - 1).bit_length()
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def tiling(
+    dim: int, *, is_latent: bool, on_hopper: bool, most_pairs: int = _MAX_BLOCK
+) -> tuple[int, int, int, int]:
+    """A Shape's tile, block, warps and stages. Every kernel of a layer has the same, so that all
+    their dots compile alike.
+
+    Wide heads get small blocks, which fit in shared memory. A latent block holds no separate
+    values, which leaves room for twice the queries. Hopper has room for 64 of each.
+    """
+    block = max(min(BLOCK_ELEMENTS // dim, _MAX_BLOCK), _MIN_BLOCK)
+    if not is_latent or min(most_pairs, _MAX_BLOCK) <= block:
+        return block, block, 4, _STAGES
+    if on_hopper and most_pairs >= _MAX_BLOCK:
+        return _MAX_BLOCK, _MAX_BLOCK, 8, _FEW_STAGES
+    return 2 * block, block, 4, _STAGES
 
 
 @triton.jit
@@ -59,9 +88,9 @@ def load_heads(pointer, heads, mask, SHAPE: tl.constexpr):
 def read_block(queries, cache, group, entry, mask, SHAPE: tl.constexpr):
     """The queries' products with the keys at `entry`, and the values there."""
     keys_ptr, values_ptr, pages_ptr = cache
-    page = tl.load(pages_ptr + entry // PAGE, mask, other=0)
+    page = tl.load(pages_ptr + entry // SHAPE.page, mask, other=0).to(tl.int64)
     kv_head = group // (SHAPE.heads // SHAPE.cached_heads // SHAPE.group)
-    heads = (page * SHAPE.cached_heads + kv_head) * PAGE + entry % PAGE
+    heads = (page * SHAPE.cached_heads + kv_head) * SHAPE.page + entry % SHAPE.page
     keys, rope_keys = load_heads(keys_ptr, heads, mask, SHAPE)
     products = tl.dot(queries[0], tl.trans(keys))
     if SHAPE.rope:
@@ -89,10 +118,10 @@ def fold_split(queries, cache, group, split, oldest, ends, scale, SHAPE: tl.cons
     """One split's state over each query's entries from `oldest` to its end, which lie in place."""
     peak, total, sums = empty_state(SHAPE.tile, SHAPE.dim)
     end = tl.max(ends)
-    first = blocks_before(tl.min(tl.where(ends > 0, oldest, end)) // SHAPE.tile, split, SHAPE)
-    for index in range(first, blocks_before(tl.cdiv(end, SHAPE.tile), split, SHAPE)):
+    first = blocks_before(tl.min(tl.where(ends > 0, oldest, end)) // SHAPE.block, split, SHAPE)
+    for index in range(first, blocks_before(tl.cdiv(end, SHAPE.block), split, SHAPE)):
         block = (index // SHAPE.run * SHAPE.splits + split) * SHAPE.run + index % SHAPE.run
-        entry = block * SHAPE.tile + tl.arange(0, SHAPE.tile)
+        entry = block * SHAPE.block + tl.arange(0, SHAPE.block)
         products, values = read_block(queries, cache, group, entry, entry < end, SHAPE)
         visible = (entry[None, :] >= oldest[:, None]) & (entry[None, :] < ends[:, None])
         peak, total, sums = fold(peak, total, sums, products, values, visible, scale)

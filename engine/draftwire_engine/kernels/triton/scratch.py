@@ -2,6 +2,7 @@
 
 from draftwire_engine.config import LayerConfig, ModelConfig
 from draftwire_engine.kernels.triton import attention
+from draftwire_engine.kv_layouts.latent import Latent
 from draftwire_engine.parallel.shards import Shard
 
 # Bytes for each value of a row. Each is the sum of the copies that can be alive at once.
@@ -22,12 +23,13 @@ def pass_bytes(config: ModelConfig, shard: Shard, rows: int) -> int:
 
 
 def _attention(config: ModelConfig, layer: LayerConfig, shard: Shard, rows: int) -> int:
-    value_dim = getattr(layer.pages, "rank", layer.kv.head_dim)  # A latent's is its rank.
-    heads = shard.width(config.query_heads)
-    shape = attention.shape_of(heads, shard.width(layer.kv.heads), value_dim)
+    heads, pages = shard.width(config.query_heads), layer.pages
+    if isinstance(pages, Latent):  # Hopper's larger tiles make the most splits.
+        shape = attention.shape_of(heads, 1, pages.rank, pages.rope_dim, on_hopper=True)
+    else:
+        shape = attention.shape_of(heads, shard.width(layer.kv.heads), layer.kv.head_dim)
     states = attention.rows_at_once(shape, rows) * shape.splits * (shape.dim + 2) * _F32
-    each = _LATENT_HEAD if hasattr(layer.pages, "rank") else _HEAD
-    return heads * (rows * each * shape.dim + states)
+    return heads * (rows * (_LATENT_HEAD if shape.rope else _HEAD) * shape.dim + states)
 
 
 def _feed_forward(config: ModelConfig, layer: LayerConfig, shard: Shard) -> int:

@@ -25,7 +25,7 @@ from draftwire_target.checks.kernels.comparison import HOST, Comparison, like, m
 
 # A window's edge is reached unless it lies past the most, where the reference would take too long.
 _MIN_CONTEXT, _MAX_CONTEXT, _SPARE_CONTEXT = 8192, 32768, 512
-_TILE_QUERY_VALUES = 64 * 128
+_TILE, _TILE_QUERY_VALUES = 64, 64 * 128
 _BLOCK = 128  # A multiple of every block of keys.
 _CHUNK_ROWS = 65  # Enough to reach the prefill kernel.
 _COMPARED_CHUNK_ROWS = 6  # At each end of a chunk.
@@ -62,7 +62,7 @@ def attend(
     scale: float | None = None,
 ) -> None:
     """Trees that cross a block's end, a prefill chunk and a plain step, late in a long context."""
-    reach = context_for(queries.shape[1], cache.values.shape[1], cache.values.shape[3], window)
+    reach = context_for(queries.shape[1], cache, window)
     reach = min(reach, check.engine.max_model_len)
     end = -(-reach // _BLOCK) * _BLOCK
     count = pages_for(end) + 1
@@ -103,10 +103,12 @@ def attend(
         check.expect_equal(stepped, prefilled[-1:], why)
 
 
-def context_for(heads: int, kv_heads: int, value_dim: int, window: int) -> int:
+def context_for(heads: int, cache: LayerCache, window: int) -> int:
     """Long enough for attention's splits to get a second turn, and so reload a saved state. The
     fewer tiles a row's heads fill, the more splits there are."""
-    tiles = max(kv_heads, heads * value_dim // _TILE_QUERY_VALUES)
+    _, kv_heads, _, value_dim = cache.values.shape
+    is_latent = cache.keys.shape[3] > value_dim
+    tiles = max(kv_heads, heads // _TILE if is_latent else heads * value_dim // _TILE_QUERY_VALUES)
     turn = _MAX_CONTEXT >> tiles.bit_length() - 1
     return min(max(turn, _MIN_CONTEXT, window), _MAX_CONTEXT) + _SPARE_CONTEXT
 
