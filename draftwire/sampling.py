@@ -11,6 +11,7 @@ MAX_TEMPERATURE = 100.0
 MAX_BIASED_TOKENS = 1024
 MAX_BANNED_TOKENS = 2048  # A request's stop tokens, and the model's own.
 MAX_SUPPRESSED_TOKENS = 1 << 18
+MAX_ALLOWED_TOKENS = 1 << 19
 MAX_SEQUENCE_BIASES = 4096
 MAX_TOP_LOGITS = 64  # For each node, on a drafter's behalf.
 MAX_TOP_LOGPROBS = 20
@@ -38,6 +39,8 @@ def _check_counts(adjustment: "Adjustment | common_pb2.Adjustment") -> None:
     count = len(adjustment.suppressed_token_ids) + len(adjustment.first_suppressed_token_ids)
     if count > MAX_SUPPRESSED_TOKENS:
         raise ValueError(f"{MAX_SUPPRESSED_TOKENS} tokens may be suppressed, not {count}")
+    if (count := len(adjustment.allowed_token_ids)) > MAX_ALLOWED_TOKENS:
+        raise ValueError(f"{MAX_ALLOWED_TOKENS} tokens may be allowed, not {count}")
     if (count := len(adjustment.sequence_biases)) > MAX_SEQUENCE_BIASES:
         raise ValueError(f"{MAX_SEQUENCE_BIASES} sequences may be banned or biased, not {count}")
 
@@ -62,6 +65,7 @@ class Adjustment:
     first_suppressed_token_ids: tuple[int, ...] = ()
     sequence_biases: tuple[SequenceBias, ...] = ()
     no_repeat_ngram_size: int = 0
+    allowed_token_ids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
@@ -83,7 +87,8 @@ class Adjustment:
         return bool(is_first or self.sequence_biases or self.no_repeat_ngram_size)
 
     def acts_at(self, position: int) -> bool:
-        always = self.has_penalties or self.logit_bias or self.suppressed_token_ids
+        filters = self.suppressed_token_ids or self.allowed_token_ids
+        always = self.has_penalties or self.logit_bias or filters
         return bool(always) or position < self.banned_until or self.reads_context_at(position)
 
     @classmethod
@@ -101,6 +106,7 @@ class Adjustment:
             tuple(message.first_suppressed_token_ids),
             tuple(SequenceBias(tuple(b.token_ids), b.bias) for b in message.sequence_biases),
             message.no_repeat_ngram_size,
+            tuple(message.allowed_token_ids),
         )
 
     def to_proto(self) -> common_pb2.Adjustment:

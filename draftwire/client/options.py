@@ -30,6 +30,8 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     presence_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    bad_words: str | Sequence[str] | None
+    allowed_token_ids: Sequence[int] | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
@@ -97,7 +99,9 @@ def _with_prompt(prompt: Any) -> gateway_pb2.GenerateRequest:
 def _read_option(name: str, value: Any) -> dict[str, Any]:
     """Returns the fields of GenerateRequest or Chat that an option sets."""
     match name:
-        case "stop" if isinstance(value, str):
+        case "allowed_token_ids" if not len(value):  # On the wire, an empty list allows all.
+            raise ValueError("it needs at least one token")
+        case "stop" | "bad_words" if isinstance(value, str):
             value = [value]
         case "json_schema" | "template_variables":
             value = shapes.json_text(value)

@@ -38,7 +38,7 @@ class SamplingOptions(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., adjustment: _Optional[_Union[Adjustment, _Mapping]] = ...) -> None: ...
 
 class Adjustment(_message.Message):
-    __slots__ = ("banned_token_ids", "banned_until", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_length", "suppressed_token_ids", "first_suppressed_token_ids", "sequence_biases", "no_repeat_ngram_size")
+    __slots__ = ("banned_token_ids", "banned_until", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_length", "suppressed_token_ids", "first_suppressed_token_ids", "sequence_biases", "no_repeat_ngram_size", "allowed_token_ids")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,7 @@ class Adjustment(_message.Message):
     FIRST_SUPPRESSED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_BIASES_FIELD_NUMBER: _ClassVar[int]
     NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     banned_token_ids: _containers.RepeatedScalarFieldContainer[int]
     banned_until: int
     logit_bias: _containers.ScalarMap[int, float]
@@ -68,7 +69,8 @@ class Adjustment(_message.Message):
     first_suppressed_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sequence_biases: _containers.RepeatedCompositeFieldContainer[SequenceBias]
     no_repeat_ngram_size: int
-    def __init__(self, banned_token_ids: _Optional[_Iterable[int]] = ..., banned_until: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., prompt_length: _Optional[int] = ..., suppressed_token_ids: _Optional[_Iterable[int]] = ..., first_suppressed_token_ids: _Optional[_Iterable[int]] = ..., sequence_biases: _Optional[_Iterable[_Union[SequenceBias, _Mapping]]] = ..., no_repeat_ngram_size: _Optional[int] = ...) -> None: ...
+    allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, banned_token_ids: _Optional[_Iterable[int]] = ..., banned_until: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., prompt_length: _Optional[int] = ..., suppressed_token_ids: _Optional[_Iterable[int]] = ..., first_suppressed_token_ids: _Optional[_Iterable[int]] = ..., sequence_biases: _Optional[_Iterable[_Union[SequenceBias, _Mapping]]] = ..., no_repeat_ngram_size: _Optional[int] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SequenceBias(_message.Message):
     __slots__ = ("token_ids", "bias")

@@ -41,6 +41,9 @@ class LogitsProcessor:
         self._banned = self._table([a.banned_token_ids for a in each]) > 0
         biases = [{**a.logit_bias, **dict.fromkeys(a.suppressed_token_ids, -np.inf)} for a in each]
         self._biases = self._bias_table(biases)
+        if any(allowed := [a.allowed_token_ids for a in each]):
+            has_list = torch.tensor([[bool(token_ids)] for token_ids in allowed], device=device)
+            self._biases.masked_fill_(has_list & (self._table(allowed) == 0), -torch.inf)
         self._pairs = pairs
         self._reads_context = any(a.reads_context_at(len(history)) for a, history in pairs)
         self._banned_until = torch.tensor([[a.banned_until] for a in each], device=device)

@@ -43,6 +43,8 @@ class Request:
     prompt: tuple[int, ...]
     sampling: SamplingOptions
     max_tokens: int  # Already cut to what the context has room for, and zero only for an echo.
+    # The client asked for no tokens. One is sampled, so that the prompt is cached, and dropped.
+    only_prefills: bool = False
     stop_strings: tuple[str, ...] = ()
     named_stops: frozenset[str] = frozenset()  # Those of them that are the request's own.
     stop_token_ids: frozenset[int] = frozenset()

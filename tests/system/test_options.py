@@ -7,8 +7,14 @@ from collections import Counter
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer, RepetitionPenaltyLogitsProcessor
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    NoBadWordsLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+)
 
+from draftwire import DraftwireError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tests.support.checkpoints import EOS, random_llama, save
 from tests.support.services import draft_info, eventually, is_idle, target_info
@@ -61,6 +67,37 @@ def test_min_p_and_bias_reach_every_node(speculative, plain):
         speculative, plain, [(PROMPT, {"logit_bias": banned, **sampled})]
     )
     assert not banned.keys() & set(answer.token_ids)
+
+
+def test_bad_words_ban_what_transformers_bans(speculative, plain, tiny, logits_after):
+    tokenizer, options = AutoTokenizer.from_pretrained(tiny), {"max_tokens": 24, "ignore_eos": True}
+    options["allowed_token_ids"] = allowed = tokenizer.convert_tokens_to_ids(list("#$%&*"))
+    free = plain.generate(PROMPT, **options).wait()
+    words = [free.text[:2], free.text[5:8], min(set("#$%&*") - {free.text[0]})]
+    [answer] = assert_same_as_plain(speculative, plain, [(PROMPT, options | {"bad_words": words})])
+    assert not any(word in answer.text for word in words)
+    assert answer.finish.speculation.rounds < 15
+    ban = NoBadWordsLogitsProcessor([tokenizer.encode(word) for word in words])
+    for length, token in enumerate(answer.token_ids):
+        so_far = PROMPT + answer.token_ids[:length]
+        logits = ban(torch.tensor([so_far]), logits_after(so_far)[-1:])[0]
+        assert token in allowed
+        assert logits[token] > logits[allowed].max() - 0.02
+
+
+def test_allowed_tokens_bind_only_their_own_request(speculative, plain):
+    sampled = {"max_tokens": 20, "temperature": 1.5, "seed": 3}
+    requests = [sampled | {"allowed_token_ids": [7, 200, 7]}, sampled | {"presence_penalty": 1}]
+    bound, free = assert_same_as_plain(speculative, plain, [(PROMPT, each) for each in requests])
+    assert set(bound.token_ids) <= {7, 200}
+    assert len(set(free.token_ids)) > 2
+
+
+def test_a_dead_end_names_its_options_and_spares_the_drafter(speculative, tiny):
+    only = AutoTokenizer.from_pretrained(tiny).encode("b")
+    with pytest.raises(DraftwireError, match=r"bad_words.*allowed_token_ids"):
+        speculative.generate(PROMPT, allowed_token_ids=only, bad_words=["bbbb"]).wait()
+    assert speculative.generate(PROMPT, max_tokens=20).wait().finish.speculation.rounds < 15
 
 
 @pytest.mark.parametrize("least", range(12))

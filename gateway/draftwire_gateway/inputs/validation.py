@@ -13,6 +13,7 @@ from draftwire_gateway.errors import InvalidRequest, OtherNumerics, PromptTooLon
 from draftwire_gateway.inputs.chat import encode_chat, must_call_tools, thinking_token_budget
 from draftwire_gateway.inputs.grammar import has_structure, needs_grammar
 from draftwire_gateway.inputs.parsing import plan_parsing
+from draftwire_gateway.inputs.token_filters import filter_tokens
 from draftwire_gateway.request import Request
 from draftwire_gateway.served_model import ServedModel
 
@@ -62,12 +63,15 @@ def validate(
         banned_token_ids=tuple(banned) if least else (),
         banned_until=len(prompt) + min(least, room),
     )
+    adjustment = filter_tokens(adjustment, message, model.codec)
     stop_strings = _stop_strings(message, model)
     skips, salt = _given(message, "skip_special_tokens", True), message.cache_salt.encode()
+    only_prefills = _given(message, "max_tokens", 1) == 0 and not _echoes(message)
     return Request(
         prompt=prompt,
         sampling=replace(sampling, adjustment=adjustment),
-        max_tokens=_max_tokens(message, len(prompt), room),
+        max_tokens=min(room, 1) if only_prefills else _max_tokens(message, len(prompt), room),
+        only_prefills=only_prefills,
         stop_strings=stop_strings,
         named_stops=frozenset(message.stop),
         stop_token_ids=stop_token_ids,
@@ -163,8 +167,6 @@ def _given(message: gateway_pb2.GenerateRequest, name: Any, default: Any) -> Any
 
 
 def _check_counts(message: gateway_pb2.GenerateRequest) -> None:
-    if _given(message, "max_tokens", 1) == 0 and not _echoes(message):
-        raise InvalidRequest.of("max_tokens", "max_tokens must be at least 1")
     if message.min_tokens > _given(message, "max_tokens", message.min_tokens):
         raise InvalidRequest.of(
             "min_tokens", f"min_tokens is {message.min_tokens}, which is above max_tokens"
@@ -213,6 +215,7 @@ def _sampling(
     message: gateway_pb2.GenerateRequest, model: ServedModel
 ) -> tuple[SamplingOptions, Adjustment]:
     check_vocabulary("logit_bias", "logit_bias token", message.logit_bias, model)
+    check_vocabulary("allowed_token_ids", "allowed token", message.allowed_token_ids, model)
     defaults = model.default_sampling
     names = ("temperature", "top_k", "top_p", "min_p")
     given = {name: _given(message, name, getattr(defaults, name)) for name in names}

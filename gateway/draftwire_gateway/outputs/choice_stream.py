@@ -36,7 +36,9 @@ class ChoiceStream:
         if scored:
             start = proposal.sequence.start
             self.prompt_logprobs[start:] = keep_top(logprobs[:scored], request.prompt_logprobs)
-        if token_ids:
+        if token_ids and request.only_prefills:
+            self._finish()
+        elif token_ids:
             is_first = not self.processor.token_ids
             event = self.processor.process(token_ids, keep_top(logprobs[scored:], request.logprobs))
             self._stats.count_round(proposal, result, event.chunk, verify_seconds)
@@ -54,7 +56,8 @@ class ChoiceStream:
             self._stats.end(reason)
 
     def _finish(self) -> None:
-        processor, reason = self.processor, self.processor.finish_reason
+        processor = self.processor
+        reason = processor.finish_reason or gateway_pb2.FINISH_REASON_LENGTH
         self.close("length" if reason == gateway_pb2.FINISH_REASON_LENGTH else "stop")
         usage = gateway_pb2.Usage(
             prompt_tokens=len(processor.request.prompt),

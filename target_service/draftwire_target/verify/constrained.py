@@ -94,12 +94,13 @@ def find_dead_end(segment: Segment, masks: Sequence[bytes], output: VerifyOutput
     causes = {
         "the grammar or thinking budget": masks and masks[0],
         "the least length (min_tokens or min_new_tokens)": position < adjustment.banned_until,
-        "suppress_tokens or bad_words_ids": (
+        "bad_words, suppress_tokens or bad_words_ids": (
             adjustment.suppressed_token_ids or adjustment.sequence_biases
         ),
         "begin_suppress_tokens": (
             adjustment.first_suppressed_token_ids and position == adjustment.prompt_length
         ),
+        "allowed_token_ids": adjustment.allowed_token_ids,
         "no_repeat_ngram_size": adjustment.no_repeat_ngram_size,
     }
     named = "; ".join(name for name, acts in causes.items() if acts)

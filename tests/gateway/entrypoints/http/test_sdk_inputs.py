@@ -5,6 +5,8 @@ import base64
 import httpx
 import pytest
 
+from tests.support.http import named_events
+
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = {"role": "user", "content": "Hi"}
 F, G = ({"type": "function", "name": name} for name in "fg")
@@ -140,3 +142,27 @@ def test_an_input_gives_the_prompt_of_its_plain_form(thinker, prompts, case):
             response = web.post(path, json=start | fields)
             assert response.status_code == 200, response.text
     assert prompts[0] == prompts[-1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_tokens_fills_the_prefix_cache(web, stream):
+    body = {"messages": [said("fox " * 50)], "cache_salt": f"warm {stream}"}
+    response = web.post(MESSAGES, json=body | {"max_tokens": 0, "stream": stream})
+    end = named_events(response)[-2] if stream else response.json()
+    assert (end.get("delta", end)["stop_reason"], end["usage"]["output_tokens"]) == (
+        "max_tokens",
+        0,
+    )
+    assert not end.get("content")
+    assert not end["usage"]["cache_read_input_tokens"]
+    assert web.post(MESSAGES, json=body | {"max_tokens": 1}).json()["usage"]["input_tokens"] == 1
+    chat = web.post(CHAT, json=body | {"max_tokens": 0, "n": 2}).json()
+    assert [each["finish_reason"] for each in chat["choices"]] == ["length"] * 2
+
+
+def test_token_filters_reach_the_sampler(web):
+    a, b = (web.post("/tokenize", json={"prompt": each}).json()["tokens"][-1] for each in "ab")
+    body = {"prompt": "fox", "max_tokens": 4, "allowed_token_ids": [a, b]}
+    for word, text in (("a", "bbbb"), ("b", "aaaa")):
+        answer = web.post("/v1/completions", json=body | {"bad_words": [word]}).json()
+        assert answer["choices"][0]["text"] == text

@@ -35,6 +35,8 @@ _AS_THEY_ARE = (
     "frequency_penalty",
     "presence_penalty",
     "logit_bias",
+    "bad_words",
+    "allowed_token_ids",
     "n",
     "stop",
     "stop_token_ids",
@@ -101,10 +103,7 @@ class Options(Addressed):
             "verbosity",
         ]
     )
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = PEER_OPTIONS | {
-        "bad_words": ([],),
-        "allowed_token_ids": (),
-    }
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = PEER_OPTIONS
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -122,6 +121,8 @@ class Options(Addressed):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(_by_token_id)] | None = None
+    bad_words: Strings = Field(default_factory=list)
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
     stop: Strings = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list)
     ignore_eos: bool = False

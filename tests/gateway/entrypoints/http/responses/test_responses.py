@@ -179,7 +179,7 @@ def test_a_schema_and_a_limit_hold(sdk, model):
             "input[0].content[0].type",
             "input_image",
         ),
-        ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
+        ({"max_output_tokens": -1}, "max_output_tokens", "equal to 0"),
         ({"input": "a" * 600}, None, "maximum context length"),
     ],
 )
