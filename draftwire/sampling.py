@@ -9,11 +9,11 @@ from draftwire.v1 import common_pb2
 
 MAX_TEMPERATURE = 100.0
 MAX_BIASED_TOKENS = 1024
-MAX_BANNED_TOKENS = 2048  # A request's stop tokens, and the model's own.
+MAX_BANNED_TOKENS = 2048  # This covers a request's stop tokens and the model's own.
 MAX_SUPPRESSED_TOKENS = 1 << 18
 MAX_ALLOWED_TOKENS = 1 << 19
 MAX_SEQUENCE_BIASES = 4096
-MAX_TOP_LOGITS = 64  # For each node, on a drafter's behalf.
+MAX_TOP_LOGITS = 64  # A gateway may ask for this many at each node.
 MAX_TOP_LOGPROBS = 20
 
 
@@ -26,12 +26,12 @@ class OptionError(ValueError):
 
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:
-    # Written so that NaN fails too. The slack is for 0.01 after a trip through float32.
+    # It is written so that NaN fails too. The slack is for 0.01 after a trip through float32.
     if not low - abs(low) * 1e-7 <= value <= high:
         raise OptionError(name, f"must be from {low:g} to {high:g}, not {value:g}")
 
 
-def _check_counts(adjustment: "Adjustment | common_pb2.Adjustment") -> None:
+def _check_counts(adjustment: "LogitsAdjustment | common_pb2.LogitsAdjustment") -> None:
     if (count := len(adjustment.logit_bias)) > MAX_BIASED_TOKENS:
         raise OptionError("logit_bias", f"may have {MAX_BIASED_TOKENS} tokens, not {count}")
     if (count := len(adjustment.banned_token_ids)) > MAX_BANNED_TOKENS:
@@ -51,7 +51,7 @@ class SequenceBias(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Adjustment:
+class LogitsAdjustment:
     """Changes to the logits before they are sampled. common.proto describes each."""
 
     prompt_length: int = 0
@@ -92,8 +92,8 @@ class Adjustment:
         return bool(always) or position < self.banned_until or self.reads_context_at(position)
 
     @classmethod
-    def from_proto(cls, message: common_pb2.Adjustment) -> Self:
-        _check_counts(message)  # Before they are copied.
+    def from_proto(cls, message: common_pb2.LogitsAdjustment) -> Self:
+        _check_counts(message)  # Oversized lists are never copied.
         return cls(
             message.prompt_length,
             tuple(message.banned_token_ids),
@@ -109,10 +109,10 @@ class Adjustment:
             tuple(message.allowed_token_ids),
         )
 
-    def to_proto(self) -> common_pb2.Adjustment:
+    def to_proto(self) -> common_pb2.LogitsAdjustment:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         values["sequence_biases"] = [each._asdict() for each in self.sequence_biases]
-        return common_pb2.Adjustment(**values)
+        return common_pb2.LogitsAdjustment(**values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +122,7 @@ class SamplingOptions:
     top_p: float = 1.0
     seed: int = 0
     min_p: float = 0.0
-    adjustment: Adjustment | None = None
+    adjustment: LogitsAdjustment | None = None
 
     def __post_init__(self) -> None:
         _check_range("temperature", self.temperature, 0, MAX_TEMPERATURE)
@@ -139,7 +139,7 @@ class SamplingOptions:
             message.top_p,
             message.seed,
             message.min_p,
-            Adjustment.from_proto(message.adjustment) if adjusts else None,
+            LogitsAdjustment.from_proto(message.adjustment) if adjusts else None,
         )
 
     def to_proto(self) -> common_pb2.SamplingOptions:

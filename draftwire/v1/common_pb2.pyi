@@ -34,10 +34,10 @@ class SamplingOptions(_message.Message):
     top_p: float
     seed: int
     min_p: float
-    adjustment: Adjustment
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., adjustment: _Optional[_Union[Adjustment, _Mapping]] = ...) -> None: ...
+    adjustment: LogitsAdjustment
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., adjustment: _Optional[_Union[LogitsAdjustment, _Mapping]] = ...) -> None: ...
 
-class Adjustment(_message.Message):
+class LogitsAdjustment(_message.Message):
     __slots__ = ("banned_token_ids", "banned_until", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_length", "suppressed_token_ids", "first_suppressed_token_ids", "sequence_biases", "no_repeat_ngram_size", "allowed_token_ids")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")

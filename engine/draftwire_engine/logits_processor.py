@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from draftwire.sampling import Adjustment
+from draftwire.sampling import LogitsAdjustment
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine.batch import Batch, Segment
 
@@ -34,7 +34,7 @@ class LogitsProcessor:
             return
         self._vocab_size, self._device = vocab_size, device
         self._node_tokens = torch.zeros(len(segments), 1 + MAX_DRAFT_NODES, device=device).long()
-        each = [adjustment or Adjustment() for adjustment in adjustments]
+        each = [adjustment or LogitsAdjustment() for adjustment in adjustments]
         pairs = list(zip(each, histories, strict=True))
         self._in_prompt = self._table([history[: a.prompt_length] for a, history in pairs]) > 0
         self._counts = self._table([history[a.prompt_length :] for a, history in pairs])
@@ -109,7 +109,7 @@ class LogitsProcessor:
         return table.view(-1, width)[:, :-1]
 
 
-def _biases_after(context: NDArray[np.int64], adjustment: Adjustment) -> dict[int, float]:
+def _biases_after(context: NDArray[np.int64], adjustment: LogitsAdjustment) -> dict[int, float]:
     biases = defaultdict[int, float](float)
     longest = max((len(each.token_ids) for each in adjustment.sequence_biases), default=1)
     tail = tuple(context[-longest:].tolist())

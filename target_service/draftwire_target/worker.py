@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import NO_TREE, Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire.worker.sequence_table import Refusal, SequenceKey, SequenceTable, refuse_oversized
@@ -281,7 +281,7 @@ class TargetWorker:
 
     def _compile_options(self) -> None:
         """Runs one item with every option, so that no request waits for a kernel to compile."""
-        sampling = SamplingOptions(1, adjustment=Adjustment())
+        sampling = SamplingOptions(1, adjustment=LogitsAdjustment())
         tree = TokenTree((0,), (0,), (1,), (Draw(0, (0,), (0,)),))
         update = {"token_ids": [0], "sampling": sampling.to_proto()}
         item = target_pb2.VerifyItem(update=update, tree=tree.to_proto(), logprobs=1)

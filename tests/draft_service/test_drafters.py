@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import nodes_in
 from draftwire.worker.sequence_table import SequenceKey, Update
 from draftwire_draft.drafters import load_drafter
@@ -29,7 +29,9 @@ def model(tiny):
     return load_drafter(tiny, EngineOptions(dtype="bfloat16"))
 
 
-PENALIZED = SamplingOptions(adjustment=Adjustment(repetition_penalty=1.2, frequency_penalty=-0.1))
+PENALIZED = SamplingOptions(
+    adjustment=LogitsAdjustment(repetition_penalty=1.2, frequency_penalty=-0.1)
+)
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SamplingOptions(0.9, 20, 0.95, seed=3), PENALIZED])
@@ -69,7 +71,7 @@ def test_a_sure_model_grows_a_chain_and_wastes_no_node_on_truncated_tokens(model
 
 
 def test_a_copy_that_the_model_agrees_with_takes_one_pass(model, monkeypatch):
-    sure = SamplingOptions(1, top_k=1, adjustment=Adjustment(logit_bias={7: 100}))
+    sure = SamplingOptions(1, top_k=1, adjustment=LogitsAdjustment(logit_bias={7: 100}))
     passes, logits = [], Engine.logits
     monkeypatch.setattr(Engine, "logits", lambda *given: passes.append(1) or logits(*given))
     [copied] = propose(model, job([7] * 9, 5, sampling=sure))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from draftwire.hidden_states import row_bytes
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES, Draw, TokenTree
 from draftwire.v1 import common_pb2, draft_pb2, target_pb2
 
@@ -63,7 +63,7 @@ class Peer:
         rng = self.rng
         if self.flip(0.5):
             return SAMPLING
-        adjustment = Adjustment(
+        adjustment = LogitsAdjustment(
             rng.randrange(CONTEXT),
             tuple(self._some_tokens(rng.choice([0, 3, self.vocab_size - 1, self.vocab_size]))),
             rng.randrange(CONTEXT),

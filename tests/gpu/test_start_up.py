@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire_engine.kernels.triton import launch, tiles
@@ -101,7 +101,7 @@ def traffic():
     yield [item(0, 1, random_tree(rng, 3, 300), sampled, top_logits=4, logprobs=2)]
     yield [item(0, 21, plain, logprobs=1, scored_token_ids=[1] * 20), item(1, 1, plain, logprobs=0)]
     yield [item(i, 1, drawn, sampled) for i in range(3)]
-    yield [item(i, 3, plain, SamplingOptions(adjustment=Adjustment())) for i in range(2)]
+    yield [item(i, 3, plain, SamplingOptions(adjustment=LogitsAdjustment())) for i in range(2)]
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -17,7 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftwire.errors import DeviceLost, StartupError
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import TokenTree, nodes_in
 from draftwire.v1 import common_pb2
 from draftwire_engine.checkpoint.hugging_face import HfCheckpoint
@@ -199,7 +199,7 @@ def test_every_rank_keeps_the_accepted_path(spread, tiny, is_constrained):
 
     tree = segment(engine, "tree", 0, PROMPT, TokenTree((first + 1, first), (0, 0), (1, 1)))
     if is_constrained:
-        adjusted = replace(tree, sampling=SamplingOptions(adjustment=Adjustment()))
+        adjusted = replace(tree, sampling=SamplingOptions(adjustment=LogitsAdjustment()))
         undecided = verifier.verify([constrained.undecided(adjusted)])
         [output] = constrained.decide(
             engine, [constrained.ConstrainedItem(adjusted, PROMPT, [])], undecided

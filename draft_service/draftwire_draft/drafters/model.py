@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire.v1 import draft_pb2
 from draftwire.worker.sequence_table import Refusal, SequenceKey, Update
@@ -188,7 +188,7 @@ def _without_token_ids(sampling: SamplingOptions) -> SamplingOptions:
     """Bans and biases name the target's tokens. Penalties mean the same in any vocabulary."""
     if not ((old := sampling.adjustment) and old.has_penalties):
         return replace(sampling, adjustment=None)
-    penalties = Adjustment(
+    penalties = LogitsAdjustment(
         old.prompt_length,
         repetition_penalty=old.repetition_penalty,
         frequency_penalty=old.frequency_penalty,

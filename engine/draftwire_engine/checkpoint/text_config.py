@@ -8,7 +8,7 @@ from transformers import GenerationConfig, TokenizersBackend
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftwire.errors import StartupError
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint.interface import Checkpoint, reading
 
@@ -73,7 +73,7 @@ def _as_json(generation: GenerationConfig) -> str:
 
 
 def _default_sampling(generation: GenerationConfig) -> SamplingOptions:
-    adjustment = Adjustment(repetition_penalty=generation.repetition_penalty or 1.0)
+    adjustment = LogitsAdjustment(repetition_penalty=generation.repetition_penalty or 1.0)
     if not generation.do_sample:
         return SamplingOptions(adjustment=adjustment)
     temperature = 1.0 if generation.temperature is None else generation.temperature

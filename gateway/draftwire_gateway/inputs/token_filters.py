@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from draftwire.sampling import Adjustment, SequenceBias
+from draftwire.sampling import LogitsAdjustment, SequenceBias
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.tokenizer import TextCodec
@@ -15,8 +15,8 @@ MAX_BAD_WORD_LENGTH = 256
 
 
 def filter_tokens(
-    adjustment: Adjustment, message: gateway_pb2.GenerateRequest, codec: TextCodec
-) -> Adjustment:
+    adjustment: LogitsAdjustment, message: gateway_pb2.GenerateRequest, codec: TextCodec
+) -> LogitsAdjustment:
     """Call it last, since it checks that some token is left to start the answer."""
     if not (message.bad_words or message.allowed_token_ids):
         return adjustment

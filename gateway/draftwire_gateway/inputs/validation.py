@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, cast
 
-from draftwire.sampling import MAX_TOP_LOGPROBS, Adjustment, OptionError, SamplingOptions
+from draftwire.sampling import MAX_TOP_LOGPROBS, LogitsAdjustment, OptionError, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest, OtherNumerics, PromptTooLong
@@ -213,7 +213,7 @@ def _check_resume(message: gateway_pb2.GenerateRequest, model: ServedModel) -> N
 
 def _sampling(
     message: gateway_pb2.GenerateRequest, model: ServedModel
-) -> tuple[SamplingOptions, Adjustment]:
+) -> tuple[SamplingOptions, LogitsAdjustment]:
     check_vocabulary("logit_bias", "logit_bias token", message.logit_bias, model)
     check_vocabulary("allowed_token_ids", "allowed token", message.allowed_token_ids, model)
     defaults = model.default_sampling
@@ -221,7 +221,7 @@ def _sampling(
     given = {name: _given(message, name, getattr(defaults, name)) for name in names}
     # A drawn seed has 53 bits, so that it survives a trip through JSON.
     seed = _given(message, "seed", secrets.randbits(53))
-    own = defaults.adjustment or Adjustment()
+    own = defaults.adjustment or LogitsAdjustment()
     try:
         return SamplingOptions(**given, seed=seed), replace(
             own,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from draftwire.sampling import Adjustment, SequenceBias
+from draftwire.sampling import LogitsAdjustment, SequenceBias
 from draftwire.v1 import target_pb2
 
 APPLIED = (
@@ -61,7 +61,7 @@ def apply_rules(text: target_pb2.TextConfig, settings: Mapping[str, Any]) -> Non
     biases |= {word: -math.inf for word in words if len(word) != 1}
     suppressed = {*settings.get("suppress_tokens", ()), *(w[0] for w in words if len(w) == 1)}
     adjustment = replace(
-        Adjustment.from_proto(text.default_sampling.adjustment),
+        LogitsAdjustment.from_proto(text.default_sampling.adjustment),
         suppressed_token_ids=tuple(sorted(suppressed)),
         first_suppressed_token_ids=tuple(settings.get("begin_suppress_tokens", ())),
         sequence_biases=tuple(SequenceBias(*each) for each in biases.items()),

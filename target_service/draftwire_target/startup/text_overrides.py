@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from draftwire.errors import StartupError
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_engine.checkpoint.files import template_text
 from draftwire_engine.checkpoint.interface import reading
@@ -32,7 +32,7 @@ def override_generation(text: target_pb2.TextConfig, source: str, overrides: dic
         fields = json.loads(text.generation_config or "{}")
         fields.pop("max_new_tokens", None)  # The checkpoint's is a default, and no limit.
         fields |= {key: getattr(own, key) for key in _SAMPLING_KEYS[:-1]}
-        fields["repetition_penalty"] = (own.adjustment or Adjustment()).repetition_penalty
+        fields["repetition_penalty"] = (own.adjustment or LogitsAdjustment()).repetition_penalty
     else:
         text.max_new_tokens = 0
     if source not in ("auto", "vllm"):
@@ -49,7 +49,7 @@ def override_generation(text: target_pb2.TextConfig, source: str, overrides: dic
             top_k=max(given.get("top_k", 0), 0),
             top_p=given.get("top_p", 1.0),
             min_p=given.get("min_p", 0.0),
-            adjustment=Adjustment(repetition_penalty=given.get("repetition_penalty", 1.0)),
+            adjustment=LogitsAdjustment(repetition_penalty=given.get("repetition_penalty", 1.0)),
         )
         text.default_sampling.CopyFrom(sampling.to_proto())
         generation_rules.apply_rules(text, given)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftwire.sampling import Adjustment, SamplingOptions
+from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import MAX_DRAW_TOKENS, TokenTree
 from draftwire_engine.batch import Draws, Segment
 from draftwire_engine.batch_buffer import build_batch
@@ -90,7 +90,7 @@ def find_dead_end(segment: Segment, masks: Sequence[bytes], output: VerifyOutput
     if output.token_ids != [_NO_PICK]:
         return None
     position = segment.start + len(segment.token_ids)
-    adjustment = segment.sampling.adjustment or Adjustment()
+    adjustment = segment.sampling.adjustment or LogitsAdjustment()
     causes = {
         "the grammar or thinking budget": masks and masks[0],
         "the least length (min_tokens or min_new_tokens)": position < adjustment.banned_until,
