@@ -1,5 +1,6 @@
 """The draftwire client. These names and `draftwire.v1` are public; other modules are internal."""
 
+from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
 from draftwire.client.choice import Choice
@@ -16,6 +17,12 @@ else:
         """LLM starts the services, so it lives above them, and is imported only when used."""
         if name != "LLM":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if "LLM" not in __all__:
+            raise ImportError(
+                "draftwire.LLM runs a model in this environment, but only the client is installed. "
+                "Run `pip install .` at the top of draftwire's repository, or reach a running "
+                "server with draftwire.Client."
+            )
         from draftwire_cli.llm import LLM
 
         return LLM
@@ -32,3 +39,5 @@ __all__ = [
     "DraftwireError",
     "Stream",
 ]
+if not _find_spec("draftwire_cli"):  # `from draftwire import *` must work with the client alone.
+    __all__.remove("LLM")
