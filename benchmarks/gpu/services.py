@@ -13,7 +13,7 @@ import grpc
 from benchmarks.gpu import load
 from benchmarks.gpu.load import Rounds, Workload
 from draftwire.errors import StartupError
-from draftwire_cli.commands import services
+from draftwire_cli.launch import services
 from draftwire_cli.launch.child import Child, wait_until_ready
 from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kernels import select_ops

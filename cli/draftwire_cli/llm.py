@@ -35,7 +35,7 @@ _UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
 @click.command(cls=VllmCommand, add_help_option=False)
 @offline_flags
 def _flags() -> None:
-    """Never run. It checks LLM's keywords as the command line would."""
+    """This command never runs. It only checks LLM's keywords as the command line would."""
 
 
 class LLM:
@@ -72,7 +72,7 @@ class LLM:
         batch = _as_batch(prompts)
         if isinstance(tools := options.get("tools"), Iterator):
             options["tools"] = list(tools)  # Otherwise the first prompt would use them up.
-        # Drawn here, in order, since the requests reach the gateway in any order.
+        # Seeds are drawn here, in order, since the requests reach the gateway in any order.
         given = options.get("seed")
         seeds = [self._seeds.getrandbits(53) if given is None else given for _ in batch]
         job = _Job(
@@ -121,7 +121,7 @@ class _Job:
 
     def wait_for_one(self) -> None:
         while True:
-            # With a timeout, since a signal that lands on another thread does not wake this one.
+            # The wait has a timeout, since a signal to another thread does not wake this one.
             with suppress(Empty):
                 if error := self._outcomes.get(timeout=0.2):
                     raise error
@@ -150,7 +150,7 @@ class _Job:
 
 
 def _parse(flags: dict[str, Any]) -> dict[str, Any]:
-    """As words of a command line, so that a keyword overrides its DRAFTWIRE_* variable."""
+    """Parses keywords as a command line, so that each overrides its DRAFTWIRE_* variable."""
     config = flags.pop("config", None)
     words = [f"--config={config}"] if config else []
     given = defaults_from(flags, _flags, click.Context(_flags))

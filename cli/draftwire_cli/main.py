@@ -11,7 +11,7 @@ from draftwire_cli.commands.health import health
 from draftwire_cli.commands.run import run
 from draftwire_cli.commands.run_batch import run_batch
 from draftwire_cli.commands.serve import serve
-from draftwire_cli.commands.services import draft, gateway, target
+from draftwire_cli.launch.services import draft, gateway, target
 
 
 class _OneLineErrors(click.Group):

@@ -43,7 +43,7 @@ class _Turn:
             self._call.cancel()
 
     def _unwrap(self, message: object) -> gateway_pb2.GenerateResponse | None:
-        """None for the events of a replayed turn."""
+        """Returns None for the events of a replayed turn."""
         if not isinstance(message, gateway_pb2.ConverseResponse):
             raise DraftwireError(grpc.StatusCode.UNAVAILABLE, "the conversation has ended")
         is_own = self._finishes_left == 1
@@ -71,7 +71,7 @@ class _Turns(ABC):
 
     @abstractmethod
     def _outbox(self) -> tuple[object, Put]:
-        """A call's request iterator, and a function that adds to it. Adding None ends it."""
+        """Returns a call's request iterator, and a function that adds to it. None ends it."""
 
     def _start(self, kind: type[StreamT], prompt: Prompt, options: Options) -> StreamT:
         request, latest = build_request(prompt, options), self._latest

@@ -15,12 +15,12 @@ from draftwire.v1 import gateway_pb2_grpc
 
 # A server that stops cancels its calls.
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-_PAUSE_SECONDS = 0.2  # After every gateway has been tried once.
-# A client returns to its own gateway after this, or a rolling restart would move all to one.
+_PAUSE_SECONDS = 0.2  # The client waits this long each time that all gateways have failed.
+# A client then returns to its first gateway. Otherwise a rolling restart would gather all on one.
 _FALLBACK_SECONDS = 5
 # A request that keeps starting and never gets a token may be what crashes the gateways.
 _MAX_STARTS_WITHOUT_TOKENS = 4
-# Without it, every client of a DNS name would connect to that name's first address.
+# Without shuffling, every client of a DNS name would connect to that name's first address.
 _SHUFFLED = '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'
 
 
@@ -29,7 +29,7 @@ class Gateways:
 
     def __init__(
         self,
-        api: Any,  # grpc or grpc.aio
+        api: Any,  # This is grpc or grpc.aio.
         addresses: str | Sequence[str],
         api_key: str | None,
         credentials: grpc.ChannelCredentials | None,
@@ -71,9 +71,9 @@ class Attempts:
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._headers = dict(gateways.headers)
         propagate.inject(self._headers)
-        self._failures = self._starts_without_tokens = 0  # Since the last token.
+        self._failures = self._starts_without_tokens = 0  # Each token resets these.
         self._has_started = False
-        self._give_up_at: float | None = None  # Counted from the loss of a call that had started.
+        self._give_up_at: float | None = None  # A failure sets this, and a start clears it.
 
     def call(self, method: str, request: object) -> Any:
         if self._gateways.is_closed:

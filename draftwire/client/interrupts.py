@@ -18,29 +18,29 @@ from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
 
-_DELAY_SECONDS = 0.01  # For the hook to return, since its own exceptions are ignored too.
+_DELAY_SECONDS = 0.01  # The hook must return first, since Python ignores its exceptions too.
 
-# The inbox of each thread that has no work. One is enough, until Ctrl-C leaves it in a long read.
+# These are the idle threads' inboxes. A second thread starts only if Ctrl-C leaves one busy.
 _idle_inboxes: list[SimpleQueue["Shielded[Any]"]] = []
 os.register_at_fork(after_in_child=_idle_inboxes.clear)
 
 
 class Shielded(Generic[T]):
-    """Work that Ctrl-C cannot land in. For the main thread, it runs on another."""
+    """Runs work where Ctrl-C cannot interrupt it, by moving it off the main thread."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work = work
         self._outcome: tuple[Any, BaseException | None] | None = None
-        self._done: SimpleQueue[None] = SimpleQueue()  # Written in C, so it cannot be interrupted.
+        self._done: SimpleQueue[None] = SimpleQueue()  # Ctrl-C cannot interrupt this C queue.
         if _is_interruptible():
             (_idle_inboxes.pop() if _idle_inboxes else self._start_thread()).put(self)
         else:
             self._run()
 
     def result(self) -> T:
-        """Ctrl-C ends only the wait, which may be taken up again."""
+        """Ctrl-C ends only the wait, so this may be called again."""
         while self._outcome is None:
-            # With a timeout, since a signal that lands on another thread does not wake this one.
+            # The wait has a timeout, since a signal to another thread does not wake this one.
             with suppress(Empty):
                 self._done.get(timeout=0.2)
         value, error = self._outcome
@@ -61,7 +61,7 @@ class Shielded(Generic[T]):
             job._run()
             _idle_inboxes.append(inbox)
             job._done.put(None)
-            del job  # Or a dropped stream would live on, and its request with it.
+            del job  # Holding the job would keep a dropped stream's request running.
 
     def _run(self) -> None:
         try:
@@ -74,7 +74,7 @@ class Shielded(Generic[T]):
 
 @functools.cache
 def resend_lost_interrupts() -> None:
-    """From now on, in the whole process. Any other ignored exception goes where it went before."""
+    """Installs a process-wide hook that raises again a KeyboardInterrupt that Python ignored."""
     previous = sys.unraisablehook
 
     def hook(ignored: "sys.UnraisableHookArgs") -> None:
@@ -88,7 +88,7 @@ def resend_lost_interrupts() -> None:
 
 
 def _is_interruptible() -> bool:
-    """False at exit, when no thread may start, and an interrupt should end just one handler."""
+    """Only the main thread gets Ctrl-C. At exit this is false, since no thread may start then."""
     main = threading.main_thread()
     return threading.get_ident() == main.ident and main.is_alive()
 

@@ -57,7 +57,7 @@ class _Answer(Choice):
         return self._cancelled or len(finished) == (self._request.n or 1)
 
     def _resume_request(self) -> gateway_pb2.GenerateRequest:
-        """A request that resumes after the last token received."""
+        """Returns a request that resumes after the last token received."""
         request = deepcopy(self._request)
         if "start" in self._events:
             request.seed, resume = self.start.seed, request.resume
@@ -102,8 +102,8 @@ class Stream(_Answer):
         attempts: Attempts,
     ) -> None:
         super().__init__(request, lambda each: Shielded(partial(send, each)).result(), attempts)
-        self._read: Shielded[gateway_pb2.Chunk | None] | None = None  # It outlasts a Ctrl-C.
-        self._reading = threading.Lock()  # Ctrl-C may come before a read is noted above.
+        self._read: Shielded[gateway_pb2.Chunk | None] | None = None  # A read survives Ctrl-C.
+        self._reading = threading.Lock()  # Reads overlap if Ctrl-C comes before `_read` is set.
 
     def __iter__(self) -> Iterator[gateway_pb2.Chunk]:
         while True:

@@ -29,13 +29,13 @@ def differences(earlier: dict[str, str], now: dict[str, str]) -> str:
 
 class Ledger:
     def __init__(self, batch: Batch, rows: list[Row], current_ids: dict[str, str]) -> None:
-        """`current_ids` has today's id for each of version 1 whose request is in the batch."""
+        """`current_ids` maps the ids in a version 1 results file to today's ids."""
         self._batch = batch
         self._answers = {current_ids.get(x.id, x.id): x for x in rows if x.is_answer}
         self._failures = {row.id: row for row in rows if not row.is_answer}
 
     def pending(self, max_model_len: int | None) -> list[BatchRequest]:
-        """Those to send. An answer that a shorter context cut off is not the one asked for now."""
+        """Returns the unanswered requests, and those whose answer a shorter context cut off."""
 
         def is_done(row: Row | None) -> bool:
             if row is None or row.cut_at is None:
@@ -46,12 +46,12 @@ class Ledger:
         return [x for x in requests if not x.fault and not is_done(self._answers.get(x.id))]
 
     def current_rows(self) -> list[Row]:
-        """One for each request, in the input's order."""
+        """Returns a row for each request, in the input's order."""
         rows = (self._answers.get(x.id) or self._failures.get(x.id) for x in self._batch.requests)
         return [row for row in rows if row]
 
     def earlier_answers(self) -> list[Row]:
-        """Those to requests that have left the input, or have changed and have no answer yet."""
+        """Returns the answers whose request has left the input, or changed and is unanswered."""
         answered = {each.id: each for each in self._batch.requests if each.id in self._answers}
         replaced = {each.custom_id for each in answered.values()}
         repeats = {each.id for each in self._batch.repeats}

@@ -37,8 +37,8 @@ _GENERATION_SETTINGS = (*_NEUTRAL, *APPLIED, "do_sample", "max_new_tokens")
 _BLOCK_BYTES = 1 << 20
 
 
-class Model:
-    """The model that a command's flags name. One on the hub is held to its present commit."""
+class ModelFiles:
+    """The model that a command's flags name. A hub model is pinned to its current commit."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values, self._name = values, values["model"]
@@ -60,7 +60,7 @@ class Model:
         return self._folder.name if self._repository else None
 
     def identify(self) -> dict[str, str]:
-        """A hash for each part, as the files are now. It downloads weights that are not here."""
+        """Hashes each part of the model, and downloads the weights if they are not cached."""
         with self._naming_errors():
             config = override_fields(self._json("config.json"), self._values["hf_overrides"] or {})
             own_dtype, older_dtype = config.pop("dtype", None), config.pop("torch_dtype", None)
@@ -100,7 +100,7 @@ class Model:
         raise ValueError("it has no weights")
 
     def _hashes(self, path: Path) -> list[str]:
-        """Read again only if the file has changed."""
+        """Hashes a file once, and again only if it has changed."""
         status = path.stat()
         if (key := (path, status.st_size, status.st_ctime_ns)) not in self._hashed:
             with path.open("rb") as file:
@@ -148,7 +148,7 @@ class Model:
         if source not in ("auto", "vllm"):
             path = Path(source, "generation_config.json").expanduser()
             given = _meaningful(json.loads(path.read_bytes())) | given
-        if self._gguf_files:  # Its own defaults are hashed with its weights.
+        if self._gguf_files:  # A GGUF file's defaults are hashed with its weights.
             return [source == "auto", given]
         own = _meaningful(self._json("generation_config.json"))
         if not own:  # Older checkpoints keep these settings in config.json.
@@ -168,13 +168,13 @@ class Model:
         return [own, chosen]
 
     def _fetch(self, filename: str) -> Path:
-        """The path, whether or not the model has such a file."""
+        """Downloads the file if the hub has it. The returned path may not exist."""
         if self._repository and not (self._folder / filename).exists():
             hub.download(self._repository, self._folder, filename)
         return self._folder / filename
 
     def _text(self, filename: str) -> str:
-        """Empty if there is none. What lies beside a GGUF is no part of it."""
+        """Returns "" for a missing file, and for any file beside a GGUF, which ignores them."""
         path = self._folder / filename
         return path.read_text("utf-8-sig") if path.exists() and not self._gguf_files else ""
 
@@ -197,9 +197,9 @@ class Model:
 
 
 def _hash_tensors(file: IO[bytes]) -> list[str]:
-    """Each by itself, so that it does not matter how they are divided into shards."""
+    """Hashes each tensor separately, so that sharding does not change the result."""
     size = int.from_bytes(file.read(8), "little")
-    if size > 100_000_000:  # The format's own limit.
+    if size > 100_000_000:  # safetensors allows no larger header.
         raise ValueError(f"{file.name} is not a safetensors file")
     entries = json.loads(file.read(size))
     entries.pop("__metadata__", None)

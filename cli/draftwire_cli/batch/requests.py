@@ -20,12 +20,12 @@ _TOO_DEEP = "it is nested too deeply, or has too long a number"
 
 @dataclass(frozen=True, slots=True)
 class BatchRequest:
-    id: str  # A hash of what it asks, by which a rerun knows it.
+    id: str  # A rerun recognizes the request by this hash of its contents.
     line: int
     custom_id: str | None
     url: str = ""
-    offset: int = 0  # Of its body, in the batch's spool.
-    fault: str = ""  # Why it cannot be sent.
+    offset: int = 0  # The body starts here in the batch's temporary file.
+    fault: str = ""  # If set, this says why the request cannot be sent.
 
 
 class Batch:
@@ -34,7 +34,7 @@ class Batch:
 
     def __init__(self, spool: IO[bytes], seed: int, parsers: dict[str, str]) -> None:
         self.requests: list[BatchRequest] = []
-        # Lines that are sound but for a repeated custom_id. One may have an answer from before.
+        # These lines are valid but repeat a custom_id. An earlier run may have answered one.
         self.repeats: list[BatchRequest] = []
         self._spool, self._seed, self._parsers = spool, seed, parsers
         self._first_lines: dict[str, int] = {}
@@ -60,7 +60,7 @@ class Batch:
 
     def _store(self, number: int, custom_id: str, url: str, body: dict[str, Any]) -> BatchRequest:
         if body.get("seed") is None:
-            # From its name, so that neither the order of the lines nor a rerun changes its text.
+            # The seed comes from the custom_id, so line order and reruns cannot change the text.
             body["seed"] = int(_hash(self._seed, custom_id)[:13], 16)
         key = make_id(custom_id, url, _asked(body), self._parsers)
         offset = self._spool.tell()
@@ -78,7 +78,7 @@ def read_batch(path: Path, seed: int, parsers: dict[str, str]) -> Iterator[Batch
                 batch.add(number, line)
             spool.flush()
         except OSError as error:
-            spool.raw.close()  # Or closing would try the write again.
+            spool.raw.close()  # Closing the buffered file would retry the failed write.
             raise click.ClickException(
                 f"cannot copy the requests to {tempfile.gettempdir()}: {error.strerror}; "
                 "TMPDIR names another folder"
@@ -97,7 +97,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         with path.open("rb") as file:
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape")
             for number, written in enumerate(text, start=1):
-                if line := written.lstrip("\ufeff").strip():  # Joined files keep their marks.
+                if line := written.lstrip("\ufeff").strip():  # Joined files have inner BOMs.
                     yield number, line
     except (OSError, UnicodeError) as error:
         raise click.ClickException(f"cannot read {path}: {error}") from error
@@ -131,7 +131,7 @@ def _check(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _asked(body: dict[str, Any]) -> dict[str, Any]:
-    """A body, less what a tool that saves it again may change, and less its name for the model.
+    """Normalizes a body, so that saving the file again or renaming the model keeps its id.
     Deeper keys keep their order, since a schema's or a tool's decides the text."""
     asked = {}
     for name, value in sorted(body.items()):

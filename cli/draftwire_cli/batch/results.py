@@ -32,18 +32,18 @@ class Row:
     id: str
     custom_id: str | None
     is_answer: bool
-    model: dict[str, str] | None  # Its identity. Version 1 has none, and neither has a failure.
-    model_name: str  # In version 1, the only trace of the model.
-    cut_at: int | None  # The --max-model-len that ended the answer.
+    model: dict[str, str] | None  # Failures and version 1 rows have no model identity.
+    model_name: str  # Version 1 records only the model's name.
+    cut_at: int | None  # This is --max-model-len, if that limit ended the answer.
     offset: int
-    size: int  # Without its line end.
+    size: int  # The line end is not counted.
 
 
 def is_answer(response: Json | None) -> bool:
     return response is not None and response.get("status_code") == 200
 
 
-class Results:
+class ResultsFile:
     """Holds the file locked. Opening it creates it if need be, and otherwise changes nothing."""
 
     def __init__(self, path: Path) -> None:
@@ -100,7 +100,7 @@ class Results:
         with self._naming_errors():
             if self._torn_at is not None:
                 os.ftruncate(self._fd, self._torn_at)
-            self._torn_at = end = os.fstat(self._fd).st_size  # Until the whole line is written.
+            self._torn_at = end = os.fstat(self._fd).st_size  # A failed write is cut here.
             if end and os.pread(self._fd, 1, end - 1) != b"\n":
                 line = b"\n" + line
             while line:
@@ -108,13 +108,13 @@ class Results:
             self._torn_at = None
 
     def reorder(self, rows: Sequence[Row]) -> None:
-        """Leaves just these rows, of the latest `read`. Nothing can be added afterwards."""
+        """Keeps only `rows`, which come from the latest `read`. Nothing can be added afterwards."""
         with self._naming_errors():
             os.fsync(self._fd)
             status = os.fstat(self._fd)
             if self._is_in_place(self._fd) and _fill(rows, status.st_size):
                 return
-            # The lock makes this name ours alone, and a rerun reuses what a kill has left.
+            # The lock keeps other runs off this name, and a rerun replaces a killed run's file.
             temporary = self._path.with_name(f".draftwire-{status.st_ino}.tmp")
             try:
                 self._copy(rows, temporary, status)
@@ -136,7 +136,7 @@ class Results:
             os.fchmod(file.fileno(), stat.S_IMODE(like.st_mode))
             file.writelines(os.pread(self._fd, x.size, x.offset) + b"\n" for x in rows)
             file.flush()
-            os.fsync(file.fileno())  # Or a power cut could leave an empty file under the name.
+            os.fsync(file.fileno())  # Without this, a power cut could leave an empty file.
 
     def _open_locked(self) -> int:
         """The lock is on the file and not on its name, so it holds through any link."""
@@ -151,7 +151,7 @@ class Results:
                 ) from None
             if self._is_in_place(fd):
                 return fd
-            os.close(fd)  # A run that was ending has replaced it.
+            os.close(fd)  # Another run replaced the file before we locked it.
 
     def _is_in_place(self, fd: int) -> bool:
         return self._path.exists() and os.path.samestat(os.fstat(fd), self._path.stat())
@@ -168,7 +168,7 @@ class Results:
                 model, cut_at = shared.setdefault(str(identity), identity), limit
             case {"draftwire": dict(), "response": dict() | None as reply} if not is_answer(reply):
                 pass
-            # Version 1. OpenAI's own results look much the same, but for the two equal ids.
+            # This is a version 1 row. Its two equal ids tell it from OpenAI's own results.
             case {"id": key, "response": {"request_id": same, "body": dict(body)}} if key == same:
                 name = shared.setdefault(name := str(body.get("model")), name)
             case {"response": None, "error": {"code": "invalid_request"}}:

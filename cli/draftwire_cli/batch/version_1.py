@@ -14,7 +14,7 @@ from typing import Any
 import click
 from huggingface_hub import try_to_load_from_cache
 
-from draftwire_cli.batch.model_identity import Model
+from draftwire_cli.batch.model_identity import ModelFiles
 from draftwire_cli.batch.requests import Batch, make_id
 from draftwire_cli.batch.results import Row
 
@@ -41,7 +41,7 @@ def current_ids(
     """Maps the ids of version 1 to today's. Raises if nothing ties those answers to this model."""
     if not (old := [row for row in answers if row.model is None]):
         return {}
-    is_confirmed = len(old) < len(answers)  # The run that added the newer rows has checked.
+    is_confirmed = len(old) < len(answers)  # The run that added newer rows checked the model.
     written = {row.model_name for row in old}
     names = {each for each in written if is_confirmed or _is_this_model(each, values, identity)}
     settings = _likely_settings(values, names)
@@ -75,22 +75,22 @@ def _likely_settings(values: Mapping[str, Any], names: Iterable[str]) -> list[li
     choices["model"] += {*names} - {values["model"]}
     if values["max_model_len"] is not None:
         choices["max_model_len"].append(None)
-    if values["reasoning_parser"] in ("auto", "none"):  # Today's default, and the one then.
+    if values["reasoning_parser"] in ("auto", "none"):  # Version 1 stored the default as None.
         choices["reasoning_parser"].insert(0, None)
     return list(map(list, product(*choices.values())))
 
 
 def _is_this_model(name: str, values: Mapping[str, Any], identity: dict[str, str]) -> bool:
-    """By its contents if it is still on this machine, and otherwise by its name."""
+    """Compares contents if the named model is still on this machine, and otherwise names."""
     if name == values["model"]:
         return True
     if _is_here(name):
-        return Model({**values, "model": name}).identify() == identity
+        return ModelFiles({**values, "model": name}).identify() == identity
     return name in values["served_model_names"] or Path(name).name == Path(values["model"]).name
 
 
 def _is_here(name: str) -> bool:
-    with suppress(ValueError, OSError):  # It need not be a hub id, or even a path.
+    with suppress(ValueError, OSError):  # The name may be neither a hub id nor a path.
         path = Path(name).expanduser()
         is_local = path.is_file() or (path / "config.json").exists()
         return is_local or isinstance(try_to_load_from_cache(name, "config.json"), str)

@@ -3,12 +3,12 @@
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
 
-class Model(BaseModel):
+class ListedModel(BaseModel):
     id: str
 
 
 class Models(BaseModel):
-    data: list[Model] = Field(min_length=1)
+    data: list[ListedModel] = Field(min_length=1)
 
 
 class Delta(BaseModel):
@@ -18,7 +18,7 @@ class Delta(BaseModel):
     reasoning_content: str | None = None
 
 
-class Choice(BaseModel):
+class StreamedChoice(BaseModel):
     delta: Delta | None = None
     text: str | None = None
     finish_reason: str | None = None
@@ -61,7 +61,7 @@ class Error(BaseModel):
 
 
 class Event(BaseModel):
-    choices: list[Choice] | None = None
+    choices: list[StreamedChoice] | None = None
     usage: Usage | None = None
     metrics: Metrics | None = None
     error: Error | str | None = None

@@ -37,7 +37,7 @@ def doctor(model: str, **values: Any) -> None:
     """Check and time MODEL on this machine, and measure what speculation gains."""
     values = choose_drafter(model, values)
     target_values, _ = divide_flags(values)
-    # In a process of its own, which gives all its memory back before the services start.
+    # A separate process gives all its memory back before the services start.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
             lines = process.submit(_examine, target_values | {"model": model}).result()

@@ -92,7 +92,7 @@ def _answer(client: Client, prompt: Prompt, options: Options, show_drafted: bool
     with client.generate(prompt, **options) as stream:
         for chunk in stream:
             stopwatch.count(len(chunk.token_ids))
-            if chunk.reasoning:  # On stderr, so that a pipe gets only the answer.
+            if chunk.reasoning:  # Reasoning goes to stderr, so a pipe gets only the answer.
                 thought, is_thinking = chunk.reasoning.translate(_CONTROL_CHARACTERS), True
                 click.secho(thought, nl=False, err=True, dim=True)
             if is_thinking and chunk.text:

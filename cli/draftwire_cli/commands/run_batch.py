@@ -14,7 +14,7 @@ import grpc
 from draftwire.errors import DraftwireError, StartupError
 from draftwire_cli.batch.ledger import Ledger, differences, require_same_model
 from draftwire_cli.batch.requests import Batch, BatchRequest, read_batch
-from draftwire_cli.batch.results import Json, Results, is_answer
+from draftwire_cli.batch.results import Json, ResultsFile, is_answer
 from draftwire_cli.flags import common as flags
 from draftwire_cli.flags.command import VllmCommand
 from draftwire_cli.flags.offline import (
@@ -53,26 +53,26 @@ def run_batch(input_file: Path, output_file: Path, **values: Any) -> None:
         )
     with (
         read_batch(input_file, values["seed"], _chosen_parsers(values)) as batch,
-        Results(output_file) as results,
+        ResultsFile(output_file) as results,
     ):
         _Run(batch, results, values).complete()
 
 
 class _Run:
-    def __init__(self, batch: Batch, results: Results, values: dict[str, Any]) -> None:
+    def __init__(self, batch: Batch, results: ResultsFile, values: dict[str, Any]) -> None:
         """Refuses results of another model, and writes nothing."""
         # The hub's client is slow to import, and every service starts through this package.
-        from draftwire_cli.batch.model_identity import Model
+        from draftwire_cli.batch.model_identity import ModelFiles
         from draftwire_cli.batch.version_1 import current_ids
 
         self._batch, self._results, self._values = batch, results, values
         self._failures = {each.line: each.fault for each in batch.requests if each.fault}
         answers = [row for row in results.read() if row.is_answer]
-        self._model, self._identity = Model(values), dict[str, str]()
+        self._model, self._identity = ModelFiles(values), dict[str, str]()
         if answers:
             self._identity = self._model.identify()
-        elif not self._model.commit:  # The target downloads weights only if it can run them.
-            with suppress(StartupError):  # And it says better what is wrong with a file.
+        elif not self._model.commit:  # A hub model is hashed after the target downloads it.
+            with suppress(StartupError):  # The target will explain a bad file more clearly.
                 self._identity = self._model.identify()
         require_same_model(answers, self._identity)
         self._current_ids = current_ids(answers, batch, values, self._identity)
@@ -137,7 +137,7 @@ async def send_all(
     at_once: int,
     record: Callable[[BatchRequest, Json], None],
 ) -> None:
-    import aiohttp  # Slow to import, and every service starts through this package.
+    import aiohttp  # It is slow to import, and every service starts through this package.
 
     queue = iter(requests)
 
@@ -147,7 +147,7 @@ async def send_all(
             data = io.BytesIO(batch.body(request))
             async with session.post(request.url, data=data, headers=headers) as reply:
                 body = await reply.json()
-            if reply.status == HTTPStatus.SERVICE_UNAVAILABLE:  # No fault of this line's.
+            if reply.status == HTTPStatus.SERVICE_UNAVAILABLE:  # The request is not at fault.
                 raise DraftwireError(grpc.StatusCode.UNAVAILABLE, body["error"]["message"])
             record(request, {"status_code": reply.status, "request_id": request.id, "body": body})
 
@@ -172,7 +172,7 @@ def _chosen_parsers(values: dict[str, Any]) -> dict[str, str]:
 
 
 def _cut_at(body: Json, max_model_len: int | None) -> int | None:
-    """The limit, if the answer may have ended there."""
+    """Returns the context limit, if it may have ended the answer."""
     reasons = [choice["finish_reason"] for choice in body.get("choices", ())]
     is_cut = "length" in reasons or body.get("status") == "incomplete"
     is_full = max_model_len is not None and body["usage"]["total_tokens"] >= max_model_len

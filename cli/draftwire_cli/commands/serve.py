@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from draftwire_cli.commands.services import http_port_flag
 from draftwire_cli.flags import common as flags
 from draftwire_cli.flags import security
 from draftwire_cli.flags.command import VllmCommand
 from draftwire_cli.launch.cluster import Cluster, Terminated
 from draftwire_cli.launch.lifecycle import configure_logging, log_ready
+from draftwire_cli.launch.services import http_port_flag
 
 
 @click.command(cls=VllmCommand)
@@ -28,7 +28,7 @@ from draftwire_cli.launch.lifecycle import configure_logging, log_ready
 def serve(model: str, host: str, port: int, grpc_port: int, **values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""
     configure_logging("serve", values["log_level"])
-    security.front_tls(values)  # Fails on a bad certificate before the model loads.
+    security.front_tls(values)  # A bad certificate should fail before the model loads.
     with (
         suppress(KeyboardInterrupt, Terminated),
         Cluster(model, host, grpc_port, values, port, restart_workers=True) as cluster,

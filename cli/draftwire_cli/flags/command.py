@@ -20,7 +20,7 @@ class VllmCommand(click.Command):
     --config FILE, by rewriting them to what click parses."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if ctx.resilient_parsing:  # Shell completion.
+        if ctx.resilient_parsing:  # The shell is asking for completions.
             return super().parse_args(ctx, args)
         line = _CommandLine(self, ctx, args)
         if "config" in line.options_by_name and (path := line.value_of("config")):
@@ -39,12 +39,12 @@ class _CommandLine:
         self._options = {name: each for each in options for name in each.opts + each.secondary_opts}
         self._arguments = [each.name for each in command.params if isinstance(each, click.Argument)]
         self._flags: list[tuple[str, str | None]] = []
-        self._objects: dict[str, dict[str, Any]] = {}  # Given key by key.
+        self._objects: dict[str, dict[str, Any]] = {}  # These come as --FLAG.key VALUE.
         self._model: list[str] = []
-        # Each word that is no flag, with the flag before it if that takes several values.
+        # Each bare word is kept with the flag before it, if that flag takes several values.
         self._loose: list[tuple[str, str | None]] = []
-        self._unknown: dict[str, Any] = {}  # Each flag that is not ours, with its value.
-        self.switches: dict[str, bool] = {}  # Those that a --no-FLAG turned off.
+        self._unknown: dict[str, Any] = {}  # This maps the flags that we lack to their values.
+        self.switches: dict[str, bool] = {}  # A --no-FLAG turned these off.
         self._read(iter(args))
         models = [*self._model, *(word for word, _ in self._loose)]
         if refused := [f for f, v in self._unknown.items() if not is_redundant(f, v, models)]:
@@ -53,7 +53,7 @@ class _CommandLine:
     def value_of(self, name: str) -> str | None:
         option = self.options_by_name[name]
         given = [value for flag, value in self._flags if flag in option.opts]
-        if len(given) > 1:  # The one that lost may hold an API key.
+        if len(given) > 1:  # Ignoring either one could drop an API key.
             raise click.UsageError(f"give {option.opts[0]} only once", self._ctx)
         return given[0] if given else option.resolve_envvar_value(self._ctx)
 

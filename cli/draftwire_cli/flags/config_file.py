@@ -17,7 +17,7 @@ def read_config_file(path: str, command: click.Command, ctx: click.Context) -> d
         raw = Path(path).read_bytes()
         typed, as_written = yaml.safe_load(raw), yaml.load(raw, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        # Its own message quotes the line, which may hold a key.
+        # YAML's own message quotes the line, which may hold an API key.
         where = f" at line {mark.line + 1}" if (mark := error.problem_mark) else ""
         raise click.UsageError(
             f"cannot read {path}: it is not valid YAML{where}. Quote a value with special signs.",
@@ -27,7 +27,7 @@ def read_config_file(path: str, command: click.Command, ctx: click.Context) -> d
         raise click.UsageError(f"cannot read {path}: {error}", ctx) from error
     if not isinstance(typed, dict | None):
         raise click.UsageError(f"{path} must have lines such as `max-model-len: 32k`", ctx)
-    # YAML would make the number 1.1 of the name 1.10, and 83 of the key 0123.
+    # YAML would read the name 1.10 as the number 1.1, and the key 0123 as 83.
     settings = {
         str(key): _as_written(value, as_written.get(key, value))
         for key, value in (typed or {}).items()
@@ -36,7 +36,7 @@ def read_config_file(path: str, command: click.Command, ctx: click.Context) -> d
 
 
 def _as_written(value: Any, text: Any) -> Any:
-    """A null in a list is empty, or a key that failed to arrive would become the key `null`."""
+    """A null in a list becomes "", so that a missing API key does not become the key `null`."""
     if isinstance(value, list):
         return ["" if each is None else own for each, own in zip(value, text, strict=True)]
     return value if isinstance(value, dict | None) else text
@@ -59,7 +59,7 @@ def defaults_from(
     for flag, value in by_flag.items():
         param = params[flag]
         if isinstance(param, AccessOption) and value in (None, {}):
-            value = ""  # Which it refuses.
+            value = ""  # The option refuses an empty value.
         if value is None:
             continue
         if param.multiple:

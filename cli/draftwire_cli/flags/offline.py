@@ -17,13 +17,13 @@ offline_flags = flags.together(
 
 
 def without_queue_limit(values: dict[str, Any]) -> dict[str, Any]:
-    """The caller keeps to the limit in requests. The gateway counts each of a request's `n`
+    """The caller limits its own requests. The gateway's limit counts each of a request's `n`
     answers, and would refuse some."""
     return values | {"max_waiting_requests": flags.POSITIVE.max}
 
 
 def concurrency(values: dict[str, Any]) -> int:
-    """Enough requests that the next is queued when one ends."""
+    """Returns enough requests in flight that the next is already queued when one ends."""
     running: int = values["max_num_seqs"]
     waiting: int = values["max_waiting_requests"]
     return running + min(running, waiting)

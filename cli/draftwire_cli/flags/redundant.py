@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from contextlib import suppress
 
-# A switch may be given in this one state.
+# These switches are accepted only in the state that draftwire always has.
 _ALWAYS_ON = """
     disable-cascade-attn disable-chunked-mm-input disable-fastapi-docs disable-log-stats
     disable-mm-preprocessor-cache disable-uvicorn-access-log enable-chunked-prefill
@@ -46,7 +46,7 @@ _VALUES_BY_FLAGS: dict[str, tuple[object, ...]] = {
     "max-logprobs": (20,),
 }
 _VALUES = {name: values for names, values in _VALUES_BY_FLAGS.items() for name in names.split()}
-# There is no access log, and no log line has a prompt, so every value of these holds.
+# There is no access log, and no log line has a prompt, so any value of these is satisfied.
 _ANY_VALUE = ("disable-access-log-for-endpoints", "max-log-len")
 _MODEL_PATHS = ("tokenizer", "hf-config-path")
 WITH_VALUE = frozenset([*_VALUES, *_ANY_VALUE, *_MODEL_PATHS, "limit-mm-per-prompt"])

@@ -97,7 +97,7 @@ def device_name(text: str) -> str:
 
 
 def host_name(text: str) -> str:
-    if not text.strip():  # To a socket, that means every interface.
+    if not text.strip():  # An empty host would listen on every interface.
         raise ValueError("it is empty. To listen on every interface, give 0.0.0.0.")
     return text
 

@@ -43,7 +43,7 @@ class Child:
         ours = ENV_PREFIX, VLLM_API_KEY
         env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         if values.get("api_keys") and any(option.name == "api_keys" for option in command.params):
-            # In the environment, since other users can read a command line.
+            # The keys go in the environment, since other users can read a command line.
             env[f"{ENV_PREFIX}API_KEY"] = " ".join(values["api_keys"])
         # -P keeps files in the working folder from shadowing modules.
         program = [sys.executable, "-P", "-m", "draftwire_cli", self.name]

@@ -11,8 +11,8 @@ import click
 
 from draftwire.errors import DraftwireError, StartupError
 from draftwire.rpc import require_free_port
-from draftwire_cli.commands import services
 from draftwire_cli.flags.common import NO_DRAFT, check_revision, options_from
+from draftwire_cli.launch import services
 from draftwire_cli.launch.child import Child, wait_until_ready
 from draftwire_cli.launch.gpu_share import Pair, measure_draft_share
 from draftwire_cli.launch.revisions import resolve_revision
@@ -25,9 +25,9 @@ logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.2
-# Among the flags' values: true if auto chose the draft, which must then never cost the start.
+# This key of the flags' values is true if auto chose the draft, whose failure is then not fatal.
 _IS_AUTO = "draft_is_automatic"
-# For the commands that have no flags for these, since their output is an answer and not a log.
+# Commands that print an answer have no logging flags, and get these defaults.
 _QUIET = {"log_level": "warning", "enable_log_requests": False}
 
 
@@ -61,7 +61,7 @@ class Cluster:
         self._restart_workers = restart_workers
         self._children: dict[str, Child] = {}
         self._supervisors: list[Supervisor] = []
-        # A thread, because the caller may be blocked on a stream that waits for the target.
+        # The monitor is a thread, because the caller may be blocked on a stream.
         self._monitor = threading.Thread(target=self._monitor_children, daemon=True)
         self._stopping, self._monitor_ended = threading.Event(), threading.Event()
         self._is_draining = False
@@ -76,7 +76,7 @@ class Cluster:
         return self._children["gateway"].url
 
     def __enter__(self) -> Self:
-        """For a command, which owns its process's signals."""
+        """Also takes over SIGTERM, so only a command should use it, and not a library."""
         signal.signal(signal.SIGTERM, _raise_terminated)
         self.start()
         return self
@@ -97,7 +97,7 @@ class Cluster:
             raise
 
     def failure(self) -> Exception | None:
-        """Why the cluster has ended, if it has. That explains more than a client's error."""
+        """Returns why the cluster has ended, if it has. That says more than a client's error."""
         # A process's sockets close before its exit can be seen.
         self._monitor_ended.wait(3 * _POLL_SECONDS)
         return self._failure
@@ -179,7 +179,7 @@ class Cluster:
                     raise StartupError(gateway.describe_exit())
         except Exception as error:
             self._failure = error
-            gateway.process.send_signal(signal.SIGINT)  # Fails the streams that are waiting.
+            gateway.process.send_signal(signal.SIGINT)  # This fails the waiting streams.
         finally:
             self._monitor_ended.set()
 
@@ -197,7 +197,7 @@ class Cluster:
         # The garbage collector may stop an LLM's cluster from any thread.
         if self._monitor.is_alive() and self._monitor is not threading.current_thread():
             self._monitor.join()
-        # The gateway first, so that it does not report its workers lost.
+        # The gateway stops first, so that it does not report its workers lost.
         while self._children:
             self._children.popitem()[1].stop()
 
@@ -246,7 +246,7 @@ def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _draft_environment(values: dict[str, Any]) -> dict[str, str]:
-    is_offline = values.get(_IS_AUTO) and not values["revision"]  # The model is local.
+    is_offline = values.get(_IS_AUTO) and not values["revision"]  # A local model has no revision.
     return {"HF_HUB_OFFLINE": "1"} if is_offline else {}
 
 
@@ -263,7 +263,7 @@ def _with_draft_share(model: str, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def divide_flags(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags for the target and the gateway, and those that differ for the drafter."""
+    """Returns the flags for the target and the gateway, and those that differ for the drafter."""
     target_part = whole = values["gpu_memory_utilization"]
     if (draft_part := values["draft_gpu_memory_utilization"]) and _shares_gpu(values):
         target_part = whole - draft_part

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from draftwire.errors import StartupError, describe_status
 from draftwire_engine.options import EngineOptions
 
-# For rounding, as a share becomes bytes again.
+# This covers the rounding when a share is turned back into bytes.
 _SLACK_BYTES = 1 << 20
 
 
@@ -30,7 +30,7 @@ class Pair:
 def measure_draft_share(
     pair: Pair, environment: dict[str, str], timeout: float | None
 ) -> float | None:
-    """None if the workers will run on the CPU."""
+    """Returns None if the workers will run on the CPU."""
     if not _has_cuda_driver():
         return None
     try:

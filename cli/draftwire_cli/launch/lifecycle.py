@@ -17,7 +17,7 @@ from draftwire.errors import StartupError
 from draftwire.rpc import Service
 from draftwire.tracing import Tracing
 
-# Set by `Cluster`. Stdout then carries one line of JSON, and the end of stdin means "stop".
+# `Cluster` sets this. Stdout then carries one line of JSON, and the end of stdin means "stop".
 SUPERVISED = "_DRAFTWIRE_SUPERVISED"
 _EXIT_SECONDS = 3
 
@@ -60,8 +60,8 @@ def run_service(name: str, serving: Serving, drain_timeout: float, log_level: st
     supervised = SUPERVISED in os.environ
     configure_logging(name, log_level)
     if supervised:
-        logger.setLevel(logging.WARNING)  # The parent says when the whole is ready, and where.
-        # Native libraries print to stdout, as NCCL does with NCCL_DEBUG. Only the report may.
+        logger.setLevel(logging.WARNING)  # The parent logs when the cluster is ready.
+        # Stdout is for the report to the parent, so what NCCL and the like print goes to stderr.
         sys.stdout = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
         threading.Thread(target=_stop_with_parent, daemon=True).start()
@@ -85,7 +85,7 @@ async def _serve(name: str, serving: Serving, drain_timeout: float, supervised: 
     async with serving(tracing) as service:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupted.set)
-        gc.freeze()  # Or each full collection would walk all that the libraries imported.
+        gc.freeze()  # Otherwise each full collection would walk every imported object.
         log_ready(service.address, service.url)
         if supervised:
             print(json.dumps({"address": service.address, "url": service.url}), flush=True)

@@ -8,7 +8,7 @@ from draftwire.errors import StartupError
 
 
 def resolve_revision(model: str, revision: str | None) -> str | None:
-    """The commit that `revision` names now. A folder or a file has none."""
+    """Returns the commit that `revision` names now. A folder or a file has none."""
     # The hub's client is slow to import.
     from draftwire_engine.checkpoint import hub
     from draftwire_engine.checkpoint.gguf.files import is_gguf, refuse_untagged
@@ -25,7 +25,7 @@ def resolve_revision(model: str, revision: str | None) -> str | None:
 
 
 def remember_revision(model: str, revision: str | None, file: Path) -> str | None:
-    """The commit that an earlier start with these arguments kept in `file`, or else today's."""
+    """Returns the commit that an earlier start with these arguments kept in `file`, or today's."""
     with suppress(FileNotFoundError, ValueError, TypeError):
         *asked, commit = json.loads(file.read_bytes())
         if asked == [model, revision]:

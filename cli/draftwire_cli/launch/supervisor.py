@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 # A worker that has served this long is healthy, and its earlier exits no longer count.
 STABLE_SECONDS = 60
-# Above two, which is how many targets one request can crash before the gateway fails it.
+# This must exceed two, since one request can crash two targets before the gateway fails it.
 MAX_TARGET_EXITS = 5
 # A reload may take this many times the first load, as when the weights have left the page cache.
 _RELOAD_FACTOR = 3
@@ -37,7 +37,7 @@ class Supervisor:
         self._load_limit = _RELOAD_FACTOR * (now - child.started_at) + patience
         self._ready_at: float | None = now
         self._restart_at: float | None = None
-        self._exits = 0  # In a row.
+        self._exits = 0  # This counts consecutive exits.
 
     def check(self) -> None:
         """Call it often. Raises StartupError when serving cannot go on."""

@@ -7,7 +7,7 @@ from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 from draftwire.errors import StartupError
-from draftwire_cli.batch.model_identity import Model
+from draftwire_cli.batch.model_identity import ModelFiles
 from draftwire_cli.commands.run_batch import run_batch
 from tests.support.checkpoints import edit_json
 
@@ -17,7 +17,7 @@ TEMPLATE = "{{ messages }}\n{{ tools }}"
 
 def identify(name, *flags):
     words = [str(name), "-i", __file__, "-o", "unused", *map(str, flags)]
-    return Model(run_batch.make_context("run-batch", words).params).identify()
+    return ModelFiles(run_batch.make_context("run-batch", words).params).identify()
 
 
 @pytest.fixture
