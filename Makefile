@@ -39,7 +39,7 @@ GPU_PATH := .wheels-installed . engine draft_service target_service gateway cli
 GPU_PYTHON := PYTHONPATH="$$(printf '%s:' $(GPU_PATH:%="$$PWD/%"))" $(PYTHON)
 endif
 
-.PHONY: run serve test test-quick lint protos released-protos released-surface install test-gpu bench-gpu gpu-wheels
+.PHONY: run serve test test-quick test-compose lint protos released-protos released-surface install test-gpu bench-gpu gpu-wheels
 
 run: install
 	@$(BIN)/draftwire run "$$MODEL" --draft "$$DRAFT" -- "$$PROMPT"
@@ -52,6 +52,10 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS)
+
+test-compose: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+test-compose:
+	$(PYTHON) tests/deploy/on_docker.py
 
 test-gpu: $(GPU_SETUP)
 	TEST_ON_GPU=1 $(GPU_PYTHON) -u -m pytest $(GPU_TEST_FLAGS) \
