@@ -72,7 +72,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"echo": True, "logprobs": 1, "prompt_logprobs": 2}, "prompt_logprobs"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"tool_choice": "any"}, "tool_choice"),
-        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+        (CHAT, {"tools": [{"type": "shell"}]}, "tools[0].type"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
     ],
 )

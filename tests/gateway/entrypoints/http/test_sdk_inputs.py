@@ -1,11 +1,12 @@
 """The SDKs' rarer inputs reach the prompt as their plain equivalents do."""
 
 import base64
+import json
 
 import httpx
 import pytest
 
-from tests.support.http import named_events
+from tests.support.http import named_events, openai_client
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = {"role": "user", "content": "Hi"}
@@ -166,3 +167,34 @@ def test_token_filters_reach_the_sampler(web):
     for word, text in (("a", "bbbb"), ("b", "aaaa")):
         answer = web.post("/v1/completions", json=body | {"bad_words": [word]}).json()
         assert answer["choices"][0]["text"] == text
+
+
+def test_the_older_functions_make_a_loop(thinker):
+    ask = {"model": "", "functions": [{"name": "weather"}]}
+    with openai_client(thinker) as sdk:
+        [choice] = sdk.chat.completions.create(messages=[HI], **ask).choices
+        call = choice.message.function_call
+        assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+        assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
+        with sdk.chat.completions.stream(messages=[HI], **ask) as stream:
+            assert stream.get_final_completion().choices[0].message.function_call == call
+        history = [HI, choice.message, {"role": "function", "name": "weather", "content": "Sun"}]
+        [choice] = sdk.chat.completions.create(messages=history, **ask).choices
+        assert choice.message.content == "It is sunny."
+
+
+def test_a_chats_custom_tool_makes_a_loop(thinker):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "Oslo"}}
+    named = {"type": "custom", "custom": {"name": "weather"}}
+    ask = {"model": "", "tools": [named | {"custom": {"name": "weather", "format": grammar}}]}
+    with openai_client(thinker) as sdk:
+        create = sdk.chat.completions.create
+        forced = ask | {"messages": [HI], "tool_choice": named, "temperature": 0}
+        message = create(**forced).choices[0].message
+        [call] = message.tool_calls
+        assert (call.type, call.custom.input) == ("custom", "Oslo")
+        deltas = [each.choices[0].delta for each in create(**forced, stream=True)]
+        [streamed] = [call for delta in deltas for call in delta.tool_calls or ()]
+        assert streamed.to_dict()["custom"] == {"name": "weather", "input": "Oslo"}
+        history = [HI, message, {"role": "tool", "tool_call_id": call.id, "content": "Sun"}]
+        assert create(messages=history, **ask).choices[0].message.content == "It is sunny."

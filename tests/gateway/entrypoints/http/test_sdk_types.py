@@ -76,8 +76,7 @@ CHAT = (
         "audio",
         "^moderation",
         "^store=True",
-        "^function",
-        "^tool.*<custom>",
+        "^function",  # The request has tools, so it cannot have functions too.
     ],
 )
 RESPONSES = (

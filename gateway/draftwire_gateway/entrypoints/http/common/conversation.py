@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from draftwire import openai_chat
 from draftwire.openai_chat import TOOL_CHOICES
@@ -22,8 +22,10 @@ from draftwire_gateway.entrypoints.http.common.fields import (
 from draftwire_gateway.entrypoints.http.common.tools import (
     PROVIDER_TOOLS,
     WITHOUT_LEFT_OUT,
+    InputFormat,
     ToolList,
     custom_arguments,
+    custom_tool,
 )
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, MAX_TOOLS
@@ -102,6 +104,32 @@ class Function(Object):
     strict: bool = False
 
 
+class ChatInputFormat(InputFormat):
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, given: object) -> object:
+        """This API nests a grammar's fields one level deeper than the Responses API."""
+        if isinstance(given, dict) and isinstance(grammar := given.get("grammar"), dict):
+            return given | grammar | {"grammar": None}
+        return given
+
+
+class CustomFunction(Object):
+    name: str
+    description: str = ""
+    format: ChatInputFormat = ChatInputFormat()
+
+
+class CustomTool(Object):
+    labels = openai_chat.TOOL_LABELS
+
+    type: str
+    function: CustomFunction = Field(alias="custom")
+
+    def to_proto(self) -> gateway_pb2.Tool:
+        return custom_tool(**dict(self.function))
+
+
 class Tool(Object):
     labels = openai_chat.TOOL_LABELS
 
@@ -121,7 +149,11 @@ class NamedTool(Object):
     function: ToolName
 
 
-_NAMED: dict[str, type[Object]] = {"function": NamedTool}
+class NamedCustomTool(NamedTool):
+    function: ToolName = Field(alias="custom")
+
+
+_NAMED: dict[str, type[Object]] = {"function": NamedTool, "custom": NamedCustomTool}
 
 
 class AllowedTools(Object):
@@ -137,7 +169,7 @@ class AllowedChoice(Object):
 
 
 _CHOICE = word_or(TOOL_CHOICES, by_type(_NAMED | {"allowed_tools": AllowedChoice}, "function"))
-_TOOL = by_type({"function": Tool, **PROVIDER_TOOLS}, "function")
+_TOOL = by_type({"function": Tool, "custom": CustomTool, **PROVIDER_TOOLS}, "function")
 
 
 class ThinkingSwitch(Object):
@@ -166,7 +198,7 @@ def template_variables(given: str, thinking: ThinkingSwitch | None) -> str:
 class Conversation(Object):
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     tools: Annotated[
-        Items[Annotated[Tool, _TOOL]], Field(max_length=MAX_TOOLS), WITHOUT_LEFT_OUT
+        Items[Annotated[Tool | CustomTool, _TOOL]], Field(max_length=MAX_TOOLS), WITHOUT_LEFT_OUT
     ] = Field(default_factory=list)
     tool_choice: Annotated[str | NamedTool | AllowedChoice, _CHOICE] = "auto"
     parallel_tool_calls: bool = True

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.json_wire import Json, error_body, to_json
@@ -14,6 +15,10 @@ from draftwire_gateway.entrypoints.http.common.long_json import (
     writes,
 )
 from draftwire_gateway.entrypoints.http.common.reply import STREAM_HEADERS, Exchange, Reply
+from draftwire_gateway.entrypoints.http.openai.call_forms import (
+    CustomCallChoice,
+    FunctionCallChoice,
+)
 from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
 from draftwire_gateway.entrypoints.http.openai.choices import Choice
 from draftwire_gateway.entrypoints.http.openai.echo import PromptEcho
@@ -37,6 +42,11 @@ class ChoicesReply(Reply):
         self._logprobs = self._repeated_tokens = 0
         body = self.body
         self._hides_reasoning = isinstance(body, ChatRequest) and not body.include_reasoning
+        self._new_choice: Callable[..., Choice] = kind
+        if isinstance(body, ChatRequest) and body.functions:
+            self._new_choice = FunctionCallChoice
+        elif isinstance(body, ChatRequest) and (names := body.custom_tools()):
+            self._new_choice = partial(CustomCallChoice, custom_tools=names)
 
     async def start(self, prompt: int, start: gateway_pb2.Start) -> None:
         """Only now is the prompt's length known, and `n` known to be within its limit."""
@@ -46,7 +56,7 @@ class ChoicesReply(Reply):
         echo = self._echoes[prompt] = PromptEcho(message, start, token_ids=token_ids)
         count, may_reason = message.n or 1, self._model.formats.separates_reasoning
         for index in range(prompt * count, (prompt + 1) * count):
-            self._choices[index] = self._kind(
+            self._choices[index] = self._new_choice(
                 index, message, echo, token_ids=token_ids, may_reason=may_reason
             )
 
@@ -67,9 +77,10 @@ class ChoicesReply(Reply):
         if self._kind.repeats_echo and (message.echo or self.body.return_token_ids):
             self._repeated_tokens += (message.n or 1) * prompt_tokens
             if self._repeated_tokens > MAX_REPLY_LOGPROBS:
-                raise InvalidRequest(
+                raise InvalidRequest.of(
+                    "n",
                     f"n choices would repeat {self._repeated_tokens} prompt tokens for echo or "
-                    f"return_token_ids, and a reply may have {MAX_REPLY_LOGPROBS}"
+                    f"return_token_ids, and a reply may have {MAX_REPLY_LOGPROBS}",
                 )
 
     def _head(self) -> Json:
@@ -136,7 +147,7 @@ class StreamedReply(ChoicesReply):
     def __init__(self, kind: type[Choice], exchange: Exchange) -> None:
         super().__init__(kind, exchange)
         if self.body.prompt_logprobs is not None:
-            raise InvalidRequest("prompt_logprobs cannot go with stream", param="prompt_logprobs")
+            raise InvalidRequest.of("prompt_logprobs", "prompt_logprobs cannot go with stream")
         self._options = self.body.stream_options
         self._is_open = asyncio.Event()
         self._prefix = b""
