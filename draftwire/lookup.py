@@ -19,7 +19,7 @@ def as_text(token_ids: Iterable[int]) -> str:
 
 
 def common_length(first: Iterable[object], second: Iterable[object]) -> int:
-    """Of their common prefix."""
+    """Returns the length of their common prefix."""
     return sum(takewhile(bool, map(operator.eq, first, second)))
 
 

@@ -31,7 +31,7 @@ class Endpoint(NamedTuple):
 
 
 class Service(NamedTuple):
-    """One that is serving. `drain` turns new work away, and returns when the rest is done."""
+    """A running service. `drain` turns new work away, and returns when the rest is done."""
 
     address: str
     drain: Callable[[], Awaitable[None]]
@@ -96,7 +96,7 @@ def _require_no_other_listener(host: str, port: int) -> None:
         try:
             socket.create_server((address, port), family=family).close()
         except OSError as error:
-            if error.errno == errno.EADDRINUSE:  # Not, say, a machine without IPv6.
+            if error.errno == errno.EADDRINUSE:  # Other errors, such as no IPv6, are harmless.
                 where = "" if address == host else f" at {join_address(address, port)}"
                 raise _cannot_listen(host, port, error, where) from error
 

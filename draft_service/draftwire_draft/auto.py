@@ -82,7 +82,7 @@ def choose_draft(model: str, options: EngineOptions, draft_device: str) -> Choic
 
 
 def load_chosen_draft(target_model: str | None, options: EngineOptions) -> "Drafter":
-    """For a draft service, with its own `options`. A draft that fails to load gives ngram."""
+    """`options` are the draft service's own. A draft that fails to load gives ngram."""
     from draftwire_draft.drafters import load_drafter
 
     if target_model:
@@ -109,7 +109,7 @@ def _candidates(model: str, target: TargetFacts, options: EngineOptions) -> Iter
 
 
 def _sibling(model: str, target: TargetFacts) -> Draft | None:
-    """By shape and not by name, so that a fine-tune, a folder and a GGUF find theirs too."""
+    """Matches by shape and not name, so that a fine-tune, a folder and a GGUF find theirs too."""
     if target.family.startswith("gemma4"):
         return _GEMMA_4_BY_HIDDEN_SIZE.get(target.hidden_size)
     if target.family == "llama" and target.vocab_size == _LLAMA_3_VOCAB:

@@ -11,7 +11,7 @@ from draftwire_engine.checkpoint.hf_overrides import override_fields
 from draftwire_engine.options import EngineOptions
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-_SCALE_BITS = 0.5  # For each 4-bit weight, which shares a 16-bit scale with 31 others.
+_SCALE_BITS = 0.5  # Each 4-bit weight shares a 16-bit scale with 31 others.
 _ROUNDED_BYTES = {"int8": 1, "int4": (4 + _SCALE_BITS) / 8}
 _ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "experts_per_token")
 
@@ -55,7 +55,7 @@ def weight_bytes(options: EngineOptions, default: float) -> float:
 
 
 def _active_weights(text: dict[str, Any]) -> int:
-    """Of one layer. Shared experts and unusual kinds of attention change it too little to count."""
+    """Counts one layer's. Shared experts and unusual attention change that too little to count."""
     hidden, heads = text["hidden_size"], text["num_attention_heads"]
     head_dim = text.get("head_dim") or hidden // heads
     attention = 2 * head_dim * (heads + (text.get("num_key_value_heads") or heads))

@@ -38,7 +38,7 @@ _PLAIN_MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "
 
 
 def head_kind(checkpoint: Checkpoint, options: EngineOptions) -> type[HeadKind] | None:
-    """None for a whole draft model."""
+    """Returns None for a whole draft model."""
     fields = checkpoint.fields
     if name := fields.get("speculators_model_type"):
         if str(name) not in _BY_SPECULATORS_TYPE:

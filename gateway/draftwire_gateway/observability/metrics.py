@@ -16,7 +16,7 @@ _SECONDS = [step / 1e4 * 10**power for power in range(7) for step in _STEPS]
 _TOKENS = [step * 10**power for power in range(6) for step in _STEPS]
 _RPC_PARTS = ("queue", "compute", "wire")
 
-Loads = Callable[[], list[common_pb2.WorkerLoad]]  # One for each replica that is up.
+Loads = Callable[[], list[common_pb2.WorkerLoad]]  # It lists the replicas that are up.
 
 
 class Metrics:
@@ -132,7 +132,7 @@ class Metrics:
 
 
 def _used_share(loads: Sequence[common_pb2.WorkerLoad]) -> float:
-    """Of the fuller group."""
+    """Returns the usage of the fuller KV cache group."""
     groups = (
         (sum(e.free_kv_tokens for e in loads), sum(e.total_kv_tokens for e in loads)),
         (sum(e.free_window_tokens for e in loads), sum(e.total_window_tokens for e in loads)),

@@ -56,4 +56,4 @@ def logging_request(request_id: str, span: Span, tracing: Tracing) -> Iterator[R
             start_ns, end_ns = (clock + int(each * 1e9) for each in waited)
             attributes = {"draftwire.request_id": request_id}
             tracing.record("queue", set_span_in_context(span), start_ns, end_ns, attributes)
-        logger.info("request %r: %s", request_id, line)  # As a repr, so that it stays one line.
+        logger.info("request %r: %s", request_id, line)  # A repr keeps the id on one line.

@@ -23,9 +23,9 @@ class RoundTrace:
     def __init__(self, tracing: Tracing) -> None:
         self._tracing = tracing
         self._started_ns = time.time_ns()
-        # By sequence: the ids that the workers' spans name as their parents.
+        # Each sequence's worker spans name these ids as their parents.
         self._verify_ids: dict[int, int] = {}
-        self._propose_ids: dict[int, tuple[int, int]] = {}  # With the node budget.
+        self._propose_ids: dict[int, tuple[int, int]] = {}  # Each id has its node budget.
         self.propose_rpc: Rpc[Any] | None = None
 
     def propose_parent(self, sequence: ScheduledSequence, node_budget: int) -> str:

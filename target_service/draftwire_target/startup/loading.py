@@ -52,7 +52,7 @@ def load_target(options: TargetOptions) -> LoadedTarget:
     if options.trust_remote_code:
         logger.warning("--trust-remote-code changes nothing: no checkpoint's code is ever run")
     checkpoint = open_checkpoint(options.model, options.engine)
-    # Before the weights, which may take minutes. A fault of the config is named first.
+    # This comes before the weights, which may take minutes, so a bad config fails quickly.
     read_family(checkpoint, options.engine)
     tokenizer = load_tokenizer(checkpoint)
     if options.chat_template is not None:

@@ -37,7 +37,7 @@ class Report:
     checked_ops: int
     weight_bytes: int
     read_seconds: float  # To read that many bytes from memory.
-    pass_seconds: dict[int, float]  # By rows.
+    pass_seconds: dict[int, float]  # The keys are numbers of rows.
 
 
 def measure_target(options: TargetOptions) -> Report:
@@ -52,7 +52,7 @@ def measure_target(options: TargetOptions) -> Report:
             for rows in _ROWS
             if rows <= worker.max_pass_rows
         }
-        # Interleaved, so that a change in the machine's speed affects all of them alike.
+        # The sizes take turns, so that a change in the machine's speed affects all alike.
         works: list[Callable[[], object]] = [read, *passes.values()]
         turns = [[_seconds(each) for each in works] for _ in range(_TURNS)]
     read_seconds, *pass_seconds = map(statistics.median, zip(*turns, strict=True))

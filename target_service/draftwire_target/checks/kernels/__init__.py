@@ -1,6 +1,6 @@
 """Compares each op that the model uses with its torch reference, before the target serves.
 
-The invariance proof compares the kernels with themselves, so it passes a miscompile that all tiles
+The invariance check compares the kernels with themselves, so it passes a miscompile that all tiles
 share. Here one pass shows which ops the model calls, at which shapes. Each then runs on the device
 and on the host's reference ops. The inputs are seeded random numbers: a model's own activations
 can cancel or saturate, which would leave no safe tolerance.
@@ -99,7 +99,7 @@ def compare_kernels(engine: Engine) -> tuple[int, list[str]]:
 
 
 def _distinct_calls(engine: Engine, ops: RecordingOps) -> dict[str, Call]:
-    """By their descriptions, so the layers of one shape are checked once."""
+    """They are keyed by description, so the layers of one shape are checked once."""
     with engine.pool.borrowed(1) as pages, ops.recording(CHECKS) as calls:
         batch = build_batch([Segment(pages, 0, [0], TokenTree(), SamplingOptions())], engine.device)
         logits = run_step(engine, Step.VERIFY, batch).logits

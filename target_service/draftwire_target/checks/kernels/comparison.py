@@ -16,7 +16,7 @@ ROWS = 8
 # four times on the way to a result, and this allows four times that, which covers int8 inputs too.
 # Quantized weights add nothing, since the reference multiplies by the same codes and scales.
 ROUNDED = 16 * 2.0**-8
-# For ops that stay in f32. A GPU's approximate exp and log are within about 2**-20.
+# This applies to ops that stay in f32. A GPU's approximate exp and log are within about 2**-20.
 UNROUNDED = 2.0**-10
 
 
@@ -42,7 +42,7 @@ class Comparison:
         return moved(value, self.engine.device)
 
     def tiles(self) -> list[Tensor]:
-        """For each matmul tile, indices that repeat ROWS rows into a batch that uses it."""
+        """Gives each matmul tile the indices that repeat ROWS rows into a batch that uses it."""
         return [torch.arange(max(rows, ROWS)) % ROWS for rows in self.ops.tile_rows]
 
     def expect_close(

@@ -53,7 +53,7 @@ def head_linear(check: Comparison, x: Tensor, matrices: ExpertsSample) -> None:
 
 
 def rowwise(check: Comparison, *arguments: Any) -> None:
-    """For ops whose two-dimensional arguments are all activations."""
+    """Compares an op whose two-dimensional arguments are all activations."""
     places = [i for i, each in enumerate(arguments) if isinstance(each, Tensor) and each.ndim == 2]
     _compare_rowwise(check, arguments, places, _WIDE)
 

@@ -74,6 +74,6 @@ def _sampling(*options: SamplingOptions) -> Sampling:
 
 
 def _logits(check: Comparison, recorded: Tensor, sampling: Sampling) -> Tensor:
-    """Not rounded to 16 bits, since many would then tie."""
+    """They are not rounded to 16 bits, since many would then tie."""
     shape = len(sampling.seeds), recorded.shape[1]
     return torch.randn(shape, generator=check.generator) * _DEVIATION
