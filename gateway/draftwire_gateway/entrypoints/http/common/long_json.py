@@ -51,7 +51,7 @@ class Pacer:
 
 
 def inside(value: str | list[object]) -> bytes:
-    """Without its quotes or brackets."""
+    """Returns a value's JSON without its quotes or brackets."""
     return to_json(value)[1:-1].encode()
 
 
@@ -61,7 +61,7 @@ def array(runs: Iterable[bytes]) -> Written:
 
 
 def pieces_of(value: object) -> Iterator[bytes]:
-    """The JSON of a value whose dicts may hold Written ones."""
+    """Yields the JSON of a value whose dicts may hold Written ones."""
     if isinstance(value, Written):
         yield from value.pieces
     elif isinstance(value, dict) and value:

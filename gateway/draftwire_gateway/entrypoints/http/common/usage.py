@@ -9,7 +9,7 @@ from draftwire_gateway.entrypoints.http.common.json_wire import Json
 
 class Usage:
     def __init__(self) -> None:
-        self.starts: dict[int, gateway_pb2.Start] = {}  # By prompt.
+        self.starts: dict[int, gateway_pb2.Start] = {}  # The key is the prompt's index.
         self.finishes: list[gateway_pb2.Finish] = []
         self.completion_tokens = 0
         self._prompt_tokens = 0

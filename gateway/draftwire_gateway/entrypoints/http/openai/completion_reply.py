@@ -72,7 +72,7 @@ class ChoicesReply(Reply):
             tokens = 0  # The request path ends these answers at the limit.
         self._logprobs += count_logprobs(message, prompt_tokens, tokens)
         if message.echo and message.HasField("logprobs") and message.HasField("prompt_logprobs"):
-            self._logprobs += count_logprobs(message, prompt_tokens, 0)  # Once in each shape.
+            self._logprobs += count_logprobs(message, prompt_tokens, 0)  # They come in two shapes.
         check_reply_size(self._logprobs)
         if self._kind.repeats_echo and (message.echo or self.body.return_token_ids):
             self._repeated_tokens += (message.n or 1) * prompt_tokens
@@ -84,11 +84,11 @@ class ChoicesReply(Reply):
                 )
 
     def _head(self) -> Json:
-        """What goes beside `choices`, in a whole response or a stream's first event."""
+        """Returns what goes beside `choices`, in a whole response or a stream's first event."""
         return {} if self._kind.repeats_echo else self._echoes[0].fields
 
     def _opening(self, kind: str) -> bytes:
-        """An object's text, up to its first choice."""
+        """Returns the response's text up to its first choice."""
         head = {
             "id": self._id,
             "object": kind,
@@ -100,7 +100,7 @@ class ChoicesReply(Reply):
 
 
 def _closing(fields: Json, head: Json) -> list[bytes]:
-    """An object's text after its last choice."""
+    """Returns the response's text after its last choice."""
     if not head:
         return [b"]," + to_json(fields)[1:].encode() if fields else b"]}"]
     first, *rest = pieces_of(head | fields)
@@ -182,7 +182,8 @@ class StreamedReply(ChoicesReply):
 
     async def finish(self, index: int, finish: gateway_pb2.Finish) -> None:
         choice = self._choices[index]
-        positions = () if choice.repeats_echo else None  # With no chunk, the echo's are here.
+        # If the answer had no chunk, this piece carries the echo's logprobs.
+        positions = () if choice.repeats_echo else None
         item = await choice.written(choice.last_piece(finish), positions, self._pacer)
         self._usage.finish(finish)
         is_last = len(self._usage.finishes) == len(self._choices)

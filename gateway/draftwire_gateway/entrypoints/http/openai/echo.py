@@ -16,8 +16,8 @@ class PromptEcho:
         self.is_empty = not (token_ids or message.echo or message.HasField("prompt_logprobs"))
         self.text = b""
         self.text_length = 0
-        self.logprobs: dict[str, list[bytes]] = {}  # What `echo` puts before the answer's.
-        self.fields: dict[str, Written] = {}  # vLLM's, which stand apart from the answer.
+        self.logprobs: dict[str, list[bytes]] = {}  # `echo` puts these before the answer's.
+        self.fields: dict[str, Written] = {}  # vLLM puts these beside the answer.
         if token_ids:
             ids = to_json(list(start.prompt_token_ids))
             self.fields["prompt_token_ids"] = Written([ids.encode()])
