@@ -16,9 +16,10 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+PROJECT = f"draftwire-test-{secrets.token_hex(4)}"
 COMPOSE = [
     *shlex.split(os.getenv("COMPOSE", "docker compose")),
-    *("--project-name", f"draftwire-test-{secrets.token_hex(4)}", "--profile", "loadtest"),
+    *("--project-name", PROJECT, "--profile", "loadtest"),
 ]
 SERVICES = ("target", "draft", "gateway")
 # Port 0 takes any free one, so a cluster that is already up is not disturbed.
@@ -146,7 +147,10 @@ def main():
         compose("logs", "--tail=40", check=False)
         raise
     finally:
-        compose("down", "--volumes", "--rmi=local", "--timeout=1")
+        compose("down", "--volumes", "--timeout=1")
+        # `down --rmi` misses the images of Docker's older builder, which does not label them.
+        images = [f"{PROJECT}-{service}" for service in (*SERVICES, "loadtest")]
+        subprocess.run(["docker", "image", "rm", "--force", *images], check=True)
     print("Compose passed")
 
 
