@@ -169,6 +169,12 @@ def test_token_filters_reach_the_sampler(web):
         assert answer["choices"][0]["text"] == text
 
 
+def test_a_response_to_allowed_tools_has_their_mode(thinker):
+    body = {"input": "Hi", "tools": [F, G], **allowed(mode="auto", tools=[G])}
+    with openai_client(thinker) as sdk:
+        assert sdk.responses.create(**body).tool_choice == "auto"
+
+
 def test_the_older_functions_make_a_loop(thinker):
     ask = {"model": "", "functions": [{"name": "weather"}]}
     with openai_client(thinker) as sdk:

@@ -129,7 +129,6 @@ References = Annotated[Items[Annotated[Reference, _REFERENCE]], WITHOUT_LEFT_OUT
 
 
 class AllowedTools(Object):
-    name: ClassVar = ""
     type: str
     mode: Literal["auto", "required"] = "auto"
     tools: References
@@ -268,8 +267,8 @@ class ResponsesRequest(AgentRequest):
     instructions: str = ""
     max_output_tokens: Count | None = None
     tools: Tools = Field(default_factory=list)
-    tool_choice: Annotated[str | Named | AllowedTools, word_or(TOOL_CHOICES, by_type(_CHOICES))] = (
-        "auto"
+    choice: Annotated[str | Named | AllowedTools, word_or(TOOL_CHOICES, by_type(_CHOICES))] = Field(
+        "auto", alias="tool_choice"
     )
     parallel_tool_calls: bool = True
     reasoning: ReasoningConfig = ReasoningConfig()
@@ -277,6 +276,11 @@ class ResponsesRequest(AgentRequest):
     metadata: JsonText = "{}"
     include: Annotated[Items[str], AfterValidator(_without_logprobs)] | None = None
     prompt_cache_options: CacheOptions = CacheOptions()
+
+    @property
+    def tool_choice(self) -> str | Named:
+        """Allowed tools narrow `callable_tools`, which leaves only their mode to say here."""
+        return self.choice.mode if isinstance(self.choice, AllowedTools) else self.choice
 
     def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
         effort, text = self.reasoning.effort, self.text
@@ -295,7 +299,7 @@ class ResponsesRequest(AgentRequest):
         if isinstance(choice := self.tool_choice, Named):
             chat.required_tool = full_name(choice.namespace, choice.name)
         else:
-            chat.tool_choice = TOOL_CHOICES[choice if isinstance(choice, str) else choice.mode]
+            chat.tool_choice = TOOL_CHOICES[choice]
         limit = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
         max_tokens = (default_max_tokens or None) if limit is None else limit
         return [self._chat_request(chat, max_tokens, text.format.structure())]
@@ -308,8 +312,8 @@ class ResponsesRequest(AgentRequest):
                 _define(tools, item.tools, again=True)
             elif isinstance(item, ConfigurationUpdate):
                 item.tools.apply(tools)
-        if isinstance(self.tool_choice, AllowedTools):
-            tools.keep_only(each.key for each in self.tool_choice.tools)
+        if isinstance(self.choice, AllowedTools):
+            tools.keep_only(each.key for each in self.choice.tools)
         return tools.enabled()
 
     def _check_media(self) -> None:
