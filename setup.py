@@ -32,7 +32,8 @@ setup(
             depends=sorted(str(path) for path in SOURCES.glob("*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             # A compiler left to fuse multiplies could round one loop's body and tail differently.
-            extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
+            # Debug information for the unrolled loops would take a third of the build's time.
+            extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"],
             libraries=["m", "pthread"],
             py_limited_api=True,
         )

@@ -39,8 +39,10 @@ def test_a_format_matches_the_reference_within_f32_rounding(ops, dtype, name):
 def test_packing_keeps_the_bits_a_weight(ops, monkeypatch, name):
     weight = random_weight(name, 5, 1536)
     packed = ops.pack([weight])
+    # A zero point takes 4 bytes, in place of an int8 and a second f16 scale.
+    expected = weight.nbytes + weight.has_zero_points * weight.scales[0].values.numel()
     # An output's factors fill whole words.
-    assert 0 <= sum(each.nbytes for each in packing.tensors_of(packed)) - weight.nbytes <= 5 * 2
+    assert 0 <= sum(each.nbytes for each in packing.tensors_of(packed)) - expected <= 5 * 2
     monkeypatch.setattr(packing, "_CHUNK", 2 * 1536)
     assert torch.equal(ops.pack([weight]).codes.view(torch.uint8), packed.codes.view(torch.uint8))
 
@@ -54,6 +56,15 @@ def test_every_fp8_number_is_read_exactly(ops, monkeypatch, converts):
     weight = QuantizedWeight(Code.E4M3, codes, (Factor(torch.ones(1, 1), 256),))
     row = ops.embed(ops.pack([weight]), torch.tensor([0], device=DEVICE))
     assert torch.equal(row.cpu(), weight.float())
+
+
+def test_every_fp4_times_every_fp8_scale_is_exact(ops, dtype):
+    every = torch.tensor([[code] for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
+    scales = Factor(every.view(torch.float8_e4m3fn).repeat(1, 8), 16)
+    codes = torch.arange(16, dtype=torch.uint8).repeat(len(every), 8)
+    weight = QuantizedWeight(Code.E2M1, codes, (scales, Factor(torch.ones(len(every), 1), 128)))
+    x = torch.eye(16, 128).to(DEVICE, dtype)
+    assert torch.equal(ops.linear(x, ops.pack([weight])).cpu(), weight.float()[:, :16].T)
 
 
 def test_the_extremes_of_an_e8m0_scale_are_read_exactly(ops):

@@ -15,7 +15,12 @@ FORMATS = {
     "q4_k": (Code.UINT4, 0, [(_F16, 256), (_I8, 32)], [(_F16, 256), (_I8, 32)]),
     "q5_k": (Code.UINT5, 0, [(_F16, 256), (_I8, 32)], [(_F16, 256), (_I8, 32)]),
     "q6_k": (Code.UINT6, 32, [(_F16, 256), (_I8, 16)], []),
-    "awq": (Code.UINT4, 0, [(_F16, 128)], [(_F16, 128), (_I8, 128)]),
+    "q2_k": (Code.UINT2, 0, [(_I8, 16), (_F16, 256)], [(_I8, 16), (_F16, 256)]),
+    "q3_k": (Code.UINT3, 4, [(_I8, 16), (_F16, 256)], []),
+    "q1_0": (Code.SIGN, 0, [(_F16, 128)], []),
+    "iq2_xxs": (Code.IQ2, 0, [(_I8, 32), (_F16, 256)], []),
+    "iq4_xs": (Code.IQ4, 0, [(_I8, 32), (_F16, 256)], []),
+    "awq": (Code.UINT4, 8, [(_F16, 128)], [(_F16, 128), (_I8, 128)]),
     "act-order": (Code.UINT4, 8, [(_F16, 64)], []),
     "mxfp4": (Code.E2M1, 0, [(torch.float8_e8m0fnu, 32)], []),
     "nvfp4": (Code.E2M1, 0, [(torch.float8_e4m3fn, 16), (_F32, _ROW)], []),
@@ -43,5 +48,8 @@ def random_weight(name, outputs, inputs, dtype=_F16):
             made.append(Factor((values * size if kind != _I8 else values * 8 - 7).to(kind), group))
         return tuple(made)
 
-    size = 1 / 8 if code is Code.E2M1 else 2.0**-code.bits
-    return QuantizedWeight(code, codes, factors(scales, size), factors(offsets, 0.1), zero, order)
+    size = 1 / max(code.table) if code.table else 2.0**-code.bits
+    scales, offsets = factors(scales, size), factors(offsets, 0.1)
+    if name == "awq":
+        offsets = scales[0]._replace(values=-scales[0].values), offsets[1]
+    return QuantizedWeight(code, codes, scales, offsets, zero, order, name == "awq")

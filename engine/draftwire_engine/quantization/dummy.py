@@ -53,10 +53,11 @@ def _with_scales(scheme: Scheme, part: MatrixPart, codes: Tensor, scale: float) 
 
     code, group, dtype = scheme.code, scheme.group, scheme.scale_dtype
     if scheme.has_global_scale:
-        scales = filled(1, group, dtype), filled(scale, 0, torch.float32)
-        return QuantizedWeight(code, codes, scales)
+        both = filled(1, group, dtype), filled(scale, 0, torch.float32)
+        return QuantizedWeight(code, codes, both)
     offsets = (
         () if scheme.symmetric else (filled(-scale, group, dtype), filled(0, group, torch.int8))
     )
     zero = middle(code) if code in (Code.UINT4, Code.UINT8) else 0
-    return QuantizedWeight(code, codes, (filled(scale, group, dtype),), offsets, zero)
+    scales = (filled(scale, group, dtype),)
+    return QuantizedWeight(code, codes, scales, offsets, zero, has_zero_points=bool(offsets))

@@ -42,7 +42,7 @@ def integer_weight(
         # The offset is kept as two factors, since their product may not fit the scale's type.
         shifts = zero_points.index_select(1, columns.to(scales.device)).short() - middle(code)
         offsets = Factor(-scale.values, size), Factor(shifts.to(torch.int8), size)
-    return QuantizedWeight(code, codes, (scale,), offsets, middle(code), order)
+    return QuantizedWeight(code, codes, (scale,), offsets, middle(code), order, bool(offsets))
 
 
 def read_act_order(matrix: StoredMatrix, name: str, group: int, expected: bool) -> Tensor | None:

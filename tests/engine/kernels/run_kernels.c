@@ -28,20 +28,41 @@ static void require_near(float results[2][ROWS * DEPTH], int count, float slack,
     require(peak > 0.1f, what);
 }
 
+#define LEVELS .has_levels = true, .levels =
+#define SUBSCALES(group) .factors = {{INT8, group}, {F32, 64}}
+
+static const struct matrix FORMATS[] = {
+    {.dtype = UINT2, .peak = 3, SUBSCALES(16)},
+    {.dtype = UINT3, .zero = 4, .peak = 4, SUBSCALES(16)},
+    {.dtype = UINT4, .zero = 8, .peak = 8, .factors = {{F32, 16}}},
+    {.dtype = UINT5, .peak = 31, SUBSCALES(32)},
+    {.dtype = UINT6, .zero = 32, .peak = 32, .factors = {{F32, 32}}},
+    {.dtype = UINT8, .zero = 128, .peak = 128, .factors = {{F32, 32}}},
+    {.dtype = UINT1, .zero = 1, .peak = 1, LEVELS{0, 2}, .factors = {{F32, 32}}},
+    {.dtype = UINT3, .zero = 127, .peak = 127, LEVELS{0, 240, 9, 130, 77, 200, 1, 127}, .factors = {{F32, 16}}},
+    {.dtype = E4M3, .peak = 127, .factors = {{F32, 32}}},
+    {.dtype = BF16},
+    {.dtype = F16},
+    {.dtype = F32},
+};
+
 /* Both have panels of 8 columns, so they share a layout. */
-static struct matrix random_matrix(enum dtype dtype) {
+static struct matrix random_matrix(struct matrix matrix) {
     float *values = random_floats(COLUMNS * DEPTH), *scales = random_floats(COLUMNS * DEPTH);
-    struct matrix matrix = {calloc(COLUMNS * 128, 4), COLUMNS, NULL, DEPTH, dtype};
+    matrix.panels = calloc(COLUMNS * 128, 4), matrix.columns = COLUMNS, matrix.depth = DEPTH, matrix.divisor = 1;
+    const enum dtype dtype = matrix.dtype;
+    const bool has_subscales = matrix.factors[1].group;
     static uint16_t halves[COLUMNS * DEPTH];
-    static uint8_t codes[COLUMNS * DEPTH];
-    const int levels[] = {[UINT4] = 16, [UINT5] = 32, [UINT6] = 64, [UINT8] = 256, [E2M1] = 16, [E4M3] = 127};
+    static uint8_t codes[COLUMNS * DEPTH], subscales[COLUMNS * DEPTH];
     for (int i = 0; i < COLUMNS * DEPTH; i++) {
         _Float16 half = (_Float16)values[i];
         memcpy(halves + i, dtype == F16 ? (char *)&half : (char *)(values + i) + 2, 2);
-        if (dtype < BF16) codes[i] = lrand48() % levels[dtype], scales[i] /= levels[dtype];
+        if (dtype >= BF16) continue;
+        codes[i] = lrand48() % (dtype == E4M3 ? 127 : 1 << dtype), subscales[i] = lrand48();
+        scales[i] /= matrix.peak * (has_subscales ? 128 : 1);
     }
-    if (dtype < BF16) matrix.factors[0] = (struct factor){F32, dtype % 2 ? 32 : 16};
-    const char *sources[] = {dtype < BF16 ? (char *)codes : dtype == F32 ? (char *)values : (char *)halves, (char *)scales};
+    const char *sources[] = {dtype < BF16 ? (char *)codes : dtype == F32 ? (char *)values : (char *)halves,
+                             has_subscales ? (char *)subscales : (char *)scales, (char *)scales};
     neon_kernels.pack(&matrix, sources);
     return matrix;
 }
@@ -64,8 +85,8 @@ int main(void) {
     static float results[2][ROWS * DEPTH], alone[ROWS * DEPTH];
     float *x = random_floats(ROWS * DEPTH);
 
-    for (enum dtype dtype = UINT4; dtype <= F32; dtype++) {
-        struct matrix matrix = random_matrix(dtype);
+    for (size_t format = 0; format < sizeof FORMATS / sizeof *FORMATS; format++) {
+        struct matrix matrix = random_matrix(FORMATS[format]);
         struct fused fused = {&matrix, 1};
         for (int i = 0; i < 2; i++) require(both[i]->linear(results[i], x, ROWS, DEPTH, fused, tiling), "memory");
         require_near(results, ROWS * COLUMNS, 1e-4f, "linear");

@@ -20,13 +20,28 @@ FORMATS = {
     "Q4_K": (Code.UINT4, 0, [(I8, 32), (F16, 256)], [(I8, 32), (F16, 256)]),
     "Q5_K": (Code.UINT5, 0, [(I8, 32), (F16, 256)], [(I8, 32), (F16, 256)]),
     "Q6_K": (Code.UINT6, 32, [(I8, 16), (F16, 256)], []),
+    "Q2_K": (Code.UINT2, 0, [(I8, 16), (F16, 256)], [(I8, 16), (F16, 256)]),
+    "Q3_K": (Code.UINT3, 4, [(I8, 16), (F16, 256)], []),
+    "Q5_0": (Code.UINT5, 16, [(F16, 32)], []),
+    "Q1_0": (Code.SIGN, 0, [(F16, 128)], []),
+    "IQ1_S": (Code.UINT2, 1, [(I8, 32), (F16, 256)], [(I8, 32), (F32, 256)]),
+    "IQ1_M": (Code.IQ1, 0, [(I8, 16), (F16, 256)], []),
+    "IQ2_S": (Code.IQ2, 0, [(I8, 16), (F16, 256)], []),
+    "IQ3_XXS": (Code.IQ3_XXS, 0, [(I8, 32), (F16, 256)], []),
+    "IQ3_S": (Code.IQ3_S, 0, [(I8, 32), (F16, 256)], []),
+    "IQ4_XS": (Code.IQ4, 0, [(I8, 32), (F16, 256)], []),
+    # Tensor parallelism can cut a block, which leaves smaller groups.
+    "Q5_K cut at 32": (Code.UINT5, 0, [(I8, 32), (F16, 32)], [(I8, 32), (F16, 32)]),
+    "Q6_K cut at 16": (Code.UINT6, 32, [(I8, 16), (F16, 16)], []),
     "int8": (Code.UINT8, 128, [(F32, 64)], []),
     "GPTQ 8": (Code.UINT8, 0, [(BF16, 48)], [(I8, 48), (BF16, 48)]),
     "MXFP4": (Code.E2M1, 0, [(torch.float8_e8m0fnu, 32)], []),
-    "NVFP4": (Code.E2M1, 0, [(torch.float8_e4m3fn, 16), (F32, 999)], []),
+    "NVFP4": (Code.E2M1, 0, [(torch.float8_e4m3fn, 16), (F32, 9999)], []),
     "FP8 block": (Code.E4M3, 0, [(F32, 128)], []),
-    "FP8 column": (Code.E4M3, 0, [(BF16, 999)], []),
+    "FP8 column": (Code.E4M3, 0, [(BF16, 9999)], []),
 }
+# On x86 without VNNI, the sum of two neighbouring activations must fit in int8 too.
+WIDE_CODES = (Code.UINT8, Code.IQ4)
 
 
 @pytest.fixture
@@ -42,17 +57,20 @@ def random_weight(name, outputs, inputs):
 
     code, zero, scales, offsets = FORMATS[name]
     codes = torch.randint(1 << code.bits, (outputs, inputs), dtype=torch.uint8)
-    codes[:2] = (1 << code.bits) - 1  # With the first row of `activations`, the largest sums.
+    # With the first row of `activations`, these give the largest sums.
+    codes[:4] = (torch.tensor([[0], [1], [2], [2]]) * (1 << code.bits - 1) - 1).clamp(min=0)
     if code is Code.E4M3:
         codes[codes & 127 == 127] -= 1  # NaN.
     factors = (tuple(factor(*each) for each in pair) for pair in (scales, offsets))
     return QuantizedWeight(code, codes, *factors, zero)
 
 
-def activations(rows, inputs):
+def activations(rows, inputs, name=None):
     """Rounding to int8 leaves these as they are, so results can be compared closely."""
     x = torch.randint(-127, 128, (rows, inputs)).float()
     x[0], x[:, ::32] = 127, 127
+    if name and FORMATS[name][0] in WIDE_CODES:
+        x[:, 1::2] = (x[:, ::2] + x[:, 1::2]).clamp(-127, 127) - x[:, ::2]
     return x * 2.0 ** torch.randint(-9, -4, (rows, inputs // 32 + 1))[:, torch.arange(inputs) // 32]
 
 
@@ -62,14 +80,27 @@ def assert_near(ours, expected):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_no_weight_changes_and_a_row_ignores_its_batch(ops, name):
-    for outputs, inputs in ((37, 50), (64, 592)):
-        weight, x = random_weight(name, outputs, inputs), activations(71, inputs)
+    for outputs, inputs in ((37, 50), (40, 1104)):
+        weight, x = random_weight(name, outputs, inputs), activations(71, inputs, name)
         packed = ops.pack([weight])
         assert torch.equal(ops.embed(packed, torch.arange(outputs)), weight.float())
         together = ops.linear(x, packed)
         assert_near(together, x @ weight.float().T)
         for rows in (0, 1, 2, 3, 4, 13, 32, 33):
             assert torch.equal(ops.linear(x[3 : 3 + rows], packed), together[3 : 3 + rows])
+
+
+def test_every_code_is_tested():
+    assert {code for code, *_ in FORMATS.values()} == set(Code)
+
+
+@pytest.mark.parametrize("code", WIDE_CODES)
+def test_large_neighbours_do_not_saturate(ops, code):
+    codes = torch.tensor([[0], [(1 << code.bits) - 1]], dtype=torch.uint8).repeat(1, 32)
+    scales = (Factor(torch.ones(2, 1), 32),)
+    weight = QuantizedWeight(code, codes, scales, zero=0 if code.table else 128)
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 32)
+    assert_close(ops.linear(x, ops.pack([weight])), x @ weight.float().T, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from gguf import ExpertGatingFuncType
 
-from draftwire_engine.checkpoint.gguf.blocks import FLOATS, Type
+from draftwire_engine.checkpoint.gguf.blocks import FLOATS, Kind, Type
 from draftwire_engine.checkpoint.gguf.metadata import Metadata
 from draftwire_engine.checkpoint.gguf.rope import original_context, rope_parameters
 
@@ -43,7 +43,7 @@ def _layer_count(meta: Metadata) -> int:
 
 def _dtype(meta: Metadata) -> torch.dtype:
     """Chooses the commoner 16-bit type, since routers and norms are f32 in every file."""
-    sizes = Counter[Type]()
+    sizes = Counter[Kind]()
     for each in meta.tensors.values():
         sizes[each.type] += each.nbytes
     if set(sizes) == {Type.F32}:

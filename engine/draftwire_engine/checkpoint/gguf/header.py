@@ -10,16 +10,9 @@ import struct
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from gguf import (
-    GGML_QUANT_SIZES,
-    GGUF_DEFAULT_ALIGNMENT,
-    GGMLQuantizationType,
-    GGUFReader,
-    GGUFValueType,
-    Keys,
-)
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType, Keys
 
-from draftwire_engine.checkpoint.gguf.blocks import TYPES
+from draftwire_engine.checkpoint.gguf.blocks import SIZES, TYPES, Kind
 
 _VERSIONS = (2, 3)
 _LFS_POINTER = b"vers"
@@ -27,7 +20,7 @@ _LFS_POINTER = b"vers"
 
 class StoredTensor(NamedTuple):
     file: str
-    type: GGMLQuantizationType
+    type: Kind
     shape: tuple[int, ...]  # In torch's order, which is the reverse of ggml's.
     offset: int
 
@@ -38,7 +31,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        weights, size = GGML_QUANT_SIZES[self.type]
+        weights, size = SIZES[self.type]
         return math.prod(self.shape) // weights * size
 
     def narrow(self, start: int, count: int) -> "StoredTensor":
@@ -89,15 +82,15 @@ def read_header(filename: str, stream: IO[bytes]) -> Header:
     return Header(metadata, tensors)
 
 
-def _type_of(name: str, number: int, shape: tuple[int, ...]) -> GGMLQuantizationType:
+def _type_of(name: str, number: int, shape: tuple[int, ...]) -> Kind:
     if number not in TYPES:
         names = {each.value: each.name for each in GGMLQuantizationType}
         raise ValueError(
             f"{name} has the type {names.get(number, number)}; "
             f"draftwire reads {', '.join(each.name for each in TYPES)}"
         )
-    kind = GGMLQuantizationType(number)
-    if not min(shape, default=0) or shape[-1] % GGML_QUANT_SIZES[kind][0]:
+    kind = TYPES[TYPES.index(number)]
+    if not min(shape, default=0) or shape[-1] % SIZES[kind][0]:
         raise ValueError(f"{name} has the shape {shape}, which is not whole blocks of {kind.name}")
     return kind
 

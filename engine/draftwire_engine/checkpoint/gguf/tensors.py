@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor
 
 from draftwire_engine.checkpoint.gguf import blocks
+from draftwire_engine.checkpoint.gguf.fields import Bytes
 from draftwire_engine.checkpoint.gguf.files import GgufFiles
 from draftwire_engine.checkpoint.gguf.header import StoredTensor
 from draftwire_engine.quantization.weight import MIN_GROUP, Factor, QuantizedWeight, Weight
@@ -51,7 +52,7 @@ class TensorReader:
         return weight if is_in_order else weight[rows - first]
 
 
-def _arrays(weight: Weight) -> list[blocks.Bytes]:
+def _arrays(weight: Weight) -> list[Bytes]:
     """In numpy, whose small copies wake no thread pool."""
     assert isinstance(weight, QuantizedWeight)
     factors = (each.values for each in weight.scales + weight.offsets)

@@ -12,10 +12,9 @@ from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight, Weight
 
-# As in csrc/kernels.h, where they follow the values of Code.
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int8, torch.float8_e8m0fnu)
-_DTYPE_IDS = {dtype: len(Code) + index for index, dtype in enumerate(_DTYPES)}
-_DTYPE_IDS[torch.float8_e4m3fn] = Code.E4M3
+# As in csrc/kernels.h, where they follow the integer codes, whose ids are their bits.
+_FLOATS = (torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)
+_DTYPE_IDS = {dtype: id for id, dtype in enumerate((*_FLOATS, torch.int8, torch.float8_e8m0fnu), 9)}
 # One group that covers any depth.
 _WHOLE_DEPTH = 1 << 40
 
@@ -26,7 +25,7 @@ class Part(NamedTuple):
     panels: int
     columns: int
     order: int
-    format: tuple[int, ...]  # The depth, the dtype, the zero, and each factor's dtype and group.
+    format: tuple[int, ...]  # The rest of the struct, from the depth on.
 
 
 def struct_array(parts: Sequence[Part]) -> Tensor:
@@ -112,14 +111,31 @@ def _describe(weight: Weight) -> tuple[tuple[int, ...], list[Tensor | None]]:
     """A part's format, and the tensors that it is packed from."""
     factors: list[Factor | None] = [None] * 4
     if isinstance(weight, QuantizedWeight):
-        values, layout = weight.codes, [weight.code.value, weight.zero]
+        values, layout = weight.codes, _describe_code(weight.code, weight.zero)
         factors[: len(weight.scales)] = weight.scales
         factors[2 : 2 + len(weight.offsets)] = weight.offsets
     else:
-        values, layout = weight, [_DTYPE_IDS[weight.dtype], 0]
+        values, layout = weight, _describe_floats(weight.dtype)
     depth = values.shape[1]
     for each in factors:
         group = each and (each.group if each.group < depth else _WHOLE_DEPTH)
         layout += (_DTYPE_IDS[each.values.dtype], group) if each and group else (0, 0)
     sources = [values.contiguous(), *(each and each.values.contiguous() for each in factors)]
     return (depth, *layout), sources
+
+
+def _describe_floats(dtype: torch.dtype) -> list[int]:
+    return [_DTYPE_IDS[dtype], 0, 1, 0, False, 0, 0]
+
+
+def _describe_code(code: Code, zero: int) -> list[int]:
+    """The fields of `struct matrix` from `dtype` to `levels`."""
+    if code is Code.E4M3:
+        return _describe_floats(torch.float8_e4m3fn)
+    if not code.table:
+        assert code is not Code.UINT6 or zero == 32
+        return [code.bits, zero, 1, max(zero, (1 << code.bits) - 1 - zero), False, 0, 0]
+    values = [int(each * code.divisor) for each in code.table]
+    levels = bytes(each - min(values) for each in values).ljust(16, b"\0")
+    peak = max(map(abs, values))
+    return [code.bits, -min(values), code.divisor, peak, True, *memoryview(levels).cast("q")]

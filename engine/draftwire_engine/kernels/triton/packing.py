@@ -2,8 +2,8 @@
 
 A row is cut into blocks of 128 inputs, and a block into pieces, each of which lies within one group
 of every factor. A byte holds codes that are a piece apart, so unpacking is a shift and a mask that
-moves nothing between threads. Codes of 5 and 6 bits keep their high bits in bytes of their own.
-Codes of 4 bits fill halves of an int32 in the same way, so one shift and mask unpacks two.
+moves nothing between threads. Codes of 3, 5 and 6 bits keep their high bits in bytes of their own.
+4-bit integers and FP4 fill halves of an int32 in the same way, so they are unpacked two at a time.
 """
 
 import math
@@ -40,6 +40,11 @@ class FactorFormat:
         """Inputs of a block that share a word."""
         return math.gcd(BLOCK, self.group * self.per_word)
 
+    @property
+    def has_fixed_places(self) -> bool:
+        """Whether an input's value is at the same place in its word in every block."""
+        return self.per_word == 1 or self.word_span == self.group * self.per_word
+
 
 @dataclass(frozen=True)
 class Format:
@@ -49,6 +54,9 @@ class Format:
     zero: int
     scales: tuple[FactorFormat, ...]
     offsets: tuple[FactorFormat, ...]
+    # If set, `offsets` holds only the numbers that move each group's zero. They are subtracted from
+    # the codes, which saves the dot that sums a group's inputs.
+    has_zero_points: bool = False
 
     @property
     def factors(self) -> tuple[FactorFormat, ...]:
@@ -60,31 +68,50 @@ class Format:
 
     @property
     def low_bits(self) -> int:
-        return 8 if self.bits == 8 else 4
+        return 1 << self.bits.bit_length() - 1
 
     @property
     def exponent_bits(self) -> int:
         return {Code.E2M1: 2, Code.E4M3: 4}.get(self.code, 0)
 
     @property
+    def table_words(self) -> tuple[int, ...]:
+        """The table's values times `divisor`, plus 128, as the bytes of 32-bit words."""
+        if self.is_paired:
+            return ()
+        levels = bytes(int(each * self.code.divisor) + 128 for each in self.code.table)
+        return tuple(int.from_bytes(levels[i : i + 4], "little") for i in range(0, len(levels), 4))
+
+    @property
+    def scales_codes(self) -> bool:
+        """Whether the first scale multiplies the codes before the dot, as NVFP4's does.
+
+        An FP4 times an FP8 is exact in 16 bits, and one dot then takes many groups.
+        """
+        first, *others = self.scales
+        is_fp8 = first.dtype == "float8_e4m3fn" and first.has_fixed_places
+        return self.code is Code.E2M1 and is_fp8 and bool(others)
+
+    @property
     def group(self) -> int:
-        """Inputs of a block that share all their factors."""
-        return math.gcd(BLOCK, *(each.group for each in self.factors))
+        """Inputs of a block that share all the factors that are applied after the dot."""
+        return math.gcd(BLOCK, *(each.group for each in self.factors[self.scales_codes :]))
 
     @property
     def piece(self) -> int:
         """At most the bytes, or halves, that a block's narrowest field fills."""
         narrowest = self.bits - self.low_bits or self.low_bits
-        return min(self.group, BLOCK * narrowest // (16 if self.is_paired else 8))
+        most = BLOCK * narrowest // (16 if self.is_paired else 8)
+        return math.gcd(most, *(each.group for each in self.factors))
 
     @property
     def is_paired(self) -> bool:
-        return self.bits == 4
+        return self.code in (Code.UINT4, Code.E2M1)
 
     @property
-    def unit(self) -> int:
+    def unit(self) -> float:
         """The kernels unpack a code to its value over this."""
-        return 4 if self.code is Code.UINT4 else 1
+        return 4 if self.code is Code.UINT4 else 1 / self.code.divisor if self.table_words else 1
 
     @property
     def piece_items(self) -> int:
@@ -187,7 +214,20 @@ def _format(weight: QuantizedWeight) -> Format:
             for values, group in factors
         )
 
-    return Format(weight.code, weight.zero, formats(weight.scales), formats(weight.offsets))
+    offsets = _kept_offsets(weight)
+    has_zero_points = len(offsets) < len(weight.offsets)
+    return Format(
+        weight.code, weight.zero, formats(weight.scales), formats(offsets), has_zero_points
+    )
+
+
+def _kept_offsets(weight: QuantizedWeight) -> tuple[Factor, ...]:
+    if not (weight.has_zero_points and weight.code is Code.UINT4):
+        return weight.offsets
+    # Unless their places are fixed, Triton moves the unpacked codes through shared memory.
+    values, group = weight.offsets[1]
+    fits_a_block = values.shape[1] > 1 and group in (16, 32, 64)
+    return (Factor(values.half() if fits_a_block else values.float(), group),)
 
 
 def _runs(weights: Sequence[Weight], *, fuses_orders: bool) -> list[list[Weight]]:
@@ -235,7 +275,7 @@ def _pack_run(run: list[Weight], device: torch.device, dtype: torch.dtype) -> Pa
         torch.Size((outputs, inputs)),
         codes,
         factors([each.scales for each in weights]),
-        factors([each.offsets for each in weights]),
+        factors([_kept_offsets(each) for each in weights]),
         None if order is None else order.to(device, torch.int32),
         inputs if order is None else int((order >= 0).sum()),
     )
@@ -247,6 +287,8 @@ def _pack_codes(codes: Tensor, form: Format) -> Tensor:
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
         return (pieces << shifts[:, None]).sum(3, dtype=torch.uint8)
 
+    if form.code is Code.E2M1:  # The kernels want the sign as the lowest bit.
+        codes = codes << 1 | codes >> 3
     fields = [squeeze(codes & (1 << form.low_bits) - 1, form.low_bits)]
     if form.is_paired:  # Two pieces of bytes make one of halves.
         halves = fields[0].view(len(codes), -1, 2, form.piece).transpose(2, 3).flatten(2)

@@ -2,6 +2,7 @@
 
 No weight is rounded. Every code is exact in 16 bits, so the codes themselves go into the dot, and a
 group's f32 sum is then multiplied by its scale. Its offset multiplies the sum of its inputs.
+Zero points and NVFP4's FP8 scales are applied before the dot, since that too is exact.
 """
 
 import torch
@@ -14,6 +15,8 @@ from draftwire_engine.kernels.triton.grouping import Groups
 from draftwire_engine.kernels.triton.packing import PackedWeight
 
 _BLOCK = tl.constexpr(packing.BLOCK)
+# FP4 codes that an FP8 has scaled are held this many times too small, so that the scale fits.
+_SCALED_UNIT = tl.constexpr(128)
 _REORDER_BLOCK = 1024
 
 
@@ -39,36 +42,67 @@ def _moved(word, SOURCE: tl.constexpr, GOAL: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
-def _paired_values(block_at, step, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
+def _rescaled_half(word, gain, addend, DTYPE: tl.constexpr):
+    half = word.to(tl.uint16).to(DTYPE, bitcast=True)
+    if addend is None:
+        half *= gain
+    else:
+        half = tl.fma(half, tl.full(half.shape, gain, DTYPE), tl.broadcast_to(addend, half.shape))
+    return half
+
+
+@triton.jit
+def _rescaled(word, gain, addend, DTYPE: tl.constexpr):
+    """Its low and high halves, as floats, times `gain` and plus any `addend`."""
+    # ptxas joins the two into one instruction. In the other order it also swaps them, twice.
+    high = _rescaled_half(word >> 16, gain, addend, DTYPE)
+    return _rescaled_half(word, gain, addend, DTYPE), high
+
+
+@triton.jit
+def _paired_values(
+    block_at, step, inner, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr
+):
     """Builds two 16-bit floats in each word, which is how a tensor core takes them.
 
     Either code reads as a tiny float, subnormal or just above, and one multiplication rescales it.
     """
     MANTISSA: tl.constexpr = DTYPE.fp_mantissa_width
     BIAS: tl.constexpr = DTYPE.exponent_bias
-    AT: tl.constexpr = PIECE % 4 * 4
     word = tl.load(block_at + PIECE // 4 * step).to(tl.uint32, bitcast=True)
     if FORMAT.exponent_bits > 0:
-        word = _moved(word, AT + 3, 15, 1) | _moved(word, AT, MANTISSA - 1, 3)
-    else:
-        word = _moved(word, AT, MANTISSA - 3, 4)
-    halves = tl.interleave(word.to(tl.uint16), (word >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
-    if FORMAT.exponent_bits > 0:
-        values = halves * 2.0 ** (BIAS - 1)
+        AT: tl.constexpr = PIECE % 2 * 4
+        code = word >> PIECE % 4 // 2 * 8 & 0xF000F << AT
+        # One multiplication makes two copies: one puts the sign in place, and the other the rest.
+        copies = code * ((1 << 15 - AT) + (1 << MANTISSA - 2 - AT))
+        word = copies & (1 << 15 | 7 << MANTISSA - 1) * 0x10001
+        low, high = _rescaled(word, 2.0 ** (BIAS - 1) if inner is None else inner, None, DTYPE)
     else:  # The type has no larger power of two, which leaves a factor of `unit` to the scale.
-        zero = tl.full(halves.shape, -FORMAT.zero / FORMAT.unit, DTYPE)
-        values = tl.fma(halves, tl.full(halves.shape, 2.0**BIAS, DTYPE), zero)
-    return values
+        zero = tl.full(word.shape, -FORMAT.zero / FORMAT.unit, DTYPE) if inner is None else inner
+        low, high = _rescaled(_moved(word, PIECE % 4 * 4, MANTISSA - 3, 4), 2.0**BIAS, zero, DTYPE)
+    return tl.interleave(low, high)
 
 
 @triton.jit
-def _values(block_at, step, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
+def _look_up(code, FORMAT: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    """Of `COUNT` of the table's words from `FIRST` on, the one that has the code's byte."""
+    if COUNT == 1:
+        word = tl.full(code.shape, FORMAT.table_words[FIRST], tl.uint32)
+    else:
+        early = _look_up(code, FORMAT, FIRST, COUNT // 2)
+        late = _look_up(code, FORMAT, FIRST + COUNT // 2, COUNT // 2)
+        word = tl.where((code & 2 * COUNT) == 0, early, late)
+    return word
+
+
+@triton.jit
+def _values(block_at, step, inner, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
     """`(code - zero) / unit` in a 16-bit type, for one piece of a block.
 
-    `step` leads to an output's next piece of items.
+    `step` leads to an output's next piece of items. `inner` is from `_inner_factor`, or None.
     """
     if FORMAT.is_paired:
-        values = _paired_values(block_at, step, PIECE, FORMAT, DTYPE)
+        values = _paired_values(block_at, step, inner, PIECE, FORMAT, DTYPE)
     elif block_at.dtype.element_ty.is_fp8():
         # By way of f32, since the direct conversion to bf16 runs at a quarter of the rate.
         values = tl.load(block_at + PIECE * step).to(tl.float16).to(tl.float32)
@@ -81,21 +115,55 @@ def _values(block_at, step, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl
         if FORMAT.exponent_bits > 0:
             values = _small_float(code, FORMAT.bits, FORMAT.exponent_bits)
         else:
+            WORDS: tl.constexpr = len(FORMAT.table_words)
+            ZERO: tl.constexpr = 128 if WORDS > 0 else FORMAT.zero
+            if WORDS > 0:
+                word = _look_up(code, FORMAT, 0, WORDS)
+                code = word >> ((code & 3) * 8).to(tl.uint32) & 0xFF
             # These are the bits of 2**23 + code. A conversion would run at a quarter of the rate.
-            values = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORMAT.zero)
+            values = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO)
     return values.to(DTYPE)
 
 
 @triton.jit
+def _inner_factor(weights, place, AT: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
+    """What `_paired_values` adds for a zero point, or multiplies by for an FP8 scale."""
+    _, scales, offsets = weights
+    if FORMAT.has_zero_points:
+        zero = _factor(offsets[0], place, AT, FORMAT, 1) + FORMAT.zero
+        inner = (zero * (-1 / FORMAT.unit)).to(DTYPE)
+    else:  # Two scales are widened at a time, as the codes are, and the compiler shares the work.
+        BYTE: tl.constexpr = AT // FORMAT.scales[0].group % 4
+        BIAS: tl.constexpr = DTYPE.exponent_bias
+        word = _factor_word(scales[0], place, AT, FORMAT, 0).to(tl.uint32, bitcast=True)
+        LOW: tl.constexpr = BYTE % 2 * 8
+        word = _moved(word, LOW + 7, 15, 1) | _moved(word, LOW, DTYPE.fp_mantissa_width - 3, 7)
+        inner = _rescaled(word, 2.0 ** (BIAS - 7), None, DTYPE)[BYTE // 2]
+        inner *= 2.0 ** (BIAS - 1) / _SCALED_UNIT
+    return inner
+
+
+@triton.jit
 def _joined_values(
-    block_at, step, AT: tl.constexpr, COUNT: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr
+    block_at,
+    step,
+    weights,
+    place,
+    AT: tl.constexpr,
+    COUNT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
 ):
     """The same for `COUNT` inputs from `AT` on. Each thread keeps its own, so it costs nothing."""
     if FORMAT.piece == COUNT:
-        values = _values(block_at, step, AT // COUNT, FORMAT, DTYPE)
+        inner = None
+        if FORMAT.has_zero_points or FORMAT.scales_codes:
+            inner = _inner_factor(weights, place, AT, FORMAT, DTYPE)
+        values = _values(block_at, step, inner, AT // COUNT, FORMAT, DTYPE)
     else:
-        left = _joined_values(block_at, step, AT, COUNT // 2, FORMAT, DTYPE)
-        right = _joined_values(block_at, step, AT + COUNT // 2, COUNT // 2, FORMAT, DTYPE)
+        HALF: tl.constexpr = COUNT // 2
+        left = _joined_values(block_at, step, weights, place, AT, HALF, FORMAT, DTYPE)
+        right = _joined_values(block_at, step, weights, place, AT + HALF, HALF, FORMAT, DTYPE)
         values = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], COUNT)
     return values
 
@@ -110,15 +178,25 @@ def _ones(values):
 
 
 @triton.jit
-def _factor(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.constexpr):
-    """Its value for the input `AT` of a block."""
+def _factor_word(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.constexpr):
+    """The word that has the factor's value for the input `AT` of a block."""
     FACTOR: tl.constexpr = FORMAT.factors[INDEX]
     expert, column, start, outputs, padded = place
     SPAN: tl.constexpr = FACTOR.group * FACTOR.per_word
     words_at = words_ptr + expert * tl.cdiv(padded, SPAN) * outputs + column
     # Groups in one word get the same expression, so the compiler loads it once.
-    word = tl.load(words_at + (start + (AT - AT % FACTOR.word_span)) // SPAN * outputs)
-    bits = word >> ((start + AT) // FACTOR.group % FACTOR.per_word * FACTOR.bits).to(tl.int32)
+    return tl.load(words_at + (start + (AT - AT % FACTOR.word_span)) // SPAN * outputs)
+
+
+@triton.jit
+def _factor(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.constexpr):
+    """Its value for the input `AT` of a block."""
+    FACTOR: tl.constexpr = FORMAT.factors[INDEX]
+    if FACTOR.has_fixed_places:
+        shift = AT // FACTOR.group % FACTOR.per_word * FACTOR.bits
+    else:
+        shift = ((place[2] + AT) // FACTOR.group % FACTOR.per_word * FACTOR.bits).to(tl.int32)
+    bits = _factor_word(words_ptr, place, AT, FORMAT, INDEX) >> shift
     if FACTOR.dtype == "int8":
         value = bits.to(tl.int8).to(tl.float32)
     elif FACTOR.dtype == "float8_e4m3fn":
@@ -163,6 +241,7 @@ def split_sums(
     codes_ptr, scales, offsets = weights
     GROUP: tl.constexpr = FORMAT.group
     ITEMS: tl.constexpr = FORMAT.piece_items
+    HAS_OFFSETS: tl.constexpr = len(offsets) > 0 and not FORMAT.has_zero_points
     SHAPE: tl.constexpr = column.shape[0], x_at.shape[1]
     # Deep dots take the fewest instructions, but with many rows they would spill.
     DEPTH: tl.constexpr = GROUP if SHAPE[1] < 64 else max(FORMAT.piece, min(GROUP, 64))
@@ -182,13 +261,18 @@ def split_sums(
                 x = tl.load(
                     x_at + position, has_row if EVEN else has_row & (position < inputs), 0.0
                 )
-                values = _joined_values(block_at, outputs * ITEMS, at, DEPTH, FORMAT, x.dtype)
+                values = _joined_values(
+                    block_at, outputs * ITEMS, weights, place, at, DEPTH, FORMAT, x.dtype
+                )
                 products = tl.dot(values, x, products)
-                if len(offsets) > 0:  # Not `tl.sum`, whose order depends on the tile.
+                if HAS_OFFSETS:  # Not `tl.sum`, whose order depends on the tile.
                     x_sums = tl.dot(_ones(values), x, x_sums)
-            scale = _product(scales, place, group, FORMAT, 0) * FORMAT.unit
+            if FORMAT.scales_codes:
+                scale = _factor(scales[1], place, group, FORMAT, 1) * _SCALED_UNIT
+            else:
+                scale = _product(scales, place, group, FORMAT, 0) * FORMAT.unit
             sums = tl.fma(products, tl.broadcast_to(scale, SHAPE), sums)
-            if len(offsets) > 0:
+            if HAS_OFFSETS:
                 offset = _product(offsets, place, group, FORMAT, len(scales))
                 sums = tl.fma(x_sums, tl.broadcast_to(offset, SHAPE), sums)
     return tl.trans(sums)
@@ -205,9 +289,12 @@ def _embed(out_ptr, ids_ptr, weights, order_ptr, outputs, inputs, width, FORMAT:
     block_at += token * ITEMS + tl.arange(0, ITEMS)
     place = 0, token, start, outputs, inputs
     for at in tl.static_range(0, _BLOCK, PIECE):
-        weight = _values(block_at, outputs * ITEMS, at // PIECE, FORMAT, tl.float16).to(tl.float32)
-        weight = weight * FORMAT.unit * _product(scales, place, at, FORMAT, 0)
-        if len(offsets) > 0:
+        values = _values(block_at, outputs * ITEMS, None, at // PIECE, FORMAT, tl.float16)
+        weight = values.to(tl.float32) * FORMAT.unit
+        if FORMAT.has_zero_points:
+            weight -= _factor(offsets[0], place, at, FORMAT, 1)
+        weight *= _product(scales, place, at, FORMAT, 0)
+        if len(offsets) > 0 and not FORMAT.has_zero_points:
             weight += _product(offsets, place, at, FORMAT, len(scales))
         goal = start + at + depth
         if order_ptr is not None:

@@ -10,7 +10,12 @@ from draftwire_engine.checkpoint.gguf.header import read_header
 from tests.support.gguf_files import write
 
 ROWS, INPUTS = 12, 768
-QUANTIZED = [kind for kind in blocks.TYPES if kind not in blocks.FLOATS]
+# gguf cannot dequantize these two, so test_llama_cpp.py checks them.
+KINDS = [kind for kind in blocks.TYPES if kind.name not in ("Q1_0", "Q2_0")]
+QUANTIZED = [kind for kind in KINDS if kind not in blocks.FLOATS]
+# Memory over the file's size, as docs/models.md gives it. Every other type is within 1.04.
+GROWTH = {"Q2_K": 1.19, "TQ1_0": 1.22, "IQ3_S": 1.25, "IQ3_XXS": 1.41, "IQ2_S": 1.39}
+GROWTH |= {"IQ2_XS": 1.54, "IQ2_XXS": 1.61, "IQ1_S": 1.72, "IQ1_M": 2.04}
 
 
 def random_blocks(kind):
@@ -22,7 +27,7 @@ def random_blocks(kind):
     return data[is_finite][: ROWS * INPUTS // weights].reshape(ROWS, -1)
 
 
-@pytest.mark.parametrize("kind", blocks.TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_every_weight_is_what_gguf_dequantizes_to(kind, tmp_path, monkeypatch):
     data = random_blocks(kind)
     monkeypatch.setattr(tensors, "_CHUNK_BYTES", 5 * data.shape[1])
@@ -32,8 +37,8 @@ def test_every_weight_is_what_gguf_dequantizes_to(kind, tmp_path, monkeypatch):
     rows = torch.tensor([3, 11, 1, 4])
     weight = tensors.TensorReader(files).read(stored, rows)
     assert torch.equal(weight.float(), torch.from_numpy(gguf.dequantize(data, kind))[rows])
-    # The K types' 6-bit scales take a byte each.
-    assert data[rows].nbytes <= weight.nbytes <= 1.03 * data[rows].nbytes
+    growth = round(weight.nbytes / data[rows].nbytes, 2)
+    assert growth == GROWTH[kind.name] if kind.name in GROWTH else 1 <= growth <= 1.04
 
 
 @pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)

@@ -208,7 +208,7 @@ def test_the_numerics_id_follows_the_weights_and_not_the_neighbours(llama, tmp_p
         ({"llama.block_count": 1}, {}, "no use for: blk.1.attn_k.weight"),
         ({}, {"blk.0.ffn_up.bias": floats([0] * 96)}, "no use for: blk.0.ffn_up.bias"),
         ({}, {"blk.1.ffn_up.weight": None}, "no tensor for model.layers.1.mlp.up_proj"),
-        ({}, {"x": (np.zeros((1, 110), np.uint8), Type.Q3_K)}, "x has the type Q3_K; draftwire"),
+        ({}, {"x": (np.zeros((1, 292), np.uint8), Type.Q8_K)}, "x has the type Q8_K; draftwire"),
     ],
 )
 def test_what_would_change_the_arithmetic_is_refused(llama, tmp_path, keys, tensors, message):

@@ -1,23 +1,18 @@
-/* Exact sums of products of bytes. In each lane, four codes multiply four int8 activations. */
-#include "vector.h"
+/* Exact sums of products of bytes. In each lane, four levels multiply four int8 activations: a quad.
+ *
+ * Without a dot product of bytes, each half of a lane adds its two products in 16 bits, and several
+ * quads are added before they are widened. Those sums start from minus the zero times the sum of
+ * their activations. They may wrap around on the way, since only the result must fit.
+ */
+#ifndef DRAFTWIRE_BYTE_SUMS_H
+#define DRAFTWIRE_BYTE_SUMS_H
 
-#ifdef DOT_BYTES
-#define IS_SIGNED(dtype) false
+#include "factors.h"
 
-struct sums {
-    ints wide;
-};
+#define QUADS (RUN / 4)
+#define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
 
-INLINE struct sums sums_from(const int32_t *start) { return (struct sums){*start + (ints){0}}; }
-
-INLINE void add_quad(enum dtype dtype, int quad, struct sums *sums, ints x, words codes) {
-    sums->wide = DOT_BYTES(sums->wide, x, codes);
-}
-
-INLINE ints total_of(struct sums sums) { return sums.wide; }
-#else
-/* A pair of products of unsigned 8-bit codes would overflow 16 bits. */
-#define IS_SIGNED(dtype) ((dtype) == UINT8)
+typedef uint16_t wrapping_shorts __attribute__((vector_size(LANES * 4)));
 
 /* Stops gcc from regrouping a chain of integer additions, which spills every term. */
 #ifdef VECTOR_REGISTER
@@ -26,26 +21,53 @@ INLINE ints total_of(struct sums sums) { return sums.wide; }
 #define PIN(vector)
 #endif
 
-/* As many quads as cannot overflow are added in 16 bits. */
-struct sums {
-    ints wide;
-    shorts narrow;
-    const int32_t *start; /* Added last, so that it takes no register until then. */
-};
+#ifdef DOT_BYTES
+#define HAS_NARROW_SUMS false
+#else
+#define HAS_NARROW_SUMS true
+#endif
 
-INLINE struct sums sums_from(const int32_t *start) { return (struct sums){.start = start}; }
+/* Whether the products of a whole run fit in the two halves of a lane. */
+INLINE bool is_small(const struct matrix *matrix) { return matrix->dtype <= UINT4 && matrix->peak <= 16; }
 
-INLINE ints total_of(struct sums sums) { return sums.wide + ADD_PAIRS(sums.narrow) + *sums.start; }
-
-/* `quad` counts from the start of a run of eight. */
-INLINE void add_quad(const enum dtype dtype, const int quad, struct sums *sums, ints x, words codes) {
-    const int most = dtype == UINT4 ? 8 : dtype == UINT8 ? 1 : dtype == UINT6 ? 2 : 4;
-    shorts products = IS_SIGNED(dtype) ? MULTIPLY_SIGNED_BYTES(codes, x) : MULTIPLY_BYTES(codes, x);
-    if (quad % most == 0 && quad) {
-        sums->wide += ADD_PAIRS(sums->narrow), sums->narrow = (shorts){0};
-        PIN(sums->wide);
-    }
-    sums->narrow += products;
-    PIN(sums->narrow);
+/* How many quads are added in 16 bits. With one, they are added in 32.
+ * Codes of 5 and 6 bits are within 32 of their zero, so half a run of them fits. */
+INLINE int narrow_quads_of(int64_t bits, bool is_small) {
+    return !HAS_NARROW_SUMS ? 1 : is_small ? QUADS : bits == 5 || bits == 6 ? QUADS / 2 : 1;
 }
+
+INLINE int narrow_quads(const struct matrix *matrix) { return narrow_quads_of(matrix->dtype, is_small(matrix)); }
+
+/* Where bytes multiply as signed numbers, this is taken from levels that are added in 32 bits. */
+#ifdef SIGNED_BYTES
+#define WIDE_BIAS 128
+#else
+#define WIDE_BIAS 0
+#endif
+
+/* Whether two products could pass 16 bits, where x86's instruction for them would saturate. */
+INLINE bool pairs_can_saturate(const struct matrix *matrix) {
+#if defined(DOT_BYTES) || defined(SIGNED_BYTES)
+    return false;
+#else
+    return matrix->zero + matrix->peak > 128;
+#endif
+}
+
+INLINE ints add_wide(ints sums, words levels, ints x) {
+#ifdef DOT_BYTES
+    sums = DOT_BYTES(sums, x, levels);
+#else
+    sums += ADD_PAIRS(MULTIPLY_BYTES(levels, x));
+#endif
+    PIN(sums);
+    return sums;
+}
+
+INLINE shorts add_narrow(shorts sums, words levels, ints x) {
+    sums = (shorts)((wrapping_shorts)sums + (wrapping_shorts)MULTIPLY_BYTES(levels, x));
+    PIN(sums);
+    return sums;
+}
+
 #endif

@@ -43,50 +43,61 @@ struct factor_cursor {
     floats values[2];
 };
 
+/* An absent factor is one all the way down. */
+INLINE struct factor_cursor cursor_at(const char *values, struct factor factor) {
+    return (struct factor_cursor){values, factor, factor.group ? 0 : INT64_MAX, {SPLAT(1.f), SPLAT(1.f)}};
+}
+
 INLINE void start_cursors(struct factor_cursor cursors[FACTORS], const struct matrix *matrix,
                           const char *panel) {
     for (int index = 0; index < FACTORS; index++)
-        cursors[index] = (struct factor_cursor){panel + start_of(matrix, index), matrix->factors[index]};
+        cursors[index] = cursor_at(panel + start_of(matrix, index), matrix->factors[index]);
 }
 
-INLINE void read_factor(const enum dtype dtype, floats (*out)[2], struct factor_cursor *cursor,
-                        int64_t count, int64_t step, bool multiplies) {
-    const char *next = cursor->next;
-    int64_t left = cursor->left, group = cursor->factor.group;
-    floats first = cursor->values[0], second = cursor->values[1];
-    for (int64_t i = 0; i < count; i++, left -= step) {
-        if (left <= 0) {
-            load_panel_row(dtype, next, &first, &second);
-            if (dtype == E4M3) first *= E4M3_GAIN, second *= E4M3_GAIN;
-            next += PANEL * element_bytes(dtype), left = group;
-        }
-        out[i][0] = multiplies ? out[i][0] * first : first;
-        out[i][1] = multiplies ? out[i][1] * second : second;
+INLINE void advance_cursor(const enum dtype dtype, struct factor_cursor *cursor, int64_t step) {
+    if (cursor->left <= 0) {
+        load_panel_row(dtype, cursor->next, cursor->values, cursor->values + 1);
+        if (dtype == E4M3) cursor->values[0] *= E4M3_GAIN, cursor->values[1] *= E4M3_GAIN;
+        cursor->next += PANEL * element_bytes(dtype), cursor->left = cursor->factor.group;
     }
-    cursor->next = next, cursor->left = left, cursor->values[0] = first, cursor->values[1] = second;
+    cursor->left -= step;
+}
+
+/* Only the first factor's type is a constant, since the second seldom changes. */
+INLINE void read_factors_typed(const enum dtype dtype, floats (*out)[2], struct factor_cursor *pair,
+                               int64_t count, int64_t step) {
+    struct factor_cursor first = pair[0], second = pair[1];
+    for (floats(*end)[2] = out + count; out != end; out++) {
+        advance_cursor(dtype, &first, step);
+        advance_cursor(second.factor.dtype, &second, step);
+        (*out)[0] = first.values[0] * second.values[0], (*out)[1] = first.values[1] * second.values[1];
+    }
+    pair[0] = first, pair[1] = second;
 }
 
 #define FACTOR_CASE(dtype) \
     case dtype: \
-        read_factor(dtype, out, pair + index, count, step, index); \
+        read_factors_typed(dtype, out, pair, count, step); \
         break;
 
 /* The product of a pair of factors, for each of the next `count` steps down the depth. */
 TARGET static void read_factors(floats (*out)[2], struct factor_cursor *pair, int64_t count,
                                 int64_t step) {
-    _Pragma("GCC unroll 2") for (int index = 0; index < 2; index++) {
-        if (!pair[index].factor.group) return;
-        switch (pair[index].factor.dtype) {
-            FACTOR_CASE(INT8) FACTOR_CASE(E4M3) FACTOR_CASE(E8M0)
-            FACTOR_CASE(BF16) FACTOR_CASE(F16) FACTOR_CASE(F32)
-        }
+    if (!pair->factor.group) return;
+    switch (pair->factor.dtype) {
+        FACTOR_CASE(INT8) FACTOR_CASE(E4M3) FACTOR_CASE(E8M0)
+        FACTOR_CASE(BF16) FACTOR_CASE(F16) FACTOR_CASE(F32)
     }
 }
 
-/* The longest step, of those up to `most`, within which no factor changes. */
+/* The longest power of two, up to `most`, within which the factor does not change. */
+INLINE int64_t step_of(struct factor factor, int64_t most) {
+    return (factor.group | most) & -(factor.group | most);
+}
+
+/* The same for all the factors. */
 INLINE int64_t common_step(const struct matrix *matrix, int64_t most) {
-    for (int index = 0; index < FACTORS; index++)
-        while (matrix->factors[index].group & (most - 1)) most /= 2;
+    for (int index = 0; index < FACTORS; index++) most = step_of(matrix->factors[index], most);
     return most;
 }
 

@@ -5,15 +5,15 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define TILE_ROWS 6
+#define BLOCK_ROWS 6
 #define VECTOR_REGISTER "x"
 #define SPLAT(x) _mm256_set1_ps(x)
 #define MULTIPLY_ADD(a, b, c) _mm256_fmadd_ps(a, b, c)
 #define WIDEN_F16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
 #define WIDEN_INT8(p) (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(p)))
 #define MULTIPLY_BYTES(codes, x) (shorts)_mm256_maddubs_epi16((__m256i)(codes), (__m256i)(x))
-#define MULTIPLY_SIGNED_BYTES(codes, x) \
-    MULTIPLY_BYTES(_mm256_abs_epi8((__m256i)(codes)), _mm256_sign_epi8((__m256i)(x), (__m256i)(codes)))
-#define ADD_PAIRS(x) (ints)_mm256_madd_epi16((__m256i)(x), _mm256_set1_epi16(1))
+#define MULTIPLY_SHORTS(a, b) (ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b))
+#define ADD_PAIRS(x) MULTIPLY_SHORTS(x, _mm256_set1_epi16(1))
 #define LOOK_UP_BYTES(table, x) \
     (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(table))), (__m256i)(x))
 #define NARROW_F16(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)

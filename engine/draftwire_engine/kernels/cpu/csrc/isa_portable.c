@@ -8,13 +8,16 @@
 #define LANES 4
 #define TILE_ROWS 4
 #endif
+#define BLOCK_ROWS 2
 #define SPLAT(x) ((x) - (floats){0})
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
 #define WIDEN_F16(p) widen_f16(p)
 #define WIDEN_INT8(p) widen_int8(p)
 #define MULTIPLY_BYTES(codes, x) multiply_bytes((shorts)(codes), (shorts)(x))
-#define MULTIPLY_SIGNED_BYTES MULTIPLY_BYTES
-#define ADD_PAIRS(x) (((ints)((words)(x) << 16) >> 16) + ((ints)(x) >> 16))
+#define SIGNED_BYTES
+#define LOW_SHORTS(x) ((ints)((words)(x) << 16) >> 16)
+#define MULTIPLY_SHORTS(a, b) (LOW_SHORTS(a) * LOW_SHORTS(b) + ((ints)(a) >> 16) * ((ints)(b) >> 16))
+#define ADD_PAIRS(x) (LOW_SHORTS(x) + ((ints)(x) >> 16))
 #define LOOK_UP_BYTES(table, x) look_up_bytes(table, x)
 #define NARROW_F16(x) narrow_f16(x)
 #define KERNELS portable_kernels
@@ -42,7 +45,8 @@ INLINE shorts multiply_bytes(shorts a, shorts b) {
     return low_a * low_b + (a >> 8) * (b >> 8);
 }
 
-INLINE words look_up_bytes(const uint8_t *table, words indices) {
+/* Not inlined, since hundreds of copies would slow the build. */
+static __attribute__((noinline)) words look_up_bytes(const uint8_t *table, words indices) {
     uint8_t *bytes = (uint8_t *)&indices;
     _Pragma("GCC unroll 1") for (size_t i = 0; i < sizeof indices; i++) bytes[i] = table[bytes[i]];
     return indices;

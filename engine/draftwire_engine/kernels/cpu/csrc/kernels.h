@@ -17,7 +17,8 @@
 #define MAX_ROPE_DIM 64 /* What a latent key has beyond that. */
 #define FACTORS 4
 
-enum dtype { UINT4, UINT5, UINT6, UINT8, E2M1, E4M3, BF16, F16, F32, INT8, E8M0 };
+/* A UINT's value is its number of bits. */
+enum dtype { UINT1 = 1, UINT2, UINT3, UINT4, UINT5, UINT6, UINT8 = 8, E4M3, BF16, F16, F32, INT8, E8M0 };
 enum activation { SILU, GELU, SWIGLU_OAI };
 
 /* A value for each column and each `group` of the depth. There is none if `group` is zero. */
@@ -30,8 +31,12 @@ struct factor {
 struct matrix {
     char *panels;
     int64_t columns;
-    const int64_t *order; /* This, `zero` and `factors` are as in quantization/weight.py. */
-    int64_t depth, dtype, zero;
+    const int64_t *order; /* This and `factors` are as in quantization/weight.py. */
+    int64_t depth, dtype;
+    /* An integer code stands for (level - zero) / divisor, and `peak` is the largest size of that
+     * difference. Its level is `levels[code]` if `has_levels` is set, and otherwise the code. */
+    int64_t zero, divisor, peak, has_levels;
+    uint8_t levels[16];
     struct factor factors[FACTORS]; /* Two of the scale, then two of the offset. */
 };
 
