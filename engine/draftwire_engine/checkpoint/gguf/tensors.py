@@ -12,6 +12,7 @@ from draftwire_engine.checkpoint.gguf import blocks
 from draftwire_engine.checkpoint.gguf.fields import Bytes
 from draftwire_engine.checkpoint.gguf.files import GgufFiles
 from draftwire_engine.checkpoint.gguf.header import StoredTensor
+from draftwire_engine.platform.mapping import map_zeros
 from draftwire_engine.quantization.weight import MIN_GROUP, Factor, QuantizedWeight, Weight
 
 # Decoded at a time, so that the work stays in the CPU's cache.
@@ -44,6 +45,8 @@ class TensorReader:
                 weight = decode_next(count)
             else:
                 weight = blocks.empty(stored.type, count, inputs, "cpu")
+                # On the heap, a model's freed codes would leave hundreds of megabytes resident.
+                weight = replace(weight, codes=map_zeros(count * inputs).view(count, inputs))
                 for start in range(0, count, step):
                     chunk = decode_next(min(step, count - start))
                     for goal, part in zip(_arrays(weight), _arrays(chunk), strict=True):
