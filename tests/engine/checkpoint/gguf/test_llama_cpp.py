@@ -9,6 +9,8 @@ import sys
 from copy import deepcopy
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -53,6 +55,8 @@ DEEPSEEK = {"scoring_func": "sigmoid"}
 DEEPSEEK |= {"rope_parameters": SHORT_YARN | {"mscale": 0.5, "mscale_all_dim": 0.5}}
 CHANGES = {
     "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
+    # Every row is whole blocks of every type.
+    "llama-wide": {"intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1},
     "llama-yarn": {"rope_parameters": YARN_ROPE | {"attn_factor": 0.878}},
     "ministral3": {
         "rope_parameters": FAMILIES["ministral3"]["rope_parameters"]
@@ -83,6 +87,11 @@ WRAPPERS = {
     "gemma4": ("gemma4-small", TOWERS["gemma4"]),
     "gemma4_unified": ("gemma4-unified", TOWERS["gemma4_unified"]),
 }
+# A file's type, and a type of block that it has. llama-quantize takes 5 to 10 s to set up the grids
+# of IQ1, IQ2_S and IQ3_XXS, so those are left to test_blocks.py.
+SMALL_TYPES = {"Q3_K_M": "Q3_K", "IQ3_M": "IQ3_S"}
+SMALL_TYPES |= {each: each for each in ("Q1_0", "Q2_0", "Q2_K", "TQ1_0", "TQ2_0")}
+SMALL_TYPES |= {each: each for each in ("IQ2_XXS", "IQ4_NL", "IQ4_XS")}
 _UNCONVERTIBLE = {"mistral-mixed", "gemma4-unified"}  # The second only outside its wrapper.
 _UNCONVERTIBLE |= {"smollm3", "phi3", "phi4-mini", "gemma3"}  # These load only from safetensors.
 NAMES = sorted({*FAMILIES, *MOE_FAMILIES, "llama3", "llama-yarn", *WRAPPERS} - _UNCONVERTIBLE)
@@ -134,9 +143,34 @@ def logits_of(path):
     return logits_at_every_position(load(str(path), kernels="reference"), TOKEN_IDS)
 
 
-def quantize(path, kind):
+def header_of(path):
+    with path.open("rb") as stream:
+        return read_header(path.name, stream)
+
+
+def even_imatrix(path):
+    """The IQ types below 3 bits need an importance matrix."""
+    writer = gguf.GGUFWriter(out := path.with_name("imatrix.gguf"), "llama")
+    writer.add_array("imatrix.datasets", ["none"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, stored in header_of(path).tensors.items():
+        writer.add_tensor(f"{name}.in_sum2", np.ones((1, stored.shape[-1]), np.float32))
+        writer.add_tensor(f"{name}.counts", np.ones((1, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return out
+
+
+def quantize(path, kind, *flags):
     out = path.with_name(f"{path.stem}-{kind}.gguf")
-    subprocess.run(["llama-quantize", "--allow-requantize", path, out, kind, "1"], check=True)
+    command = ["llama-quantize", "--allow-requantize", *flags, path, out, kind, "1"]
+    run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if "invalid ftype" in run.stderr:
+        pytest.skip(f"this llama-quantize is older than {kind}")
+    assert not run.returncode, run.stderr
     return out
 
 
@@ -159,10 +193,15 @@ def test_an_mtp_layer_drafts_as_its_original_does(converted, worst_error, name):
     ("name", "kind"),
     [(name, "Q4_K_M") for name in NAMES if name not in WRAPPERS]
     + [("llama3", kind) for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_K_M", "Q6_K")]
-    + [("gpt-oss", "MXFP4_MOE")],
+    + [("gpt-oss", "MXFP4_MOE"), ("qwen3-moe", "Q3_K_M"), ("qwen3-moe", "IQ4_XS")]
+    + [("llama-wide", kind) for kind in SMALL_TYPES],
 )
 def test_a_quantized_model_is_what_llama_quantize_expands_it_to(converted, name, kind):
-    packed = quantize(converted[name][0] / "f32.gguf", kind)
+    path = converted[name][0] / "f32.gguf"
+    flags = ("--imatrix", even_imatrix(path)) if kind == "IQ2_XXS" else ()
+    packed = quantize(path, kind, *flags)
+    if name == "llama-wide":
+        assert SMALL_TYPES[kind] in {each.type.name for each in header_of(packed).tensors.values()}
     ours = logits_at_every_position(
         load(str(packed), kernels="reference", dtype="float32"), TOKEN_IDS
     )
@@ -176,8 +215,7 @@ def test_a_quantized_model_is_what_llama_quantize_expands_it_to(converted, name,
 )
 def test_a_published_vocabulary_gives_the_tokens_that_llama_cpp_expects(vocabulary):
     path = Path(SOURCE, "models", f"ggml-vocab-{vocabulary}.gguf")
-    with path.open("rb") as stream:
-        metadata = read_header(path.name, stream).metadata
+    metadata = header_of(path).metadata
     # Where a file does not say, we normalize as the original does, and llama.cpp does not.
     tokenizer = build_tokenizer({"tokenizer.ggml.normalizer.nfc": False} | metadata)
     separator = "\n__ggml_vocab_test__\n"
