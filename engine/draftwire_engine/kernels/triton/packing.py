@@ -76,11 +76,11 @@ class Format:
 
     @property
     def table_words(self) -> tuple[int, ...]:
-        """The table's values times `divisor`, plus 128, as the bytes of 32-bit words."""
+        """The table's values times `divisor`, plus 128, as the bytes of 64-bit words."""
         if self.is_paired:
             return ()
         levels = bytes(int(each * self.code.divisor) + 128 for each in self.code.table)
-        return tuple(int.from_bytes(levels[i : i + 4], "little") for i in range(0, len(levels), 4))
+        return tuple(int.from_bytes(levels[i : i + 8], "little") for i in range(0, len(levels), 8))
 
     @property
     def scales_codes(self) -> bool:

@@ -84,15 +84,12 @@ def _paired_values(
 
 
 @triton.jit
-def _look_up(code, FORMAT: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr):
-    """Of `COUNT` of the table's words from `FIRST` on, the one that has the code's byte."""
-    if COUNT == 1:
-        word = tl.full(code.shape, FORMAT.table_words[FIRST], tl.uint32)
-    else:
-        early = _look_up(code, FORMAT, FIRST, COUNT // 2)
-        late = _look_up(code, FORMAT, FIRST + COUNT // 2, COUNT // 2)
-        word = tl.where((code & 2 * COUNT) == 0, early, late)
-    return word
+def _look_up(code, FORMAT: tl.constexpr):
+    """The code's byte of the table, which is held in constants, so that no load waits for it."""
+    word = tl.full(code.shape, FORMAT.table_words[0], tl.uint64)
+    if FORMAT.bits == 4:
+        word = tl.where(code < 8, word, tl.full(code.shape, FORMAT.table_words[1], tl.uint64))
+    return (word >> (code * 8 & 56).to(tl.uint64)).to(tl.int32) & 0xFF
 
 
 @triton.jit
@@ -115,11 +112,9 @@ def _values(block_at, step, inner, PIECE: tl.constexpr, FORMAT: tl.constexpr, DT
         if FORMAT.exponent_bits > 0:
             values = _small_float(code, FORMAT.bits, FORMAT.exponent_bits)
         else:
-            WORDS: tl.constexpr = len(FORMAT.table_words)
-            ZERO: tl.constexpr = 128 if WORDS > 0 else FORMAT.zero
-            if WORDS > 0:
-                word = _look_up(code, FORMAT, 0, WORDS)
-                code = word >> ((code & 3) * 8).to(tl.uint32) & 0xFF
+            ZERO: tl.constexpr = 128 if len(FORMAT.table_words) > 0 else FORMAT.zero
+            if len(FORMAT.table_words) > 0:
+                code = _look_up(code, FORMAT)
             # These are the bits of 2**23 + code. A conversion would run at a quarter of the rate.
             values = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO)
     return values.to(DTYPE)
