@@ -15,6 +15,7 @@ from draftwire_engine.platform.device import synchronize
 _CHUNK_TOKENS = 65
 # A block head computes logits for every row of its block, so more sequences might not fit.
 _MAX_BLOCK_SEQUENCES = 65
+_FEW_SEQUENCES = (2, 4, 8, 16)
 _TIMED_STEPS = 3
 
 
@@ -37,6 +38,8 @@ def _batches(engine: Runtime[object], scratch: int) -> list[tuple[int, int]]:
         # With one row per sequence, the LM head also runs with every matmul tile.
         sequences = min(rows, _MAX_BLOCK_SEQUENCES) if scratch else rows
         batches.append((sequences, math.ceil(rows / sequences)))
+    if scratch:  # A block's rows skip some tiles between one sequence and the next count above.
+        batches += [(sequences, 1) for sequences in _FEW_SEQUENCES]
     return batches
 
 

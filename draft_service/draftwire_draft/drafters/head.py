@@ -50,7 +50,8 @@ class HeadDrafter(PagedDrafter):
         self._warm_up()
 
     def _prefill(self, batch: Batch, jobs: Sequence[DraftJob]) -> None:
-        self._runtime.model.read(batch, self._states(jobs).float(), self._runtime.cache)
+        states = self._states(jobs) if jobs else self._zeros(len(batch.token_ids))
+        self._runtime.model.read(batch, states.float(), self._runtime.cache)
 
     def _passes(self, roots: Batch, jobs: Sequence[DraftJob], processor: LogitsProcessor) -> Passes:
         if jobs:

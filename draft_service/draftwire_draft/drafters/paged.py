@@ -47,7 +47,7 @@ class PagedDrafter(ABC):
 
     @abstractmethod
     def _prefill(self, batch: Batch, jobs: Sequence[DraftJob]) -> None:
-        """Writes the batch's KV."""
+        """Writes the batch's KV. `jobs` is empty during warm-up."""
 
     @abstractmethod
     def _passes(self, roots: Batch, jobs: Sequence[DraftJob], processor: LogitsProcessor) -> Passes:
@@ -98,11 +98,14 @@ class PagedDrafter(ABC):
 
     def _warm_up(self) -> None:
         runtime, one_pass, scratch = self._runtime, BestFirst.chain(1), self._block_rows
+        warm_up(runtime, partial(self._prefill, jobs=()))
         warm_up(runtime, partial(self._graph_step, one_pass), scratch)
-        with runtime.pool.borrowed(2 + scratch) as pages:  # Compiles what runs between passes.
-            root = Segment(pages, 0, [0], TokenTree(), SamplingOptions())
+        # This compiles what runs between passes, and what draws for rejection sampling.
+        with runtime.pool.borrowed(2 + scratch) as pages:
+            root = Segment(pages, 0, [0], TokenTree(), SamplingOptions(temperature=1))
             two_passes = BestFirst.chain(min(2, self._depth))
             self._graph_step(two_passes, build_batch([root], runtime.device))
+            self._grow(SampledTrees.of(2, self._vocab_size, self._depth), [root])
         self._graphs = Graphs(runtime, self._buckets, self._graph_step)
         self._info.step_seconds = time_step(runtime, partial(self._grow, one_pass), scratch)
 

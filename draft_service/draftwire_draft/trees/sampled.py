@@ -45,7 +45,9 @@ class SampledTrees:
         seeds = sampling.seeds + sampling.positions * _KEY_STEP
         levels = []
         for level in range(self.cache_entries + 1):
-            logits = passes.logits()[:, : self.vocab_size].contiguous()
+            # Tokens that the target lacks are masked, since each width would compile anew.
+            logits = passes.logits().contiguous()
+            logits[:, self.vocab_size :] = -torch.inf
             count = min(MAX_DRAW_TOKENS, logits.shape[1])
             top, logits = (each.contiguous() for each in ops.top_tokens(logits, greedy, count))
             # Ranking by Gumbel-perturbed score is sampling without replacement.
