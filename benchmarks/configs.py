@@ -3,11 +3,11 @@
     python -m benchmarks.configs FOLDER [--run]
 
 FOLDER holds files NAME_config.json, each perhaps with a NAME_hf_quant_config.json. A refusal is
-reported in its one line. Any other exception ends the run, since it is a bug. A model that runs
-only with less than its published context is counted apart, as limited.
+reported in its one line. Any other exception ends the run, since it is a bug.
 """
 
 import argparse
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -26,10 +26,11 @@ from draftwire_engine.engine import Engine
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.layers.loader import WeightCounter
 from draftwire_engine.models import read_family
+from draftwire_engine.numerics import fixed_prompt
 from draftwire_engine.options import EngineOptions
 
 _CONFIG, _MODELOPT = "config.json", "hf_quant_config.json"
-_PROMPT = list(range(1, 9))
+_PROMPT_TOKENS = 2400  # It is past the 2,048 tokens that sparse attention keeps.
 
 
 def count_weights(checkpoint: Checkpoint, options: EngineOptions) -> None:
@@ -41,12 +42,22 @@ def count_weights(checkpoint: Checkpoint, options: EngineOptions) -> None:
         family.build(WeightCounter(weights, ops, dtype=family.config.dtype))
 
 
-def run_a_pass(checkpoint: Checkpoint, options: EngineOptions) -> None:
+def first_token(checkpoint: Checkpoint, options: EngineOptions) -> int:
+    """Makes the weights, and prefills a prompt in chunks as a target does."""
     engine = Engine(checkpoint, options)
-    engine.pool.reserve(0, len(_PROMPT))
-    segment = Segment(engine.pool.pages_of(0), 0, _PROMPT, TokenTree(), SamplingOptions())
-    if not engine.logits(build_batch([segment], engine.device)).isfinite().all():
+    prompt, rows = (
+        fixed_prompt(engine.config.vocab_size, _PROMPT_TOKENS),
+        engine.ops.default_pass_rows,
+    )
+    for start in range(0, len(prompt), rows):
+        chunk = prompt[start : start + rows]
+        engine.pool.reserve(0, start + len(chunk))
+        segment = Segment(engine.pool.pages_of(0), start, chunk, TokenTree(), SamplingOptions())
+        logits = engine.logits(build_batch([segment], engine.device))
+        engine.pool.commit(0, chunk)
+    if not logits.isfinite().all():
         raise ArithmeticError(f"the logits of {checkpoint.name} are not finite")
+    return int(logits.argmax())
 
 
 def judge(stem: Path, options: EngineOptions, *, runs: bool) -> tuple[str, str]:
@@ -56,15 +67,14 @@ def judge(stem: Path, options: EngineOptions, *, runs: bool) -> tuple[str, str]:
             if (path := Path(f"{stem}_{filename}")).exists():
                 shutil.copy(path, Path(folder, filename))
         try:
-            (run_a_pass if runs else count_weights)(open_checkpoint(folder, options), options)
+            checkpoint = open_checkpoint(folder, options)
+            if runs:
+                return "accepted", f"{stem.name} gives token {first_token(checkpoint, options)}"
+            count_weights(checkpoint, options)
         except StartupError as error:
             if not isinstance(error.__cause__, ValueError | None):  # A fault, put in one line.
                 raise
             return "refused", str(error).replace(folder, stem.name)
-        family = read_family(open_checkpoint(folder, options))
-    context, published = family.config.max_positions, family.source.max_position_embeddings
-    if context < published:
-        return "limited", f"{stem.name}, to {context} of {published} tokens"
     return "accepted", stem.name
 
 
@@ -73,19 +83,20 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--only", default="*", help="a glob for the names")
-    parser.add_argument("--run", action="store_true", help="also make the weights, and run a pass")
+    parser.add_argument("--run", action="store_true", help="also give a token after a long prompt")
+    parser.add_argument("--hf-overrides", type=json.loads, default={}, help="to shrink the models")
     arguments = parser.parse_args()
     options = EngineOptions(
         load_format="dummy",
-        max_model_len=128,
-        hf_overrides={"num_hidden_layers": arguments.layers},
+        max_model_len=_PROMPT_TOKENS + 1,
+        hf_overrides={"num_hidden_layers": arguments.layers} | arguments.hf_overrides,
     )
     stems = [
         path.with_name(path.name.removesuffix(f"_{_CONFIG}"))
         for path in sorted(arguments.folder.glob(f"{arguments.only}_{_CONFIG}"))
         if not path.name.endswith(_MODELOPT)
     ]
-    counts = dict.fromkeys(("accepted", "limited", "refused"), 0)
+    counts = dict.fromkeys(("accepted", "refused"), 0)
     for stem in stems:
         verdict, detail = judge(stem, options, runs=arguments.run)
         print(f"{verdict:10}{detail}", flush=True)

@@ -123,6 +123,7 @@ class Batch:
     # [outputs]
     output_rows: torch.Tensor
     sampling: Sampling
+    longest_table: int  # No row sees past this many of its sequence's pages.
     # It counts the longest segment's rows if the batch has no draft nodes, and is otherwise zero.
     longest_chunk: int = 0
     # These take the place of `slots` and `pages` in the window group, if the cache has one.

@@ -63,7 +63,13 @@ class BatchBuffer:
     nothing else may write to the batch's tensors.
     """
 
-    def __init__(self, shape: BatchShape, device: torch.device, longest_chunk: int = 0) -> None:
+    def __init__(
+        self,
+        shape: BatchShape,
+        device: torch.device,
+        longest_chunk: int = 0,
+        longest_table: int | None = None,
+    ) -> None:
         lengths = {name: getattr(shape, dimension) for name, (dimension, _) in _COLUMNS.items()}
         lengths |= dict.fromkeys(_OPTION_COLUMNS, shape.outputs) | {"pages": shape.pages}
         if shape.has_window_group:
@@ -95,7 +101,12 @@ class BatchBuffer:
             seeds=views.pop("seeds"),
             positions=views.pop("pick_positions"),
         )
-        self.batch = Batch(**views, sampling=sampling, longest_chunk=longest_chunk)
+        self.batch = Batch(
+            **views,
+            sampling=sampling,
+            longest_table=longest_table or shape.pages,
+            longest_chunk=longest_chunk,
+        )
 
     def fill(self, segments: Sequence[Segment]) -> None:
         """It does not wait for the device. The upload is ordered on the current stream."""
@@ -194,7 +205,8 @@ def build_batch(segments: Sequence[Segment], device: torch.device) -> Batch:
     """Returns a batch of just the size needed, for an eager pass."""
     has_nodes = any(each.tree for each in segments)
     longest_chunk = 0 if has_nodes else max(each.rows for each in segments)
-    buffer = BatchBuffer(BatchShape.of(segments), device, longest_chunk)
+    longest_table = max(len(each.pages) for each in segments)
+    buffer = BatchBuffer(BatchShape.of(segments), device, longest_chunk, longest_table)
     buffer.fill(segments)
     return buffer.batch
 

@@ -48,6 +48,17 @@ class MoeConfig:
 
 
 @dataclass(frozen=True)
+class IndexerConfig:
+    """The indexer of a sparse layer. The layer runs it if its pages hold an indexer's keys, and
+    otherwise attends to the tokens that the layer before it did."""
+
+    top_k: int
+    heads: int
+    head_dim: int
+    interleaves: bool  # Rotary pairs are neighbours.
+
+
+@dataclass(frozen=True)
 class Multipliers:
     embedding: float = 1.0
     residual: float = 1.0  # It multiplies what attention and the MLP add to the residual stream.
@@ -65,6 +76,7 @@ class LayerConfig:
     pages: PageLayout | None = None
     partial_rotary: bool = False  # It is set if the family honours `partial_rotary_factor`.
     moe: MoeConfig | None = None
+    indexer: IndexerConfig | None = None
     has_mixer: bool = True  # A layer that is only an MLP caches nothing.
 
     def __post_init__(self) -> None:

@@ -125,10 +125,10 @@ class Graphs(Generic[Kind, Outputs]):
     def _capture_one(self, bucket: Bucket[Kind]) -> tuple[BatchBuffer, Callable[[], Outputs]]:
         engine = self._engine
         assert engine.capture
-        most_pages = bucket.segments * pages_for(engine.max_model_len + MAX_DRAFT_NODES)
-        sizes = bucket.rows, bucket.segments, bucket.outputs, most_pages
+        table = pages_for(engine.max_model_len + MAX_DRAFT_NODES)
+        sizes = bucket.rows, bucket.segments, bucket.outputs, bucket.segments * table
         shape = BatchShape(*sizes, engine.cache.has_window_group)
-        buffer = BatchBuffer(shape, engine.device)
+        buffer = BatchBuffer(shape, engine.device, longest_table=table)
         buffer.fill([])  # The batch is all padding, so capturing touches no KV.
         return buffer, engine.capture(partial(self._step, bucket.kind, buffer.batch))
 

@@ -51,10 +51,15 @@ class Memory:
 
 def gpu_reserve(options: EngineOptions, config: ModelConfig, shard: Shard, rows: int) -> int:
     """Returns the bytes to keep for the graphs, and for eager passes of up to `rows`."""
-    from draftwire_engine.kernels.triton.scratch import pass_bytes
+    from draftwire_engine.kernels.triton.scratch import indexer_bytes, pass_bytes
 
-    logit_bytes = options.max_cudagraph_capture_size * config.vocab_size * torch.float32.itemsize
-    return max(EAGER_PASS_BYTES, pass_bytes(config, shard, rows)) + _LOGIT_COPIES * logit_bytes
+    captured, context = (
+        options.max_cudagraph_capture_size,
+        options.max_model_len or config.max_positions,
+    )
+    logit_bytes = captured * config.vocab_size * torch.float32.itemsize
+    graph_bytes = _LOGIT_COPIES * logit_bytes + indexer_bytes(config, captured, context)
+    return max(EAGER_PASS_BYTES, pass_bytes(config, shard, rows, context)) + graph_bytes
 
 
 def usable_memory(options: EngineOptions, device: torch.device, reserve: int, ranks: int) -> Memory:

@@ -176,3 +176,11 @@ def test_a_checkpoint_in_a_folder_named_mtp_is_still_found(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     Path("mtp").symlink_to(FIXTURES / "dflash-zlab")
     assert load("mtp", TARGET).describe().max_depth == 4
+
+
+@pytest.mark.parametrize("shares", [False, True], ids=["own selections", "the first step's"])
+def test_a_sparse_layer(worst_error, tmp_path, shares):  # noqa: F811
+    sizes = {"family": "deepseek_v32", "index_topk": 8, "index_share_for_mtp_iteration": shares}
+    folder = with_mtp("glm-5", tmp_path, **sizes)
+    pair = Pair("mtp", folder, kernels="reference")
+    assert worst_error(pair, drafts_of_transformers(folder)) < TOLERANCE

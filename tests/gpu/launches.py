@@ -23,7 +23,7 @@ from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
 from draftwire_engine.kernels.triton import attention_blocks, launch, packing, rank_sum, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.kv_layouts.delta_net import DeltaShape
-from draftwire_engine.kv_layouts.latent import Latent
+from draftwire_engine.kv_layouts.latent import IndexedLatent, Latent
 from draftwire_engine.kv_layouts.pages import KvCache, KvShape
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models import read_family
@@ -99,6 +99,17 @@ def launch_attention(heads, layout, window, ops):
         ops.attend(queries, batch, cache, window, sinks=sinks)
 
 
+def launch_sparse_attention(heads, ops):
+    """DeepSeek V3.2's."""
+    [cache] = KvCache([IndexedLatent(Latent(512, 64), Latent(64, 64))], ops, 32).layers
+    floats = empty(128, dtype=torch.float32)
+    ops.layer_norm(empty(1, 128), floats, floats, 1e-6)
+    for rows in (1, 64):
+        inputs = empty(rows, 64, 128), empty(rows, 64, dtype=torch.float32)
+        slots = ops.select_tokens(*inputs, batch_of(rows), cache.index, 2048)
+        ops.attend_selected(empty(rows, heads, 576), slots, cache.latent, 0.1)
+
+
 def launch_delta_net(ops):
     """Qwen3.5-27B's."""
     shape, batch = DeltaShape(16, 48, 128, 128, 4), batch_of(1)
@@ -146,6 +157,7 @@ def cases(folder):
     named = {
         f"attention {name}": partial(launch_attention, *each) for name, each in ATTENTION.items()
     }
+    named |= {f"sparse {heads}": partial(launch_sparse_attention, heads) for heads in (16, 128)}
     named |= {"steps": partial(launch_steps, folder), "delta net": launch_delta_net}
     named |= {f"format {name}": partial(launch_format, name) for name in FORMATS}
     for name, candidates in (("dense", tiles.CANDIDATES), ("awq", tiles.QUANTIZED_CANDIDATES)):

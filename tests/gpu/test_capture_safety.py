@@ -41,7 +41,7 @@ MICRO = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "head_dim
 MICRO |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 MICRO_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 MICRO_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
-MICRO_LATENT = {"num_key_value_heads": 2}
+MICRO_SPARSE = {"num_key_value_heads": 2, "indexer_types": ["full"], "index_topk": 2}
 
 
 @pytest.fixture(scope="module")
@@ -115,9 +115,9 @@ def test_the_targets_step(engine, kind, batches):
     [
         ("gpt-oss", {"num_local_experts": 3}, "int4"),
         ("qwen3.5", MICRO_HYBRID, None),
-        ("deepseek", MICRO_LATENT, "int8"),
+        ("glm-5", MICRO_SPARSE, "int8"),
     ],
-    ids=["experts and a window", "hybrid", "latent"],
+    ids=["experts and a window", "hybrid", "latent and sparse"],
 )
 def test_the_other_layers_replay_and_agree_with_the_reference_ops(
     tmp_path, family, sizes, quantization
@@ -125,9 +125,10 @@ def test_the_other_layers_replay_and_agree_with_the_reference_ops(
     folder = save(random_family(family, **MICRO | sizes), tmp_path, corpus=None)
     options = TRITON | {"quantization": quantization, "max_num_batched_tokens": 32}
     engine, theirs = (load(folder, **options | {"kernels": k}) for k in ("triton", "reference"))
-    assert engine.cache.has_window_group == (family != "deepseek")
+    has_windows = family != "glm-5"
+    assert engine.cache.has_window_group == has_windows
     step = partial(run_step, engine, Step.VERIFY)
-    buffer, replay = captured(engine, BatchShape(4, 2, 4, 4, family != "deepseek"), step)
+    buffer, replay = captured(engine, BatchShape(4, 2, 4, 4, has_windows), step)
     guesses = TokenTree(tuple(range(32)), (0,) * 32, (0.5,) * 32)
     logits = run(theirs, segment(theirs, 0, 0, [5], guesses))
     # The second node is accepted, so its entry moves.

@@ -15,7 +15,7 @@ from tests.support.kernel_check import check_format
 MICRO = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 MICRO |= {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
 # Between them, the ops of nearly all. The interpreter takes seconds for each.
-CHECKED = [*FAMILIES, *MOE_FAMILIES] if ON_GPU else ["deepseek", "qwen3.5-moe"]
+CHECKED = [*FAMILIES, *MOE_FAMILIES, "glm-5"] if ON_GPU else ["deepseek", "glm-5", "qwen3.5-moe"]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,8 @@ def engine_of(folder, family, sizes=None, **options):
 
 @pytest.mark.parametrize("family", CHECKED)
 def test_sound_kernels_pass(tmp_path, family):
-    assert check_kernels(engine_of(tmp_path, family)) > 10
+    sizes = {"index_head_dim": 96} if family == "glm-5" else None  # It is no power of two.
+    assert check_kernels(engine_of(tmp_path, family, sizes)) > 10
 
 
 def test_every_quantized_format_passes(tmp_path):

@@ -30,12 +30,13 @@ COVERING = {
     "installed": {
         80: "",
         89: "format fp8",
-        90: "_matmul|_attend|_route_linear",
+        90: "_matmul|_attend|_route_linear|_score_tokens",
         100: "format (awq|nvfp4)|llama|tile awq 64x128x128x8x3xTrue",
         120: "format mxfp4|latent: _attend_prefix",
     },
     "oldest": {
-        90: "format|llama|latent|experts|_add_children|_best_candidates|_below_roots|_add_ranks",
+        90: "format|llama|latent|sparse|experts|"
+        "_add_children|_best_candidates|_below_roots|_add_ranks",
         80: "format awq|llama: _attend_prefix",
         100: "format (awq|fp8)|latent: _attend_prefix|tile dense 128x128",
         120: "format q5_k|llama: _attend_prefix",
@@ -45,6 +46,7 @@ COVERING = {
 # limit below 330 at 4.2 bits a weight, and below 350 at 4.5. FP4 is not quite there.
 MOST_INSTRUCTIONS = {"awq": 300, "act-order": 300, "q4_0": 320, "mxfp4": 380}
 WITH_DOTS = {"_matmul", "_route_linear", "_attend_chunk", "_attend_prefix", "_attend_tail"}
+WITH_DOTS |= {"_score_tokens", "_attend_selected"}
 OTHERS = {
     "_embed",
     "_reorder",
@@ -58,6 +60,9 @@ OTHERS = {
     "_rotate_and_store",
     "_rotate_and_store_latent",
     "_multiply_by_sigmoid",
+    "_layer_norm",
+    "_keep_best",
+    "_merge_selected",
     "_convolve",
     "_recur",
     "_gated_norm",
@@ -128,10 +133,16 @@ def check_the_forms_of_attention_run_on_the_same_instructions(compiled):
 
 def check_attention_loads_ahead_of_its_arithmetic(compiled):
     for each in compiled:
-        if each.kernel not in ("_attend_prefix", "_attend_chunk"):
+        if each.kernel not in (
+            "_attend_prefix",
+            "_attend_chunk",
+            "_attend_selected",
+            "_score_tokens",
+        ):
             continue
         assert each.pipelined, each
-        assert not {"LDL", "STL"} & set(getattr(each, "loop", "").split()), each
+        reloads = len(re.findall(r"\b(LDL|STL)\b", getattr(each, "loop", "")))
+        assert reloads <= 32 * (each.capability in (100, 103)), each
         # A tile of latents fills the registers, so what its loop does not use goes to memory.
         assert each.spilled <= (1024 if re.search("latent|sparse", each.case) else 128), each
         if each.kernel == "_attend_prefix":

@@ -67,7 +67,7 @@ def test_rows_keep_their_bits_at_a_real_models_width_and_past_the_last_split(tmp
 @pytest.mark.parametrize(
     ("family", "quantization"),
     [
-        *((family, None) for family in FAMILIES | MOE_FAMILIES),
+        *((family, None) for family in (*FAMILIES, *MOE_FAMILIES, "glm-5")),
         *(("qwen3.5-moe", "int4"), ("gpt-oss", "int4"), ("deepseek", "int8")),
     ],
 )
@@ -96,7 +96,7 @@ def test_a_family_agrees_with_the_reference_ops_and_keeps_its_bits_on_graphs(
 
 
 @pytest.mark.parametrize("drafter", ["itself", "mtp"])
-@pytest.mark.parametrize("family", ["qwen3.5-moe", "deepseek"])
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "deepseek", "glm-5"])
 def test_speculation_on_graphs_gives_the_tokens_of_plain_eager_decoding(
     services, tmp_path, family, drafter
 ):

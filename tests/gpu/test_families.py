@@ -17,7 +17,7 @@ META = torch.device("meta")
 
 
 @pytest.mark.skipif(ON_GPU, reason="on a GPU the capture itself is tested")
-@pytest.mark.parametrize("family", FAMILIES | MOE_FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES, "glm-5"])
 def test_a_step_keeps_to_the_device(tmp_path, monkeypatch, family):
     places = set()
 

@@ -20,9 +20,9 @@ from draftwire_engine.batch import Segment
 from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.footprint import Blueprint
-from draftwire_engine.kernels.triton import launch, scratch, tiles
+from draftwire_engine.kernels.triton import indexer, launch, scratch, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
-from draftwire_engine.kv_layouts.pages import KvCache, pages_for
+from draftwire_engine.kv_layouts.pages import KvCache, LayerCache, pages_for
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.memory import plan_kv, usable_memory
 from draftwire_engine.models import read_family
@@ -51,6 +51,7 @@ SHAPES = {
     },
     # transformers' defaults are the published model's.
     "deepseek": {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]},
+    "v3.2": {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]},
 }
 
 
@@ -141,6 +142,7 @@ class PeakMemory(TorchDispatchMode):
         ("qwen-30b", {"num_hidden_layers": 2, "num_experts": 8}),
         ("qwen-27b", {"num_hidden_layers": 4}),
         ("deepseek", {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}),
+        ("v3.2", {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}),
     ],
 )
 def test_the_reserve_covers_a_pass_of_a_tree_and_a_chunk(monkeypatch, tmp_path, name, fewer):
@@ -162,4 +164,14 @@ def test_the_reserve_covers_a_pass_of_a_tree_and_a_chunk(monkeypatch, tmp_path, 
     batch, cache = build_batch(segments, META), KvCache(config.page_layouts, ops, len(pages))
     with PeakMemory() as memory:
         model.forward(batch, cache, (0, 1, 2))
-    assert memory.peak < scratch.pass_bytes(config, Shard(), rows) < 1.5 * memory.peak
+    assert memory.peak < scratch.pass_bytes(config, Shard(), rows, 32768) < 1.5 * memory.peak
+
+
+@pytest.mark.parametrize(("rows", "context"), [(2048, 1 << 20), (2048, 4096), (32, 163840)])
+def test_an_indexers_scores_are_counted(monkeypatch, rows, context):
+    monkeypatch.setattr(launch, "launch", lambda *_, **__: None)
+    chunk = Segment(range(pages_for(context)), 0, [0] * rows, None, SamplingOptions())
+    batch, queries = build_batch([chunk], META), torch.empty(rows, 64, 128, device=META)
+    with PeakMemory() as memory:
+        indexer.select_tokens(queries, queries, batch, LayerCache(queries, queries), 2048)
+    assert memory.peak <= indexer.scratch_bytes(rows, 2048, context) < min(1.5 * memory.peak, 4e8)

@@ -167,6 +167,12 @@ MOE_FAMILIES = {
     "gemma4-moe": FAMILIES["gemma4-large"]
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40},
 }
+# Rounding may choose another token at a near tie, so these do not suit every family's tests.
+SPARSE_FAMILIES = {
+    "glm-5": MOE_FAMILIES["deepseek"]
+    | {"family": "glm_moe_dsa", "indexer_types": ["full", "shared"]}
+    | {"index_topk": 12, "index_n_heads": 12, "index_head_dim": 32}
+}
 
 
 def train_tokenizer(corpus=CORPUS):
@@ -226,7 +232,7 @@ def randomized(model):
 
 
 def random_family(name, **overrides):
-    model = random_model(**(FAMILIES | MOE_FAMILIES)[name] | overrides)
+    model = random_model(**(FAMILIES | MOE_FAMILIES | SPARSE_FAMILIES)[name] | overrides)
     for key, weight in model.state_dict().items():
         if "norm" in key and name == "gemma3":
             weight -= 1  # These are centred on zero.

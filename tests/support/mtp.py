@@ -17,12 +17,14 @@ _QWEN = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp
 _DEEPSEEK = [f"model.layers.2.{each}" for each in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
 
 
-def with_mtp(family, folder, **overrides):
+def with_mtp(family, folder, /, **overrides):
     """A model of two layers. Its MTP layer has the weights of the second, shuffled."""
     is_qwen, folder = family.startswith("qwen"), Path(folder)
     kinds = {"layer_types": ["linear_attention", FULL]} if is_qwen else {}
     if family == "qwen3-next":
         kinds["mlp_only_layers"] = []
+    if family == "glm-5":  # The last layer's tensors must include an indexer's.
+        kinds["indexer_types"] = ["full", "full"]
     model = random_family(family, num_hidden_layers=2, **kinds | overrides)
     save(model, folder)
     torch.manual_seed(1)
@@ -79,7 +81,11 @@ def drafts_of_transformers(folder):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     # It finds the layer only by a published model's depth, and is not told of Qwen's.
     model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", r"model\.layers\.2\."]
-    model.config.num_mtp_layers, model.config.mtp_layer_types = 1, [FULL]
+    is_sparse = hasattr(model.config, "index_topk")
+    model.config.num_mtp_layers = 1
+    model.config.mtp_layer_types = ["indexed_attention" if is_sparse else FULL]
+    if is_sparse:
+        model.config.mtp_mlp_layer_types = ["sparse"]
     generator = MTPCandidateGenerator(model, GenerationConfig(), {})
     tokens = torch.randint(1, 96, (LENGTHS[-1],), generator=torch.Generator().manual_seed(0))
     logits = torch.stack([_draft(model, generator, tokens[None, :length]) for length in LENGTHS])
@@ -95,11 +101,21 @@ def _draft(model, generator, tokens):
     generator.mtp_cache = type(generator.mtp_cache)(config=mtp.config)
     positions = {"position_ids": torch.arange(tokens.shape[1])[None]}
     _, first = generator.get_candidates(tokens, positions, outputs, False, 0)
+    if getattr(model.config, "index_share_for_mtp_iteration", False):  # transformers ignores it.
+        [indexer] = (each for name, each in mtp.named_modules() if name.endswith(".indexer"))
+        root = tokens.shape[1] - 2
+        hook = indexer.register_forward_hook(
+            lambda _, __, chosen: chosen[:, torch.arange(chosen.shape[1]).clamp(max=root)]
+        )
+    else:
+        hook = None
     for _ in range(3):
         positions = torch.arange(1, tokens.shape[1])[None]
         newest = mtp.forward_layer(0, states, positions, None, input_ids=tokens[:, 1:])[:, -1:]
         steps.append(mtp.shared_head(newest)[0, 0])
         states = torch.cat([states, newest], dim=1)
         tokens = torch.cat([tokens, steps[-1].argmax().view(1, 1)], dim=1)
+    if hook:
+        hook.remove()
     torch.testing.assert_close(steps[0], first[0, 0], atol=1e-4, rtol=0)
     return torch.stack(steps)

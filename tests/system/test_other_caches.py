@@ -11,7 +11,7 @@ from tests.support.services import Services, eventually, is_idle, scrape, target
 from tests.support.workloads import assert_same_as_plain
 from tests.system import test_exact_text, test_graph_limits, test_prefix_cache, test_replicas
 
-MODELS = ["qwen3.5", "deepseek"]
+MODELS = ["qwen3.5", "glm-5"]
 
 pair = test_replicas.pair
 capture, serve = test_graph_limits.capture, test_graph_limits.serve

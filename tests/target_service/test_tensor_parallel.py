@@ -118,7 +118,7 @@ def assert_a_tree_in_a_batch_equals_plain_steps(target, nodes=6):
         assert torch.equal(row, expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES | MOE_FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES, "glm-5"])
 def test_every_family_agrees_with_transformers_and_is_batch_invariant(spread, tmp_path, family):
     folder = save(random_family(family), tmp_path, corpus=None)
     target = spread(folder, 2)

@@ -5,7 +5,7 @@ It takes the target's hidden state after the final norm, and feeds back its own 
 
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from draftwire_engine.layers.attention import Attention
 from draftwire_engine.layers.latent_attention import LatentAttention
 from draftwire_engine.layers.linear import load_linear
 from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.sparse_attention import SparseAttention
 from draftwire_engine.models import read_family
 from draftwire_engine.models.decoder import DecoderLayer
 from draftwire_engine.models.family import ROTARY_BUFFERS, Family
@@ -69,6 +70,7 @@ class _Mtp(Head):
         self._project = load_linear(loader, layout.projection, 2 * hidden, hidden)
         layer = family.load_layer(loader, layout.decoder_layer, layout.layer)
         self._layer = cast(DecoderLayer[Attention | LatentAttention], layer)
+        self._shares_selection = layout.shares_selection
         self._final_norm = family.norm(loader, layout.final_norm)
         self._embedding = family.load_embedding(loader)
         self._output = family.load_output(loader, self._embedding)
@@ -80,15 +82,26 @@ class _Mtp(Head):
     def begin(
         self, roots: Batch, aux_hidden_states: Tensor, cache: KvCache
     ) -> tuple[Guess, Extend]:
-        return self._step(cache, roots, aux_hidden_states), partial(self._step, cache)
+        [pages] = cache.layers
+        first = self._step(pages, roots, aux_hidden_states)
+        if not self._shares_selection:
+            return first, partial(self._step, pages)
+        selection = cast(SparseAttention, self._layer.mixer).selection
+        of_roots = cast(Tensor, selection.slots)[roots.output_rows]
+
+        def extend(nodes: Batch, states: Tensor) -> Guess:
+            selection.slots = of_roots.repeat_interleave(len(states) // len(of_roots), dim=0)
+            return self._step(pages.latent, nodes, states)
+
+        return first, extend
 
     def _residual(self, batch: Batch, states: Tensor) -> Tensor:
         embedded = self._embedding_norm(self._embedding.rows(batch.token_ids))
         return self._project(torch.cat([embedded, self._hidden_norm(states)], dim=1))
 
-    def _step(self, cache: KvCache, batch: Batch, states: Tensor) -> Guess:
+    def _step(self, pages: Any, batch: Batch, states: Tensor) -> Guess:
         layer, residual = self._layer, self._residual(batch, states)
-        attended = layer.mixer(layer.input_norm(residual), batch, cache.layers[0])
+        attended = layer.mixer(layer.input_norm(residual), batch, pages)
         residual = residual[batch.output_rows]
         x = self._final_norm(residual, layer.after_mixer(residual, attended[batch.output_rows]))
         return Guess(self._output(x), x)

@@ -187,6 +187,9 @@ class Ops(CacheOps, Protocol):
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> None:
         """Norms heads in place, from each row's column `start`. `weights` is [heads, head_dim]."""
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+        """Applies LayerNorm to each row, in place."""
+
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """Computes cap * tanh(logits / cap) in place."""
 
@@ -253,6 +256,21 @@ class Ops(CacheOps, Protocol):
         `scale` multiplies the scores, in place of 1 / sqrt(head_dim).
         In a latent cache the values are the keys' first dimensions, and the result has their width.
         """
+
+    def select_tokens(
+        self, queries: Tensor, weights: Tensor, batch: Batch, cache: LayerCache, top_k: int
+    ) -> Tensor:
+        """Returns the slots of each row's best tokens, in position order: [rows, top_k], int32.
+
+        A token that the row sees scores the sum of `weight * relu(query @ key)` over the heads, and
+        ties go to the earliest. `queries` are [rows, heads, dim], and the f32 `weights` are
+        [rows, heads]. NO_SLOT fills the rest of a row, and all of it if a score is not finite.
+        """
+
+    def attend_selected(
+        self, queries: Tensor, slots: Tensor, cache: LayerCache, scale: float
+    ) -> Tensor:
+        """Like `attend` on a latent cache, but over each row's `slots`. With none it gives NaN."""
 
     def run_delta_net(
         self, projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPages

@@ -1,4 +1,7 @@
-"""What multi-head latent attention keeps in the cache: each token's latent and its rotary key."""
+"""What multi-head latent attention keeps in the cache: each token's latent and its rotary key.
+
+A sparse layer with an indexer also keeps that indexer's key, which has the same form.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from draftwire_engine.batch import Batch
-from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, CacheOps, KvStack, LayerCache
+from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, CacheOps, KvStack, LayerCache, PageLayout
 from draftwire_engine.parallel.shards import Shard
-from draftwire_engine.unsupported import refuse_if
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,6 @@ class Latent:
     window = 0
     is_recurrent = False
 
-    def __post_init__(self) -> None:
-        """The kernels assume these limits without checking them."""
-        refuse_if(f"kv_lora_rank {self.rank}", self.rank not in (32, 64, 128, 256, 512))
-        refuse_if(f"qk_rope_head_dim {self.rope_dim}", self.rope_dim not in (16, 32, 64))
-
     def sharded(self, shard: Shard) -> "Latent":
         return self
 
@@ -50,3 +47,50 @@ class Latent:
     def new_stack(self, ops: CacheOps, pages: int, layers: int) -> LatentStack:
         size = layers, pages, 1, PAGE_TOKENS, self.rank + self.rope_dim
         return LatentStack(ops.new_pages(size, ops.kv_dtype), self.rank)
+
+
+@dataclass(frozen=True)
+class IndexedCache:
+    latent: LayerCache
+    index: LayerCache
+
+
+@dataclass(frozen=True)
+class IndexedStack:
+    latent: LatentStack
+    index: LatentStack
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return self.latent.entries, self.index.entries
+
+    def layer(self, index: int) -> IndexedCache:
+        return IndexedCache(self.latent.layer(index), self.index.layer(index))
+
+    def keep_paths(self, ops: CacheOps, batch: Batch, paths: Tensor) -> None:
+        self.latent.keep_paths(ops, batch, paths)
+        self.index.keep_paths(ops, batch, paths)
+
+
+@dataclass(frozen=True)
+class IndexedLatent:
+    latent: Latent
+    index: Latent  # Its `rank` is the part of the indexer's key that is not rotated.
+    window = 0
+    is_recurrent = False
+
+    def sharded(self, shard: Shard) -> "IndexedLatent":
+        return self
+
+    def page_bytes(self, ops: CacheOps) -> int:
+        return self.latent.page_bytes(ops) + self.index.page_bytes(ops)
+
+    def new_stack(self, ops: CacheOps, pages: int, layers: int) -> IndexedStack:
+        parts = self.latent, self.index
+        return IndexedStack(*(each.new_stack(ops, pages, layers) for each in parts))
+
+
+def latent_of(layout: PageLayout | None) -> Latent | None:
+    if isinstance(layout, IndexedLatent):
+        return layout.latent
+    return layout if isinstance(layout, Latent) else None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import LayerConfig, ModelConfig
-from draftwire_engine.kv_layouts.latent import Latent
+from draftwire_engine.kv_layouts.latent import latent_of
 from draftwire_engine.kv_layouts.pages import LayerCache
 from draftwire_engine.layers.linear import Linear, ModuleWeight, load_linear, read_module
 from draftwire_engine.layers.loader import Loader
@@ -33,22 +33,27 @@ class LatentStyle:
     interleaves: bool  # Rotary pairs are neighbours, and otherwise half of rope_dim apart.
 
 
+def rotary_order(rope_dim: int, *, interleaves: bool) -> Tensor:
+    """Puts rotary pairs half of `rope_dim` apart, as the kernels take them. Queries and keys are
+    reordered alike, which leaves their products as they were."""
+    dims = torch.arange(rope_dim)
+    return torch.cat([dims[::2], dims[1::2]]) if interleaves else dims
+
+
 class LatentAttention:
     """Tensor parallelism splits its heads."""
 
     def __init__(
         self, loader: Loader, name: str, config: ModelConfig, layer: LayerConfig, style: LatentStyle
     ) -> None:
-        assert isinstance(layer.pages, Latent)
+        pages = latent_of(layer.pages)
+        assert pages
         self._ops, self._ranks, self._scale = loader.ops, loader.ranks, style.scale
-        rank, rope_dim, nope_dim = layer.pages.rank, layer.pages.rope_dim, style.nope_dim
+        rank, rope_dim, nope_dim = pages.rank, pages.rope_dim, style.nope_dim
         hidden, shard = config.hidden_size, loader.ranks.shard
         heads = shard.width(config.query_heads)
         self._rotary = loader.rotary(layer.rope, rope_dim)
-        # Queries and keys are reordered alike, which leaves their products as they were.
-        pairs = torch.arange(rope_dim)
-        if style.interleaves:
-            pairs = torch.cat([pairs[::2], pairs[1::2]])
+        pairs = rotary_order(rope_dim, interleaves=style.interleaves)
 
         def by_head(module: str, dim: int, inputs: int) -> tuple[ModuleWeight, Tensor]:
             """Returns a weight, and the index of each head's outputs in it: [heads, dim]."""
@@ -78,20 +83,30 @@ class LatentAttention:
         self._out = load_linear(loader, f"{name}.o_proj", attended, hidden)
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        ops, kv = self._ops, self._compress(x)
-        if self._query_down:
-            x = self._query_down.narrow(x)
-            ops.norm_heads(x, self._query_norm, _EPSILON)
-        absorbed = ops.head_linear(self._nope_queries.narrow(x), self._keys)
-        rope = self._rope_queries.narrow(x)
-        queries = ops.rotate_and_store_latent(kv, absorbed, rope, self._rotary, batch, cache)
-        attended = ops.attend(queries, batch, cache, scale=self._scale)
-        return self._ranks.sum(self._out.narrow(ops.head_linear(attended, self._values)))
+        queries = self._store_and_query(x, self._query_latent(x), batch, cache)
+        return self._output(self._ops.attend(queries, batch, cache, scale=self._scale))
 
     def store(self, x: Tensor, batch: Batch, cache: LayerCache) -> None:
         """Writes the rows' cache entries, without attending."""
         kv = self._compress(x)
         self._ops.rotate_and_store_latent(kv, kv[:, :0], kv[:, :0], self._rotary, batch, cache)
+
+    def _query_latent(self, x: Tensor) -> Tensor:
+        if self._query_down:
+            x = self._query_down.narrow(x)
+            self._ops.norm_heads(x, self._query_norm, _EPSILON)
+        return x
+
+    def _store_and_query(
+        self, x: Tensor, query_latent: Tensor, batch: Batch, cache: LayerCache
+    ) -> Tensor:
+        ops, kv = self._ops, self._compress(x)
+        absorbed = ops.head_linear(self._nope_queries.narrow(query_latent), self._keys)
+        rope = self._rope_queries.narrow(query_latent)
+        return ops.rotate_and_store_latent(kv, absorbed, rope, self._rotary, batch, cache)
+
+    def _output(self, attended: Tensor) -> Tensor:
+        return self._ranks.sum(self._out.narrow(self._ops.head_linear(attended, self._values)))
 
     def _compress(self, x: Tensor) -> Tensor:
         kv = self._kv.narrow(x)

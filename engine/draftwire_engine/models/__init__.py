@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import (
 
 from draftwire.errors import StartupError
 from draftwire_engine.checkpoint.interface import Checkpoint, reading
-from draftwire_engine.models.deepseek import DeepseekV3, DeepseekV32, KimiK25
+from draftwire_engine.models.deepseek import DeepseekV3, DeepseekV32, Glm5, KimiK25
 from draftwire_engine.models.family import Family
 from draftwire_engine.models.gemma3 import Gemma3, MultimodalGemma3
 from draftwire_engine.models.gemma4 import Gemma4, MultimodalGemma4
@@ -57,7 +57,7 @@ _FAMILIES: dict[str, type[Family]] = {
     "Glm4MoeForCausalLM": Glm4Moe,
     "DeepseekV3ForCausalLM": DeepseekV3,
     "DeepseekV32ForCausalLM": DeepseekV32,
-    "GlmMoeDsaForCausalLM": DeepseekV32,
+    "GlmMoeDsaForCausalLM": Glm5,
     "KimiK25ForConditionalGeneration": KimiK25,
     "Kimi_K25ForConditionalGeneration": KimiK25,
     "SmolLM3ForCausalLM": SmolLM3,

@@ -56,12 +56,15 @@ class Family(ABC):
             embedding_scale=self.embedding_scale,
             lm_head=self.load_output(loader, embedding),
             final_norm=self.norm(loader, f"{self.prefix}.norm"),
-            layers=[
-                self.load_layer(loader, f"{self.prefix}.layers.{index}", layer)
-                for index, layer in enumerate(self.config.layers)
-            ],
+            layers=self.load_layers(loader),
             layer_inputs=self.load_layer_inputs(loader),
         )
+
+    def load_layers(self, loader: Loader) -> list[DecoderLayer[Mixer | None]]:
+        return [
+            self.load_layer(loader, f"{self.prefix}.layers.{index}", layer)
+            for index, layer in enumerate(self.config.layers)
+        ]
 
     def load_layer(
         self, loader: Loader, name: str, layer: LayerConfig

@@ -17,13 +17,15 @@ class MtpLayout:
     final_norm: str
     # This regex matches the checkpoint's tensors that are no part of the MTP layer.
     others: str
+    # A sparse layer's later draft steps attend to the tokens that its first step chose.
+    shares_selection: bool = False
 
     @classmethod
     def deepseek(cls, layer: LayerConfig, name: str) -> Self:
         """DeepSeek stores it as one more layer, with copies of the embedding and lm_head."""
         modules = "enorm", "hnorm", "eh_proj", "shared_head.norm"
         embedding, hidden, projection, final = (f"{name}.{each}" for each in modules)
-        others = rf"^(?!{re.escape(name)}\.)|\.(embed_tokens|shared_head\.head|indexer)\."
+        others = rf"^(?!{re.escape(name)}\.)|\.(embed_tokens|shared_head\.head)\."
         return cls(layer, name, embedding, hidden, projection, final, others)
 
     @classmethod

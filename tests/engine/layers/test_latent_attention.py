@@ -25,26 +25,10 @@ from tests.support.checkpoints import edit_json, edit_tensors, random_family, sa
 from tests.support.engines import PLAIN, load, random_tree, run, segment, step_by_step
 from tests.support.quantized import write_fp8
 
-SPARSE = {"index_topk": 160, "index_n_heads": 2, "index_head_dim": 32}
 
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 0.1},
-        {"family": "deepseek_v32", **SPARSE},
-        {"family": "glm_moe_dsa", **SPARSE},
-    ],
-    ids=["direct-queries", "v3.2", "glm-5"],
-)
-def test_variants_agree_with_transformers(tmp_path, config):
+def test_queries_from_one_matrix_agree_with_transformers(tmp_path):
+    config = {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 0.1}
     assert_agrees(save(random_family("deepseek", **config), tmp_path, corpus=None))
-
-
-def test_a_sparse_model_ends_where_its_attention_stops_being_dense(tmp_path, caplog):
-    model = random_family("deepseek", family="deepseek_v32", **SPARSE | {"index_topk": 99})
-    assert load(save(model, tmp_path, corpus=None)).max_model_len == 99
-    assert "limited to 99 of 512 tokens" in caplog.text
 
 
 def test_kimi_k2_is_deepseek_v3_by_another_name_and_an_mtp_layer_is_left_unread(tmp_path):

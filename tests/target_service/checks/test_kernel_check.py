@@ -37,7 +37,7 @@ def folder_of(tmp_path_factory):
     return folder_of
 
 
-@pytest.mark.parametrize("family", FAMILIES | MOE_FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *MOE_FAMILIES, "glm-5"])
 def test_sound_kernels_pass_and_no_op_of_a_step_goes_unchecked(monkeypatch, folder_of, family):
     record_every_backend(monkeypatch)
     for quantization in (None, "int4"):
@@ -82,6 +82,23 @@ def without_a_late_page(run, queries, batch, *arguments, **keywords):
 def seeing_siblings(run, queries, batch, *arguments, **keywords):
     everything_before = (2 << batch.ancestors.double().log2().long()) - 1
     return run(queries, replace(batch, ancestors=everything_before), *arguments, **keywords)
+
+
+def without_centring(_run, x, weight, bias, epsilon):
+    x.copy_(torch.rms_norm(x, weight.shape, weight, epsilon) + bias)
+
+
+def in_slot_order(run, *arguments):
+    slots = run(*arguments)
+    return torch.stack([each if each[-1] < 0 else each.sort().values for each in slots])
+
+
+def choosing_siblings(run, queries, weights, *arguments):
+    return seeing_siblings(lambda _, *rest: run(queries, weights, *rest), queries, *arguments)
+
+
+def without_the_last_slot(run, queries, slots, *arguments):
+    return run(queries, slots[:, :-1].contiguous(), *arguments)
 
 
 def without_sinks(run, *arguments, sinks, scale):
@@ -135,6 +152,10 @@ FAULTS = [
     ("deepseek", "rotate_and_store_latent", storing_nothing),
     ("deepseek", "route", without_a_routing_bias),
     ("deepseek", "keep_paths", skipped),
+    ("glm-5", "layer_norm", without_centring),
+    ("glm-5", "select_tokens", in_slot_order),
+    ("glm-5", "select_tokens", choosing_siblings),
+    ("glm-5", "attend_selected", without_the_last_slot),
     ("gpt-oss", "run_experts", with_the_next_experts_weights),
     ("gpt-oss", "attend", without_sinks),
     ("gpt-oss", "attend", with_other_last_bits_in_a_prefill),

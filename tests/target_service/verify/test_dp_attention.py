@@ -60,7 +60,7 @@ def placed(engine, owner, start, token_ids, tree=PLAIN):
     return replace(made, rank=engine.pool.rank_of(owner))
 
 
-@pytest.mark.parametrize("family", ["deepseek", "gpt-oss", "qwen3.5-moe"])
+@pytest.mark.parametrize("family", ["deepseek", "glm-5", "gpt-oss", "qwen3.5-moe"])
 def test_a_row_has_the_same_bits_on_any_rank_beside_idle_and_busy_ones(spread, tmp_path, family):
     folder = save(random_family(family), tmp_path, corpus=None)
     engine, verifier = target = spread(folder, 3)

@@ -69,6 +69,32 @@ def attend(
     softmax: tuple[int, int, float],
     /,
 ) -> None: ...
+def layer_norm(
+    isa: int, x: int, weight: int, bias: int, rows: int, width: int, epsilon: float, /
+) -> None: ...
+def select_tokens(
+    isa: int,
+    slots: int,
+    top_k: int,
+    queries: int,
+    weights: int,
+    heads: int,
+    batch: _Struct,
+    cache: _Struct,
+    /,
+) -> None: ...
+def attend_selected(
+    isa: int,
+    out: int,
+    queries: int,
+    rows: int,
+    heads: int,
+    slots: int,
+    top_k: int,
+    cache: _Struct,
+    scale: float,
+    /,
+) -> None: ...
 def run_delta_net(
     isa: int, out: int, projected: int, net: tuple[float, ...], batch: _Struct, cache: _Struct, /
 ) -> None: ...

@@ -203,6 +203,10 @@ class CpuOps(ReferenceOps):
         tensors = _floats(x) + start * x.itemsize, _floats(weights)
         self._call(_native.norm_heads, self._isa, *tensors, rows, width, heads, dim, epsilon)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+        (rows, width), tensors = x.shape, (_floats(x), _floats(weight), _floats(bias))
+        self._call(_native.layer_norm, self._isa, *tensors, rows, width, epsilon)
+
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         rows, vocab = logits.shape
         self._call(_native.soft_cap, self._isa, _floats(logits), rows, vocab, cap)
@@ -267,6 +271,32 @@ class CpuOps(ReferenceOps):
         self._call(
             _native.attend, self._isa, out.data_ptr(), _floats(queries), heads, *structs, softmax
         )
+        return out
+
+    def select_tokens(
+        self, queries: Tensor, weights: Tensor, batch: Batch, cache: LayerCache, top_k: int
+    ) -> Tensor:
+        rows, heads = weights.shape
+        slots = self._empty(rows, top_k, dtype=torch.int32)
+        operands = slots.data_ptr(), top_k, _floats(queries), _floats(weights), heads
+        structs = _batch_struct(batch), _cache_struct(cache)
+        self._call(_native.select_tokens, self._isa, *operands, *structs)
+        return slots
+
+    def attend_selected(
+        self, queries: Tensor, slots: Tensor, cache: LayerCache, scale: float
+    ) -> Tensor:
+        (rows, heads, _), top_k = queries.shape, slots.shape[1]
+        out = self._empty(rows, heads * cache.values.shape[3])
+        operands = (
+            out.data_ptr(),
+            _floats(queries),
+            rows,
+            heads,
+            _address(slots, torch.int32),
+            top_k,
+        )
+        self._call(_native.attend_selected, self._isa, *operands, _cache_struct(cache), scale)
         return out
 
     def run_delta_net(

@@ -16,7 +16,7 @@ from draftwire_engine.config import Activation
 from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Matrix, Routing
 from draftwire_engine.kernels.reference import delta as reference_delta
 from draftwire_engine.kernels.reference import experts as reference_experts
-from draftwire_engine.kernels.reference import rejection
+from draftwire_engine.kernels.reference import rejection, sparse_attention
 from draftwire_engine.kernels.reference import trees as reference_trees
 from draftwire_engine.kernels.reference.rowwise import nan_unless_finite, rms_norm, sigmoid
 from draftwire_engine.kernels.reference.sampling import noisy_scores
@@ -118,6 +118,9 @@ class ReferenceOps:
     def norm_heads(self, x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> None:
         heads = x[:, start : start + weights.numel()].unflatten(1, weights.shape)
         heads.copy_(rms_norm(heads, weights, epsilon))
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+        x.copy_(rms_norm(x - x.mean(1, keepdim=True), weight, epsilon) + bias)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.copy_(nan_unless_finite((logits / cap).tanh() * cap, logits))
@@ -226,6 +229,16 @@ class ReferenceOps:
             weights = scores.softmax(3)[..., :end]
             out[rows] = torch.einsum("kgre,ked->rkgd", weights, values).flatten(1, 2)
         return out.flatten(1)
+
+    def select_tokens(
+        self, queries: Tensor, weights: Tensor, batch: Batch, cache: LayerCache, top_k: int
+    ) -> Tensor:
+        return sparse_attention.select_tokens(queries, weights, batch, cache, top_k)
+
+    def attend_selected(
+        self, queries: Tensor, slots: Tensor, cache: LayerCache, scale: float
+    ) -> Tensor:
+        return sparse_attention.attend_selected(queries, slots, cache, scale)
 
     def run_delta_net(
         self, projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPages

@@ -85,6 +85,7 @@ def below_roots(
         output_counts=counts,
         forced_depths=roots.forced_depths,
         pages=roots.pages,
+        longest_table=roots.longest_table,
         output_rows=rows,
         sampling=replace(sampling, positions=sampling.positions + depths.flatten()),
         window_slots=None if roots.window_pages is None else slots_in(roots.window_pages),

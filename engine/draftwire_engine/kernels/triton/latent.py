@@ -12,11 +12,16 @@ from draftwire_engine.kv_layouts.pages import LayerCache
 _HEAD_BLOCK = 8
 
 
+@triton.constexpr_function
+def _padded(size):
+    return 1 << (size - 1).bit_length()
+
+
 @triton.jit
 def _load_parts(latent_at, rope_at, angles_ptr, mask, RANK: tl.constexpr, HALF: tl.constexpr):
     """The latent and the two rotated halves, in f32. The pointers and the mask are [heads, 1]."""
-    dim, pair = tl.arange(0, RANK)[None, :], tl.arange(0, HALF)[None, :]
-    latent = tl.load(latent_at + dim, mask, 0.0).to(tl.float32)
+    dim, pair = tl.arange(0, _padded(RANK))[None, :], tl.arange(0, HALF)[None, :]
+    latent = tl.load(latent_at + dim, mask & (dim < RANK), 0.0).to(tl.float32)
     first = tl.load(rope_at + pair, mask, 0.0).to(tl.float32)
     second = tl.load(rope_at + HALF + pair, mask, 0.0).to(tl.float32)
     cos, sin = tl.load(angles_ptr + pair), tl.load(angles_ptr + HALF + pair)
@@ -25,8 +30,8 @@ def _load_parts(latent_at, rope_at, angles_ptr, mask, RANK: tl.constexpr, HALF: 
 
 @triton.jit
 def _store_parts(out_at, latent, first, second, mask, RANK: tl.constexpr, HALF: tl.constexpr):
-    dim, pair = tl.arange(0, RANK)[None, :], tl.arange(0, HALF)[None, :]
-    tl.store(out_at + dim, narrow(latent, out_at), mask)
+    dim, pair = tl.arange(0, _padded(RANK))[None, :], tl.arange(0, HALF)[None, :]
+    tl.store(out_at + dim, narrow(latent, out_at), mask & (dim < RANK))
     tl.store(out_at + RANK + pair, narrow(first, out_at), mask)
     tl.store(out_at + RANK + HALF + pair, narrow(second, out_at), mask)
 

@@ -17,6 +17,7 @@ from draftwire_engine.kernels.triton import (
     attention,
     delta,
     grouping,
+    indexer,
     latent,
     packing,
     quantized,
@@ -24,6 +25,7 @@ from draftwire_engine.kernels.triton import (
     routing,
     rowwise,
     sampling,
+    sparse_attention,
     tiles,
     trees,
 )
@@ -54,6 +56,9 @@ class TritonOps:
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
     rotate_and_store_latent = staticmethod(latent.rotate_and_store_latent)
     attend = staticmethod(attention.attend)
+    layer_norm = staticmethod(indexer.layer_norm)
+    select_tokens = staticmethod(indexer.select_tokens)
+    attend_selected = staticmethod(sparse_attention.attend_selected)
     run_delta_net = staticmethod(delta.run_delta_net)
     top_tokens = staticmethod(sampling.top_tokens)
     log_normalizers = staticmethod(sampling.log_normalizers)

@@ -204,6 +204,7 @@ def below_roots(
         output_counts=counts,
         forced_depths=roots.forced_depths,
         pages=roots.pages,
+        longest_table=roots.longest_table,
         output_rows=new(rows),
         sampling=roots.sampling.map(lambda column: column.new_empty(rows)),
         window_slots=None if roots.window_pages is None else new(rows),

@@ -30,7 +30,7 @@ from draftwire_engine.kernels.recording import (
     RecordingOps,
     describe_tensor,
 )
-from draftwire_target.checks.kernels import cached, layers, sampling
+from draftwire_target.checks.kernels import cached, layers, sampling, sparse
 from draftwire_target.checks.kernels.comparison import Comparison, Mismatch
 from draftwire_target.verify.step import Step, run_step
 
@@ -49,12 +49,15 @@ CHECKS: dict[str, Callable[..., None]] = {
     "multiply_by_sigmoid": layers.rowwise,
     "gated": layers.rowwise,
     "norm_heads": layers.norm_heads,
+    "layer_norm": layers.layer_norm,
     "soft_cap": layers.soft_cap,
     "route_linear": layers.route_linear,
     "run_experts": layers.run_experts,
     "rotate_and_store": cached.rotate_and_store,
     "rotate_and_store_latent": cached.rotate_and_store,
     "attend": cached.attend,
+    "select_tokens": sparse.select_tokens,
+    "attend_selected": sparse.attend_selected,
     "run_delta_net": cached.run_delta_net,
     "keep_paths": cached.keep_paths,
     "top_tokens": sampling.top_tokens,

@@ -1,6 +1,7 @@
 """Checks of the ops that read or write the cache. They use pages of their own, not the model's."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.kernels.interface import DeltaNet
 from draftwire_engine.kv_layouts.delta_net import DeltaPages
+from draftwire_engine.kv_layouts.latent import IndexedLatent
 from draftwire_engine.kv_layouts.pages import (
     PAGE_TOKENS,
     KvStack,
@@ -29,7 +31,7 @@ _TILE, _TILE_QUERY_VALUES = 64, 64 * 128
 _BLOCK = 128  # A multiple of every block of keys.
 _CHUNK_ROWS = 65  # Enough to reach the prefill kernel.
 _COMPARED_CHUNK_ROWS = 6  # This many are compared at each end of a chunk.
-_TREE = TokenTree((0,) * 11, (0, 0, 2, 1, 3, 3, 6, 0, 7, 9, 4), (1.0,) * 11)
+TREE = TokenTree((0,) * 11, (0, 0, 2, 1, 3, 3, 6, 0, 7, 9, 4), (1.0,) * 11)
 _PATH = 0b11001101  # The root and nodes 2, 3, 6 and 7, all of which must move.
 _PATH_NODES = _PATH.bit_count()
 # A delta net's first outputs are one product each, which its norm blows up where that cancels.
@@ -39,10 +41,10 @@ _SETTLING_ROWS = 16
 def rotate_and_store(check: Comparison, *arguments: Any) -> None:
     """Also for a latent cache, which takes more inputs. The tree is at the context's end."""
     *recorded, rotary, _, cache = arguments
-    root = max(len(rotary) - len(_TREE) - 1, 0)
+    root = max(len(rotary) - len(TREE) - 1, 0)
     pages = [1] * (root // PAGE_TOKENS) + [3, 2]
-    ours, theirs = _filled_stacks(check, _layout_of(check, cache), pages=4)
-    on_device, on_host = _batches(check, _segment(pages, root, 1, _TREE))
+    ours, theirs = filled_stacks(check, layout_of(check, cache), pages=4)
+    on_device, on_host = _batches(check, segment_of(pages, root, 1, TREE))
     inputs = [check.rows_like(each, len(on_host.slots)) for each in recorded]
     actual = check.kernel(*map(like, inputs, recorded), rotary, on_device, ours.layer(0))
     expected = check.definition(*inputs, rotary.cpu(), on_host, theirs.layer(0))
@@ -67,7 +69,7 @@ def attend(
     end = -(-reach // _BLOCK) * _BLOCK
     count = pages_for(end) + 1
     pages = (torch.randperm(count, generator=check.generator) + 1).tolist()
-    stacks = _filled_stacks(check, _layout_of(check, cache), count + 1)
+    stacks = filled_stacks(check, layout_of(check, cache), count + 1)
     ours, theirs = (each.layer(0) for each in stacks)
     assert isinstance(theirs, LayerCache)
     host_sinks = moved(sinks, HOST)
@@ -85,18 +87,21 @@ def attend(
         return check.definition(inputs, batch, theirs, window, sinks=host_sinks, scale=scale)
 
     # In the short sequence the sinks matter, and most splits are empty.
-    trees = _segment(pages, end - 3, 1, _TREE), _segment(pages, 0, 2, _TREE.prefix(2))
+    trees = segment_of(pages, end - 3, 1, TREE), segment_of(pages, 0, 2, TREE.prefix(2))
     inputs, case = aimed(*trees), f"after {end} tokens"
     check.expect_close(kernel(inputs, *trees), definition(inputs, *trees), f"of a tree {case}")
 
     last, compared = end + 2, _COMPARED_CHUNK_ROWS
-    chunk = _segment(pages, last + 1 - _CHUNK_ROWS, _CHUNK_ROWS)
-    ends = _segment(pages, chunk.start, compared), _segment(pages, last + 1 - compared, compared)
+    chunk = segment_of(pages, last + 1 - _CHUNK_ROWS, _CHUNK_ROWS)
+    ends = (
+        segment_of(pages, chunk.start, compared),
+        segment_of(pages, last + 1 - compared, compared),
+    )
     inputs, rows = aimed(chunk), [*range(compared), *range(-compared, 0)]
     prefilled, expected = kernel(inputs, chunk).cpu(), definition(inputs[rows], *ends)
     check.expect_close(prefilled[rows], expected, f"of a prefill {case}")
 
-    stepped = kernel(inputs[-1:], _segment(pages, last, 1))
+    stepped = kernel(inputs[-1:], segment_of(pages, last, 1))
     check.expect_close(stepped, expected[-1:], f"of a plain step {case}")
     if check.ops.exact and check.engine.options.exact:
         why = f"of a plain step {case}, which for exact text must have a prefill's bits"
@@ -136,13 +141,11 @@ def _aimed_queries(
 
 def keep_paths(check: Comparison, _batch: Batch, paths: Tensor, stack: KvStack) -> None:
     """The path crosses a page's end, in two layers."""
-    first = next(
-        each
-        for each in check.engine.cache.layers
-        if isinstance(each, LayerCache) and each.keys.shape == stack.keys.shape[1:]
+    layout = next(
+        layout for cache, layout in _caches(check) if cache.keys.shape == stack.keys.shape[1:]
     )
-    ours, theirs = _filled_stacks(check, _layout_of(check, first), pages=3, layers=2)
-    on_device, on_host = _batches(check, _segment([2, 1], PAGE_TOKENS - 3, 1, _TREE))
+    ours, theirs = filled_stacks(check, layout, pages=3, layers=2)
+    on_device, on_host = _batches(check, segment_of([2, 1], PAGE_TOKENS - 3, 1, TREE))
     path = torch.tensor([_PATH])
     ours.keep_paths(check.ops, on_device, like(path, paths))
     theirs.keep_paths(check.reference, on_host, path)
@@ -180,15 +183,15 @@ def run_delta_net(
         check.expect_close(check.kernel(*arguments)[first:], expected[first:], case)
         return on_device, on_host
 
-    run(_segment(pages, 0, root), "of a prefill", _SETTLING_ROWS)
-    on_device, on_host = run(_segment(pages, root, 1, _TREE), "of a tree after a saved state")
+    run(segment_of(pages, 0, root), "of a prefill", _SETTLING_ROWS)
+    on_device, on_host = run(segment_of(pages, root, 1, TREE), "of a tree after a saved state")
     path = torch.tensor([_PATH])
     ours.keep_paths(check.ops, on_device, check.on_device(path))
     theirs.keep_paths(check.reference, on_host, path)
-    run(_segment(pages, root + _PATH_NODES, 2), "of the rows after keep_delta_paths")
+    run(segment_of(pages, root + _PATH_NODES, 2), "of the rows after keep_delta_paths")
 
 
-def _segment(pages: list[int], start: int, tokens: int, tree: TokenTree | None = None) -> Segment:
+def segment_of(pages: list[int], start: int, tokens: int, tree: TokenTree | None = None) -> Segment:
     return Segment(pages, start, [0] * tokens, tree, SamplingOptions())
 
 
@@ -196,13 +199,21 @@ def _batches(check: Comparison, segment: Segment) -> tuple[Batch, Batch]:
     return build_batch([segment], check.engine.device), build_batch([segment], HOST)
 
 
-def _layout_of(check: Comparison, cache: LayerCache) -> PageLayout:
+def _caches(check: Comparison) -> Iterator[tuple[LayerCache, PageLayout]]:
+    """Lists the model's caches of keys, each with its layout."""
     engine = check.engine
-    layer = next(index for index, each in enumerate(engine.cache.layers) if each is cache)
-    return engine.config.page_layouts[layer].sharded(engine.ranks.shard)
+    for cache, layout in zip(engine.cache.layers, engine.config.page_layouts, strict=True):
+        if isinstance(layout, IndexedLatent):
+            yield from ((cache.latent, layout.latent), (cache.index, layout.index))
+        elif isinstance(cache, LayerCache):
+            yield cache, layout.sharded(engine.ranks.shard)
 
 
-def _filled_stacks(
+def layout_of(check: Comparison, cache: LayerCache) -> PageLayout:
+    return next(layout for each, layout in _caches(check) if each is cache)
+
+
+def filled_stacks(
     check: Comparison, layout: PageLayout, pages: int, layers: int = 1
 ) -> tuple[Stack, Stack]:
     """The backend's and the reference's, with the same random contents."""

@@ -16,6 +16,7 @@ from draftwire_target.checks.kernels.comparison import (
     Comparison,
     like,
     moved,
+    representable,
 )
 
 # Wide enough to reach the activations' clamps and tails.
@@ -60,6 +61,15 @@ def rowwise(check: Comparison, *arguments: Any) -> None:
 
 def norm_heads(check: Comparison, *arguments: Any, **keywords: Any) -> None:
     _compare_rowwise(check, arguments, [0], _WIDE, **keywords)
+
+
+def layer_norm(check: Comparison, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+    """The rows are far from centred, so that their mean matters."""
+    inputs = representable(check.rows_like(x) + _WIDE)
+    actual = like(inputs, x)
+    check.kernel(actual, weight, bias, epsilon)
+    check.definition(inputs, weight.cpu(), bias.cpu(), epsilon)
+    check.expect_close(actual, inputs)
 
 
 def soft_cap(check: Comparison, logits: Tensor, cap: float) -> None:

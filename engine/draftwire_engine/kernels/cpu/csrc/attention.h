@@ -5,6 +5,9 @@
  * its softmax and its values in that order: exactly as if its path had been decoded step by step.
  * Positions before its window get a weight of zero, so a tile may skip them or not.
  */
+#ifndef DRAFTWIRE_ATTENTION_H
+#define DRAFTWIRE_ATTENTION_H
+
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -229,3 +232,5 @@ TARGET static bool attend(float *out, const float *queries, int64_t query_heads,
     run_tasks(attend_tile, &job, job.tiles_per_head * cache->heads, 1);
     return !job.out_of_memory;
 }
+
+#endif

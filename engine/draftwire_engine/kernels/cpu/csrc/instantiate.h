@@ -6,6 +6,8 @@
 #include "matrices.h"
 #include "routing.h"
 #include "rowwise.h"
+#include "sparse.h"
+#include "sparse_kernels.h"
 
 const struct kernels KERNELS = {
     .name = KERNELS_NAME,
@@ -29,3 +31,5 @@ const struct kernels KERNELS = {
     .run_delta_net = run_delta_net,
     .fold_page = fold_page,
 };
+
+const struct sparse_kernels SPARSE(KERNELS) = {layer_norm, select_tokens, attend_selected};

@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include "kernels.h"
+#include "sparse_kernels.h"
 
 #if defined(BUILDS_AMX) && !defined(PORTABLE_ONLY)
 #include <cpuid.h>
@@ -22,6 +23,20 @@ static bool enable_amx(void) {
 
 static const struct kernels *runnable[6]; /* Best first. */
 static int runnable_count;
+static const struct sparse_kernels *runnable_sparse[6];
+
+#define ADD_RUNNABLE(kernels) \
+    do { \
+        extern const struct sparse_kernels SPARSE(kernels); \
+        runnable_sparse[runnable_count] = &SPARSE(kernels); \
+        runnable[runnable_count++] = &kernels; \
+    } while (0)
+
+static const struct sparse_kernels *sparse_of(const struct kernels *isa) {
+    int index = 0;
+    while (runnable[index] != isa) index++;
+    return runnable_sparse[index];
+}
 
 static int address(PyObject *object, void **out) {
     *out = PyLong_AsVoidPtr(object);
@@ -285,6 +300,45 @@ BINDING(attend) {
     Py_RETURN_NONE;
 }
 
+BINDING(layer_norm) {
+    const struct kernels *isa;
+    void *x, *weight, *bias;
+    long long rows, width;
+    float epsilon;
+    PARSE("O&O&O&O&LLf", instruction_set, &isa, address, &x, address, &weight, address, &bias, &rows,
+          &width, &epsilon);
+    WITHOUT_GIL(sparse_of(isa)->layer_norm(x, weight, bias, rows, width, epsilon));
+    Py_RETURN_NONE;
+}
+
+BINDING(select_tokens) {
+    const struct kernels *isa;
+    struct batch rows;
+    struct layer_cache cache;
+    void *slots, *queries, *weights;
+    long long top_k, heads;
+    bool done;
+    PARSE("O&O&LO&O&LO&O&", instruction_set, &isa, address, &slots, &top_k, address, &queries, address,
+          &weights, &heads, batch, &rows, layer_cache, &cache);
+    WITHOUT_GIL(done = sparse_of(isa)->select_tokens(slots, top_k, queries, weights, heads, &rows, &cache));
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+BINDING(attend_selected) {
+    const struct kernels *isa;
+    struct layer_cache cache;
+    void *out, *queries, *slots;
+    long long rows, heads, top_k;
+    float scale;
+    bool done;
+    PARSE("O&O&O&LLO&LO&f", instruction_set, &isa, address, &out, address, &queries, &rows, &heads, address,
+          &slots, &top_k, layer_cache, &cache, &scale);
+    WITHOUT_GIL(done = sparse_of(isa)->attend_selected(out, queries, rows, heads, slots, top_k, &cache, scale));
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
 BINDING(run_delta_net) {
     const struct kernels *isa;
     struct delta_net net;
@@ -353,6 +407,9 @@ static PyMethodDef methods[] = {
     METHOD(rotate_and_store),
     METHOD(rotate_and_store_latent),
     METHOD(attend),
+    METHOD(layer_norm),
+    METHOD(select_tokens),
+    METHOD(attend_selected),
     METHOD(multiply_by_sigmoid),
     METHOD(run_delta_net),
     METHOD(fold_page),
@@ -379,18 +436,18 @@ PyMODINIT_FUNC PyInit__native(void) {
             bool has_vnni = __builtin_cpu_supports("avx512vnni");
             bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
 #ifdef BUILDS_AMX
-            if (has_bf16 && enable_amx()) runnable[runnable_count++] = &amx_kernels;
+            if (has_bf16 && enable_amx()) ADD_RUNNABLE(amx_kernels);
 #endif
             /* AMD's cores run a bf16 dot product as often as a multiply-add. Intel's do not. */
-            if (has_bf16 && __builtin_cpu_is("amd")) runnable[runnable_count++] = &avx512_bf16_kernels;
-            if (has_vnni) runnable[runnable_count++] = &avx512_vnni_kernels;
-            runnable[runnable_count++] = &avx512_kernels;
+            if (has_bf16 && __builtin_cpu_is("amd")) ADD_RUNNABLE(avx512_bf16_kernels);
+            if (has_vnni) ADD_RUNNABLE(avx512_vnni_kernels);
+            ADD_RUNNABLE(avx512_kernels);
         }
-        runnable[runnable_count++] = &avx2_kernels;
+        ADD_RUNNABLE(avx2_kernels);
     }
 #elif defined(__aarch64__) && !defined(PORTABLE_ONLY)
-    runnable[runnable_count++] = &neon_kernels;
+    ADD_RUNNABLE(neon_kernels);
 #endif
-    runnable[runnable_count++] = &portable_kernels;
+    ADD_RUNNABLE(portable_kernels);
     return PyModule_Create(&definition);
 }
