@@ -38,6 +38,7 @@ class Segment:
     shift: int = 0
     rank: int = 0  # Under data-parallel attention, this rank holds its pages.
     returns_logits: bool = True  # If false, that rank need not send its logits to rank 0.
+    lora_slot: int = NO_SLOT  # The slot of the sequence's adapter. The base has none.
 
     @property
     def rows(self) -> int:
@@ -129,6 +130,7 @@ class Batch:
     # These take the place of `slots` and `pages` in the window group, if the cache has one.
     window_slots: torch.Tensor | None = None
     window_pages: torch.Tensor | None = None
+    lora_slots: torch.Tensor | None = None  # [rows]. A drafter's own batches have none.
 
     @property
     def windowed(self) -> "Batch":

@@ -49,6 +49,7 @@ _COLUMNS = {
     "output_counts": ("segments", 0),
     "forced_depths": ("segments", NOT_FORCED),
     "output_rows": ("outputs", 0),
+    "lora_slots": ("rows", NO_SLOT),
 }
 # An output's options are packed in the order of Sampling's fields.
 _OPTIONS = struct.Struct("dqddQ")
@@ -255,6 +256,7 @@ def _inputs(
         columns["tree_starts"] += tree_starts
         columns["ancestors"] += ancestors
         columns["page_starts"] += [page_start] * rows
+        columns["lora_slots"] += [segment.lora_slot] * rows
         columns["slots"] += (
             [
                 pages[entry // PAGE_TOKENS] * PAGE_TOKENS + entry % PAGE_TOKENS

@@ -1,9 +1,11 @@
 """A loaded model with its KV cache."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
+from pathlib import Path
 from typing import Generic
 
 import torch
@@ -11,19 +13,24 @@ from torch import Tensor
 
 from draftwire.errors import StartupError
 from draftwire.tree import MAX_DRAFT_NODES
-from draftwire_engine import numerics
+from draftwire_engine import numerics, replacement
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.batch_buffer import build_batch
-from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint, Weights, reading
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.footprint import Blueprint, Footprint, ModelT
 from draftwire_engine.kernels import select_ops, select_rank_sum
-from draftwire_engine.kernels.interface import AuxLayers
+from draftwire_engine.kernels.interface import AuxLayers, Ops
+from draftwire_engine.kernels.recording import RecordingOps
 from draftwire_engine.kv_cache.page_pool import PagePool
 from draftwire_engine.kv_cache.rank_pools import Pool, RankPools
 from draftwire_engine.kv_cache.window_pool import WindowPool
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, window_pages
 from draftwire_engine.layers.experts import unneeded_on
 from draftwire_engine.layers.loader import Loader, WeightSizes
+from draftwire_engine.layers.staging import StagedWeights, StagingLoader
+from draftwire_engine.lora.adapter import Adapter, read_adapter
+from draftwire_engine.lora.slots import LoraSlots
 from draftwire_engine.memory import KvPlan, plan_kv, smaller_weights, usable_memory
 from draftwire_engine.models.decoder import Decoder
 from draftwire_engine.options import EngineOptions
@@ -52,8 +59,18 @@ class Runtime(Generic[ModelT]):
         self.weight_sizes, self.kv_sizes = footprint.weights, footprint.kv
         plan = self._plan_memory(blueprint, footprint)
         self.max_model_len = plan.max_model_len
+        self._quant_method, self._unneeded = blueprint.checkpoint.quant_method, blueprint.unneeded
+        self._staged: StagedWeights | None = None
+        weights = blueprint.weights(options, self.device)
+        if weights is not blueprint.checkpoint:
+            name = blueprint.checkpoint.name
+            logger.warning("running %s on random weights; its text means nothing", name)
         try:
-            self.model, self._digest = self._load(blueprint)
+            loader = self._new_loader(Loader, weights, self.ops)
+            self.model, self._digest = self._load(blueprint, loader)
+            self.lora = None
+            if options.has_lora_slots:
+                self.lora = LoraSlots(loader.adaptable, self.ops, options, self.config.dtype)
             layouts = [each.sharded(ranks.shard) for each in blueprint.layouts]
             self.cache = KvCache(layouts, self.ops, plan.pages, plan.window_pages)
         except (MemoryError, torch.OutOfMemoryError) as error:
@@ -89,18 +106,60 @@ class Runtime(Generic[ModelT]):
         size = footprint.kv.cache_bytes
         return min(ranks.share(plan), key=lambda each: (size(each.pages, each.window_pages), each))
 
-    def _load(self, blueprint: Blueprint[ModelT]) -> tuple[ModelT, str]:
-        """Returns the model, and a digest of its weights."""
-        config, name, online = self.config, blueprint.checkpoint.name, self._online_quantization
-        weights = blueprint.weights(self.options, self.device)
-        if weights is not blueprint.checkpoint:
-            logger.warning("running %s on random weights; its text means nothing", name)
+    def _new_loader(self, kind: type[Loader], weights: Weights, ops: Ops) -> Loader:
         # A tree at the end of the context reaches a little past it.
-        positions = self.max_model_len + MAX_DRAFT_NODES
-        loader = Loader(weights, self.ops, config.dtype, positions, self.ranks, online)
+        positions, online = self.max_model_len + MAX_DRAFT_NODES, self._online_quantization
+        return kind(weights, ops, self.config.dtype, positions, self.ranks, online)
+
+    def _load(self, blueprint: Blueprint[ModelT], loader: Loader) -> tuple[ModelT, str]:
+        """Returns the model, and a digest of its weights."""
         model = blueprint.build(loader)
-        weights.refuse_unread(unneeded_on(self.ranks.group, config, blueprint.unneeded))
-        return model, f"{weights.digest} {online}"
+        loader.weights.refuse_unread(unneeded_on(self.ranks.group, self.config, blueprint.unneeded))
+        return model, f"{loader.weights.digest} {self._online_quantization}"
+
+    def replace_weights(self, blueprint: Blueprint[ModelT]) -> None:
+        """Takes the weights of a like model, and drops all KV. A refusal changes nothing.
+
+        It is for a runtime of one rank. A language model has `Engine.replace_model`.
+        """
+        if refusal := self._stage(lambda: blueprint):
+            raise StartupError(f"cannot take the weights of {blueprint.checkpoint.name}: {refusal}")
+        self.pool.clear()
+        self._exchange()
+        self._staged = None
+
+    def _stage(self, describe: Callable[[], Blueprint[ModelT]]) -> str | None:
+        """Loads new weights beside the old ones. Returns the first refusal among the ranks."""
+        refusal = None
+        try:
+            with reading("them"):
+                self._staged, self._staged_digest = self._read_staged(describe())
+        except (StartupError, MemoryError) as error:
+            refusal = str(error) or "there is not enough memory"
+        finally:
+            self.ops.tune()  # Until then, the kernels hold on to every matrix that they packed.
+        if refusal := next(filter(None, self.ranks.share(refusal)), None):
+            self._staged = None
+        return refusal
+
+    def _read_staged(self, blueprint: Blueprint[ModelT]) -> tuple[StagedWeights, str]:
+        checkpoint, options = blueprint.checkpoint, replace(self.options, load_format="auto")
+        replacement.require_same_model(self.config, blueprint.config)
+        if (method := checkpoint.quant_method) != self._quant_method:
+            raise StartupError(f"its quantization is {method}, and was {self._quant_method}")
+        footprint = blueprint.footprint(options, self.ops, self.ranks, self._online_quantization)
+        replacement.require_room(options, footprint, self.ranks.group.size)
+        # A recording would keep the staged matrices alive.
+        ops = self.ops.backend if isinstance(self.ops, RecordingOps) else self.ops
+        with replacement.unchanged(checkpoint):
+            model, digest = self._load(blueprint, self._new_loader(StagingLoader, checkpoint, ops))
+        return StagedWeights(self.model, model, shared=(self.ops, ops)), digest
+
+    def _exchange(self) -> None:
+        assert self._staged
+        self._staged.exchange()
+        self._digest, self._staged_digest = self._staged_digest, self._digest
+        self.ops.tune()  # A CPU's tapes hold the addresses of the former matrices.
 
     def _new_pool(self, plan: KvPlan, rank: int) -> PagePool:
         sizes, windows = self.kv_sizes, None
@@ -133,8 +192,13 @@ class Engine(Runtime[Decoder]):
     @cached_property
     def numerics_id(self) -> str:
         """Engines with equal ids give equal bits. Computing it takes two passes on every rank."""
+        return self._identify(self._probe_all_ranks())
+
+    def _probe_all_ranks(self) -> list[Tensor]:
         with self.pool.borrowed(PAGE_TOKENS) as pages, self.ranks.together("probe", pages):
-            results = self.probe(pages)
+            return self.probe(pages)
+
+    def _identify(self, results: Sequence[Tensor]) -> str:
         # Each rank adds a digest, so the id also depends on the tensor-parallel size.
         setup = [*self._digests, self.ranks.dp_attention, self.ops.name, self.ops.exact]
         return numerics.identify(setup, self.config, results)
@@ -147,6 +211,65 @@ class Engine(Runtime[Decoder]):
             sampled = self.ops.top_tokens(logits, batch.sampling, 1)
             results += [final.clone(), logits, *sampled, self.ops.log_normalizers(logits)]
         return results
+
+    def read_adapter(self, name: str, revision: str | None = None) -> Adapter:
+        """Reads a PEFT folder or repository, and checks it against the model, on any thread."""
+        shapes, max_rank = self._lora_slots().shapes, self.options.max_lora_rank
+        return read_adapter(name, revision, shapes, self._unneeded, max_rank)
+
+    @property
+    def adapters(self) -> Sequence[Adapter | None]:
+        """Lists the adapter in each slot."""
+        return tuple(self.lora.adapters) if self.lora else ()
+
+    def set_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        slots = self._lora_slots()
+        if slot not in range(len(slots.adapters)):
+            raise StartupError(f"--max-loras {len(slots.adapters)} has no slot {slot}")
+        with self.ranks.together("set_adapter", slot, adapter):
+            slots.set(slot, adapter)
+
+    def _lora_slots(self) -> LoraSlots:
+        if not self.lora:
+            raise StartupError("an adapter needs --enable-lora")
+        return self.lora
+
+    def replace_model(self, folder: str) -> None:
+        """Takes a like model's weights on every rank, and drops all KV. After a refusal the old
+        weights still serve."""
+        if not (refusal := self.stage_model(folder)):
+            self.pool.clear()
+            self.exchange_model()
+            results = self._probe_all_ranks()
+            if all(each.isfinite().all() for each in results[:2]):
+                self.numerics_id = self._identify(results)
+            else:
+                refusal = "they overflow on a test prompt"
+                self.exchange_model()
+            self.drop_staged_model()
+        if refusal:
+            raise StartupError(f"cannot take the weights of {folder}: {refusal}")
+
+    def stage_model(self, folder: str) -> str | None:
+        """This and the next two are the steps of `replace_model`, which every rank runs."""
+
+        def describe() -> Blueprint[Decoder]:
+            if not Path(folder).expanduser().exists():
+                raise StartupError("there is no such folder")
+            checkpoint = open_checkpoint(folder, replace(self.options, revision=None))
+            return Blueprint.of_model(checkpoint, self.options)
+
+        with self.ranks.together("stage_model", folder):
+            return self._stage(describe)
+
+    def exchange_model(self) -> None:
+        with self.ranks.together("exchange_model"):
+            self._exchange()
+            self._digests = self.ranks.share(self._digest)
+
+    def drop_staged_model(self) -> None:
+        with self.ranks.together("drop_staged_model"):
+            self._staged = None
 
     @property
     def pass_bytes(self) -> int:

@@ -14,6 +14,7 @@ from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.kv_cache.sizes import KvSizes
 from draftwire_engine.kv_layouts.pages import PageLayout
 from draftwire_engine.layers.loader import Loader, WeightCounter, WeightSizes
+from draftwire_engine.lora.slots import slot_bytes
 from draftwire_engine.memory import MAX_USEFUL_CONTEXTS, gpu_reserve
 from draftwire_engine.models import read_family
 from draftwire_engine.models.decoder import Decoder
@@ -69,7 +70,9 @@ class Blueprint(Generic[ModelT]):
         layouts = [each.sharded(ranks.shard) for each in self.layouts]
         kv = KvSizes.of(layouts, ops, rows if self.frees_window_pages else None)
         reserve = 0 if ops.device.type == "cpu" else gpu_reserve(options, config, ranks.shard, rows)
-        return Footprint(counter.sizes, counter.bytes_per_position * length, reserve, kv, length)
+        tables = counter.bytes_per_position * length
+        lora_bytes = slot_bytes(counter.adaptable, options) if options.has_lora_slots else 0
+        return Footprint(counter.sizes, tables, reserve, kv, length, lora_bytes)
 
     def gpu_footprint(self, options: EngineOptions, ranks: Ranks = ALONE) -> "Footprint":
         """Counts on torch's meta device, so it needs no GPU."""
@@ -87,10 +90,11 @@ class Footprint:
     reserve: int  # These bytes are kept free for passes and graphs.
     kv: KvSizes
     length: int  # This is the context length, if memory allows.
+    lora_bytes: int = 0
 
     @property
     def weight_bytes(self) -> int:
-        return self.weights.nbytes + self.table_bytes
+        return self.weights.nbytes + self.table_bytes + self.lora_bytes
 
     @property
     def fixed_bytes(self) -> int:

@@ -35,6 +35,7 @@ QUANT_METHODS = {
 }
 QUANTIZATIONS = (*ONLINE_QUANTIZATIONS, *QUANT_METHODS)
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+MAX_LORA_RANK = 512  # csrc/lora.h has the same limit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,5 +57,12 @@ class EngineOptions:
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
     max_cudagraph_capture_size: int = 256  # It counts tokens.
+    enable_lora: bool = False  # A draft ignores it.
+    max_loras: int = 1  # One pass takes this many adapters, beside the base.
+    max_lora_rank: int = 16
     # A draft cannot change the text, so its "auto" dtype may give up precision for speed.
     is_draft: bool = False
+
+    @property
+    def has_lora_slots(self) -> bool:
+        return self.enable_lora and not self.is_draft

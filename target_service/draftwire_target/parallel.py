@@ -87,5 +87,9 @@ def follow(channel: Connection) -> NoReturn:
             "compare_kernels": partial(compare_kernels, engine),
             "probe": engine.probe,
             "read_kv": engine.read_kv,
+            "set_adapter": engine.set_adapter,
+            "stage_model": engine.stage_model,
+            "exchange_model": engine.exchange_model,
+            "drop_staged_model": engine.drop_staged_model,
         }
     )

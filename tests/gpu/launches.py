@@ -20,6 +20,7 @@ from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.config import Activation
 from draftwire_engine.engine import Engine
 from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
+from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.kernels.triton import attention_blocks, launch, packing, rank_sum, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
 from draftwire_engine.kv_layouts.delta_net import DeltaShape
@@ -120,6 +121,13 @@ def launch_delta_net(ops):
     ops.multiply_by_sigmoid(out, out)
 
 
+def launch_lora(ops):
+    lora = Lora.empty(2, 16, HIDDEN, (0, HIDDEN, 2 * HIDDEN), ops.new_pages)
+    packed, slots = ops.pack([empty(2 * HIDDEN, HIDDEN)]), batch_of(1).lora_slots
+    for is_narrow in (False, True):
+        ops.lora_linear(empty(1, HIDDEN), packed, lora, slots, is_narrow)
+
+
 def launch_format(name, ops):
     ops.narrow_linear(empty(1, HIDDEN), packed := ops.pack([random_weight(name, 64, HIDDEN)]))
     if name == "act-order":
@@ -159,6 +167,7 @@ def cases(folder):
     }
     named |= {f"sparse {heads}": partial(launch_sparse_attention, heads) for heads in (16, 128)}
     named |= {"steps": partial(launch_steps, folder), "delta net": launch_delta_net}
+    named["lora"] = launch_lora
     named |= {f"format {name}": partial(launch_format, name) for name in FORMATS}
     for name, candidates in (("dense", tiles.CANDIDATES), ("awq", tiles.QUANTIZED_CANDIDATES)):
         for tile in sorted(set(chain.from_iterable(candidates.values()))):

@@ -30,12 +30,12 @@ COVERING = {
     "installed": {
         80: "",
         89: "format fp8",
-        90: "_matmul|_attend|_route_linear|_score_tokens",
+        90: "lora|_matmul|_attend|_route_linear|_score_tokens",
         100: "format (awq|nvfp4)|llama|tile awq 64x128x128x8x3xTrue",
         120: "format mxfp4|latent: _attend_prefix",
     },
     "oldest": {
-        90: "format|llama|latent|sparse|experts|"
+        90: "lora|format|llama|latent|sparse|experts|"
         "_add_children|_best_candidates|_below_roots|_add_ranks",
         80: "format awq|llama: _attend_prefix",
         100: "format (awq|fp8)|latent: _attend_prefix|tile dense 128x128",
@@ -47,6 +47,7 @@ COVERING = {
 MOST_INSTRUCTIONS = {"awq": 300, "act-order": 300, "q4_0": 320, "mxfp4": 380}
 WITH_DOTS = {"_matmul", "_route_linear", "_attend_chunk", "_attend_prefix", "_attend_tail"}
 WITH_DOTS |= {"_score_tokens", "_attend_selected"}
+WITH_DOTS |= {"_shrink", "_expand"}
 OTHERS = {
     "_embed",
     "_reorder",

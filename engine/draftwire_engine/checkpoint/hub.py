@@ -46,6 +46,20 @@ def download_small_files(name: str, revision: str | None) -> Path:
         )
 
 
+def download_config(name: str, revision: str | None, filename: str) -> Path:
+    """Returns the folder of a snapshot that has at least this file."""
+    with _fetching(name, revision, filename):
+        return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision)).parent
+
+
+def is_cached_without(name: str, revision: str | None, filename: str) -> bool:
+    """Tells whether the cache has a model's config.json but not this file, without the hub."""
+    with suppress(HFValidationError):
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        return isinstance(config, str) and not Path(config).with_name(filename).exists()
+    return False
+
+
 def find_snapshot(name: str, revision: str | None) -> Path:
     """Returns the snapshot's folder, for a repository that may have no config."""
     with _fetching(name, revision):
@@ -111,7 +125,7 @@ def download(name: str, snapshot: Path, filename: str) -> None:
 
 
 @contextmanager
-def _fetching(name: str, revision: str | None) -> Iterator[None]:
+def _fetching(name: str, revision: str | None, config: str = "config.json") -> Iterator[None]:
     pinned = f" at revision {revision}" if revision else ""
     with disable_progress_bars():
         try:
@@ -128,7 +142,7 @@ def _fetching(name: str, revision: str | None) -> Iterator[None]:
                 "the hub"
             ) from error
         except EntryNotFoundError as error:
-            raise StartupError(f"{name} has no config.json{pinned}") from error
+            raise StartupError(f"{name} has no {config}{pinned}") from error
         except Exception as error:  # The client's other errors depend on its HTTP library.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             kind = StartupError if isinstance(error, HfHubHTTPError) else Unreachable

@@ -1,5 +1,6 @@
 """The two formats of a file of weights."""
 
+import math
 import pickle
 import zipfile
 from pathlib import Path
@@ -37,11 +38,11 @@ def open_weights(path: Path) -> WeightFile:
 
 
 class _Safetensors:
-    """The library parses the whole header each time it maps a file, and a mapping kept open holds
-    every page that was read. So it only checks the file, and each read maps it anew."""
+    """The library only checks the file. It would map it, and a mapping holds every page that was
+    read, and kills the process if a trainer truncates the file meanwhile."""
 
     def __init__(self, path: Path) -> None:
-        self._path, size = str(path), path.stat().st_size
+        self._path, size = path, path.stat().st_size
         try:
             with safe_open(path, "pt"), path.open("rb") as file:
                 self._start, self._entries = read_safetensors_header(file)
@@ -58,11 +59,17 @@ class _Safetensors:
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
         shape, dtype = self.headers[name].shape, getattr(torch, self.headers[name].dtype)
-        first, last = (self._start + each for each in self._entries[name]["data_offsets"])
-        stored = torch.from_file(self._path, False, last, dtype=torch.uint8)[first:]
-        if first % dtype.itemsize:  # Early writers did not align their tensors.
-            stored = stored.clone()
-        return stored.view(dtype).view(shape)[part]
+        first = self._start + self._entries[name]["data_offsets"][0]
+        if part:  # Only the rows that are wanted are read.
+            rows = range(shape[0])[part[0]]
+            first += rows.start * math.prod(shape[1:]) * dtype.itemsize
+            shape, part = (len(rows), *shape[1:]), (slice(None), *part[1:])
+        stored = torch.empty(shape, dtype=dtype)
+        with self._path.open("rb") as file:
+            file.seek(first)
+            if file.readinto(stored.view(-1).view(torch.uint8).numpy().data) < stored.nbytes:
+                raise ValueError("its file was cut off while it was being read")
+        return stored[part]
 
 
 def _promised_bytes(path: Path) -> int:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from draftwire_engine.batch import Batch, Draws, Sampling
 from draftwire_engine.config import Activation
+from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.kv_layouts.delta_net import DeltaPages
 from draftwire_engine.kv_layouts.pages import CacheOps, KvCache, LayerCache
 from draftwire_engine.quantization.weight import Weight
@@ -24,6 +25,15 @@ Matrix: TypeAlias = Any
 # stands for the final, normed state.
 AuxLayers: TypeAlias = tuple[int, ...]
 Layers: TypeAlias = Callable[[Batch, KvCache, AuxLayers], list[Tensor]]
+
+
+class Exchangeable:
+    """A packed matrix that no graph refers to, and so can take new weights without a copy."""
+
+    def exchange(self, other: object) -> None:
+        ours, theirs = vars(self), vars(other)
+        object.__setattr__(self, "__dict__", theirs)
+        object.__setattr__(other, "__dict__", ours)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +136,7 @@ class Ops(CacheOps, Protocol):
         """The kernels use this many CPU threads."""
 
     def tune(self) -> None:
-        """Autotunes, once all weights are packed. It changes no result."""
+        """Autotunes, once all weights are packed or replaced. It changes no result."""
 
     def describe_tuning(self) -> str:
         """Says in one line what autotuning chose, if anything."""
@@ -158,6 +168,14 @@ class Ops(CacheOps, Protocol):
 
     def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """Like `linear`, but a backend may round the result to the weights' type."""
+
+    def lora_linear(
+        self, x: Tensor, weight: Matrix, lora: Lora, slots: Tensor, is_narrow: bool = False
+    ) -> Tensor:
+        """Like `linear` or `narrow_linear`, but each row also goes through its slot's adapter.
+
+        A row with NO_SLOT gets the very bits that those ops give.
+        """
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """Applies `narrow_linear` with a matrix for each head, from `pack_experts`.

@@ -209,6 +209,17 @@ class PagePool:
             if not cached.users:
                 self._idle[cached] = None
 
+    def reset_prefix_cache(self) -> None:
+        """Evicts every cached page that no sequence uses."""
+        while self._idle:
+            self._empty.append(self._evict_oldest())
+
+    def clear(self) -> None:
+        """Drops all KV, that of running sequences too."""
+        for owner in list(self._allocations):
+            self.release(owner)
+        self.reset_prefix_cache()
+
     @property
     def most_borrowed(self) -> int:
         """`borrowed` can lend pages for this many tokens."""
@@ -307,8 +318,9 @@ class PagePool:
             self._windows.share(allocation.window, index, cached)
 
     def _take_page(self) -> int:
-        if self._empty:
-            return self._empty.pop()
+        return self._empty.pop() if self._empty else self._evict_oldest()
+
+    def _evict_oldest(self) -> int:
         oldest, _ = self._idle.popitem(last=False)
         oldest.detach()
         if self._windows:

@@ -89,6 +89,15 @@ class RankPools:
         self._pool(owner).release(owner)
         self._places.pop(owner, None)
 
+    def reset_prefix_cache(self) -> None:
+        for each in self._pools:
+            each.reset_prefix_cache()
+
+    def clear(self) -> None:
+        for each in self._pools:
+            each.clear()
+        self._places.clear()
+
     @property
     def most_borrowed(self) -> int:
         return self._pools[0].most_borrowed

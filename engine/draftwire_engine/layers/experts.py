@@ -8,7 +8,7 @@ from torch import Tensor
 
 from draftwire_engine.config import ModelConfig, MoeConfig
 from draftwire_engine.kernels.interface import Experts, Routing
-from draftwire_engine.layers.linear import load_linear
+from draftwire_engine.layers.linear import Linear, read_module
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.layers.mlp import Mlp
 from draftwire_engine.parallel.shards import Shard, Span, locate
@@ -38,7 +38,8 @@ class Router:
         self, loader: Loader, name: str, hidden: int, routing: Routing, *, has_bias: bool = False
     ) -> None:
         self._routing = routing
-        self._logits = load_linear(loader, name, hidden, len(routing.gains), has_bias=has_bias)
+        weight = read_module(loader, name, hidden, len(routing.gains))
+        self._logits = Linear(loader, weight, has_bias=has_bias, is_adaptable=False)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self._logits.route(x, self._routing)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.interface import Routing
+from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.parallel.shards import Extent, Span, length, locate
 from draftwire_engine.quantization.weight import Weight
@@ -21,7 +22,7 @@ class ModuleSlice(NamedTuple):
     module: str
     inputs: Extent  # These two are the part that this rank reads.
     outputs: Extent
-    rows: Tensor  # The layer keeps these of `outputs`, in this order.
+    rows: Tensor | slice  # The layer keeps these of `outputs`, in this order.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +36,13 @@ class ModuleWeight:
         return len(self.weight)
 
     def __getitem__(self, rows: slice | Tensor) -> "ModuleWeight":
-        source = self.source._replace(rows=self.source.rows[rows])
+        kept = torch.arange(length(self.source.outputs))[self.source.rows]
+        source = self.source._replace(rows=kept[rows])
         return replace(self, source=source, weight=self.weight[rows])
 
 
 def read_module(loader: Loader, name: str, inputs: Extent, outputs: Extent) -> ModuleWeight:
-    source = ModuleSlice(name, inputs, outputs, torch.arange(length(outputs)))
+    source = ModuleSlice(name, inputs, outputs, slice(None))
     return ModuleWeight(source, loader.weight(f"{name}.weight", outputs, inputs))
 
 
@@ -58,7 +60,13 @@ def read_fused_module(
 class Linear:
     """Its outputs are those of its parts, one after another. The parts share their input."""
 
-    def __init__(self, loader: Loader, *parts: ModuleWeight, has_bias: bool = False) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        *parts: ModuleWeight,
+        has_bias: bool = False,
+        is_adaptable: bool = True,
+    ) -> None:
         self._ops, self._matrix = loader.ops, loader.pack([each.weight for each in parts])
         sources, bounds = [each.source for each in parts], accumulate(map(len, parts), initial=0)
         # Each module is listed with the columns of the result that it makes.
@@ -67,17 +75,27 @@ class Linear:
         if has_bias:
             biases = [loader.floats(f"{s.module}.bias", s.outputs)[s.rows] for s in sources]
             self._bias = torch.cat(biases)
+        self._row_slots = loader.row_slots
+        self.lora: Lora | None = None  # An engine with --enable-lora sets it.
+        if is_adaptable:
+            loader.adaptable.append(self)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.lora:
+            return self._biased(self._adapted(x))
         return self._biased(self._ops.linear(x, self._matrix))
 
     def narrow(self, x: Tensor) -> Tensor:
         """Like calling the layer, but a backend may return 16-bit values."""
+        if self.lora:
+            return self._biased(self._adapted(x, is_narrow=True))
         return self._biased(self._ops.narrow_linear(x, self._matrix))
 
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
         """Multiplies the activation of the first half of the outputs by the second half."""
         assert self._bias is None, "the fused kernel takes no bias"
+        if self.lora:
+            return self._ops.gated(self._adapted(x), activation)
         return self._ops.gated_linear(x, self._matrix, activation)
 
     def route(self, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -87,6 +105,11 @@ class Linear:
     def rows(self, indices: Tensor) -> Tensor:
         """Looks rows of the weight up, as an embedding does."""
         return self._ops.embed(self._matrix, indices)
+
+    def _adapted(self, x: Tensor, is_narrow: bool = False) -> Tensor:
+        assert self.lora
+        assert self._row_slots.current is not None
+        return self._ops.lora_linear(x, self._matrix, self.lora, self._row_slots.current, is_narrow)
 
     def _biased(self, out: Tensor) -> Tensor:
         if self._bias is not None:
@@ -104,7 +127,7 @@ class _SplitVocabulary(Linear):
     """Each rank holds some tokens' rows, and all get the whole result."""
 
     def __init__(self, loader: Loader, name: str, inputs: int, tokens: Span) -> None:
-        super().__init__(loader, read_module(loader, name, inputs, tokens))
+        super().__init__(loader, read_module(loader, name, inputs, tokens), is_adaptable=False)
         self._ranks, self._tokens = loader.ranks, tokens
         self._padding = loader.ranks.shard.width(tokens.whole) - length(tokens)
 
@@ -125,4 +148,4 @@ def vocabulary_table(loader: Loader, name: str, width: int, vocab_size: int) -> 
     tokens = loader.ranks.shard.part(vocab_size)
     if isinstance(tokens, Span):
         return _SplitVocabulary(loader, name, width, tokens)
-    return load_linear(loader, name, width, tokens)
+    return Linear(loader, read_module(loader, name, width, tokens), is_adaptable=False)

@@ -22,6 +22,17 @@ from draftwire_engine.quantization.weight import QuantizedWeight, Weight
 WeightsOf = Callable[[int], Sequence[Weight]]
 
 
+class PassState:
+    """A part of a model whose tensors belong to the current pass, and so are not weights."""
+
+
+@dataclass
+class RowSlots(PassState):
+    """Tells a model's linear layers each row's LoRA slot. The model sets it before each pass."""
+
+    current: Tensor | None = None
+
+
 class Loader:
     def __init__(
         self,
@@ -37,6 +48,8 @@ class Loader:
         self._dtype, self._positions = dtype, positions
         self._online_quantization = online_quantization
         self._tables: dict[str, Tensor] = {}
+        self.row_slots = RowSlots()
+        self.adaptable: list[Any] = []  # Each `Linear` that may take adapters adds itself.
 
     def reading_from(self, weights: Weights) -> Self:
         other = copy.copy(self)

@@ -16,7 +16,7 @@ from draftwire_engine.kv_layouts.latent import IndexedCache, IndexedLatent
 from draftwire_engine.kv_layouts.pages import LayerCache
 from draftwire_engine.layers.latent_attention import LatentAttention, LatentStyle, rotary_order
 from draftwire_engine.layers.linear import Linear, load_linear, read_module
-from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.loader import Loader, PassState
 
 _EPSILON = 1e-6
 
@@ -68,7 +68,7 @@ class Indexer:
 
 
 @dataclass
-class Selection:
+class Selection(PassState):
     """It carries a pass's slots from a layer with an indexer to the layers that share it."""
 
     slots: Tensor | None = None

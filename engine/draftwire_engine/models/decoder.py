@@ -108,7 +108,7 @@ class Decoder:
         self._layers = list(zip(layers, config.cache_indices, strict=True))
         self._embedding_scale = loader.factor(embedding_scale)
         self._logit_scale = loader.factor(config.multipliers.logits)
-        self._logit_cap = config.logit_cap
+        self._logit_cap, self._row_slots = config.logit_cap, loader.row_slots
         # `run_layers` replays only the backend's ops. Collectives, per-layer inputs and layers
         # that share KV also call torch.
         shares_kv = any(layer.kv_source is not None for layer in config.layers)
@@ -131,6 +131,7 @@ class Decoder:
 
     def _hidden_states(self, batch: Batch, cache: KvCache, aux_layers: AuxLayers) -> list[Tensor]:
         """Returns the inputs of `aux_layers`, and then the final norm's output."""
+        self._row_slots.current = batch.lora_slots
         residual, delta, aux_hidden_states = self._embedding.rows(batch.token_ids), None, []
         if self._embedding_scale is not None:
             self._ops.multiply(residual, self._embedding_scale)

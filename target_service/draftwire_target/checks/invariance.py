@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from draftwire.sampling import SamplingOptions
 from draftwire.tree import TokenTree
 from draftwire_engine.batch import Segment
 from draftwire_engine.engine import Engine
+from draftwire_engine.lora.adapter import random_adapter
 from draftwire_engine.numerics import fixed_prompt
 from draftwire_engine.platform.device import synchronize
 from draftwire_target.verify.overflow import find_fault
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 # Past a page of KV on a CPU, and past a block of attention on a GPU.
 _PROMPT_TOKENS = {"cpu": 34, "cuda": 72}
 _TREE_ROWS, _MAX_TREES, _MAX_TREE_ROWS = 4, 64, 32
+_LORA_RANK = 4
 _GREEDY = SamplingOptions()
 
 
@@ -44,7 +47,8 @@ def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Invar
     """Computes the logits after one prompt by prefill, plain steps and trees, in every tile and
     graph. The copies of the sequence share their pages, since they write the same KV.
 
-    On kernels that do not claim to be exact, it only prefills the prompt.
+    With LoRA slots, it does all that again through a random adapter. On kernels that do not claim
+    to be exact, it only prefills the prompt.
     """
     room = engine.pool.most_borrowed - _MAX_TREE_ROWS + 2
     length = min(_PROMPT_TOKENS[engine.device.type], room, max(engine.max_model_len, 2))
@@ -56,20 +60,61 @@ def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Invar
         if engine.ops.exact
         else []
     )
-    invariance, expected = InvarianceResult(graphs=len(graphs)), None
+    invariance = InvarianceResult(graphs=len(graphs))
     with ExitStack() as stack:
         tokens = length - 2 + _MAX_TREE_ROWS
         tables = [stack.enter_context(pool.borrowed(tokens)) for pool in engine.pool.by_rank]
-        for name, segments, output in _passes(prompt, tables[0], sizes):
-            segments = _on_every_rank(segments, tables, invariance.passes)
-            outputs = verifier.verify(segments)
-            invariance.fault = invariance.fault or find_fault(engine, segments[0], outputs[0])
-            bits = torch.stack([each.logits[output] for each in outputs]).float().view(torch.int32)
-            expected = bits[0] if expected is None else expected
-            invariance.passes += 1
-            if not bool((bits == expected).all()):
-                invariance.failures.append(name)
+        passes = list(_passes(prompt, tables[0], sizes))
+        invariance.fault = _compare(engine, verifier, passes, tables, invariance)
+        if engine.lora and sizes:
+            slots = stack.enter_context(_random_adapter_in_two_slots(engine))
+            _compare(engine, verifier, [_adapted(x, slots) for x in passes], tables, invariance)
     return invariance
+
+
+def _compare(
+    engine: Engine,
+    verifier: Verifier,
+    passes: list[_Pass],
+    tables: list[list[int]],
+    invariance: InvarianceResult,
+) -> str | None:
+    """Notes the passes whose logits differ from the first's. Returns any fault of the prompt."""
+    expected = fault = None
+    for name, segments, output in passes:
+        segments = _on_every_rank(segments, tables, invariance.passes)
+        outputs = verifier.verify(segments)
+        fault = fault or find_fault(engine, segments[0], outputs[0])
+        logits = [x.logits[output] for x, s in zip(outputs, segments, strict=True) if s.writes_kv]
+        bits = torch.stack(logits).float().view(torch.int32)
+        expected = bits[0] if expected is None else expected
+        invariance.passes += 1
+        if not bool((bits == expected).all()):
+            invariance.failures.append(name)
+    return fault
+
+
+@contextmanager
+def _random_adapter_in_two_slots(engine: Engine) -> Iterator[list[int]]:
+    """New graphs are checked while requests run, so the slots get their adapters back."""
+    assert engine.lora
+    before, slots = engine.adapters, sorted({0, len(engine.adapters) - 1})
+    adapter = random_adapter(engine.lora.shapes, min(_LORA_RANK, engine.options.max_lora_rank))
+    try:
+        for slot in slots:
+            engine.set_adapter(slot, adapter)
+        yield slots
+    finally:
+        for slot in slots:
+            engine.set_adapter(slot, before[slot])
+
+
+def _adapted(base: _Pass, slots: list[int]) -> _Pass:
+    """The segments alternate between the slots. The second gives way to a row of the base."""
+    segments = [replace(x, lora_slot=slot) for x, slot in zip(base.segments, cycle(slots))]
+    if len(segments) > 1:
+        segments[1] = Segment(segments[1].pages, 0, [0], TokenTree(), _GREEDY, writes_kv=False)
+    return _Pass(f"{base.name} with an adapter", segments, base.output)
 
 
 class GraphGuard:

@@ -45,6 +45,18 @@ def rotate_and_store(
     cache: _Struct,
     /,
 ) -> None: ...
+def lora_linear(
+    isa: int,
+    out: int,
+    x: int,
+    rows: int,
+    inputs: int,
+    weight: tuple[int, int],
+    lora: tuple[int, ...],
+    slots: int,
+    tiling: tuple[int, int],
+    /,
+) -> None: ...
 def head_linear(
     isa: int,
     out: int,

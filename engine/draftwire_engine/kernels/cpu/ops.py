@@ -21,6 +21,7 @@ from draftwire_engine.kernels.cpu.tape import Buffers, Tape
 from draftwire_engine.kernels.cpu.threads import claim_threads
 from draftwire_engine.kernels.cpu.tuner import Tiling, fastest_tiling, is_batch_invariant
 from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Routing
+from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.kv_layouts.delta_net import DeltaPages
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
@@ -58,7 +59,7 @@ class CpuOps(ReferenceOps):
         self._tapes: OrderedDict[Hashable, Tape] = OrderedDict()
         self._recording: Tape | None = None
         self._untuned: list[PackedMatrix] = []
-        self._tiling = Tiling()
+        self._tiling, self._is_tuned = Tiling(), False
         claim_threads()
 
     @property
@@ -71,8 +72,10 @@ class CpuOps(ReferenceOps):
         if not all(is_batch_invariant(self._isa, each, self._panel_columns) for each in kinds):
             logger.warning("TEXT IS NOT EXACT here: the matmul's bits depend on its tile")
             self.exact, self.numerics = False, f"{self.numerics} inexact"
-        key = f"{cpu_name()} {self.threads} {self.numerics}"
-        self._tiling = fastest_tiling(self._isa, key, matrices)
+        self._tapes.clear()  # They may hold the addresses of matrices that were replaced.
+        if not self._is_tuned:
+            key = f"{cpu_name()} {self.threads} {self.numerics}"
+            self._tiling, self._is_tuned = fastest_tiling(self._isa, key, matrices), True
 
     def describe_tuning(self) -> str:
         percent, distance = self._tiling
@@ -137,6 +140,15 @@ class CpuOps(ReferenceOps):
         out = self._empty(x.shape[0], weight.outputs)
         operands = out.data_ptr(), _floats(x), x.shape[0], weight.inputs, weight.struct
         self._call(_native.linear, self._isa, *operands, self._tiling)
+        return out
+
+    def lora_linear(
+        self, x: Tensor, weight: PackedMatrix, lora: Lora, slots: Tensor, is_narrow: bool = False
+    ) -> Tensor:
+        out = self._empty(x.shape[0], weight.outputs)
+        operands = out.data_ptr(), _floats(x), x.shape[0], weight.inputs, weight.struct
+        adapters = lora.struct, _indices(slots)
+        self._call(_native.lora_linear, self._isa, *operands, *adapters, self._tiling)
         return out
 
     def head_linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:

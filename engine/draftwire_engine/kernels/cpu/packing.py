@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftwire_engine.kernels.cpu import _native
 from draftwire_engine.kernels.cpu.arena import Arena
+from draftwire_engine.kernels.interface import Exchangeable
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight, Weight
 
 # As in csrc/kernels.h, where they follow the integer codes, whose ids are their bits.
@@ -33,7 +34,7 @@ def struct_array(parts: Sequence[Part]) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class PackedMatrix:
+class PackedMatrix(Exchangeable):
     """A fused matrix, or one for each of `experts`. Each has the same number of parts."""
 
     parts: list[Part]

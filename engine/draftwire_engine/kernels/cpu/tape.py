@@ -50,6 +50,8 @@ class Tape:
 
     def __init__(self, first: Batch) -> None:
         self._columns, self._tables = [*_COLUMNS], ["pages"]
+        if first.lora_slots is not None:
+            self._columns.append("lora_slots")
         if first.windowed is not first:
             self._columns.append("window_slots")
             self._tables.append("window_pages")
@@ -63,7 +65,8 @@ class Tape:
 
     @staticmethod
     def size_of(batch: Batch) -> tuple[int, ...]:
-        return len(batch.positions), len(batch.row_starts), len(batch.pages).bit_length()
+        sizes = len(batch.positions), len(batch.row_starts), len(batch.pages).bit_length()
+        return *sizes, batch.lora_slots is None
 
     def replay(self, batch: Batch) -> list[Tensor]:
         for name in self._columns:

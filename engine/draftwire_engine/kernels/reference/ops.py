@@ -14,10 +14,12 @@ from draftwire.tree import nodes_in
 from draftwire_engine.batch import NO_SLOT, NOT_FORCED, Batch, Draws, Sampling
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.interface import AuxLayers, DeltaNet, Experts, Layers, Matrix, Routing
+from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.kernels.reference import delta as reference_delta
 from draftwire_engine.kernels.reference import experts as reference_experts
 from draftwire_engine.kernels.reference import rejection, sparse_attention
 from draftwire_engine.kernels.reference import trees as reference_trees
+from draftwire_engine.kernels.reference.lora import add_lora
 from draftwire_engine.kernels.reference.rowwise import nan_unless_finite, rms_norm, sigmoid
 from draftwire_engine.kernels.reference.sampling import noisy_scores
 from draftwire_engine.kv_layouts.delta_net import DeltaPages
@@ -92,6 +94,11 @@ class ReferenceOps:
 
     def narrow_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return self.linear(x, weight)
+
+    def lora_linear(
+        self, x: Tensor, weight: Matrix, lora: Lora, slots: Tensor, is_narrow: bool = False
+    ) -> Tensor:
+        return add_lora(self.linear(x, weight), x, lora, slots)
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return torch.cat([*map(self.linear, x.chunk(len(weight), dim=1), weight)], dim=1)

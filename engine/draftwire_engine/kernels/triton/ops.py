@@ -12,6 +12,7 @@ from draftwire.errors import StartupError
 from draftwire_engine.batch import Batch
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.interface import AuxLayers, Experts, Layers, Routing
+from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.kernels.triton import (
     acceptance,
     attention,
@@ -30,6 +31,7 @@ from draftwire_engine.kernels.triton import (
     trees,
 )
 from draftwire_engine.kernels.triton.grouping import Groups
+from draftwire_engine.kernels.triton.lora import add_lora
 from draftwire_engine.kernels.triton.matmul import Epilogue, new_arrivals
 from draftwire_engine.kernels.triton.packing import Packed, PackedWeight, Part
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
@@ -135,6 +137,12 @@ class TritonOps:
 
     def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
         return self._multiply(x, weight, Epilogue(self._dtype, activation))
+
+    def lora_linear(
+        self, x: Tensor, weight: Packed, lora: Lora, slots: Tensor, is_narrow: bool = False
+    ) -> Tensor:
+        x, dtype = x.to(self._dtype).contiguous(), self._dtype if is_narrow else torch.float32
+        return add_lora(self.linear(x, weight), x, lora, slots, dtype)
 
     def head_linear(self, x: Tensor, weight: Packed) -> Tensor:
         rows, heads = len(x), packing.parts_of(weight)[0].shape[0]

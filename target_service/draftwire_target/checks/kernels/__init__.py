@@ -30,7 +30,7 @@ from draftwire_engine.kernels.recording import (
     RecordingOps,
     describe_tensor,
 )
-from draftwire_target.checks.kernels import cached, layers, sampling, sparse
+from draftwire_target.checks.kernels import cached, layers, lora, sampling, sparse
 from draftwire_target.checks.kernels.comparison import Comparison, Mismatch
 from draftwire_target.verify.step import Step, run_step
 
@@ -42,6 +42,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "linear": layers.linear,
     "narrow_linear": layers.linear,
     "gated_linear": layers.linear,
+    "lora_linear": lora.lora_linear,
     "head_linear": layers.head_linear,
     "add_norm": layers.rowwise,
     "add": layers.rowwise,

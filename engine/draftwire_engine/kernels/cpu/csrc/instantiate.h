@@ -3,6 +3,7 @@
 #include "delta.h"
 #include "experts.h"
 #include "latent.h"
+#include "lora.h"
 #include "matrices.h"
 #include "routing.h"
 #include "rowwise.h"
@@ -17,6 +18,7 @@ const struct kernels KERNELS = {
     .pack = pack,
     .embed = embed,
     .linear = linear,
+    .lora_linear = lora_linear,
     .head_linear = head_linear,
     .run_experts = run_experts,
     .route = route,

@@ -58,6 +58,15 @@ struct experts {
     const float *gate_up_bias, *down_bias;
 };
 
+/* The Lora of kernels/lora.py, with `a` and `b` in f16. */
+struct lora {
+    int64_t slots, parts, max_rank, a_stride, b_stride;
+    const int64_t *bounds;
+    const uint16_t *a, *b;
+    const int64_t *ranks;
+    const float *scales;
+};
+
 /* A matmul's tunable settings. None changes the result. */
 struct tiling {
     int percent;        /* Of a tile's most rows, if there are several tiles. */
@@ -109,6 +118,8 @@ struct kernels {
     void (*embed)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
     /* False when scratch memory ran out. */
     bool (*linear)(float *out, const float *x, int64_t rows, int64_t inputs, struct fused, struct tiling);
+    bool (*lora_linear)(float *out, const float *x, int64_t rows, int64_t inputs, struct fused,
+                        const struct lora *, const int64_t *slots, struct tiling);
     bool (*head_linear)(float *out, const float *x, int64_t rows, int64_t heads, int64_t inputs,
                         struct fused, struct tiling);
     bool (*run_experts)(float *out, const float *x, int64_t rows, const int64_t *expert_ids,

@@ -85,15 +85,21 @@ TARGET static struct product *list_products(struct product *products, float *out
     return products;
 }
 
-TARGET static bool linear(float *out, const float *x, int64_t rows, int64_t inputs, struct fused fused,
-                          struct tiling tiling) {
+TARGET static bool linear_beside(float *out, const float *x, int64_t rows, int64_t inputs, struct fused fused,
+                                 struct tiling tiling, struct side_tasks side) {
     struct product products[fused.count];
     const float **addresses = malloc(max64(rows, 1) * sizeof *addresses);
     if (!addresses) return false;
     for (int64_t row = 0; row < rows; row++) addresses[row] = x + row * inputs;
-    bool done = run_products(products, list_products(products, out, addresses, rows, fused) - products, tiling);
+    int64_t count = list_products(products, out, addresses, rows, fused) - products;
+    bool done = run_products_beside(products, count, tiling, side);
     free(addresses);
     return done;
+}
+
+TARGET static bool linear(float *out, const float *x, int64_t rows, int64_t inputs, struct fused fused,
+                          struct tiling tiling) {
+    return linear_beside(out, x, rows, inputs, fused, tiling, (struct side_tasks){0});
 }
 
 #endif

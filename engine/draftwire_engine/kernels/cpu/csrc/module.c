@@ -67,6 +67,12 @@ static int experts(PyObject *tuple, struct experts *e) {
                             fused, &e->down, address, &e->gate_up_bias, address, &e->down_bias);
 }
 
+static int lora(PyObject *tuple, struct lora *l) {
+    return PyArg_ParseTuple(tuple, "LLLLLO&O&O&O&O&", &l->slots, &l->parts, &l->max_rank, &l->a_stride,
+                            &l->b_stride, address, &l->bounds, address, &l->a, address, &l->b, address,
+                            &l->ranks, address, &l->scales);
+}
+
 static int layer_cache(PyObject *tuple, struct layer_cache *c) {
     return PyArg_ParseTuple(tuple, "O&O&LLLL", address, &c->keys, address, &c->values, &c->heads,
                             &c->head_dim, &c->value_dim, &c->value_stride);
@@ -167,6 +173,21 @@ BINDING(linear) {
           &weight, &tiling.percent, &tiling.prefetch_bytes);
     bool done;
     WITHOUT_GIL(done = isa->linear(out, x, rows, inputs, weight, tiling));
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+BINDING(lora_linear) {
+    const struct kernels *isa;
+    struct fused weight;
+    struct lora adapters;
+    void *out, *x, *slots;
+    long long rows, inputs;
+    struct tiling tiling;
+    PARSE("O&O&O&LLO&O&O&(ii)", instruction_set, &isa, address, &out, address, &x, &rows, &inputs, fused,
+          &weight, lora, &adapters, address, &slots, &tiling.percent, &tiling.prefetch_bytes);
+    bool done;
+    WITHOUT_GIL(done = isa->lora_linear(out, x, rows, inputs, weight, &adapters, slots, tiling));
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
@@ -399,6 +420,7 @@ static PyMethodDef methods[] = {
     METHOD(pack),
     METHOD(embed),
     METHOD(linear),
+    METHOD(lora_linear),
     METHOD(head_linear),
     METHOD(route),
     METHOD(run_experts),

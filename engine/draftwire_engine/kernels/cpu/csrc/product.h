@@ -40,10 +40,19 @@ struct product {
     int64_t tiles, first_tile, first_panel, first_byte;
 };
 
+/* Independent work that shares a job with the products, and so needs no barrier of its own. */
+struct side_tasks {
+    void (*run)(void *job, int64_t index);
+    void *job;
+    int64_t count;
+};
+
 struct product_job {
     const struct product *products;
     int64_t count, prefetch_bytes;
     char *prepared;
+    struct side_tasks side;
+    int64_t grain; /* A thread takes this many panels at a time. */
 };
 
 /* Tiles get equal numbers of rows, since a short one stalls on multiply-add latency. */
@@ -95,8 +104,18 @@ TARGET static void multiply_panel(void *context, int64_t panel) {
     }
 }
 
+/* The side tasks come first, and each fills a grain, so that any thread may take one. */
+TARGET static void run_side_or_panel(void *context, int64_t index) {
+    const struct product_job *job = context;
+    if (index >= job->side.count * job->grain)
+        multiply_panel(context, index - job->side.count * job->grain);
+    else if (index % job->grain == 0)
+        job->side.run(job->side.job, index / job->grain);
+}
+
 /* Every product has rows. False when scratch memory ran out. */
-TARGET static bool run_products(struct product *products, int64_t count, struct tiling tiling) {
+TARGET static bool run_products_beside(struct product *products, int64_t count, struct tiling tiling,
+                                       struct side_tasks side) {
     int64_t rows = 0, tiles = 0, panels = 0, bytes = 0;
     if (count == 0) return true;
     for (struct product *each = products; each < products + count; each++) {
@@ -106,13 +125,18 @@ TARGET static bool run_products(struct product *products, int64_t count, struct 
         rows += each->rows, tiles += each->tiles, panels += ceil_div(each->matrix->columns, PANEL);
         bytes += ceil_div(each->rows * each->kernel.row_bytes, 64) * 64;
     }
-    struct product_job job = {products, count, tiling.prefetch_bytes, aligned_alloc(64, bytes)};
+    struct product_job job = {products, count, tiling.prefetch_bytes, aligned_alloc(64, bytes), side};
     if (!job.prepared) return false;
     run_tasks(prepare_tile, &job, tiles, 2 * TILE_ROWS * tiles / rows);
     int64_t least = MIN_TASK_BYTES / products->kernel.panel_bytes;
-    run_tasks(multiply_panel, &job, panels, max64(panels / (thread_count() * TASKS_PER_THREAD), least));
+    job.grain = max64(panels / (thread_count() * TASKS_PER_THREAD), max64(least, 1));
+    run_tasks(run_side_or_panel, &job, side.count * job.grain + panels, job.grain);
     free(job.prepared);
     return true;
+}
+
+INLINE bool run_products(struct product *products, int64_t count, struct tiling tiling) {
+    return run_products_beside(products, count, tiling, (struct side_tasks){0});
 }
 
 #endif

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading PEFT's folders, and the slots that hold them on the device."""
