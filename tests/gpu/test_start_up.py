@@ -131,10 +131,14 @@ def traffic():
     yield [item(i, 3, plain, SamplingOptions(adjustment=LogitsAdjustment())) for i in range(2)]
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_no_request_waits_for_a_compilation(tmp_path, compilations, model):
+@pytest.mark.parametrize(
+    ("model", "enable_lora"), [*((x, False) for x in MODELS), ("hybrid", True)]
+)
+def test_no_request_waits_for_a_compilation(tmp_path, compilations, model, enable_lora):
     folder = save(MODELS[model](), tmp_path, corpus=None)
-    loaded = loading.load_target(loading.TargetOptions(model=folder, engine=OPTIONS))
+    options = replace(OPTIONS, enable_lora=enable_lora, max_loras=3)
+    loaded = loading.load_target(loading.TargetOptions(model=folder, engine=options))
+    assert any(each.startswith("_shrink") for each in compilations) == enable_lora
     assert loaded.checked_ops
     assert loaded.worker.verifier.graphs.captured
     at_start, tuned = set(compilations), len(loaded.worker.engine.ops._matmul._chosen)
