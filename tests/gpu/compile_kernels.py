@@ -24,7 +24,9 @@ from triton.runtime.jit import create_function_from_signature
 from tests.gpu.launches import cases, launches_of
 
 # These also report their inner loop's instructions.
-DISASSEMBLED = r"^90 (format .*: _matmul|.*_attend_prefix)|(latent|sparse).*: _attend_(?!tail)"
+DISASSEMBLED = (
+    r"^(90|100) format .*: _matmul|^90 .*_attend_prefix|(latent|sparse).*: _attend_(?!tail)"
+)
 
 
 def specialize(backend, kernel, arguments, settings):

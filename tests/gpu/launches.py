@@ -32,8 +32,8 @@ from draftwire_target.verify.step import Step, run_step
 from tests.gpu.weights import random_weight
 
 META = torch.device("meta")
-# Between them: every code, every type of factor, offsets, and an order.
-FORMATS = ("fp8 by output", "q5_k", "mxfp4", "nvfp4", "act-order", "awq", "q4_0")
+# Between them: every way to unpack a code, every type of factor, offsets, and an order.
+FORMATS = ("fp8 by output", "q5_k", "mxfp4", "nvfp4", "act-order", "awq", "q4_0", "iq4_xs")
 # Query heads, the cache's layout, and a window, which brings gpt-oss's sinks with it.
 ATTENTION = {
     "llama": (32, KvShape(8, 128), 0),

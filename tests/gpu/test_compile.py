@@ -43,8 +43,12 @@ COVERING = {
     },
 }
 # For a thread's 64 weights. An H100's SM issues 128 a clock and reads 13 bytes, so memory is the
-# limit below 330 at 4.2 bits a weight, and below 350 at 4.5. FP4 is not quite there.
-MOST_INSTRUCTIONS = {"awq": 300, "act-order": 300, "q4_0": 320, "mxfp4": 380}
+# limit below 330 at 4.2 bits a weight, and below 350 at 4.5.
+# On sm_100 Triton moves the unpacked codes between threads, so its loops are longer.
+MOST_INSTRUCTIONS = {
+    90: {"awq": 260, "act-order": 260, "q4_0": 300, "mxfp4": 330, "nvfp4": 350},
+    100: {"awq": 365},
+}
 WITH_DOTS = {"_matmul", "_route_linear", "_attend_chunk", "_attend_prefix", "_attend_tail"}
 WITH_DOTS |= {"_score_tokens", "_attend_selected"}
 WITH_DOTS |= {"_shrink", "_expand"}
@@ -153,12 +157,12 @@ def check_attention_loads_ahead_of_its_arithmetic(compiled):
 
 
 def check_the_4_bit_loop_is_short(compiled):
-    loops = {
-        each.case.removeprefix("format "): len(each.loop.split())
-        for each in compiled
-        if (each.capability, each.kernel) == (90, "_matmul") and each.case.startswith("format")
-    }
-    assert not {name: loops[name] for name, most in MOST_INSTRUCTIONS.items() if loops[name] > most}
+    matmuls = {(each.capability, each.case): each for each in compiled if each.kernel == "_matmul"}
+    for capability, limits in MOST_INSTRUCTIONS.items():
+        for name, most in limits.items():
+            loop = matmuls[capability, f"format {name}"].loop.split()
+            assert len(loop) <= most, (capability, name)
+            assert not {"LDL", "STL"} & set(loop), (capability, name)
 
 
 # One test for each version, since parallel workers would each repeat a shared fixture.
