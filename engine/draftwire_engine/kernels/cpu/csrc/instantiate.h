@@ -8,7 +8,6 @@
 #include "routing.h"
 #include "rowwise.h"
 #include "sparse.h"
-#include "sparse_kernels.h"
 
 const struct kernels KERNELS = {
     .name = KERNELS_NAME,
@@ -24,14 +23,15 @@ const struct kernels KERNELS = {
     .route = route,
     .add_norm = add_norm,
     .norm_heads = norm_heads,
+    .layer_norm = layer_norm,
     .gated = gated,
     .soft_cap = soft_cap,
     .multiply_by_sigmoid = multiply_by_sigmoid,
     .rotate_and_store = rotate_and_store,
     .rotate_and_store_latent = rotate_and_store_latent,
     .attend = attend,
+    .select_tokens = select_tokens,
+    .attend_selected = attend_selected,
     .run_delta_net = run_delta_net,
     .fold_page = fold_page,
 };
-
-const struct sparse_kernels SPARSE(KERNELS) = {layer_norm, select_tokens, attend_selected};

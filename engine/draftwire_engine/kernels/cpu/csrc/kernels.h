@@ -131,6 +131,8 @@ struct kernels {
     /* Of each row's `width` floats, the first `heads` heads are normed in place. */
     void (*norm_heads)(float *x, const float *weights, int64_t rows, int64_t width, int64_t heads,
                        int64_t head_dim, float epsilon);
+    void (*layer_norm)(float *x, const float *weight, const float *bias, int64_t rows, int64_t width,
+                       float epsilon);
     void (*gated)(float *out, const float *x, int64_t rows, int64_t width, enum activation);
     void (*soft_cap)(float *x, int64_t rows, int64_t width, float cap);
     void (*multiply_by_sigmoid)(float *x, const float *gates, int64_t rows, int64_t width);
@@ -143,6 +145,11 @@ struct kernels {
     /* False when scratch memory ran out. */
     bool (*attend)(float *out, const float *queries, int64_t query_heads, const struct batch *,
                    const struct layer_cache *, struct softmax);
+    /* These two also return false when scratch memory ran out. */
+    bool (*select_tokens)(int32_t *slots, int64_t top_k, const float *queries, const float *weights,
+                          int64_t heads, const struct batch *, const struct layer_cache *);
+    bool (*attend_selected)(float *out, const float *queries, int64_t rows, int64_t heads,
+                            const int32_t *slots, int64_t top_k, const struct layer_cache *, float scale);
     /* False when scratch memory ran out. */
     bool (*run_delta_net)(float *out, float *projected, const struct delta_net *,
                           const struct batch *, const struct delta_pages *);

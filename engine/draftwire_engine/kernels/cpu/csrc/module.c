@@ -4,7 +4,6 @@
 #include <Python.h>
 
 #include "kernels.h"
-#include "sparse_kernels.h"
 
 #if defined(BUILDS_AMX) && !defined(PORTABLE_ONLY)
 #include <cpuid.h>
@@ -23,20 +22,6 @@ static bool enable_amx(void) {
 
 static const struct kernels *runnable[6]; /* Best first. */
 static int runnable_count;
-static const struct sparse_kernels *runnable_sparse[6];
-
-#define ADD_RUNNABLE(kernels) \
-    do { \
-        extern const struct sparse_kernels SPARSE(kernels); \
-        runnable_sparse[runnable_count] = &SPARSE(kernels); \
-        runnable[runnable_count++] = &kernels; \
-    } while (0)
-
-static const struct sparse_kernels *sparse_of(const struct kernels *isa) {
-    int index = 0;
-    while (runnable[index] != isa) index++;
-    return runnable_sparse[index];
-}
 
 static int address(PyObject *object, void **out) {
     *out = PyLong_AsVoidPtr(object);
@@ -328,7 +313,7 @@ BINDING(layer_norm) {
     float epsilon;
     PARSE("O&O&O&O&LLf", instruction_set, &isa, address, &x, address, &weight, address, &bias, &rows,
           &width, &epsilon);
-    WITHOUT_GIL(sparse_of(isa)->layer_norm(x, weight, bias, rows, width, epsilon));
+    WITHOUT_GIL(isa->layer_norm(x, weight, bias, rows, width, epsilon));
     Py_RETURN_NONE;
 }
 
@@ -341,7 +326,7 @@ BINDING(select_tokens) {
     bool done;
     PARSE("O&O&LO&O&LO&O&", instruction_set, &isa, address, &slots, &top_k, address, &queries, address,
           &weights, &heads, batch, &rows, layer_cache, &cache);
-    WITHOUT_GIL(done = sparse_of(isa)->select_tokens(slots, top_k, queries, weights, heads, &rows, &cache));
+    WITHOUT_GIL(done = isa->select_tokens(slots, top_k, queries, weights, heads, &rows, &cache));
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
@@ -355,7 +340,7 @@ BINDING(attend_selected) {
     bool done;
     PARSE("O&O&O&LLO&LO&f", instruction_set, &isa, address, &out, address, &queries, &rows, &heads, address,
           &slots, &top_k, layer_cache, &cache, &scale);
-    WITHOUT_GIL(done = sparse_of(isa)->attend_selected(out, queries, rows, heads, slots, top_k, &cache, scale));
+    WITHOUT_GIL(done = isa->attend_selected(out, queries, rows, heads, slots, top_k, &cache, scale));
     if (!done) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
@@ -458,18 +443,18 @@ PyMODINIT_FUNC PyInit__native(void) {
             bool has_vnni = __builtin_cpu_supports("avx512vnni");
             bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
 #ifdef BUILDS_AMX
-            if (has_bf16 && enable_amx()) ADD_RUNNABLE(amx_kernels);
+            if (has_bf16 && enable_amx()) runnable[runnable_count++] = &amx_kernels;
 #endif
             /* AMD's cores run a bf16 dot product as often as a multiply-add. Intel's do not. */
-            if (has_bf16 && __builtin_cpu_is("amd")) ADD_RUNNABLE(avx512_bf16_kernels);
-            if (has_vnni) ADD_RUNNABLE(avx512_vnni_kernels);
-            ADD_RUNNABLE(avx512_kernels);
+            if (has_bf16 && __builtin_cpu_is("amd")) runnable[runnable_count++] = &avx512_bf16_kernels;
+            if (has_vnni) runnable[runnable_count++] = &avx512_vnni_kernels;
+            runnable[runnable_count++] = &avx512_kernels;
         }
-        ADD_RUNNABLE(avx2_kernels);
+        runnable[runnable_count++] = &avx2_kernels;
     }
 #elif defined(__aarch64__) && !defined(PORTABLE_ONLY)
-    ADD_RUNNABLE(neon_kernels);
+    runnable[runnable_count++] = &neon_kernels;
 #endif
-    ADD_RUNNABLE(portable_kernels);
+    runnable[runnable_count++] = &portable_kernels;
     return PyModule_Create(&definition);
 }
