@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from draftwire.errors import StartupError
 from draftwire_draft.mtp_probe import has_mtp
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from draftwire_draft.interface import Drafter
 
 logger = logging.getLogger(__name__)
+
+Started = TypeVar("Started")
 
 # How many times a draft's bytes the target must read in a pass. SmolLM2-135M pays for
 # SmolLM2-1.7B at Q4_K_M, where that is 7.8, and not for SmolLM2-360M, where it is 5.4.
@@ -35,6 +38,7 @@ _LLAMA_3 = Draft("meta-llama/Llama-3.2-1B-Instruct", 1236e6)
 _QWEN_2 = Draft("Qwen/Qwen2.5-0.5B-Instruct", 494e6)
 _QWEN_2_CODER = Draft("Qwen/Qwen2.5-Coder-0.5B-Instruct", 494e6)
 _QWEN_3 = Draft("Qwen/Qwen3-0.6B", 596e6)
+_GEMMA_3 = Draft("google/gemma-3-270m-it", 268e6)
 _GEMMA_4_BY_HIDDEN_SIZE = {
     1536: Draft("google/gemma-4-E2B-it-assistant", 78e6),
     2560: Draft("google/gemma-4-E4B-it-assistant", 79e6),
@@ -62,7 +66,7 @@ def choose_draft(model: str, options: EngineOptions, draft_device: str) -> Choic
         logger.info("drafting with ngram, since %s has no known size: %r", model, error)
         return Choice(NGRAM)
     choice, faults = Choice(NGRAM), []
-    may_download = hub.is_hub_id(model)
+    may_download = may_use_hub(model)
     for name in _candidates(model, target, replace(options, device=draft_device)):
         snapshot = hub.find_cached_safetensors(name)
         if not snapshot and may_download:
@@ -85,19 +89,42 @@ def load_chosen_draft(target_model: str | None, options: EngineOptions) -> "Draf
     """`options` are the draft service's own. A draft that fails to load gives ngram."""
     from draftwire_draft.drafters import load_drafter
 
-    if target_model:
-        target_options = replace(
-            options, revision=options.target_revision, hf_overrides=options.target_hf_overrides
-        )
-        name, revision = choose_draft(target_model, target_options, options.device)
-        try:
-            with nullcontext() if hub.is_hub_id(target_model) else hub.offline():
-                pinned = replace(options, revision=revision)
-                return load_drafter(name, pinned, target_model=target_model)
-        except Exception as error:
-            cause = str(error).partition("\n")[0] or type(error).__name__
-            logger.warning("drafting with ngram, and not with %s: %s", name, cause)
-    return load_drafter(NGRAM, options)
+    load_ngram = partial(load_drafter, NGRAM, options)
+    if not target_model:
+        return load_ngram()
+    target_options = replace(
+        options, revision=options.target_revision, hf_overrides=options.target_hf_overrides
+    )
+    name, revision = choose_draft(target_model, target_options, options.device)
+
+    def load() -> "Drafter":
+        with nullcontext() if may_use_hub(target_model) else hub.offline():
+            pinned = replace(options, revision=revision)
+            return load_drafter(name, pinned, target_model=target_model)
+
+    return start_or_fall_back(name, load, load_ngram)
+
+
+def may_use_hub(model: str) -> bool:
+    """A user who names a local model does not expect its draft to come over the network."""
+    return hub.is_hub_id(model)
+
+
+def start_or_fall_back(
+    name: str,
+    start: Callable[[], Started],
+    start_ngram: Callable[[], Started],
+    is_fatal: Callable[[Exception], bool] = lambda _: False,
+) -> Started:
+    """The user did not ask for the draft `name`, so its failure costs only a line in the log."""
+    try:
+        return start()
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        logger.warning("drafting with ngram, and not with %s: %s", name, cause)
+    return start_ngram()
 
 
 def _candidates(model: str, target: TargetFacts, options: EngineOptions) -> Iterator[str]:
@@ -112,6 +139,8 @@ def _sibling(model: str, target: TargetFacts) -> Draft | None:
     """Matches by shape and not name, so that a fine-tune, a folder and a GGUF find theirs too."""
     if target.family.startswith("gemma4"):
         return _GEMMA_4_BY_HIDDEN_SIZE.get(target.hidden_size)
+    if target.family.startswith("gemma3"):
+        return _GEMMA_3
     if target.family == "llama" and target.vocab_size == _LLAMA_3_VOCAB:
         return _LLAMA_3
     if target.family == "qwen2" and target.vocab_size in _QWEN_VOCABS:

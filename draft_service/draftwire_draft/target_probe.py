@@ -28,7 +28,8 @@ def probe_target(model: str, options: EngineOptions) -> TargetFacts:
         return _probe_gguf(model, options)
     fields = read_config(find_folder(model, options), options)
     text = fields.get("text_config") or fields
-    vocab, hidden = text["vocab_size"], text["hidden_size"]
+    # Gemma 3's config leaves out what equals transformers' defaults, so its size is underrated.
+    vocab, hidden = text.get("vocab_size", 0), text["hidden_size"]
     stored = _DTYPE_BYTES.get(fields.get("dtype") or fields.get("torch_dtype") or "", 2)
     layer_bytes = table_bytes = weight_bytes(options, stored)
     if quantization := fields.get("quantization_config") or text.get("quantization_config"):
@@ -56,7 +57,7 @@ def weight_bytes(options: EngineOptions, default: float) -> float:
 
 def _active_weights(text: dict[str, Any]) -> int:
     """Counts one layer's. Shared experts and unusual attention change that too little to count."""
-    hidden, heads = text["hidden_size"], text["num_attention_heads"]
+    hidden, heads = text["hidden_size"], text.get("num_attention_heads", 1)
     head_dim = text.get("head_dim") or hidden // heads
     attention = 2 * head_dim * (heads + (text.get("num_key_value_heads") or heads))
     if experts := next(filter(None, map(text.get, _ACTIVE_EXPERTS)), 0):
@@ -75,7 +76,7 @@ def _quantized_bits(quantization: dict[str, Any]) -> float:
 
 
 def _probe_gguf(model: str, options: EngineOptions) -> TargetFacts:
-    from draftwire_engine.checkpoint.gguf.header import read_header  # It imports torch.
+    from draftwire_engine.checkpoint.gguf.header import read_header  # It imports numpy.
 
     files, headers = find_files(model, options.revision), []
     for name in files.names:

@@ -25,6 +25,7 @@ COMMIT = "1" * 40
 SMOL, LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-3.2-1B-Instruct"
 QWEN_2, QWEN_3 = "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3-0.6B"
 CODER, GEMMA = "Qwen/Qwen2.5-Coder-0.5B-Instruct", "google/gemma-4-31B-it-assistant"
+GEMMA_3 = "google/gemma-3-270m-it"
 
 
 def shape(kind, vocab, hidden, width, layers, heads, kv_heads, **more):
@@ -45,6 +46,11 @@ QWEN_30B_A3B = shape("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128) |
 GEMMA_31B = {
     "model_type": "gemma4",
     "text_config": shape("gemma4_text", 262144, 5376, 21504, 60, 32, 16, head_dim=256),
+}
+# As published, it leaves out the vocabulary's size and the heads.
+GEMMA_3_4B = {
+    "model_type": "gemma3",
+    "text_config": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34},
 }
 AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4}}
 
@@ -135,11 +141,15 @@ def choose(model, device="cpu", **options):
         (QWEN_30B_A3B, {}, QWEN_3),
         (QWEN_30B_A3B | AWQ, {}, SMOL),
         (GEMMA_31B, {}, GEMMA),
+        (GEMMA_3_4B, {}, GEMMA_3),
+        (shape("gemma3_text", 262144, 640, 2048, 18, 4, 1, head_dim=256), {}, "ngram"),
+        (shape("smollm3", 128256, 2048, 11008, 36, 16, 4), {}, SMOL),
+        (shape("phi3", 200064, 3072, 8192, 32, 24, 8), {}, SMOL),
         ({}, {}, "ngram"),
     ],
 )
 def test_the_best_draft_that_pays_is_chosen(hub, folder, fields, options, expected, caplog):
-    for name in (SMOL, LLAMA, QWEN_2, QWEN_3, CODER, GEMMA):
+    for name in (SMOL, LLAMA, QWEN_2, QWEN_3, CODER, GEMMA, GEMMA_3):
         hub.cache(name)
     caplog.set_level("WARNING", "draftwire_draft")
     assert choose(folder(fields), **options) == expected

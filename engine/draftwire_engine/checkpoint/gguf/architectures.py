@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from gguf import ExpertGatingFuncType
 
-from draftwire_engine.checkpoint.gguf.blocks import FLOATS, Kind, Type
+from draftwire_engine.checkpoint.gguf.blocks import FLOATS
 from draftwire_engine.checkpoint.gguf.metadata import Metadata
-from draftwire_engine.checkpoint.gguf.rope import original_context, rope_parameters
+from draftwire_engine.checkpoint.gguf.rope import long_rope, original_context, rope_parameters
+from draftwire_engine.checkpoint.gguf.types import Kind, Type
 
 Fields = dict[str, Any]
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA_3_27B_LAYERS = 62
 
 
 def _common(meta: Metadata) -> Fields:
@@ -51,8 +53,8 @@ def _dtype(meta: Metadata) -> torch.dtype:
     return FLOATS[max((Type.BF16, Type.F16), key=lambda kind: sizes[kind])]
 
 
-def _attention(meta: Metadata, *, rotates_part: bool = False) -> Fields:
-    heads, rope = meta["attention.head_count"], rope_parameters(meta)
+def _attention(meta: Metadata, rope: Fields | None = None, *, rotates_part: bool = False) -> Fields:
+    heads, rope = meta["attention.head_count"], rope or rope_parameters(meta)
     head_dim = meta.get("attention.key_length") or meta["embedding_length"] // heads
     meta.expect("attention.value_length", head_dim)
     if rotates_part:
@@ -97,6 +99,22 @@ def _mistral3(meta: Metadata) -> Fields:
         "mscale_all_dim": meta.get("rope.scaling.yarn_log_multiplier", 0.0),
     }
     return fields
+
+
+def _smollm3(meta: Metadata) -> Fields:
+    """In older files, which do not say, every fourth layer has no rope."""
+    usual = [(index + 1) % 4 > 0 for index in range(_layer_count(meta))]
+    return _dense(meta) | {
+        "no_rope_layers": [*map(int, meta.each("attention.rope_pattern", usual))]
+    }
+
+
+def _phi3(meta: Metadata) -> Fields:
+    return _attention(meta, long_rope(meta), rotates_part=True) | {
+        "intermediate_size": meta["feed_forward_length"],
+        "sliding_window": meta.get("attention.sliding_window") or None,
+        "original_max_position_embeddings": original_context(meta),
+    }
 
 
 def _qwen3_moe(meta: Metadata) -> Fields:
@@ -186,6 +204,25 @@ def _minimax_m2(meta: Metadata) -> Fields:
     }
 
 
+def _gemma3(meta: Metadata) -> Fields:
+    """A file lacks the attention's scale, and usually the windows' pattern. These are llama.cpp's
+    values, which are those of the published models."""
+    fields, layers = _dense(meta), _layer_count(meta)
+    window = meta.get("attention.sliding_window")
+    slides = meta.each("attention.sliding_window_pattern", 6)
+    if len(slides) < layers:  # It is a period, whose last layer attends in full.
+        slides = [(index + 1) % slides[0] if slides[0] else True for index in range(layers)]
+    local_rope = {"rope_type": "default", "rope_theta": meta.get("rope.freq_base_swa", 1e4)}
+    width = meta["embedding_length"] // meta["attention.head_count"]
+    return fields | {
+        "layer_types": [_SLIDING if window and each else _FULL for each in slides],
+        "sliding_window": window,
+        "query_pre_attn_scalar": width if layers == _GEMMA_3_27B_LAYERS else fields["head_dim"],
+        "final_logit_softcapping": meta.get("final_logit_softcapping") or None,
+        "rope_parameters": {_SLIDING: local_rope, _FULL: fields["rope_parameters"]},
+    }
+
+
 def _gemma4(meta: Metadata) -> Fields:
     slides = meta.each("attention.sliding_window_pattern")
     kv_heads = meta.each("attention.head_count_kv")
@@ -269,6 +306,8 @@ ARCHITECTURES = {
     "mistral3": Architecture("ministral3", _mistral3, permutes_qk=True),
     "granite": Architecture("granite", _granite, permutes_qk=True),
     "granitemoe": Architecture("granitemoe", _granite_moe, permutes_qk=True),
+    "smollm3": Architecture("smollm3", _smollm3, permutes_qk=True),
+    "phi3": Architecture("phi3", _phi3),
     "qwen2": Architecture("qwen2", _dense),
     "qwen3": Architecture("qwen3", _dense),
     "qwen3vl": Architecture("qwen3", _dense),
@@ -280,20 +319,36 @@ ARCHITECTURES = {
     ),
     # Qwen3-Next computes what Qwen3.5 does, and the converter splits its projections alike.
     "qwen3next": Architecture("qwen3_5_moe_text", _qwen35_moe, shifts_norms=True),
+    "gemma3": Architecture("gemma3_text", _gemma3, shifts_norms=True),
     "gemma4": Architecture("gemma4_text", _gemma4),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "glm4moe": Architecture("glm4_moe", _glm4_moe),
     "deepseek2": Architecture("deepseek_v3", _deepseek3),
     "minimax-m2": Architecture("minimax_m2", _minimax_m2),
 }
+# An unsupported model needs one of these features if one of its keys starts like this.
+_FEATURES = {
+    "an encoder": "decoder_start_token_id",
+    "pooled outputs": "pooling_type",
+    "its kind of state space layer": "ssm.",
+    "RWKV layers": "wkv.",
+    "short convolutions": "shortconv.",
+    "soft-capped attention scores": "attn_logit_softcapping",
+    "ALiBi": "attention.max_alibi_bias",
+}
 
 
 def config_fields(meta: Metadata) -> Fields:
     if not (architecture := ARCHITECTURES.get(meta.architecture)):
         raise ValueError(
-            f"it has the architecture {meta.architecture}; "
-            f"as GGUF, draftwire runs {', '.join(ARCHITECTURES)}"
+            f"it has the architecture {meta.architecture}, for which draftwire lacks "
+            + _what_is_missing(meta)
         )
     fields = {"model_type": architecture.model_type} | _common(meta) | architecture.fields(meta)
     meta.refuse_unread()
     return fields
+
+
+def _what_is_missing(meta: Metadata) -> str:
+    missing = [name for name, key in _FEATURES.items() if meta.uses(key)]
+    return " and ".join(missing) or "a model family or its GGUF layout"

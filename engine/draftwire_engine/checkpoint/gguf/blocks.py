@@ -2,38 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from enum import IntEnum
 from functools import cache
-from typing import TypeAlias
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from draftwire_engine.checkpoint.gguf import grids
 from draftwire_engine.checkpoint.gguf.fields import Bytes, as_rows, factor, split, subscaled, unpack
+from draftwire_engine.checkpoint.gguf.types import SIZES, Kind, NewerType, Type
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight, Weight
-
-Type = GGMLQuantizationType
-
-
-class NewerType(IntEnum):
-    """llama-quantize writes these, but gguf 0.19 does not list them."""
-
-    Q2_0 = 42
-
-
-Kind: TypeAlias = Type | NewerType
 
 FLOATS: dict[Kind, torch.dtype] = {
     Type.F32: torch.float32,
     Type.F16: torch.float16,
     Type.BF16: torch.bfloat16,
 }
-# A block's weights and bytes.
-SIZES: dict[int, tuple[int, int]] = {NewerType.Q2_0: (64, 18)}
-SIZES.update(GGML_QUANT_SIZES.items())
 
 
 def decode(kind: Kind, rows: Bytes) -> Weight:
@@ -209,4 +193,3 @@ _DECODERS: dict[Kind, Callable[[Bytes], QuantizedWeight]] = {
     Type.TQ2_0: _tq2_0,
     Type.MXFP4: _mxfp4,
 }
-TYPES = (*FLOATS, *_DECODERS)

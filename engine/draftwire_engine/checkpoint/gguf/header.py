@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType, Keys
 
-from draftwire_engine.checkpoint.gguf.blocks import SIZES, TYPES, Kind
+from draftwire_engine.checkpoint.gguf.types import SIZES, TYPES, Kind
 
 _VERSIONS = (2, 3)
 _LFS_POINTER = b"vers"

@@ -37,6 +37,10 @@ class Metadata:
             raise ValueError(f"it has no {self._key(key)}")
         return value if isinstance(value, list) else [value]
 
+    def uses(self, start: str) -> bool:
+        """Tells whether a key that starts like this has a value other than zero."""
+        return any(x for key, x in self._values.items() if key.startswith(self._key(start)))
+
     def ignore(self, key: str) -> None:
         self._unread.discard(self._key(key))
 

@@ -32,6 +32,21 @@ def rope_parameters(meta: Metadata) -> dict[str, Any]:
     return rope
 
 
+def long_rope(meta: Metadata) -> dict[str, Any] | None:
+    """Reads Phi's LongRoPE, whose two lists of factors are stored as tensors."""
+    if "rope_factors_long.weight" not in meta.tensors:
+        return None
+    return {
+        "rope_type": "longrope",
+        "rope_theta": meta.get("rope.freq_base", 10000.0),
+        "short_factor": meta.read_floats("rope_factors_short.weight"),
+        "long_factor": meta.read_floats("rope_factors_long.weight"),
+        "factor": meta["context_length"] / original_context(meta),
+        "attention_factor": meta.get("rope.scaling.attn_factor", 1.0),
+        "original_max_position_embeddings": original_context(meta),
+    }
+
+
 def original_context(meta: Metadata) -> int:
     return int(meta.get("rope.scaling.original_context_length") or meta["context_length"])
 

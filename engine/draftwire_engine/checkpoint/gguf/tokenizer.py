@@ -127,6 +127,10 @@ def build_tokenizer(metadata: dict[str, Any]) -> TokenizersBackend | None:
         vocabulary, {token: index for index, token in enumerate(tokens[:size])}
     )
 
+    # The converter takes SmolLM3's tokenizer for Smaug's, from which it differs only in this.
+    if metadata.get("general.architecture") == "smollm3" and keys.get("pre") == "smaug-bpe":
+        backend.model.ignore_merges = True
+
     # Padding is left out, except where it keeps a later token at its id.
     end = 1 + max(index for index, kind in enumerate(kinds) if kind != TokenType.UNUSED)
     # A file has no place for a token's `rstrip`, so llama.cpp too knows Phi-3's by its name.

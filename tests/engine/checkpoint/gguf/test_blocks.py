@@ -4,14 +4,14 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from draftwire_engine.checkpoint.gguf import blocks, tensors
+from draftwire_engine.checkpoint.gguf import blocks, tensors, types
 from draftwire_engine.checkpoint.gguf.files import find_files
 from draftwire_engine.checkpoint.gguf.header import read_header
 from tests.support.gguf_files import write
 
 ROWS, INPUTS = 12, 768
 # gguf cannot dequantize these two, so test_llama_cpp.py checks them.
-KINDS = [kind for kind in blocks.TYPES if kind.name not in ("Q1_0", "Q2_0")]
+KINDS = [kind for kind in types.TYPES if kind.name not in ("Q1_0", "Q2_0")]
 QUANTIZED = [kind for kind in KINDS if kind not in blocks.FLOATS]
 # Memory over the file's size, as docs/models.md gives it. Every other type is within 1.04.
 GROWTH = {"Q2_K": 1.19, "TQ1_0": 1.22, "IQ3_S": 1.25, "IQ3_XXS": 1.41, "IQ2_S": 1.39}

@@ -20,6 +20,7 @@ from draftwire_engine.checkpoint.gguf.tokenizer import build_tokenizer
 from tests.draft_service.test_heads import TOLERANCE, Pair, worst_error  # noqa: F401
 from tests.engine.models.test_against_transformers import (
     LLAMA3_ROPE,
+    TOWER,
     TOWERS,
     YARN_ROPE,
     logits_at_every_position,
@@ -28,6 +29,7 @@ from tests.engine.models.test_against_transformers import (
 from tests.engine.models.test_families import PIXTRAL, QWEN_TOWER, tensors_of
 from tests.support.checkpoints import (
     FAMILIES,
+    LONG_ROPE,
     MOE_FAMILIES,
     SHORT_YARN,
     edit_tensors,
@@ -53,6 +55,7 @@ GEMMA = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 317)
 # As published. The converter would assume softmax, and keeps only one of the two scales.
 DEEPSEEK = {"scoring_func": "sigmoid"}
 DEEPSEEK |= {"rope_parameters": SHORT_YARN | {"mscale": 0.5, "mscale_all_dim": 0.5}}
+PHI = {"head_dim": 64}
 CHANGES = {
     "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     # Every row is whole blocks of every type.
@@ -72,18 +75,30 @@ CHANGES = {
     "granite": {"head_dim": 64},
     "granite-moe": {"head_dim": 64},
     "glm4-moe": EXPERT,
+    # A GGUF implies the published Gemma 3's pattern of windows, and its scale of attention.
+    "gemma3": {
+        "vocab_size": GEMMA["vocab_size"],
+        "num_hidden_layers": 6,
+        "layer_types": None,
+        "query_pre_attn_scalar": SIZES["head_dim"],
+        "rope_local_base_freq": 300.0,
+    },
+    "phi3": PHI,
+    "phi4-mini": PHI | {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 12 / 64}},
     "gemma4-small": GEMMA | {"hidden_size_per_layer_input": 32},
     "gemma4-large": GEMMA,
     "gemma4-unified": GEMMA,
     "gemma4-moe": GEMMA | EXPERT,
     "deepseek": EXPERT | DEEPSEEK | {"qk_nope_head_dim": 32, "v_head_dim": 32},
 }
+SIGLIP = TOWER | {"intermediate_size": 16, "image_size": 32, "patch_size": 2}
 WRAPPERS = {
     "qwen3_vl": ("qwen3", {"vision_config": QWEN_TOWER}),
     "qwen3_vl_moe": ("qwen3-moe", {"vision_config": QWEN_TOWER}),
     "qwen3_5": ("qwen3.5", {"vision_config": QWEN_TOWER}),
     "qwen3_5_moe": ("qwen3.5-moe", {"vision_config": QWEN_TOWER}),
     "mistral3": ("ministral3", {"vision_config": PIXTRAL}),
+    "gemma3+vision": ("gemma3", {"vision_config": SIGLIP}),
     "gemma4": ("gemma4-small", TOWERS["gemma4"]),
     "gemma4_unified": ("gemma4-unified", TOWERS["gemma4_unified"]),
 }
@@ -93,7 +108,6 @@ SMALL_TYPES = {"Q3_K_M": "Q3_K", "IQ3_M": "IQ3_S"}
 SMALL_TYPES |= {each: each for each in ("Q1_0", "Q2_0", "Q2_K", "TQ1_0", "TQ2_0")}
 SMALL_TYPES |= {each: each for each in ("IQ2_XXS", "IQ4_NL", "IQ4_XS")}
 _UNCONVERTIBLE = {"mistral-mixed", "gemma4-unified"}  # The second only outside its wrapper.
-_UNCONVERTIBLE |= {"smollm3", "phi3", "phi4-mini", "gemma3"}  # These load only from safetensors.
 NAMES = sorted({*FAMILIES, *MOE_FAMILIES, "llama3", "llama-yarn", *WRAPPERS} - _UNCONVERTIBLE)
 
 
@@ -107,7 +121,8 @@ def write_original(name, folder):
     settings = deepcopy(SIZES | CHANGES.get(family, {}))
     model = random_llama(**settings) if "llama" in family else random_family(family, **settings)
     logits = oracle_logits(model, TOKEN_IDS)
-    save(wrapped(model, name, towers) if towers else model, folder, dtype=torch.float32)
+    kind = name.removesuffix("+vision")
+    save(wrapped(model, kind, towers) if towers else model, folder, dtype=torch.float32)
     if name == "qwen3_vl_moe":  # The converter expects its makers' stacks, which are transposed.
         stacks = {key: x for key, x in tensors_of(folder).items() if ".experts." in key}
         edit_tensors(folder, {key: x.mT.contiguous() for key, x in stacks.items()})
@@ -181,6 +196,16 @@ def test_a_converted_model_is_its_original(converted, name):
     assert (logits_of(folder / "f32.gguf") - expected).abs().max() < 2e-3
 
 
+@pytest.mark.parametrize("name", ["phi4-mini"])
+def test_a_long_context_takes_the_files_long_factors(converted, name):
+    folder, short = converted[name]
+    ours, original = (
+        logits_at_every_position(load(str(each), kernels="reference", max_model_len=300), TOKEN_IDS)
+        for each in (folder / "f32.gguf", folder)
+    )
+    assert (ours - original).abs().max() < 2e-3 < (ours - short).abs().max()
+
+
 @pytest.mark.parametrize("name", ["glm4-moe+mtp", "qwen3.5+mtp", "qwen3-next+mtp"])
 def test_an_mtp_layer_drafts_as_its_original_does(converted, worst_error, name):  # noqa: F811
     folder, (logits, drafts) = converted[name]
@@ -211,7 +236,17 @@ def test_a_quantized_model_is_what_llama_quantize_expands_it_to(converted, name,
 
 @pytest.mark.parametrize(
     "vocabulary",
-    ["llama-spm", "llama-bpe", "qwen2", "qwen35", "gemma-4", "gpt-2", "refact", "deepseek-coder"],
+    [
+        "llama-spm",
+        "llama-bpe",
+        "phi-3",
+        "qwen2",
+        "qwen35",
+        "gemma-4",
+        "gpt-2",
+        "refact",
+        "deepseek-coder",
+    ],
 )
 def test_a_published_vocabulary_gives_the_tokens_that_llama_cpp_expects(vocabulary):
     path = Path(SOURCE, "models", f"ggml-vocab-{vocabulary}.gguf")

@@ -194,7 +194,12 @@ def test_the_numerics_id_follows_the_weights_and_not_the_neighbours(llama, tmp_p
         (
             {"general.architecture": "mamba"},
             {},
-            "architecture mamba; as GGUF, draftwire runs llama",
+            "architecture mamba, for which draftwire lacks a model family or its GGUF layout$",
+        ),
+        (
+            {"general.architecture": "gemma2", "gemma2.attn_logit_softcapping": 50.0},
+            {},
+            "architecture gemma2, for which draftwire lacks soft-capped attention scores$",
         ),
         ({"general.type": "adapter"}, {}, "of the type adapter, not a model"),
         ({"llama.attention.clamp_kqv": 8.0}, {}, "it uses llama.attention.clamp_kqv, which"),

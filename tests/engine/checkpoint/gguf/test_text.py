@@ -71,6 +71,14 @@ def test_bos_is_added_as_llama_cpp_adds_it(pre, flag, expected):
     assert build_tokenizer(keys)("").input_ids == expected
 
 
+@pytest.mark.parametrize(("architecture", "expected"), [("smollm3", [2]), ("llama", [0, 1])])
+def test_smollm3_takes_a_whole_word_that_no_merge_makes(architecture, expected):
+    keys = {"model": "gpt2", "pre": "smaug-bpe", "tokens": ["a", "b", "ab"], "merges": []}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    tokenizer = build_tokenizer(metadata | {"general.architecture": architecture})
+    assert tokenizer.encode("ab") == expected
+
+
 def test_a_turn_ends_at_the_tokens_that_end_one():
     tokenizer = train_tokenizer()
     size = tokenizer.get_vocab_size()
