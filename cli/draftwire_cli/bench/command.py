@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 
-from draftwire_cli.bench import terminal
 from draftwire_cli.bench.connect import connect, is_http
 from draftwire_cli.bench.flags import (
     access_from,
@@ -76,6 +75,8 @@ def bench(**values: Any) -> None:
 async def _one_at_a_time(
     settings: _Settings, prompts: Sequence[BenchPrompt], options: Options
 ) -> None:
+    from draftwire_cli.bench import terminal  # rich would slow every command's start.
+
     measurements, scopes = [], Scopes()
     async with connect(settings.access) as server:
         with terminal.progress_bar() as progress:
@@ -115,6 +116,8 @@ def _plan(settings: _Settings, prompts: Sequence[BenchPrompt], options: Options)
 
 
 async def _load_test(settings: _Settings, plan: Plan) -> None:
+    from draftwire_cli.bench import terminal
+
     async with connect(settings.access) as server:
         if plan.compare and not server.can_switch_speculation:
             need = "needs a draftwire gateway that answers and has a drafter"
@@ -138,6 +141,8 @@ async def _load_test(settings: _Settings, plan: Plan) -> None:
 
 
 def _publish(settings: _Settings, results: Results) -> None:
+    from draftwire_cli.bench import terminal
+
     if settings.json:
         click.echo(json.dumps(results.as_json(), indent=2))
     else:

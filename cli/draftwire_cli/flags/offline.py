@@ -1,11 +1,11 @@
 """What `LLM` and `run-batch` share: their flags, how much they send at once, and a progress bar."""
 
-from typing import Any
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from typing import TYPE_CHECKING, Any
 
 from draftwire_cli.flags import common as flags
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 offline_flags = flags.together(
     flags.cluster_flags,
@@ -29,7 +29,11 @@ def concurrency(values: dict[str, Any]) -> int:
     return running + min(running, waiting)
 
 
-def progress_bar(*, disable: bool = False) -> Progress:
+def progress_bar(*, disable: bool = False) -> "Progress":
+    # rich would slow every command's start.
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
     return Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),

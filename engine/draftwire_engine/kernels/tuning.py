@@ -16,6 +16,7 @@ Candidate = TypeVar("Candidate")
 _TURNS = 7
 # The first candidate is the default. Another must take under _MARGIN of its time, in _WINS turns.
 _MARGIN, _WINS = 0.98, 6
+_MIN_TURNS = 3  # Fewer could not show whether other load disturbed them.
 # A median this far above the best time means other load, so the result is not kept.
 _MAX_SPREAD = 1.25
 
@@ -35,15 +36,31 @@ def fastest(
     if (cached := _read(path)) in by_name:
         return by_name[cached]
 
-    # The runs are interleaved, so that a change in the machine's speed affects all alike.
-    turns = [[seconds(each) for each in candidates] for _ in range(_TURNS)]
-    ratios = [sorted(turn[index] / turn[0] for turn in turns) for index in range(len(candidates))]
-    winners = [index for index, each in enumerate(ratios) if each[_WINS - 1] < _MARGIN]
-    best = min(winners, key=lambda index: statistics.median(ratios[index]), default=0)
-    times = [turn[best] for turn in turns]
+    best, times = _race(candidates, seconds)
     if statistics.median(times) <= _MAX_SPREAD * min(times):
-        _write(path, repr(candidates[best]))
-    return candidates[best]
+        _write(path, repr(best))
+    return best
+
+
+def _race(
+    candidates: Sequence[Candidate], seconds: Callable[[Candidate], float]
+) -> tuple[Candidate, list[float]]:
+    """Returns the winner and its times. One that can no longer win is not timed again."""
+    defaults: list[float] = []
+    rivals: dict[int, list[float]] = {index: [] for index in range(1, len(candidates))}
+
+    def ratios(index: int) -> list[float]:
+        return [time / default for time, default in zip(rivals[index], defaults, strict=True)]
+
+    # The runs are interleaved, so that a change in the machine's speed affects all alike.
+    while len(defaults) < (_TURNS if rivals else _MIN_TURNS):
+        defaults.append(seconds(candidates[0]))
+        for index in list(rivals):
+            rivals[index].append(seconds(candidates[index]))
+            if sum(each >= _MARGIN for each in ratios(index)) > _TURNS - _WINS:
+                del rivals[index]
+    best = min(rivals, key=lambda index: statistics.median(ratios(index)), default=0)
+    return candidates[best], rivals.get(best, defaults)
 
 
 def _read(path: Path) -> str:

@@ -50,6 +50,12 @@ def test_one_lucky_run_does_not_beat_the_default(cache):
     assert tuning.fastest("job", list(times), lambda name: next(times[name])) == "default"
 
 
+def test_a_candidate_that_has_lost_twice_is_not_timed_again(cache):
+    timed = []
+    tuning.fastest("job", ["default", "slow"], lambda name: timed.append(name) or TIMES[name])
+    assert timed == ["default", "slow", "default", "slow", "default"]
+
+
 def test_a_choice_made_under_other_load_is_not_kept(cache):
     load = itertools.chain([1] * len(TIMES), itertools.repeat(3))
     assert tuning.fastest("job", list(TIMES), lambda name: TIMES[name] * next(load)) == "fast"
