@@ -1,5 +1,7 @@
 """What the gateway knows of the model, all of it learnt from the target."""
 
+from typing import Any
+
 from draftwire.sampling import SamplingOptions
 from draftwire.v1 import target_pb2
 from draftwire_gateway.formats.selection import AUTO, select_formats
@@ -13,7 +15,9 @@ class ServedModel:
         text: target_pb2.TextConfig,
         reasoning_parser: str = AUTO,
         tool_call_parser: str | None = None,
+        template_defaults: dict[str, Any] | None = None,
     ) -> None:
+        self.template_defaults = template_defaults or {}
         self.info = info
         self.codec = TextCodec(text, info.max_model_len, info.vocab_size)
         self.eos_token_ids = frozenset(text.eos_token_ids)

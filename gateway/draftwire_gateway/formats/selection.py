@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from draftwire.errors import StartupError
 from draftwire_gateway.formats.reasoning import REASONING_FORMATS, THINK, ReasoningFormat
-from draftwire_gateway.formats.tools import TOOL_FORMATS, ToolFormat
+from draftwire_gateway.formats.tools import HERMES, TOOL_FORMATS, ToolFormat
 
 AUTO, NONE = "auto", "none"
 
@@ -45,4 +45,6 @@ def _select_tools(template: str, name: str | None) -> ToolFormat | None:
     """One name may stand for several generations of a format."""
     named = [each for each in TOOL_FORMATS if name in each.names]
     found = [each for each in named or TOOL_FORMATS if re.search(each.signature, template)]
-    return next(iter(found or named), None)
+    # A template that knows nothing of tools has no format of its own, so the prompt teaches one.
+    is_plain = template and not re.search(r"""(?<!['"])\btools\b|tool_call""", template)
+    return next(iter(found or named), HERMES if is_plain else None)

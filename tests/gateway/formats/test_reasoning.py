@@ -166,7 +166,7 @@ SAID = {"role": "assistant", "reasoning": "hm", "content": "so"}
         (SAID, {"continue_final_message": True}, "[assistant]<think>hm</think>so"),
         (SAID | {"content": ""}, {"continue_final_message": True}, "[assistant]<think>hm"),
         (HELLO[0], {"reasoning_effort": "low"}, "low True [user]hello;[user]hello;[assistant]"),
-        (HELLO[0], {"reasoning_effort": "none"}, "none False [user]hello;[user]hello;[assistant]"),
+        (HELLO[0], {"reasoning_effort": "none"}, "low False [user]hello;[user]hello;[assistant]"),
     ],
 )
 def test_what_the_template_is_given(last, options, prompt):

@@ -83,7 +83,6 @@ def chain_of_references(length):
         ("hi", {"json_schema": {"enum": []}}, "Unsatisfiable"),
         ("hi", {"json_schema": chain_of_references(3000)}, "nest too deep"),
         ("hi", {"tools": [{"name": "f"}]}, "chat messages"),
-        (CHAT, {"tools": [{"name": "f"}]}, "chat template that writes"),
         (CHAT, {"tools": [{"name": 'f"'}]}, "name of its own"),
         (CHAT, {"tool_choice": "required"}, "no tool"),
         (CHAT, {"required_tool": "g"}, "not among"),

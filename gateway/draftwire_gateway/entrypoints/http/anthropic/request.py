@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_request import AgentRequest, History
@@ -205,6 +205,16 @@ class OutputConfig(Effort):
     format: OutputFormat | None = None
 
 
+def _keeps_thoughts(given: object) -> bool:
+    """The only edit of the context that is supported is one that clears nothing."""
+    for keep in ("all", {"type": "all"}):
+        if given == {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}:
+            return True
+    if given in ({}, {"edits": []}):
+        return False
+    raise ValueError('Only a clear_thinking_20251015 edit with keep: "all" is supported')
+
+
 class CountTokensRequest(AgentRequest):
     labels = AgentRequest.labels | {
         "billing_policy",
@@ -220,11 +230,6 @@ class CountTokensRequest(AgentRequest):
     }
     provider_tools = frozenset({"mcp_servers"})
     neutral: ClassVar = AgentRequest.neutral | {
-        "context_management": (
-            {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-            {"edits": []},
-            {},
-        ),
         "mcp_servers": ([],),
         "resumption": ({"type": "disabled"},),
         **dict.fromkeys(("compaction", "container", "thread"), ()),
@@ -232,6 +237,7 @@ class CountTokensRequest(AgentRequest):
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     system: Content = Field(default_factory=list)
+    context_management: Annotated[bool, PlainValidator(_keeps_thoughts)] = False
     tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
@@ -240,7 +246,9 @@ class CountTokensRequest(AgentRequest):
 
     def answer(self, model: ServedModel) -> Json:
         check_size(chat := self._chat())
-        return {"input_tokens": len(encode_chat(chat, model))}
+        schema = self.output_config.format or self.output_format
+        tokens = encode_chat(chat, model, answer_schema=schema.text if schema else "")
+        return {"input_tokens": len(tokens)}
 
     def _chat(self) -> gateway_pb2.Chat:
         history, choice = History(), self.tool_choice
@@ -265,7 +273,9 @@ class CountTokensRequest(AgentRequest):
             tool_choice=_TOOL_CHOICES[choice.type],
             required_tool=choice.name,
             single_tool_call=choice.disable_parallel_tool_use,
-            template_variables=template_variables(self.chat_template_kwargs, thinking),
+            template_variables=template_variables(
+                self.chat_template_kwargs, thinking, keeps_thoughts=self.context_management
+            ),
             reasoning_effort=next(filter(None, reversed(efforts)), ""),
             thinking_token_budget=thinking_budget(self.thinking_token_budget, thinking),
             continue_final_message=bool(messages) and messages[-1].role == "assistant",

@@ -44,20 +44,13 @@ class AgentRequest(Options):
 
 
 class History:
-    """Gathers blocks into the messages that chat templates expect.
-
-    Many templates want roles to take turns, and a system message only at the start. A later one
-    becomes the user's, since moving it to the start would spoil the prefix cache.
-    """
+    """Gathers blocks into messages. Neighbouring blocks of one role share a message."""
 
     def __init__(self) -> None:
         self._turns: list[tuple[gateway_pb2.ChatMessage, list[str], list[str]]] = []
 
     def text(self, role: str, parts: Iterable[str]) -> None:
-        if role in ("system", "developer"):
-            is_at_start = not self._turns or self._turns[-1][0].role == "system"
-            role = "system" if is_at_start else "user"
-        self._turn(role)[1].extend(parts)
+        self._turn("system" if role == "developer" else role)[1].extend(parts)
 
     def reasoning(self, parts: Iterable[str]) -> None:
         self._turn("assistant")[2].extend(parts)

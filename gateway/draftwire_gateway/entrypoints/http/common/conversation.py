@@ -28,6 +28,7 @@ from draftwire_gateway.entrypoints.http.common.tools import (
     custom_tool,
 )
 from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.formats.template_variables import KEEP_THOUGHTS, THINKING_SWITCHES
 from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, MAX_TOOLS
 
 
@@ -187,11 +188,14 @@ def thinking_budget(given: int | None, thinking: ThinkingSwitch | None) -> int |
     return min((each for each in budgets if each is not None), default=None)
 
 
-def template_variables(given: str, thinking: ThinkingSwitch | None) -> str:
-    if not thinking:
+def template_variables(
+    given: str, thinking: ThinkingSwitch | None, keeps_thoughts: bool = False
+) -> str:
+    switches = dict.fromkeys(THINKING_SWITCHES, thinking.type != "disabled") if thinking else {}
+    if keeps_thoughts:
+        switches[KEEP_THOUGHTS] = True
+    if not switches:
         return given
-    # Qwen's, GLM's and Gemma's templates have the first name, and DeepSeek's the second.
-    switches = dict.fromkeys(("enable_thinking", "thinking"), thinking.type != "disabled")
     return json.dumps(switches | json.loads(given or "{}"), ensure_ascii=False)
 
 

@@ -13,6 +13,7 @@ from draftwire_gateway.entrypoints.http.common.content import (
     TextPart,
     joined,
 )
+from draftwire_gateway.entrypoints.http.common.conversation import template_variables
 from draftwire_gateway.entrypoints.http.common.fields import (
     Count,
     Items,
@@ -166,12 +167,12 @@ class ReasoningConfig(Object):
     # The reasoning is returned in full, in place of a summary.
     labels = frozenset({"summary", "generate_summary"})
     neutral: ClassVar = {
-        "context": ("auto", "all_turns"),
         "mode": ("standard",),
         "experimental": ({},),
     }
 
     effort: str = ""
+    context: Literal["auto", "all_turns"] = "auto"
 
 
 class TextFormat(Object):
@@ -292,7 +293,11 @@ class ResponsesRequest(AgentRequest):
             messages=self._history().messages(),
             tools=[_function(*each) for each in self.callable_tools()],
             single_tool_call=not self.parallel_tool_calls,
-            template_variables=self.chat_template_kwargs,
+            template_variables=template_variables(
+                self.chat_template_kwargs,
+                None,
+                keeps_thoughts=self.reasoning.context == "all_turns",
+            ),
             reasoning_effort=effort,
             thinking_token_budget=self.thinking_token_budget,
         )

@@ -99,7 +99,7 @@ def test_a_request_in_the_shape_of_claude_codes(client, prompts):
     )
     assert message.stop_reason == "tool_use"
     assert "[effort high][system]One.\nTwo.<eos>[user]Oslo?" in prompts[-1]
-    assert prompts[-1].endswith("[tool1]Error: no<eos>[user]Again.\nHurry.<eos>[ask]")
+    assert prompts[-1].endswith("[tool1]Error: no<eos>[user]Again.\n\nHurry.<eos>[ask]")
 
 
 def test_thinking_off_a_stop_sequence_and_a_prefill(client):

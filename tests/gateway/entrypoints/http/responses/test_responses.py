@@ -126,7 +126,7 @@ def test_a_request_in_the_shape_of_codexs(thinker, prompts):
     Response.model_validate(response.json())
     assert "[system]One.\nTwo.<eos>[user]Three.<eos>" in prompts[-1]
     assert prompts[-1].endswith(
-        '{"input": "x"}}\n</tool_call><eos>[tool1]done<eos>[user]Four.\nFive.<eos>[ask]'
+        '{"input": "x"}}\n</tool_call><eos>[tool1]done\n\nFour.<eos>[user]Five.<eos>[ask]'
     )
     assert "lark grammar" in prompts[-1]
 

@@ -1,0 +1,138 @@
+"""A chat's messages, with each tool's result bound to its call. No template is involved yet."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, groupby
+from typing import Any, NamedTuple
+
+from draftwire.v1 import gateway_pb2
+from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.inputs.json_text import read_json_object
+
+_NO_RESULT = "This call has returned no result."
+_REMINDER = ("<system-reminder>", "</system-reminder>")
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    name: str = ""
+    call_id: str = ""
+    function: str = ""  # Whose result this is. It is empty for a result that follows no call.
+    is_note: bool = False  # A note has the user's role, but the client wrote it and not the user.
+
+
+def read_history(messages: Iterable[gateway_pb2.ChatMessage]) -> list[Turn]:
+    """Calls are followed at once by one result each, in their order, unless they end the chat."""
+    history: list[Turn] = []
+    called: dict[str, str] = {}  # Each earlier call's function, by id.
+    for is_assistant, group in groupby(map(_turn, messages), lambda turn: turn.role == "assistant"):
+        turns = list(group)
+        if is_assistant:
+            first = next((i for i, turn in enumerate(turns) if turn.calls), len(turns) - 1)
+            history += [*turns[:first], join(turns[first:])]
+            called |= {call.id: call.name for call in history[-1].calls if call.id}
+        else:
+            history += _bind(history[-1].calls if history else (), turns, called)
+    return list(_with_distinct_ids(history))
+
+
+def join(turns: Sequence[Turn]) -> Turn:
+    """One message with the first one's role."""
+    return replace(
+        turns[0],
+        content=paragraphs(*(turn.content for turn in turns)),
+        reasoning=paragraphs(*(turn.reasoning for turn in turns)),
+        calls=tuple(call for turn in turns for call in turn.calls),
+    )
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _turn(message: gateway_pb2.ChatMessage) -> Turn:
+    if message.tool_calls and message.role != "assistant":
+        raise InvalidRequest(
+            f"only an assistant's message has tool calls, not {message.role!r:.64}"
+        )
+    what = "the text of a tool call's arguments"
+    return Turn(
+        # "developer" is OpenAI's newer name for the role, which open models were not trained on.
+        role="system" if message.role == "developer" else message.role,
+        content=message.content,
+        reasoning=message.reasoning,
+        calls=tuple(
+            Call(call.id, call.name, read_json_object(what, call.arguments or "{}"))
+            for call in message.tool_calls
+        ),
+        name=message.name,
+        call_id=message.tool_call_id,
+        is_note=message.role == "user" and _is_reminder(message.content),
+    )
+
+
+def _is_reminder(text: str) -> bool:
+    *blocks, rest = text.split(_REMINDER[1])
+    is_all_blocks = all(block.lstrip().startswith(_REMINDER[0]) for block in blocks)
+    return bool(blocks) and is_all_blocks and not rest.strip()
+
+
+def _bind(calls: Sequence[Call], turns: list[Turn], called: dict[str, str]) -> list[Turn]:
+    """`turns` are all that stand between the calls and the assistant's next message."""
+    places: dict[str, deque[int]] = defaultdict(deque)  # Some clients give two calls one id.
+    for place, call in enumerate(calls):
+        places[call.id].append(place)
+    answers: list[list[Turn]] = [[] for _ in calls]
+    without_id, others = [], []
+    for turn in turns:
+        if turn.role != "tool":
+            others.append(turn)
+        elif turn.call_id and (own := places.get(turn.call_id)):
+            answers[own.popleft() if len(own) > 1 else own[0]].append(turn)
+        elif function := called.get(turn.call_id):
+            # Moving a late result up to its call would change the prompt that is already cached.
+            text = f"The earlier call of {function} ({turn.call_id}) returned:\n{turn.content}"
+            others.append(Turn("user", text, is_note=True))
+        elif not calls:
+            others.append(turn)
+        elif turn.call_id and "" not in places:
+            raise InvalidRequest(
+                f"a tool's result has the id {turn.call_id!r:.128}, but no call has"
+            )
+        else:
+            without_id.append(turn)
+    unanswered = [each for each in answers if not each]
+    if len(without_id) > len(unanswered):
+        raise InvalidRequest("there are more results than tool calls; give each its tool_call_id")
+    for answer, turn in zip(unanswered, without_id, strict=False):
+        answer.append(turn)
+    results = (
+        replace(join(answer or [Turn("tool", _NO_RESULT)]), function=call.name or "unknown")
+        for call, answer in zip(calls, answers, strict=True)
+    )
+    return [*results, *others]
+
+
+def _with_distinct_ids(history: list[Turn]) -> Iterator[Turn]:
+    """Some templates find a result's call by its id."""
+    numbers = count()
+    ids: deque[str] = deque()
+    for turn in history:
+        if turn.calls:
+            given = {call.id for call in turn.calls} - {""}
+            if len(given) < len(turn.calls):
+                calls = tuple(call._replace(id=f"call_{next(numbers)}") for call in turn.calls)
+                turn = replace(turn, calls=calls)
+            ids = deque(call.id for call in turn.calls)
+        yield replace(turn, call_id=ids.popleft()) if turn.function else turn

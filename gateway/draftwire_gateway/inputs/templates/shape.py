@@ -1,0 +1,159 @@
+"""Rewrites a history for a template that would drop, move or refuse a part of it.
+
+No rewrite looks past the assistant's next message, so an agent's step only adds to the prompt.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
+
+from draftwire_gateway.formats.call_text import call_text
+from draftwire_gateway.formats.tools import ToolFormat
+from draftwire_gateway.inputs.templates.history import Call, Turn, join, paragraphs
+
+# These stand where a template demands a message that the history does not have.
+_OPENING, _ACKNOWLEDGEMENT = Turn("user", "Continue."), Turn("assistant", "OK.")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a template needs. With none of these, it gets the history as it is."""
+
+    text_arguments: bool = False  # JSON text in place of an object.
+    null_content: bool = False  # In a message that has only calls.
+    short_ids: bool = False  # Of nine characters.
+    named_ids: bool = False  # The id is all that it shows of a call's function.
+    named_results: bool = False
+    calls_as_text: bool = False
+    results_as_text: bool = False  # In a user's message.
+    stray_results_as_text: bool = False  # Only those that follow no call.
+    text_before_calls: bool = False  # In a message of its own.
+    text_spliced: bool = False  # Before a message's calls, once the template has written those.
+    one_call: bool = False  # In each message.
+    no_system: bool = False
+    one_system: bool = False
+    no_late_system: bool = False
+    no_system_in_loop: bool = False  # That is, after a tool's result.
+    no_empty_answers: bool = False
+    user_first: bool = False
+    alternates: bool = False  # A role never has two messages in a row.
+    answers_results: bool = False  # A user's message never follows a result.
+
+
+def reshape(history: list[Turn], shape: Shape, format: ToolFormat) -> list[Turn]:
+    if shape.no_empty_answers:
+        history = [t for t in history if t.role != "assistant" or t.content or t.calls]
+    history = list(_attach_notes(history, shape))
+    if shape.short_ids or shape.named_ids:
+        history = list(_rename_calls(history, shape, format))
+    if shape.one_call:
+        history = list(_one_call_each(history))
+    history = list(_as_user_text(history, shape))
+    if shape.calls_as_text:
+        history = [_calls_as_text(turn, format) for turn in history]
+    if shape.alternates:
+        history = _join_same_roles(history)
+    if shape.text_before_calls:
+        history = [part for turn in history for part in _text_and_calls(turn)]
+    return list(_fill_gaps(history, shape))
+
+
+def _attach_notes(history: list[Turn], shape: Shape) -> Iterator[Turn]:
+    """As a user's turn, a note after a result would make templates drop the loop's thoughts."""
+
+    def is_note(turn: Turn) -> bool:
+        return turn.is_note or turn.role == "system"
+
+    index = 0
+    while index < len(history):
+        turn, end = history[index], index + 1
+        while turn.role == "tool" and end < len(history) and is_note(history[end]):
+            end += 1
+        group, index = history[index:end], end
+        if shape.no_system_in_loop or any(each.is_note for each in group):
+            yield join(group)
+        else:
+            yield from group
+
+
+def _rename_calls(history: list[Turn], shape: Shape, format: ToolFormat) -> Iterator[Turn]:
+    ids: dict[str, str] = {}
+    number = 0
+    for turn in history:
+        for call in turn.calls:
+            ids[call.id] = _call_id(call, number, shape, format)
+            number += 1
+        calls = tuple(call._replace(id=ids[call.id]) for call in turn.calls)
+        yield replace(turn, calls=calls, call_id=ids.get(turn.call_id, turn.call_id))
+
+
+def _call_id(call: Call, number: int, shape: Shape, format: ToolFormat) -> str:
+    digest = hashlib.sha256(call.id.encode()).hexdigest()
+    if shape.short_ids:
+        return call.id if len(call.id) == 9 else digest[:9]
+    own = format.call_id.format(name=call.name, number=number, digest=digest)
+    return call.id if call.id.startswith(own.rstrip("0123456789")) else own
+
+
+def _one_call_each(history: list[Turn]) -> Iterator[Turn]:
+    """Each call is then followed by its own result."""
+    turns = iter(history)
+    for turn in turns:
+        if not turn.calls:
+            yield turn
+        for index, call in enumerate(turn.calls):
+            yield replace(Turn("assistant") if index else turn, calls=(call,))
+            if result := next(turns, None):
+                yield result
+
+
+def _as_user_text(history: list[Turn], shape: Shape) -> Iterator[Turn]:
+    """A system message is never moved to the start, since that would spoil the prefix cache."""
+    start = [] if shape.no_system else list(takewhile(lambda t: t.role == "system", history))
+    yield from [join(start)] if start and shape.one_system else start
+
+    def rewrite(turn: Turn) -> Turn:
+        is_stray = shape.stray_results_as_text and not turn.function
+        if turn.role == "tool" and (shape.results_as_text or is_stray):
+            return Turn("user", f"<tool_response>\n{turn.content}\n</tool_response>")
+        if turn.role == "system" and shape.no_late_system:
+            return Turn("user", turn.content)
+        return turn
+
+    pairs = ((rewrite(turn), turn) for turn in history[len(start) :])
+    for role, group in groupby(pairs, lambda pair: pair[0].role):
+        new, old = zip(*group, strict=True)
+        yield from [join(new)] if role == "user" and new != old else new
+
+
+def _calls_as_text(turn: Turn, format: ToolFormat) -> Turn:
+    if not turn.calls:
+        return turn
+    text = call_text(format, [(call.name, call.arguments) for call in turn.calls])
+    return replace(turn, content=paragraphs(turn.content, text), calls=())
+
+
+def _join_same_roles(history: list[Turn]) -> list[Turn]:
+    joined: list[Turn] = []
+    for role, group in groupby(history, lambda turn: turn.role):
+        turns = list(group)
+        joined += [join(turns)] if role in ("user", "assistant") else turns
+    return joined
+
+
+def _text_and_calls(turn: Turn) -> list[Turn]:
+    if not (turn.content and turn.calls):
+        return [turn]
+    return [replace(turn, calls=()), Turn("assistant", calls=turn.calls)]
+
+
+def _fill_gaps(history: list[Turn], shape: Shape) -> Iterator[Turn]:
+    previous = ""
+    for turn in history:
+        if shape.user_first and not previous and turn.role in ("assistant", "tool"):
+            yield _OPENING
+        elif shape.answers_results and (previous, turn.role) == ("tool", "user"):
+            yield _ACKNOWLEDGEMENT
+        yield turn
+        previous = previous if turn.role == "system" else turn.role

@@ -1,0 +1,150 @@
+"""Random histories through real chat templates: nothing is lost, doubled, moved or misbound."""
+
+import json
+import random
+import re
+from itertools import count
+
+import pytest
+
+from tests.support.real_templates import real_model, rendered
+
+# One for each way of showing a history, among the families that draftwire runs.
+TEMPLATES = [
+    *("deepseek_r1_distill", "deepseekv3", "deepseekv3_v3", "deepseekv3_v6"),
+    *("deepseekv4_1_flash", "gemma", "gemma3", "gemma4", "gemma4_v3", "gemma4_v10", "glm4moe"),
+    *("glm4_7", "glm5_1", "glm5_3", "gptoss", "llama3", "llama3_1", "llama3_2", "mistral"),
+    *("mistral_7b_v0_3", "mistral_nemo", "mistral_medium_3_5", "mistral_large_4"),
+    *("nemotron_3_super", "phi3", "phi4", "phi4_mini", "qwen2_5", "qwen3", "qwen3_coder"),
+    *("qwen3_5_think", "qwen3_6", "qwen3_8", "smollm2", "smollm3"),
+]
+# These move the tools to the last user's message, so a new question changes the earlier prompt.
+MOVE_TOOLS = {"mistral_7b_v0_3", "mistral_nemo"}
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+TOOLS = [{"name": name, "description": "A tool.", "parameters": SCHEMA} for name in ("cat", "ls")]
+MARK = re.compile(r"(?:text|said|call|result|thought)\d+z")
+
+
+class Run:
+    """An agent's requests, each of which extends the one before."""
+
+    def __init__(self, seed):
+        self.random, self.numbers = random.Random(seed), count()
+        self.messages, self.marks, self.requests = [], [], []
+        self.loop_start = 0  # In `marks`.
+        for _ in range(self.random.randrange(3)):
+            self.say("system")
+        if self.random.random() < 0.15:  # The client has cut the start of its history.
+            self.step()
+        for _ in range(2):
+            self.ask()
+            for _ in range(self.random.randrange(3)):
+                self.step()
+            self.answer()
+        self.ask()
+
+    def mark(self, kind, number=None):
+        self.marks.append(f"{kind}{next(self.numbers) if number is None else number}z")
+        return self.marks[-1]
+
+    def say(self, role, wrapper="{}"):
+        self.messages.append({"role": role, "content": wrapper.format(self.mark("text"))})
+
+    def ask(self):
+        for role in self.random.choice(["u", "u", "uu", "su", "us"]):
+            self.say("user" if role == "u" else "system")
+        self.loop_start = len(self.marks)
+        self.send()
+
+    def answer(self):
+        for _ in range(self.random.choice([0, 1, 1, 1, 2])):  # With none, the user interrupts.
+            thought = self.mark("thought")
+            text = self.mark("text") if self.random.random() < 0.9 else ""
+            self.messages.append({"role": "assistant", "reasoning": thought, "content": text})
+
+    def step(self):
+        thought = self.mark("thought") if self.random.random() < 0.8 else ""
+        text = self.mark("said") if self.random.random() < 0.5 else ""
+        numbers = [next(self.numbers) for _ in range(self.random.choice([1, 1, 2, 3]))]
+        calls = [
+            {
+                "id": f"toolu_{n}",
+                "name": self.random.choice(TOOLS)["name"],
+                "arguments": json.dumps({"path": self.mark("call", n)}),
+            }
+            for n in numbers
+        ]
+        message = {"role": "assistant", "reasoning": thought, "content": text}
+        if len(calls) > 1 and self.random.random() < 0.3:
+            self.messages.append(message | {"tool_calls": [calls.pop(0)]})
+            message = {"role": "assistant"}
+        self.messages.append(message | {"tool_calls": calls})
+        results = [
+            {"role": "tool", "tool_call_id": f"toolu_{n}", "content": self.mark("result", n)}
+            for n in numbers
+        ]
+        self.messages += self.random.sample(results, len(results))
+        for kind in self.random.choice(["", "", "s", "r", "sr", "ss"]):
+            if kind == "s":
+                self.say("system")
+            else:
+                self.say("user", "<system-reminder>\n{}\n</system-reminder>")
+        if len(numbers) > 1 and [each["role"] for each in self.messages[-2:]] == ["tool", "system"]:
+            # The note comes between two results.
+            self.messages[-2:] = self.messages[-1], self.messages[-2]
+        if self.loop_start:
+            self.send()
+
+    def send(self):
+        self.requests.append((list(self.messages), list(self.marks), self.loop_start))
+
+
+def of_kinds(marks, *kinds):
+    return [mark for mark in marks if mark.startswith(kinds)]
+
+
+def check_run(model, seed, moves_tools=False):
+    keeps_all = bool(seed % 2)
+    variables = {"enable_thinking": True, "thinking": True}
+    variables |= {"preserve_thinking": True} if keeps_all else {}
+
+    def render(messages):
+        prompt = rendered(model, messages, tools=TOOLS, template_variables=variables)
+        # Some templates give an empty thought only to the messages of the last loop.
+        return re.sub(r"(<think>\s*)?</think>\s*", "", prompt)
+
+    one_step = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "reasoning": "thought0z", "tool_calls": [{"name": "ls"}]},
+        {"role": "tool", "content": "b"},
+    ]
+    shows_thoughts = "thought0z" in render(one_step)
+    earlier, earlier_start = "", None
+    for messages, marks, loop_start in Run(seed).requests:
+        prompt = render(messages)
+        shown = MARK.findall(prompt)
+        assert len(shown) == len(set(shown))
+        # A template may put each result straight after its call, or all after the last one.
+        for kinds in (("text", "call"), ("text", "result")):
+            assert of_kinds(shown, *kinds) == of_kinds(marks, *kinds)
+        for call in of_kinds(marks, "call"):
+            assert shown.index(call) < shown.index(call.replace("call", "result"))
+
+        start = 0 if keeps_all else loop_start
+        # gpt-oss's text before a call is a thought, which it drops with the others.
+        wanted = set(of_kinds(marks[start if model.formats.reasoning.framing else 0 :], "said"))
+        if shows_thoughts or (keeps_all and model.formats.thinks):
+            wanted |= set(of_kinds(marks[start:], "thought"))
+        for kinds in (("text", "call"), ("text", "result")):
+            placed = wanted | set(of_kinds(marks, *kinds))
+            assert [x for x in shown if x in placed] == [x for x in marks if x in placed]
+
+        if loop_start == earlier_start or (keeps_all and not moves_tools):
+            assert prompt.startswith(earlier)
+        earlier, earlier_start = prompt[: prompt.rindex(shown[-1])], loop_start
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_each_part_is_shown_once_and_in_place_and_a_step_only_adds_to_the_prompt(name):
+    for seed in range(8):
+        check_run(real_model(name), seed, moves_tools=name in MOVE_TOOLS)

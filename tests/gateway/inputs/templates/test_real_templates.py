@@ -1,0 +1,120 @@
+"""Efforts, kept thoughts, tools and odd results, through real chat templates."""
+
+import pytest
+
+from draftwire_gateway.entrypoints.http.anthropic.request import MessagesRequest
+from draftwire_gateway.entrypoints.http.responses.request import ResponsesRequest
+from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.inputs.chat import render_chat
+from tests.support.real_templates import model_with, real_model, rendered
+
+SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Go."}
+TOOLS = [{"name": "cat", "description": "Reads a file."}]
+
+
+def calling(*ids):
+    return {"role": "assistant", "tool_calls": [{"id": each, "name": "cat"} for each in ids]}
+
+
+def result(call_id, text):
+    return {"role": "tool", "tool_call_id": call_id, "content": text}
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "shown"),
+    [
+        ("qwen3_8", "high", "set to xhigh"),
+        ("qwen3_8", "minimal", "set to low"),
+        ("qwen3_8", "none", "<think>\n\n</think>"),
+        ("gptoss", "max", "Reasoning: high"),
+        ("gptoss", "minimal", "Reasoning: low"),
+        ("glm5_2", "low", "Effort: High"),
+        ("glm5_2", "xhigh", "Effort: Max"),
+        ("mistral_medium_3_5", "minimal", '"reasoning_effort": "high"'),
+        ("mistral_medium_3_5", "none", '"reasoning_effort": "none"'),
+        ("nemotron_3_super", "low", "{reasoning effort: low}"),
+        ("deepseekv3_v6", "low", "<｜Assistant｜><think>"),
+        ("smollm3", "low", "Mode: /think"),
+        ("smollm3", "none", "Mode: /no_think"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_has(name, effort, shown):
+    assert shown in rendered(real_model(name), [SYSTEM, USER], reasoning_effort=effort)
+
+
+def test_an_effort_starts_a_thought_that_only_the_default_system_prompt_asks_for():
+    model = model_with(
+        "{% if messages[0].role != 'system' %}Help.{{ ' Ponder.' if thinking }}{% endif %}"
+        "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    )
+    assert rendered(model, [USER], reasoning_effort="low") == "Help. Ponder.[Go.]"
+    assert rendered(model, [SYSTEM, USER], reasoning_effort="low") == "[Be brief.\n\nPonder.][Go.]"
+    assert rendered(model, [SYSTEM, USER], reasoning_effort="none") == "[Be brief.][Go.]"
+
+
+@pytest.mark.parametrize("name", ["qwen3_6", "glm4_7", "gemma4", "qwen3"])
+@pytest.mark.parametrize("keeps", [False, True])
+def test_both_agent_apis_keep_a_loops_thoughts_past_a_note_and_earlier_ones_if_asked(name, keeps):
+    def thought(text):
+        return {"type": "thinking", "thinking": text}
+
+    def item(text):
+        return {"type": "reasoning", "content": [{"type": "reasoning_text", "text": text}]}
+
+    call = {"type": "tool_use", "id": "a", "name": "cat", "input": {}}
+    reminder = {"type": "text", "text": "<system-reminder>NOTE</system-reminder>"}
+    messages = [
+        USER,
+        {"role": "assistant", "content": [thought("OLD"), {"type": "text", "text": "Yes."}]},
+        USER,
+        {"role": "assistant", "content": [thought("NEW"), call]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}, reminder]},
+    ]
+    edits = [{"type": "clear_thinking_20251015", "keep": "all"}] * keeps
+    anthropic = {"messages": messages, "max_tokens": 1, "context_management": {"edits": edits}}
+    items = [
+        *(USER, item("OLD"), {"role": "assistant", "content": "Yes."}, USER, item("NEW")),
+        {"type": "function_call", "call_id": "a", "name": "cat", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": ""},
+        {"role": "developer", "content": "NOTE"},
+    ]
+    responses = {"input": items, "reasoning": {"context": "all_turns" if keeps else "auto"}}
+    for api, body in ((MessagesRequest, anthropic), (ResponsesRequest, responses)):
+        [request] = api.model_validate(body).to_requests(0)
+        prompt = render_chat(request.chat, real_model(name))
+        assert [prompt.count(each) for each in ("OLD", "NEW", "NOTE")] == [keeps, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["smollm3", "gemma3", "phi3", "phi4", "phi4_mini", "deepseekv3"])
+def test_the_model_sees_its_tools_and_the_answers_schema_once(name):
+    prompt = rendered(real_model(name), [USER], tools=TOOLS, json_schema={"title": "Weather"})
+    assert prompt.count("Reads a file.") == prompt.count('{"title": "Weather"}') == 1
+    assert ('<|tool|>[{"name": "cat"' in prompt) == (name == "phi4_mini")
+
+
+def test_a_missing_result_keeps_its_place_and_a_late_one_changes_no_earlier_text():
+    model, first = real_model("qwen2_5"), [USER, calling("a", "b"), result("b", "B")]
+    before = rendered(model, first)
+    assert "no result.\n</tool_response>\n<tool_response>\nB" in before
+    after = rendered(model, [*first, calling("c"), result("a", "A"), result("c", "C")])
+    assert after.startswith(before)
+    assert "C\n\nThe earlier call of cat (a) returned:\nA\n</tool_response>" in after
+
+
+def test_results_without_ids_go_by_their_order():
+    history = [USER, calling("", ""), result("", "A"), result("", "B")]
+    assert "A\n</tool_response>\n<tool_response>\nB" in rendered(real_model("qwen3"), history)
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "cause"),
+    [
+        ("qwen3", [calling("a"), result("x", "X")], "the id 'x', but no call has"),
+        ("qwen3", [calling("a"), result("", "X"), result("", "Y")], "more results than"),
+        ("qwen3", [{"role": "critic", "content": "No."}], "cannot show the role 'critic'"),
+        ("lfm2_v2", [], "writes calls in a known format"),
+    ],
+)
+def test_what_cannot_be_shown_is_refused_by_name(name, messages, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        rendered(real_model(name), [USER, *messages], tools=TOOLS)
