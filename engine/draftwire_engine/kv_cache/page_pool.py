@@ -143,7 +143,7 @@ class PagePool:
         allocation.token_ids.extend(token_ids[: hit.length])
         if self._windows and self._caching:
             # Later prompts resume where this one ends, and where it parts from a cached one.
-            self._windows.add_checkpoint(allocation.window, len(token_ids))
+            self._windows.add_prompt(allocation.window, len(token_ids))
             self._windows.add_checkpoint(allocation.window, match.length)
         return hit.length
 

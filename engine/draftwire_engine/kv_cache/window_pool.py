@@ -1,16 +1,19 @@
 """The pages of layers that read only a window: sliding attention and recurrent layers.
 
 They form a second KV cache group, with its own page table. A sequence gives back the pages that
-have left its window. The prefix cache favours checkpoints: the pages that a row would read at a
-position where a later prompt is likely to resume. Other pages are evicted first. Recurrent states
-are large, so the only other one that stays cached is the last full page of a prefill chunk.
+have left its window. A prompt's pages stay cached while there is room. Two kinds stay longer:
+
+- Checkpoints are the pages that a row would read where a later prompt is likely to resume.
+- Samples serve a later prompt that shares an unknown part of this one, such as its system prompt.
+  They lie at doubling distances from both ends, so a prompt has few.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from draftwire_engine.kv_cache.prefix_tree import CachedPage
+from draftwire_engine.kv_cache.prefix_tree import CachedPage, Priority
 from draftwire_engine.kv_layouts.pages import NULL_PAGE, PAGE_TOKENS, PageLayout, pages_for
 
 # A sequence or a checkpoint can also resume this many tokens earlier. A chat's next prompt often
@@ -52,16 +55,27 @@ class Window:
         return range(self.read_at(position - _REWIND_TOKENS).start, pages_for(position))
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class WindowTable:
     """A sequence's window pages. For a shared CachedPage, it has that one's or none."""
 
     pages: list[int] = field(default_factory=list)
     first: int = 0  # All pages before this index are null.
-    checkpoints: set[int] = field(default_factory=set)  # The pages at these indices stay cached.
-    # This indexes the latest chunk's last full page. A request's other choices resume after it,
-    # since the page in which their prompt ends is not cached until it is full.
-    chunk_end: int = -1
+    # These two hold indices of pages.
+    checkpoints: set[int] = field(default_factory=set)
+    samples: set[int] = field(default_factory=set)
+    prompt_pages: int = 0  # It is zero if the prompt is not to be cached.
+    # These are the indices of pages that the next pass fills only for the prefix cache.
+    optional: list[int] = field(default_factory=list)
+
+    def priority(self, place: int) -> Priority:
+        if place in self.checkpoints:
+            return Priority.CHECKPOINT
+        return Priority.SAMPLE if place in self.samples else Priority.LOW
+
+
+# A page that may be taken is a cached one with no users, or an optional one at a table's index.
+_Evictable: TypeAlias = CachedPage | tuple[WindowTable, int]
 
 
 class WindowPool:
@@ -74,13 +88,12 @@ class WindowPool:
         self.pages = pages - 1  # The null page is never handed out.
         self._pass_pages = window.pass_pages(pass_rows)
         self._empty = list(reversed(range(NULL_PAGE + 1, pages)))
-        # These cached pages have no users. The oldest is first.
-        self._checkpoints: OrderedDict[CachedPage, None] = OrderedDict()
-        self._others: OrderedDict[CachedPage, None] = OrderedDict()
+        # There is a queue for each priority, with the oldest page first.
+        self._evictable = [OrderedDict[_Evictable, None]() for _ in Priority]
 
     @property
     def free_pages(self) -> int:
-        return len(self._empty) + len(self._checkpoints) + len(self._others)
+        return len(self._empty) + sum(map(len, self._evictable))
 
     def unpromised_pages(self, tables: Iterable[WindowTable]) -> int:
         """Counts the pages that new sequences can take without making these tables wait."""
@@ -94,6 +107,15 @@ class WindowPool:
 
     def holds(self, table: WindowTable, start: int, end: int) -> bool:
         return NULL_PAGE not in table.pages[self.window.read_at(start).start : pages_for(end)]
+
+    def add_prompt(self, table: WindowTable, length: int) -> None:
+        """With samples alone, a prompt that parts from this one finds over half of what they share,
+        and misses at most a page more than what follows that in this one."""
+        self.add_checkpoint(table, length)
+        table.prompt_pages, full = pages_for(length), length // PAGE_TOKENS
+        for distance in (1 << power for power in range(full.bit_length())):
+            for pages in (distance, full + 1 - distance):
+                table.samples.update(self.window.read_at(pages * PAGE_TOKENS))
 
     def add_checkpoint(self, table: WindowTable, position: int) -> None:
         table.checkpoints.update(self.window.kept_at(position))
@@ -112,25 +134,29 @@ class WindowPool:
     def resize(self, table: WindowTable, start: int, end: int, scratch: int) -> bool:
         """Sizes a table for a pass from `start` to `end`, and `scratch` entries after that.
 
-        Returns False with no change if there are too few pages.
+        Returns False if there are too few pages. The middle of a recurrent layer's chunk needs
+        none. It gets optional ones, which others may take back until the pass has been committed.
         """
+        while table.optional:  # An earlier pass was never committed.
+            self._free(self._take_back(table, table.optional[-1]))
         pages, size = table.pages, pages_for(end + scratch)
         written = range(start // PAGE_TOKENS, size)
         missing = [place for place in written if place >= len(pages) or pages[place] == NULL_PAGE]
-        # After a shorter pass, the sequence still holds that page.
-        if end - start > _REWIND_TOKENS:
-            table.chunk_end = end // PAGE_TOKENS - 1
-        if missing and self.window.is_recurrent:
-            first, wanted = self.window.kept_at(end).start, {*table.checkpoints, table.chunk_end}
-            missing = [place for place in missing if place >= first or place in wanted]
-            if len(missing) > self.free_pages:
-                missing = [place for place in missing if place >= first]
-        if len(missing) > self.free_pages:
+        first = self.window.kept_at(end).start if self.window.is_recurrent else 0
+        needed = [place for place in missing if place >= first]
+        if len(needed) > self.free_pages:
             return False
         self.truncate(table, size)
         pages += [NULL_PAGE] * (size - len(pages))
-        for place in missing:
+        for place in needed:
             pages[place] = self._take_page()
+        for place in missing:
+            priority = table.priority(place)
+            has_room = self.free_pages if priority else self._empty or self._evictable[priority]
+            if place < min(first, table.prompt_pages) and has_room:
+                pages[place] = self._take_page()
+                table.optional.append(place)
+                self._evictable[priority][table, place] = None
         table.first = min(table.first, written.start)
         return True
 
@@ -160,25 +186,26 @@ class WindowPool:
     def evict(self, cached: CachedPage) -> None:
         self._unlist(cached)
         self._free(cached.window_page)
-        cached.window_page, cached.is_checkpoint = NULL_PAGE, False
+        cached.window_page, cached.priority = NULL_PAGE, Priority.LOW
 
     def _give_back(self, table: WindowTable, shared: Sequence[CachedPage], end: int) -> None:
+        while table.optional:
+            self._unlist((table, table.optional.pop()))
         for place in range(table.first, end):
             page, table.pages[place], table.first = table.pages[place], NULL_PAGE, place + 1
             if place >= len(shared):
                 self._free(page)
             elif page != NULL_PAGE:
                 cached = shared[place]
-                cached.is_checkpoint |= place in table.checkpoints
+                cached.priority = max(cached.priority, table.priority(place))
                 cached.window_users -= 1
                 if cached.window_users:
                     continue
-                if cached.is_checkpoint:
-                    self._checkpoints[cached] = None
-                elif self.window.is_recurrent and place != table.chunk_end:
-                    self.evict(cached)
+                # Recurrent states are large, and no prompt resumes in the middle of an answer.
+                if cached.priority or not self.window.is_recurrent or place < table.prompt_pages:
+                    self._evictable[cached.priority][cached] = None
                 else:
-                    self._others[cached] = None
+                    self.evict(cached)
 
     def _use(self, cached: CachedPage) -> int:
         if cached.window_page != NULL_PAGE:
@@ -186,9 +213,15 @@ class WindowPool:
             self._unlist(cached)
         return cached.window_page
 
-    def _unlist(self, cached: CachedPage) -> None:
-        self._checkpoints.pop(cached, None)
-        self._others.pop(cached, None)
+    def _unlist(self, page: _Evictable) -> None:
+        for queue in self._evictable:
+            queue.pop(page, None)
+
+    def _take_back(self, table: WindowTable, place: int) -> int:
+        self._unlist((table, place))
+        table.optional.remove(place)
+        page, table.pages[place] = table.pages[place], NULL_PAGE
+        return page
 
     def _free(self, page: int) -> None:
         if page != NULL_PAGE:
@@ -196,5 +229,11 @@ class WindowPool:
 
     def _take_page(self) -> int:
         if not self._empty:
-            self.evict(next(iter(self._others or self._checkpoints)))
+            # Samples and checkpoints share the room, so that neither kind drives the other out.
+            low, samples, checkpoints = self._evictable
+            queue = low or (samples if len(samples) >= len(checkpoints) else checkpoints)
+            oldest = next(iter(queue))
+            if not isinstance(oldest, CachedPage):
+                return self._take_back(*oldest)
+            self.evict(oldest)
         return self._empty.pop()

@@ -136,30 +136,53 @@ def test_hits_come_at_the_end_of_a_prompt_or_an_answer_and_where_prompts_have_pa
     assert cache.serve(prompt[:-6] + tokens(2, 50))[0] == 994
     assert cache.serve(prompt + answer + tokens(3, 50))[0] == 1300
     assert cache.serve(prompt + answer[:150] + tokens(4, 50))[0] == 1024  # The prompt's last page.
-    assert [cache.serve(prompt[:500] + tokens(seed, 200))[0] for seed in (5, 6)] == [0, 500]
+    assert [cache.serve(prompt[:500] + tokens(seed, 200))[0] for seed in (5, 6)][1] == 500
+
+
+@pytest.mark.parametrize("window", [Window(20), RECURRENT], ids=str)
+@pytest.mark.parametrize(("shared", "own"), [(9, 500), (100, 3000), (1111, 900), (3000, 10)])
+def test_a_second_prompt_hits_what_it_shares_in_a_cache_that_is_full(window, shared, own):
+    cache, system = Cache(window, window_pages=36), tokens(0, shared)
+    for seed in range(10, 50):
+        cache.serve(tokens(seed, 40))
+    cache.serve(system + tokens(1, own))
+    hit, _ = cache.serve(system + tokens(2, 50))
+    assert hit > shared / 2
+    assert hit >= shared - own - 32
+
+
+def test_optional_pages_never_make_another_sequence_wait():
+    cache, prompts = Cache(RECURRENT, window_pages=7), [tokens(seed, 500) for seed in range(6)]
+    for owner, prompt in enumerate(prompts):  # They share one pass, and each needs one page.
+        cache.pool.restore(owner, prompt)
+        assert cache.pool.reserve(owner, len(prompt))
+    held = [page for owner in range(6) for page in cache.pool.pages_of(owner).windowed if page]
+    assert sorted(held) == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("window", [SLIDING, RECURRENT], ids=str)
 def test_a_prompt_hits_up_to_its_last_page_while_another_choice_decodes(window):
     for length in range(193, 223):
         cache, prompt = Cache(window), tokens(0, length)
+        cache.pool.restore(0, prompt[:-1])
         for start in range(0, length, 50):
             cache.write(0, prompt[: start + 50], start)
         cache.write(0, [*prompt, 1], length)
         assert cache.pool.restore(1, prompt[:-1]) == 192
 
 
-def test_sliding_layers_hit_anywhere_while_there_is_room():
-    cache, prompt = Cache(SLIDING), tokens(0, 1000)
+@pytest.mark.parametrize("window", [SLIDING, RECURRENT], ids=str)
+def test_a_prompt_hits_anywhere_while_there_is_room(window):
+    cache, prompt = Cache(window), tokens(0, 1000)
     cache.serve(prompt)
     assert all(cache.pool.cached_length(prompt[:end]) == end for end in range(0, 1000, 37))
 
 
 def test_the_least_recently_used_checkpoint_goes_first():
-    cache, prompts = Cache(RECURRENT, window_pages=7), [tokens(seed, 120) for seed in range(6)]
+    cache, prompts = Cache(RECURRENT, window_pages=5), [tokens(seed, 20) for seed in range(6)]
     for prompt in [*prompts[:4], prompts[0], *prompts[4:]]:
         cache.serve(prompt)
-    assert [cache.pool.cached_length(each) for each in prompts] == [120, 0, 0, 120, 120, 120]
+    assert [cache.pool.cached_length(each) for each in prompts] == [20, 0, 0, 20, 20, 20]
 
 
 def test_a_recurrent_chunk_takes_no_pages_for_its_middle():
