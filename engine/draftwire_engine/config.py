@@ -17,6 +17,14 @@ class Activation(IntEnum):
     SILU = 0
     GELU = 1  # This is the tanh approximation.
     SWIGLU_OAI = 2  # gpt-oss clamps the gate and the up, and adds 1 to the up.
+    RELU2 = 3  # This is the square of ReLU. Its MLP has no gate.
+
+    @property
+    def is_gated(self) -> bool:
+        return self is not Activation.RELU2
+
+    def outputs(self, inputs: int) -> int:
+        return inputs // 2 if self.is_gated else inputs
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class MoeConfig:
     top_groups: int = 1
     shared_size: int = 0  # This is the shared expert's intermediate size, or zero if there is none.
     gates_shared: bool = False  # The shared expert's output is scaled by a sigmoid of the row.
+    latent_size: int = 0  # If set, the routed experts work on rows that are projected to this size.
 
     def __post_init__(self) -> None:
         """The kernels assume these limits without checking them."""

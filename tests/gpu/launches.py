@@ -23,7 +23,7 @@ from draftwire_engine.kernels.interface import DeltaNet, Experts, Routing
 from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.kernels.triton import attention_blocks, launch, packing, rank_sum, tiles
 from draftwire_engine.kernels.triton.ops import TritonOps
-from draftwire_engine.kv_layouts.delta_net import DeltaShape
+from draftwire_engine.kv_layouts.delta_net import DeltaShape, MambaShape
 from draftwire_engine.kv_layouts.latent import IndexedLatent, Latent
 from draftwire_engine.kv_layouts.pages import KvCache, KvShape
 from draftwire_engine.layers.loader import Loader
@@ -128,6 +128,17 @@ def launch_lora(ops):
         ops.lora_linear(empty(1, HIDDEN), packed, lora, slots, is_narrow)
 
 
+def launch_mamba(ops):
+    """Nemotron Nano 9B's, whose heads are no power of two, and its activation."""
+    shape, batch = MambaShape(8, 128, 128, 80, 4), batch_of(1)
+    cache, floats = KvCache([shape], ops, 32), torch.empty(128, device=META)
+    net = DeltaNet(*[floats] * 3, convolution_bias=floats, skips=floats)
+    out = ops.run_delta_net(empty(1, sum(shape.projected_parts)), net, batch, cache.layers[0])
+    cache.keep_paths(batch, batch.output_counts)
+    ops.gated(out, Activation.RELU2)
+    ops.gated_linear(empty(1, HIDDEN), ops.pack([empty(HIDDEN, HIDDEN)]), Activation.RELU2)
+
+
 def launch_format(name, ops):
     ops.narrow_linear(empty(1, HIDDEN), packed := ops.pack([random_weight(name, 64, HIDDEN)]))
     if name == "act-order":
@@ -167,6 +178,7 @@ def cases(folder):
     }
     named |= {f"sparse {heads}": partial(launch_sparse_attention, heads) for heads in (16, 128)}
     named |= {"steps": partial(launch_steps, folder), "delta net": launch_delta_net}
+    named["mamba"] = launch_mamba
     named["lora"] = launch_lora
     named |= {f"format {name}": partial(launch_format, name) for name in FORMATS}
     for name, candidates in (("dense", tiles.CANDIDATES), ("awq", tiles.QUANTIZED_CANDIDATES)):

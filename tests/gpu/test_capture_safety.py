@@ -39,6 +39,8 @@ pytestmark = [
 
 MICRO = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
 MICRO |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+MICRO_MAMBA = {"num_hidden_layers": 3, "hybrid_override_pattern": "M-*", "n_groups": 1}
+MICRO_MAMBA |= {"mamba_num_heads": 1, "mamba_head_dim": 32}
 MICRO_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 MICRO_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 MICRO_SPARSE = {"num_key_value_heads": 2, "indexer_types": ["full"], "index_topk": 2}
@@ -115,9 +117,10 @@ def test_the_targets_step(engine, kind, batches):
     [
         ("gpt-oss", {"num_local_experts": 3}, "int4"),
         ("qwen3.5", MICRO_HYBRID, None),
+        ("nemotron-h", MICRO_MAMBA, None),
         ("glm-5", MICRO_SPARSE, "int8"),
     ],
-    ids=["experts and a window", "hybrid", "latent and sparse"],
+    ids=["experts and a window", "hybrid", "mamba", "latent and sparse"],
 )
 def test_the_other_layers_replay_and_agree_with_the_reference_ops(
     tmp_path, family, sizes, quantization

@@ -35,7 +35,7 @@ COVERING = {
         120: "format mxfp4|latent: _attend_prefix",
     },
     "oldest": {
-        90: "lora|format|llama|latent|sparse|experts|"
+        90: "lora|format|llama|latent|sparse|experts|mamba|"
         "_add_children|_best_candidates|_below_roots|_add_ranks",
         80: "format awq|llama: _attend_prefix",
         100: "format (awq|fp8)|latent: _attend_prefix|tile dense 128x128",

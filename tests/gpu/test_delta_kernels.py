@@ -1,23 +1,26 @@
-"""The gated delta net on Triton. tests/engine/layers/ has the same checks at length."""
+"""The gated delta net and Mamba-2 on Triton. tests/engine/layers/ has the same checks at length."""
 
 import pytest
 import torch
 
 from draftwire.tree import TokenTree
 from draftwire_engine.kernels.triton.ops import TritonOps
-from draftwire_engine.kv_layouts.delta_net import DeltaShape
+from draftwire_engine.kv_layouts.delta_net import DeltaShape, MambaShape
 from tests.support.delta_nets import Layer, path_tokens
 from tests.support.gpu import DEVICE, DTYPES, ON_GPU
 
-SHAPE = DeltaShape(16, 48, 128, 128, 4) if ON_GPU else DeltaShape(1, 2, 32, 32, 3)
+SHAPES = [DeltaShape(1, 2, 32, 32, 3), MambaShape(1, 2, 32, 16, 3)]
+if ON_GPU:
+    SHAPES = [DeltaShape(16, 48, 128, 128, 4), MambaShape(8, 128, 128, 80, 4)]
 PROMPT = list(range(30))
 # Its longest path skips nodes, leaves a branch and comes back to it, and enters the next page.
 TREE = TokenTree((40, 41, 42, 43, 44, 45), (0, 0, 2, 1, 3, 5), (1,) * 6)
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda each: type(each).__name__)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_prompt_agrees_with_transformers_and_a_tree_and_its_path_equal_it(dtype):
-    layer, path = Layer(TritonOps(DEVICE, dtype, exact=False), SHAPE), TREE.ancestor_masks()[-1]
+def test_a_prompt_agrees_with_transformers_and_a_tree_and_its_path_equal_it(dtype, shape):
+    layer, path = Layer(TritonOps(DEVICE, dtype, exact=False), shape), TREE.ancestor_masks()[-1]
     text = [*PROMPT, *path_tokens(TREE, path), 9]
     whole = layer.run(layer.segment(0, 0, text))
     expected = layer.expected(text)

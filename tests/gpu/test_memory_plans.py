@@ -27,7 +27,7 @@ from draftwire_engine.layers.loader import Loader
 from draftwire_engine.memory import plan_kv, usable_memory
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.parallel.shards import Shard
+from draftwire_engine.parallel.shards import Shard, length
 
 META = torch.device("meta")
 H100 = 81_000 << 20
@@ -50,6 +50,7 @@ SHAPES = {
         "max_position_embeddings": 40960,
     },
     # transformers' defaults are the published model's.
+    "nemotron": {"model_type": "nemotron_h", "architectures": ["NemotronHForCausalLM"]},
     "deepseek": {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]},
     "v3.2": {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]},
 }
@@ -141,13 +142,15 @@ class PeakMemory(TorchDispatchMode):
         ("llama-8b", {"num_hidden_layers": 2}),
         ("qwen-30b", {"num_hidden_layers": 2, "num_experts": 8}),
         ("qwen-27b", {"num_hidden_layers": 4}),
+        ("nemotron", {"hybrid_override_pattern": "M-M", "intermediate_size": 8192}),
+        ("nemotron", {"hybrid_override_pattern": "MEM", "moe_latent_size": 1024}),
         ("deepseek", {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}),
         ("v3.2", {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}),
     ],
 )
 def test_the_reserve_covers_a_pass_of_a_tree_and_a_chunk(monkeypatch, tmp_path, name, fewer):
     def empty(_name, shape, dtype, **_):
-        return torch.empty(shape, dtype=dtype, device=META)
+        return torch.empty([*map(length, shape)], dtype=dtype, device=META)
 
     monkeypatch.setattr(launch, "launch", lambda *_, **__: None)
     monkeypatch.setattr(tiles, "is_batch_invariant", lambda *_: True)

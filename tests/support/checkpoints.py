@@ -62,6 +62,26 @@ HYBRID_EXPERTS = {
     "moe_intermediate_size": 40,
     "shared_expert_intermediate_size": 24,
 }
+NEMOTRON = {
+    "family": "nemotron_h",
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "M-*M",
+    "n_groups": 2,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 48,
+    "ssm_state_size": 32,
+    "chunk_size": 16,
+    "pad_token_id": None,
+}
+GRANITE_4 = GRANITE | {
+    "family": "granitemoehybrid",
+    "hidden_size": 64,
+    "layer_types": ["linear_attention", FULL],
+    "shared_intermediate_size": 56,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 32,
+    "mamba_chunk_size": 16,
+}
 SHORT_YARN = {
     "rope_type": "yarn",
     "rope_theta": 500.0,
@@ -98,6 +118,8 @@ FAMILIES = {
         "rope_parameters": SHORT_YARN | {"llama_4_scaling_beta": 0.1},
     },
     "granite": {"family": "granite", "attention_bias": True, **GRANITE},
+    "granite4": GRANITE_4 | {"num_local_experts": 0, "tie_word_embeddings": True},
+    "nemotron-h": NEMOTRON,
     "gemma4-small": GEMMA
     | {
         "num_hidden_layers": 5,
@@ -128,6 +150,17 @@ MOE_FAMILIES = {
     "qwen3.5-moe": {"family": "qwen3_5_moe_text", **HYBRID, **HYBRID_EXPERTS},
     "qwen3-next": {"family": "qwen3_next", "mlp_only_layers": [1], **HYBRID, **HYBRID_EXPERTS},
     "granite-moe": {"family": "granitemoe", **GRANITE, **EXPERTS},
+    "granite4-moe": GRANITE_4 | EXPERTS,
+    "nemotron-3": NEMOTRON
+    | {
+        "hybrid_override_pattern": "ME*E",
+        "n_routed_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+        "moe_shared_expert_intermediate_size": 56,
+        "moe_latent_size": 32,
+        "routed_scaling_factor": 2.5,
+    },
     "gpt-oss": {
         "family": "gpt_oss",
         "sliding_window": 20,
@@ -222,7 +255,7 @@ def random_model(family, **overrides):
 def randomized(model):
     """Also in the tensors that start as ones or zeros, which would hide their misuse."""
     for name, weight in model.eval().requires_grad_(False).state_dict().items():
-        if "norm" in name or "scal" in name:
+        if "norm" in name or "scal" in name or name.endswith(".D"):
             weight.uniform_(0.5, 1.5)
         elif "e_score" in name:  # Small, or every row would choose the same experts.
             weight.normal_(std=0.1)

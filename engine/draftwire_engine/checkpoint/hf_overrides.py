@@ -6,6 +6,8 @@ _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # transformers 5 renamed the f
 # transformers 5 also keeps these in `rope_parameters`. They describe the model, not its scaling.
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 _LAYERS = "num_hidden_layers"
+# A field whose name ends so has an item for each layer.
+_BY_LAYER = ("layer_types", "layers_block_type", "hybrid_override_pattern", "block_configs")
 # In a multimodal config these belong to the text model.
 _TEXT_ONLY = (*_ROPE_KEYS, *_ROPE_BASICS, _LAYERS)
 
@@ -64,15 +66,15 @@ def _rope(
 
 def _first_layers(fields: dict[str, Any], count: object) -> dict[str, Any]:
     """Returns the per-layer fields of a model that is cut to its first `count` layers."""
-    if not isinstance(count, int) or not isinstance(before := fields.get(_LAYERS), int):
+    if not isinstance(count, int):
         return {}
     cut: dict[str, Any] = {
         key: value[:count]
         for key, value in fields.items()
-        if key.endswith("layer_types") and isinstance(value, list)
+        if key.endswith(_BY_LAYER) and isinstance(value, list | str)
     }
     if by_layer := fields.get("per_layer_config"):
         cut["per_layer_config"] = {key: each for key, each in by_layer.items() if int(key) < count}
     if sharing := fields.get("num_kv_shared_layers"):  # The layers that share KV come last.
-        cut["num_kv_shared_layers"] = max(sharing - (before - count), 0)
+        cut["num_kv_shared_layers"] = max(sharing - (fields.get(_LAYERS, count) - count), 0)
     return cut

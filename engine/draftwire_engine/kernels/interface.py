@@ -52,7 +52,7 @@ class Routing:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """The gated MLPs of one layer that this rank holds."""
+    """The MLPs of one layer that this rank holds. If they have no gates, `gate_up` has only ups."""
 
     gate_up: Matrix  # Both matrices come from `pack_experts`.
     down: Matrix
@@ -64,14 +64,17 @@ class Experts:
 
 @dataclass(frozen=True, eq=False)
 class DeltaNet:
-    """The weights of a gated delta net, other than its projections. All are f32."""
+    """The weights of a gated delta net or Mamba-2, other than its projections. All are f32."""
 
     convolution: Tensor  # [taps, channels]. The last tap is for the token itself.
     # Both are [value_heads]. A token's decay is exp(-rate * softplus(a + bias)).
     decay_rates: Tensor
     step_biases: Tensor
-    norm: Tensor  # [value_dim]
-    epsilon: float
+    norm: Tensor | None = None  # [value_dim]. Only a delta net has it.
+    epsilon: float = 0
+    # Only Mamba-2 has these two. `skips` is its D, which adds a share of the value to the output.
+    convolution_bias: Tensor | None = None  # [channels]
+    skips: Tensor | None = None  # [value_heads]
 
 
 class ScoreFit(NamedTuple):
@@ -212,7 +215,7 @@ class Ops(CacheOps, Protocol):
         """Computes cap * tanh(logits / cap) in place."""
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """[rows, 2 * width] -> [rows, width]."""
+        """[rows, 2 * width] -> [rows, width]. An activation with no gate keeps the width."""
 
     def gated_linear(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         """Applies `linear` and then `gated`, which a backend may fuse."""
@@ -296,7 +299,8 @@ class Ops(CacheOps, Protocol):
         """Runs the convolution, the delta rule and the gated norm. Returns [rows, value_width].
 
         `projected` has each row's q, k, v, z, b and a, and may be overwritten. A segment's rows
-        read one another directly, so committed ones need no slots.
+        read one another directly, so committed ones need no slots. For Mamba-2 there is no b, and
+        the result is gated but not normed, in f32.
         """
 
     def top_tokens(self, logits: Tensor, sampling: Sampling, count: int) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,12 @@
-"""What a gated delta net (Yang et al., 2024) keeps in the cache.
+"""What a gated delta net (Yang et al., 2024) or a Mamba-2 layer keeps in the cache.
 
 For each value head, a token with a key k, a value v, a decay a and a gate beta changes the state S:
 
     u = beta * (v - a * k @ S)
     S = a * S + outer(k, u)
+
+Mamba-2 (Dao and Gu, 2024) lacks the correction, so its u is beta * v. Its C, B, x and dt are the
+query, k, v and beta, and its groups are the key heads.
 
 A page holds the state before its first token, and each token's k, u and a. Those depend on the
 token's ancestors alone, so replaying them gives the state after any token or tree node, with the
@@ -45,9 +48,12 @@ class DeltaShape:
             f"{self.value_heads} linear value heads over {self.key_heads} key heads",
             not 0 < self.key_heads <= self.value_heads or self.value_heads % self.key_heads,
         )
+        self._check_dims()
+        refuse_if(f"a convolution over {self.taps} tokens", not 1 < self.taps <= _MAX_TAPS)
+
+    def _check_dims(self) -> None:
         for dim in (self.key_dim, self.value_dim):
             refuse_if(f"linear attention heads of {dim} values", dim not in _HEAD_DIMS)
-        refuse_if(f"a convolution over {self.taps} tokens", not 1 < self.taps <= _MAX_TAPS)
 
     @property
     def key_width(self) -> int:
@@ -61,6 +67,11 @@ class DeltaShape:
     def channels(self) -> int:
         """The convolution has a channel for each value of the queries, keys and values."""
         return 2 * self.key_width + self.value_width
+
+    @property
+    def projected_parts(self) -> list[int]:
+        """Returns the widths of a row's convolution inputs, its gates z, its b and its a."""
+        return [self.channels, self.value_width, self.value_heads, self.value_heads]
 
     @property
     def entry_parts(self) -> list[int]:
@@ -94,6 +105,22 @@ class DeltaShape:
             ((PAGE_TOKENS, self.value_heads), torch.float32),
             ((self.value_heads, self.key_dim, self.value_dim), torch.float32),
         ]
+
+
+class MambaShape(DeltaShape):
+    def _check_dims(self) -> None:
+        """The C kernels take a group's values 32 at a time, and each 16 must lie in one head."""
+        refuse_if(f"a Mamba state of {self.key_dim} values", self.key_dim not in _HEAD_DIMS)
+        heads, dim = self.value_heads // self.key_heads, self.value_dim
+        refuse_if(
+            f"groups of {heads} Mamba heads of {dim} values",
+            dim < 1 or dim % 16 or heads * dim % 32,
+        )
+
+    @property
+    def projected_parts(self) -> list[int]:
+        """There is no b, since a gives both the decay and beta."""
+        return [self.channels, self.value_width, 0, self.value_heads]
 
 
 @dataclass(frozen=True)

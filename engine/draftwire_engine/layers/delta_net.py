@@ -77,6 +77,11 @@ def grouped_projections(
     ]
 
 
+def decay_rates(loader: Loader, name: str, heads: Extent) -> Tensor:
+    """exp runs in f64, since in f32 it differs by a bit between torch's builds."""
+    return loader.floats(f"{name}.A_log", heads, unrounded=True).double().exp().float()
+
+
 class GatedDeltaNet:
     """Tensor parallelism splits its heads."""
 
@@ -88,11 +93,9 @@ class GatedDeltaNet:
         self._in = Linear(loader, *read(loader, name, config.hidden_size, share))
         self._out = load_linear(loader, f"{name}.out_proj", share.values, config.hidden_size)
         taps = loader.floats(f"{name}.conv1d.weight", shape.channels, 1, shape.taps)[:, 0]
-        # exp runs in f64, since in f32 it differs by a bit between torch's builds.
-        logs = loader.floats(f"{name}.A_log", share.heads, unrounded=True).double()
         self._net = DeltaNet(
             torch.cat([taps[each] for each in share.channels]).T.contiguous(),
-            logs.exp().float(),
+            decay_rates(loader, name, share.heads),
             loader.floats(f"{name}.dt_bias", share.heads),
             loader.floats(f"{name}.norm.weight", shape.value_dim),
             config.norm_epsilon,

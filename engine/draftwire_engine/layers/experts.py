@@ -8,7 +8,7 @@ from torch import Tensor
 
 from draftwire_engine.config import ModelConfig, MoeConfig
 from draftwire_engine.kernels.interface import Experts, Routing
-from draftwire_engine.layers.linear import Linear, read_module
+from draftwire_engine.layers.linear import Linear, load_linear, read_module
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.layers.mlp import Mlp
 from draftwire_engine.parallel.shards import Shard, Span, locate
@@ -22,8 +22,8 @@ class MoeLayout:
     router: str = "gate"
     choice_bias: str = "gate.e_score_correction_bias"
     shared_expert: str = "shared_expert"
-    # These name the gate, up and down modules of `experts.N`.
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    # These name the gate, up and down modules of `experts.N`. There may be no gate.
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     # A checkpoint may instead hold two tensors, [experts, outputs, inputs] each.
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
     is_transposed: bool = False  # The stacks are [experts, inputs, outputs].
@@ -63,7 +63,8 @@ def load_experts(
 ) -> Experts:
     """Each rank gets whole experts, so no quantized block is cut."""
     kind = _StackedExperts if loader.stores(f"{name}.{layout.stacked[0]}") else _SeparateExperts
-    stored = kind(loader, name, layout, moe.experts, config.hidden_size, moe.intermediate_size)
+    hidden = moe.latent_size or config.hidden_size
+    stored = kind(loader, name, layout, moe.experts, hidden, moe.intermediate_size)
     own = _own_experts(loader.ranks.group, moe)
     active = moe.top_k * len(own) / moe.experts
     experts = Experts(
@@ -105,11 +106,11 @@ class _SeparateExperts(_StoredExperts):
     """Each expert has linear modules of its own."""
 
     def gate_up(self, expert: int) -> Sequence[Weight]:
-        names = self._names(expert, "weight")[:2]
+        names = self._names(expert, "weight")[:-1]
         return [self.loader.weight(name, self.inner, self.hidden) for name in names]
 
     def down(self, expert: int) -> Weight:
-        return self.loader.weight(self._names(expert, "weight")[2], self.hidden, self.inner)
+        return self.loader.weight(self._names(expert, "weight")[-1], self.hidden, self.inner)
 
     def biases(self, own: range) -> tuple[Tensor, Tensor]:
         widths = self.inner, self.inner, self.hidden
@@ -127,7 +128,8 @@ class _StackedExperts(_StoredExperts):
     """One tensor holds every expert's gate and up, and another their downs."""
 
     def gate_up(self, expert: int) -> Sequence[Weight]:
-        both = self._read(self.layout.stacked[0], expert, 2 * self.inner, self.hidden)
+        outputs = (len(self.layout.projections) - 1) * self.inner
+        both = self._read(self.layout.stacked[0], expert, outputs, self.hidden)
         return [both[::2], both[1::2]] if self.layout.interleaves else [both]
 
     def down(self, expert: int) -> Weight:
@@ -154,8 +156,15 @@ class Moe:
     """A router, its experts, and perhaps a shared expert that every row goes through."""
 
     def __init__(
-        self, loader: Loader, name: str, config: ModelConfig, moe: MoeConfig, layout: MoeLayout
+        self,
+        loader: Loader,
+        name: str,
+        config: ModelConfig,
+        moe: MoeConfig,
+        layout: MoeLayout,
+        shared: Mlp | None = None,
     ) -> None:
+        """A family gives the `shared` expert if it is stored outside of this module."""
         self._ops, self._ranks, hidden = loader.ops, loader.ranks, config.hidden_size
         bias = None
         if moe.has_bias:
@@ -173,16 +182,26 @@ class Moe:
             loader, f"{name}.{layout.router}", hidden, routing, has_bias=layout.has_biases
         )
         self._experts = RoutedExperts(loader, load_experts(loader, name, config, moe, layout))
-        self._shared, self._shared_gate = None, None
-        if moe.shared_size:
+        self._shared, self._shared_gate = shared, None
+        if moe.shared_size and not shared:
             self._shared = Mlp(loader, f"{name}.{layout.shared_expert}", config, moe.shared_size)
         if moe.gates_shared:  # The gate is computed as a sigmoid router with one expert.
             gain = torch.ones(1, device=loader.ops.device)
             gating = Routing(1, gain, is_sigmoid=True, renormalizes=False)
             self._shared_gate = Router(loader, f"{name}.shared_expert_gate", hidden, gating)
+        self._latent = None
+        if latent := moe.latent_size:  # Every rank has both whole, since it has whole experts.
+            self._latent = (
+                load_linear(loader, f"{name}.fc1_latent_proj", hidden, latent),
+                load_linear(loader, f"{name}.fc2_latent_proj", latent, hidden),
+            )
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._experts(x, *self._router(x))
+        if self._latent:
+            down, up = self._latent
+            out = up(self._experts(down.narrow(x), *self._router(x)))
+        else:
+            out = self._experts(x, *self._router(x))
         if self._shared:
             shared = self._shared.partial(x)
             if self._shared_gate:

@@ -92,7 +92,10 @@ class Linear:
         return self._biased(self._ops.narrow_linear(x, self._matrix))
 
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
-        """Multiplies the activation of the first half of the outputs by the second half."""
+        """Multiplies the activation of the first half of the outputs by the second half.
+
+        An activation with no gate applies to all of them.
+        """
         assert self._bias is None, "the fused kernel takes no bias"
         if self.lora:
             return self._ops.gated(self._adapted(x), activation)

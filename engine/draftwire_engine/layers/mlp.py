@@ -1,4 +1,4 @@
-"""The gated MLP. Tensor parallelism splits its intermediate size."""
+"""The MLP, gated or not. Tensor parallelism splits its intermediate size."""
 
 from torch import Tensor
 
@@ -9,17 +9,25 @@ from draftwire_engine.layers.loader import Loader
 
 class Mlp:
     def __init__(
-        self, loader: Loader, name: str, config: ModelConfig, size: int, *, is_fused: bool = False
+        self,
+        loader: Loader,
+        name: str,
+        config: ModelConfig,
+        size: int,
+        *,
+        fused: str = "",
+        down: str = "down_proj",
     ) -> None:
-        """If `is_fused`, the checkpoint stores the gate and the up as one module."""
+        """`fused` names the module that holds both the gate and the up, if there is one."""
         hidden, inner = config.hidden_size, loader.ranks.shard.part(size)
         self._ranks, self._activation = loader.ranks, config.activation
-        if is_fused:
-            parts = read_fused_module(loader, f"{name}.gate_up_proj", hidden, inner, inner)
+        if fused:
+            parts = read_fused_module(loader, f"{name}.{fused}", hidden, inner, inner)
         else:
-            parts = [read_module(loader, f"{name}.{x}_proj", hidden, inner) for x in ("gate", "up")]
+            names = ("gate", "up") if config.activation.is_gated else ("up",)
+            parts = [read_module(loader, f"{name}.{x}_proj", hidden, inner) for x in names]
         self._gate_up = Linear(loader, *parts)
-        self._down = load_linear(loader, f"{name}.down_proj", inner, hidden)
+        self._down = load_linear(loader, f"{name}.{down}", inner, hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._ranks.sum(self.partial(x))

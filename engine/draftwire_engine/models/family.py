@@ -27,6 +27,8 @@ class Family(ABC):
     """Reads a checkpoint's config and loads its decoder. The defaults are Llama's modules."""
 
     prefix = "model"
+    embedding_name = "embed_tokens"
+    final_norm_name = "norm"
     output_name = "lm_head"
     moe_name = "mlp"
     moe_layout = MoeLayout()
@@ -37,7 +39,8 @@ class Family(ABC):
     ) -> None:
         self.architectures, self.max_model_len = source.architectures, max_model_len
         self.source = source.get_text_config()
-        self.source.standardize_rope_params()  # Applies top-level keys, as transformers' models do.
+        if hasattr(type(self.source), "rope_parameters"):  # Nemotron-H has no rope.
+            self.source.standardize_rope_params()  # It applies top-level keys, as models do.
         config = self._configure()
         chosen = stored_dtype(source) or config.dtype if dtype == "auto" else getattr(torch, dtype)
         refuse_if(f"the dtype {chosen}", str(chosen).removeprefix("torch.") not in DTYPES)
@@ -55,7 +58,7 @@ class Family(ABC):
             embedding=embedding,
             embedding_scale=self.embedding_scale,
             lm_head=self.load_output(loader, embedding),
-            final_norm=self.norm(loader, f"{self.prefix}.norm"),
+            final_norm=self.norm(loader, f"{self.prefix}.{self.final_norm_name}"),
             layers=self.load_layers(loader),
             layer_inputs=self.load_layer_inputs(loader),
         )
@@ -111,14 +114,14 @@ class Family(ABC):
         return None
 
     def load_embedding(self, loader: Loader) -> Linear:
-        name, output, has = f"{self.prefix}.embed_tokens", self.output_name, loader.stores
+        name, output, has = f"{self.prefix}.{self.embedding_name}", self.output_name, loader.stores
         # Of two tied tensors, a checkpoint may keep either.
         if self.config.tied_embeddings and has(f"{output}.weight") and not has(f"{name}.weight"):
             name = output
         return self._table(loader, name)
 
     def load_output(self, loader: Loader, embedding: Linear | None = None) -> Linear:
-        names = (f"{self.output_name}.weight", f"{self.prefix}.embed_tokens.weight")
+        names = (f"{self.output_name}.weight", f"{self.prefix}.{self.embedding_name}.weight")
         # Whatever the config says, transformers does not tie two stored tensors that differ.
         if not self.config.tied_embeddings or (
             all(map(loader.stores, names)) and not loader.weights.is_copy(*names)

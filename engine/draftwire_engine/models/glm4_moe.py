@@ -5,6 +5,7 @@ from dataclasses import replace
 from draftwire_engine.config import MoeConfig
 from draftwire_engine.layers.attention import AttentionStyle
 from draftwire_engine.layers.experts import MoeLayout
+from draftwire_engine.models.hf_config import deepseek_experts
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.models.mtp import MtpLayout
 
@@ -23,19 +24,7 @@ class Glm4Moe(Llama):
         return None if index < self.source.first_k_dense_replace else self._experts()
 
     def _experts(self) -> MoeConfig:
-        source = self.source
-        return MoeConfig(
-            source.n_routed_experts,
-            source.num_experts_per_tok,
-            source.moe_intermediate_size,
-            source.norm_topk_prob,
-            is_sigmoid=True,
-            has_bias=True,
-            gain=source.routed_scaling_factor,
-            groups=source.n_group,
-            top_groups=source.topk_group,
-            shared_size=source.moe_intermediate_size * source.n_shared_experts,
-        )
+        return deepseek_experts(self.source)
 
     def mtp(self) -> MtpLayout:
         layers = self.config.layers

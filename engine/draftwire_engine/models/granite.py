@@ -31,5 +31,5 @@ class GraniteMoe(Granite):
     moe_name = "block_sparse_moe"
     moe_layout = MoeLayout("router.layer", stacked=("input_linear.weight", "output_linear.weight"))
 
-    def _moe(self, index: int) -> MoeConfig:
+    def _moe(self, index: int) -> MoeConfig | None:
         return local_experts(self.source)

@@ -23,9 +23,14 @@ def model_config(
     layers: list[LayerConfig],
     *,
     reads_attention_bias: bool = False,
+    activation: Activation | None = None,
+    norm_epsilon: float | None = None,
 ) -> ModelConfig:
-    activation = _declared(config, "hidden_activation") or config.hidden_act
-    refuse_if(f"the activation {activation}", activation not in _ACTIVATIONS)
+    """A family gives the last two if its config has other names for them than Llama's."""
+    if activation is None:
+        named = _declared(config, "hidden_activation") or config.hidden_act
+        refuse_if(f"the activation {named}", named not in _ACTIVATIONS)
+        activation = _ACTIVATIONS[named]
     refuse_if("no layers", not layers)
     refuse_if("attention_bias", _declared(config, "attention_bias") and not reads_attention_bias)
     refuse_if("mlp_bias", _declared(config, "mlp_bias"))
@@ -43,8 +48,8 @@ def model_config(
         hidden_size=config.hidden_size,
         query_heads=config.num_attention_heads,
         layers=tuple(layers),
-        activation=_ACTIVATIONS[activation],
-        norm_epsilon=config.rms_norm_eps,
+        activation=activation,
+        norm_epsilon=config.rms_norm_eps if norm_epsilon is None else norm_epsilon,
         max_positions=min(contexts, default=config.max_position_embeddings),
         tied_embeddings=getattr(config, "tie_word_embeddings", False),
         logit_cap=_declared(config, "final_logit_softcapping"),
@@ -84,6 +89,22 @@ def windows_by_type(config: PreTrainedConfig) -> list[int]:
 def local_experts(source: PreTrainedConfig) -> MoeConfig:
     """Reads the expert settings under the names that Mixtral introduced."""
     return MoeConfig(source.num_local_experts, source.num_experts_per_tok, source.intermediate_size)
+
+
+def deepseek_experts(source: PreTrainedConfig) -> MoeConfig:
+    """Reads the expert settings that DeepSeek V3 introduced."""
+    return MoeConfig(
+        source.n_routed_experts,
+        source.num_experts_per_tok,
+        source.moe_intermediate_size,
+        source.norm_topk_prob,
+        is_sigmoid=True,
+        has_bias=True,
+        gain=source.routed_scaling_factor,
+        groups=source.n_group,
+        top_groups=source.topk_group,
+        shared_size=source.moe_intermediate_size * source.n_shared_experts,
+    )
 
 
 def architecture_in(fields: dict[str, Any]) -> str:

@@ -39,4 +39,6 @@ class Phi3(Family):
         return replace(config, layers=layers, max_positions=context if is_long else original)
 
     def mlp(self, loader: Loader, name: str, layer: LayerConfig) -> Mlp:
-        return Mlp(loader, f"{name}.mlp", self.config, layer.intermediate_size, is_fused=True)
+        return Mlp(
+            loader, f"{name}.mlp", self.config, layer.intermediate_size, fused="gate_up_proj"
+        )

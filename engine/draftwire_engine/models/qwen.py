@@ -14,6 +14,14 @@ class Qwen2(Llama):
         return windows_by_type(self.source)
 
 
+class MiMo(Qwen2):
+    """MiMo-7B is a Qwen2 with an MTP layer, which is not read."""
+
+    @property
+    def unneeded(self) -> str:
+        return rf"{super().unneeded}|^model\.mtp_layers\."
+
+
 class Qwen3(Qwen2):
     style = AttentionStyle(norms_heads=True)
 

@@ -14,11 +14,11 @@ from draftwire_engine.quantization.weight import MIN_GROUP, Code, QuantizedWeigh
 T = TypeVar("T")
 
 # Tools seldom quantize these modules, and their configs do not always say so.
-EMBEDDING = r"(.*\.)?embed_tokens\w*$"
+EMBEDDING = r"(.*\.)?(embed_tokens\w*|embeddings)$"
 OUTPUT = r"(.*\.)?(lm_head|shared_head\.head)$"
 ROUTER = r".*\.(gate|router(\.layer|\.proj)?|shared_expert_gate)$"
 # Versions of transformers differ in these prefixes, and a config may use another's names.
-_WRAPPERS = re.compile(r"^((language_)?model\.)+")
+_WRAPPERS = re.compile(r"^((language_)?model\.|backbone\.)+")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The gated delta net's ops: right by transformers, and the same bits by every route."""
+"""The ops of gated delta nets and Mamba-2 match transformers, with equal bits by every route."""
 
 import random
 
@@ -8,17 +8,25 @@ import torch
 from draftwire.tree import MAX_DRAFT_NODES, TokenTree
 from draftwire_engine.kernels.cpu.ops import CpuOps
 from draftwire_engine.kernels.reference.ops import ReferenceOps
-from draftwire_engine.kv_layouts.delta_net import DeltaShape
+from draftwire_engine.kv_layouts.delta_net import DeltaShape, MambaShape
 from tests.support.delta_nets import TOKENS, Layer, path_tokens
 from tests.support.engines import random_tree
 
 TEXT = random.Random(0).choices(range(TOKENS), k=150)
 SHAPES = [DeltaShape(1, 3, 128, 32, 2), DeltaShape(2, 2, 32, 256, 7)]
+SHAPES += [MambaShape(1, 3, 256, 64, 2), MambaShape(2, 4, 32, 80, 4)]
+# Some of the Mamba layer's strips lie in two heads.
+SMALL = {"delta": DeltaShape(2, 4, 32, 64, 4), "mamba": MambaShape(2, 4, 32, 48, 4)}
+
+
+@pytest.fixture(params=SMALL)
+def small(request):
+    return SMALL[request.param]
 
 
 @pytest.fixture
-def layer(kernels):
-    return Layer(CpuOps(kernels))
+def layer(kernels, small):
+    return Layer(CpuOps(kernels), small)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -28,8 +36,8 @@ def test_the_c_kernels_agree_with_transformers(kernels, shape):
     assert (got - expected).norm() < 1e-3 * expected.norm()  # Keys and u are f16.
 
 
-def test_so_do_the_reference_ops_through_a_tree_and_after_its_path():
-    layer, tree = Layer(ReferenceOps()), random_tree(random.Random(1), 20, TOKENS)
+def test_so_do_the_reference_ops_through_a_tree_and_after_its_path(small):
+    layer, tree = Layer(ReferenceOps(), small), random_tree(random.Random(1), 20, TOKENS)
     deepest = max(masks := tree.ancestor_masks(), key=int.bit_count)
     got = [*layer.run(layer.segment(0, 0, TEXT[:30], tree))]
     layer.keep(deepest)

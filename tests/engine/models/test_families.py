@@ -31,6 +31,8 @@ PUBLISHED = {
     "mixtral": ("block_sparse_moe.experts.5.w2.weight", (72, 40)),
     "qwen3-moe": ("mlp.experts.4.gate_proj.weight", (40, 72)),
     "granite-moe": ("block_sparse_moe.input_linear.weight", (6, 80, 72)),
+    "granite4-moe": ("shared_mlp.input_linear.weight", (112, 64)),
+    "nemotron-3": ("mixer.experts.4.up_proj.weight", (40, 32)),
     "gpt-oss": ("mlp.experts.gate_up_proj", (6, 72, 80)),
     "glm4-moe": ("mlp.experts.11.down_proj.weight", (72, 40)),
     "minimax-m2": ("block_sparse_moe.e_score_correction_bias", (6,)),
@@ -57,7 +59,8 @@ def last_logits(folder, **options):
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_it_agrees_with_transformers_and_is_batch_invariant(tmp_path, family):
     folder, (name, shape) = save(random_family(family), tmp_path, corpus=None), PUBLISHED[family]
-    assert tensors_of(folder)[f"model.layers.1.{name}"].shape == shape
+    prefix = "backbone" if "nemotron" in family else "model"
+    assert tensors_of(folder)[f"{prefix}.layers.1.{name}"].shape == shape
     assert_agrees(folder, near_ties=1)
     check_trees_in_a_batch(load(folder), random.Random(2), sequences=2, longest=70, most_nodes=20)
 

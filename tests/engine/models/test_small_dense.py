@@ -89,7 +89,12 @@ def test_phis_fused_modules_may_be_quantized_and_sharded(spread, tmp_path, confi
         ({"attn_logit_softcapping": 50.0}, "uses attn_logit_softcapping, which"),
         ({"use_bidirectional_attention": True}, "uses bidirectional attention"),
         ({"architectures": ["OlmoForCausalLM"]}, "OlmoForCausalLM, .* lacks a model family$"),
-        ({"architectures": ["JambaForCausalLM"], "mamba_d_state": 16}, "lacks Mamba layers$"),
+        ({"architectures": ["JambaForCausalLM"], "mamba_dt_rank": 4}, "lacks Mamba-1 layers$"),
+        (
+            {"architectures": ["Mamba2ForCausalLM"], "time_step_rank": 4, "n_groups": 8},
+            "a model family$",
+        ),
+        ({"architectures": ["MiMoV2ForCausalLM"], "attention_chunk_size": 9}, "a model family$"),
         ({"architectures": ["BertModel"]}, "BertModel, which is no causal language model"),
     ],
 )

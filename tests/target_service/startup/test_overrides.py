@@ -116,7 +116,8 @@ def test_hf_overrides_of_rope_in_either_spelling(tmp_path, is_old_file, override
 def test_hf_overrides_change_only_what_they_name(tmp_path, name):
     random_model(**FAMILIES[name]).save_pretrained(tmp_path)
     before = read_family(open_checkpoint(str(tmp_path))).config
-    options = EngineOptions(hf_overrides={"rms_norm_eps": 0.5})
+    key = "layer_norm_epsilon" if "nemotron" in name else "rms_norm_eps"
+    options = EngineOptions(hf_overrides={key: 0.5})
     after = read_family(open_checkpoint(str(tmp_path), options)).config
     assert after == replace(before, norm_epsilon=0.5)
 

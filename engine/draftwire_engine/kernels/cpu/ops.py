@@ -224,7 +224,7 @@ class CpuOps(ReferenceOps):
         self._call(_native.soft_cap, self._isa, _floats(logits), rows, vocab, cap)
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+        rows, width = gate_up.shape[0], activation.outputs(gate_up.shape[1])
         out = self._empty(rows, width)
         tensors = out.data_ptr(), _floats(gate_up)
         self._call(_native.gated, self._isa, *tensors, rows, width, activation)
@@ -315,7 +315,8 @@ class CpuOps(ReferenceOps):
         self, projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPages
     ) -> Tensor:
         out = self._empty(projected.shape[0], cache.shape.value_width)
-        weights = map(_floats, (net.convolution, net.decay_rates, net.step_biases, net.norm))
+        shared = net.convolution, net.decay_rates, net.step_biases
+        weights = map(_floats, (*shared, net.norm, net.convolution_bias, net.skips))
         self._call(
             _native.run_delta_net,
             self._isa,

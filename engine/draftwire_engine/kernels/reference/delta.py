@@ -1,4 +1,4 @@
-"""The gated delta net in plain torch, one row at a time."""
+"""The gated delta net and Mamba-2 in plain torch, one row at a time."""
 
 from collections.abc import Iterable
 
@@ -18,9 +18,9 @@ L2_EPSILON = 1e-6
 
 def run_delta_net(projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPages) -> Tensor:
     shape = cache.shape
-    parts = [shape.channels, shape.value_width, shape.value_heads, shape.value_heads]
-    inputs, gates, b, a = projected.split(parts, dim=1)
-    decays = torch.exp(-net.decay_rates * functional.softplus(a + net.step_biases))
+    inputs, gates, b, a = projected.split(shape.projected_parts, dim=1)
+    steps = functional.softplus(a + net.step_biases)
+    decays = torch.exp(-net.decay_rates * steps)
     out = projected.new_zeros(len(projected), shape.value_heads, shape.value_dim)
     for first, count in zip(batch.row_starts.tolist(), batch.row_counts.tolist(), strict=True):
         if not count:
@@ -30,15 +30,17 @@ def run_delta_net(projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPa
             start, nodes = int(batch.tree_starts[row]), nodes_in(int(batch.ancestors[row]))
             path = [*range(max(start - shape.taps, 0), start), *(start + each for each in nodes)]
             taps = torch.stack([*map(sequence.inputs, path[-shape.taps : -1]), inputs[row]])
-            mixed = functional.silu((taps * net.convolution[-len(taps) :]).sum(0))
-            query, key, value = _heads(mixed, shape)
+            query, key, value = _convolve(taps, net, shape)
 
             state = sequence.state_after([start + each for each in nodes[1:-1]])
-            recalled = decays[row, :, None] * _read(state, key)
-            value = sigmoid(b[row, :, None]) * (value - recalled)
+            if net.skips is None:
+                recalled = decays[row, :, None] * _read(state, key)
+                value = sigmoid(b[row, :, None]) * (value - recalled)
+            else:
+                out[row], value = net.skips[:, None] * value, steps[row, :, None] * value
             entry = torch.cat([inputs[row], key.flatten(), value.flatten()])
             after = _advance(state, entry, decays[row], shape)
-            out[row] = _read(after, query)
+            out[row] += _read(after, query)
 
             sequence.own[path[-1]], sequence.latest = inputs[row], (path[-1], after)
             if is_committed := len(nodes) == 1:
@@ -48,8 +50,9 @@ def run_delta_net(projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPa
                 cache.entries[page, offset], cache.decays[page, offset] = entry, decays[row]
                 if is_committed and not offset:
                     cache.states[page] = state
-    normed = rms_norm(out, net.norm, net.epsilon)
-    return normed.flatten(1) * functional.silu(gates)
+    if net.norm is not None:
+        out = rms_norm(out, net.norm, net.epsilon)
+    return out.flatten(1) * functional.silu(gates)
 
 
 def fold_page(stack: DeltaPages, full: int, following: int) -> None:
@@ -90,11 +93,17 @@ class _Sequence:
         return int(self._pages[entry // PAGE_TOKENS]), entry % PAGE_TOKENS
 
 
-def _heads(mixed: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor, Tensor]:
-    both, value = mixed.split([2 * shape.key_width, shape.value_width])
-    both = both.view(2, shape.key_heads, shape.key_dim)
-    query, key = both * inverse_root(both.square().sum(2, keepdim=True) + L2_EPSILON)
-    return query * shape.key_dim**-0.5, key, value.view(shape.value_heads, shape.value_dim)
+def _convolve(taps: Tensor, net: DeltaNet, shape: DeltaShape) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a row's queries, keys and values, given its last ancestors' inputs and its own."""
+    mixed = (taps * net.convolution[-len(taps) :]).sum(0)
+    if net.convolution_bias is not None:
+        mixed += net.convolution_bias
+    both, value = functional.silu(mixed).split([2 * shape.key_width, shape.value_width])
+    query, key = both = both.view(2, shape.key_heads, shape.key_dim)
+    if net.skips is None:
+        query, key = both * inverse_root(both.square().sum(2, keepdim=True) + L2_EPSILON)
+        query = query * shape.key_dim**-0.5
+    return query, key, value.view(shape.value_heads, shape.value_dim)
 
 
 def _read(state: Tensor, keys: Tensor) -> Tensor:

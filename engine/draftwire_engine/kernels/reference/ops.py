@@ -133,6 +133,8 @@ class ReferenceOps:
         logits.copy_(nan_unless_finite((logits / cap).tanh() * cap, logits))
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        if activation is Activation.RELU2:
+            return gate_up.relu() * gate_up  # This makes NaN of -inf.
         gate, up = gate_up.chunk(2, dim=1)
         if activation is Activation.GELU:
             return functional.gelu(gate, approximate="tanh") * up

@@ -1,9 +1,11 @@
-"""The gated delta rule, which delta_pages.py describes.
+"""The gated delta rule and Mamba-2's, which kv_layouts/delta_net.py describes.
 
 One loop runs prompts, plain steps and tree nodes, so they share their reductions. A state changes
 only in `_advance`, which has none, and which takes k and u as the cache rounds them. A state's
 columns are independent, and are stored in strips of [key_dim, STRIP].
 """
+
+from math import gcd
 
 import triton
 import triton.language as tl
@@ -19,7 +21,7 @@ from draftwire_engine.kv_layouts.delta_net import DeltaPages
 
 # One warp holds two strips in its registers: the root's and a branch's.
 STRIP = tl.constexpr(16)
-_MOVED_VALUES = 4096
+_MOVED_VALUES, _FOLDED_COLUMNS = 4096, 256
 
 
 @triton.jit
@@ -45,6 +47,7 @@ def _state_offsets(column, KEY_DIM: tl.constexpr):
 @triton.jit
 def _recur(
     mixed_ptr,
+    skips_ptr,
     entries_ptr,
     decays_ptr,
     states_ptr,
@@ -105,10 +108,15 @@ def _recur(
         elif own_slot >= 0 and own_slot % PAGE == 0:
             tl.store(states_at + own_slot // PAGE * VALUES * KEY_DIM, branch)
 
-        corrected = narrow(beta * (value - decay * tl.sum(branch * key[:, None], 0)), entries_ptr)
+        if skips_ptr is None:
+            value -= decay * tl.sum(branch * key[:, None], 0)
+        corrected = narrow(beta * value, entries_ptr)
         tl.store(values_at + own_slot * ENTRY, corrected, own_slot >= 0)
         branch, walked = _advance(branch, decay, key, corrected.to(tl.float32)), mask
-        tl.store(mixed + 2 * KEYS + column, tl.sum(branch * query[:, None], 0))
+        out = tl.sum(branch * query[:, None], 0)
+        if skips_ptr is not None:
+            out += tl.load(skips_ptr + head) * value
+        tl.store(mixed + 2 * KEYS + column, out)
         if mask == 1:
             state = branch
 
@@ -119,6 +127,7 @@ def run_delta_net(projected: Tensor, net: DeltaNet, batch: Batch, cache: DeltaPa
         _recur,
         (shape.value_width // STRIP.value, batch.row_starts.shape[0]),
         mixed,
+        net.skips,
         *cache.tensors,
         batch.slots,
         batch.tree_starts,
@@ -173,6 +182,7 @@ def _fold(
     output_rows_ptr,
     output_starts_ptr,
     layer_pages,
+    BLOCK: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -182,7 +192,7 @@ def _fold(
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
     ENTRY: tl.constexpr = 3 * KEYS + 2 * VALUES
-    head, segment = tl.program_id(0), tl.program_id(2)
+    head, segment = tl.program_id(0) // (VALUE_DIM // BLOCK), tl.program_id(2)
     length = tl.sum((tl.load(paths_ptr + segment) >> tl.arange(0, NODES)) & 1)
     if length < 2:
         return
@@ -190,7 +200,7 @@ def _fold(
     root = tl.load(slots_ptr + tl.load(node_rows_ptr))
     if root % PAGE + length <= PAGE:
         return
-    column = head * VALUE_DIM + tl.arange(0, VALUE_DIM)
+    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     key_column = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + tl.arange(0, KEY_DIM)
     keys_at = entries_ptr + 2 * KEYS + VALUES + key_column
     values_at = entries_ptr + ENTRY - VALUES + column
@@ -213,5 +223,6 @@ def keep_delta_paths(batch: Batch, paths: Tensor, stack: DeltaPages) -> None:
         block = min(triton.next_power_of_2(width), _MOVED_VALUES)
         grid = triton.cdiv(width, block), layers, segments
         launch.launch(_move, grid, stored, *nodes, stored.stride(0), WIDTH=width, BLOCK=block)
-    grid, sizes = (stack.shape.value_heads, layers, segments), head_sizes(stack.shape)
-    launch.launch(_fold, grid, *stack.tensors, *nodes, pages, **sizes, num_warps=8)
+    block = gcd(stack.shape.value_dim, _FOLDED_COLUMNS)
+    grid, sizes = (stack.shape.value_width // block, layers, segments), head_sizes(stack.shape)
+    launch.launch(_fold, grid, *stack.tensors, *nodes, pages, BLOCK=block, **sizes, num_warps=8)

@@ -41,14 +41,19 @@ class Tile(NamedTuple):
 
 class Epilogue(NamedTuple):
     dtype: torch.dtype = torch.float32
-    # If set, the matrix holds gates and then ups, and the result is half as wide.
+    # With a gated one, the matrix holds gates and then ups, and the result is half as wide.
     activation: Activation | None = None
     # The matrix holds two terms of each weight, and the result, half as wide, is their sum.
     adds_halves: bool = False
 
     @property
-    def pairing(self) -> str | None:
-        """How an output is made of a column from each half of the matrix, if it is."""
+    def is_paired(self) -> bool:
+        """Tells whether an output is made of a column from each half of the matrix."""
+        return self.adds_halves or (self.activation is not None and self.activation.is_gated)
+
+    @property
+    def function(self) -> str | None:
+        """Names what the kernel applies to its sums."""
         if self.activation is not None:
             return self.activation.name
         return "SUM" if self.adds_halves else None
@@ -112,7 +117,9 @@ def _split_sums(
 def _finish(out_ptr, sums, bias_at, row, has_row, outputs, stride, ACTIVATION: tl.constexpr):
     if bias_at is not None:
         sums += tl.load(bias_at)[None, :]
-    if ACTIVATION is not None:
+    if ACTIVATION == "RELU2":
+        sums = activate(sums, sums, ACTIVATION)
+    elif ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
         sums = gate + up if ACTIVATION == "SUM" else activate(gate, up, ACTIVATION)
         outputs, stride = outputs // 2, stride // 2
@@ -160,7 +167,7 @@ def _matmul(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     # Columns past the end read the first ones, so the weights' loads need no mask.
     source = column % outputs
-    if ACTIVATION is not None:  # A gate and its up become neighbours.
+    if ACTIVATION is not None and ACTIVATION != "RELU2":  # A gate and its up become neighbours.
         source = source // 2 + source % 2 * (outputs // 2)
     bias_at = None if bias_ptr is None else bias_ptr + expert * stride + source
     operands = x_at, has_row, weights, source, expert
@@ -213,7 +220,7 @@ def matmul(
     """
     outputs, inputs = weight.shape[-2:]
     rows = len(x) if groups is None else groups.rows * groups.top_k
-    is_paired = epilogue.pairing is not None
+    is_paired = epilogue.is_paired
     if out is None:
         out = x.new_empty((rows, outputs // 2 if is_paired else outputs), dtype=epilogue.dtype)
     splits = split_count(outputs, inputs)
@@ -245,7 +252,7 @@ def matmul(
         FORMAT=packing.format_of(weight),
         SPLITS=splits,
         EVEN=inputs % packing.BLOCK == 0 if packed else splits * span == inputs,
-        ACTIVATION=epilogue.pairing,
+        ACTIVATION=epilogue.function,
         EXPERT_BLOCK=0 if groups is None else triton.next_power_of_2(groups.experts),
         ROWS=tile.rows,
         COLUMNS=tile.columns,

@@ -108,6 +108,8 @@ def activate(gate, up, ACTIVATION: tl.constexpr):
         gate = nan_unless_finite(tl.minimum(gate, 7.0), gate + up)
         up = tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
         share = tl.sigmoid(1.702 * gate)
+    elif ACTIVATION == "RELU2":  # It has no gates, so `gate` is `up`. Zero times -inf is NaN.
+        share = tl.where(up > 0, 1.0, 0.0)
     else:
         share = tl.sigmoid(gate)
     return gate * share * up
@@ -115,23 +117,30 @@ def activate(gate, up, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _gated(
-    out_ptr, gate_up_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr
+    out_ptr,
+    gate_up_ptr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gate_at = gate_up_ptr + row * 2 * WIDTH + column
+    gate_at = gate_up_ptr + row * INPUTS + column
     gate = tl.load(gate_at, inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_at + WIDTH, inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_at + INPUTS - WIDTH, inside, other=0.0).to(tl.float32)
     result = narrow(activate(gate, up, ACTIVATION), out_ptr)
     tl.store(out_ptr + row * WIDTH + column, result, inside)
 
 
 def gated(gate_up: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
-    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    rows, inputs = gate_up.shape
+    width = activation.outputs(inputs)
     out = gate_up.new_empty((rows, width), dtype=dtype)
     grid = (rows, triton.cdiv(width, _BLOCK))
-    launch.launch(_gated, grid, out, gate_up, WIDTH=width, BLOCK=_BLOCK, ACTIVATION=activation.name)
+    sizes = {"INPUTS": inputs, "WIDTH": width, "BLOCK": _BLOCK}
+    launch.launch(_gated, grid, out, gate_up, **sizes, ACTIVATION=activation.name)
     return out
 
 

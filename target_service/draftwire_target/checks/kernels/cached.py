@@ -161,13 +161,19 @@ def run_delta_net(
     The prompt saves a page's state, and the tree loads it. `keep_delta_paths` then moves the
     accepted path into a third page, whose state the last step loads.
     """
+
+    def near_one(stored: Tensor | None) -> Tensor | None:
+        return None if stored is None else 1 + check.normal(len(stored), deviation=0.2)
+
     net = replace(
         recorded,
         convolution=check.normal(*recorded.convolution.shape, deviation=0.5),
         # Slow, so that a page's state still counts a page later.
         decay_rates=torch.linspace(0.002, 0.02, len(recorded.decay_rates)),
         step_biases=check.normal(len(recorded.step_biases)),
-        norm=1 + check.normal(len(recorded.norm), deviation=0.2),
+        norm=near_one(recorded.norm),
+        convolution_bias=near_one(recorded.convolution_bias),
+        skips=near_one(recorded.skips),
     )
     ours, theirs = (cache.shape.new_stack(ops, 4, 1) for ops in (check.ops, check.reference))
     pages, root = [2, 3, 1], 2 * PAGE_TOKENS - 3

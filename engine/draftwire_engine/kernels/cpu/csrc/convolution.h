@@ -1,5 +1,5 @@
-/* What a gated delta net does to each row before its recurrence: the short convolution over the
- * row's last ancestors, the norms of its queries and keys, and its decays and gates. */
+/* What a gated delta net or Mamba-2 does to each row before its recurrence: the short convolution
+ * over the row's last ancestors, a delta net's norms of queries and keys, and the betas and decays. */
 #include "rowwise.h"
 
 #define L2_EPSILON 1e-6f
@@ -8,7 +8,8 @@ typedef uint16_t halves __attribute__((vector_size(LANES * 2)));
 
 struct delta_job {
     float *out;       /* [rows][value_width] */
-    float *projected; /* [rows][queries, keys, values, gates, betas, decays], finished in place */
+    float *projected; /* [rows][queries, keys, values, gates, b, a]. The betas follow the gates later. */
+    float *decays;    /* [rows][value_heads] */
     uint16_t *inputs; /* [rows][channels] of the convolution, rounded as the cache holds them */
     const struct delta_net *net;
     const struct batch *batch;
@@ -19,9 +20,14 @@ INLINE int64_t key_width(const struct delta_pages *cache) { return cache->key_he
 INLINE int64_t value_width(const struct delta_pages *cache) { return cache->value_heads * cache->value_dim; }
 INLINE int64_t channels(const struct delta_pages *cache) { return 2 * key_width(cache) + value_width(cache); }
 
+INLINE bool is_mamba(const struct delta_job *job) { return job->net->skips; }
+
+/* Mamba-2 has no b. */
+INLINE int64_t b_width(const struct delta_job *job) { return is_mamba(job) ? 0 : job->cache->value_heads; }
+
 INLINE float *projected_row(const struct delta_job *job, int64_t row) {
     const struct delta_pages *cache = job->cache;
-    return job->projected + row * (channels(cache) + value_width(cache) + 2 * cache->value_heads);
+    return job->projected + row * (channels(cache) + value_width(cache) + b_width(job) + cache->value_heads);
 }
 
 INLINE float *row_betas(const struct delta_job *job, int64_t row) {
@@ -102,11 +108,11 @@ INLINE float inverse_length(const float *x, int64_t dim) {
 
 INLINE void finish_gates(const struct delta_job *job, int64_t row) {
     int64_t heads = job->cache->value_heads, slot = job->batch->slots[row];
-    float *betas = row_betas(job, row), *decays = betas + heads;
+    float *betas = row_betas(job, row), *a = betas + b_width(job), *decays = job->decays + row * heads;
     for (int64_t i = 0, left = heads; left > 0; i += LANES, left -= LANES) {
-        floats step = softplus(load_up_to(decays + i, left) + load_up_to(job->net->step_biases + i, left));
+        floats step = softplus(load_up_to(a + i, left) + load_up_to(job->net->step_biases + i, left));
         store_up_to(decays + i, exp_nonpositive(-load_up_to(job->net->decay_rates + i, left) * step), left);
-        store_up_to(betas + i, sigmoid(load_up_to(betas + i, left)), left);
+        store_up_to(betas + i, is_mamba(job) ? step : sigmoid(load_up_to(betas + i, left)), left);
     }
     if (slot >= 0) memcpy(job->cache->decays + slot * heads, decays, heads * sizeof *decays);
 }
@@ -115,25 +121,26 @@ TARGET static void convolve_row(void *context, int64_t row) {
     const struct delta_job *job = context;
     const struct delta_pages *cache = job->cache;
     int64_t width = channels(cache), dim = cache->key_dim, slot = job->batch->slots[row];
-    if (slot < 0 && job->batch->ancestors[row] != 1) return; /* A drafter's padding. */
+    finish_gates(job, row);
+    if (slot < 0 && job->batch->ancestors[row] != 1) return; /* The row is a drafter's padding. */
     const uint16_t *taps[MAX_TAPS];
     int count = find_taps(taps, job, row);
     const float *latest = job->net->convolution + (job->net->taps - 1) * width;
     float *x = projected_row(job, row);
     for (int64_t i = 0; i < width; i += LANES) {
-        floats sum = {0};
+        floats sum = is_mamba(job) ? load(job->net->convolution_bias + i) : (floats){0};
         for (int tap = 0; tap < count; tap++)
             sum = MULTIPLY_ADD(WIDEN_F16(taps[tap] + i), load(latest - tap * width + i), sum);
         store(x + i, sum * sigmoid(sum));
     }
     for (int64_t at = 0; at < key_width(cache); at += dim) {
         float *query = x + at, *key = query + key_width(cache);
-        float query_scale = inverse_length(query, dim) / sqrtf(dim), key_scale = inverse_length(key, dim);
+        float query_scale = is_mamba(job) ? 1 : inverse_length(query, dim) / sqrtf(dim);
+        float key_scale = is_mamba(job) ? 1 : inverse_length(key, dim);
         for (int64_t i = 0; i < dim; i += LANES) {
             uint16_t *kept = slot < 0 ? NULL : slot_keys(cache, slot) + at + i;
             store(query + i, load(query + i) * query_scale);
             store(key + i, keep_f16(kept, load(key + i) * key_scale));
         }
     }
-    finish_gates(job, row);
 }

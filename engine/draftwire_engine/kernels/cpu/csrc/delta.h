@@ -1,4 +1,4 @@
-/* The gated delta rule, which delta_pages.py describes.
+/* The gated delta rule and Mamba-2's, which kv_layouts/delta_net.py describes.
  *
  * `advance` is the only arithmetic that changes a state, for a new token and for a replayed one,
  * and it takes k and u as the cache rounds them. So a state's bits depend on the tokens alone.
@@ -12,35 +12,42 @@
 
 struct strip {
     const struct delta_pages *cache;
-    int64_t head, column; /* `column` counts over all value heads. */
-    int64_t key_column;
+    int64_t column, key_column; /* Both count over all heads. */
+    int64_t heads[2];           /* The strip's two vectors may lie in two value heads. */
 };
 
-INLINE struct strip strip_of(const struct delta_pages *cache, int64_t head, int64_t column) {
-    int64_t key_head = head / (cache->value_heads / cache->key_heads);
-    return (struct strip){cache, head, head * cache->value_dim + column, key_head * cache->key_dim};
+INLINE struct strip strip_of(const struct delta_pages *cache, int64_t column) {
+    int64_t head = column / cache->value_dim, key_head = head / (cache->value_heads / cache->key_heads);
+    return (struct strip){cache, column, key_head * cache->key_dim, {head, (column + LANES) / cache->value_dim}};
+}
+
+/* A task takes a value head, or two if one would end within a strip. */
+INLINE int64_t task_columns(const struct delta_pages *cache) {
+    return cache->value_dim % PANEL ? 2 * cache->value_dim : cache->value_dim;
 }
 
 INLINE float *page_state(struct strip at, int64_t page) {
     return at.cache->states + (page * value_width(at.cache) + at.column) * at.cache->key_dim;
 }
 
-INLINE void advance(float *after, const float *before, int64_t dim, float decay, const float *key,
-                    const floats value[2]) {
-    floats a = SPLAT(decay), left = value[0], right = value[1];
+/* `decays` has the token's decay for every value head. */
+INLINE void advance(float *after, const float *before, struct strip at, const float *decays,
+                    const float *key, const floats value[2]) {
+    floats a = SPLAT(decays[at.heads[0]]), b = SPLAT(decays[at.heads[1]]), left = value[0], right = value[1];
+    int64_t dim = at.cache->key_dim;
     _Pragma("GCC unroll 4") for (int64_t i = 0; i < dim; i++) {
         floats k = SPLAT(key[i]);
         store(after + i * PANEL, MULTIPLY_ADD(a, load(before + i * PANEL), k * left));
-        store(after + i * PANEL + LANES, MULTIPLY_ADD(a, load(before + i * PANEL + LANES), k * right));
+        store(after + i * PANEL + LANES, MULTIPLY_ADD(b, load(before + i * PANEL + LANES), k * right));
     }
 }
 
 TARGET static void replay_slot(float *after, const float *before, struct strip at, int64_t slot) {
     const struct delta_pages *cache = at.cache;
     const uint16_t *keys = slot_keys(cache, slot) + at.key_column, *values = slot_values(cache, slot) + at.column;
-    float key[MAX_DELTA_DIM], decay = cache->decays[slot * cache->value_heads + at.head];
+    float key[MAX_DELTA_DIM], *decays = cache->decays + slot * cache->value_heads;
     for (int64_t i = 0; i < cache->key_dim; i += LANES) store(key + i, WIDEN_F16(keys + i));
-    advance(after, before, cache->key_dim, decay, key, (floats[]){WIDEN_F16(values), WIDEN_F16(values + LANES)});
+    advance(after, before, at, decays, key, (floats[]){WIDEN_F16(values), WIDEN_F16(values + LANES)});
 }
 
 INLINE void prefetch_bytes(const void *start, int64_t bytes) {
@@ -51,10 +58,10 @@ INLINE void prefetch_bytes(const void *start, int64_t bytes) {
 TARGET static void replay_page(float *state, struct strip at, int64_t page, int64_t count) {
     const struct delta_pages *cache = at.cache;
     int64_t first = page * PAGE_TOKENS;
-    if (at.column % cache->value_dim == 0) /* Entries lie too far apart for the CPU to foresee. */
+    if (at.column % task_columns(cache) == 0) /* Entries lie too far apart for the CPU to foresee. */
         for (int64_t slot = first; slot < first + count; slot++) {
             prefetch_bytes(slot_keys(cache, slot) + at.key_column, cache->key_dim * 2);
-            prefetch_bytes(slot_values(cache, slot) + at.column, cache->value_dim * 2);
+            prefetch_bytes(slot_values(cache, slot) + at.column, task_columns(cache) * 2);
         }
     for (int64_t i = 0; i < count; i++) replay_slot(state, i ? state : page_state(at, page), at, first + i);
 }
@@ -78,22 +85,29 @@ TARGET static void run_row(float *after, const float *before, const struct delta
     const struct delta_pages *cache = at.cache;
     const float *x = projected_row(job, row), *query = x + at.key_column, *key = query + key_width(cache);
     const float *values = x + 2 * key_width(cache) + at.column;
-    float beta = row_betas(job, row)[at.head], decay = row_betas(job, row)[cache->value_heads + at.head];
+    const float *betas = row_betas(job, row), *decays = job->decays + row * cache->value_heads;
     int64_t slot = job->batch->slots[row];
 
-    floats products = {0}, recalled[2], answer[2], corrected[2];
+    floats products = {0}, recalled[2] = {{0}}, answer[2], corrected[2];
     for (int64_t i = 0; i < cache->key_dim; i += LANES)
         products = MULTIPLY_ADD(load(query + i), load(key + i), products);
     float overlap = sum_lanes(products);
-    read_state(recalled, answer, before, cache->key_dim, key, query);
+    if (is_mamba(job)) /* It never uses `recalled`, so the compiler drops those products here. */
+        read_state((floats[2]){{0}}, answer, before, cache->key_dim, key, query);
+    else
+        read_state(recalled, answer, before, cache->key_dim, key, query);
     for (int j = 0; j < 2; j++) {
         int64_t column = at.column + j * LANES;
         uint16_t *kept = slot < 0 ? NULL : slot_values(cache, slot) + column;
-        corrected[j] = keep_f16(kept, beta * (load(values + j * LANES) - decay * recalled[j]));
-        /* query @ (the state after the row), which a leaf then never needs. */
-        store(job->out + row * value_width(cache) + column, decay * answer[j] + overlap * corrected[j]);
+        float decay = decays[at.heads[j]];
+        floats value = load(values + j * LANES);
+        corrected[j] = keep_f16(kept, betas[at.heads[j]] * (value - decay * recalled[j]));
+        /* This equals query @ (the state after the row), so a leaf never needs that state. */
+        floats out = decay * answer[j] + overlap * corrected[j];
+        if (is_mamba(job)) out += job->net->skips[at.heads[j]] * value;
+        store(job->out + row * value_width(cache) + column, out);
     }
-    if (after) advance(after, before, cache->key_dim, decay, key, corrected);
+    if (after) advance(after, before, at, decays, key, corrected);
 }
 
 TARGET static void run_strip(const struct delta_job *job, struct strip at, int64_t row, int64_t end) {
@@ -127,18 +141,19 @@ TARGET static void run_strip(const struct delta_job *job, struct strip at, int64
     }
 }
 
-/* One task: a value head of a segment. */
+/* Takes one task's columns through a segment. */
 TARGET static void run_head(void *context, int64_t task) {
     const struct delta_job *job = context;
     const struct delta_pages *cache = job->cache;
-    int64_t segment = task / cache->value_heads, head = task % cache->value_heads, dim = cache->value_dim;
+    int64_t dim = task_columns(cache), segment = task * dim / value_width(cache);
+    int64_t start = task * dim % value_width(cache);
     int64_t first = job->batch->row_starts[segment], end = first + job->batch->row_counts[segment];
-    for (int64_t column = 0; column < dim && first < end; column += PANEL)
-        run_strip(job, strip_of(cache, head, column), first, end);
+    for (int64_t column = start; column < start + dim && first < end; column += PANEL)
+        run_strip(job, strip_of(cache, column), first, end);
     for (int64_t row = first; row < end; row++) {
-        float *out = job->out + row * value_width(cache) + head * dim;
-        const float *gates = projected_row(job, row) + channels(cache) + head * dim;
-        add_norm_row(&(struct norm_job){out, out, NULL, job->net->norm, dim, job->net->epsilon}, 0);
+        float *out = job->out + row * value_width(cache) + start;
+        const float *gates = projected_row(job, row) + channels(cache) + start;
+        if (job->net->norm) add_norm_row(&(struct norm_job){out, out, NULL, job->net->norm, dim, job->net->epsilon}, 0);
         for (int64_t i = 0; i < dim; i += LANES)
             store(out + i, load(out + i) * load(gates + i) * sigmoid(load(gates + i)));
     }
@@ -146,13 +161,15 @@ TARGET static void run_head(void *context, int64_t task) {
 
 TARGET static bool run_delta_net(float *out, float *projected, const struct delta_net *net,
                                  const struct batch *batch, const struct delta_pages *cache) {
-    uint16_t *inputs = malloc(max64(batch->rows, 1) * channels(cache) * sizeof *inputs);
-    if (!inputs) return false;
-    struct delta_job job = {out, projected, inputs, net, batch, cache};
+    int64_t rows = max64(batch->rows, 1);
+    float *decays = malloc(rows * (cache->value_heads * sizeof(float) + channels(cache) * sizeof(uint16_t)));
+    if (!decays) return false;
+    uint16_t *inputs = (uint16_t *)(decays + rows * cache->value_heads);
+    struct delta_job job = {out, projected, decays, inputs, net, batch, cache};
     run_tasks(keep_inputs, &job, batch->rows, MIN_TASK_FLOATS / channels(cache));
     run_tasks(convolve_row, &job, batch->rows, MIN_TASK_FLOATS / channels(cache));
-    run_tasks(run_head, &job, batch->segments * cache->value_heads, 1);
-    free(inputs);
+    run_tasks(run_head, &job, batch->segments * value_width(cache) / task_columns(cache), 1);
+    free(decays);
     return true;
 }
 
@@ -163,14 +180,16 @@ struct fold_job {
 
 TARGET static void fold_head(void *context, int64_t task) {
     const struct fold_job *job = context;
-    int64_t first_page = task / job->stack->value_heads * job->pages;
-    for (int64_t column = 0; column < job->stack->value_dim; column += PANEL) {
-        struct strip at = strip_of(job->stack, task % job->stack->value_heads, column);
+    int64_t dim = task_columns(job->stack), width = value_width(job->stack);
+    int64_t first_page = task * dim / width * job->pages;
+    for (int64_t column = 0; column < dim; column += PANEL) {
+        struct strip at = strip_of(job->stack, task * dim % width + column);
         replay_page(page_state(at, first_page + job->following), at, first_page + job->full, PAGE_TOKENS);
     }
 }
 
 TARGET static void fold_page(const struct delta_pages *stack, int64_t layers, int64_t pages,
                              int64_t full, int64_t following) {
-    run_tasks(fold_head, &(struct fold_job){stack, pages, full, following}, layers * stack->value_heads, 1);
+    int64_t tasks = layers * value_width(stack) / task_columns(stack);
+    run_tasks(fold_head, &(struct fold_job){stack, pages, full, following}, tasks, 1);
 }

@@ -50,8 +50,9 @@ TARGET static bool multiply_experts(const struct experts_job *job, float *out, s
 TARGET static void activate_pair(void *context, int64_t place) {
     const struct experts_job *job = context;
     const float *bias = job->experts->gate_up_bias;
-    float *gate_up = job->gate_up + place * 2 * job->width;
-    for (int64_t i = 0; bias && i < 2 * job->width; i++) gate_up[i] += bias[job->owners[place] * 2 * job->width + i];
+    int64_t inputs = width_of(job->experts->gate_up);
+    float *gate_up = job->gate_up + place * inputs;
+    for (int64_t i = 0; bias && i < inputs; i++) gate_up[i] += bias[job->owners[place] * inputs + i];
     gated_row(&(struct gate_job){job->inner, job->gate_up, job->width, job->experts->activation}, place);
     job->inputs[place] = job->inner + place * job->width;
 }
@@ -73,11 +74,12 @@ TARGET static void add_pairs_of_row(void *context, int64_t row) {
 TARGET static bool run_experts(float *out, const float *x, int64_t rows, const int64_t *expert_ids,
                                const float *weights, int64_t top_k, const struct experts *experts,
                                struct tiling tiling) {
-    int64_t pairs = rows * top_k, hidden = width_of(experts->down), width = width_of(experts->gate_up) / 2;
+    int64_t pairs = rows * top_k, hidden = width_of(experts->down);
+    int64_t width = width_of(experts->gate_up) / inputs_per_output(experts->activation);
     int64_t products = experts->count * max64(experts->gate_up.count, experts->down.count);
     struct experts_job job = {experts, out, weights, top_k, hidden, width};
     /* The outputs reuse the memory of the gates and ups. */
-    int64_t widest = max64(2 * width, hidden);
+    int64_t widest = max64(width_of(experts->gate_up), hidden);
     job.gate_up = job.outputs = aligned_alloc(64, (pairs * (widest + width) / 16 + 1) * 64);
     job.products = malloc(products * sizeof *job.products + (3 * pairs + experts->count) * sizeof(int64_t));
     bool done = job.gate_up && job.products;

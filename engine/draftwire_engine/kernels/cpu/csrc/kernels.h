@@ -19,7 +19,7 @@
 
 /* A UINT's value is its number of bits. */
 enum dtype { UINT1 = 1, UINT2, UINT3, UINT4, UINT5, UINT6, UINT8 = 8, E4M3, BF16, F16, F32, INT8, E8M0 };
-enum activation { SILU, GELU, SWIGLU_OAI };
+enum activation { SILU, GELU, SWIGLU_OAI, RELU2 };
 
 /* A value for each column and each `group` of the depth. There is none if `group` is zero. */
 struct factor {
@@ -88,7 +88,7 @@ struct softmax {
     float scale;
 };
 
-/* The DeltaPages of delta_pages.py, with entries in f16, and the DeltaNet of interface.py. */
+/* The DeltaPages of delta_net.py, with entries in f16, and the DeltaNet of interface.py. */
 struct delta_pages {
     uint16_t *entries;
     float *decays, *states;
@@ -96,7 +96,7 @@ struct delta_pages {
 };
 
 struct delta_net {
-    const float *convolution, *decay_rates, *step_biases, *norm;
+    const float *convolution, *decay_rates, *step_biases, *norm, *convolution_bias, *skips;
     int64_t taps;
     float epsilon;
 };

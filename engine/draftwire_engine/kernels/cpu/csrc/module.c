@@ -69,8 +69,9 @@ static int delta_pages(PyObject *tuple, struct delta_pages *p) {
 }
 
 static int delta_net(PyObject *tuple, struct delta_net *n) {
-    return PyArg_ParseTuple(tuple, "O&O&O&O&Lf", address, &n->convolution, address, &n->decay_rates,
-                            address, &n->step_biases, address, &n->norm, &n->taps, &n->epsilon);
+    return PyArg_ParseTuple(tuple, "O&O&O&O&O&O&Lf", address, &n->convolution, address, &n->decay_rates,
+                            address, &n->step_biases, address, &n->norm, address, &n->convolution_bias,
+                            address, &n->skips, &n->taps, &n->epsilon);
 }
 
 static int batch(PyObject *tuple, struct batch *b) {

@@ -76,12 +76,20 @@ struct gate_job {
     enum activation activation;
 };
 
+/* RELU2 has no gates, so it takes one input for each output. */
+INLINE int64_t inputs_per_output(enum activation activation) { return activation == RELU2 ? 1 : 2; }
+
 TARGET static void gated_row(void *context, int64_t row) {
     const struct gate_job job = *(struct gate_job *)context;
-    const float *gates = job.x + row * 2 * job.width, *ups = gates + job.width;
+    int64_t stride = inputs_per_output(job.activation) * job.width;
+    const float *gates = job.x + row * stride, *ups = gates + stride - job.width;
     for (int64_t i = 0; i < job.width; i += LANES) {
         floats gate = load_up_to(gates + i, job.width - i), up = load_up_to(ups + i, job.width - i);
-        /* GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z). */
+        if (job.activation == RELU2) { /* Multiplying by `up` keeps a NaN, and makes one of -inf. */
+            store_up_to(job.out + row * job.width + i, larger(up, SPLAT(0.f)) * up, job.width - i);
+            continue;
+        }
+        /* This is GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z). */
         floats x = job.activation == GELU ? (1.59576912f + 0.0713548163f * gate * gate) * gate : gate;
         if (job.activation == SWIGLU_OAI) {
             floats one = 1.f + NAN_UNLESS_FINITE(gate + up);
