@@ -1,3 +1,6 @@
+import sys
+
+from draftwire_cli.launch.lifecycle import late_flags
 from draftwire_cli.main import main
 
-main()
+main([*sys.argv[1:], *late_flags()])

@@ -33,12 +33,7 @@ class Child:
         self.address = self.url = self._error = ""
         self._has_reported = False
         self.started_at = time.monotonic()
-        flags = [
-            word
-            for option in command.params
-            if isinstance(option, click.Option) and option.name != "api_keys"
-            for word in _words(option, values.get(str(option.name)))
-        ]
+        self._command, flags = command, _flags(command, values)
         # `values` already has the DRAFTWIRE_* variables that apply to this child.
         ours = ENV_PREFIX, VLLM_API_KEY
         env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
@@ -55,6 +50,12 @@ class Child:
             start_new_session=True,  # Ctrl-C reaches only us, and we stop them in order.
         )
         self.reports = cast(IO[bytes], self.process.stdout)
+
+    def send_flags(self, values: dict[str, Any]) -> None:
+        """A child that was started with PRELOAD waits for these."""
+        line = json.dumps(_flags(self._command, values)) + "\n"
+        with suppress(BrokenPipeError):  # It has exited, which reading its report will show.
+            os.write(cast(IO[bytes], self.process.stdin).fileno(), line.encode())
 
     def read_report(self) -> None:
         """Waits for the one line in which the child gives its address, or why it cannot start."""
@@ -95,6 +96,15 @@ class Child:
             # A process that is stuck in a driver or a dead mount outlives even SIGKILL.
             with suppress(subprocess.TimeoutExpired):
                 self.process.communicate(timeout=_STOP_SECONDS)
+
+
+def _flags(command: click.Command, values: dict[str, Any]) -> list[str]:
+    return [
+        word
+        for option in command.params
+        if isinstance(option, click.Option) and option.name != "api_keys"
+        for word in _words(option, values.get(str(option.name)))
+    ]
 
 
 def _words(option: click.Option, value: object) -> list[str]:

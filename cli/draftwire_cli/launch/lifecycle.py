@@ -1,7 +1,7 @@
 """The life of one service's process: logging, signals, and reporting to its parent."""
 
 import asyncio
-import gc
+import importlib
 import json
 import logging
 import os
@@ -16,9 +16,12 @@ import uvloop
 from draftwire.errors import StartupError
 from draftwire.rpc import Service
 from draftwire.tracing import Tracing
+from draftwire_cli.launch import footprint
 
 # `Cluster` sets this. Stdout then carries one line of JSON, and the end of stdin means "stop".
 SUPERVISED = "_DRAFTWIRE_SUPERVISED"
+# A child with this variable imports the module that it names, and then reads more flags from stdin.
+PRELOAD = "_DRAFTWIRE_PRELOAD"
 _EXIT_SECONDS = 3
 
 Serving = Callable[[Tracing], AbstractAsyncContextManager[Service]]
@@ -42,6 +45,17 @@ def log_ready(address: str, url: str) -> None:
     if url:
         logger.info("HTTP on %s", url)
     logger.info("ready on %s", address)
+
+
+def late_flags() -> list[str]:
+    """Lets a child do its imports while the parent waits for the values of its last flags."""
+    if not (module := os.environ.pop(PRELOAD, None)):
+        return []
+    with footprint.importing():
+        importlib.import_module(module)
+    if not (line := sys.stdin.buffer.readline()):  # The parent has given up.
+        sys.exit()
+    return list(json.loads(line))
 
 
 def run_service(name: str, serving: Serving, drain_timeout: float, log_level: str) -> None:
@@ -82,10 +96,12 @@ async def _serve(name: str, serving: Serving, drain_timeout: float, supervised: 
     tracing = Tracing.from_environment(name)
     # A second SIGTERM changes nothing. systemd sends one to each process, and `serve` another.
     terminated, interrupted = asyncio.Event(), asyncio.Event()
-    async with serving(tracing) as service:
+    with footprint.importing():
+        starting = serving(tracing)
+    async with starting as service:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupted.set)
-        gc.freeze()  # Otherwise each full collection would walk every imported object.
+        footprint.settle()
         log_ready(service.address, service.url)
         if supervised:
             print(json.dumps({"address": service.address, "url": service.url}), flush=True)

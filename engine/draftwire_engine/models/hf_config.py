@@ -1,6 +1,6 @@
 """Reads the settings that many families share from a transformers config."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -63,7 +63,8 @@ def _declared(config: PreTrainedConfig, name: str) -> Any:
 
 
 def stored_dtype(config: PreTrainedConfig) -> torch.dtype | None:
-    return cast(torch.dtype | None, config.dtype)  # transformers has parsed any name by now.
+    """transformers leaves it a name if it was imported without torch, as the workers do."""
+    return getattr(torch, config.dtype) if isinstance(config.dtype, str) else config.dtype
 
 
 def alike_layers(

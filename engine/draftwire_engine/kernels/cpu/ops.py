@@ -26,6 +26,7 @@ from draftwire_engine.kernels.reference.ops import ReferenceOps
 from draftwire_engine.kv_layouts.delta_net import DeltaPages
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, KvShape, KvStack, LayerCache
 from draftwire_engine.platform.cpu_info import cpu_name
+from draftwire_engine.platform.mapping import map_layers
 from draftwire_engine.quantization.weight import Weight
 
 logger = logging.getLogger(__name__)
@@ -96,8 +97,7 @@ class CpuOps(ReferenceOps):
         return KvStack(keys, halves(PAGE_TOKENS, self._pad(dim))[..., :dim])
 
     def new_pages(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        count = math.prod(shape)
-        return self._arena.take(count * dtype.itemsize).view(dtype)[:count].view(*shape)
+        return map_layers(shape[0], math.prod(shape[1:]) * dtype.itemsize).view(dtype).view(*shape)
 
     def pack(self, weights: Sequence[Weight]) -> PackedMatrix:
         return self.pack_experts(1, lambda _: weights)

@@ -1,0 +1,41 @@
+"""Keeps a process's start short and its memory small."""
+
+import ctypes
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def import_transformers_without_torch() -> None:
+    """The workers take only configs and tokenizers from transformers. If it finds torch, it also
+    imports torch.distributed and sympy. It looks for torch once, when it is first imported."""
+    if sys.modules.keys() & {"torch", "transformers"}:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would say torch is absent.
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Python then finds no such module.
+    try:
+        importlib.import_module("transformers")
+    finally:
+        del sys.modules["torch"]
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects and little garbage, so the collector skips them, then and later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def settle() -> None:
+    """Call it once a start is over. It returns the memory that the start has freed."""
+    gc.collect()
+    gc.freeze()  # Otherwise each full collection would walk the model's objects.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)

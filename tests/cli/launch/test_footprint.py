@@ -1,0 +1,46 @@
+"""What a start imports and keeps in memory."""
+
+import subprocess
+import sys
+
+import torch
+
+from draftwire_engine.checkpoint.opening import open_checkpoint
+from draftwire_engine.models import read_family
+from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family
+from tests.support.gguf_files import write
+
+AS_A_WORKER = """
+import sys
+from draftwire_cli.main import main
+from draftwire_draft.auto import EngineOptions, probe_target
+
+gguf, *folders = sys.argv[1:]
+probe_target(gguf, EngineOptions())
+assert not sys.modules.keys() & {"torch", "transformers", "rich"}
+
+from draftwire_cli.launch.footprint import import_transformers_without_torch
+import_transformers_without_torch()
+from draftwire_target.startup.loading import open_checkpoint, read_family
+
+for folder in folders:
+    print(read_family(open_checkpoint(folder)).config)
+assert "sympy" not in sys.modules
+"""
+
+
+def test_every_family_has_the_same_config_if_transformers_lacks_torch(tmp_path):
+    folders = [str(tmp_path / name) for name in FAMILIES | MOE_FAMILIES]
+    for name, folder in zip(FAMILIES | MOE_FAMILIES, folders, strict=True):
+        config = random_family(name).config
+        config.dtype = "bfloat16"
+        config.save_pretrained(folder)
+    embedding = torch.zeros(4, 32).numpy(), None
+    gguf = write(
+        tmp_path / "m.gguf", {"general.architecture": "llama"}, {"token_embd.weight": embedding}
+    )
+    command = [sys.executable, "-c", AS_A_WORKER, gguf, *folders]
+    worker = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert worker.returncode == 0 and "PyTorch" not in worker.stderr, worker.stderr
+    expected = [str(read_family(open_checkpoint(each)).config) for each in folders]
+    assert worker.stdout.splitlines() == expected
