@@ -17,6 +17,9 @@ from draftwire.tls import Tls
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 WORKER_MESSAGE_BYTES = 64 << 20
+NUMERICS_HEADER = "numerics-id"  # See TargetService.Verify.
+# gRPC's details travel in a header, and an error can quote a whole file.
+MAX_DETAIL_LENGTH = 500
 _STOP_GRACE_SECONDS = 0.5
 _FOR_EVER_SECONDS = 1e6
 _WILDCARDS, _LOOPBACKS = ("0.0.0.0", "::"), ("127.0.0.1", "::1")
@@ -65,6 +68,11 @@ def worker_channel(address: str, name: str, tls: Tls | None) -> grpc.aio.Channel
     if tls:
         return grpc.aio.secure_channel(address, tls.channel_credentials(), options)
     return grpc.aio.insecure_channel(address, options)
+
+
+async def refuse(context: Context, error: StartupError) -> None:
+    """Fails a call whose files a worker cannot load."""
+    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_DETAIL_LENGTH])
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -4,7 +4,7 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Integral
 from queue import Empty, SimpleQueue
@@ -14,6 +14,7 @@ import click
 import grpc
 
 from draftwire.client.clients import Client
+from draftwire.client.controls import Controls
 from draftwire.client.interrupts import Shielded
 from draftwire.client.options import Options, Prompt
 from draftwire.client.shapes import is_message
@@ -38,7 +39,7 @@ def _flags() -> None:
     """This command never runs. It only checks LLM's keywords as the command line would."""
 
 
-class LLM:
+class LLM(Controls[None]):
     """Runs a model in child processes. They end on `close()`, at the end of a `with` block, when
     the object is collected, and when this process ends in any way."""
 
@@ -67,8 +68,7 @@ class LLM:
     ) -> list[Stream]:
         """Returns a finished answer for each prompt, in order. If one fails, or on Ctrl-C, the
         others are cancelled."""
-        if not self._finalizer.alive:
-            raise DraftwireError(grpc.StatusCode.FAILED_PRECONDITION, "this LLM is closed")
+        self._require_open()
         batch = _as_batch(prompts)
         if isinstance(tools := options.get("tools"), Iterator):
             options["tools"] = list(tools)  # Otherwise the first prompt would use them up.
@@ -93,6 +93,14 @@ class LLM:
                 raise DraftwireError(_UNAVAILABLE, str(failure)) from None
             raise
         return [job.streams[index] for index in range(len(batch))]
+
+    def _control(self, method: str, request: object) -> None:
+        self._require_open()
+        self._client._control(method, request)
+
+    def _require_open(self) -> None:
+        if not self._finalizer.alive:
+            raise DraftwireError(grpc.StatusCode.FAILED_PRECONDITION, "this LLM is closed")
 
     def close(self) -> None:
         self._finalizer()
@@ -152,6 +160,8 @@ class _Job:
 def _parse(flags: dict[str, Any]) -> dict[str, Any]:
     """Parses keywords as a command line, so that each overrides its DRAFTWIRE_* variable."""
     config = flags.pop("config", None)
+    if isinstance(modules := flags.get("lora_modules"), Mapping):
+        flags["lora_modules"] = [{"name": name, "path": path} for name, path in modules.items()]
     words = [f"--config={config}"] if config else []
     given = defaults_from(flags, _flags, click.Context(_flags))
     for option in _flags.params:

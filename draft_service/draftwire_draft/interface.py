@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2, draft_pb2
@@ -65,3 +66,11 @@ class Drafter(Protocol):
 
     def load(self) -> common_pb2.WorkerLoad:
         """Reports its KV cache usage, if it has a cache."""
+
+
+@runtime_checkable
+class BorrowsTensors(Protocol):
+    """A drafter that has some of the target's weights."""
+
+    def follow_target(self, folder: Path) -> None:
+        """Empties its KV cache. After a StartupError it still has the old weights."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from draftwire.errors import DeviceLost
@@ -15,7 +16,7 @@ from draftwire.worker.sequence_table import (
     refuse_oversized,
 )
 from draftwire.worker.version import PROTOCOL_VERSION
-from draftwire_draft.interface import Drafter, DraftJob, Thresholds
+from draftwire_draft.interface import BorrowsTensors, Drafter, DraftJob, Thresholds
 from draftwire_draft.jobs import JobReader
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,15 @@ class DraftWorker:
         info = draft_pb2.DraftServiceInfoResponse(load=self._load())
         info.MergeFrom(self._info)
         return info
+
+    def follow_target(self, folder: Path, numerics_id: str) -> None:
+        if (
+            isinstance(self._drafter, BorrowsTensors)
+            and numerics_id != self._info.target_numerics_id
+        ):
+            self._drafter.follow_target(folder)
+            self._info.target_numerics_id = numerics_id
+            logger.info("following the target's weights in %r", str(folder))
 
     def fit_one_step(self, requests: Sequence[draft_pb2.ProposeRequest]) -> bool:
         if sum(len(request.items) for request in requests) > MAX_BATCH_ENTRIES:

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from functools import partial
 from typing import Any, ClassVar, Self, Unpack, cast
 
 import grpc
 
+from draftwire.client.controls import Controls
 from draftwire.client.conversation import AsyncConversation, Conversation
 from draftwire.client.gateways import Attempts, Gateways, reply_to
 from draftwire.client.interrupts import Shielded, resend_lost_interrupts
@@ -35,19 +36,25 @@ class _Connected:
         self._gateways = Gateways(self._api, address, api_key, credentials, resume_timeout)
 
 
-class Client(_Connected):
+class Client(_Connected, Controls[None]):
     """A blocking client, which threads may share."""
 
     _api: ClassVar[Any] = grpc
 
     def info(self, *, timeout: float | None = None) -> gateway_pb2.GatewayServiceInfoResponse:
+        info = self._call("Info", gateway_pb2.GatewayServiceInfoRequest(), timeout)
+        return cast(gateway_pb2.GatewayServiceInfoResponse, info)
+
+    def _control(self, method: str, request: object) -> None:
+        self._call(method, request)
+
+    def _call(self, method: str, request: object, timeout: float | None = None) -> object:
         attempts = Attempts(self._gateways, timeout)
-        call = partial(attempts.call, "Info", gateway_pb2.GatewayServiceInfoRequest())
         while True:
             try:
-                info = Shielded(call).result()
+                response = Shielded(partial(attempts.call, method, request)).result()
                 attempts.note_start()
-                return cast(gateway_pb2.GatewayServiceInfoResponse, info)
+                return response
             except grpc.RpcError as error:
                 time.sleep(attempts.move_on(error))
 
@@ -73,19 +80,25 @@ class Client(_Connected):
         self.close()
 
 
-class AsyncClient(_Connected):
+class AsyncClient(_Connected, Controls[Coroutine[None, None, None]]):
     """An asyncio client. Make it on the event loop that will use it."""
 
     _api: ClassVar[Any] = grpc.aio
 
     async def info(self, *, timeout: float | None = None) -> gateway_pb2.GatewayServiceInfoResponse:
+        info = await self._call("Info", gateway_pb2.GatewayServiceInfoRequest(), timeout)
+        return cast(gateway_pb2.GatewayServiceInfoResponse, info)
+
+    async def _control(self, method: str, request: object) -> None:
+        await self._call(method, request)
+
+    async def _call(self, method: str, request: object, timeout: float | None = None) -> object:
         attempts = Attempts(self._gateways, timeout)
         while True:
             try:
-                call = attempts.call("Info", gateway_pb2.GatewayServiceInfoRequest())
-                info = await reply_to(call)
+                response = await reply_to(attempts.call(method, request))
                 attempts.note_start()
-                return cast(gateway_pb2.GatewayServiceInfoResponse, info)
+                return response
             except grpc.RpcError as error:
                 await asyncio.sleep(attempts.move_on(error))
 

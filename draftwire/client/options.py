@@ -18,6 +18,7 @@ _STRUCTURES = ("json_object", "json_schema", "regex", "grammar")
 class Options(TypedDict, total=False):
     """The fields of GenerateRequest and its Chat, and OpenAI's. None means leaving one out."""
 
+    model: str | None
     max_tokens: int | None
     min_tokens: int | None
     n: int | None

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/common.proto\x12\x0c\x64raftwire.v1\"\x9b\x01\n\x0fSamplingOptions\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x32\n\nadjustment\x18\x07 \x01(\x0b\x32\x1e.draftwire.v1.LogitsAdjustmentJ\x04\x08\x06\x10\x07\"\xcf\x03\n\x10LogitsAdjustment\x12\x18\n\x10\x62\x61nned_token_ids\x18\x01 \x03(\r\x12\x14\n\x0c\x62\x61nned_until\x18\x02 \x01(\r\x12\x41\n\nlogit_bias\x18\x03 \x03(\x0b\x32-.draftwire.v1.LogitsAdjustment.LogitBiasEntry\x12\x1a\n\x12repetition_penalty\x18\x04 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x15\n\rprompt_length\x18\x07 \x01(\r\x12\x1c\n\x14suppressed_token_ids\x18\x08 \x03(\r\x12\"\n\x1a\x66irst_suppressed_token_ids\x18\t \x03(\r\x12\x33\n\x0fsequence_biases\x18\n \x03(\x0b\x32\x1a.draftwire.v1.SequenceBias\x12\x1c\n\x14no_repeat_ngram_size\x18\x0b \x01(\r\x12\x19\n\x11\x61llowed_token_ids\x18\x0c \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"/\n\x0cSequenceBias\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0c\n\x04\x62ias\x18\x02 \x01(\x02\"j\n\tTokenTree\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0f\n\x07parents\x18\x02 \x03(\r\x12\r\n\x05probs\x18\x03 \x03(\x02\x12!\n\x05\x64raws\x18\x04 \x03(\x0b\x32\x12.draftwire.v1.DrawR\x07\x63hances\"7\n\x04\x44raw\x12\x0c\n\x04node\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x0e\n\x06logits\x18\x03 \x03(\x02\"J\n\x0cPrefixLookup\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\x0c\"\xb5\x01\n\x0eSequenceUpdate\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x1b\n\x13num_computed_tokens\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\x0cR\x04held\"\x7f\n\x0bItemOutcome\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12(\n\x06status\x18\x02 \x01(\x0e\x32\x18.draftwire.v1.ItemStatus\x12\x1b\n\x13num_computed_tokens\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\tR\x04held\"=\n\x0bStepTimings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x02 \x01(\x01\"\x98\x02\n\nWorkerLoad\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x16\n\x0e\x66ree_kv_tokens\x18\x02 \x01(\x04\x12\x17\n\x0ftotal_kv_tokens\x18\x03 \x01(\x04\x12\x18\n\x10\x63\x61\x63hed_kv_tokens\x18\x04 \x01(\x04\x12\x13\n\x0bpage_tokens\x18\x05 \x01(\r\x12\x1b\n\x13total_window_tokens\x18\x06 \x01(\x04\x12\x1a\n\x12\x66ree_window_tokens\x18\x07 \x01(\x04\x12\x1e\n\x16sequence_window_tokens\x18\x08 \x01(\r\x12#\n\x16longest_free_kv_tokens\x18\t \x01(\x04H\x00\x88\x01\x01\x42\x19\n\x17_longest_free_kv_tokens\"]\n\x0cWorkerStatus\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07streams\x18\x02 \x01(\r\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x17\n\x0foverdue_seconds\x18\x04 \x01(\x01\"?\n\nGraphShape\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x11\n\tsequences\x18\x02 \x01(\r\x12\x10\n\x08\x63\x61ptured\x18\x03 \x01(\x08\".\n\tTopLogits\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0e\n\x06logits\x18\x02 \x03(\x02\"h\n\nModelShape\x12\x0e\n\x06\x66\x61mily\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\x0e\n\x06layers\x18\x04 \x01(\r\x12\x11\n\tkv_widths\x18\x05 \x03(\r\"2\n\x07\x41uxSpec\x12\x14\n\x0cstate_layers\x18\x01 \x03(\r\x12\x11\n\tkv_layers\x18\x02 \x03(\r\".\n\x0f\x41uxHiddenStates\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\x0c*\x9f\x01\n\nItemStatus\x12\x1b\n\x17ITEM_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eITEM_STATUS_OK\x10\x01\x12\x16\n\x12ITEM_STATUS_RESEND\x10\x02\x12\x17\n\x13ITEM_STATUS_NO_ROOM\x10\x03\x12\x17\n\x13ITEM_STATUS_INVALID\x10\x04\x12\x16\n\x12ITEM_STATUS_FAILED\x10\x05\x42\x37\n\x0c\x64raftwire.v1B\x0b\x43ommonProtoP\x01Z\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/common.proto\x12\x0c\x64raftwire.v1\"\x9b\x01\n\x0fSamplingOptions\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x32\n\nadjustment\x18\x07 \x01(\x0b\x32\x1e.draftwire.v1.LogitsAdjustmentJ\x04\x08\x06\x10\x07\"\xcf\x03\n\x10LogitsAdjustment\x12\x18\n\x10\x62\x61nned_token_ids\x18\x01 \x03(\r\x12\x14\n\x0c\x62\x61nned_until\x18\x02 \x01(\r\x12\x41\n\nlogit_bias\x18\x03 \x03(\x0b\x32-.draftwire.v1.LogitsAdjustment.LogitBiasEntry\x12\x1a\n\x12repetition_penalty\x18\x04 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x15\n\rprompt_length\x18\x07 \x01(\r\x12\x1c\n\x14suppressed_token_ids\x18\x08 \x03(\r\x12\"\n\x1a\x66irst_suppressed_token_ids\x18\t \x03(\r\x12\x33\n\x0fsequence_biases\x18\n \x03(\x0b\x32\x1a.draftwire.v1.SequenceBias\x12\x1c\n\x14no_repeat_ngram_size\x18\x0b \x01(\r\x12\x19\n\x11\x61llowed_token_ids\x18\x0c \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"/\n\x0cSequenceBias\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0c\n\x04\x62ias\x18\x02 \x01(\x02\"j\n\tTokenTree\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0f\n\x07parents\x18\x02 \x03(\r\x12\r\n\x05probs\x18\x03 \x03(\x02\x12!\n\x05\x64raws\x18\x04 \x03(\x0b\x32\x12.draftwire.v1.DrawR\x07\x63hances\"7\n\x04\x44raw\x12\x0c\n\x04node\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x0e\n\x06logits\x18\x03 \x03(\x02\"[\n\x0cPrefixLookup\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\"\xc6\x01\n\x0eSequenceUpdate\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\x1b\n\x13num_computed_tokens\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\tR\x04held\"\x7f\n\x0bItemOutcome\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12(\n\x06status\x18\x02 \x01(\x0e\x32\x18.draftwire.v1.ItemStatus\x12\x1b\n\x13num_computed_tokens\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\tR\x04held\"=\n\x0bStepTimings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x02 \x01(\x01\"\x98\x02\n\nWorkerLoad\x12\x11\n\tsequences\x18\x01 \x01(\r\x12\x16\n\x0e\x66ree_kv_tokens\x18\x02 \x01(\x04\x12\x17\n\x0ftotal_kv_tokens\x18\x03 \x01(\x04\x12\x18\n\x10\x63\x61\x63hed_kv_tokens\x18\x04 \x01(\x04\x12\x13\n\x0bpage_tokens\x18\x05 \x01(\r\x12\x1b\n\x13total_window_tokens\x18\x06 \x01(\x04\x12\x1a\n\x12\x66ree_window_tokens\x18\x07 \x01(\x04\x12\x1e\n\x16sequence_window_tokens\x18\x08 \x01(\r\x12#\n\x16longest_free_kv_tokens\x18\t \x01(\x04H\x00\x88\x01\x01\x42\x19\n\x17_longest_free_kv_tokens\"o\n\x0cWorkerStatus\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07streams\x18\x02 \x01(\r\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x17\n\x0foverdue_seconds\x18\x04 \x01(\x01\x12\x10\n\x08updating\x18\x05 \x01(\x08\"?\n\nGraphShape\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x11\n\tsequences\x18\x02 \x01(\r\x12\x10\n\x08\x63\x61ptured\x18\x03 \x01(\x08\".\n\tTopLogits\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0e\n\x06logits\x18\x02 \x03(\x02\"h\n\nModelShape\x12\x0e\n\x06\x66\x61mily\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\x0e\n\x06layers\x18\x04 \x01(\r\x12\x11\n\tkv_widths\x18\x05 \x03(\r\"2\n\x07\x41uxSpec\x12\x14\n\x0cstate_layers\x18\x01 \x03(\r\x12\x11\n\tkv_layers\x18\x02 \x03(\r\".\n\x0f\x41uxHiddenStates\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\x0c*\x9f\x01\n\nItemStatus\x12\x1b\n\x17ITEM_STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eITEM_STATUS_OK\x10\x01\x12\x16\n\x12ITEM_STATUS_RESEND\x10\x02\x12\x17\n\x13ITEM_STATUS_NO_ROOM\x10\x03\x12\x17\n\x13ITEM_STATUS_INVALID\x10\x04\x12\x16\n\x12ITEM_STATUS_FAILED\x10\x05\x42\x37\n\x0c\x64raftwire.v1B\x0b\x43ommonProtoP\x01Z\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\014draftwire.v1B\013CommonProtoP\001Z\030draftwire/v1;draftwirev1'
   _globals['_LOGITSADJUSTMENT_LOGITBIASENTRY']._loaded_options = None
   _globals['_LOGITSADJUSTMENT_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_ITEMSTATUS']._serialized_start=2031
-  _globals['_ITEMSTATUS']._serialized_end=2190
+  _globals['_ITEMSTATUS']._serialized_start=2083
+  _globals['_ITEMSTATUS']._serialized_end=2242
   _globals['_SAMPLINGOPTIONS']._serialized_start=44
   _globals['_SAMPLINGOPTIONS']._serialized_end=199
   _globals['_LOGITSADJUSTMENT']._serialized_start=202
@@ -49,25 +49,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAW']._serialized_start=824
   _globals['_DRAW']._serialized_end=879
   _globals['_PREFIXLOOKUP']._serialized_start=881
-  _globals['_PREFIXLOOKUP']._serialized_end=955
-  _globals['_SEQUENCEUPDATE']._serialized_start=958
-  _globals['_SEQUENCEUPDATE']._serialized_end=1139
-  _globals['_ITEMOUTCOME']._serialized_start=1141
-  _globals['_ITEMOUTCOME']._serialized_end=1268
-  _globals['_STEPTIMINGS']._serialized_start=1270
-  _globals['_STEPTIMINGS']._serialized_end=1331
-  _globals['_WORKERLOAD']._serialized_start=1334
-  _globals['_WORKERLOAD']._serialized_end=1614
-  _globals['_WORKERSTATUS']._serialized_start=1616
-  _globals['_WORKERSTATUS']._serialized_end=1709
-  _globals['_GRAPHSHAPE']._serialized_start=1711
-  _globals['_GRAPHSHAPE']._serialized_end=1774
-  _globals['_TOPLOGITS']._serialized_start=1776
-  _globals['_TOPLOGITS']._serialized_end=1822
-  _globals['_MODELSHAPE']._serialized_start=1824
-  _globals['_MODELSHAPE']._serialized_end=1928
-  _globals['_AUXSPEC']._serialized_start=1930
-  _globals['_AUXSPEC']._serialized_end=1980
-  _globals['_AUXHIDDENSTATES']._serialized_start=1982
-  _globals['_AUXHIDDENSTATES']._serialized_end=2028
+  _globals['_PREFIXLOOKUP']._serialized_end=972
+  _globals['_SEQUENCEUPDATE']._serialized_start=975
+  _globals['_SEQUENCEUPDATE']._serialized_end=1173
+  _globals['_ITEMOUTCOME']._serialized_start=1175
+  _globals['_ITEMOUTCOME']._serialized_end=1302
+  _globals['_STEPTIMINGS']._serialized_start=1304
+  _globals['_STEPTIMINGS']._serialized_end=1365
+  _globals['_WORKERLOAD']._serialized_start=1368
+  _globals['_WORKERLOAD']._serialized_end=1648
+  _globals['_WORKERSTATUS']._serialized_start=1650
+  _globals['_WORKERSTATUS']._serialized_end=1761
+  _globals['_GRAPHSHAPE']._serialized_start=1763
+  _globals['_GRAPHSHAPE']._serialized_end=1826
+  _globals['_TOPLOGITS']._serialized_start=1828
+  _globals['_TOPLOGITS']._serialized_end=1874
+  _globals['_MODELSHAPE']._serialized_start=1876
+  _globals['_MODELSHAPE']._serialized_end=1980
+  _globals['_AUXSPEC']._serialized_start=1982
+  _globals['_AUXSPEC']._serialized_end=2032
+  _globals['_AUXHIDDENSTATES']._serialized_start=2034
+  _globals['_AUXHIDDENSTATES']._serialized_end=2080
 # @@protoc_insertion_point(module_scope)

@@ -103,30 +103,34 @@ class Draw(_message.Message):
     def __init__(self, node: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logits: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class PrefixLookup(_message.Message):
-    __slots__ = ("sequence_id", "token_ids", "cache_salt")
+    __slots__ = ("sequence_id", "token_ids", "cache_salt", "adapter")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: bytes
-    def __init__(self, sequence_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    adapter: str
+    def __init__(self, sequence_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class SequenceUpdate(_message.Message):
-    __slots__ = ("sequence_id", "num_computed_tokens", "token_ids", "sampling", "traceparent", "cache_salt")
+    __slots__ = ("sequence_id", "num_computed_tokens", "token_ids", "sampling", "traceparent", "cache_salt", "adapter")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
     num_computed_tokens: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: SamplingOptions
     traceparent: str
     cache_salt: bytes
-    def __init__(self, sequence_id: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., traceparent: _Optional[str] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    adapter: str
+    def __init__(self, sequence_id: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., traceparent: _Optional[str] = ..., cache_salt: _Optional[bytes] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class ItemOutcome(_message.Message):
     __slots__ = ("sequence_id", "status", "num_computed_tokens", "detail")
@@ -171,16 +175,18 @@ class WorkerLoad(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., free_kv_tokens: _Optional[int] = ..., total_kv_tokens: _Optional[int] = ..., cached_kv_tokens: _Optional[int] = ..., page_tokens: _Optional[int] = ..., total_window_tokens: _Optional[int] = ..., free_window_tokens: _Optional[int] = ..., sequence_window_tokens: _Optional[int] = ..., longest_free_kv_tokens: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("worker_id", "streams", "draining", "overdue_seconds")
+    __slots__ = ("worker_id", "streams", "draining", "overdue_seconds", "updating")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     OVERDUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     streams: int
     draining: bool
     overdue_seconds: float
-    def __init__(self, worker_id: _Optional[str] = ..., streams: _Optional[int] = ..., draining: bool = ..., overdue_seconds: _Optional[float] = ...) -> None: ...
+    updating: bool
+    def __init__(self, worker_id: _Optional[str] = ..., streams: _Optional[int] = ..., draining: bool = ..., overdue_seconds: _Optional[float] = ..., updating: bool = ...) -> None: ...
 
 class GraphShape(_message.Message):
     __slots__ = ("rows", "sequences", "captured")

@@ -13,7 +13,7 @@ class DraftServiceInfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class DraftServiceInfoResponse(_message.Message):
-    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "aux_spec", "target_shape", "max_depth", "status", "protocol_version", "is_empty", "pass_bytes")
+    __slots__ = ("drafter", "tokenizer_fingerprint", "max_model_len", "load", "graphs", "step_seconds", "processors", "aux_spec", "target_shape", "max_depth", "status", "protocol_version", "is_empty", "pass_bytes", "target_numerics_id")
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class DraftServiceInfoResponse(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     IS_EMPTY_FIELD_NUMBER: _ClassVar[int]
     PASS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TARGET_NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     drafter: str
     tokenizer_fingerprint: str
     max_model_len: int
@@ -42,7 +43,22 @@ class DraftServiceInfoResponse(_message.Message):
     protocol_version: int
     is_empty: bool
     pass_bytes: int
-    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., aux_spec: _Optional[_Union[_common_pb2.AuxSpec, _Mapping]] = ..., target_shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., max_depth: _Optional[int] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., protocol_version: _Optional[int] = ..., is_empty: bool = ..., pass_bytes: _Optional[int] = ...) -> None: ...
+    target_numerics_id: str
+    def __init__(self, drafter: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., max_model_len: _Optional[int] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Iterable[_Union[_common_pb2.GraphShape, _Mapping]]] = ..., step_seconds: _Optional[float] = ..., processors: _Optional[_Iterable[str]] = ..., aux_spec: _Optional[_Union[_common_pb2.AuxSpec, _Mapping]] = ..., target_shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., max_depth: _Optional[int] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., protocol_version: _Optional[int] = ..., is_empty: bool = ..., pass_bytes: _Optional[int] = ..., target_numerics_id: _Optional[str] = ...) -> None: ...
+
+class FollowTargetRequest(_message.Message):
+    __slots__ = ("weights_path", "numerics_id")
+    WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
+    NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
+    weights_path: str
+    numerics_id: str
+    def __init__(self, weights_path: _Optional[str] = ..., numerics_id: _Optional[str] = ...) -> None: ...
+
+class FollowTargetResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: DraftServiceInfoResponse
+    def __init__(self, info: _Optional[_Union[DraftServiceInfoResponse, _Mapping]] = ...) -> None: ...
 
 class ProposeRequest(_message.Message):
     __slots__ = ("batch_id", "items", "released_sequence_ids", "lookups", "tokens_per_second", "min_prob", "prompt_tokens")

@@ -45,6 +45,11 @@ class DraftServiceStub(object):
                 request_serializer=draftwire_dot_v1_dot_draft__pb2.ProposeRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_draft__pb2.ProposeResponse.FromString,
                 _registered_method=True)
+        self.FollowTarget = channel.unary_unary(
+                '/draftwire.v1.DraftService/FollowTarget',
+                request_serializer=draftwire_dot_v1_dot_draft__pb2.FollowTargetRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_draft__pb2.FollowTargetResponse.FromString,
+                _registered_method=True)
 
 
 class DraftServiceServicer(object):
@@ -66,6 +71,13 @@ class DraftServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FollowTarget(self, request, context):
+        """Has a head read what it borrows from its target again, from the target's new weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DraftServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +90,11 @@ def add_DraftServiceServicer_to_server(servicer, server):
                     servicer.Propose,
                     request_deserializer=draftwire_dot_v1_dot_draft__pb2.ProposeRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_draft__pb2.ProposeResponse.SerializeToString,
+            ),
+            'FollowTarget': grpc.unary_unary_rpc_method_handler(
+                    servicer.FollowTarget,
+                    request_deserializer=draftwire_dot_v1_dot_draft__pb2.FollowTargetRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_draft__pb2.FollowTargetResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +152,33 @@ class DraftService(object):
             '/draftwire.v1.DraftService/Propose',
             draftwire_dot_v1_dot_draft__pb2.ProposeRequest.SerializeToString,
             draftwire_dot_v1_dot_draft__pb2.ProposeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FollowTarget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.DraftService/FollowTarget',
+            draftwire_dot_v1_dot_draft__pb2.FollowTargetRequest.SerializeToString,
+            draftwire_dot_v1_dot_draft__pb2.FollowTargetResponse.FromString,
             options,
             channel_credentials,
             insecure,

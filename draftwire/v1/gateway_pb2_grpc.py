@@ -50,6 +50,36 @@ class GatewayServiceStub(object):
                 request_serializer=draftwire_dot_v1_dot_gateway__pb2.ConverseRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_gateway__pb2.ConverseResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/draftwire.v1.GatewayService/LoadLoraAdapter',
+                request_serializer=draftwire_dot_v1_dot_gateway__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_gateway__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/draftwire.v1.GatewayService/UnloadLoraAdapter',
+                request_serializer=draftwire_dot_v1_dot_gateway__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_gateway__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/draftwire.v1.GatewayService/UpdateWeights',
+                request_serializer=draftwire_dot_v1_dot_gateway__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_gateway__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.PauseGeneration = channel.unary_unary(
+                '/draftwire.v1.GatewayService/PauseGeneration',
+                request_serializer=draftwire_dot_v1_dot_gateway__pb2.PauseGenerationRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_gateway__pb2.PauseGenerationResponse.FromString,
+                _registered_method=True)
+        self.ResumeGeneration = channel.unary_unary(
+                '/draftwire.v1.GatewayService/ResumeGeneration',
+                request_serializer=draftwire_dot_v1_dot_gateway__pb2.ResumeGenerationRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_gateway__pb2.ResumeGenerationResponse.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/draftwire.v1.GatewayService/ResetPrefixCache',
+                request_serializer=draftwire_dot_v1_dot_gateway__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_gateway__pb2.ResetPrefixCacheResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServiceServicer(object):
@@ -78,6 +108,51 @@ class GatewayServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """The calls below act on every target, and on every gateway in front of them. The first three
+        are refused unless the server has --allowed-weights-path. docs/fine-tuning.md has more.
+
+        Reads a LoRA adapter, which requests may then name as their `model`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Removes an adapter. The requests that have it already finish with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Replaces the base model's weights once the running requests have finished. New ones wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseGeneration(self, request, context):
+        """Makes new requests wait until ResumeGeneration.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeGeneration(self, request, context):
+        """Ends a pause.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """Keeps later requests from reusing the KV of earlier ones, and from drafting from their text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +170,36 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Converse,
                     request_deserializer=draftwire_dot_v1_dot_gateway__pb2.ConverseRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_gateway__pb2.ConverseResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=draftwire_dot_v1_dot_gateway__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_gateway__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=draftwire_dot_v1_dot_gateway__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_gateway__pb2.UnloadLoraAdapterResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=draftwire_dot_v1_dot_gateway__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_gateway__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'PauseGeneration': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseGeneration,
+                    request_deserializer=draftwire_dot_v1_dot_gateway__pb2.PauseGenerationRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_gateway__pb2.PauseGenerationResponse.SerializeToString,
+            ),
+            'ResumeGeneration': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeGeneration,
+                    request_deserializer=draftwire_dot_v1_dot_gateway__pb2.ResumeGenerationRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_gateway__pb2.ResumeGenerationResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=draftwire_dot_v1_dot_gateway__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_gateway__pb2.ResetPrefixCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +284,168 @@ class GatewayService(object):
             '/draftwire.v1.GatewayService/Converse',
             draftwire_dot_v1_dot_gateway__pb2.ConverseRequest.SerializeToString,
             draftwire_dot_v1_dot_gateway__pb2.ConverseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.GatewayService/LoadLoraAdapter',
+            draftwire_dot_v1_dot_gateway__pb2.LoadLoraAdapterRequest.SerializeToString,
+            draftwire_dot_v1_dot_gateway__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.GatewayService/UnloadLoraAdapter',
+            draftwire_dot_v1_dot_gateway__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            draftwire_dot_v1_dot_gateway__pb2.UnloadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.GatewayService/UpdateWeights',
+            draftwire_dot_v1_dot_gateway__pb2.UpdateWeightsRequest.SerializeToString,
+            draftwire_dot_v1_dot_gateway__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseGeneration(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.GatewayService/PauseGeneration',
+            draftwire_dot_v1_dot_gateway__pb2.PauseGenerationRequest.SerializeToString,
+            draftwire_dot_v1_dot_gateway__pb2.PauseGenerationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeGeneration(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.GatewayService/ResumeGeneration',
+            draftwire_dot_v1_dot_gateway__pb2.ResumeGenerationRequest.SerializeToString,
+            draftwire_dot_v1_dot_gateway__pb2.ResumeGenerationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.GatewayService/ResetPrefixCache',
+            draftwire_dot_v1_dot_gateway__pb2.ResetPrefixCacheRequest.SerializeToString,
+            draftwire_dot_v1_dot_gateway__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
+from draftwire.v1 import gateway_pb2 as draftwire_dot_v1_dot_gateway__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/target.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\x1a\x1bgoogle/protobuf/empty.proto\"4\n\x18TargetServiceInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"\xb8\x04\n\x19TargetServiceInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x1d\n\x15tokenizer_fingerprint\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x15\n\rmax_pass_rows\x18\x07 \x01(\r\x12\x12\n\ncheap_rows\x18\x08 \x01(\r\x12\x14\n\x0cstep_seconds\x18\t \x01(\x01\x12\x0f\n\x07kernels\x18\n \x01(\t\x12&\n\x04load\x18\x0b \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12$\n\x06graphs\x18\x0c \x01(\x0b\x32\x14.draftwire.v1.Graphs\x12\x1c\n\x14simulated_acceptance\x18\r \x01(\x01\x12\x18\n\x10protocol_version\x18\x0e \x01(\r\x12\x12\n\nprocessors\x18\x0f \x03(\t\x12\'\n\x05shape\x18\x10 \x01(\x0b\x32\x18.draftwire.v1.ModelShape\x12*\n\x06status\x18\x11 \x01(\x0b\x32\x1a.draftwire.v1.WorkerStatus\x12\x15\n\rmodel_aliases\x18\x12 \x03(\t\x12\x19\n\x11max_output_tokens\x18\x13 \x01(\r\x12\x17\n\x0f\x63\x61\x63hes_prefixes\x18\x14 \x01(\x08\x12\x12\n\npass_bytes\x18\x15 \x01(\x04\"[\n\x06Graphs\x12(\n\x06verify\x18\x01 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\x12\'\n\x05plain\x18\x02 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\"\x16\n\x14GetTextConfigRequest\"&\n\x15GetTextConfigResponse\x12\r\n\x05piece\x18\x01 \x01(\x0c\"\x96\x03\n\nTextConfig\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12\x43\n\x0especial_tokens\x18\x03 \x03(\x0b\x32+.draftwire.v1.TextConfig.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\r\x12\x37\n\x10\x64\x65\x66\x61ult_sampling\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\r\x12\x19\n\x11tool_use_template\x18\x07 \x01(\t\x12\x14\n\x0cstop_strings\x18\x08 \x03(\t\x12\x16\n\x0emin_new_tokens\x18\t \x01(\r\x12\x12\n\nmin_length\x18\n \x01(\r\x12\x19\n\x11generation_config\x18\x0b \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x80\x04\n\rVerifyRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12\'\n\x05items\x18\x02 \x03(\x0b\x32\x18.draftwire.v1.VerifyItem\x12\x1d\n\x15released_sequence_ids\x18\x03 \x03(\x04\x12+\n\x07lookups\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.PrefixLookup\x12\x14\n\x0cprefill_rows\x18\x08 \x01(\r\x12\'\n\x08\x61ux_spec\x18\n \x01(\x0b\x32\x15.draftwire.v1.AuxSpec\x12*\n\x08isolated\x18\x0b \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12\x13\n\tmax_steps\x18\x0c \x01(\rH\x00\x12,\n\trecompute\x18\r \x01(\x0b\x32\x17.draftwire.v1.RecomputeH\x00\x12+\n\tinterrupt\x18\x0e \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12&\n\x04sync\x18\x0f \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12\x30\n\x0e\x63\x61pture_graphs\x18\x10 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x42\x06\n\x04modeJ\x04\x08\x05\x10\x08J\x04\x08\t\x10\nR\x08\x66\x65\x61turesR\x07recallsR\x05\x61loneR\x05steps\"5\n\tRecompute\x12(\n\x06ranges\x18\x01 \x03(\x0b\x32\x18.draftwire.v1.TokenRange\"=\n\nTokenRange\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"\x86\x02\n\nVerifyItem\x12,\n\x06update\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.SequenceUpdate\x12%\n\x04tree\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x12\n\ntop_logits\x18\x03 \x01(\r\x12\r\n\x05masks\x18\x04 \x03(\x0c\x12\x15\n\x08logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10scored_token_ids\x18\x06 \x03(\r\x12 \n\x18return_aux_hidden_states\x18\x07 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\rB\x0b\n\t_logprobsR\x08\x66\x65\x61tures\"\x90\x03\n\x0eVerifyResponse\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12+\n\x07results\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.VerifyResult\x12*\n\x07timings\x18\x03 \x01(\x0b\x32\x19.draftwire.v1.StepTimings\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12&\n\x04load\x18\x05 \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12$\n\x06graphs\x18\x06 \x01(\x0b\x32\x14.draftwire.v1.Graphs\x12*\n\x07lookups\x18\x07 \x03(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12\x31\n\nrecomputed\x18\x0c \x03(\x0b\x32\x1d.draftwire.v1.AuxHiddenStates\x12\r\n\x05\x62\x65gun\x18\t \x01(\x08\x12\x0c\n\x04more\x18\n \x01(\x08\x12+\n\x05later\x18\x0b \x03(\x0b\x32\x1c.draftwire.v1.VerifyResponseJ\x04\x08\x08\x10\tR\x08recalled\"\xf5\x02\n\x0cVerifyResult\x12*\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x0c\n\x04path\x18\x03 \x03(\r\x12\x16\n\x0everified_nodes\x18\x04 \x01(\r\x12+\n\ntop_logits\x18\x05 \x03(\x0b\x32\x17.draftwire.v1.TopLogits\x12\x1a\n\x12\x63\x61n_run_cuda_graph\x18\x06 \x01(\x08\x12+\n\x08logprobs\x18\x07 \x03(\x0b\x32\x19.draftwire.v1.RawLogprobs\x12\x38\n\x11\x61ux_hidden_states\x18\n \x01(\x0b\x32\x1d.draftwire.v1.AuxHiddenStates\x12/\n\x0c\x61ux_transfer\x18\x0b \x01(\x0b\x32\x19.draftwire.v1.AuxTransfer\x12\x0f\n\x07kv_rank\x18\t \x01(\rJ\x04\x08\x08\x10\tR\x08\x66\x65\x61tures\"9\n\x0b\x41uxTransfer\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"(\n\x16ReadAuxTransferRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\"6\n\x17ReadAuxTransferResponse\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\x0c\"K\n\x0bRawLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x32\xef\x02\n\rTargetService\x12W\n\x04Info\x12&.draftwire.v1.TargetServiceInfoRequest\x1a\'.draftwire.v1.TargetServiceInfoResponse\x12Z\n\rGetTextConfig\x12\".draftwire.v1.GetTextConfigRequest\x1a#.draftwire.v1.GetTextConfigResponse0\x01\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x12`\n\x0fReadAuxTransfer\x12$.draftwire.v1.ReadAuxTransferRequest\x1a%.draftwire.v1.ReadAuxTransferResponse0\x01\x42\x37\n\x0c\x64raftwire.v1B\x0bTargetProtoP\x01Z\x18\x64raftwire/v1;draftwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/target.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\x1a\x1a\x64raftwire/v1/gateway.proto\x1a\x1bgoogle/protobuf/empty.proto\"M\n\x18TargetServiceInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x17\n\x0f\x61\x64\x61pters_in_use\x18\x02 \x03(\t\"\xea\x06\n\x19TargetServiceInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x1d\n\x15tokenizer_fingerprint\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x15\n\rmax_pass_rows\x18\x07 \x01(\r\x12\x12\n\ncheap_rows\x18\x08 \x01(\r\x12\x14\n\x0cstep_seconds\x18\t \x01(\x01\x12\x0f\n\x07kernels\x18\n \x01(\t\x12&\n\x04load\x18\x0b \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12$\n\x06graphs\x18\x0c \x01(\x0b\x32\x14.draftwire.v1.Graphs\x12\x1c\n\x14simulated_acceptance\x18\r \x01(\x01\x12\x18\n\x10protocol_version\x18\x0e \x01(\r\x12\x12\n\nprocessors\x18\x0f \x03(\t\x12\'\n\x05shape\x18\x10 \x01(\x0b\x32\x18.draftwire.v1.ModelShape\x12*\n\x06status\x18\x11 \x01(\x0b\x32\x1a.draftwire.v1.WorkerStatus\x12\x15\n\rmodel_aliases\x18\x12 \x03(\t\x12\x19\n\x11max_output_tokens\x18\x13 \x01(\r\x12\x17\n\x0f\x63\x61\x63hes_prefixes\x18\x14 \x01(\x08\x12\x12\n\npass_bytes\x18\x15 \x01(\x04\x12\'\n\x05state\x18\x16 \x01(\x0b\x32\x18.draftwire.v1.ModelState\x12\x15\n\rheld_adapters\x18\x17 \x03(\t\x12V\n\x10missing_adapters\x18\x18 \x03(\x0b\x32<.draftwire.v1.TargetServiceInfoResponse.MissingAdaptersEntry\x12\x11\n\tmax_loras\x18\x19 \x01(\r\x12\x15\n\rmax_lora_rank\x18\x1a \x01(\r\x12\x1c\n\x14tensor_parallel_size\x18\x1b \x01(\r\x12\x18\n\x10lora_numerics_id\x18\x1c \x01(\t\x1a\x36\n\x14MissingAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe7\x01\n\nModelState\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\x19\n\x11\x66irst_numerics_id\x18\x02 \x01(\t\x12\x14\n\x0cweights_path\x18\x03 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x04 \x01(\t\x12\x16\n\x0eweight_version\x18\x05 \x01(\t\x12,\n\x08\x61\x64\x61pters\x18\x06 \x03(\x0b\x32\x1a.draftwire.v1.NamedAdapter\x12&\n\x05pause\x18\x07 \x01(\x0e\x32\x17.draftwire.v1.PauseMode\x12\x13\n\x0b\x63\x61\x63he_epoch\x18\x08 \x01(\x04\":\n\x0cNamedAdapter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\"R\n\x0fSetStateRequest\x12\'\n\x05state\x18\x01 \x01(\x0b\x32\x18.draftwire.v1.ModelState\x12\x16\n\x0eknown_revision\x18\x02 \x01(\x04\"I\n\x10SetStateResponse\x12\x35\n\x04info\x18\x01 \x01(\x0b\x32\'.draftwire.v1.TargetServiceInfoResponse\"[\n\x06Graphs\x12(\n\x06verify\x18\x01 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\x12\'\n\x05plain\x18\x02 \x03(\x0b\x32\x18.draftwire.v1.GraphShape\"\x16\n\x14GetTextConfigRequest\"&\n\x15GetTextConfigResponse\x12\r\n\x05piece\x18\x01 \x01(\x0c\"\x96\x03\n\nTextConfig\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12\x43\n\x0especial_tokens\x18\x03 \x03(\x0b\x32+.draftwire.v1.TextConfig.SpecialTokensEntry\x12\x15\n\reos_token_ids\x18\x04 \x03(\r\x12\x37\n\x10\x64\x65\x66\x61ult_sampling\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\r\x12\x19\n\x11tool_use_template\x18\x07 \x01(\t\x12\x14\n\x0cstop_strings\x18\x08 \x03(\t\x12\x16\n\x0emin_new_tokens\x18\t \x01(\r\x12\x12\n\nmin_length\x18\n \x01(\r\x12\x19\n\x11generation_config\x18\x0b \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x80\x04\n\rVerifyRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12\'\n\x05items\x18\x02 \x03(\x0b\x32\x18.draftwire.v1.VerifyItem\x12\x1d\n\x15released_sequence_ids\x18\x03 \x03(\x04\x12+\n\x07lookups\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.PrefixLookup\x12\x14\n\x0cprefill_rows\x18\x08 \x01(\r\x12\'\n\x08\x61ux_spec\x18\n \x01(\x0b\x32\x15.draftwire.v1.AuxSpec\x12*\n\x08isolated\x18\x0b \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12\x13\n\tmax_steps\x18\x0c \x01(\rH\x00\x12,\n\trecompute\x18\r \x01(\x0b\x32\x17.draftwire.v1.RecomputeH\x00\x12+\n\tinterrupt\x18\x0e \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12&\n\x04sync\x18\x0f \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12\x30\n\x0e\x63\x61pture_graphs\x18\x10 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x42\x06\n\x04modeJ\x04\x08\x05\x10\x08J\x04\x08\t\x10\nR\x08\x66\x65\x61turesR\x07recallsR\x05\x61loneR\x05steps\"5\n\tRecompute\x12(\n\x06ranges\x18\x01 \x03(\x0b\x32\x18.draftwire.v1.TokenRange\"=\n\nTokenRange\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"\xa2\x02\n\nVerifyItem\x12,\n\x06update\x18\x01 \x01(\x0b\x32\x1c.draftwire.v1.SequenceUpdate\x12%\n\x04tree\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.TokenTree\x12\x12\n\ntop_logits\x18\x03 \x01(\r\x12\r\n\x05masks\x18\x04 \x03(\x0c\x12\x15\n\x08logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10scored_token_ids\x18\x06 \x03(\r\x12 \n\x18return_aux_hidden_states\x18\x07 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x1a\n\x12processed_logprobs\x18\t \x01(\x08\x42\x0b\n\t_logprobsR\x08\x66\x65\x61tures\"\x90\x03\n\x0eVerifyResponse\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12+\n\x07results\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.VerifyResult\x12*\n\x07timings\x18\x03 \x01(\x0b\x32\x19.draftwire.v1.StepTimings\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12&\n\x04load\x18\x05 \x01(\x0b\x32\x18.draftwire.v1.WorkerLoad\x12$\n\x06graphs\x18\x06 \x01(\x0b\x32\x14.draftwire.v1.Graphs\x12*\n\x07lookups\x18\x07 \x03(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12\x31\n\nrecomputed\x18\x0c \x03(\x0b\x32\x1d.draftwire.v1.AuxHiddenStates\x12\r\n\x05\x62\x65gun\x18\t \x01(\x08\x12\x0c\n\x04more\x18\n \x01(\x08\x12+\n\x05later\x18\x0b \x03(\x0b\x32\x1c.draftwire.v1.VerifyResponseJ\x04\x08\x08\x10\tR\x08recalled\"\xf5\x02\n\x0cVerifyResult\x12*\n\x07outcome\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.ItemOutcome\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x0c\n\x04path\x18\x03 \x03(\r\x12\x16\n\x0everified_nodes\x18\x04 \x01(\r\x12+\n\ntop_logits\x18\x05 \x03(\x0b\x32\x17.draftwire.v1.TopLogits\x12\x1a\n\x12\x63\x61n_run_cuda_graph\x18\x06 \x01(\x08\x12+\n\x08logprobs\x18\x07 \x03(\x0b\x32\x19.draftwire.v1.RawLogprobs\x12\x38\n\x11\x61ux_hidden_states\x18\n \x01(\x0b\x32\x1d.draftwire.v1.AuxHiddenStates\x12/\n\x0c\x61ux_transfer\x18\x0b \x01(\x0b\x32\x19.draftwire.v1.AuxTransfer\x12\x0f\n\x07kv_rank\x18\t \x01(\rJ\x04\x08\x08\x10\tR\x08\x66\x65\x61tures\"9\n\x0b\x41uxTransfer\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"(\n\x16ReadAuxTransferRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\"6\n\x17ReadAuxTransferResponse\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\x0c\"Y\n\x0bRawLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\r2\xba\x03\n\rTargetService\x12W\n\x04Info\x12&.draftwire.v1.TargetServiceInfoRequest\x1a\'.draftwire.v1.TargetServiceInfoResponse\x12Z\n\rGetTextConfig\x12\".draftwire.v1.GetTextConfigRequest\x1a#.draftwire.v1.GetTextConfigResponse0\x01\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x12`\n\x0fReadAuxTransfer\x12$.draftwire.v1.ReadAuxTransferRequest\x1a%.draftwire.v1.ReadAuxTransferResponse0\x01\x12I\n\x08SetState\x12\x1d.draftwire.v1.SetStateRequest\x1a\x1e.draftwire.v1.SetStateResponseB7\n\x0c\x64raftwire.v1B\x0bTargetProtoP\x01Z\x18\x64raftwire/v1;draftwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,42 +35,54 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.target_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014draftwire.v1B\013TargetProtoP\001Z\030draftwire/v1;draftwirev1'
+  _globals['_TARGETSERVICEINFORESPONSE_MISSINGADAPTERSENTRY']._loaded_options = None
+  _globals['_TARGETSERVICEINFORESPONSE_MISSINGADAPTERSENTRY']._serialized_options = b'8\001'
   _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._loaded_options = None
   _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_TARGETSERVICEINFOREQUEST']._serialized_start=99
-  _globals['_TARGETSERVICEINFOREQUEST']._serialized_end=151
-  _globals['_TARGETSERVICEINFORESPONSE']._serialized_start=154
-  _globals['_TARGETSERVICEINFORESPONSE']._serialized_end=722
-  _globals['_GRAPHS']._serialized_start=724
-  _globals['_GRAPHS']._serialized_end=815
-  _globals['_GETTEXTCONFIGREQUEST']._serialized_start=817
-  _globals['_GETTEXTCONFIGREQUEST']._serialized_end=839
-  _globals['_GETTEXTCONFIGRESPONSE']._serialized_start=841
-  _globals['_GETTEXTCONFIGRESPONSE']._serialized_end=879
-  _globals['_TEXTCONFIG']._serialized_start=882
-  _globals['_TEXTCONFIG']._serialized_end=1288
-  _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_start=1236
-  _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_end=1288
-  _globals['_VERIFYREQUEST']._serialized_start=1291
-  _globals['_VERIFYREQUEST']._serialized_end=1803
-  _globals['_RECOMPUTE']._serialized_start=1805
-  _globals['_RECOMPUTE']._serialized_end=1858
-  _globals['_TOKENRANGE']._serialized_start=1860
-  _globals['_TOKENRANGE']._serialized_end=1921
-  _globals['_VERIFYITEM']._serialized_start=1924
-  _globals['_VERIFYITEM']._serialized_end=2186
-  _globals['_VERIFYRESPONSE']._serialized_start=2189
-  _globals['_VERIFYRESPONSE']._serialized_end=2589
-  _globals['_VERIFYRESULT']._serialized_start=2592
-  _globals['_VERIFYRESULT']._serialized_end=2965
-  _globals['_AUXTRANSFER']._serialized_start=2967
-  _globals['_AUXTRANSFER']._serialized_end=3024
-  _globals['_READAUXTRANSFERREQUEST']._serialized_start=3026
-  _globals['_READAUXTRANSFERREQUEST']._serialized_end=3066
-  _globals['_READAUXTRANSFERRESPONSE']._serialized_start=3068
-  _globals['_READAUXTRANSFERRESPONSE']._serialized_end=3122
-  _globals['_RAWLOGPROBS']._serialized_start=3124
-  _globals['_RAWLOGPROBS']._serialized_end=3199
-  _globals['_TARGETSERVICE']._serialized_start=3202
-  _globals['_TARGETSERVICE']._serialized_end=3569
+  _globals['_TARGETSERVICEINFOREQUEST']._serialized_start=127
+  _globals['_TARGETSERVICEINFOREQUEST']._serialized_end=204
+  _globals['_TARGETSERVICEINFORESPONSE']._serialized_start=207
+  _globals['_TARGETSERVICEINFORESPONSE']._serialized_end=1081
+  _globals['_TARGETSERVICEINFORESPONSE_MISSINGADAPTERSENTRY']._serialized_start=1027
+  _globals['_TARGETSERVICEINFORESPONSE_MISSINGADAPTERSENTRY']._serialized_end=1081
+  _globals['_MODELSTATE']._serialized_start=1084
+  _globals['_MODELSTATE']._serialized_end=1315
+  _globals['_NAMEDADAPTER']._serialized_start=1317
+  _globals['_NAMEDADAPTER']._serialized_end=1375
+  _globals['_SETSTATEREQUEST']._serialized_start=1377
+  _globals['_SETSTATEREQUEST']._serialized_end=1459
+  _globals['_SETSTATERESPONSE']._serialized_start=1461
+  _globals['_SETSTATERESPONSE']._serialized_end=1534
+  _globals['_GRAPHS']._serialized_start=1536
+  _globals['_GRAPHS']._serialized_end=1627
+  _globals['_GETTEXTCONFIGREQUEST']._serialized_start=1629
+  _globals['_GETTEXTCONFIGREQUEST']._serialized_end=1651
+  _globals['_GETTEXTCONFIGRESPONSE']._serialized_start=1653
+  _globals['_GETTEXTCONFIGRESPONSE']._serialized_end=1691
+  _globals['_TEXTCONFIG']._serialized_start=1694
+  _globals['_TEXTCONFIG']._serialized_end=2100
+  _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_start=2048
+  _globals['_TEXTCONFIG_SPECIALTOKENSENTRY']._serialized_end=2100
+  _globals['_VERIFYREQUEST']._serialized_start=2103
+  _globals['_VERIFYREQUEST']._serialized_end=2615
+  _globals['_RECOMPUTE']._serialized_start=2617
+  _globals['_RECOMPUTE']._serialized_end=2670
+  _globals['_TOKENRANGE']._serialized_start=2672
+  _globals['_TOKENRANGE']._serialized_end=2733
+  _globals['_VERIFYITEM']._serialized_start=2736
+  _globals['_VERIFYITEM']._serialized_end=3026
+  _globals['_VERIFYRESPONSE']._serialized_start=3029
+  _globals['_VERIFYRESPONSE']._serialized_end=3429
+  _globals['_VERIFYRESULT']._serialized_start=3432
+  _globals['_VERIFYRESULT']._serialized_end=3805
+  _globals['_AUXTRANSFER']._serialized_start=3807
+  _globals['_AUXTRANSFER']._serialized_end=3864
+  _globals['_READAUXTRANSFERREQUEST']._serialized_start=3866
+  _globals['_READAUXTRANSFERREQUEST']._serialized_end=3906
+  _globals['_READAUXTRANSFERRESPONSE']._serialized_start=3908
+  _globals['_READAUXTRANSFERRESPONSE']._serialized_end=3962
+  _globals['_RAWLOGPROBS']._serialized_start=3964
+  _globals['_RAWLOGPROBS']._serialized_end=4053
+  _globals['_TARGETSERVICE']._serialized_start=4056
+  _globals['_TARGETSERVICE']._serialized_end=4498
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from draftwire.v1 import common_pb2 as _common_pb2
+from draftwire.v1 import gateway_pb2 as _gateway_pb2
 from google.protobuf import empty_pb2 as _empty_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -8,13 +9,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TargetServiceInfoRequest(_message.Message):
-    __slots__ = ("protocol_version",)
+    __slots__ = ("protocol_version", "adapters_in_use")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_IN_USE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
-    def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
+    adapters_in_use: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol_version: _Optional[int] = ..., adapters_in_use: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TargetServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape", "status", "model_aliases", "max_output_tokens", "caches_prefixes", "pass_bytes")
+    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape", "status", "model_aliases", "max_output_tokens", "caches_prefixes", "pass_bytes", "state", "held_adapters", "missing_adapters", "max_loras", "max_lora_rank", "tensor_parallel_size", "lora_numerics_id")
+    class MissingAdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +46,13 @@ class TargetServiceInfoResponse(_message.Message):
     MAX_OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHES_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     PASS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    HELD_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORA_RANK_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LORA_NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     model: str
     numerics_id: str
     exact: bool
@@ -57,7 +74,58 @@ class TargetServiceInfoResponse(_message.Message):
     max_output_tokens: int
     caches_prefixes: bool
     pass_bytes: int
-    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., model_aliases: _Optional[_Iterable[str]] = ..., max_output_tokens: _Optional[int] = ..., caches_prefixes: bool = ..., pass_bytes: _Optional[int] = ...) -> None: ...
+    state: ModelState
+    held_adapters: _containers.RepeatedScalarFieldContainer[str]
+    missing_adapters: _containers.ScalarMap[str, str]
+    max_loras: int
+    max_lora_rank: int
+    tensor_parallel_size: int
+    lora_numerics_id: str
+    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., model_aliases: _Optional[_Iterable[str]] = ..., max_output_tokens: _Optional[int] = ..., caches_prefixes: bool = ..., pass_bytes: _Optional[int] = ..., state: _Optional[_Union[ModelState, _Mapping]] = ..., held_adapters: _Optional[_Iterable[str]] = ..., missing_adapters: _Optional[_Mapping[str, str]] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., tensor_parallel_size: _Optional[int] = ..., lora_numerics_id: _Optional[str] = ...) -> None: ...
+
+class ModelState(_message.Message):
+    __slots__ = ("revision", "first_numerics_id", "weights_path", "numerics_id", "weight_version", "adapters", "pause", "cache_epoch")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    FIRST_NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
+    NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    revision: int
+    first_numerics_id: str
+    weights_path: str
+    numerics_id: str
+    weight_version: str
+    adapters: _containers.RepeatedCompositeFieldContainer[NamedAdapter]
+    pause: _gateway_pb2.PauseMode
+    cache_epoch: int
+    def __init__(self, revision: _Optional[int] = ..., first_numerics_id: _Optional[str] = ..., weights_path: _Optional[str] = ..., numerics_id: _Optional[str] = ..., weight_version: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[NamedAdapter, _Mapping]]] = ..., pause: _Optional[_Union[_gateway_pb2.PauseMode, str]] = ..., cache_epoch: _Optional[int] = ...) -> None: ...
+
+class NamedAdapter(_message.Message):
+    __slots__ = ("name", "path", "digest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    path: str
+    digest: str
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class SetStateRequest(_message.Message):
+    __slots__ = ("state", "known_revision")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_REVISION_FIELD_NUMBER: _ClassVar[int]
+    state: ModelState
+    known_revision: int
+    def __init__(self, state: _Optional[_Union[ModelState, _Mapping]] = ..., known_revision: _Optional[int] = ...) -> None: ...
+
+class SetStateResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: TargetServiceInfoResponse
+    def __init__(self, info: _Optional[_Union[TargetServiceInfoResponse, _Mapping]] = ...) -> None: ...
 
 class Graphs(_message.Message):
     __slots__ = ("verify", "plain")
@@ -155,7 +223,7 @@ class TokenRange(_message.Message):
     def __init__(self, sequence_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class VerifyItem(_message.Message):
-    __slots__ = ("update", "tree", "top_logits", "masks", "logprobs", "scored_token_ids", "return_aux_hidden_states", "stop_token_ids")
+    __slots__ = ("update", "tree", "top_logits", "masks", "logprobs", "scored_token_ids", "return_aux_hidden_states", "stop_token_ids", "processed_logprobs")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     TREE_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGITS_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +232,7 @@ class VerifyItem(_message.Message):
     SCORED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     RETURN_AUX_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     update: _common_pb2.SequenceUpdate
     tree: _common_pb2.TokenTree
     top_logits: int
@@ -172,7 +241,8 @@ class VerifyItem(_message.Message):
     scored_token_ids: _containers.RepeatedScalarFieldContainer[int]
     return_aux_hidden_states: bool
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ..., return_aux_hidden_states: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    processed_logprobs: bool
+    def __init__(self, update: _Optional[_Union[_common_pb2.SequenceUpdate, _Mapping]] = ..., tree: _Optional[_Union[_common_pb2.TokenTree, _Mapping]] = ..., top_logits: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., logprobs: _Optional[int] = ..., scored_token_ids: _Optional[_Iterable[int]] = ..., return_aux_hidden_states: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., processed_logprobs: bool = ...) -> None: ...
 
 class VerifyResponse(_message.Message):
     __slots__ = ("batch_id", "results", "timings", "rows", "load", "graphs", "lookups", "recomputed", "begun", "more", "later")
@@ -249,11 +319,13 @@ class ReadAuxTransferResponse(_message.Message):
     def __init__(self, start: _Optional[int] = ..., rows: _Optional[bytes] = ...) -> None: ...
 
 class RawLogprobs(_message.Message):
-    __slots__ = ("logprob", "top_token_ids", "top_logprobs")
+    __slots__ = ("logprob", "top_token_ids", "top_logprobs", "rank")
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     logprob: float
     top_token_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    rank: int
+    def __init__(self, logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., rank: _Optional[int] = ...) -> None: ...

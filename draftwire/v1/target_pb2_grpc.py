@@ -55,6 +55,11 @@ class TargetServiceStub(object):
                 request_serializer=draftwire_dot_v1_dot_target__pb2.ReadAuxTransferRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_target__pb2.ReadAuxTransferResponse.FromString,
                 _registered_method=True)
+        self.SetState = channel.unary_unary(
+                '/draftwire.v1.TargetService/SetState',
+                request_serializer=draftwire_dot_v1_dot_target__pb2.SetStateRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_target__pb2.SetStateResponse.FromString,
+                _registered_method=True)
 
 
 class TargetServiceServicer(object):
@@ -77,7 +82,8 @@ class TargetServiceServicer(object):
 
     def Verify(self, request_iterator, context):
         """One long-lived stream per gateway. Requests are answered in order, each by one response unless
-        its mode says otherwise. Requests of several streams may share a pass.
+        its mode says otherwise. Requests of several streams may share a pass. With the header
+        `numerics-id`, the call fails unless the target has that id, which then lasts as long as it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -86,6 +92,13 @@ class TargetServiceServicer(object):
     def ReadAuxTransfer(self, request, context):
         """Sends the rows of a VerifyResult's `aux_transfer` in order, once. It ends early if their
         sequence is released.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetState(self, request, context):
+        """Reads the adapters and weights that the target lacks of a state, and takes that state.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,6 +126,11 @@ def add_TargetServiceServicer_to_server(servicer, server):
                     servicer.ReadAuxTransfer,
                     request_deserializer=draftwire_dot_v1_dot_target__pb2.ReadAuxTransferRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_target__pb2.ReadAuxTransferResponse.SerializeToString,
+            ),
+            'SetState': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetState,
+                    request_deserializer=draftwire_dot_v1_dot_target__pb2.SetStateRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_target__pb2.SetStateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -224,6 +242,33 @@ class TargetService(object):
             '/draftwire.v1.TargetService/ReadAuxTransfer',
             draftwire_dot_v1_dot_target__pb2.ReadAuxTransferRequest.SerializeToString,
             draftwire_dot_v1_dot_target__pb2.ReadAuxTransferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.TargetService/SetState',
+            draftwire_dot_v1_dot_target__pb2.SetStateRequest.SerializeToString,
+            draftwire_dot_v1_dot_target__pb2.SetStateResponse.FromString,
             options,
             channel_credentials,
             insecure,

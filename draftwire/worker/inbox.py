@@ -33,6 +33,7 @@ class PendingBatch:
 class Work(NamedTuple):
     batches: list[PendingBatch]
     ended_streams: list[int]
+    job: Callable[[], None] | None = None
 
 
 class Inbox:
@@ -43,6 +44,7 @@ class Inbox:
         self._changed = threading.Condition()
         self._batches: list[PendingBatch] = []
         self._ended_streams: list[int] = []
+        self._jobs: list[Callable[[], None]] = []
         self._is_closed = False
         self._answered_at: dict[int, float] = {}  # A stream is here until it sends again.
         # Each stream last took this long from an answer to its next batch.
@@ -59,6 +61,12 @@ class Inbox:
     def end_stream(self, stream: int) -> None:
         with self._changed:
             self._ended_streams.append(stream)
+            self._changed.notify()
+
+    def put_job(self, job: Callable[[], None]) -> None:
+        """A job runs between two steps."""
+        with self._changed:
+            self._jobs.append(job)
             self._changed.notify()
 
     def close(self) -> None:
@@ -80,6 +88,8 @@ class Inbox:
             while not self._is_closed:
                 if self._ended_streams:
                     return Work([], self._forget_ended_streams())
+                if self._jobs:
+                    return Work([], [], self._jobs.pop(0))
                 batches, timeout = self._choose()
                 if batches:
                     self._batches = [each for each in self._batches if each not in batches]

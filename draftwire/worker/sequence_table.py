@@ -178,7 +178,11 @@ class SequenceTable:
 
 
 def _salt(message: common_pb2.SequenceUpdate | common_pb2.PrefixLookup) -> int:
-    return int.from_bytes(message.cache_salt[:32])
+    """An adapter changes the KV, of a head as well as of the target."""
+    return (
+        int.from_bytes(message.cache_salt[:32])
+        | int.from_bytes(message.adapter.encode()[:32]) << 256
+    )
 
 
 def _read_sampling(message: common_pb2.SamplingOptions) -> SamplingOptions:

@@ -5,9 +5,9 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -41,6 +41,7 @@ class Worker(Protocol):
 
 
 WorkerT = TypeVar("WorkerT", bound=Worker)
+Result = TypeVar("Result")
 
 
 class WorkerHost(Generic[WorkerT]):
@@ -94,6 +95,36 @@ class WorkerHost(Generic[WorkerT]):
         self._status.overdue_seconds = self._watchdog.overdue_seconds
         return self._status
 
+    async def between_steps(self, job: Callable[[], Result]) -> Result:
+        """Runs a job on the model thread. The watchdog does not time it, since it may be a load."""
+        result = Future[Result]()
+        result.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                result.set_result(job())
+            except DeviceLost:
+                raise
+            except Exception as error:
+                result.set_exception(error)
+
+        self._inbox.put_job(run)
+        return await asyncio.wrap_future(result)
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Tells the gateways that the weights are being replaced."""
+        self._status.updating = True
+        try:
+            yield
+        finally:
+            self._status.updating = False
+
+    async def wait_for_streams_to_end(self) -> None:
+        while self._status.streams:
+            self._stream_ended.clear()
+            await self._stream_ended.wait()
+
     async def answer(self, requests: AsyncIterator[Any], write: Write) -> None:
         """Serves one stream, and frees its sequences however it ends."""
         await self.worker()
@@ -134,6 +165,8 @@ class WorkerHost(Generic[WorkerT]):
             while work := self._inbox.take():
                 for stream in work.ended_streams:
                     worker.sequences.release_stream(stream)
+                if work.job:
+                    work.job()
                 if work.batches:
                     self._step(worker, work.batches)
         except DeviceLost as error:
@@ -169,9 +202,7 @@ class WorkerHost(Generic[WorkerT]):
         """Gateways read the status, and close their streams when their requests are done."""
         self._status.draining = True
         await server.set_serving(False)
-        while self._status.streams:
-            self._stream_ended.clear()
-            await self._stream_ended.wait()
+        await self.wait_for_streams_to_end()
 
     def _record_spans(self, reply: StepReply) -> None:
         request, response, finished_ns = reply.request, reply.response, reply.finished_ns

@@ -47,6 +47,7 @@ class ScheduledSequence(NamedTuple):
 
     def write_lookup(self, lookup: common_pb2.PrefixLookup, end: int) -> None:
         lookup.sequence_id, lookup.cache_salt = self.sequence_id, self.request.cache_salt
+        lookup.adapter = self.request.version.adapter
         lookup.token_ids.extend(self.tokens[:end])
 
     def write_update(self, update: common_pb2.SequenceUpdate, start: int, end: int) -> None:
@@ -57,7 +58,7 @@ class ScheduledSequence(NamedTuple):
         sampling = request.sampling_at(end) if end == self.length else request.unadjusted
         update.sampling.CopyFrom(sampling)
         if request.cache_salt:
-            update.cache_salt = request.cache_salt
+            update.cache_salt, update.adapter = request.cache_salt, request.version.adapter
 
 
 class SchedulerOutput(NamedTuple):

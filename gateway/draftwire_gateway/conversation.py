@@ -42,7 +42,9 @@ class Conversation:
         last = None if is_chat else self._output
         earlier = [*last.request.prompt, *last.token_ids] if last else []
         chunks = []
-        events = self._gateway.generate(turn, span, earlier=earlier, on_start=self._hold)
+        events = self._gateway.generate(
+            turn, span, is_turn=True, earlier=earlier, on_start=self._hold
+        )
         try:
             async with aclosing(events):
                 async for event in events:

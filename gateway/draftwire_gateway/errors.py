@@ -5,8 +5,8 @@ from typing import Self
 
 from grpc import StatusCode
 
-# gRPC's details travel in a header, and a template's error can quote a whole message.
-_MAX_DETAIL_LENGTH = 500
+from draftwire.rpc import MAX_DETAIL_LENGTH
+
 INTERNAL_ERROR = "the gateway failed; its log has the cause"
 
 
@@ -41,7 +41,7 @@ class RequestError(Exception):
 
     @property
     def detail(self) -> str:
-        return str(self)[:_MAX_DETAIL_LENGTH]
+        return str(self)[:MAX_DETAIL_LENGTH]
 
 
 class InvalidRequest(RequestError):
@@ -60,6 +60,18 @@ class PromptTooLong(InvalidRequest):
 class Unauthenticated(RequestError):
     grpc_status = StatusCode.UNAUTHENTICATED
     http_status = 401
+    may_quote_request = False
+
+
+class Forbidden(RequestError):
+    grpc_status = StatusCode.PERMISSION_DENIED
+    http_status = 403
+    may_quote_request = False
+
+
+class Aborted(RequestError):
+    grpc_status = StatusCode.ABORTED
+    http_status = 503
     may_quote_request = False
 
 

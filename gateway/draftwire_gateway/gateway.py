@@ -5,6 +5,8 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 from opentelemetry.trace import Span
@@ -12,8 +14,10 @@ from opentelemetry.trace import Span
 from draftwire.tracing import Tracing
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.context import Context
+from draftwire_gateway.control import Control
 from draftwire_gateway.core.sequence import Sequence
-from draftwire_gateway.errors import RequestError
+from draftwire_gateway.errors import OtherNumerics, RequestError, UnknownModel
+from draftwire_gateway.fleet.admission import Admitted
 from draftwire_gateway.fleet.fleet import Fleet
 from draftwire_gateway.fleet.handshake import handshake
 from draftwire_gateway.inputs.processor import InputProcessor
@@ -26,7 +30,7 @@ from draftwire_gateway.outputs.choice_stream import ChoiceStream
 from draftwire_gateway.outputs.coalescer import Coalescer, Events
 from draftwire_gateway.outputs.logprobs import echo_prompt
 from draftwire_gateway.outputs.processor import OutputProcessor
-from draftwire_gateway.request import Request
+from draftwire_gateway.request import ModelVersion, Request
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ class Gateway:
     def __init__(self, context: Context, tasks: asyncio.TaskGroup) -> None:
         self.options, self.model, self.metrics = context.options, context.model, context.metrics
         self.fleet = Fleet(context, tasks)
+        self.control = Control(context, self.fleet)
         self._tracing = context.tracing
         self._router = self.fleet.router
         self._inputs = InputProcessor(context, self._router)
@@ -66,10 +71,11 @@ class Gateway:
         return gateway
 
     def info(self) -> gateway_pb2.GatewayServiceInfoResponse:
-        target = self.model.info
+        target, state = self.model.info, self.fleet.state
+        served, adapters = state.version(""), state.current.adapters
         return gateway_pb2.GatewayServiceInfoResponse(
             model=target.model,
-            numerics_id=target.numerics_id,
+            numerics_id=served.numerics_id,
             exact=self._exact,
             max_model_len=target.max_model_len,
             has_chat_template=bool(self.model.codec.chat_template),
@@ -80,6 +86,16 @@ class Gateway:
             waiting_requests=self._router.waiting,
             targets=sum(each.is_up for each in self._router.sessions),
             drafters=len(self.fleet.drafters.taking_work),
+            lora_adapters=[
+                gateway_pb2.LoraAdapter(
+                    name=each.name,
+                    path=each.path,
+                    numerics_id=replace(served, adapter=each.digest).numerics_id,
+                )
+                for each in adapters
+            ],
+            weight_version=served.weight_version,
+            paused=bool(state.current.pause),
         )
 
     async def generate(
@@ -87,6 +103,7 @@ class Gateway:
         message: gateway_pb2.GenerateRequest,
         span: Span,
         *,
+        is_turn: bool = False,
         earlier: Collection[int] = (),
         on_start: Callable[[Sequence, OutputProcessor], None] = lambda *_: None,
     ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
@@ -104,14 +121,33 @@ class Gateway:
             sequence = Sequence(next(self._sequence_ids), processor.request, stream.take)
             record.choices.append(stats)
             choices.append((sequence, stream))
+            admitted.sequences.append(sequence)
             on_start(sequence, processor)
             if stream.is_open:
                 self._router.add(sequence)
 
-        with logging_request(message.request_id, span, self._tracing) as record:
-            first, *others = await self._inputs.process(message, earlier, span, record.request_id)
+        def fail(error: RequestError) -> None:
+            events.put_nowait(error)
+            for sequence in admitted.sequences:
+                self._router.abort(sequence)
+
+        with (
+            logging_request(message.request_id, span, self._tracing) as record,
+            ExitStack() as stack,
+        ):
+            self._inputs.check_queue()
+            with self._inputs.expecting(1):
+                await self.fleet.admission.wait()
+            version, stale = self._version_for(message, is_turn)
+            admitted = Admitted(version, fail)
+            stack.enter_context(self.fleet.admission.tracking(admitted))
+            first, *others = await self._inputs.process(
+                message, version, earlier, span, record.request_id
+            )
+            if stale and not first.finish_reason:
+                raise stale
             request, record.queued = first.request, time.monotonic()
-            describe_request(span, self.model.info.model, request, is_chat=message.HasField("chat"))
+            describe_request(span, version.name, request, is_chat=message.HasField("chat"))
             try:
                 start(first)
                 # The other choices wait until the prompt is in the prefix cache.
@@ -120,6 +156,7 @@ class Gateway:
                     event = await events.get()
                 for processor in others:
                     start(processor)
+                admitted.is_starting = False
                 if request.echo and not isinstance(event, RequestError):
                     is_whole = not (earlier or message.truncate_prompt_tokens)
                     yield await self._echo(choices[0][1], message.text if is_whole else "")
@@ -138,11 +175,33 @@ class Gateway:
                     stream.close("abort")
                     self._router.abort(sequence)
 
+    def _version_for(
+        self, message: gateway_pb2.GenerateRequest, is_turn: bool
+    ) -> tuple[ModelVersion, RequestError | None]:
+        """After a failover, a client replays its conversation's finished turns, whose weights may
+        be gone. Such a turn's error is returned, to be raised only if it needs more tokens."""
+        state, began = self.fleet.state, message.resume.numerics_id
+        try:
+            version = state.version(message.model)
+            if began and began != version.numerics_id:
+                raise OtherNumerics(
+                    f"the stream began with numerics id {began[:64]!r}, but this gateway serves "
+                    f"{version.numerics_id!r}, so it cannot go on with the same text",
+                    cause="a resumed stream began with another numerics id",
+                )
+        except (UnknownModel, OtherNumerics) as error:
+            if is_turn and began and state.current.revision:
+                return state.version(""), error
+            raise
+        return version, None
+
     def _describe_start(self, request: Request) -> gateway_pb2.Start:
         return gateway_pb2.Start(
             seed=request.sampling.seed,
             prompt_token_ids=request.prompt,
-            numerics_id=self.model.info.numerics_id,
+            model=request.version.name,
+            numerics_id=request.version.numerics_id,
+            weight_version=request.version.weight_version,
             exact=self._exact,
             simulated_acceptance=self.model.info.simulated_acceptance,
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from draftwire.tls import Tls
 
 ACCEPT_RULES = ("shared-noise", "rejection")
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class GatewayOptions:
     num_speculative_tokens: int | None = None  # None lets the policy choose.
     overlap: bool = True  # Where the workers share no processor.
     accept: str = ACCEPT_RULES[0]
+    logprobs_mode: str = LOGPROBS_MODES[0]
+    allowed_weights_path: str | None = None  # Without it, no caller can change the model.
     seed: int | None = None  # Of the seeds that are drawn for requests without one.
     reasoning_parser: str = "auto"  # Or a format's name. "none" leaves thoughts in the text.
     tool_call_parser: str | None = None  # None chooses from the checkpoint.

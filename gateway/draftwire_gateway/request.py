@@ -1,5 +1,6 @@
 """A request once it has been tokenized and validated."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -39,6 +40,32 @@ class Parsing:
 
 
 @dataclass(frozen=True)
+class ModelVersion:
+    """The weights that answer a request from its first token to its last."""
+
+    name: str = ""
+    base_id: str = ""  # This is the numerics id of the base model alone.
+    adapter: str = ""  # This is the digest of a LoRA adapter, if it has one.
+    weight_version: str = ""
+    cache_epoch: int = 0
+    lora_kernels: str = ""  # See TargetServiceInfoResponse.lora_numerics_id.
+
+    @property
+    def numerics_id(self) -> str:
+        if not self.adapter:
+            return self.base_id
+        parts = f"{self.base_id} {self.lora_kernels} {self.adapter}"
+        return hashlib.sha256(parts.encode()).hexdigest()[:16]
+
+    def salted(self, cache_salt: bytes) -> bytes:
+        """The salt scopes the prefix caches, routing and the answers that drafting copies."""
+        if not (self.adapter or self.cache_epoch):
+            return cache_salt
+        scope = f"{self.adapter} {self.cache_epoch}".encode()
+        return hashlib.blake2s(scope, key=cache_salt).digest()
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
     sampling: SamplingOptions
@@ -51,7 +78,9 @@ class Request:
     min_tokens: int = 0
     choices: int = 1  # The `n` of the APIs.
     choice: int = 0  # Which of them this is.
+    version: ModelVersion = ModelVersion()
     logprobs: int | None = None
+    processed_logprobs: bool = False
     echo: bool = False
     prompt_logprobs: int | None = None  # For the echo.
     skip_special_tokens: bool = True

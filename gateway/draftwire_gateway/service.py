@@ -76,5 +76,5 @@ async def _background_tasks() -> AsyncIterator[asyncio.TaskGroup]:
 async def _mirror_health(fleet: Fleet, server: Server) -> None:
     async with fleet.changed:
         while True:
-            await server.set_serving(fleet.has_target)
+            await server.set_serving(fleet.is_healthy)
             await fleet.changed.wait()

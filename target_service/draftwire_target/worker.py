@@ -9,11 +9,12 @@ from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import NO_TREE, Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire.worker.sequence_table import Refusal, SequenceKey, SequenceTable, refuse_oversized
-from draftwire_engine.batch import Segment
+from draftwire_engine.batch import NO_SLOT, Segment
 from draftwire_engine.engine import Engine
 from draftwire_engine.platform.device import synchronize
 from draftwire_target.checks.invariance import GraphGuard
 from draftwire_target.verify import constrained
+from draftwire_target.verify.adapter_slots import AdapterSlots
 from draftwire_target.verify.dp_attention import new_verifier
 from draftwire_target.verify.hidden_states import HiddenStateReader
 from draftwire_target.verify.items import CheckedItem, check_item
@@ -46,6 +47,7 @@ class TargetWorker:
         self._guard = GraphGuard(engine, self.verifier)
         self._simulation = simulation
         self.max_pass_rows = max_pass_rows
+        self.adapters = AdapterSlots(engine)
         self._recomputer = Recomputer(engine.pool)
         self.transfers = Transfers(engine.device)
         self.sequences = SequenceTable(
@@ -80,8 +82,8 @@ class TargetWorker:
     ) -> list[target_pb2.VerifyResponse]:
         admitted: list[_Admitted] = []
         responses = [self._take(stream, request, admitted) for stream, request in batches]
-        if admitted:
-            self._run_pass(admitted)
+        for together in self.adapters.passes(admitted, lambda each: each.item.update.key):
+            self._run_pass(together)
         rows = sum(each.segment.rows for each in admitted)
         for (_, request), response in zip(batches, responses, strict=True):
             response.rows = rows
@@ -96,6 +98,7 @@ class TargetWorker:
     def _release(self, key: SequenceKey) -> None:
         self._recomputer.release(key)
         self.transfers.release(key)
+        self.adapters.release(key)
         self.engine.pool.release(key)
 
     def _take(
@@ -128,7 +131,7 @@ class TargetWorker:
                 item = check_item(update, message, self.engine.config.vocab_size)
                 if item.returns_hidden_states and not reader:
                     raise Refusal.invalid(why_no_reader)
-                segment = self._admit(item, free_rows)
+                segment = self._admit(item, free_rows, message.update.adapter)
             except (Refusal, ValueError) as refusal:
                 result.outcome.CopyFrom(self.sequences.refuse(key, refusal))
                 result.kv_rank = self.engine.pool.rank_of(key)
@@ -155,17 +158,17 @@ class TargetWorker:
     ) -> list[common_pb2.AuxHiddenStates]:
         try:
             if reader:
-                return reader.recompute(
-                    stream, request.recompute.ranges, self.max_pass_rows, self._recomputer
-                )
+                ranges, most_rows = request.recompute.ranges, self.max_pass_rows
+                return reader.recompute(stream, ranges, most_rows, self._recomputer, self.adapters)
         except Exception:
             logger.exception("recomputing hidden states failed")
             synchronize(self.engine.device)
         return [common_pb2.AuxHiddenStates()] * len(request.recompute.ranges)
 
-    def _admit(self, item: CheckedItem, free_rows: int) -> Segment:
+    def _admit(self, item: CheckedItem, free_rows: int, adapter: str) -> Segment:
         """Reserves the item's KV, cutting its tree if that makes it fit."""
         update, pool = item.update, self.engine.pool
+        self.adapters.assign(update.key, adapter)
         if (computed := pool.rewind(update.key, update.start)) < update.start:
             raise Refusal.resend(computed)
         most_nodes = min(free_rows - len(update.token_ids), self.engine.max_model_len - update.end)
@@ -243,7 +246,11 @@ class TargetWorker:
         admitted.result.outcome.CopyFrom(self.sequences.refuse(admitted.item.update.key, refusal))
 
     def _verify(self, admitted: list[_Admitted]) -> list[VerifyOutput]:
-        segments = [each.segment for each in admitted]
+        slots = self.adapters.place(each.item.update.key for each in admitted)
+        segments = [
+            each.segment if slot == NO_SLOT else replace(each.segment, lora_slot=slot)
+            for each, slot in zip(admitted, slots, strict=True)
+        ]
         if self._simulation and any(each.tree for each in segments):
             depth = self._simulation.draw_depth()
             segments = [replace(each, forced_depth=depth) for each in segments]
@@ -254,7 +261,7 @@ class TargetWorker:
                 items[index] = constrained.ConstrainedItem(
                     segments[index], history, each.item.masks
                 )
-                segments[index] = constrained.undecided(each.segment)
+                segments[index] = constrained.undecided(segments[index])
         outputs = self.verifier.verify(segments)
         if items:
             decided = constrained.decide(
@@ -274,10 +281,8 @@ class TargetWorker:
             logits, token_ids = output.logits[root:].topk(item.top_logits)
             for node_ids, node_logits in zip(token_ids.tolist(), logits.tolist(), strict=True):
                 result.top_logits.add(token_ids=node_ids, logits=node_logits)
-        if item.logprobs is not None and (tokens := item.scored_token_ids + output.token_ids):
-            rows = [*range(root + 1), *(root + node for node in output.path)][: len(tokens)]
-            logits = output.logits[rows].float()
-            result.logprobs.extend(read_logprobs(self.engine.ops, logits, tokens, item.logprobs))
+        if item.logprobs is not None:
+            result.logprobs.extend(read_logprobs(self.engine.ops, item, admitted.segment, output))
 
     def _compile_options(self) -> None:
         """Runs one item with every option, so that no request waits for a kernel to compile."""

@@ -135,7 +135,9 @@ class Services:
         endpoint = Endpoint(host, port, tls)
         return self._start(lambda: target_service.serving(options, endpoint, Tracing("target")))
 
-    def draft(self, drafter, *, port=0, tls=None, target_model=None, **engine):
+    def draft(
+        self, drafter, *, port=0, tls=None, target_model=None, allowed_weights_path=None, **engine
+    ):
         """`drafter` is a name, or a drafter of the test's own."""
 
         def load():
@@ -144,7 +146,12 @@ class Services:
             return load_drafter(drafter, EngineOptions(**engine), target_model=target_model)
 
         return self._start(
-            lambda: draft_service.serving(load, Endpoint(HOST, port, tls), Tracing("draft"))
+            lambda: draft_service.serving(
+                load,
+                Endpoint(HOST, port, tls),
+                Tracing("draft"),
+                allowed_weights_path=allowed_weights_path,
+            )
         )
 
     def gateway(self, target, draft=None, *, port=0, tls=None, tracing=None, **options):

@@ -10,10 +10,14 @@ import click
 from draftwire_cli.batch.requests import Batch, BatchRequest
 from draftwire_cli.batch.results import Row
 
+ADAPTER = "adapter"  # This part of an identity is an adapter that is served as the model.
+
 
 def require_same_model(answers: Iterable[Row], identity: dict[str, str]) -> None:
     for row in answers:
-        if row.model and (parts := differences(row.model, identity)):
+        # A row without this part is of a base model, in every release.
+        earlier = {ADAPTER: ""} | (row.model or {})
+        if parts := differences(earlier, {ADAPTER: ""} | identity):
             raise click.ClickException(
                 f"the output has answers of a model that differs in its {parts}, so it is left as "
                 "it is; to continue it, go back to that model and its flags, and to start anew, "

@@ -15,6 +15,7 @@ from typing import IO, Any
 import xxhash
 
 from draftwire.errors import StartupError
+from draftwire.lora_modules import LoraModule
 from draftwire_engine.checkpoint import hub
 from draftwire_engine.checkpoint.files import (
     VOCABULARIES,
@@ -24,6 +25,7 @@ from draftwire_engine.checkpoint.files import (
 )
 from draftwire_engine.checkpoint.gguf.files import find_files, is_gguf, refuse_untagged
 from draftwire_engine.checkpoint.hf_overrides import override_fields
+from draftwire_engine.lora.config import find_folder, find_weights, read_config
 from draftwire_engine.options import ONLINE_QUANTIZATIONS
 from draftwire_target.startup.generation_rules import APPLIED
 
@@ -194,6 +196,29 @@ class ModelFiles:
             if isinstance(error, StartupError):
                 raise
             raise StartupError(f"cannot read the model {self._name}: {error}") from error
+
+
+def pin_adapter(module: LoraModule) -> LoraModule:
+    """An adapter on the hub gets its current commit."""
+    if not hub.is_hub_id(module.path):
+        return module
+    return module._replace(revision=find_folder(module.path, module.revision).name)
+
+
+def identify_adapter(module: LoraModule) -> str:
+    """Hashes a pinned adapter's tensors, and the settings that scale them."""
+    config = read_config(module.path, folder := find_folder(module.path, module.revision))
+    patterns = [
+        [(pattern.pattern, value) for pattern, value in each.items()]
+        for each in (config.rank_pattern, config.alpha_pattern)
+    ]
+    try:
+        with (path := find_weights(module.path, folder)).open("rb") as file:
+            is_pickle, size = path.suffix == ".bin", path.stat().st_size
+            weights = [_hash_bytes(file, size)] if is_pickle else sorted(_hash_tensors(file))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise StartupError(f"cannot read the adapter {module.path}: {error}") from error
+    return _digest([config.rank, config.alpha, config.is_rank_stabilized, patterns, weights])
 
 
 def _hash_tensors(file: IO[bytes]) -> list[str]:

@@ -25,6 +25,7 @@ class BatchRequest:
     custom_id: str | None
     url: str = ""
     offset: int = 0  # The body starts here in the batch's temporary file.
+    adapter: str = ""  # It names the adapter of --lora-modules that the request asks for.
     fault: str = ""  # If set, this says why the request cannot be sent.
 
 
@@ -32,11 +33,14 @@ class Batch:
     """The bodies wait in a temporary file, since the input may be large, a pipe, or edited during
     the run."""
 
-    def __init__(self, spool: IO[bytes], seed: int, parsers: dict[str, str]) -> None:
+    def __init__(
+        self, spool: IO[bytes], seed: int, parsers: dict[str, str], adapters: dict[str, str]
+    ) -> None:
         self.requests: list[BatchRequest] = []
         # These lines are valid but repeat a custom_id. An earlier run may have answered one.
         self.repeats: list[BatchRequest] = []
         self._spool, self._seed, self._parsers = spool, seed, parsers
+        self._adapters = adapters
         self._first_lines: dict[str, int] = {}
 
     def body(self, request: BatchRequest) -> bytes:
@@ -62,17 +66,22 @@ class Batch:
         if body.get("seed") is None:
             # The seed comes from the custom_id, so line order and reruns cannot change the text.
             body["seed"] = int(_hash(self._seed, custom_id)[:13], 16)
-        key = make_id(custom_id, url, _asked(body), self._parsers)
+        adapter = next((name for name in self._adapters if name == body.get("model")), "")
+        contents = [self._adapters[adapter]] if adapter else []
+        key = make_id(custom_id, url, _asked(body), self._parsers, *contents)
         offset = self._spool.tell()
         self._spool.write(json.dumps(body).encode() + b"\n")
-        return BatchRequest(key, number, custom_id, url, offset)
+        return BatchRequest(key, number, custom_id, url, offset, adapter)
 
 
 @contextmanager
-def read_batch(path: Path, seed: int, parsers: dict[str, str]) -> Iterator[Batch]:
-    """`parsers` are those that the user chose. They count as part of every request."""
+def read_batch(
+    path: Path, seed: int, parsers: dict[str, str], adapters: dict[str, str] | None = None
+) -> Iterator[Batch]:
+    """`parsers` are those that the user chose. They count as part of every request, and an
+    adapter's hash in `adapters` as part of the requests that name it."""
     with tempfile.TemporaryFile() as spool:
-        batch = Batch(spool, seed, parsers)
+        batch = Batch(spool, seed, parsers, adapters or {})
         try:
             for number, line in _lines(path):
                 batch.add(number, line)

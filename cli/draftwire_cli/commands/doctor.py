@@ -14,6 +14,7 @@ from draftwire import Client, DraftwireError, Stream
 from draftwire.client.options import Options, Prompt
 from draftwire_cli.flags import common as flags
 from draftwire_cli.flags.command import VllmCommand
+from draftwire_cli.launch.adapters import with_base
 from draftwire_cli.launch.cluster import Cluster, choose_drafter, divide_flags
 from draftwire_cli.launch.lifecycle import configure_logging
 from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
@@ -35,6 +36,7 @@ _SPECULATIVE: Options = {"temperature": 0, "max_tokens": 64}
 @flags.cluster_flags
 def doctor(model: str, **values: Any) -> None:
     """Check and time MODEL on this machine, and measure what speculation gains."""
+    model, values = with_base(model, values)
     values = choose_drafter(model, values)
     target_values, _ = divide_flags(values)
     # A separate process gives all its memory back before the services start.

@@ -12,7 +12,7 @@ import click
 import grpc
 
 from draftwire.errors import DraftwireError, StartupError
-from draftwire_cli.batch.ledger import Ledger, differences, require_same_model
+from draftwire_cli.batch.ledger import ADAPTER, Ledger, differences, require_same_model
 from draftwire_cli.batch.requests import Batch, BatchRequest, read_batch
 from draftwire_cli.batch.results import Json, ResultsFile, is_answer
 from draftwire_cli.flags import common as flags
@@ -23,6 +23,7 @@ from draftwire_cli.flags.offline import (
     progress_bar,
     without_queue_limit,
 )
+from draftwire_cli.launch.adapters import with_base
 from draftwire_cli.launch.cluster import Cluster
 
 _FAILURES_SHOWN = 5
@@ -51,21 +52,30 @@ def run_batch(input_file: Path, output_file: Path, **values: Any) -> None:
         raise click.ClickException(
             f"{input_file} and {output_file} are the same file; name another --output-file"
         )
+    # The hub's client is slow to import, and every service starts through this package.
+    from draftwire_cli.batch.model_identity import pin_adapter
+
+    _, values = with_base(values["model"], values)
+    values["lora_modules"] = tuple(map(pin_adapter, values["lora_modules"]))
+    adapters = _identify_adapters(values)
+    named = {name: digest for name, digest in adapters.items() if name}
     with (
-        read_batch(input_file, values["seed"], _chosen_parsers(values)) as batch,
+        read_batch(input_file, values["seed"], _chosen_parsers(values), named) as batch,
         ResultsFile(output_file) as results,
     ):
-        _Run(batch, results, values).complete()
+        _Run(batch, results, values, adapters).complete()
 
 
 class _Run:
-    def __init__(self, batch: Batch, results: ResultsFile, values: dict[str, Any]) -> None:
+    def __init__(
+        self, batch: Batch, results: ResultsFile, values: dict[str, Any], adapters: dict[str, str]
+    ) -> None:
         """Refuses results of another model, and writes nothing."""
-        # The hub's client is slow to import, and every service starts through this package.
         from draftwire_cli.batch.model_identity import ModelFiles
         from draftwire_cli.batch.version_1 import current_ids
 
         self._batch, self._results, self._values = batch, results, values
+        self._adapters = adapters
         self._failures = {each.line: each.fault for each in batch.requests if each.fault}
         answers = [row for row in results.read() if row.is_answer]
         self._model, self._identity = ModelFiles(values), dict[str, str]()
@@ -74,7 +84,7 @@ class _Run:
         elif not self._model.commit:  # A hub model is hashed after the target downloads it.
             with suppress(StartupError):  # The target will explain a bad file more clearly.
                 self._identity = self._model.identify()
-        require_same_model(answers, self._identity)
+        require_same_model(answers, self._identity_with(*adapters))
         self._current_ids = current_ids(answers, batch, values, self._identity)
         self._pending = Ledger(batch, answers, self._current_ids).pending(values["max_model_len"])
 
@@ -100,6 +110,8 @@ class _Run:
             before, self._identity = self._identity, self._model.identify()
             if parts := differences(before, self._identity):
                 raise click.ClickException(f"the model's {parts} changed while it was loading")
+            if _identify_adapters(values) != self._adapters:
+                raise click.ClickException("an adapter changed while it was loading")
             with progress_bar() as bar:
                 task = bar.add_task("Answering", total=total)
                 bar.advance(task, total - len(self._pending))
@@ -111,10 +123,15 @@ class _Run:
                 at_once = concurrency(values)
                 asyncio.run(send_all(cluster.url, self._batch, self._pending, at_once, record))
 
+    def _identity_with(self, *adapters: str) -> dict[str, str]:
+        digests = ((name, self._adapters.get(name)) for name in adapters)
+        return self._identity | {f"{ADAPTER} {name}".strip(): x for name, x in digests if x}
+
     def _record(self, request: BatchRequest, response: Json) -> None:
         if is_answer(response):
             cut_at = _cut_at(response["body"], self._values["max_model_len"])
-            self._results.add(request, response, model=self._identity, cut_at=cut_at)
+            identity = self._identity_with("", request.adapter)
+            self._results.add(request, response, model=identity, cut_at=cut_at)
         else:
             self._failures[request.line] = response["body"]["error"]["message"]
             self._results.add(request, response)
@@ -160,6 +177,14 @@ async def send_all(
             await asyncio.gather(*(send(session) for _ in range(at_once)))
     except aiohttp.ClientError as error:
         raise DraftwireError(grpc.StatusCode.UNAVAILABLE, f"the gateway failed: {error}") from error
+
+
+def _identify_adapters(values: dict[str, Any]) -> dict[str, str]:
+    """Hashes each by its name. One that is served as the model has the empty name."""
+    from draftwire_cli.batch.model_identity import identify_adapter
+
+    served = next(filter(None, values["served_model_names"]), values["model"])
+    return {"" if x.name == served else x.name: identify_adapter(x) for x in values["lora_modules"]}
 
 
 def _chosen_parsers(values: dict[str, Any]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from draftwire_cli.flags.redundant import WITH_VALUE, is_redundant
 from draftwire_cli.flags.speculative_config import apply_speculative_config
 from draftwire_cli.flags.vllm import refuse_flags
 
-_SEVERAL_VALUES = ("served_model_names", "api_keys")
+_SEVERAL_VALUES = ("served_model_names", "api_keys", "lora_modules")
 
 
 class VllmCommand(click.Command):

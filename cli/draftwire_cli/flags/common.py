@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from draftwire.client.clients import DEFAULT_ADDRESS
+from draftwire.lora_modules import MAX_ADAPTERS
 from draftwire.sampling import MAX_TEMPERATURE
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.worker.sequence_table import MAX_BATCH_ENTRIES
@@ -15,18 +16,26 @@ from draftwire_cli.flags.types import (
     AccessOption,
     ContextLength,
     Dtype,
+    Module,
     Name,
     Number,
     Size,
     device_name,
+    folder_name,
     host_and_port,
     host_name,
     json_object,
     json_strings,
 )
 from draftwire_draft.names import AUTO, MTP, NGRAM
-from draftwire_engine.options import KERNELS, LOAD_FORMATS, QUANTIZATIONS, EngineOptions
-from draftwire_gateway.options import ACCEPT_RULES, GatewayOptions
+from draftwire_engine.options import (
+    KERNELS,
+    LOAD_FORMATS,
+    MAX_LORA_RANK,
+    QUANTIZATIONS,
+    EngineOptions,
+)
+from draftwire_gateway.options import ACCEPT_RULES, LOGPROBS_MODES, GatewayOptions
 
 ENV_PREFIX = "DRAFTWIRE_"
 NO_DRAFT = "none"
@@ -106,6 +115,12 @@ log_requests_flag = flag(
     "Log one line for each request, without its text.",
     alias=" /--disable-log-requests",
     default=True,
+)
+weights_path_flag = flag(
+    "--allowed-weights-path",
+    "A folder from which callers may load adapters and new weights while it serves.",
+    type=folder_name,
+    metavar="FOLDER",
 )
 share_flag = flag(
     "--share-recycled-tokens",
@@ -236,6 +251,25 @@ target_flags = together(
         "Most tokens in one forward pass of the target.",
         type=Size(1, 2**32 - 1),
     ),
+    flag("--enable-lora", "Let requests choose LoRA adapters.", is_flag=True),
+    flag(
+        "--lora-modules",
+        'Adapters to load at start, each NAME=PATH or {"name": NAME, "path": PATH}.',
+        type=Module(),
+        multiple=True,
+    ),
+    flag(
+        "--max-loras",
+        "Most adapters in one pass. A round with more takes several passes.",
+        type=click.IntRange(1, MAX_ADAPTERS),
+        default=EngineOptions.max_loras,
+    ),
+    flag(
+        "--max-lora-rank",
+        "The highest rank that an adapter may have.",
+        type=click.IntRange(1, MAX_LORA_RANK),
+        default=EngineOptions.max_lora_rank,
+    ),
     flag(
         "--simulate-acceptance",
         "Accept drafts unchecked, at this many tokens a round. The text is then not the model's.",
@@ -259,6 +293,12 @@ gateway_flags = together(
         "How draft tokens are accepted. rejection keeps the distribution, but not a seed's text.",
         type=click.Choice(ACCEPT_RULES),
         default=GatewayOptions.accept,
+    ),
+    flag(
+        "--logprobs-mode",
+        "processed_logprobs takes an answer's after penalties, temperature and truncation.",
+        type=click.Choice(LOGPROBS_MODES),
+        default=GatewayOptions.logprobs_mode,
     ),
     flag(
         "--max-num-seqs",
@@ -311,7 +351,13 @@ cors_flags = together(
 )
 
 cluster_flags = together(
-    config_flag, draft_flags, engine_flags, watchdog_flag, target_flags, gateway_flags
+    config_flag,
+    draft_flags,
+    engine_flags,
+    watchdog_flag,
+    target_flags,
+    gateway_flags,
+    weights_path_flag,
 )
 
 sampling_flags = together(

@@ -15,7 +15,7 @@ _ALWAYS_OFF = """
     async-scheduling calculate-kv-scales cudagraph-metrics disable-hybrid-kv-cache-manager
     disable-sliding-window enable-cumem-allocator enable-dbo enable-elastic-ep enable-eplb
     enable-fault-tolerance enable-flashinfer-autotune enable-force-include-usage enable-log-deltas
-    enable-log-outputs enable-lora enable-mfu-metrics enable-mm-embeds enable-offline-docs
+    enable-log-outputs enable-mfu-metrics enable-mm-embeds enable-offline-docs
     enable-prompt-embeds enable-return-routed-experts enable-server-load-tracking enable-sleep-mode
     enable-ssl-refresh exclude-tools-when-tool-choice-none kv-cache-metrics kv-sharing-fast-prefill
     log-error-stack numa-bind return-tokens-as-token-ids skip-tokenizer-init tokens-only

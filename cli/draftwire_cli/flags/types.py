@@ -7,11 +7,13 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from draftwire.lora_modules import LoraModule
 from draftwire.rpc import join_address, split_address
 from draftwire_engine.options import DTYPES
 
@@ -80,6 +82,19 @@ class Name(click.types.StringParamType):
         return [rv]
 
 
+class Module(Name):
+    name = "NAME=PATH"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return LoraModule.parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return [rv] if rv.lstrip().startswith("{") else rv.split()
+
+
 class Number(click.FloatRange):
     """NaN compares false with both ends of a range, and so would pass it."""
 
@@ -100,6 +115,13 @@ def host_name(text: str) -> str:
     if not text.strip():  # An empty host would listen on every interface.
         raise ValueError("it is empty. To listen on every interface, give 0.0.0.0.")
     return text
+
+
+def folder_name(text: str) -> str:
+    """The folder need not exist, since a trainer may create it later."""
+    if not text.strip():  # An empty path would allow the working folder.
+        raise ValueError("it is empty.")
+    return str(Path(text).expanduser().absolute())
 
 
 def host_and_port(text: str) -> str:

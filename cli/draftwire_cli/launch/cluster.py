@@ -13,6 +13,7 @@ from draftwire.errors import DraftwireError, StartupError
 from draftwire.rpc import require_free_port
 from draftwire_cli.flags.common import NO_DRAFT, check_revision, options_from
 from draftwire_cli.launch import services
+from draftwire_cli.launch.adapters import with_base
 from draftwire_cli.launch.child import Child, wait_until_ready
 from draftwire_cli.launch.gpu_share import Pair, measure_draft_share
 from draftwire_cli.launch.revisions import resolve_revision
@@ -122,6 +123,7 @@ class Cluster:
         require_free_port(self._host, self._http_port)
         if self._http_port and self._http_port == self._grpc_port:
             raise click.UsageError("--port and --grpc-port must differ")
+        self._model, self._values = with_base(self._model, self._values)
         values = choose_drafter(self._model, _pin_revisions(self._model, self._values))
         try:
             self._launch(values)
@@ -156,7 +158,8 @@ class Cluster:
             wait_until_ready([target])
         wait_until_ready(self._children.values(), patience if values.get(_IS_AUTO) else None)
         if self._restart_workers:
-            self._supervisors = [TargetSupervisor(target, spawn_target, patience)]
+            may_change = values["allowed_weights_path"] is not None
+            self._supervisors = [TargetSupervisor(target, spawn_target, patience, may_change)]
             if draft:
                 self._supervisors.append(Supervisor(draft, spawn_draft, patience))
         addresses = {f"{name}_addresses": [child.address] for name, child in self._children.items()}

@@ -13,6 +13,7 @@ from draftwire_cli.flags import common as flags
 from draftwire_cli.flags import security
 from draftwire_cli.flags.command import VllmCommand
 from draftwire_cli.flags.types import Number
+from draftwire_cli.launch.adapters import with_base
 from draftwire_cli.launch.lifecycle import run_service, show_request_log
 from draftwire_cli.launch.revisions import remember_revision
 from draftwire_draft.names import AUTO
@@ -36,6 +37,7 @@ service_flags = flags.together(
 )
 @flags.engine_flags
 @flags.target_flags
+@flags.weights_path_flag
 @flags.watchdog_flag
 @service_flags
 def target(host: str, port: int, revision_file: Path | None, **values: Any) -> None:
@@ -46,6 +48,7 @@ def target(host: str, port: int, revision_file: Path | None, **values: Any) -> N
         from draftwire_target import service
         from draftwire_target.startup.loading import TargetOptions
 
+        values.update(with_base(values["model"], values)[1])
         if revision_file:
             model, revision = values["model"], values["revision"]
             values["revision"] = remember_revision(model, revision, revision_file)
@@ -64,6 +67,7 @@ def target(host: str, port: int, revision_file: Path | None, **values: Any) -> N
 @flags.flag("--target-revision", "The branch, tag or commit of --target-model. Default: main.")
 @flags.flag("--target-hf-overrides", "The --hf-overrides of that target.", **flags.JSON_OBJECT)
 @flags.share_flag
+@flags.weights_path_flag
 @flags.engine_flags
 @flags.watchdog_flag
 @service_flags
@@ -87,7 +91,8 @@ def draft(drafter: str, host: str, port: int, target_model: str | None, **values
             if drafter == AUTO
             else partial(drafters.load_drafter, drafter, options, target_model=target_model)
         )
-        return service.serving(load, endpoint, tracing, values["watchdog_timeout"])
+        timeout, allowed_path = values["watchdog_timeout"], values["allowed_weights_path"]
+        return service.serving(load, endpoint, tracing, timeout, allowed_path)
 
     run_service("draft", serving, values["drain_timeout"], values["log_level"])
 
@@ -110,6 +115,7 @@ def draft(drafter: str, host: str, port: int, target_model: str | None, **values
 @http_port_flag
 @flags.grpc_port_flag
 @flags.gateway_flags
+@flags.weights_path_flag
 @flags.gateway_seed_flag
 @flags.log_requests_flag
 @flags.flag(

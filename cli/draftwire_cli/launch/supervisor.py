@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import grpc
 
@@ -75,10 +76,18 @@ class Supervisor:
 class TargetSupervisor(Supervisor):
     """Requests wait for the target without a limit, so this gives up if it is not coming back."""
 
-    def __init__(self, child: Child, spawn: Callable[[int], Child], patience: float) -> None:
+    def __init__(
+        self,
+        child: Child,
+        spawn: Callable[[int], Child],
+        patience: float,
+        weights_may_change: bool = False,
+    ) -> None:
+        """If the weights may change, only the gateway knows which a new target must have."""
         super().__init__(child, spawn, patience)
+        self._read_identity = partial(_read_identity, with_weights=not weights_may_change)
         try:
-            self._identity = _read_identity(child.address, timeout=None)
+            self._identity = self._read_identity(child.address, timeout=None)
         except grpc.RpcError as error:
             raise StartupError(f"the target does not answer: {error.details()}") from error
 
@@ -93,7 +102,7 @@ class TargetSupervisor(Supervisor):
     def _is_ready(self) -> bool:
         if self.child.is_ready():
             with suppress(grpc.RpcError):  # It is paused or dying, and the next check will tell.
-                if _read_identity(self.child.address, _INFO_SECONDS) != self._identity:
+                if self._read_identity(self.child.address, _INFO_SECONDS) != self._identity:
                     raise StartupError(
                         "the restarted target has other weights, kernels or another tokenizer, "
                         "so it cannot continue the old one's streams; start serve again"
@@ -102,11 +111,12 @@ class TargetSupervisor(Supervisor):
         return False
 
 
-def _read_identity(address: str, timeout: float | None) -> tuple[str, str]:
+def _read_identity(address: str, timeout: float | None, with_weights: bool) -> tuple[str, str]:
     """The gateway refuses a target that differs from its first one in these."""
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         stub = target_pb2_grpc.TargetServiceStub(channel)
         info = stub.Info(
             target_pb2.TargetServiceInfoRequest(protocol_version=PROTOCOL_VERSION), timeout=timeout
         )
-    return info.numerics_id, info.tokenizer_fingerprint
+    weights = " ".join([info.numerics_id, *info.held_adapters]) if with_weights else ""
+    return weights, info.tokenizer_fingerprint

@@ -1,6 +1,8 @@
 """Drafts with a head, from the target's auxiliary hidden states. `heads/` has the kinds."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,13 +12,15 @@ from draftwire.hidden_states import VALUE_BYTES, row_bytes
 from draftwire.v1 import draft_pb2
 from draftwire_draft.drafters.paged import PagedDrafter
 from draftwire_draft.heads.interface import Head, HeadKind
-from draftwire_draft.heads.loading import load_head
+from draftwire_draft.heads.loading import describe_head, load_head
+from draftwire_draft.heads.mtp import require_mtp
 from draftwire_draft.heads.passes import HeadPasses
 from draftwire_draft.interface import DraftJob
 from draftwire_draft.passes import Passes
 from draftwire_draft.trees.best_first import BestFirst
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer
 from draftwire_engine.engine import Runtime
 from draftwire_engine.graphs import Bucket
@@ -36,6 +40,9 @@ class HeadDrafter(PagedDrafter):
         options: EngineOptions,
     ) -> None:
         head, runtime = load_head(checkpoint, kind, target, options)
+        self._kind, self._options = kind, options
+        # An MTP layer has no files of its own.
+        self._source = None if checkpoint is target else (checkpoint.name, checkpoint.folder)
         info = draft_pb2.DraftServiceInfoResponse(
             drafter=name,
             tokenizer_fingerprint=fingerprint(load_tokenizer(target)),
@@ -48,6 +55,20 @@ class HeadDrafter(PagedDrafter):
         rows = max((each.rows for each in self._buckets), default=0) if runtime.capture else 0
         self._graph_states = self._zeros(rows)  # Every graph reads its hidden states from here.
         self._warm_up()
+
+    def follow_target(self, folder: Path) -> None:
+        """Reads the head again, with the tensors that it borrows from the target in `folder`."""
+        options = self._options
+        overrides = options.target_hf_overrides
+        own = target = open_checkpoint(
+            str(folder), replace(options, revision=None, hf_overrides=overrides)
+        )
+        if self._source:
+            name, own_folder = self._source
+            own = open_checkpoint(name, options, own_folder)
+        else:
+            require_mtp(target, options)
+        self._runtime.replace_weights(describe_head(own, self._kind, target, options)[1])
 
     def _prefill(self, batch: Batch, jobs: Sequence[DraftJob]) -> None:
         states = self._states(jobs) if jobs else self._zeros(len(batch.token_ids))

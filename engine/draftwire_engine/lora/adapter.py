@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.errors import StartupError
-from draftwire_engine.checkpoint import hub
 from draftwire_engine.checkpoint.interface import reading
 from draftwire_engine.checkpoint.weight_files import WeightFile, open_weights
-from draftwire_engine.lora.config import AdapterConfig, find_folder, read_config
+from draftwire_engine.lora.config import AdapterConfig, find_folder, find_weights, read_config
 from draftwire_engine.quantization.stored import FLOATS
 
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT prefers the first.
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model)\.)*")
 _UNADAPTED = {
@@ -98,7 +94,7 @@ def read_adapter(
     folder = find_folder(name, revision)
     config = read_config(name, folder)
     with reading(f"the adapter {name}"):
-        file = open_weights(_find_weights(name, folder))
+        file = open_weights(find_weights(name, folder))
         pairs = _pair_tensors(file, shapes, unneeded)
         for module, pair in pairs.items():
             _check_pair(file, pair, config, module, shapes[short_name(module)], max_rank)
@@ -116,15 +112,6 @@ def read_adapter(
             if abs(factors.scale) > torch.finfo(torch.float32).max:
                 raise ValueError(f"the weights of {module} overflow")
     return adapter
-
-
-def _find_weights(name: str, folder: Path) -> Path:
-    for filename in _FILES:
-        if not Path(name).expanduser().exists() and not (folder / filename).exists():
-            hub.download(name, folder, filename)
-        if (folder / filename).exists():
-            return folder / filename
-    raise StartupError(f"{name} has no {' or '.join(_FILES)}")
 
 
 def _pair_tensors(

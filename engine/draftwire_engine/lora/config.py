@@ -13,6 +13,7 @@ from draftwire_engine.checkpoint import hub
 from draftwire_engine.unsupported import refuse_if
 
 _CONFIG = "adapter_config.json"
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT prefers the first.
 # PEFT reads these settings to choose the modules or to train. The saved tensors show their result.
 _TRAINING_KEYS = {
     "astra_config",
@@ -104,6 +105,15 @@ def find_folder(name: str, revision: str | None) -> Path:
     if not (folder / _CONFIG).is_file():
         raise StartupError(f"{name} has no {_CONFIG}")
     return folder
+
+
+def find_weights(name: str, folder: Path) -> Path:
+    for filename in _WEIGHT_FILES:
+        if not Path(name).expanduser().exists() and not (folder / filename).exists():
+            hub.download(name, folder, filename)
+        if (folder / filename).exists():
+            return folder / filename
+    raise StartupError(f"{name} has no {' or '.join(_WEIGHT_FILES)}")
 
 
 def read_config(name: str, folder: Path) -> AdapterConfig:

@@ -35,6 +35,7 @@ class EngineLoop:
         self._masker = Masker(context.model, scheduler.max_running, self.wake, self._fail)
         self._publisher = Publisher(context.metrics, self.wake)
         self._needs_reschedule = asyncio.Event()
+        self._is_frozen = False
         target.stream.on_close = self._needs_reschedule.set
 
     async def run(self) -> None:
@@ -68,6 +69,12 @@ class EngineLoop:
         sequence.join(self._scheduler.waiting)
         self.wake()
 
+    def freeze(self, is_frozen: bool) -> None:
+        """While it is frozen, the running sequences keep their KV and get no rows."""
+        if is_frozen != self._is_frozen:
+            self._is_frozen = is_frozen
+            self.wake()
+
     def wake(self) -> None:
         """Has the loop schedule again, as soon as the target's current pass is over."""
         self._needs_reschedule.set()
@@ -79,7 +86,8 @@ class EngineLoop:
             self._on_finished(finished)
         self._needs_reschedule.clear()
         most_rows = self._speculator.max_prefill_rows
-        batch = scheduler.schedule(target.load, target.kv_reserve, most_rows, masker.busy())
+        blocked = scheduler.running if self._is_frozen else masker.busy()
+        batch = scheduler.schedule(target.load, target.kv_reserve, most_rows, blocked)
         if (released := scheduler.take_released()) or finished:
             target.release(released)
             # A retained sequence keeps KV only on the target. The drafter's is too small for that.

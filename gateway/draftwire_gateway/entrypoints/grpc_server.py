@@ -49,6 +49,48 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
                             async for event in events:
                                 await context.write(gateway_pb2.ConverseResponse(response=event))
 
+    async def LoadLoraAdapter(
+        self, request: gateway_pb2.LoadLoraAdapterRequest, context: Context
+    ) -> gateway_pb2.LoadLoraAdapterResponse:
+        async with self._call("LoadLoraAdapter", context):
+            await self._state.gateway.control.load_adapter(request)
+        return gateway_pb2.LoadLoraAdapterResponse()
+
+    async def UnloadLoraAdapter(
+        self, request: gateway_pb2.UnloadLoraAdapterRequest, context: Context
+    ) -> gateway_pb2.UnloadLoraAdapterResponse:
+        async with self._call("UnloadLoraAdapter", context):
+            await self._state.gateway.control.unload_adapter(request)
+        return gateway_pb2.UnloadLoraAdapterResponse()
+
+    async def UpdateWeights(
+        self, request: gateway_pb2.UpdateWeightsRequest, context: Context
+    ) -> gateway_pb2.UpdateWeightsResponse:
+        async with self._call("UpdateWeights", context):
+            await self._state.gateway.control.update_weights(request)
+        return gateway_pb2.UpdateWeightsResponse()
+
+    async def PauseGeneration(
+        self, request: gateway_pb2.PauseGenerationRequest, context: Context
+    ) -> gateway_pb2.PauseGenerationResponse:
+        async with self._call("PauseGeneration", context):
+            await self._state.gateway.control.pause(request)
+        return gateway_pb2.PauseGenerationResponse()
+
+    async def ResumeGeneration(
+        self, request: gateway_pb2.ResumeGenerationRequest, context: Context
+    ) -> gateway_pb2.ResumeGenerationResponse:
+        async with self._call("ResumeGeneration", context):
+            await self._state.gateway.control.resume()
+        return gateway_pb2.ResumeGenerationResponse()
+
+    async def ResetPrefixCache(
+        self, request: gateway_pb2.ResetPrefixCacheRequest, context: Context
+    ) -> gateway_pb2.ResetPrefixCacheResponse:
+        async with self._call("ResetPrefixCache", context):
+            await self._state.gateway.control.reset_prefix_cache()
+        return gateway_pb2.ResetPrefixCacheResponse()
+
     @asynccontextmanager
     async def _call(
         self, method: str, context: Context

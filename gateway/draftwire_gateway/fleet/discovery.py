@@ -29,7 +29,7 @@ _MAX_CAUSES = 8  # This bounds one address's log, in case each failure is worded
 class Replicas(Generic[ReplicaT]):
     def __init__(
         self,
-        kind: type[ReplicaT],
+        kind: Callable[[str, grpc.aio.Channel], ReplicaT],
         names: Sequence[str],
         tls: Tls | None,
         check: Callable[[Any], object],
@@ -69,6 +69,11 @@ class Replicas(Generic[ReplicaT]):
             async with asyncio.timeout(_SETTLE_SECONDS):
                 if self._untried:
                     await self._settled.wait()
+
+    async def wait_for_other_gateways(self) -> None:
+        """Gives each gateway that shares a replica the time to poll it."""
+        if any(each.info and each.info.status.streams > 1 for each in self):
+            await asyncio.sleep(2 * _POLL_SECONDS)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

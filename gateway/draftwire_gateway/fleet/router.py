@@ -80,7 +80,7 @@ class Router:
             sessions[chosen].engine.add(sequence)
 
     def _candidates(self, sequence: Sequence) -> list[ReplicaSession]:
-        sessions = [each for each in self.sessions if each.takes_work]
+        sessions = [each for each in self.sessions if each.takes(sequence.request.version)]
         length = len(sequence.tokens) + sequence.tokens_left
         long_enough = [each for each in sessions if length <= each.target.info.max_model_len]
         return [each for each in long_enough or sessions if each.scheduler.has_free_slot]

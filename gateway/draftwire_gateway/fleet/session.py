@@ -10,6 +10,7 @@ from draftwire_gateway.core.engine_loop import EngineLoop
 from draftwire_gateway.core.scheduler import Scheduler
 from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.fleet.prefixes import Prefixes
+from draftwire_gateway.request import ModelVersion
 from draftwire_gateway.speculation.speculator import PlainDecoding, Speculator
 from draftwire_gateway.workers.draft_client import DraftClient
 from draftwire_gateway.workers.replica import DraftReplica, TargetReplica
@@ -21,7 +22,7 @@ _MOVE_PROBABILITY = 0.1
 
 
 class ReplicaSession:
-    """A session ends with its stream. A target that comes back gets a new one."""
+    """A session ends with its stream. A target that restarts or has new weights gets another."""
 
     def __init__(
         self,
@@ -45,10 +46,11 @@ class ReplicaSession:
     def is_up(self) -> bool:
         return self.target.stream.is_open and self.target.replica.takes_work
 
-    @property
-    def takes_work(self) -> bool:
+    def takes(self, version: ModelVersion) -> bool:
         """A capture takes seconds on a GPU, and another target may be free meanwhile."""
-        return self.is_up and not self.capture
+        has_base = version.base_id == self.target.info.numerics_id
+        has_weights = has_base and self.target.replica.holds(version.adapter)
+        return has_weights and self.is_up and not self.capture
 
     @property
     def needs_capture(self) -> bool:

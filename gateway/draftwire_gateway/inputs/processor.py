@@ -17,6 +17,7 @@ from draftwire_gateway.fleet.router import Router
 from draftwire_gateway.inputs.grammar import needs_grammar, write_grammar
 from draftwire_gateway.inputs.validation import validate
 from draftwire_gateway.outputs.processor import OutputProcessor
+from draftwire_gateway.request import ModelVersion
 from draftwire_gateway.structured.compiler import GrammarCompiler
 
 # Below this, tokenizing takes about as long as handing the request to a thread.
@@ -30,6 +31,7 @@ class InputProcessor:
     def __init__(self, context: Context, router: Router) -> None:
         self._model, self._metrics, self._router = context.model, context.metrics, router
         self._limit = context.options.max_waiting_requests
+        self._processes_logprobs = context.options.logprobs_mode == "processed_logprobs"
         seed = context.options.seed
         self._seeds = None if seed is None else random.Random(seed)
         self._expected = 0  # On their way to the router's queue.
@@ -48,21 +50,25 @@ class InputProcessor:
         finally:
             self._expected -= count
 
+    def check_queue(self) -> None:
+        if self.waiting() >= self._limit:
+            self._metrics.refused[Overloaded].inc()
+            raise Overloaded(f"{self._limit} requests are waiting already; try again later")
+
     async def process(
         self,
         message: gateway_pb2.GenerateRequest,
+        version: ModelVersion,
         earlier: Collection[int],
         span: Span,
         request_id: str,
     ) -> list[OutputProcessor]:
         """Returns an output processor, with its frozen request, for each choice."""
         try:
-            if self.waiting() >= self._limit:
-                raise Overloaded(f"{self._limit} requests are waiting already; try again later")
             if self._seeds and not (message.HasField("seed") or message.HasField("resume")):
                 message.seed = self._seeds.getrandbits(53)
             with self.expecting(1):
-                return await self._process(message, earlier, span, request_id)
+                return await self._process(message, version, earlier, span, request_id)
         except (InvalidRequest, Overloaded) as error:
             self._metrics.refused[Overloaded if type(error) is Overloaded else InvalidRequest].inc()
             raise
@@ -70,6 +76,7 @@ class InputProcessor:
     async def _process(
         self,
         message: gateway_pb2.GenerateRequest,
+        version: ModelVersion,
         earlier: Collection[int],
         span: Span,
         request_id: str,
@@ -86,6 +93,12 @@ class InputProcessor:
             assert self._compiler
             grammar = await self._compiler.compile(source, request.cache_salt)
             request = replace(request, grammar=grammar)
+        request = replace(
+            request,
+            version=version,
+            cache_salt=version.salted(request.cache_salt),
+            processed_logprobs=self._processes_logprobs and request.logprobs is not None,
+        )
         if span.is_recording() and span.get_span_context().trace_flags.sampled:
             request = replace(request, span=span, request_id=request_id)
         processors = (OutputProcessor(request.for_choice(i), codec) for i in range(request.choices))

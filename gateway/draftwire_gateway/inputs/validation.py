@@ -9,7 +9,7 @@ from typing import Any, cast
 from draftwire.sampling import MAX_TOP_LOGPROBS, LogitsAdjustment, OptionError, SamplingOptions
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.errors import InvalidRequest, OtherNumerics, PromptTooLong
+from draftwire_gateway.errors import InvalidRequest, PromptTooLong
 from draftwire_gateway.inputs.chat import encode_chat, must_call_tools, thinking_token_budget
 from draftwire_gateway.inputs.grammar import has_structure, needs_grammar
 from draftwire_gateway.inputs.parsing import plan_parsing
@@ -188,16 +188,10 @@ def _check_counts(message: gateway_pb2.GenerateRequest) -> None:
 
 
 def _check_resume(message: gateway_pb2.GenerateRequest, model: ServedModel) -> None:
-    resume, served = message.resume, model.info.numerics_id
+    resume = message.resume
     if not (message.HasField("seed") and resume.numerics_id):
         raise InvalidRequest.of(
             "resume", "resume needs the seed and the numerics id that Start gave"
-        )
-    if resume.numerics_id != served:
-        raise OtherNumerics(
-            f"the stream began with numerics id {resume.numerics_id[:64]!r}, but this gateway "
-            f"serves {served!r}, so it cannot go on with the same text",
-            cause="a resumed stream began with another numerics id",
         )
     if len(resume.answers) > _given(message, "n", 1):
         raise InvalidRequest.of(

@@ -22,10 +22,10 @@ def describe_position(
     if raw is None:
         return gateway_pb2.Logprobs(token=_describe(codec, token, None), text_offset=text_offset)
     top = zip(raw.top_token_ids, raw.top_logprobs, strict=True)
+    own = _describe(codec, token, raw.logprob)
+    own.rank = raw.rank
     return gateway_pb2.Logprobs(
-        token=_describe(codec, token, raw.logprob),
-        top=[_describe(codec, *each) for each in top],
-        text_offset=text_offset,
+        token=own, top=[_describe(codec, *each) for each in top], text_offset=text_offset
     )
 
 

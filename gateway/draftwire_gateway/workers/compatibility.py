@@ -9,7 +9,7 @@ from draftwire.v1 import draft_pb2, target_pb2
 from draftwire.worker.version import PROTOCOL_VERSION, describe_mismatch
 
 # Replicas must agree on these, or a request that moves would change its text.
-_IDENTITY = ("numerics_id", "tokenizer_fingerprint", "simulated_acceptance")
+_IDENTITY = ("tokenizer_fingerprint", "simulated_acceptance", "lora_numerics_id")
 
 
 class IncompatibleWorker(Exception):
@@ -26,8 +26,10 @@ def check_protocol(
 def check_replica(
     served: target_pb2.TargetServiceInfoResponse, replica: target_pb2.TargetServiceInfoResponse
 ) -> None:
+    """A target that started as the served model did may have other weights, for now."""
     check_protocol(replica)
-    for name in _IDENTITY:
+    started_alike = replica.state.first_numerics_id == served.state.first_numerics_id
+    for name in _IDENTITY if started_alike else ("numerics_id", *_IDENTITY):
         if (theirs := getattr(replica, name)) != (ours := getattr(served, name)):
             raise IncompatibleWorker(
                 f"its {name} is {theirs!r} ({replica.model!r} on {replica.kernels!r}), and this "

@@ -1,6 +1,7 @@
 """One address that a worker may answer at, and what it last said of itself."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import grpc
@@ -25,6 +26,11 @@ class Replica(ABC, Generic[InfoT]):
         self.refusal: str | None = None
         self.is_listed = True  # It is False once no name resolves to this address.
         self.is_stalled = False
+        self.is_sent_weights = False  # It is True while a call of ours has it replace its weights.
+
+    @property
+    def is_updating(self) -> bool:
+        return self.is_sent_weights or bool(self.info and self.info.status.updating)
 
     @property
     def is_leaving(self) -> bool:
@@ -54,15 +60,27 @@ class Replica(ABC, Generic[InfoT]):
 class TargetReplica(Replica[target_pb2.TargetServiceInfoResponse]):
     role = "target"
 
+    def __init__(
+        self,
+        address: str,
+        channel: grpc.aio.Channel,
+        adapters_in_use: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        super().__init__(address, channel)
+        self._adapters_in_use = adapters_in_use
+
+    def holds(self, adapter: str) -> bool:
+        return not adapter or bool(self.info and adapter in self.info.held_adapters)
+
     @property
     def stub(self) -> target_pb2_grpc.TargetServiceStub:
         return target_pb2_grpc.TargetServiceStub(self.channel)
 
     def _info_call(self) -> Any:
-        return self.stub.Info(
-            target_pb2.TargetServiceInfoRequest(protocol_version=PROTOCOL_VERSION),
-            timeout=_INFO_SECONDS,
+        request = target_pb2.TargetServiceInfoRequest(
+            protocol_version=PROTOCOL_VERSION, adapters_in_use=self._adapters_in_use()
         )
+        return self.stub.Info(request, timeout=_INFO_SECONDS)
 
     def _stall_seconds(self, info: target_pb2.TargetServiceInfoResponse) -> float:
         """Allows for the target's first full pass, which is far longer than any before it."""
@@ -74,9 +92,16 @@ class TargetReplica(Replica[target_pb2.TargetServiceInfoResponse]):
 class DraftReplica(Replica[draft_pb2.DraftServiceInfoResponse]):
     role = "drafter"
 
+    @property
+    def stub(self) -> draft_pb2_grpc.DraftServiceStub:
+        return draft_pb2_grpc.DraftServiceStub(self.channel)
+
+    @property
+    def takes_work(self) -> bool:
+        return super().takes_work and not self.is_updating
+
     def _info_call(self) -> Any:
-        stub = draft_pb2_grpc.DraftServiceStub(self.channel)
-        return stub.Info(
+        return self.stub.Info(
             draft_pb2.DraftServiceInfoRequest(protocol_version=PROTOCOL_VERSION),
             timeout=_INFO_SECONDS,
         )

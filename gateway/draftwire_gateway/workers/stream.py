@@ -35,12 +35,13 @@ class BatchStream(Generic[ResponseT]):
         channel: grpc.aio.Channel,
         method: str,
         parse: Callable[[bytes], list[Received[ResponseT]]],
+        headers: tuple[tuple[str, str], ...] = (),
     ) -> None:
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._in_flight: deque[tuple[int, int, Callable[[Rpc[ResponseT]], object]]] = deque()
         self._batch_ids = itertools.count(1)
         call: Any = channel.stream_stream(method, response_deserializer=parse)
-        self._call = call(self._requests())
+        self._call = call(self._requests(), metadata=headers)
         self.is_open = True
         self.cause = ""  # It says why the stream ended.
         self.has_crashed = False  # It is True if a batch may have crashed the worker.

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import grpc
 
+from draftwire.rpc import NUMERICS_HEADER
 from draftwire.v1 import common_pb2, target_pb2
 from draftwire.worker.sequence_table import MAX_BATCH_ENTRIES
 from draftwire_gateway.batch import Proposal, Rpc, SchedulerOutput, StepResult
@@ -22,8 +23,9 @@ class TargetClient:
     def __init__(self, replica: TargetReplica) -> None:
         assert replica.info
         self.replica, self.info = replica, replica.info
+        headers = ((NUMERICS_HEADER, self.info.numerics_id),)
         self.stream = BatchStream(
-            replica.channel, "/draftwire.v1.TargetService/Verify", self._parse
+            replica.channel, "/draftwire.v1.TargetService/Verify", self._parse, headers
         )
         self.graphs = self.info.graphs
         # Both times are measured on the latest pass.
@@ -156,6 +158,8 @@ class TargetClient:
             item.scored_token_ids.extend(options.prompt[start + 1 : end + 1])
         elif options.logprobs is not None:
             item.logprobs = options.logprobs
+        if options.processed_logprobs:
+            item.processed_logprobs = True
         if options.span:
             item.update.traceparent = trace.verify_parent(sequence)
 

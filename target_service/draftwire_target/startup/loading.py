@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from draftwire.errors import StartupError
+from draftwire.lora_modules import MAX_ADAPTERS, LoraModule
 from draftwire.v1 import target_pb2
 from draftwire.worker.version import PROTOCOL_VERSION
 from draftwire_engine.checkpoint.opening import open_checkpoint
@@ -37,11 +38,13 @@ class TargetOptions:
     simulate_acceptance: float | None = None
     tensor_parallel_size: int = 1
     enable_dp_attention: bool = False
+    lora_modules: Sequence[LoraModule] = ()
+    allowed_weights_path: str | None = None
 
 
 class LoadedTarget(NamedTuple):
     worker: TargetWorker
-    info: target_pb2.TargetServiceInfoResponse  # The fields that never change while it serves.
+    info: target_pb2.TargetServiceInfoResponse  # It describes the target as it starts.
     text_config: target_pb2.TextConfig
     invariance: InvarianceResult | None  # It is None if the kernels do not claim to be exact.
     checked_ops: int  # Pairs of op and shape that agree with torch. Only Triton's are compared.
@@ -51,6 +54,7 @@ def load_target(options: TargetOptions) -> LoadedTarget:
     """Call it on the thread that will run the worker."""
     if options.trust_remote_code:
         logger.warning("--trust-remote-code changes nothing: no checkpoint's code is ever run")
+    _check_lora_modules(options)
     checkpoint = open_checkpoint(options.model, options.engine)
     # This comes before the weights, which may take minutes, so a bad config fails quickly.
     read_family(checkpoint, options.engine)
@@ -82,6 +86,8 @@ def _serve_on(
         options.max_num_batched_tokens or engine.ops.default_pass_rows,
         SimulatedAcceptance(simulated) if simulated else None,
     )
+    adapters = {x.name: engine.read_adapter(x.path, x.revision) for x in options.lora_modules}
+    worker.adapters.held = {each.digest: each for each in adapters.values()}
     checked_ops = check_kernels(engine)
     invariance = prove_invariance(engine, worker.verifier, worker.max_pass_rows)
     if invariance.fault:
@@ -110,10 +116,27 @@ def _serve_on(
         protocol_version=PROTOCOL_VERSION,
         shape=engine.config.shape(),
         kernels=engine.ops.name,
+        max_loras=engine.options.max_loras if engine.options.enable_lora else 0,
+        max_lora_rank=engine.options.max_lora_rank,
+        lora_numerics_id=engine.lora.kernel_digest if engine.lora else "",
+        tensor_parallel_size=options.tensor_parallel_size,
     )
+    info.state.first_numerics_id = info.state.numerics_id = info.numerics_id
+    for each in options.lora_modules:
+        info.state.adapters.add(name=each.name, path=each.path, digest=adapters[each.name].digest)
     return LoadedTarget(
         worker, info, text_config, invariance if engine.ops.exact else None, checked_ops
     )
+
+
+def _check_lora_modules(options: TargetOptions) -> None:
+    if (names := [each.name for each in options.lora_modules]) and not options.engine.enable_lora:
+        raise StartupError("--lora-modules needs --enable-lora")
+    if len(names) > MAX_ADAPTERS:
+        raise StartupError(f"--lora-modules may have {MAX_ADAPTERS} adapters, not {len(names)}")
+    names += {*options.served_model_names[1:]} - {*options.served_model_names[:1]}
+    if repeated := [each for each in names if names.count(each) > 1]:
+        raise StartupError(f"--lora-modules gives the name {repeated[0]!r} to a second model")
 
 
 def _check_exactness(engine: Engine, invariance: InvarianceResult) -> bool:

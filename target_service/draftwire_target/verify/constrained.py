@@ -80,7 +80,8 @@ def decide(
         if nodes and token_ids[-1] == _NO_PICK:
             # Plain decoding would emit that node's token too, and fail only if it went on.
             nodes, token_ids = nodes[:-1], token_ids[:-1]
-        decided.append(replace(output, path=nodes, token_ids=token_ids))
+        adjusted = logits[first - len(items) : end - len(items)]
+        decided.append(replace(output, path=nodes, token_ids=token_ids, adjusted_logits=adjusted))
         first = end
     return decided
 

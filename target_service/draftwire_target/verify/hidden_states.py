@@ -13,6 +13,7 @@ from draftwire_engine.batch import Segment
 from draftwire_engine.engine import Engine
 from draftwire_engine.kv_layouts.pages import KvShape, Sliding
 from draftwire_engine.platform.device import synchronize
+from draftwire_target.verify.adapter_slots import AdapterSlots
 from draftwire_target.verify.recompute import Recomputer
 from draftwire_target.verify.step import Verifier, VerifyOutput
 
@@ -63,6 +64,7 @@ class HiddenStateReader:
         ranges: Sequence[target_pb2.TokenRange],
         most_rows: int,
         recomputer: Recomputer,
+        adapters: AdapterSlots,
     ) -> list[common_pb2.AuxHiddenStates]:
         pool, spare_rows = self._engine.pool, min(most_rows, self._spare_rows)
         messages = [common_pb2.AuxHiddenStates() for _ in ranges]
@@ -77,18 +79,20 @@ class HiddenStateReader:
                 running.append((key, segment, wanted.start - segment.start, message))
                 if segment.writes_kv:
                     rebuilding.add(key)
-        if running:
-            outputs = self._verifier.verify([segment for _, segment, _, _ in running])
+        for together in adapters.passes(running, lambda each: each[0]):
+            keys, segments, _, _ = zip(*together, strict=True)
+            placed = zip(segments, adapters.place(keys), strict=True)
+            outputs = self._verifier.verify([replace(x, lora_slot=slot) for x, slot in placed])
             self.write(
                 [
                     (*_without_rows(segment, output, unwanted), message)
                     for (_, segment, unwanted, message), output in zip(
-                        running, outputs, strict=True
+                        together, outputs, strict=True
                     )
                     if unwanted < segment.rows
                 ]
             )
-            for key, segment, _, _ in running:
+            for key, segment, _, _ in together:
                 recomputer.commit(key, segment)
         return messages
 

@@ -17,6 +17,7 @@ class CheckedItem:
     logprobs: int | None
     scored_token_ids: list[int]
     returns_hidden_states: bool
+    processed_logprobs: bool
 
 
 def check_item(update: Update, message: target_pb2.VerifyItem, vocab_size: int) -> CheckedItem:
@@ -40,6 +41,7 @@ def check_item(update: Update, message: target_pb2.VerifyItem, vocab_size: int) 
         message.logprobs if message.HasField("logprobs") else None,
         scored_token_ids,
         message.return_aux_hidden_states,
+        message.processed_logprobs,
     )
 
 

@@ -38,6 +38,7 @@ class VerifyOutput:
     states: Tensor  # [segment.rows, aux_layers, hidden], bf16, valid until the next pass.
     on_graph: bool
     broken_rows: Sequence[int] = ()  # These rows met NaN or overflow. They are in order.
+    adjusted_logits: Tensor | None = None  # [tree outputs, vocab], after masks and penalties.
 
 
 def read_path(segment: Segment, path: int, picks: Sequence[int]) -> tuple[list[int], list[int]]:

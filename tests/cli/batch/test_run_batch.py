@@ -15,7 +15,8 @@ from openai.types.chat import ChatCompletion
 from draftwire_cli.batch.requests import read_batch
 from draftwire_cli.commands import run_batch
 from draftwire_cli.main import main
-from tests.support.checkpoints import edit_json
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import edit_json, random_llama
 
 # What `draftwire run-batch tiny -i requests.jsonl -o results.jsonl` wrote in release 0.1.0.
 VERSION_1 = Path(__file__).with_name("batch_v1")
@@ -330,3 +331,22 @@ def test_how_the_file_was_saved_changes_nothing(tmp_path, encoding, end):
     with read_batch(path, 0, {}) as batch:
         found = [(x.custom_id, json.loads(batch.body(x))["messages"]) for x in batch.requests]
     assert found == [(name, [{"role": "user", "content": "é\u2028"}]) for name in "ab"]
+
+
+def test_an_answer_belongs_to_its_adapters_contents(run, refused, tmp_path, tiny):
+    """The services answer to the tiny model's name, so here that name stands for an adapter."""
+    base = random_llama()
+    one, other = (save_adapter(base, tmp_path / str(seed), seed=seed)[0] for seed in (1, 2))
+    edit_json(Path(one, "adapter_config.json"), base_model_name_or_path="tiny")
+    named = request(
+        "b", body={"model": tiny, "max_tokens": 2, "messages": [{"role": "user", "content": "a"}]}
+    )
+    lines, flags = [request("a"), named], ("--enable-lora", "--lora-modules")
+    run(lines)
+    assert "its adapter," in refused(lines, "--model", one)
+    assert "1 answered, 1 already done" in run(lines, *flags, f"{tiny}={one}")[1]
+    copy = shutil.copytree(one, tmp_path / "copy")
+    assert "2 already done" in run(lines, *flags, f"{tiny}={copy}")[1]
+    assert "its adapter " in refused(lines, *flags, f"{tiny}={other}")
+    edit_json(copy / "adapter_config.json", lora_alpha=9)
+    assert "its adapter " in refused(lines, *flags, f"{tiny}={copy}")

@@ -106,7 +106,7 @@ def test_a_name_in_the_environment_may_have_spaces(monkeypatch):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m --enable-lora --swap-space 4", "(?s)merge the adapter.*Nothing is offloaded"),
+        ("m --max-cpu-loras 4 --swap-space 4", "(?s)host memory.*Nothing is offloaded"),
         ("m --no-enable-chunked-prefill", "always chunked"),
         ("m --kv-cache-dtype fp8", "not quantized"),
         ("m --tokenizer other", "read from MODEL"),

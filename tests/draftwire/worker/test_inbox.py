@@ -38,7 +38,7 @@ def test_a_batch_that_is_alone_or_has_no_items_shares_nothing():
 def test_an_ended_stream_is_reported_and_its_batch_never_runs():
     inbox = inbox_with(batch(0), batch(1))
     inbox.end_stream(0)
-    assert inbox.take() == ([], [0])
+    assert inbox.take() == ([], [0], None)
     assert streams(inbox) == [1]
     inbox.close()
     assert inbox.take() is None

@@ -20,6 +20,9 @@ class Session:
         self.engine = SimpleNamespace(add=self.scheduler.waiting.append)
         self.takes_work, self._foreign = True, foreign
 
+    def takes(self, version):
+        return self.takes_work
+
     @property
     def num_sequences(self):
         return len(self.scheduler) + self._foreign

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
@@ -51,13 +51,13 @@ from draftwire_gateway.entrypoints.http.openai.tokenizing import (
 )
 from draftwire_gateway.entrypoints.http.responses.reply import ResponsesReply
 from draftwire_gateway.entrypoints.http.responses.request import ResponsesRequest
+from draftwire_gateway.entrypoints.http.trainers import Handler, TrainerRoutes
 from draftwire_gateway.entrypoints.state import ServerState
-from draftwire_gateway.errors import RequestError, Unauthenticated, Unavailable, UnknownModel
+from draftwire_gateway.errors import RequestError, Unauthenticated, Unavailable
 from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 
 Body = TypeVar("Body", bound=Addressed)
 Result = TypeVar("Result")
-Handler = Callable[[Request], Awaitable[Response]]
 
 # Below this, parsing takes about as long as a trip to another thread.
 _MAX_INLINE_BYTES = 16 << 10
@@ -92,6 +92,8 @@ class Routes:
             Route("/version", self._version),
             Route("/metrics", self._metrics),
         ]
+        for path, handler, methods in TrainerRoutes(self._state).table():
+            routes.append(Route(path, keyed(handler), methods=methods))
         handlers = dict.fromkeys((RequestError, HTTPException, Exception), self._on_error)
         return Starlette(routes=routes, exception_handlers=handlers)
 
@@ -188,8 +190,10 @@ class Routes:
         raise HTTPException(404, "Embeddings are not served")
 
     async def _models(self, request: Request) -> Response:
-        info = self._state.gateway.model.info
-        cards = [self._card(name) for name in (info.model, *info.model_aliases)]
+        info, state = self._state.gateway.model.info, self._state.gateway.fleet.state.current
+        paths = {each.name: each.path for each in state.adapters}
+        names = dict.fromkeys((info.model, *info.model_aliases, *paths))
+        cards = [self._card(name, paths) for name in names]
         return json_response(request, to_json({"object": "list", "data": cards}))
 
     async def _model(self, request: Request) -> Response:
@@ -197,10 +201,11 @@ class Routes:
         if not name:
             return await self._models(request)
         self._check_name(name)
-        return json_response(request, to_json(self._card(name)))
+        paths = {each.name: each.path for each in self._state.gateway.fleet.state.current.adapters}
+        return json_response(request, to_json(self._card(name, paths)))
 
     async def _health(self, request: Request) -> Response:
-        if not self._state.gateway.fleet.has_target:
+        if not self._state.gateway.fleet.is_healthy:
             raise Unavailable("the gateway has no target")
         return json_response(request, to_json({"status": "ok"}))
 
@@ -212,25 +217,21 @@ class Routes:
         text = encode(self._state.gateway.metrics.registry)
         return Response(text, headers={**echoed_headers(request), "content-type": content_type})
 
-    def _card(self, name: str) -> Json:
+    def _card(self, name: str, adapter_paths: dict[str, str]) -> Json:
         info = self._state.gateway.model.info
+        is_extra_adapter = name in adapter_paths and name != info.model
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "draftwire",
-            "root": info.model,
+            "root": adapter_paths.get(name, info.model),
+            "parent": info.model if is_extra_adapter else None,
             "max_model_len": info.max_model_len,
         }
 
     def _check_name(self, name: str) -> None:
-        info = self._state.gateway.model.info
-        if name and name != (served := info.model) and name not in info.model_aliases:
-            raise UnknownModel(
-                f"the model {name[:200]!r} is not served here; {served!r} is",
-                param="model",
-                cause=f"the model is not served here; {served!r} is",
-            )
+        self._state.gateway.fleet.state.version(name)
 
     async def _on_error(self, request: Request, error: Exception) -> Response:
         """It is a coroutine because Starlette would run a plain function in a thread."""

@@ -5,9 +5,12 @@ import pytest
 
 from draftwire_gateway.entrypoints.http.common import body as body_module
 from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
-from draftwire_gateway.entrypoints.http.openai.completion_request import CompletionRequest
+from draftwire_gateway.entrypoints.http.openai.completion_request import (
+    MAX_TOTAL_CHOICES,
+    CompletionRequest,
+)
 from draftwire_gateway.entrypoints.http.server import MAX_HEAD_BYTES
-from draftwire_gateway.inputs.validation import MAX_CHOICES, MAX_REQUEST_BYTES
+from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 from tests.support.http import connect, error_of
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -58,8 +61,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"prompt": []}, "prompt"),
         (TEXT, {"prompt": ["a", 1]}, "prompt[1]"),
         (TEXT, {"prompt": [[1], [2, -1]]}, "prompt[1][1]"),
-        (TEXT, {"prompt": ["a"] * MAX_CHOICES, "n": 2}, "prompt"),
-        (TEXT, {"prompt": [[1]] * (MAX_CHOICES + 1)}, "prompt"),
+        (TEXT, {"prompt": ["a"] * MAX_TOTAL_CHOICES, "n": 2}, "prompt"),
+        (TEXT, {"prompt": [[1]] * (MAX_TOTAL_CHOICES + 1)}, "prompt"),
         (TEXT, {"guided_json": {"enum": [1.5] * 100_000}}, "guided_json"),
         (TEXT, {"guided_choice": []}, "guided_choice"),
         (TEXT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
@@ -131,7 +134,7 @@ def test_a_body_past_a_limit_is_413(web):
         assert str(MAX_REQUEST_BYTES) in error["message"]
     lists = {"prompt": [[]] * body_module.MAX_MARKS}
     assert "brackets" in error_of(web.post(TEXT, json=lists), 413)["message"]
-    copies = {"prompt": ["a"] * MAX_CHOICES, "guided_regex": "a" * (MAX_REQUEST_BYTES // 2)}
+    copies = {"prompt": ["a"] * MAX_TOTAL_CHOICES, "guided_regex": "a" * (MAX_REQUEST_BYTES // 2)}
     assert "each prompt" in error_of(web.post(TEXT, json=copies), 413)["message"]
 
 

@@ -28,6 +28,7 @@ from draftwire_gateway.errors import InvalidRequest
 
 # These have the same name and meaning in GenerateRequest.
 _AS_THEY_ARE = (
+    "model",
     "temperature",
     "top_p",
     "min_p",
@@ -108,6 +109,7 @@ class Options(Addressed):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     request_id: str = ""
     prompt_logprobs: Count | None = None
 

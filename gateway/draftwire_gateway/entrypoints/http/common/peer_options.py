@@ -19,7 +19,7 @@ _NEUTRAL_BY_NAMES: dict[str, tuple[object, ...]] = {
     # These are vLLM's.
     "best_of length_penalty stream_interval": (1,),
     "use_beam_search early_stopping watermarking enable_response_messages": (False,),
-    "return_tokens_as_token_ids return_token_offsets return_prompt_text": (False,),
+    "return_token_offsets return_prompt_text": (False,),
     "spaces_between_special_tokens": (True,),
     "truncation_side": ("left",),
     "documents logits_processors logprob_token_ids": ([],),

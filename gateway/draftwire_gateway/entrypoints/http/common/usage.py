@@ -51,6 +51,8 @@ class Usage:
             fallbacks.update(dict(each.fallback_rounds))
         own = {
             "seed": self.starts[0].seed,
+            "numerics_id": self.starts[0].numerics_id,
+            "weight_version": self.starts[0].weight_version,
             "exact": self.starts[0].exact,
             "rounds": sum(each.rounds for each in counts),
             "emitted_draft_tokens": sum(each.emitted_draft_tokens for each in counts),

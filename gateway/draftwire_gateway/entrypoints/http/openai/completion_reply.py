@@ -22,6 +22,7 @@ from draftwire_gateway.entrypoints.http.openai.call_forms import (
 from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
 from draftwire_gateway.entrypoints.http.openai.choices import Choice
 from draftwire_gateway.entrypoints.http.openai.echo import PromptEcho
+from draftwire_gateway.entrypoints.http.openai.logprobs import name_by_id
 from draftwire_gateway.errors import InvalidRequest, RequestError
 from draftwire_gateway.inputs.validation import MAX_REPLY_LOGPROBS, check_reply_size, count_logprobs
 
@@ -61,7 +62,12 @@ class ChoicesReply(Reply):
             )
 
     async def echo(self, prompt: int, echo: gateway_pb2.Echo) -> None:
-        await self._echoes[prompt].take(echo, self._pacer)
+        by_id = self.body.return_tokens_as_token_ids
+        await self._echoes[prompt].take(echo, self._pacer, names_by_id=by_id)
+
+    def _name_tokens(self, chunk: gateway_pb2.Chunk) -> None:
+        if self.body.return_tokens_as_token_ids:
+            name_by_id(chunk.logprobs)
 
     def _check_size(self, message: gateway_pb2.GenerateRequest, prompt_tokens: int) -> None:
         """The request path sees one prompt at a time, and not what each choice repeats."""
@@ -93,7 +99,7 @@ class ChoicesReply(Reply):
             "id": self._id,
             "object": kind,
             "created": int(time.time()),
-            "model": self._model.info.model,
+            "model": self._usage.starts[0].model,
             "system_fingerprint": self._usage.starts[0].numerics_id,
         }
         return to_json(head)[:-1].encode() + b',"choices":['
@@ -117,6 +123,7 @@ class WholeReply(ChoicesReply):
 
     async def chunk(self, index: int, chunk: gateway_pb2.Chunk) -> None:
         self._usage.completion_tokens += len(chunk.token_ids)
+        self._name_tokens(chunk)
         self._chunks[index].MergeFrom(chunk)  # This joins the lists, but not the text.
         self._texts[index].append(chunk.text)
         if chunk.reasoning and not self._hides_reasoning:
@@ -170,6 +177,7 @@ class StreamedReply(ChoicesReply):
 
     async def chunk(self, index: int, chunk: gateway_pb2.Chunk) -> None:
         choice = self._choices[index]
+        self._name_tokens(chunk)
         if chunk.reasoning and (self._hides_reasoning or chunk.text or chunk.tool_calls):
             # Clients read a delta as reasoning or else as content, so none may have both.
             if not self._hides_reasoning:

@@ -8,8 +8,10 @@ from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.fields import Count, Items, TokenIds
 from draftwire_gateway.entrypoints.http.common.options import Options
 from draftwire_gateway.errors import InvalidRequest, TooLarge
-from draftwire_gateway.inputs.validation import MAX_CHOICES, MAX_REQUEST_BYTES
+from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 
+# A trainer sends a whole step's prompts in one request.
+MAX_TOTAL_CHOICES = 1024
 # Each prompt gets its own copy of the options.
 _MAX_COPIED_BYTES = 4 * MAX_REQUEST_BYTES
 
@@ -21,8 +23,8 @@ _ID_LISTS = TypeAdapter(Items[TokenIds])
 def _prompts(value: object) -> list[str] | list[list[int]]:
     """The first item decides the form, so that a fault is named once and not for every form."""
     match value:
-        case [str() | list(), *_] if len(value) > MAX_CHOICES:
-            raise ValueError(f"A request may have {MAX_CHOICES} prompts, not {len(value)}")
+        case [str() | list(), *_] if len(value) > MAX_TOTAL_CHOICES:
+            raise ValueError(f"A request may have {MAX_TOTAL_CHOICES} prompts, not {len(value)}")
         case str():
             return [value]
         case [str(), *_]:
@@ -44,10 +46,10 @@ class CompletionRequest(Options):
 
     def to_requests(self, default_max_tokens: int) -> list[gateway_pb2.GenerateRequest]:
         count = len(self.prompt)
-        if count > 1 and (choices := count * (self.n or 1)) > MAX_CHOICES:
+        if count > 1 and (choices := count * (self.n or 1)) > MAX_TOTAL_CHOICES:
             raise InvalidRequest.of(
                 "prompt",
-                f"a request may have {MAX_CHOICES} choices, prompts times n, not {choices}",
+                f"a request may have {MAX_TOTAL_CHOICES} choices, prompts times n, not {choices}",
             )
         if self.echo and len({self.logprobs, self.prompt_logprobs} - {None}) > 1:
             raise InvalidRequest.of(

@@ -1,11 +1,19 @@
 """What a response gives back of one prompt. It is written once, however many choices repeat it."""
 
-from functools import partial
-
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.entrypoints.http.common.json_wire import to_json
-from draftwire_gateway.entrypoints.http.common.long_json import Pacer, Written, array, inside
-from draftwire_gateway.entrypoints.http.openai.logprobs import completion_logprobs, prompt_logprobs
+from draftwire_gateway.entrypoints.http.common.json_wire import Json, to_json
+from draftwire_gateway.entrypoints.http.common.long_json import (
+    Pacer,
+    Positions,
+    Written,
+    array,
+    inside,
+)
+from draftwire_gateway.entrypoints.http.openai.logprobs import (
+    completion_logprobs,
+    name_by_id,
+    prompt_logprobs,
+)
 
 
 class PromptEcho:
@@ -22,13 +30,18 @@ class PromptEcho:
             ids = to_json(list(start.prompt_token_ids))
             self.fields["prompt_token_ids"] = Written([ids.encode()])
 
-    async def take(self, echo: gateway_pb2.Echo, pacer: Pacer) -> None:
+    async def take(self, echo: gateway_pb2.Echo, pacer: Pacer, *, names_by_id: bool) -> None:
         message = self._message
+
+        def convert(positions: Positions) -> Json:
+            if names_by_id:
+                name_by_id(positions)
+            return completion_logprobs(positions, 0)
+
+        if message.HasField("prompt_logprobs"):  # These keep the tokens' text, so they go first.
+            columns = await pacer.columns(echo.logprobs, prompt_logprobs)
+            self.fields |= {name: array(runs) for name, runs in columns.items()}
         if message.echo:
             self.text, self.text_length = inside(echo.text), len(echo.text)
             if message.HasField("logprobs"):
-                convert = partial(completion_logprobs, shift=0)
                 self.logprobs = await pacer.columns(echo.logprobs, convert)
-        if message.HasField("prompt_logprobs"):
-            columns = await pacer.columns(echo.logprobs, prompt_logprobs)
-            self.fields |= {name: array(runs) for name, runs in columns.items()}

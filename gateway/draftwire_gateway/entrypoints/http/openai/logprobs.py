@@ -27,18 +27,25 @@ def completion_logprobs(positions: Sequence[gateway_pb2.Logprobs], shift: int) -
     }
 
 
+def name_by_id(positions: Sequence[gateway_pb2.Logprobs]) -> None:
+    """Does what `return_tokens_as_token_ids` asks, in place."""
+    for position in positions:
+        for token in (position.token, *position.top):
+            token.text = f"token_id:{token.token_id}"
+
+
 def prompt_logprobs(positions: Sequence[gateway_pb2.Logprobs]) -> Json:
     """vLLM's shape."""
     return {"prompt_logprobs": [_by_token_id(each) for each in positions]}
 
 
 def _by_token_id(position: gateway_pb2.Logprobs) -> Json | None:
-    """The prompt's own token is first. Its rank is known only if it is among the top."""
+    """The prompt's own token is first."""
     if not position.token.HasField("logprob"):
         return None
     return {
         str(token.token_id): {"logprob": _logprob(token), "rank": rank, "decoded_token": token.text}
-        for rank, token in ((None, position.token), *enumerate(position.top, 1))
+        for rank, token in ((position.token.rank, position.token), *enumerate(position.top, 1))
     }
 
 

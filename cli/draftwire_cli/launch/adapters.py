@@ -1,0 +1,27 @@
+"""Serves an adapter that is given in place of a model."""
+
+from pathlib import Path
+from typing import Any
+
+from draftwire.lora_modules import LoraModule
+
+
+def with_base(model: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """For an adapter, returns its base and flags that give the adapter the served model's name."""
+    from draftwire_engine.lora.config import find_base  # The hub's client is slow to import.
+
+    if not (base := find_base(model, values["revision"])):
+        return model, values
+    names = tuple(filter(None, values["served_model_names"])) or (model,)
+    # A trainer saves the template that it used, which the base may lack.
+    template = Path(model, "chat_template.jinja").expanduser()
+    own_template = str(template) if template.is_file() else None
+    return base.model, values | {
+        "model": base.model,
+        "revision": base.revision,
+        "served_model_names": names,
+        "chat_template": values["chat_template"] or own_template,
+        "enable_lora": True,
+        "lora_modules": (LoraModule(names[0], model, values["revision"]), *values["lora_modules"]),
+        "max_lora_rank": max(base.rank, values["max_lora_rank"]),
+    }
