@@ -32,11 +32,17 @@ def _common(meta: Metadata) -> Fields:
         "num_hidden_layers": _layer_count(meta),
         "num_attention_heads": meta["attention.head_count"],
         "max_position_embeddings": meta["context_length"],
-        "rms_norm_eps": meta["attention.layer_norm_rms_epsilon"],
+        "rms_norm_eps": _norm_epsilon(meta),
         "tie_word_embeddings": "output.weight" not in meta.tensors,
         "dtype": str(_dtype(meta)).removeprefix("torch."),
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
+
+
+def _norm_epsilon(meta: Metadata) -> Any:
+    """Nemotron-H's config names it as a LayerNorm's, and so may its file."""
+    key = "attention.layer_norm_rms_epsilon"
+    return meta.get(key, meta.get("attention.layer_norm_epsilon")) or meta[key]
 
 
 def _layer_count(meta: Metadata) -> int:
@@ -53,23 +59,27 @@ def _dtype(meta: Metadata) -> torch.dtype:
     return FLOATS[max((Type.BF16, Type.F16), key=lambda kind: sizes[kind])]
 
 
-def _attention(meta: Metadata, rope: Fields | None = None, *, rotates_part: bool = False) -> Fields:
+def _attention(
+    meta: Metadata, rope: Fields | None = None, *, rotates_part: bool = False, kv_heads: int = 0
+) -> Fields:
     heads, rope = meta["attention.head_count"], rope or rope_parameters(meta)
     head_dim = meta.get("attention.key_length") or meta["embedding_length"] // heads
     meta.expect("attention.value_length", head_dim)
     if rotates_part:
         rope["partial_rotary_factor"] = meta["rope.dimension_count"] / head_dim
+    elif meta.architecture.startswith("nemotron_h"):  # It has no rope, and any value here.
+        meta.ignore("rope.dimension_count")
     else:
         meta.expect("rope.dimension_count", head_dim)
     return {
-        "num_key_value_heads": meta.get("attention.head_count_kv", heads),
+        "num_key_value_heads": kv_heads or meta.get("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "rope_parameters": rope,
     }
 
 
 def _has_attention_bias(meta: Metadata) -> bool:
-    return any(f"blk.0.attn_{each}.bias" in meta.tensors for each in ("q", "qkv"))
+    return any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in meta.tensors)
 
 
 def _dense(meta: Metadata) -> Fields:
@@ -126,8 +136,14 @@ def _qwen3_moe(meta: Metadata) -> Fields:
 
 
 def _granite(meta: Metadata) -> Fields:
-    fields = _dense(meta)
+    """Granite 4 is stored under the older architectures if it has no Mamba layer."""
+    if meta.get("ssm.conv_kernel"):
+        return _granite_hybrid(meta)
     meta.expect("rope.scaling.finetuned", True)  # Here, false turns rope off.
+    return _granite_scales(meta, _dense(meta))
+
+
+def _granite_scales(meta: Metadata, fields: Fields) -> Fields:
     return fields | {
         "attention_multiplier": meta.get("attention.scale") or fields["head_dim"] ** -0.5,
         "embedding_multiplier": meta.get("embedding_scale") or 1.0,
@@ -141,6 +157,63 @@ def _granite_moe(meta: Metadata) -> Fields:
     return _granite(meta) | _experts(meta)
 
 
+def _mamba_hybrid(meta: Metadata) -> Fields:
+    """Reads what Granite 4 and Nemotron-H share. A layer without attention has no KV heads."""
+    kv_heads = max(meta.each("attention.head_count_kv"))
+    return _attention(meta, kv_heads=kv_heads or 1) | {
+        "mamba_d_conv": meta["ssm.conv_kernel"],
+        "mamba_n_groups": meta["ssm.group_count"],
+        "mamba_conv_bias": any(name.endswith("ssm_conv1d.bias") for name in meta.tensors),
+    }
+
+
+def _layer_kinds(meta: Metadata) -> list[str]:
+    """A layer of Granite 4 has an MLP too, so its mixer is looked for first."""
+    kinds = {"ssm_in": "linear_attention", "attn_output": _FULL, "ffn_gate_inp": "moe"}
+    return [
+        next((kind for x, kind in kinds.items() if f"blk.{i}.{x}.weight" in meta.tensors), "mlp")
+        for i in range(_layer_count(meta))
+    ]
+
+
+def _granite_hybrid(meta: Metadata) -> Fields:
+    return _granite_scales(meta, _mamba_hybrid(meta)) | {
+        "model_type": "granitemoehybrid",
+        "layer_types": _layer_kinds(meta),
+        "position_embedding_type": "rope" if meta.get("rope.scaling.finetuned", True) else "nope",
+        "intermediate_size": meta["feed_forward_length"],
+        "shared_intermediate_size": meta["expert_shared_feed_forward_length"],
+        "num_local_experts": meta.get("expert_count", 0),
+        "num_experts_per_tok": meta.get("expert_used_count", 0),
+        "mamba_n_heads": meta["ssm.time_step_rank"],
+        "mamba_d_state": meta["ssm.state_size"],
+        "mamba_expand": meta["ssm.inner_size"] // meta["embedding_length"],
+    }
+
+
+def _nemotron_h(meta: Metadata) -> Fields:
+    epsilon = _norm_epsilon(meta)
+    meta.expect("attention.layer_norm_epsilon", epsilon)
+    # The converter may take a dense model for one with experts, and then gives its MLPs no size.
+    meta.ignore("feed_forward_length")
+    sizes = (x.shape[0] for name, x in meta.tensors.items() if name.endswith("ffn_up.weight"))
+    return _mamba_hybrid(meta) | {
+        "layers_block_type": _layer_kinds(meta),
+        "layer_norm_epsilon": epsilon,
+        "intermediate_size": max(sizes, default=0),
+        "mamba_num_heads": meta["ssm.time_step_rank"],
+        "mamba_head_dim": meta["ssm.inner_size"] // meta["ssm.time_step_rank"],
+        "ssm_state_size": meta["ssm.state_size"],
+    }
+
+
+def _nemotron_h_moe(meta: Metadata) -> Fields:
+    return (_nemotron_h(meta) | _routed_experts(meta)) | {
+        "moe_shared_expert_intermediate_size": meta["expert_shared_feed_forward_length"],
+        "moe_latent_size": meta.get("moe_latent_size") or None,
+    }
+
+
 def _gpt_oss(meta: Metadata) -> Fields:
     fields = _dense(meta) | _experts(meta)
     meta.expect("expert_feed_forward_length", fields["intermediate_size"])
@@ -151,13 +224,18 @@ def _gpt_oss(meta: Metadata) -> Fields:
 
 
 def _grouped_experts(meta: Metadata) -> Fields:
-    """Reads the expert settings that DeepSeek V3 and GLM-4.5 share."""
+    return _routed_experts(meta) | {
+        "intermediate_size": meta["feed_forward_length"],
+        "first_k_dense_replace": meta.get("leading_dense_block_count", 0),
+    }
+
+
+def _routed_experts(meta: Metadata) -> Fields:
+    """Reads the expert settings that DeepSeek V3, GLM-4.5 and Nemotron 3 share."""
     meta.expect("expert_gating_func", ExpertGatingFuncType.SIGMOID)
     return _experts(meta, "n_routed_experts") | {
-        "intermediate_size": meta["feed_forward_length"],
         "moe_intermediate_size": meta["expert_feed_forward_length"],
         "n_shared_experts": meta["expert_shared_count"],
-        "first_k_dense_replace": meta.get("leading_dense_block_count", 0),
         "routed_scaling_factor": meta.get("expert_weights_scale") or 1.0,
         "norm_topk_prob": meta.get("expert_weights_norm", False),
         "n_group": meta.get("expert_group_count") or 1,
@@ -308,6 +386,9 @@ ARCHITECTURES = {
     "granitemoe": Architecture("granitemoe", _granite_moe, permutes_qk=True),
     "smollm3": Architecture("smollm3", _smollm3, permutes_qk=True),
     "phi3": Architecture("phi3", _phi3),
+    "granitehybrid": Architecture("granitemoehybrid", _granite_hybrid, permutes_qk=True),
+    "nemotron_h": Architecture("nemotron_h", _nemotron_h, permutes_qk=True),
+    "nemotron_h_moe": Architecture("nemotron_h", _nemotron_h_moe, permutes_qk=True),
     "qwen2": Architecture("qwen2", _dense),
     "qwen3": Architecture("qwen3", _dense),
     "qwen3vl": Architecture("qwen3", _dense),

@@ -1,5 +1,6 @@
 """A GGUF model, with the config and the tensor names of a Hugging Face checkpoint."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property, reduce
 from pathlib import Path
@@ -24,7 +25,7 @@ from draftwire_engine.checkpoint.gguf.tokenizer import build_tokenizer, generati
 from draftwire_engine.checkpoint.hf_overrides import override_fields
 from draftwire_engine.checkpoint.interface import Checkpoint, reading
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.parallel.shards import Extent, length, locate
+from draftwire_engine.parallel.shards import Extent, Span, length, locate
 from draftwire_engine.quantization.weight import Weight
 
 
@@ -90,6 +91,7 @@ class GgufCheckpoint(Checkpoint):
     def weight(
         self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype, *, transposed: bool = False
     ) -> Weight:
+        name, shape = _unfused(name, shape)
         whole, (rows, columns) = locate(shape)
         with reading(f"{name} of {self.name}"):
             if halves := self._names.kv_b_halves(name):
@@ -110,6 +112,7 @@ class GgufCheckpoint(Checkpoint):
         )
 
     def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
+        name, shape = _unfused(name, shape)
         outputs, inputs = map(length, shape)
         if halves := self._names.kv_b_halves(name):
             return torch.empty(outputs, inputs, dtype=self._dtype_of(halves, dtype), device="meta")
@@ -163,6 +166,8 @@ class GgufCheckpoint(Checkpoint):
         stored = self._tensors[source.name]
         stored = stored if source.expert is None else stored.select(source.expert)
         found = stored.shape if source.rows is None else (len(source.rows), *stored.shape[1:])
+        if source.name.endswith("ssm_norm.weight"):  # Mamba's has a row for each group.
+            found = (math.prod(found),)
         # ggml drops dimensions of one.
         if [each for each in found if each != 1] != [each for each in whole if each != 1]:
             raise StartupError(
@@ -193,3 +198,13 @@ class GgufCheckpoint(Checkpoint):
         rows = torch.arange(stored.shape[0]) if source.rows is None else source.rows
         self._unread.discard(source.name)
         return self._reader.read(stored, rows[part])
+
+
+def _unfused(name: str, shape: tuple[Extent, ...]) -> tuple[str, tuple[Extent, ...]]:
+    """The converter splits Granite 4's shared MLP, and a read lies in its gate or in its up."""
+    if not name.endswith("shared_mlp.input_linear.weight"):
+        return name, shape
+    (outputs, _), (rows, _) = locate(shape)
+    is_up, start = divmod(rows.start, half := outputs // 2)
+    name = name.replace("input_linear", "up_proj" if is_up else "gate_proj")
+    return name, (Span(start, start + length(shape[0]), half), shape[1])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from draftwire_engine.checkpoint.gguf.architectures import Fields
-from draftwire_engine.checkpoint.gguf.source import Source
+from draftwire_engine.checkpoint.gguf.source import Source, log_of_negated
 
 
 def delta_net_sources(fields: Fields, *, is_tiled: bool) -> dict[str, list[Source]]:
@@ -51,7 +51,7 @@ def delta_net_sources(fields: Fields, *, is_tiled: bool) -> dict[str, list[Sourc
         ],
         "linear_attn.out_proj.weight": [Source("ssm_out.weight", inputs=values)],
         "linear_attn.conv1d.weight": [Source("ssm_conv1d.weight", channels)],
-        "linear_attn.A_log": [Source("ssm_a", by_head, restore=lambda x: (-x).double().log())],
+        "linear_attn.A_log": [Source("ssm_a", by_head, restore=log_of_negated)],
         "linear_attn.dt_bias": [Source("ssm_dt.bias", by_head)],
         "linear_attn.norm.weight": [Source("ssm_norm.weight")],
     }

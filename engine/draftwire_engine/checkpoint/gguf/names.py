@@ -9,12 +9,13 @@ from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
 from draftwire_engine.checkpoint.gguf.architectures import ARCHITECTURES, Fields
 from draftwire_engine.checkpoint.gguf.delta_nets import delta_net_sources
 from draftwire_engine.checkpoint.gguf.header import StoredTensor
+from draftwire_engine.checkpoint.gguf.mamba import MAMBA_SOURCES
 from draftwire_engine.checkpoint.gguf.source import Source
 
-_LAYER = re.compile(r"(model|mtp)\.layers\.(\d+)\.(.+)")
+_LAYER = re.compile(r"(model|backbone|mtp)\.layers\.(\d+)\.(.+)")
 _STORED_LAYER = re.compile(r"blk\.(\d+)\.(.+?)(\.\w+)?")
 _EXPERT = re.compile(r"(?:\w+\.)?experts\.(\d+)\.(\w+)\.(weight|bias)")
-_ATTENTION = re.compile(r"self_attn\.([qkv])_proj\.(weight|bias)")
+_ATTENTION = re.compile(r"(?:self_attn|mixer)\.([qkv])_proj\.(weight|bias)")
 _PROJECTIONS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _PROJECTIONS |= {"w1": "gate", "w3": "up", "w2": "down"}
 # The converter renames these tensors of a layer before it looks them up in gguf's table.
@@ -45,6 +46,8 @@ class TensorNames:
         [kind] = (each for each, name in MODEL_ARCH_NAMES.items() if name == architecture)
         self._table = get_tensor_name_map(kind, 1)  # Every layer's names are like the first's.
         self._own = {name: [Source(stored)] for name, stored in _RENAMED.items()}
+        if "mamba_conv_bias" in fields:
+            self._own |= MAMBA_SOURCES
         if "linear_num_key_heads" in fields:
             self._own |= delta_net_sources(fields, is_tiled=self._architecture.tiles_value_heads)
 

@@ -13,3 +13,8 @@ class Source(NamedTuple):
     expert: int | None = None  # It selects one matrix of a stack.
     # It undoes the converter's change to a vector's values.
     restore: Callable[[Tensor], Tensor] | None = None
+
+
+def log_of_negated(rates: Tensor) -> Tensor:
+    """The converter stores -exp(A_log)."""
+    return (-rates).double().log()

@@ -3,6 +3,7 @@
 Set LLAMA_CPP to a copy of its source, and put its programs on the PATH.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -56,7 +57,16 @@ GEMMA = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 317)
 DEEPSEEK = {"scoring_func": "sigmoid"}
 DEEPSEEK |= {"rope_parameters": SHORT_YARN | {"mscale": 0.5, "mscale_all_dim": 0.5}}
 PHI = {"head_dim": 64}
+GRANITE_4 = {"head_dim": 64, "shared_intermediate_size": 96, "mamba_n_heads": 8, "mamba_d_head": 64}
+NEMOTRON = EXPERT | {"mamba_head_dim": 64, "moe_shared_expert_intermediate_size": 96}
 CHANGES = {
+    "granite4": GRANITE_4 | {"num_experts_per_tok": 0},
+    "granite4-moe": GRANITE_4 | {"mamba_n_groups": 2},
+    "granite4-micro": GRANITE_4
+    | {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}
+    | {"num_experts_per_tok": 0},
+    "nemotron-h": NEMOTRON,
+    "nemotron-3": NEMOTRON,
     "llama3": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     # Every row is whole blocks of every type.
     "llama-wide": {"intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1},
@@ -108,7 +118,7 @@ SMALL_TYPES = {"Q3_K_M": "Q3_K", "IQ3_M": "IQ3_S"}
 SMALL_TYPES |= {each: each for each in ("Q1_0", "Q2_0", "Q2_K", "TQ1_0", "TQ2_0")}
 SMALL_TYPES |= {each: each for each in ("IQ2_XXS", "IQ4_NL", "IQ4_XS")}
 _UNCONVERTIBLE = {"mistral-mixed", "gemma4-unified"}  # The second only outside its wrapper.
-NAMES = sorted({*FAMILIES, *MOE_FAMILIES, "llama3", "llama-yarn", *WRAPPERS} - _UNCONVERTIBLE)
+NAMES = sorted({*FAMILIES, *MOE_FAMILIES, *CHANGES, *WRAPPERS} - _UNCONVERTIBLE)
 
 
 def write_original(name, folder):
@@ -119,14 +129,30 @@ def write_original(name, folder):
         return oracle_logits(model, TOKEN_IDS), drafts_of_transformers(folder)
     family, towers = WRAPPERS.get(name, (name, None))
     settings = deepcopy(SIZES | CHANGES.get(family, {}))
-    model = random_llama(**settings) if "llama" in family else random_family(family, **settings)
+    model = (
+        random_llama(**settings)
+        if "llama" in family
+        else random_family(family.removesuffix("-micro"), **settings)
+    )
     logits = oracle_logits(model, TOKEN_IDS)
     kind = name.removesuffix("+vision")
     save(wrapped(model, kind, towers) if towers else model, folder, dtype=torch.float32)
     if name == "qwen3_vl_moe":  # The converter expects its makers' stacks, which are transposed.
         stacks = {key: x for key, x in tensors_of(folder).items() if ".experts." in key}
         edit_tensors(folder, {key: x.mT.contiguous() for key, x in stacks.items()})
+    if name.startswith(("granite4", "nemotron")):
+        as_published(folder / "config.json", model.config)
     return logits
+
+
+def as_published(path, config):
+    """The converter knows the makers' names for the kinds of layer."""
+    fields = json.loads(path.read_text().replace('"full_attention"', '"attention"'))
+    if config.model_type == "nemotron_h":
+        del fields["layers_block_type"]
+        fields["hybrid_override_pattern"] = config.hybrid_override_pattern
+        fields["num_hidden_layers"] = config.num_hidden_layers
+    path.write_text(json.dumps(fields))
 
 
 def wrapped(text, kind, towers):
