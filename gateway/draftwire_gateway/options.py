@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from draftwire.tls import Tls
 
@@ -24,6 +25,7 @@ class GatewayOptions:
     seed: int | None = None  # Of the seeds that are drawn for requests without one.
     reasoning_parser: str = "auto"  # Or a format's name. "none" leaves thoughts in the text.
     tool_call_parser: str | None = None  # None chooses from the checkpoint.
+    default_chat_template_kwargs: dict[str, Any] | None = None
     allowed_origins: Sequence[str] = ()  # CORS, which is off without any.
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -60,7 +61,7 @@ def run_batch(input_file: Path, output_file: Path, **values: Any) -> None:
     adapters = _identify_adapters(values)
     named = {name: digest for name, digest in adapters.items() if name}
     with (
-        read_batch(input_file, values["seed"], _chosen_parsers(values), named) as batch,
+        read_batch(input_file, values["seed"], _chat_settings(values), named) as batch,
         ResultsFile(output_file) as results,
     ):
         _Run(batch, results, values, adapters).complete()
@@ -187,12 +188,14 @@ def _identify_adapters(values: dict[str, Any]) -> dict[str, str]:
     return {"" if x.name == served else x.name: identify_adapter(x) for x in values["lora_modules"]}
 
 
-def _chosen_parsers(values: dict[str, Any]) -> dict[str, str]:
-    """Leaves out a parser that the checkpoint chooses."""
+def _chat_settings(values: dict[str, Any]) -> dict[str, str]:
+    """Returns the flags that change a chat's answer, except those left to the checkpoint."""
     names = {
         "reasoning_parser": values["reasoning_parser"],
         "tool_call_parser": values["tool_call_parser"] or "auto",
     }
+    if defaults := values["default_chat_template_kwargs"]:
+        names["default_chat_template_kwargs"] = json.dumps(defaults, sort_keys=True)
     return {flag: name for flag, name in names.items() if name != "auto"}
 
 

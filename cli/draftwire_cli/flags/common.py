@@ -26,6 +26,7 @@ from draftwire_cli.flags.types import (
     host_name,
     json_object,
     json_strings,
+    template_variables,
 )
 from draftwire_draft.names import AUTO, MTP, NGRAM
 from draftwire_engine.options import (
@@ -328,6 +329,12 @@ gateway_flags = together(
         "--reasoning-parser",
         "The format of the model's reasoning. none leaves reasoning in the answer's text.",
         default=GatewayOptions.reasoning_parser,
+    ),
+    flag(
+        "--default-chat-template-kwargs",
+        "Variables for the chat template, which a request's own override.",
+        type=template_variables,
+        metavar="JSON",
     ),
     flag("--tool-call-parser", "The format of tool calls. Default: the checkpoint's."),
     flag(

@@ -16,6 +16,7 @@ from click.core import ParameterSource
 from draftwire.lora_modules import LoraModule
 from draftwire.rpc import join_address, split_address
 from draftwire_engine.options import DTYPES
+from draftwire_gateway.formats.template_variables import reserved_variable
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -134,6 +135,12 @@ def json_strings(value: str | Sequence[str]) -> tuple[str, ...]:
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             return tuple(names)
     raise ValueError(f"""{value!r} is not a JSON list of strings, such as '["*"]'.""")
+
+
+def template_variables(text: str) -> dict[str, Any]:
+    if name := reserved_variable(variables := json_object(text)):
+        raise ValueError(f"a template variable cannot be named {name}.")
+    return variables
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -13,7 +13,6 @@ _ADVICE = {
     "spec-tokens": "use --num-speculative-tokens.",
     "ngram-prompt-lookup-*": "leave it out. --draft ngram weighs matches of all lengths.",
     "rope-scaling rope-theta": "put it in --hf-overrides.",
-    "default-chat-template-kwargs": "send chat_template_kwargs with each request.",
     "max-num-queued-reqs": "use --max-waiting-requests.",
     "max-num-active-seqs": "use --max-num-seqs.",
     "max-num-scheduled-tokens long-prefill-* max-*-partial-prefills": (

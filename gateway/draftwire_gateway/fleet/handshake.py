@@ -48,5 +48,10 @@ async def _read_model(target: TargetReplica, options: GatewayOptions) -> ServedM
     call = target.stub.GetTextConfig(target_pb2.GetTextConfigRequest())
     text = target_pb2.TextConfig.FromString(b"".join([each.piece async for each in call]))
     return await asyncio.to_thread(
-        ServedModel, info, text, options.reasoning_parser, options.tool_call_parser
+        ServedModel,
+        info,
+        text,
+        options.reasoning_parser,
+        options.tool_call_parser,
+        options.default_chat_template_kwargs,
     )

@@ -253,7 +253,8 @@ def _prompt(
         case "token_ids":
             token_ids = message.token_ids.ids
         case "chat":
-            token_ids = encode_chat(message.chat, model, message.add_special_tokens)
+            schema = '{"type": "object"}' if message.json_object else message.json_schema
+            token_ids = encode_chat(message.chat, model, message.add_special_tokens, schema)
         case _:
             raise InvalidRequest.of("prompt", "a request needs a prompt: text, token_ids or chat")
     prompt, limit = (*earlier, *token_ids), model.info.max_model_len

@@ -49,6 +49,10 @@ def parse(line, command="serve"):
         ("m --api-key --a_b", {"api_keys": ("--a_b",)}),
         ("m --enforce-eager --no-enforce-eager", {"enforce_eager": False}),
         ("m --reasoning-parser none", {"reasoning_parser": "none"}),
+        (
+            "m --default-chat-template-kwargs.enable_thinking false",
+            {"default_chat_template_kwargs": {"enable_thinking": False}},
+        ),
         ("m --disable-log-requests", {"enable_log_requests": False}),
         (
             "m --hf-overrides.a.b 1 --hf-overrides.c_d=x",
@@ -116,6 +120,7 @@ def test_a_name_in_the_environment_may_have_spaces(monkeypatch):
         ("m --enable-sleep-mode", "--enable-sleep-mode: if it is one of vLLM's, leave it out"),
         ("m --target-timeout 1", "a flag of `draftwire gateway`"),
         ("m --max-model-len 1.5K", "not a valid integer"),
+        ("m --default-chat-template-kwargs.messages 1", "cannot be named messages"),
         ("m --hf-overrides [1]", "not a JSON object"),
         ("m --allowed-origins *", "not a JSON list"),
         ("m -sc.method medusa", "'medusa' is not built"),

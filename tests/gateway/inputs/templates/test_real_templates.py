@@ -6,6 +6,7 @@ from draftwire_gateway.entrypoints.http.anthropic.request import MessagesRequest
 from draftwire_gateway.entrypoints.http.responses.request import ResponsesRequest
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import render_chat
+from tests.support.chats import prompt_of, served
 from tests.support.real_templates import model_with, real_model, rendered
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Go."}
@@ -118,3 +119,17 @@ def test_results_without_ids_go_by_their_order():
 def test_what_cannot_be_shown_is_refused_by_name(name, messages, cause):
     with pytest.raises(InvalidRequest, match=cause):
         rendered(real_model(name), [USER, *messages], tools=TOOLS)
+
+
+def test_a_schema_is_in_the_prompt_only_beside_tools():
+    model, schema = served("{{ messages[0].content }}"), {"title": "Weather"}
+    assert prompt_of(model, json_schema=schema, tools=TOOLS).endswith('{"title": "Weather"}')
+    assert prompt_of(model, json_schema=schema) == "hello"
+
+
+def test_a_request_overrides_the_servers_template_variables():
+    source = real_model("smollm3").codec.chat_template
+    model = model_with(source, template_defaults={"enable_thinking": False})
+    assert "Mode: /no_think" in rendered(model, [USER])
+    for own in ({"reasoning_effort": "low"}, {"template_variables": {"enable_thinking": True}}):
+        assert "Mode: /think" in rendered(model, [USER], **own)
