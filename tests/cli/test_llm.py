@@ -102,6 +102,6 @@ def test_keywords_are_flags_and_override_the_environment(clusters, monkeypatch):
         values = clusters[0].values
     expected = {"dtype": "float16", "enable_prefix_caching": False, "draft": "d"}
     assert {name: values[name] for name in expected} == expected
-    with pytest.raises(DraftwireError, match="merge the adapter") as refusal:
-        LLM("m", enable_lora=True)
+    with pytest.raises(DraftwireError, match="host memory") as refusal:
+        LLM("m", max_cpu_loras=4)
     assert refusal.value.code == grpc.StatusCode.INVALID_ARGUMENT
