@@ -1,6 +1,5 @@
 """Runs the three services as child processes, none of which outlives this one."""
 
-import logging
 import math
 import signal
 import threading
@@ -16,13 +15,12 @@ from draftwire_cli.launch import services
 from draftwire_cli.launch.adapters import with_base
 from draftwire_cli.launch.child import Child, wait_until_ready
 from draftwire_cli.launch.gpu_share import Pair, measure_draft_share
+from draftwire_cli.launch.lifecycle import PRELOAD
 from draftwire_cli.launch.revisions import resolve_revision
 from draftwire_cli.launch.supervisor import Supervisor, TargetSupervisor
 from draftwire_draft.names import AUTO, MTP, NGRAM
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.formats.selection import check_parser_names
-
-logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.2
@@ -125,20 +123,26 @@ class Cluster:
             raise click.UsageError("--port and --grpc-port must differ")
         self._model, self._values = with_base(self._model, self._values)
         values = choose_drafter(self._model, _pin_revisions(self._model, self._values))
-        try:
+        if values.get(_IS_AUTO):
+            from draftwire_draft.auto import start_or_fall_back
+
+            launches = partial(self._launch, values), partial(self._relaunch_with_ngram, values)
+            start_or_fall_back(values["draft"], *launches, self._would_fail_without_draft)
+        else:
             self._launch(values)
-        except StartupError as error:
-            target = self._children.get("target")
-            target_failed = target is not None and target.has_failed
-            # A draft takes memory that the target may need.
-            if not values.get(_IS_AUTO) or (target_failed and "memory" not in str(error)):
-                raise
-            logger.warning("drafting with ngram, and not with %s: %s", values["draft"], error)
-            for child in list(self._children.values()):
-                if child is not target or target_failed:
-                    self._children.pop(child.name).stop()
-            self._launch(values | {"draft": NGRAM, "draft_revision": None, _IS_AUTO: False})
         self._monitor.start()
+
+    def _would_fail_without_draft(self, error: Exception) -> bool:
+        target = self._children.get("target")
+        # A draft takes memory that the target may need.
+        is_targets = target is not None and target.has_failed and "memory" not in str(error)
+        return is_targets or not isinstance(error, StartupError)
+
+    def _relaunch_with_ngram(self, values: dict[str, Any]) -> None:
+        for child in list(self._children.values()):
+            if child.name != "target" or child.has_failed:
+                self._children.pop(child.name).stop()
+        self._launch(values | {"draft": NGRAM, "draft_revision": None, _IS_AUTO: False})
 
     def _launch(self, values: dict[str, Any]) -> None:
         """Keeps a target that an earlier try has started."""
@@ -150,25 +154,31 @@ class Cluster:
             services.draft,
             values["draft"],
             draft_values,
-            _draft_environment(values),
+            _draft_environment(self._model, values),
         )
         target = self._children.get("target") or spawn_target(0)
         draft = spawn_draft(0) if values["draft"] not in (NO_DRAFT, NGRAM) else None
+        workers, gateway = list(self._children.values()), self._spawn_gateway()
         if values.get(_IS_AUTO):
             wait_until_ready([target])
-        wait_until_ready(self._children.values(), patience if values.get(_IS_AUTO) else None)
+        wait_until_ready(workers, patience if values.get(_IS_AUTO) else None)
         if self._restart_workers:
             may_change = values["allowed_weights_path"] is not None
             self._supervisors = [TargetSupervisor(target, spawn_target, patience, may_change)]
             if draft:
                 self._supervisors.append(Supervisor(draft, spawn_draft, patience))
-        addresses = {f"{name}_addresses": [child.address] for name, child in self._children.items()}
+        addresses = {f"{each.name}_addresses": [each.address] for each in workers}
+        gateway.send_flags(addresses)
+        wait_until_ready([gateway])
+
+    def _spawn_gateway(self) -> Child:
+        """It does its imports while the workers load, and then waits for their addresses."""
         settings = {"host": self._host, "grpc_port": self._grpc_port, "port": self._http_port}
         # Only this process can tell a paused or loading target from one that is gone for good.
         settings["target_timeout"] = math.inf
-        if values["draft"] == NO_DRAFT:
+        if self._values["draft"] == NO_DRAFT:
             settings["num_speculative_tokens"] = 0
-        wait_until_ready([self._spawn(services.gateway, None, settings | addresses, {})])
+        return self._spawn(services.gateway, None, settings, {PRELOAD: "draftwire_gateway.service"})
 
     def _monitor_children(self) -> None:
         gateway = self._children["gateway"]
@@ -248,9 +258,10 @@ def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
     return values | {"draft": name, "draft_revision": revision, _IS_AUTO: name != NGRAM}
 
 
-def _draft_environment(values: dict[str, Any]) -> dict[str, str]:
-    is_offline = values.get(_IS_AUTO) and not values["revision"]  # A local model has no revision.
-    return {"HF_HUB_OFFLINE": "1"} if is_offline else {}
+def _draft_environment(model: str, values: dict[str, Any]) -> dict[str, str]:
+    from draftwire_draft.auto import may_use_hub
+
+    return {"HF_HUB_OFFLINE": "1"} if values.get(_IS_AUTO) and not may_use_hub(model) else {}
 
 
 def _with_draft_share(model: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -261,7 +272,7 @@ def _with_draft_share(model: str, values: dict[str, Any]) -> dict[str, Any]:
     ranks = values["tensor_parallel_size"], values["enable_dp_attention"]
     pair = Pair(model, values["draft"], theirs, ours, *ranks)
     timeout = values["watchdog_timeout"] if values.get(_IS_AUTO) else None
-    share = measure_draft_share(pair, _draft_environment(values), timeout)
+    share = measure_draft_share(pair, _draft_environment(model, values), timeout)
     return values | {"draft_gpu_memory_utilization": share}
 
 

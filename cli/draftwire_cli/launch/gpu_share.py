@@ -11,6 +11,7 @@ import sys
 from dataclasses import asdict, dataclass, replace
 
 from draftwire.errors import StartupError, describe_status
+from draftwire_cli.launch.footprint import import_transformers_without_torch
 from draftwire_engine.options import EngineOptions
 
 # This covers the rounding when a share is turned back into bytes.
@@ -96,6 +97,7 @@ def _report(pair: Pair) -> float | str | None:
 
 
 if __name__ == "__main__":
+    import_transformers_without_torch()
     fields = json.load(sys.stdin)
     fields |= {key: EngineOptions(**fields[key]) for key in ("target_options", "draft_options")}
     print(json.dumps(_report(Pair(**fields))))

@@ -9,6 +9,7 @@ from draftwire.errors import StartupError
 from draftwire.lora_modules import MAX_ADAPTERS, LoraModule
 from draftwire.v1 import target_pb2
 from draftwire.worker.version import PROTOCOL_VERSION
+from draftwire_engine.checkpoint.interface import Checkpoint
 from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.checkpoint.text_config import fingerprint, load_tokenizer, read_text_config
 from draftwire_engine.engine import Engine
@@ -58,19 +59,24 @@ def load_target(options: TargetOptions) -> LoadedTarget:
     checkpoint = open_checkpoint(options.model, options.engine)
     # This comes before the weights, which may take minutes, so a bad config fails quickly.
     read_family(checkpoint, options.engine)
-    tokenizer = load_tokenizer(checkpoint)
-    if options.chat_template is not None:
-        if tokenizer is None:
-            raise StartupError(f"--chat-template needs a tokenizer, and {options.model} has none")
-        tokenizer.chat_template = read_chat_template(options.chat_template)
-    text_config = read_text_config(checkpoint, tokenizer)
+    text_config, tokenizer_fingerprint = _read_text(checkpoint, options)
     limit = override_generation(
         text_config, options.generation_config, options.override_generation_config or {}
     )
     engine_options = replace(options.engine, max_num_batched_tokens=options.max_num_batched_tokens)
     size, dp_attention = options.tensor_parallel_size, options.enable_dp_attention
     with leading_engine(checkpoint, engine_options, size, dp_attention) as engine:
-        return _serve_on(engine, options, text_config, fingerprint(tokenizer), limit)
+        return _serve_on(engine, options, text_config, tokenizer_fingerprint, limit)
+
+
+def _read_text(checkpoint: Checkpoint, options: TargetOptions) -> tuple[target_pb2.TextConfig, str]:
+    """Also returns the tokenizer's fingerprint. The tokenizer is freed before the weights load."""
+    tokenizer = load_tokenizer(checkpoint)
+    if options.chat_template is not None:
+        if tokenizer is None:
+            raise StartupError(f"--chat-template needs a tokenizer, and {options.model} has none")
+        tokenizer.chat_template = read_chat_template(options.chat_template)
+    return read_text_config(checkpoint, tokenizer), fingerprint(tokenizer)
 
 
 def _serve_on(
