@@ -249,12 +249,26 @@ class PagePool:
 
     def _longest_match(self, keys: _Keys) -> _Hit:
         pages: list[CachedPage] = []
-        cached = self._root
+        parent = self._root
         while True:
-            cached, common = cached.closest_child(keys(len(pages) * PAGE_TOKENS))
+            cached, common = parent.closest_child(key := keys(len(pages) * PAGE_TOKENS))
+            if common < len(key) and (running := self._running_page(parent, key)):
+                return _Hit(pages, running, len(key))
             if common < PAGE_TOKENS:
                 return _Hit(pages, cached, common)
-            pages.append(cached)
+            pages.append(parent := cached)
+
+    def _running_page(self, parent: CachedPage, key: tuple[int, ...]) -> CachedPage | None:
+        """Finds the end of a prompt in the page that a running sequence is still filling. That page
+        is not in the prefix tree yet, and without it each of a request's choices would prefill."""
+        if not self._caching or len(key) == PAGE_TOKENS:
+            return None
+        for each in self._allocations.values():
+            if self._last_shared(each) is parent and each.unshared_tokens()[: len(key)] == key:
+                index = len(each.shared)
+                window_page = each.window.pages[index] if self._windows else NULL_PAGE
+                return CachedPage(each.pages[index], key, window_page=window_page)
+        return None
 
     def _resumable(self, match: _Hit, keys: _Keys, *, may_copy: bool) -> _Hit:
         """Shortens `match` until the window group has the pages that the next row reads."""
@@ -267,7 +281,10 @@ class PagePool:
             firsts.append(count if cached.window_page == NULL_PAGE else firsts[-1])
         for count in reversed(range(len(path))):
             start = count * PAGE_TOKENS
-            cached, common = path[count].closest_windowed_child(keys(start))
+            if count == len(match.pages) and match.next.window_page != NULL_PAGE:
+                cached, common = match.next, match.common
+            else:
+                cached, common = path[count].closest_windowed_child(keys(start))
             for more in (common, 0) if may_copy and common < PAGE_TOKENS else (0,):
                 if firsts[count] <= read_at(start + more).start:
                     return _Hit(match.pages[:count], cached, more)

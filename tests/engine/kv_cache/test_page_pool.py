@@ -68,3 +68,14 @@ def test_a_hit_is_exact_to_the_token_and_the_oldest_tail_is_evicted_first():
     assert cache.pool.usage().cached_kv_tokens == 160
     assert cache.pool.restore("reader", [*new[:37], 9]) == 37
     assert cache.pool.restore("reader", old) == 64
+
+
+@pytest.mark.parametrize("length", [5, 32, 70])
+def test_a_requests_other_choices_copy_the_prompts_last_page_from_the_first(length):
+    cache, prompt = Cache(9), list(range(length))
+    cache.write("first", [*prompt, 7, 7], 0)
+    assert cache.pool.cached_length(prompt, salt=1) == 0
+    assert cache.pool.restore("second", prompt) == length
+    cache.write("second", [*prompt, 8], length)
+    assert cache.holds("first", [*prompt, 7, 7])
+    assert cache.holds("second", [*prompt, 8])

@@ -161,14 +161,15 @@ def test_optional_pages_never_make_another_sequence_wait():
 
 
 @pytest.mark.parametrize("window", [SLIDING, RECURRENT], ids=str)
-def test_a_prompt_hits_up_to_its_last_page_while_another_choice_decodes(window):
+def test_a_prompt_hits_to_its_end_while_another_choice_decodes(window):
     for length in range(193, 223):
         cache, prompt = Cache(window), tokens(0, length)
         cache.pool.restore(0, prompt[:-1])
         for start in range(0, length, 50):
             cache.write(0, prompt[: start + 50], start)
         cache.write(0, [*prompt, 1], length)
-        assert cache.pool.restore(1, prompt[:-1]) == 192
+        assert cache.pool.restore(1, prompt[:-1]) == length - 1
+        assert cache.holds(1, prompt[:-1])
 
 
 @pytest.mark.parametrize("window", [SLIDING, RECURRENT], ids=str)
