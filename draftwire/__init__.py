@@ -39,5 +39,6 @@ __all__ = [
     "DraftwireError",
     "Stream",
 ]
-if not _find_spec("draftwire_cli"):  # `from draftwire import *` must work with the client alone.
+# `from draftwire import *` must work with the client alone. mypy would always apply the removal.
+if not TYPE_CHECKING and not _find_spec("draftwire_cli"):
     __all__.remove("LLM")
