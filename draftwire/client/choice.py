@@ -11,7 +11,7 @@ class Choice:
     def __init__(self) -> None:
         self.token_ids: list[int] = []
         self.logprobs: list[gateway_pb2.Logprobs] = []
-        self.tool_calls: list[gateway_pb2.ToolCall] = []
+        self._calls: list[list[gateway_pb2.ToolCall]] = []
         self._pieces: list[str] = []
         self._reasoning: list[str] = []
         self._events: dict[str, Any] = {}
@@ -24,6 +24,10 @@ class Choice:
     def reasoning(self) -> str:
         """Empty under `--reasoning-parser none`, unless the request asks to keep it apart."""
         return "".join(self._reasoning)
+
+    @property
+    def tool_calls(self) -> list[gateway_pb2.ToolCall]:
+        return list(map(_joined, self._calls))
 
     @property
     def finish(self) -> gateway_pb2.Finish:
@@ -42,8 +46,13 @@ class Choice:
         self.token_ids.extend(chunk.token_ids)
         self.logprobs.extend(chunk.logprobs)
         for piece in chunk.tool_calls:
-            if piece.name:
-                self.tool_calls.append(gateway_pb2.ToolCall())
-                self.tool_calls[-1].CopyFrom(piece)
-            else:
-                self.tool_calls[piece.index].arguments += piece.arguments
+            if piece.name or not self._calls:  # A resumed stream may start within a call.
+                self._calls.append([])
+            self._calls[-1].append(piece)
+
+
+def _joined(pieces: list[gateway_pb2.ToolCall]) -> gateway_pb2.ToolCall:
+    call = gateway_pb2.ToolCall()
+    call.CopyFrom(pieces[0])
+    call.arguments, call.complete = "".join(each.arguments for each in pieces), pieces[-1].complete
+    return call

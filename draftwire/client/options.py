@@ -58,6 +58,7 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool | None
     required_tool: str | None
     single_tool_call: bool | None
+    stream_tool_calls: bool | None
     template_variables: Json | None
     reasoning_effort: str | None
     separate_reasoning: bool | None

@@ -267,7 +267,7 @@ class TokenIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Chat(_message.Message):
-    __slots__ = ("messages", "tools", "tool_choice", "required_tool", "single_tool_call", "template_variables", "reasoning_effort", "separate_reasoning", "continue_final_message", "add_generation_prompt", "keep_reasoning_in_text", "thinking_token_budget")
+    __slots__ = ("messages", "tools", "tool_choice", "required_tool", "single_tool_call", "template_variables", "reasoning_effort", "separate_reasoning", "continue_final_message", "add_generation_prompt", "keep_reasoning_in_text", "thinking_token_budget", "stream_tool_calls")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CHOICE_FIELD_NUMBER: _ClassVar[int]
@@ -280,6 +280,7 @@ class Chat(_message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
     KEEP_REASONING_IN_TEXT_FIELD_NUMBER: _ClassVar[int]
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    STREAM_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     tools: _containers.RepeatedCompositeFieldContainer[Tool]
     tool_choice: ToolChoice
@@ -292,7 +293,8 @@ class Chat(_message.Message):
     add_generation_prompt: bool
     keep_reasoning_in_text: bool
     thinking_token_budget: int
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., required_tool: _Optional[str] = ..., single_tool_call: bool = ..., template_variables: _Optional[str] = ..., reasoning_effort: _Optional[str] = ..., separate_reasoning: bool = ..., continue_final_message: bool = ..., add_generation_prompt: bool = ..., keep_reasoning_in_text: bool = ..., thinking_token_budget: _Optional[int] = ...) -> None: ...
+    stream_tool_calls: bool
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, str]] = ..., required_tool: _Optional[str] = ..., single_tool_call: bool = ..., template_variables: _Optional[str] = ..., reasoning_effort: _Optional[str] = ..., separate_reasoning: bool = ..., continue_final_message: bool = ..., add_generation_prompt: bool = ..., keep_reasoning_in_text: bool = ..., thinking_token_budget: _Optional[int] = ..., stream_tool_calls: bool = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("name", "description", "parameters", "strict", "input_grammar")
@@ -309,16 +311,20 @@ class Tool(_message.Message):
     def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters: _Optional[str] = ..., strict: bool = ..., input_grammar: _Optional[str] = ...) -> None: ...
 
 class ToolCall(_message.Message):
-    __slots__ = ("index", "id", "name", "arguments")
+    __slots__ = ("index", "id", "name", "arguments", "complete", "text_offset")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_OFFSET_FIELD_NUMBER: _ClassVar[int]
     index: int
     id: str
     name: str
     arguments: str
-    def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
+    complete: bool
+    text_offset: int
+    def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ..., complete: bool = ..., text_offset: _Optional[int] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
     __slots__ = ("role", "content", "tool_calls", "tool_call_id", "name", "reasoning")

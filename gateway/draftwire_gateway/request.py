@@ -37,6 +37,8 @@ class Parsing:
     single_tool_call: bool
     marker_tokens: Mapping[int, str]  # Special tokens that the parser has to see.
     skipped_markers: tuple[str, ...]  # Those of them that a thought in the text is shown without.
+    streams_calls: bool
+    prefill: str = ""  # The client wrote this start of an answer that a grammar holds.
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,9 @@ def test_bans_biases_and_ends_are_those_of_transformers(
     for client in (plain, drafted):
         assert client.generate(PROMPT, regex="a{9}", max_tokens=2).wait().text == "aa"
         neighbour = client.generate(PROMPT, max_tokens=LENGTH)
-        with pytest.raises(DraftwireError, match=r"position 6.*every token.*grammar.*no_repeat"):
+        with pytest.raises(
+            DraftwireError, match=r"cannot go on: at position 6.*every token.*grammar.*no_repeat"
+        ):
             client.generate(PROMPT, regex="a{9}").wait()
         assert neighbour.wait().token_ids == expected
 

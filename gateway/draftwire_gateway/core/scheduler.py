@@ -4,9 +4,15 @@ from collections import deque
 from collections.abc import Container, Iterable
 
 from draftwire.v1 import common_pb2
-from draftwire_gateway.batch import MAX_STEPS, ScheduledSequence, SchedulerOutput, StepResult
+from draftwire_gateway.batch import (
+    MAX_STEPS,
+    Proposal,
+    ScheduledSequence,
+    SchedulerOutput,
+    StepResult,
+)
 from draftwire_gateway.core.sequence import Sequence, SequenceOutput
-from draftwire_gateway.errors import TargetFailure
+from draftwire_gateway.errors import InvalidRequest, RequestError, TargetFailure
 
 # Each running sequence has this much KV kept free, so that an admission does not soon preempt it.
 _KV_HEADROOM_TOKENS = 32
@@ -81,8 +87,7 @@ class Scheduler:
         for proposal, result in zip(step.proposals, step.results, strict=False):
             sequence = self.running[proposal.sequence.sequence_id]
             if result.outcome.status in _FAILED:
-                detail = result.outcome.detail
-                sequence.abort(TargetFailure(f"the target could not run the request: {detail}"))
+                sequence.abort(_refusal(proposal, result.outcome))
             elif not sequence.is_finished:
                 hit = step.cache_hits.get(sequence.id, 0)
                 outputs.append((sequence, sequence.commit(proposal, result, hit, seconds)))
@@ -238,3 +243,12 @@ def _window_still_needed(sequence: Sequence, kv: common_pb2.WorkerLoad) -> int:
 
 def _kv_still_needed(sequence: Sequence) -> int:
     return len(sequence.tokens) - sequence.num_computed_tokens + _KV_HEADROOM_TOKENS
+
+
+def _refusal(proposal: Proposal, outcome: common_pb2.ItemOutcome) -> RequestError:
+    """A target calls an item invalid when its masks and options leave no token to pick."""
+    adjustment = proposal.sequence.request.sampling.adjustment
+    restricts = proposal.masks or (adjustment and adjustment.acts_at(proposal.sequence.length))
+    if outcome.status == common_pb2.ITEM_STATUS_INVALID and restricts:
+        return InvalidRequest(f"the answer cannot go on: {outcome.detail}")
+    return TargetFailure(f"the target could not run the request: {outcome.detail}")

@@ -59,6 +59,7 @@ class ToolFormat:
     # And one with this text shows a message's content or its calls, never both.
     content_or_calls_test: str = ""
     # What models write too, and the parser takes.
+    inner: tuple[str, str] = ("", "")  # The body's own tags, which are enough to mark a call.
     other_opens: tuple[str, ...] = ()
     other_bodies: tuple[str, ...] = ()
     other_trailers: tuple[str, ...] = ()
@@ -83,7 +84,7 @@ class ToolFormat:
 
     @property
     def opens(self) -> tuple[str, ...]:
-        return (self.open or "{", *self.other_opens)
+        return (self.open or "{", *self.other_opens, *filter(None, self.inner[:1]))
 
     @property
     def literals(self) -> tuple[str, ...]:
@@ -123,7 +124,7 @@ def _glm(names: tuple[str, ...], signature: str, space: str) -> ToolFormat:
 
 
 HERMES = ToolFormat(
-    names=("hermes",),
+    names=("hermes", "granite4"),
     signature="<tool_call>",
     open="<tool_call>",
     body="\n$object\n",
@@ -139,6 +140,7 @@ TOOL_FORMATS = (
         body="\n<function=$name>\n$parameters</function>\n",
         close="</tool_call>",
         separator="\n",
+        inner=("<function=", "</function>"),
         last_separator=True,  # Nemotron's does, and would otherwise have to call again.
         parameter=Parameter("<parameter=", "$key>", "</parameter>", padding="\n", after="\n"),
     ),
@@ -190,6 +192,23 @@ TOOL_FORMATS = (
         body="$objects",
         separator=None,
         other_opens=("<tool_call>",),  # Granite 3.1 writes this, whatever its template asks.
+    ),
+    ToolFormat(
+        names=("phi4_mini_json",),
+        signature=r"<\|/tool\|>",
+        section=("", "<|/tool_call|>"),
+        open="<|tool_call|>",
+        body="$objects",
+        separator=None,
+        other_opens=("functools[",),  # vLLM's template for Phi-4-mini asks for this.
+    ),
+    ToolFormat(
+        names=("nemotron_json",),
+        signature="<TOOLCALL>",
+        section=("", "</TOOLCALL>"),
+        open="<TOOLCALL>",
+        body="$objects",
+        separator=None,
     ),
     _dsml("deepseek_v32", "function_calls"),
     _dsml("deepseek_v41", "calls", space=" "),

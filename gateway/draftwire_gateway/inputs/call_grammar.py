@@ -7,6 +7,7 @@ to the values that are.
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -40,20 +41,29 @@ def write_calls(
     tools: Mapping[str, Schema],
     inputs: Mapping[str, str],
     several: bool,
+    after: str = "",
 ) -> str:
-    """All that follows `first_marker`. `inputs` has the custom tools' grammars."""
-    call = lark.rule(
-        either(_call(lark, format, name, tools[name], inputs.get(name, "")) for name in tools)
-    )
+    """Writes all that follows `first_marker`, or else the tag `after` in the first call's body.
+
+    `inputs` has the custom tools' grammars.
+    """
+
+    def any_call(format: ToolFormat) -> str:
+        calls = (_call(lark, format, name, tools[name], inputs.get(name, "")) for name in tools)
+        return lark.rule(either(calls))
+
+    call = any_call(format)
     if format.kind == "objects":
         more = f'(", " {call})*' if several else ""
-        return rf'/ ?\[/ {call} {more} "]"'
+        return rf'/ ?\[/ {call} {more} "]" {lark.literal(format.section[1])}'
     section_open, section_close = format.section
     opening = (section_open + format.open).removeprefix(first_marker(format))
     more = ""
     if several and format.separator is not None:
         more = f"({lark.literal(format.separator + format.open)} {call})*"
         more += f" {quoted(format.separator)}?" if format.last_separator else ""
+    if after:
+        call = any_call(replace(format, body=format.body.partition(after)[2]))
     return f"{lark.literal(opening)} {call} {more} {lark.literal(section_close)}"
 
 

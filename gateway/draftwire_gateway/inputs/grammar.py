@@ -58,7 +58,7 @@ def write_grammar(
         answer = _calls_or_answer(lark, message, parsing.tool_format, header)
     elif not own:
         answer = f"{header} {_answer_json(lark, message)}"
-    elif not (parsing and thought) or _covers_thought(message, parsing):
+    elif not (parsing and thought) or covers_thought(message, parsing):
         return json.dumps({"grammars": [{"lark_grammar": own}]})
     else:
         answer = f"{header} @own"
@@ -97,7 +97,7 @@ def _own_grammar(message: gateway_pb2.GenerateRequest, vocabulary: LLTokenizer) 
     return _TOKEN_NAME.sub(by_id, source)
 
 
-def _covers_thought(message: gateway_pb2.GenerateRequest, parsing: Parsing) -> bool:
+def covers_thought(message: gateway_pb2.GenerateRequest, parsing: Parsing) -> bool:
     return parsing.reasoning.close in (message.regex or message.grammar).replace("\\", "")
 
 
@@ -152,4 +152,8 @@ def _calls_or_answer(
         prose = rf"/\s*[^{{\s](?s:.*)/ & {lark.text_without(format.other_opens)}"
         return f"{either([calls, lark.terminal(prose)])}?"
     prose = lark.text_without([marker, *format.opens])
-    return either([f"{header} {prose}?", calls if header else f"{lark.then(prose, marker)} {rest}"])
+    answers = [f"{header} {prose}?", calls if header else f"{lark.then(prose, marker)} {rest}"]
+    if tag := format.inner[0]:
+        rest = write_calls(lark, format, tools, inputs, several=True, after=tag)
+        answers.append(f"{lark.then(prose, tag)} {rest}")
+    return either(answers)

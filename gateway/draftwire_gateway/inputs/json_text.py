@@ -3,6 +3,8 @@
 import json
 from typing import Any, NoReturn
 
+from pydantic_core import from_json
+
 from draftwire_gateway.errors import InvalidRequest
 
 MAX_JSON_BYTES = 256 << 10
@@ -24,6 +26,21 @@ def read_json_object(what: str, text: str) -> dict[str, Any]:
     if _depth(value) > MAX_JSON_DEPTH:
         raise too_deep
     return value
+
+
+def read_arguments(text: str) -> dict[str, Any]:
+    """Clients send back a call that was cut off, so that is read as far as it goes."""
+    what = "the text of a tool call's arguments"
+    try:
+        return read_json_object(what, text or "{}")
+    except InvalidRequest as error:
+        try:
+            start = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+        except ValueError:
+            raise error from None
+        if "Extra data" in str(error):
+            raise
+        return read_json_object(what, json.dumps(start, ensure_ascii=False))
 
 
 def _refuse_constant(name: str) -> NoReturn:

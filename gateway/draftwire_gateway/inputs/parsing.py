@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.formats.reasoning import ReasoningFormat
@@ -9,6 +10,7 @@ from draftwire_gateway.formats.selection import Formats
 from draftwire_gateway.formats.tools import INPUT_SCHEMA
 from draftwire_gateway.inputs import chat as chats
 from draftwire_gateway.inputs.grammar import has_structure
+from draftwire_gateway.inputs.prefill import prefill_of
 from draftwire_gateway.request import Parsing, Thought
 from draftwire_gateway.served_model import ServedModel
 
@@ -37,18 +39,20 @@ def plan_parsing(
     special = model.codec.special_tokens
     markers = {token: text for text, token in model.marker_tokens.items() if token in special}
     skips = message.skip_special_tokens or not message.HasField("skip_special_tokens")
-    return Parsing(
+    parsing = Parsing(
         reasoning=reasoning,
         thought=thought,
         separates=separates,
         tool_format=tools,
         tools={tool.name: _INPUT if tool.input_grammar else tool.parameters for tool in chat.tools},
         single_tool_call=chat.single_tool_call,
+        streams_calls=chat.stream_tool_calls,
         marker_tokens={token: text for token, text in markers.items() if text in literals},
         skipped_markers=tuple(
             text for text in markers.values() if skips and text in reasoning.open + reasoning.close
         ),
     )
+    return replace(parsing, prefill=prefill_of(message, model, prompt, parsing))
 
 
 def _separates(chat: gateway_pb2.Chat, formats: Formats) -> bool:

@@ -15,6 +15,7 @@ from draftwire_gateway.context import Context
 from draftwire_gateway.errors import InvalidRequest, Overloaded
 from draftwire_gateway.fleet.router import Router
 from draftwire_gateway.inputs.grammar import needs_grammar, write_grammar
+from draftwire_gateway.inputs.prefill import prefill_of
 from draftwire_gateway.inputs.validation import validate
 from draftwire_gateway.outputs.processor import OutputProcessor
 from draftwire_gateway.request import ModelVersion
@@ -92,7 +93,8 @@ class InputProcessor:
             source = await run(lambda: write_grammar(message, self._model, request.parsing))
             assert self._compiler
             grammar = await self._compiler.compile(source, request.cache_salt)
-            request = replace(request, grammar=grammar)
+            prefill = prefill_of(message, self._model, request.prompt, request.parsing)
+            request = replace(request, grammar=await self._compiler.after(grammar, prefill))
         request = replace(
             request,
             version=version,

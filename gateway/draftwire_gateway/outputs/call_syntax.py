@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 from draftwire_gateway.formats import schemas
-from draftwire_gateway.formats.tools import NAME, PLACEHOLDER, Parameter, ToolFormat
+from draftwire_gateway.formats.tools import INPUT_SCHEMA, NAME, PLACEHOLDER, Parameter, ToolFormat
 
 # The quantifiers are possessive or bounded, so that no text takes more than linear time.
 _PLACEHOLDERS = {
@@ -20,6 +20,9 @@ _PLACEHOLDERS = {
     "string": "(?P<string>true|false)",
 }
 _ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*+:\s*+')
+_OBJECT_HEAD = re.compile(
+    rf'\s*+[\[,]?\s*+\{{\s*+"name"\s*+:\s*+"(?P<name>{NAME}+)"\s*+,\s*+{_ARGUMENTS_KEY.pattern}(?=\{{)'
+)
 _BARE_KEY = re.compile(r"(?<=[{,])\s*+([^\s{}\[\],:\"][^{}\[\],:\"]*+):")
 _PYTHON_NONE = re.compile(r"(?<=[:,\[])\s*+None(?=\s*+[,}\]])")
 
@@ -30,13 +33,87 @@ class Call(NamedTuple):
     number: str = ""
 
 
-def read_calls(format: ToolFormat, body: str, tools: Mapping[str, str]) -> list[Call]:
-    """`tools` has each tool's schema as JSON text. Returns nothing for a malformed body."""
+def read_call(
+    format: ToolFormat, body: str, tools: Mapping[str, str], *, is_marked: bool
+) -> Call | None:
+    """`tools` has each tool's schema as JSON text. Returns None for a malformed body."""
     for template in (format.body, *format.other_bodies):
         if match := _pattern(template).fullmatch(body.strip()):
             with suppress(ValueError, RecursionError):
-                return [_checked(call) for call in _read(format, match, tools)]
-    return []
+                call = _checked(_read(format, match, tools))
+                # With no marker, any JSON answer with a "name" would be a call.
+                has_arguments = format.open or _ARGUMENTS_KEY.search(body)
+                return call if is_marked or (call.name in tools and has_arguments) else None
+    return None
+
+
+def may_start_call(format: ToolFormat, character: str) -> bool:
+    if format.kind.startswith("object"):
+        return character in "{[,]"
+    bodies = (format.body, *format.other_bodies)
+    return any(body.lstrip()[0] in ("$", character) for body in bodies)
+
+
+def match_head(format: ToolFormat, text: str) -> re.Match[str] | None:
+    """Matches a call's body up to its first argument."""
+    if format.kind.startswith("object"):
+        return _OBJECT_HEAD.match(text)
+    first = format.parameter.open if format.parameter else "{"
+    heads = (_head(body, format.kind, first) for body in (format.body, *format.other_bodies))
+    return next(filter(None, (head.match(text) for head in heads)), None)
+
+
+def parameter_head(syntax: Parameter) -> re.Pattern[str]:
+    return _pattern(syntax.open + syntax.head)
+
+
+class ParameterValue:
+    """The type of an argument whose syntax does not show it."""
+
+    def __init__(self, head: re.Match[str], root: schemas.Schema) -> None:
+        self.key, self._declared = head["key"].strip(), head.groupdict().get("string")
+        self._schema, self._root = schemas.property_schema(root, self.key), root
+        self._types = schemas.types_of(self._schema, root)
+        self.is_container = "string" not in self._types or self._declared == "false"
+
+    def is_string(self, start: str) -> bool:
+        """Whether every value that starts like this is a string."""
+        if self._declared:
+            return self._declared == "true"
+        types, start = self._types, start[:64].strip()
+        if types == {"string"}:
+            return True
+        if len(start) <= len("false") or (types and "string" not in types):
+            return False
+        only_words = types and types <= {"string", "null", "boolean"}
+        return bool(only_words) or start[0] not in '[{("-0123456789'
+
+    def as_json(self, text: str) -> str:
+        """A value is a string unless it reads as another type that its schema allows."""
+        if self.is_string(text):
+            return dump(text)
+        if self._declared:
+            load(text)
+            return text.strip()
+        if schemas.names_string(self._schema, self._root, text):
+            return dump(text)
+        types = self._types
+        others = types - {"string"} | ({"integer"} if "number" in types else set())
+        with suppress(ValueError):
+            kind = schemas.type_of(load(text))
+            is_other = kind in others or (kind != "string" and "string" not in types)
+            return text.strip() if is_other else dump(text)
+        # Some templates, and so their models, write True, None and {'a': 1}.
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, OverflowError):
+            if others and schemas.type_of(value := ast.literal_eval(text.strip())) in others:
+                return dump(value)
+        return dump(text)
+
+
+@cache
+def _head(template: str, kind: str, first: str) -> re.Pattern[str]:
+    before = _pattern(template.partition(f"${kind}")[0]).pattern
+    return re.compile(rf"{before}\s*+(?={re.escape(first)})")
 
 
 @cache
@@ -52,32 +129,34 @@ def _pattern(template: str) -> re.Pattern[str]:
     return re.compile(r"\s*+" + "".join(spaced).removesuffix(r"\s*+"), re.DOTALL)
 
 
-def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) -> list[Call]:
+def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) -> Call:
     text = match["arguments"].strip()
-    if format.kind == "objects":
-        if not isinstance(objects := _load(text), list):
-            raise ValueError("not a list")
-        return [_from_object(each) for each in objects]
-    if format.kind == "object":
-        call = _from_object(value := _load(text), text)
-        # With no marker, any JSON answer with a "name" would be a call.
-        is_call = format.open or (call.name in tools and {"arguments", "parameters"} & value.keys())
-        return [call] if is_call else []
-    if format.parameter:
-        text = _from_parameters(format.parameter, text, _load(tools.get(match["name"]) or "{}"))
+    if format.kind == "objects" and text.startswith(("[", ",")):
+        text = text[1:]
+    if format.kind.startswith("object"):
+        call = _from_object(load(text), text)
+    else:
+        call = Call(match["name"], text, match.groupdict().get("number", ""))
+    text, schema = call.arguments, load(tools.get(call.name) or "{}")
+    wrapper = format.parameter.open if format.parameter else "{"
+    is_input = schema == INPUT_SCHEMA and text.strip() and not text.lstrip().startswith(wrapper)
+    if is_input and not (format.parameter and wrapper in text):
+        text = dump({"input": text})  # The model wrote a custom tool's text with no wrapper.
+    elif format.parameter:
+        text = _from_parameters(format.parameter, text, schema)
     elif format.quote:
         text = _from_bare(text, format.quote)
-    return [Call(match["name"], text, match.groupdict().get("number", ""))]
+    return call._replace(arguments=text)
 
 
 def _checked(call: Call) -> Call:
-    if not (re.fullmatch(NAME, call.name) and isinstance(value := _load(call.arguments), dict)):
+    if not (re.fullmatch(NAME, call.name) and isinstance(value := load(call.arguments), dict)):
         raise ValueError("not a name and an object")
-    _dump(value).encode()  # An escape can make half a surrogate pair.
+    dump(value).encode()  # An escape can make half a surrogate pair.
     return call
 
 
-def _from_object(call: Any, text: str = "") -> Call:
+def _from_object(call: Any, text: str) -> Call:
     if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
         raise ValueError("no name")
     arguments = call.get("arguments", call.get("parameters"))
@@ -89,11 +168,11 @@ def _from_object(call: Any, text: str = "") -> Call:
         written, end = json.JSONDecoder().raw_decode(text, key.end())
         if written == arguments:  # The model's own text keeps every digit of a number.
             return Call(call["name"], text[key.end() : end])
-    return Call(call["name"], _dump({} if arguments is None else arguments))
+    return Call(call["name"], dump({} if arguments is None else arguments))
 
 
 def _from_parameters(syntax: Parameter, text: str, schema: schemas.Schema) -> str:
-    head, position = _pattern(syntax.open + syntax.head), 0
+    head, position = parameter_head(syntax), 0
     members: dict[str, str] = {}
     while position < len(text):
         if not (match := head.match(text, position)):
@@ -102,53 +181,30 @@ def _from_parameters(syntax: Parameter, text: str, schema: schemas.Schema) -> st
         value = text[match.end() : end].removeprefix(syntax.padding).removesuffix(syntax.padding)
         if syntax.open in value:
             raise ValueError("a parameter was left open")
-        key = match["key"].strip()
-        if declared := match.groupdict().get("string"):
-            value = _dump(value) if declared == "true" else _whole_json(value)
-        else:
-            value = _typed(value, schemas.property_schema(schema, key), schema)
-        member = f"{_dump(key)}: {value}"
+        typed = ParameterValue(match, schema)
+        key, member = typed.key, f"{dump(typed.key)}: {typed.as_json(value)}"
         if members.setdefault(key, member) != member:
             raise ValueError("a parameter has two values, and one would be lost")
         position = end + len(syntax.close)
     return f"{{{', '.join(members.values())}}}"
 
 
-def _typed(text: str, schema: schemas.Schema, root: schemas.Schema) -> str:
-    """A value as JSON. It is a string unless it reads as another type that its schema allows."""
-    types = schemas.types_of(schema, root)
-    if types == {"string"} or schemas.names_string(schema, root, text):
-        return _dump(text)
-    others = types - {"string"} | ({"integer"} if "number" in types else set())
-    with suppress(ValueError):
-        kind = schemas.type_of(_load(text))
-        is_other = kind in others or (kind != "string" and "string" not in types)
-        return text.strip() if is_other else _dump(text)
-    # Some templates, and so their models, write True, None and {'a': 1}.
-    with suppress(ValueError, SyntaxError, TypeError, MemoryError, OverflowError):
-        if others and schemas.type_of(value := ast.literal_eval(text.strip())) in others:
-            return _dump(value)
-    return _dump(text)
-
-
 def _from_bare(text: str, quote: str) -> str:
     parts = text.split(quote)
     if len(parts) % 2 == 0:
         raise ValueError("a string was left open")
-    parts[1::2] = map(_dump, parts[1::2])
-    parts[::2] = (
-        _BARE_KEY.sub(lambda key: f"{_dump(key[1].strip())}:", _PYTHON_NONE.sub("null", part))
-        for part in parts[::2]
-    )
+    parts[1::2] = map(dump, parts[1::2])
+    parts[::2] = map(quote_keys, parts[::2])
     return "".join(parts)
 
 
-def _whole_json(text: str) -> str:
-    _load(text)
-    return text.strip()
+def quote_keys(text: str) -> str:
+    """Makes JSON of what stands between two strings of a call with bare keys."""
+    text = _PYTHON_NONE.sub("null", text)
+    return _BARE_KEY.sub(lambda key: dump(key[1].strip().strip("'")) + ":", text)
 
 
-def _load(text: str) -> Any:
+def load(text: str) -> Any:
     return json.loads(text, parse_constant=_refuse_constant)
 
 
@@ -156,5 +212,5 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"JSON has no {name}")
 
 
-def _dump(value: object) -> str:
+def dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

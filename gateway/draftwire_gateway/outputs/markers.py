@@ -21,11 +21,16 @@ def markers(*texts: str) -> Markers:
     return Markers(re.compile(whole), re.compile(rf"(?=[{initials}])(?:({begun})\Z|{whole})"))
 
 
+# An empty marker stands before the next character that is not white space.
+NEXT_WORD = Markers(re.compile(r"(?=\S)"), re.compile(r"(?=\S)"))
+
+
 class MarkerScanner(ABC):
     """Holds back less than one marker, so its time is linear in the text."""
 
     _markers: Markers  # Those that matter now. A handler may change them.
     _held = ""
+    _following = ""  # This is the character after the latest marker, if that has arrived.
 
     def _scan(self, piece: str, is_last: bool) -> None:
         text, position, self._held = self._held + piece, 0, ""
@@ -37,8 +42,9 @@ class MarkerScanner(ABC):
             if match.lastindex:
                 self._held = match[0]
                 return
-            self._on_marker(match[0])
             position = match.end()
+            self._following = text[position : position + 1]
+            self._on_marker(match[0])
         if position < len(text):
             self._on_text(text[position:])
 

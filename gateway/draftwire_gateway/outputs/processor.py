@@ -93,10 +93,8 @@ class OutputProcessor:
         elif is_last:
             self.finish_reason = gateway_pb2.FINISH_REASON_LENGTH
         if parser := self._parser:
-            text = parser.feed(text, is_last=bool(self.finish_reason))
-            has_stopped = self.finish_reason == gateway_pb2.FINISH_REASON_STOP
-            if parser.ends_with_calls(has_stopped=has_stopped):
-                self.finish_reason = gateway_pb2.FINISH_REASON_TOOL_CALLS
+            text = parser.feed(text, self.finish_reason)
+            self.finish_reason = parser.finish_reason(self.finish_reason)
         return text
 
     def _decode(self, token: int) -> str:

@@ -27,6 +27,10 @@ class ReasoningParser(MarkerScanner):
         tags = format.answer_tags
         self._tags = AnswerTags(*tags) if tags and not verbatim else None
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._markers is self._inside
+
     def feed(self, piece: str, *, is_last: bool) -> tuple[str, str]:
         """Takes one token's text. Returns new reasoning and new text of the answer."""
         reasoning, answer = self._split(piece, is_last)

@@ -34,6 +34,23 @@ class GrammarCompiler:
             raise InvalidRequest(compiled)
         return compiled
 
+    async def after(self, grammar: LLMatcher, prefill: str) -> LLMatcher:
+        """Returns a matcher that stands at the end of the text that the client wrote."""
+        if not prefill:
+            return grammar
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, self._after, grammar, prefill)
+
+    def _after(self, grammar: LLMatcher, prefill: str) -> LLMatcher:
+        matcher = grammar.deep_copy()
+        tokens = self._vocabulary.tokenize_str(prefill, parse_special=True)
+        if (taken := matcher.try_consume_tokens(tokens)) < len(tokens):
+            raise InvalidRequest(
+                "the last assistant message is a prefill that the schema, grammar or tool call "
+                f"cannot continue: it stops matching after {taken} of its {len(tokens)} tokens"
+            )
+        return matcher
+
     def _compile(self, source: str) -> LLMatcher | str:
         if not sandbox.survives(source):
             return (

@@ -11,10 +11,23 @@ from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.served_model import ServedModel
 
 _MAX_ERROR_LENGTH = 300
+# llguidance's errors are reworded where they do not name the keyword at fault.
 _PLAIN_WORDS = {
-    "<non-verbose/>": "",
+    r"^at \d+\(\d+\): |<non-verbose/>": "",
     "NoExtensionBias": "no text can match it",
     "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf.",
+    "(?<=JSON schema: )(?=regex parse error|lookarounds)": "`pattern` is not supported: ",
+    "Failed to generate regex for \\w+ range": "`minimum` or `maximum` is too large",
+    "Schema intersection stack level exceeded": "`allOf` or a `$ref` with siblings is recursive",
+    "(?=Pointer '|Resource ')": "`$ref` cannot be followed: ",
+    "Unsatisfiable schema: Regex is empty.*": (
+        "no string fits its `pattern`, `format`, `enum`, `minLength` and `maxLength` together"
+    ),
+    "Unsatisfiable schema: anyOf is empty": "an `enum`, `anyOf` or `type` allows no value",
+    "Unsatisfiable schema: required property (.*) is unsatisfiable": (
+        r"`required` has \1, for which `properties` or `additionalProperties` allows no value"
+    ),
+    "Unsatisfiable schema: ": "",
 }
 
 
@@ -75,6 +88,6 @@ def describe_error(matcher: LLMatcher) -> str:
     # Less the place in our own wrapping of it, and the listing or backtrace that follows.
     error = re.split(r"\n +\d+ \||<backtrace>", matcher.get_error())[0]
     for internal, plain in _PLAIN_WORDS.items():
-        error = error.replace(internal, plain)
-    cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", error).split())
+        error = re.sub(internal, plain, error, flags=re.DOTALL)
+    cause = " ".join(error.split())
     return f"cannot follow the schema or regex: {cause[:_MAX_ERROR_LENGTH]}"

@@ -63,6 +63,8 @@ CALLS = {
     "deepseek_v41": DSML.replace("|", "｜DSML｜ "),
     "minimax_m2": re.sub(r' string="\w+"|\|', "", DSML.replace("|calls", "minimax:tool_call")),
     "granite": f"<|tool_call|>[{OBJECT}]",
+    "phi4_mini_json": f"<|tool_call|>[{OBJECT}]<|/tool_call|>",
+    "nemotron_json": f"<TOOLCALL>[{OBJECT}]</TOOLCALL>",
     "kimi_k2": (
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:7<|tool_call_argument_begin|>"
         f"{JSON}<|tool_call_end|><|tool_calls_section_end|>"
@@ -73,7 +75,7 @@ CALLS = {
     "openai": f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{JSON}",
 }
 TOKENS = re.compile(
-    r'<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[[A-Z_]+\]|｜DSML｜|</?(?:[\w:]*tool_call|arg_\w+)>'
+    r'<\|[\w"/]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[[A-Z_]+\]|｜DSML｜|</?(?:[\w:]*tool_call|arg_\w+)>'
 )
 ODD_SCHEMA = {
     "type": "object",
@@ -220,7 +222,17 @@ F = [("f", {})]
         ("granite", '<tool_call>[{"arguments": {}, "name": "f"}]', "", F),
         ("gemma4", "<|tool_call>call:f{a:None}<tool_call|>", "", [("f", {"a": None})]),
         ("gemma4", "<|tool_call>call:f{a:Oslo}<tool_call|>", None, []),
+        ("gemma4", "<|tool_call>call:f{'a':1}<tool_call|>", "", [("f", {"a": 1})]),
         ("glm47", "<tool_call>f</tool_call>", "", F),
+        ("qwen3_coder", "So.\n<function=f>\n</function>\n</tool_call>", "So.", F),
+        ("qwen3_coder", "<function=f></function>\n<function=f></function>", "", F * 2),
+        ("qwen3_coder", "<function=other></function> <functional>", None, []),
+        ("hermes", '<tool_call>{"name": "f"}\n' * 2, "", F * 2),
+        ("kimi_k2", CALLS["kimi_k2"].replace("<|tool_call_end|>", ""), "", [("f", ARGUMENTS)]),
+        ("kimi_k2", CALLS["kimi_k2"].partition("begin|>")[2], "", [("f", ARGUMENTS)]),
+        ("phi4_mini_json", 'functools[{"name": "f"}, {"name": "f"}] so', "so", F * 2),
+        ("phi4_mini_json", "import functools; functools[0]", None, []),
+        ("granite", "<|tool_call|>[]", None, []),
         ("glm47", "<tool_call>f<arg_key>a</arg_key></tool_call>", None, []),
         ("qwen3_coder", CALLS["qwen3_coder"].replace("</parameter>", "", 1), None, []),
     ],
@@ -287,7 +299,7 @@ def test_a_keyword_that_a_familys_grammar_cannot_enforce_is_refused_by_name():
 def test_time_is_linear_in_the_answer(filler):
     started = time.process_time()
     for format in (HERMES, *(each for each in TOOL_FORMATS if each.parameter or each.quote)):
-        parser = ToolCallParser(format, {}, single=False)
+        parser = ToolCallParser(format, {}, single=False, streams=True)
         parser.feed(format.open + format.body.split("$name")[0] + "f", is_last=False)
         for _ in range(500):
             parser.feed(filler * (200 // len(filler)), is_last=False)

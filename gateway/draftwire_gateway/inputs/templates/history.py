@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.inputs.json_text import read_json_object
+from draftwire_gateway.inputs.json_text import read_arguments
 
 _NO_RESULT = "This call has returned no result."
 _REMINDER = ("<system-reminder>", "</system-reminder>")
@@ -66,15 +66,13 @@ def _turn(message: gateway_pb2.ChatMessage) -> Turn:
         raise InvalidRequest(
             f"only an assistant's message has tool calls, not {message.role!r:.64}"
         )
-    what = "the text of a tool call's arguments"
     return Turn(
         # "developer" is OpenAI's newer name for the role, which open models were not trained on.
         role="system" if message.role == "developer" else message.role,
         content=message.content,
         reasoning=message.reasoning,
         calls=tuple(
-            Call(call.id, call.name, read_json_object(what, call.arguments or "{}"))
-            for call in message.tool_calls
+            Call(call.id, call.name, read_arguments(call.arguments)) for call in message.tool_calls
         ),
         name=message.name,
         call_id=message.tool_call_id,

@@ -3,6 +3,8 @@
 import json
 import math
 
+from pydantic_core import from_json
+
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.anthropic.request import OMITTED, MessagesRequest
 from draftwire_gateway.entrypoints.http.common.block_reply import Block, BlockReply
@@ -84,7 +86,10 @@ class MessagesReply(BlockReply):
             return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
-        arguments = json.loads(block.text or "{}", parse_float=_number)
+        if block.is_cut_short:  # Anthropic's SDKs read the same from the stream's pieces.
+            arguments = from_json(block.text, allow_partial=True)
+        else:
+            arguments = json.loads(block.text or "{}", parse_float=_number)
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
     def _stop(self) -> Json:

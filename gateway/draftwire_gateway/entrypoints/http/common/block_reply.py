@@ -12,7 +12,7 @@ from draftwire_gateway.errors import RequestError
 
 Kind = Literal["reasoning", "text", "call"]
 
-# Nothing else is sent while the model writes a long call, and clients drop a silent stream.
+# Some calls are held back until they are whole, and clients drop a silent stream.
 PING_SECONDS = 10
 
 
@@ -38,7 +38,8 @@ class BlockReply(Reply):
     def __init__(self, exchange: Exchange, id_prefix: str) -> None:
         super().__init__(exchange, id_prefix)
         self._blocks: list[Block] = []
-        self._calls: list[gateway_pb2.ToolCall] = []
+        self._has_call = False
+        self._late_reasoning: list[str] = []
         self._streams = self.body.stream
         self._last_write = 0.0
 
@@ -74,12 +75,19 @@ class BlockReply(Reply):
 
     async def chunk(self, index: int, chunk: gateway_pb2.Chunk) -> None:
         self._usage.completion_tokens += len(chunk.token_ids)
-        events = self._add("reasoning", chunk.reasoning) if chunk.reasoning else []
-        if chunk.text:
-            events += self._add("text", chunk.text)
-        # A chunk does not say whether its text came before its calls, and speculation moves the
-        # chunks' edges. With the calls last, the blocks are the same in every run.
-        self._calls += chunk.tool_calls
+        events, start = [], 0
+        if chunk.reasoning and self._has_call:  # It must not split a call's block in two.
+            self._late_reasoning.append(chunk.reasoning)
+        elif chunk.reasoning:
+            events += self._add("reasoning", chunk.reasoning)
+        for piece in chunk.tool_calls:
+            if (end := piece.text_offset - chunk.text_offset) > start:
+                events += self._add("text", chunk.text[start:end])
+                start = end
+            events += self._add("call", piece.arguments, piece.id, piece.name)
+            self._has_call, self._blocks[-1].is_cut_short = True, not piece.complete
+        if text := chunk.text[start:]:
+            events += self._add("text", text)
         if events:
             await self._emit(events)
         elif self._streams and time.monotonic() - self._last_write > PING_SECONDS:
@@ -88,11 +96,12 @@ class BlockReply(Reply):
     async def finish(self, index: int, finish: gateway_pb2.Finish) -> None:
         self._usage.finish(finish)
         self._finish = finish
-        if self._blocks and not self._calls:
+        if self._late_reasoning and (
+            events := self._add("reasoning", "".join(self._late_reasoning))
+        ):
+            await self._emit(events)
+        if self._blocks and self._blocks[-1].kind != "call":
             self._blocks[-1].is_cut_short = finish.reason == gateway_pb2.FINISH_REASON_LENGTH
-        for call in self._calls:
-            if events := self._add("call", call.arguments, call.id, call.name):
-                await self._emit(events)
 
     async def end(self) -> None:
         if self._streams:

@@ -44,6 +44,8 @@ class Reply(ABC):
         header = echoed_headers(self.request).get("x-request-id")
         for message in self.messages:
             message.request_id = header or self.body.request_id or self._id
+            if message.chat.tools:  # A whole reply asks too, so that it equals the streamed one.
+                message.chat.stream_tool_calls = True
 
     async def start(self, prompt: int, start: gateway_pb2.Start) -> None:
         self._usage.start(prompt, start)

@@ -1,6 +1,7 @@
 """One answer as an item of `choices`: a piece at a time, or whole."""
 
 from abc import ABC, abstractmethod
+from itertools import groupby
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.json_wire import Json, to_json
@@ -130,7 +131,7 @@ class ChatChoice(Choice):
         elif self._may_reason:  # DeepSeek's clients read the field of every chunk.
             delta |= _reasoning("")
         if chunk.tool_calls:
-            delta["tool_calls"] = [{"index": c.index, **_call(c)} for c in chunk.tool_calls]
+            delta["tool_calls"] = [{"index": i, **call} for i, call in _calls(chunk).items()]
         return self._chat_item("delta", delta, chunk)
 
     def last_piece(self, finish: gateway_pb2.Finish) -> Json:
@@ -140,7 +141,7 @@ class ChatChoice(Choice):
     def whole(self, chunk: gateway_pb2.Chunk, finish: gateway_pb2.Finish) -> Json:
         message: Json = {"content": chunk.text, **_reasoning(chunk.reasoning)}
         if chunk.tool_calls:
-            calls = [_call(call) for call in chunk.tool_calls]
+            calls = list(_calls(chunk).values())
             message |= {"content": chunk.text or None, "tool_calls": calls}
         return self._chat_item("message", message, chunk) | self._reasons(finish)
 
@@ -160,6 +161,14 @@ def _reasoning(text: str) -> Json:
     return {"reasoning": text or None, "reasoning_content": text or None}
 
 
-def _call(call: gateway_pb2.ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
+def _calls(chunk: gateway_pb2.Chunk) -> dict[int, Json]:
+    """Joins each call's pieces, since clients expect one entry for an index in a delta."""
+    calls: dict[int, Json] = {}
+    for index, group in groupby(chunk.tool_calls, lambda piece: piece.index):
+        first, *others = group
+        function = {"arguments": first.arguments + "".join(each.arguments for each in others)}
+        calls[index] = {"function": function}
+        if first.name:
+            function = {"name": first.name, **function}
+            calls[index] = {"id": first.id, "type": "function", "function": function}
+    return calls

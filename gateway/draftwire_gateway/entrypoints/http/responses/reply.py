@@ -7,6 +7,7 @@ from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_reply import Block, BlockReply
 from draftwire_gateway.entrypoints.http.common.json_wire import Json, error_body
 from draftwire_gateway.entrypoints.http.common.reply import Exchange
+from draftwire_gateway.entrypoints.http.responses.custom_input import CustomInput
 from draftwire_gateway.entrypoints.http.responses.request import (
     Custom,
     Function,
@@ -40,6 +41,7 @@ class ResponsesReply(BlockReply):
         # Of the open item: its type, and what each of its events says of where it belongs.
         self._type = ""
         self._place: Json = {}
+        self._input = CustomInput()
 
     def _whole(self) -> Json:
         counts = self._finish.usage
@@ -71,20 +73,22 @@ class ResponsesReply(BlockReply):
         self._type, self._place = item["type"], {"item_id": item["id"], "output_index": block.index}
         added = {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind == "call":
+            self._input = CustomInput()
             return [added]
         self._place["content_index"] = 0
         part = item["content"].pop()
         return [added, {"type": "response.content_part.added", **self._place, "part": part}]
 
     def _grew(self, block: Block, text: str) -> list[Json]:
-        # A custom tool's input is inside the model's JSON, so it is sent once that is whole.
-        return [] if self._type == "custom_tool_call" else [self._text("delta", "delta", text)]
+        if self._type == "custom_tool_call":
+            text = self._input.feed(text)
+        return [self._text("delta", "delta", text)] if text else []
 
     def _closed(self, block: Block) -> list[Json]:
         item, name = self._item(block), _ITEMS[self._type][2]
         events = [self._text("done", name, item.get(name, block.text))]
-        if self._type == "custom_tool_call":
-            events.insert(0, self._text("delta", "delta", item[name]))
+        if self._type == "custom_tool_call" and (rest := self._input.flush()):
+            events.insert(0, self._text("delta", "delta", rest))
         elif block.kind != "call":
             [part] = item["content"]
             events.append({"type": "response.content_part.done", **self._place, "part": part})
@@ -140,11 +144,11 @@ class ResponsesReply(BlockReply):
             call["namespace"] = namespace.name
         if not isinstance(tool, Custom):
             return {"type": "function_call", **call, "arguments": block.text}
-        text = json.loads(block.text or "{}").get("input")
+        reader = CustomInput()
         return {
             "type": "custom_tool_call",
             **call,
-            "input": text if isinstance(text, str) else block.text,
+            "input": reader.feed(block.text) + reader.flush(),
         }
 
     def _response(self, status: str) -> Json:

@@ -2,11 +2,13 @@ import json
 import shutil
 from pathlib import Path
 
+import anthropic
 import jsonschema
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from draftwire.errors import DraftwireError
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.http import over_grpc
 
@@ -103,3 +105,60 @@ def test_thousands_of_labels_or_optional_properties_are_within_the_limits(chats)
     schema = {"type": "object", "properties": {each: {"const": 1} for each in labels[:1000]}}
     answer = chats.create(model="", messages=FOX, max_tokens=9, extra_body={"guided_json": schema})
     assert answer.choices[0].message.content.startswith("{")
+
+
+@pytest.mark.parametrize("cut", [{}, {"stop_sequences": ["slo", "ima"]}])
+def test_anthropics_accumulator_reads_a_calls_pieces_as_the_whole_reply_has_it(hermes, cut):
+    tools = [{"name": "f", "input_schema": PARAMETERS}]
+    body = {"model": "", "messages": FOX, "tools": tools, "max_tokens": 180, **cut}
+    body |= {"tool_choice": {"type": "tool", "name": "f"}, "extra_body": {"seed": 1}}
+    with anthropic.Anthropic(base_url=hermes.url, api_key="none") as client:
+        whole = client.messages.create(**body)
+        with client.messages.stream(**body) as stream:
+            assert sum(event.type == "input_json" for event in stream) > 1
+            streamed = stream.get_final_message()
+    assert [each.input for each in streamed.content] == [each.input for each in whole.content]
+    assert streamed.stop_reason == whole.stop_reason == ("stop_sequence" if cut else "tool_use")
+
+
+def test_a_custom_tools_input_streams_and_a_cut_off_call_can_be_sent_back(hermes):
+    grammar = {"type": "grammar", "syntax": "regex", "definition": "(ab\n){20}"}
+    body = {
+        "model": "",
+        "input": FOX,
+        "tools": [{"type": "custom", "name": "f", "format": grammar}],
+    }
+    body |= {"tool_choice": {"type": "custom", "name": "f"}, "extra_body": {"seed": 1}}
+    with openai.OpenAI(base_url=f"{hermes.url}/v1", api_key="none") as client:
+        with client.responses.stream(**body) as stream:
+            deltas = [each.delta for each in stream if each.type.endswith("input.delta")]
+            whole = stream.get_final_response()
+        assert len(deltas) > 5
+        assert "".join(deltas) == whole.output[0].input == "ab\n" * 20
+        most = whole.usage.output_tokens - 40
+        [cut] = client.responses.create(**body, max_output_tokens=most).output
+        assert cut.status == "incomplete"
+        assert cut.input
+        assert whole.output[0].input.startswith(cut.input)
+
+        call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": '{"input": "a'}
+        result = {"type": "function_call_output", "call_id": "a", "output": "not JSON"}
+        again = body | {"input": [*FOX, call, result], "max_output_tokens": 1}
+        assert client.responses.create(**again).usage.output_tokens == 1
+
+
+def test_a_grammar_starts_where_a_prefill_ends(hermes):
+    def answer(prefill, **options):
+        messages = [*FOX, {"role": "assistant", "content": prefill}]
+        return hermes.generate(messages, continue_final_message=True, **options).wait()
+
+    schema = PARAMETERS | {"properties": {"city": {"const": "Oslo"}}}
+    for prefill in ('{"city":', '{"ci', '{"city": "Oslo"}'):
+        assert json.loads(prefill + answer(prefill, json_schema=schema).text) == {"city": "Oslo"}
+    assert answer("ab", regex="abcd").text == "cd"
+    assert answer("a", grammar='root ::= "ab" "c"').text == "bc"
+    tools = [{"name": "f", "parameters": schema}]
+    [call] = answer('<tool_call>\n{"name": "f", "argu', tools=tools, required_tool="f").tool_calls
+    assert json.loads(call.arguments) == {"city": "Oslo"}
+    with pytest.raises(DraftwireError, match=r"prefill that the schema.* cannot continue"):
+        answer("Sure!", json_schema=schema)

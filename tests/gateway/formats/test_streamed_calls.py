@@ -1,0 +1,149 @@
+"""Calls in pieces, calls that end a thought, and calls that a prefill began."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+from pydantic_core import from_json
+
+from draftwire.client.options import build_request
+from draftwire.v1.gateway_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
+from draftwire_gateway.entrypoints.http.responses.custom_input import CustomInput
+from draftwire_gateway.formats.tools import INPUT_SCHEMA
+from draftwire_gateway.inputs.validation import validate
+from draftwire_gateway.outputs.processor import OutputProcessor
+from draftwire_gateway.outputs.tool_calls import ToolCallParser
+from tests.gateway.formats.test_tool_calls import (
+    ARGUMENTS,
+    CALLS,
+    SCHEMA,
+    TOOLS,
+    calls_of,
+    model_of,
+)
+from tests.support.chats import HELLO, TEMPLATE, allows, matcher_of, parsed, served
+
+DAMAGE = ["", '"', "\n", "<", "{", "}", "]", ",", "\\", "\\ud83d", "\\ud83d\\ude00", "é", " ", "1e"]
+
+
+def read(format, pieces, streams=True):
+    parser = ToolCallParser(format, {"f": json.dumps(SCHEMA)}, single=False, streams=streams)
+    text = "".join([parser.feed(piece, is_last=False) for piece in pieces])
+    text += parser.feed("", is_last=True)
+    calls = {}
+    for piece in parser.calls:
+        arguments = calls.get(piece.index, [""])[0] + piece.arguments
+        assert isinstance(
+            from_json(arguments, allow_partial=True), dict
+        )  # As Anthropic's SDK does.
+        calls[piece.index] = arguments, piece.complete
+    return text, list(calls.values())
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_pieces_join_to_the_whole_call_or_never_become_json(family):
+    format, rng, call = model_of(family).formats.tools, random.Random(0), CALLS[family]
+    texts = [call[:end] for end in range(len(call) + 1)]
+    for _ in range(60):
+        start = rng.randrange(len(call))
+        texts.append(call[:start] + rng.choice(DAMAGE) + call[start + rng.randrange(3) :])
+    for text in texts:
+        rest, calls = read(format, text)
+        assert read(format, [text]) == (rest, calls), text
+        whole_rest, whole = read(format, [text], streams=False)
+        if format.parameter and whole and isinstance(json.loads(whole[0][0]).get("b"), str):
+            continue  # A stream that began this object cannot fall back to its text.
+        assert [each for each, complete in calls if complete] == [each for each, _ in whole], text
+        for arguments in (each for each, complete in calls if not complete):
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(arguments)
+        assert rest == whole_rest or not calls[-1][1], text
+
+
+@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize("value", ["0471", "k"])
+def test_a_long_string_is_sent_as_it_is_written(family, value):
+    if (family, value) == ("gemma4", "k"):
+        value = "}"
+    before = CALLS[family][: CALLS[family].index({"k": '"k"', "}": '}<|"'}.get(value, value))]
+    text = before + '"' * (value == "k") + "word " * 200
+    rest, [(arguments, complete)] = read(model_of(family).formats.tools, text)
+    assert (rest, arguments.count("word"), complete) == ("", 200, False)
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "gemma4"])
+def test_a_stream_that_is_resumed_within_a_call_goes_on_with_its_pieces(family):
+    model = model_of(family)
+    request = validate(build_request(HELLO, {"tools": TOOLS, "stream_tool_calls": True}), model)
+    tokens = model.codec.encode(f"So.{CALLS[family]}")
+    expected = list(OutputProcessor(request, model.codec).process(tokens).chunk.tool_calls)
+    for cut in range(1, len(tokens), 7):
+        resumed = replace(request, resumed_answers=(tuple(tokens[:cut]),))
+        processor = OutputProcessor(resumed, model.codec)
+        rest = processor.process(tokens[cut:]).chunk
+        assert [*processor.replayed.tool_calls, *rest.tool_calls] == expected
+    assert (expected[0].text_offset, expected[-1].complete) == (3, True)
+
+
+def test_an_answer_with_a_malformed_call_does_not_end_in_calls():
+    bad = '<tool_call>{"name": "f", "arguments": {"a": "x" "b"}}</tool_call>'
+    answer = parsed(model_of("hermes"), CALLS["hermes"] + bad, tools=TOOLS, stream_tool_calls=True)
+    assert [call.complete for call in answer.tool_calls] == [True, False]
+    assert (answer.text, answer.reason) == (bad, FINISH_REASON_STOP)
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "kimi_k2", "deepseek_v32", "mistral"])
+def test_calls_that_end_an_unclosed_thought_are_read(family):
+    model, call = served(TEMPLATE + "{# <think> #}", tool_call_parser=family), CALLS[family]
+    for streams in (False, True):
+        options = {"tools": TOOLS, "stream_tool_calls": streams}
+        answer = parsed(model, f"<think>{call} or so.\n\n{call}\n{call}\n", **options)
+        assert (answer.reasoning, answer.text) == (f"{call} or so.", "")
+        assert calls_of(answer) == [("f", ARGUMENTS)] * 2
+        assert answer.reason == FINISH_REASON_TOOL_CALLS
+    for thought, after in ((call, "</think>"), (f"{call} no", ""), (call[:-30], "")):
+        answer = parsed(model, f"<think>{thought}{after}", tools=TOOLS)
+        assert (answer.reasoning, answer.tool_calls) == (thought.rstrip("\n"), [])
+
+
+def test_a_strict_call_without_its_opening_tag_is_held_to_its_schema():
+    model, call = model_of("qwen3_coder"), CALLS["qwen3_coder"].removeprefix("<tool_call>\n")
+    matcher = matcher_of(model, tools=[TOOLS[0] | {"strict": True}])
+    assert allows(matcher, model, call)
+    assert not allows(matcher, model, call.replace("True", "1"))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_call_that_a_prefill_began_is_read_whole(streams):
+    start, middle, rest = CALLS["hermes"].partition("0471")
+    messages = [*HELLO, {"role": "assistant", "content": start}]
+    options = {"tools": TOOLS, "tool_choice": "required", "stream_tool_calls": streams}
+    answer = parsed(
+        model_of("hermes"), middle + rest, messages, continue_final_message=True, **options
+    )
+    assert (answer.text, calls_of(answer)) == ("", [("f", ARGUMENTS)])
+
+
+@pytest.mark.parametrize(
+    ("family", "call"),
+    [
+        *(
+            ("hermes", f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>')
+            for arguments in (
+                '{"input": "a\\n\\u00e9", "other": "b"}',
+                '{"other": "b", "input": "a\\né"}',
+                '{"patch": "a\\né"}',
+                '{"input": {"text": "a\\né"}}',
+                '"a\\né"',
+            )
+        ),
+        ("qwen3_coder", "<function=f>\n<parameter=patch>\na\né\n</parameter>\n</function>"),
+        ("qwen3_coder", "<tool_call>\n<function=f>\na\né\n</function>\n</tool_call>"),
+    ],
+)
+def test_a_custom_tools_input_is_its_text_whatever_wraps_it(family, call):
+    tools, reader = {"f": json.dumps(INPUT_SCHEMA)}, CustomInput()
+    parser = ToolCallParser(model_of(family).formats.tools, tools, single=False, streams=True)
+    assert not any(parser.feed(character, is_last=False) for character in call)
+    assert "".join(reader.feed(each.arguments) for each in parser.calls) + reader.flush() == "a\né"
