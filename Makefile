@@ -13,6 +13,7 @@ KERNELS := engine/draftwire_engine/kernels/cpu
 QUICK_TESTS := tests/draftwire tests/gateway tests/draft_service \
 	tests/target_service/verify/test_verify_stream.py tests/test_released_surface.py \
 	$(patsubst %,tests/system/test_%.py,metrics multi_step prefix_cache)
+AGENTS ?= @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4
 RELEASED_PROTOS := protos/released.binpb
 
 # `make test-gpu PARTS=services` runs one part, as does `make bench-gpu PARTS=steps`.
@@ -39,7 +40,7 @@ GPU_PATH := .wheels-installed . engine draft_service target_service gateway cli
 GPU_PYTHON := PYTHONPATH="$$(printf '%s:' $(GPU_PATH:%="$$PWD/%"))" $(PYTHON)
 endif
 
-.PHONY: run serve test test-quick test-compose lint protos released-protos released-surface install test-gpu bench-gpu gpu-wheels
+.PHONY: run serve test test-quick test-agents test-compose lint protos released-protos released-surface install test-gpu bench-gpu gpu-wheels
 
 run: install
 	@$(BIN)/draftwire run "$$MODEL" --draft "$$DRAFT" -- "$$PROMPT"
@@ -52,6 +53,12 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS)
+
+# The agents can reach nothing but loopback.
+test-agents: install
+	npm install --no-save --prefix $(VENV)/agents $(AGENTS)
+	AGENTS_BIN=$(abspath $(VENV))/agents/node_modules/.bin unshare --net --map-root-user \
+		sh -c 'ip link set lo up && $(BIN)/pytest tests/agents'
 
 test-compose: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 test-compose:
