@@ -82,7 +82,7 @@ class Conversation:
 def _can_be_sent_back(call: gateway_pb2.ToolCall) -> bool:
     """A call past a request's limits would fail every later turn."""
     try:
-        read_json_object("arguments", call.arguments)
+        read_json_object("arguments", call.arguments, "messages")
     except InvalidRequest:
         return False
     return True

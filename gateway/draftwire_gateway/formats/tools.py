@@ -17,7 +17,6 @@ A grammar writes white space as it stands here. The parser takes any, or none.
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from string import Template
 from typing import NamedTuple
 
 NAME = r"[\w.-]{1,128}"
@@ -54,10 +53,6 @@ class ToolFormat:
     arguments_key: str = "arguments"
     call_id: str = "call_{digest:.24}"
     last_separator: bool = False  # Whether one may follow the last call too.
-    # A template with this text expects None as the content of a message that has only calls.
-    null_content_test: str = ""
-    # And one with this text shows a message's content or its calls, never both.
-    content_or_calls_test: str = ""
     # What models write too, and the parser takes.
     inner: tuple[str, str] = ("", "")  # The body's own tags, which are enough to mark a call.
     other_opens: tuple[str, ...] = ()
@@ -68,19 +63,6 @@ class ToolFormat:
     def kind(self) -> str:
         """The placeholder that holds the arguments."""
         return str(PLACEHOLDER.findall(self.body)[-1])
-
-    @property
-    def example(self) -> str:
-        """A call, to show a model whose chat template does not."""
-        call = f'{{"name": "NAME", "{self.arguments_key}": {{"KEY": "VALUE"}}}}'
-        values = {"name": "NAME", "number": "0", "object": call, "objects": f"[{call}]"}
-        values |= {"json": '{"KEY": "VALUE"}', "bare": f"{{KEY:{self.quote}VALUE{self.quote}}}"}
-        if each := self.parameter:
-            head = Template(each.head).substitute(key="KEY", string="true")
-            value = f"{each.padding}VALUE{each.padding}"
-            values["parameters"] = f"{each.open}{head}{value}{each.close}{each.after}"
-        body = Template(self.body).substitute(values)
-        return f"{self.section[0]}{self.open}{body}{self.close}{self.section[1]}"
 
     @property
     def opens(self) -> tuple[str, ...]:
@@ -220,8 +202,6 @@ TOOL_FORMATS = (
         open="<｜tool▁call▁begin｜>",
         body="function<｜tool▁sep｜>$name\n```json\n$json\n```",
         close="<｜tool▁call▁end｜>",
-        null_content_test="['content'] is none",
-        content_or_calls_test="'assistant' and message['content'] is none",
         separator="\n",
     ),
     ToolFormat(

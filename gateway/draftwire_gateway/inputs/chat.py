@@ -38,7 +38,9 @@ def encode_chat(
 def render_chat(chat: gateway_pb2.Chat, model: ServedModel, answer_schema: str = "") -> str:
     codec = model.codec
     if not codec.chat_template:
-        raise InvalidRequest("this model has no chat template; send text or token ids")
+        raise InvalidRequest.of(
+            "messages", "this model has no chat template; send text or token ids"
+        )
     _check_chat(chat)
     source = codec.tool_use_template if chat.tools else codec.chat_template
     tokens = tuple(sorted(codec.template_tokens.items()))
@@ -53,7 +55,7 @@ def render_chat(chat: gateway_pb2.Chat, model: ServedModel, answer_schema: str =
         history = instructions.instruct(history, after=effort.thinking_instruction(template))
     if chat.tools:
         if answer_schema:
-            schema = read_json_object("the schema", answer_schema)
+            schema = read_json_object("the schema", answer_schema, "structure")
             history = instructions.show_schema(history, schema)
         tools = [_tool(tool) for tool in chat.tools]
         history, shown = instructions.show_tools(template, tool_format(model), history, tools)
@@ -63,7 +65,11 @@ def render_chat(chat: gateway_pb2.Chat, model: ServedModel, answer_schema: str =
         text.encode()  # An escape in JSON text can make half a surrogate pair.
     except Exception as error:  # A template is a program, and may raise anything.
         cause = str(error).partition("\nRendered chat:")[0]
-        raise InvalidRequest(f"the chat template refused the messages: {cause}") from error
+        raise InvalidRequest(
+            f"the chat template refused the messages: {cause}",
+            param="messages",
+            cause="the chat template refused them",
+        ) from error
     return text
 
 
@@ -100,9 +106,11 @@ def _variables(
 
 
 def _own_variables(chat: gateway_pb2.Chat) -> Variables:
-    variables = read_json_object("template_variables", chat.template_variables or "{}")
+    variables = read_json_object(
+        "template_variables", chat.template_variables or "{}", "template_variables"
+    )
     if name := reserved_variable(variables):
-        raise InvalidRequest(f"a template variable cannot be named {name}")
+        raise InvalidRequest.of("template_variables", f"a template variable cannot be named {name}")
     return variables
 
 
@@ -118,17 +126,24 @@ def _check_history(
 ) -> None:
     if chat.continue_final_message and history[-1].calls:
         # The prompt would end with the message's text, before its calls.
-        raise InvalidRequest("a message with tool calls cannot be continued; add their results")
+        raise InvalidRequest.of(
+            "messages", "a message with tool calls cannot be continued; add their results"
+        )
     for role in sorted({turn.role for turn in history} - _ROLES):
         if not probes.shows_role(template, shape, role):
-            raise InvalidRequest(f"the chat template cannot show the role {role!r:.64}")
+            raise InvalidRequest(
+                f"the chat template cannot show the role {role!r:.64}",
+                param="messages",
+                cause="the chat template cannot show a role",
+            )
 
 
 def tool_format(model: ServedModel) -> ToolFormat:
     if not model.formats.tools:
-        raise InvalidRequest(
+        raise InvalidRequest.of(
+            "tools",
             "tools need a chat template that writes calls in a known format, such as <tool_call> "
-            "tags; the gateway's --tool-call-parser names one"
+            "tags; the gateway's --tool-call-parser names one",
         )
     return model.formats.tools
 
@@ -147,26 +162,43 @@ def thinking_token_budget(chat: gateway_pb2.Chat) -> int | None:
 
 def _check_chat(chat: gateway_pb2.Chat) -> None:
     if (count := len(chat.messages)) > MAX_CHAT_MESSAGES:
-        raise InvalidRequest(f"a request may have {MAX_CHAT_MESSAGES} chat messages, not {count}")
+        raise InvalidRequest.of(
+            "messages", f"a request may have {MAX_CHAT_MESSAGES} chat messages, not {count}"
+        )
     if not chat.messages or not all(turn.role for turn in chat.messages):
-        raise InvalidRequest("a chat needs at least one message, and each message a role")
+        raise InvalidRequest.of(
+            "messages", "a chat needs at least one message, and each message a role"
+        )
     if (count := len(chat.tools)) > MAX_TOOLS:
-        raise InvalidRequest(f"a request may have {MAX_TOOLS} tools, not {count}")
+        raise InvalidRequest.of("tools", f"a request may have {MAX_TOOLS} tools, not {count}")
     names = {tool.name for tool in chat.tools}
     if len(names) < len(chat.tools) or not all(re.fullmatch(NAME, n) for n in names):
-        raise InvalidRequest("each tool needs a name of its own, of letters, digits, _, . and -")
+        raise InvalidRequest.of(
+            "tools", "each tool needs a name of its own, of letters, digits, _, . and -"
+        )
     if any(tool.input_grammar and tool.parameters for tool in chat.tools):
-        raise InvalidRequest("a tool has parameters or an input_grammar, and not both")
+        raise InvalidRequest.of("tools", "a tool has parameters or an input_grammar, and not both")
     if chat.tool_choice not in gateway_pb2.ToolChoice.values():
-        raise InvalidRequest(f"there is no tool_choice {chat.tool_choice}")
+        raise InvalidRequest.of("tool_choice", f"there is no tool_choice {chat.tool_choice}")
     if chat.required_tool and chat.required_tool not in names:
-        raise InvalidRequest(f"the required tool {chat.required_tool!r} is not among the tools")
+        raise InvalidRequest(
+            f"the required tool {chat.required_tool!r} is not among the tools",
+            param="tool_choice",
+            cause="the required tool is not among the tools",
+        )
     if must_call_tools(chat) and not may_call_tools(chat):
-        raise InvalidRequest("tool_choice requires a call, but no tool may be called")
+        raise InvalidRequest.of(
+            "tool_choice", "tool_choice requires a call, but no tool may be called"
+        )
     if chat.separate_reasoning and chat.keep_reasoning_in_text:
-        raise InvalidRequest("separate_reasoning and keep_reasoning_in_text cannot go together")
+        raise InvalidRequest.of(
+            "separate_reasoning", "separate_reasoning and keep_reasoning_in_text cannot go together"
+        )
     if chat.continue_final_message and chat.add_generation_prompt:
-        raise InvalidRequest("continue_final_message and add_generation_prompt cannot go together")
+        raise InvalidRequest.of(
+            "continue_final_message",
+            "continue_final_message and add_generation_prompt cannot go together",
+        )
 
 
 def may_call_tools(chat: gateway_pb2.Chat) -> bool:
@@ -182,7 +214,7 @@ def parameters_of(tool: gateway_pb2.Tool) -> dict[str, Any]:
         return deepcopy(INPUT_SCHEMA)  # Rendering may add to it.
     if not tool.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    return read_json_object(f"the schema of {tool.name}", tool.parameters)
+    return read_json_object(f"the schema of {tool.name}", tool.parameters, "tools")
 
 
 def _tool(tool: gateway_pb2.Tool) -> dict[str, Any]:

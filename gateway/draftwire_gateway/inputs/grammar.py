@@ -5,6 +5,8 @@ The thought is part of the grammar, so the masks change where it ends, at any no
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
@@ -30,11 +32,28 @@ _TOKEN_NAME = re.compile(
 
 
 def needs_grammar(message: gateway_pb2.GenerateRequest) -> bool:
-    chat = message.chat
-    has_strict_tools = chats.may_call_tools(chat) and any(
-        tool.strict or tool.input_grammar for tool in chat.tools
-    )
-    return has_structure(message) or has_strict_tools or chats.must_call_tools(chat)
+    return has_structure(message) or _constrains_calls(message.chat)
+
+
+def _constrains_calls(chat: gateway_pb2.Chat) -> bool:
+    has_strict_tools = any(tool.strict or tool.input_grammar for tool in chat.tools)
+    return chats.must_call_tools(chat) or (chats.may_call_tools(chat) and has_strict_tools)
+
+
+@contextmanager
+def naming_the_field(message: gateway_pb2.GenerateRequest) -> Iterator[None]:
+    """Blames a grammar's fault on the field that the grammar came from, if only one did."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.param:
+            raise
+        param = None if _constrains_calls(message.chat) else "structure"
+        raise InvalidRequest(
+            str(error),
+            param=param if has_structure(message) else "tools",
+            cause="a schema, regex or grammar cannot be followed",
+        ) from error
 
 
 def has_structure(message: gateway_pb2.GenerateRequest) -> bool:
@@ -46,14 +65,17 @@ def write_grammar(
 ) -> str:
     vocabulary = model.codec.vocabulary
     if vocabulary is None:
-        raise InvalidRequest("structured output needs a tokenizer that llguidance can read")
+        raise InvalidRequest.of(
+            "structure", "structured output needs a tokenizer that llguidance can read"
+        )
     lark = Lark({k: v for k, v in model.marker_tokens.items() if vocabulary.is_special_token(v)})
     thought, header = _thought(lark, parsing) if parsing else ("", "")
     own = _own_grammar(message, vocabulary)
     if parsing and parsing.tool_format:
         if own:
-            raise InvalidRequest(
-                "a request that may call tools cannot also have a regex, a grammar or a choice"
+            raise InvalidRequest.of(
+                "structure",
+                "a request that may call tools cannot also have a regex, a grammar or a choice",
             )
         answer = _calls_or_answer(lark, message, parsing.tool_format, header)
     elif not own:
@@ -71,12 +93,16 @@ def _own_grammar(message: gateway_pb2.GenerateRequest, vocabulary: LLTokenizer) 
     if (kind := message.WhichOneof("structure")) not in ("regex", "grammar"):
         return ""
     if (length := len(message.regex or message.grammar)) > MAX_REGEX_LENGTH:
-        raise InvalidRequest(f"a {kind} may have {MAX_REGEX_LENGTH} characters, not {length}")
+        raise InvalidRequest.of(
+            "structure", f"a {kind} may have {MAX_REGEX_LENGTH} characters, not {length}"
+        )
     if kind == "regex":
         [grammar] = json.loads(LLMatcher.grammar_from_regex(message.regex))["grammars"]
         return str(grammar["lark_grammar"])
     if (count := message.grammar.count("::=")) > MAX_GBNF_RULES:
-        raise InvalidRequest(f"a GBNF grammar may have {MAX_GBNF_RULES} rules, not {count}")
+        raise InvalidRequest.of(
+            "structure", f"a GBNF grammar may have {MAX_GBNF_RULES} rules, not {count}"
+        )
     try:
         source = any_to_lark(message.grammar)
     except Exception as error:  # The converter raises nothing narrower.
@@ -125,7 +151,7 @@ def _thought(lark: Lark, parsing: Parsing) -> tuple[str, str]:
 def _answer_json(lark: Lark, message: gateway_pb2.GenerateRequest) -> str:
     if message.json_object:
         return lark.json({"type": "object"})
-    return lark.json(read_json_object("the schema", message.json_schema))
+    return lark.json(read_json_object("the schema", message.json_schema, "structure"))
 
 
 def _calls_or_answer(
@@ -134,7 +160,9 @@ def _calls_or_answer(
     chat = message.chat
     is_required = chats.must_call_tools(chat)
     if is_required and has_structure(message):
-        raise InvalidRequest("a request that must call a tool cannot also have a response format")
+        raise InvalidRequest.of(
+            "tool_choice", "a request that must call a tool cannot also have a response format"
+        )
     tools = {
         tool.name: chats.parameters_of(tool) if is_required or tool.strict else {}
         for tool in chat.tools

@@ -11,18 +11,21 @@ MAX_JSON_BYTES = 256 << 10
 MAX_JSON_DEPTH = 64
 
 
-def read_json_object(what: str, text: str) -> dict[str, Any]:
+def read_json_object(what: str, text: str, param: str) -> dict[str, Any]:
+    def refusal(problem: str, detail: str = "") -> InvalidRequest:
+        return InvalidRequest(f"{what} {problem}{detail}", param=param, cause=f"a text {problem}")
+
     if (size := len(text.encode())) > MAX_JSON_BYTES:
-        raise InvalidRequest(f"{what} may have {MAX_JSON_BYTES} bytes, not {size}")
-    too_deep = InvalidRequest(f"{what} may nest {MAX_JSON_DEPTH} levels deep")
+        raise refusal(f"may have {MAX_JSON_BYTES} bytes, not {size}")
+    too_deep = refusal(f"may nest {MAX_JSON_DEPTH} levels deep")
     try:
         value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant)
     except RecursionError as error:
         raise too_deep from error
     except ValueError as error:
-        raise InvalidRequest(f"{what} is not JSON: {error}") from error
+        raise refusal("is not JSON", f": {error}") from error
     if not isinstance(value, dict):
-        raise InvalidRequest(f"{what} must be a JSON object")
+        raise refusal("must be a JSON object")
     if _depth(value) > MAX_JSON_DEPTH:
         raise too_deep
     return value
@@ -32,7 +35,7 @@ def read_arguments(text: str) -> dict[str, Any]:
     """Clients send back a call that was cut off, so that is read as far as it goes."""
     what = "the text of a tool call's arguments"
     try:
-        return read_json_object(what, text or "{}")
+        return read_json_object(what, text or "{}", "messages")
     except InvalidRequest as error:
         try:
             start = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
@@ -40,7 +43,7 @@ def read_arguments(text: str) -> dict[str, Any]:
             raise error from None
         if "Extra data" in str(error):
             raise
-        return read_json_object(what, json.dumps(start, ensure_ascii=False))
+        return read_json_object(what, json.dumps(start, ensure_ascii=False), "messages")
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -14,7 +14,7 @@ from draftwire.v1 import gateway_pb2
 from draftwire_gateway.context import Context
 from draftwire_gateway.errors import InvalidRequest, Overloaded
 from draftwire_gateway.fleet.router import Router
-from draftwire_gateway.inputs.grammar import needs_grammar, write_grammar
+from draftwire_gateway.inputs.grammar import naming_the_field, needs_grammar, write_grammar
 from draftwire_gateway.inputs.prefill import prefill_of
 from draftwire_gateway.inputs.validation import validate
 from draftwire_gateway.outputs.processor import OutputProcessor
@@ -90,10 +90,11 @@ class InputProcessor:
         codec = self._model.codec
         request = await run(lambda: validate(message, self._model, earlier))
         if needs_grammar(message):
-            source = await run(lambda: write_grammar(message, self._model, request.parsing))
-            assert self._compiler
-            grammar = await self._compiler.compile(source, request.cache_salt)
-            prefill = prefill_of(message, self._model, request.prompt, request.parsing)
+            with naming_the_field(message):
+                source = await run(lambda: write_grammar(message, self._model, request.parsing))
+                assert self._compiler
+                grammar = await self._compiler.compile(source, request.cache_salt)
+                prefill = prefill_of(message, self._model, request.prompt, request.parsing)
             request = replace(request, grammar=await self._compiler.after(grammar, prefill))
         request = replace(
             request,

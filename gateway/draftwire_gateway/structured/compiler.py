@@ -45,9 +45,10 @@ class GrammarCompiler:
         matcher = grammar.deep_copy()
         tokens = self._vocabulary.tokenize_str(prefill, parse_special=True)
         if (taken := matcher.try_consume_tokens(tokens)) < len(tokens):
-            raise InvalidRequest(
+            raise InvalidRequest.of(
+                "messages",
                 "the last assistant message is a prefill that the schema, grammar or tool call "
-                f"cannot continue: it stops matching after {taken} of its {len(tokens)} tokens"
+                f"cannot continue: it stops matching after {taken} of its {len(tokens)} tokens",
             )
         return matcher
 

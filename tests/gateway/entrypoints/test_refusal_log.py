@@ -43,7 +43,8 @@ def test_each_refusal_is_logged_with_its_cause_and_counted(gateway, web, caplog)
         ({"seed\n": 1}, r"seed\n: there is no such field"),
         ({"logit_bias": {SECRET: 1}}, "logit_bias: the value is not a token id"),
         ({"tools": [{"type": SECRET}]}, "tools[0].type: the value is not supported"),
-        ({"messages": [{"role": "robot", "content": SECRET}]}, "inputs"),
+        ({"messages": [{"role": "robot", "content": SECRET}]}, "messages: the chat template"),
+        ({"guided_regex": f"({SECRET}"}, "guided_regex: a schema, regex or grammar cannot be"),
     ]
     for fields, _ in causes:
         web.post(CHAT, json=GOOD | fields)
@@ -63,7 +64,7 @@ def test_each_refusal_is_logged_with_its_cause_and_counted(gateway, web, caplog)
     assert not [each for each in ours if SECRET in each.getMessage()]
     assert counts(web, "draftwire_request_errors", "status") == {
         (CHAT, "404"): 1,
-        (CHAT, "400"): 6,
+        (CHAT, "400"): 7,
         ("other", "404"): 1,
         ("other", "400"): 1,
         ("/v1/models/{name}", "404"): 1,

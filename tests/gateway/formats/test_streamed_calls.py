@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from draftwire.client.options import build_request
 from draftwire.v1.gateway_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
-from draftwire_gateway.entrypoints.http.responses.custom_input import CustomInput
+from draftwire_gateway.entrypoints.http.common.custom_input import CustomInput
 from draftwire_gateway.formats.tools import INPUT_SCHEMA
 from draftwire_gateway.inputs.validation import validate
 from draftwire_gateway.outputs.processor import OutputProcessor

@@ -38,7 +38,7 @@ from draftwire_gateway.entrypoints.http.common.json_wire import (
     route_of,
     to_json,
 )
-from draftwire_gateway.entrypoints.http.common.options import Addressed, Options
+from draftwire_gateway.entrypoints.http.common.options import Addressed, GenerationBody
 from draftwire_gateway.entrypoints.http.common.reply import Exchange, Reply
 from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
 from draftwire_gateway.entrypoints.http.openai.choices import ChatChoice, TextChoice
@@ -129,11 +129,13 @@ class Routes:
         return await self._complete(request, MessagesRequest, MessagesReply)
 
     async def _complete(
-        self, request: Request, schema: type[Options], reply: Callable[[Exchange], Reply]
+        self, request: Request, schema: type[GenerationBody], reply: Callable[[Exchange], Reply]
     ) -> Response:
         model = self._state.gateway.model
 
-        def translate(body: Options) -> tuple[Options, list[gateway_pb2.GenerateRequest]]:
+        def translate(
+            body: GenerationBody,
+        ) -> tuple[GenerationBody, list[gateway_pb2.GenerateRequest]]:
             messages = body.to_requests(model.max_new_tokens)
             if isinstance(body, _WITH_MEDIA):
                 check_size(messages[0])

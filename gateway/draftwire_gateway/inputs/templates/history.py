@@ -64,7 +64,8 @@ def paragraphs(*texts: str) -> str:
 def _turn(message: gateway_pb2.ChatMessage) -> Turn:
     if message.tool_calls and message.role != "assistant":
         raise InvalidRequest(
-            f"only an assistant's message has tool calls, not {message.role!r:.64}"
+            f"only an assistant's message has tool calls, not {message.role!r:.64}",
+            param="messages",
         )
     return Turn(
         # "developer" is OpenAI's newer name for the role, which open models were not trained on.
@@ -76,11 +77,11 @@ def _turn(message: gateway_pb2.ChatMessage) -> Turn:
         ),
         name=message.name,
         call_id=message.tool_call_id,
-        is_note=message.role == "user" and _is_reminder(message.content),
+        is_note=message.role == "user" and is_reminder(message.content),
     )
 
 
-def _is_reminder(text: str) -> bool:
+def is_reminder(text: str) -> bool:
     *blocks, rest = text.split(_REMINDER[1])
     is_all_blocks = all(block.lstrip().startswith(_REMINDER[0]) for block in blocks)
     return bool(blocks) and is_all_blocks and not rest.strip()
@@ -106,13 +107,17 @@ def _bind(calls: Sequence[Call], turns: list[Turn], called: dict[str, str]) -> l
             others.append(turn)
         elif turn.call_id and "" not in places:
             raise InvalidRequest(
-                f"a tool's result has the id {turn.call_id!r:.128}, but no call has"
+                f"a tool's result has the id {turn.call_id!r:.128}, but no call has",
+                param="messages",
+                cause="a result has an id that no call has",
             )
         else:
             without_id.append(turn)
     unanswered = [each for each in answers if not each]
     if len(without_id) > len(unanswered):
-        raise InvalidRequest("there are more results than tool calls; give each its tool_call_id")
+        raise InvalidRequest.of(
+            "messages", "there are more results than tool calls; give each its tool_call_id"
+        )
     for answer, turn in zip(unanswered, without_id, strict=False):
         answer.append(turn)
     results = (

@@ -6,7 +6,7 @@ import pytest
 
 from draftwire_gateway.entrypoints.http.anthropic.request import MessagesRequest
 from draftwire_gateway.entrypoints.http.common import long_json
-from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.common.options import GenerationBody
 from draftwire_gateway.entrypoints.http.openai import completion_reply as replies
 from draftwire_gateway.entrypoints.http.openai import echo
 from draftwire_gateway.entrypoints.http.responses.request import ResponsesRequest
@@ -49,7 +49,7 @@ def test_no_value_of_an_agents_field_is_a_server_error(web):
     }
     empty = [{"role": "user", "content": []}]
     for path, (schema, body) in good.items():
-        for name in schema.model_fields.keys() - Options.model_fields.keys():
+        for name in schema.model_fields.keys() - GenerationBody.model_fields.keys():
             for value in (-1, "", [], [[]], [{}], {}, [{"type": []}], {"type": {}}, empty):
                 response = web.post(path, json=body | {name: value})
                 assert response.status_code in (200, 400), (name, value, response.text)

@@ -2,11 +2,12 @@
 
 import base64
 import json
+import re
 
 import httpx
 import pytest
 
-from tests.support.http import named_events, openai_client
+from tests.support.http import error_of, named_events, openai_client
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = {"role": "user", "content": "Hi"}
@@ -200,7 +201,77 @@ def test_a_chats_custom_tool_makes_a_loop(thinker):
         [call] = message.tool_calls
         assert (call.type, call.custom.input) == ("custom", "Oslo")
         deltas = [each.choices[0].delta for each in create(**forced, stream=True)]
-        [streamed] = [call for delta in deltas for call in delta.tool_calls or ()]
-        assert streamed.to_dict()["custom"] == {"name": "weather", "input": "Oslo"}
+        pieces = [call.to_dict() for delta in deltas for call in delta.tool_calls or ()]
+        assert (pieces[0]["type"], pieces[0]["custom"]["name"]) == ("custom", "weather")
+        assert "".join(each["custom"]["input"] for each in pieces) == "Oslo"
+        assert not deltas[-1].tool_calls  # Nothing was held back until the end.
+        # Without a grammar, this model puts the input under another key.
+        free = {"model": "", "messages": [HI], "tools": [named]}
+        assert create(**free).choices[0].message.tool_calls[0].custom.input == "Oslo"
+        *_, last = create(**free, stream=True)
+        assert last.choices[0].delta.tool_calls[0].to_dict()["custom"] == {"input": "Oslo"}
         history = [HI, message, {"role": "tool", "tool_call_id": call.id, "content": "Sun"}]
         assert create(messages=history, **ask).choices[0].message.content == "It is sunny."
+
+
+def _keep(keep):
+    return {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "shown"),
+    [
+        (MESSAGES, _keep("all"), "0123"),
+        (MESSAGES, _keep({"type": "all"}), "0123"),
+        (MESSAGES, _keep({"type": "thinking_turns", "value": 2}), "123"),
+        (MESSAGES, _keep(None), "23"),
+        (RESPONSES, {"reasoning": {"context": "all_turns"}}, "0123"),
+        (RESPONSES, {"reasoning": {"context": "current_turn"}}, "23"),
+    ],
+)
+def test_the_model_sees_the_thoughts_of_the_turns_that_are_kept(
+    thinker, prompts, path, fields, shown
+):
+    history = []
+    for number, question in enumerate(["a", "b", "c", "<system-reminder>d</system-reminder>"]):
+        thought, answer = f"thought{number}", {"type": "text", "text": "Yes."}
+        if path == MESSAGES:
+            thinking = {"type": "thinking", "thinking": thought}
+            history += [said(question), said([thinking, answer], "assistant")]
+        else:
+            item = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": thought}]}
+            history += [said(question), item, said("Yes.", "assistant")]
+    history.append(said("Hurry.", "system"))
+    body = {"messages": history, "max_tokens": 1} if path == MESSAGES else {"input": history}
+    response = httpx.post(thinker.url + path, json=body | fields, trust_env=False)
+    assert response.status_code == 200, response.text
+    assert "".join(re.findall(r"<think>thought(\d)", prompts[-1])) == shown
+
+
+_UNSUPPORTED = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        (RESPONSES, {"input": "Hi", "text": {"format": _UNSUPPORTED}}, "text"),
+        (RESPONSES, {"input": "Hi", "tools": [F], "tool_choice": G}, "tool_choice"),
+        (
+            RESPONSES,
+            {"input": [F | {"type": "function_call", "call_id": "a", "arguments": "[]"}]},
+            "input",
+        ),
+        (CHAT, {"messages": [HI], "functions": [{"name": "a b"}]}, "functions"),
+        (CHAT, {"messages": [HI], "chat_template_kwargs": {"tools": 1}}, "chat_template_kwargs"),
+    ],
+)
+def test_a_refusal_of_a_chat_or_a_grammar_names_the_bodys_field(thinker, path, body, param):
+    response = httpx.post(thinker.url + path, json=body, trust_env=False)
+    assert error_of(response, 400)["param"] == param
+
+
+def test_the_gateways_template_variables_are_a_requests_defaults(services, scripted_workers):
+    defaults = {"enable_thinking": False}
+    gateway = services.gateway(scripted_workers[0], default_chat_template_kwargs=defaults)
+    assert gateway.generate([HI]).wait().text == "It is sunny."
+    assert gateway.generate([HI], reasoning_effort="low").wait().reasoning == "Look it up."

@@ -88,7 +88,7 @@ RESPONSES = (
         "^(context_management|moderation|top_logprobs|include=.*logprobs)",
         "^input<(compaction|item_reference)",
         "^tool_choice<(file_search|mcp|programmatic_tool_calling)>",
-        "reasoning.(experimental|mode($|=pro)|context=current_turn)",
+        "reasoning.(experimental|mode($|=pro))",
     ],
 )
 MESSAGES = (
@@ -98,7 +98,8 @@ MESSAGES = (
         *(BUILT_IN, USERS_MEDIA, NOT_FOR_THE_MODEL),
         r"^\w+<\w+>.content<document>($|.(?!source<text>|source<content>(?!.content<image>)))",
         "<(memory|wait)_2|status=running",
-        "^(container|compaction|context_management|thread|resumption<enabled>)|<compaction>"
+        "^(container|compaction|thread|resumption<enabled>)|<compaction>"
+        "|^context_management.edits<(clear_tool_uses|compact)"
         "|^messages<system>($|.role|.clear_at)",  # These examples have no content.
     ],
 )

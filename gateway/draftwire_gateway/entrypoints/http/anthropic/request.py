@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_request import AgentRequest, History
@@ -32,6 +32,7 @@ from draftwire_gateway.entrypoints.http.common.fields import (
     as_parts,
     by_type,
     unsupported,
+    word_or,
 )
 from draftwire_gateway.entrypoints.http.common.json_wire import Json
 from draftwire_gateway.entrypoints.http.common.tools import PROVIDER_TOOLS, Callers, ToolList
@@ -205,14 +206,23 @@ class OutputConfig(Effort):
     format: OutputFormat | None = None
 
 
-def _keeps_thoughts(given: object) -> bool:
-    """The only edit of the context that is supported is one that clears nothing."""
-    for keep in ("all", {"type": "all"}):
-        if given == {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}:
-            return True
-    if given in ({}, {"edits": []}):
-        return False
-    raise ValueError('Only a clear_thinking_20251015 edit with keep: "all" is supported')
+class KeptTurns(Object):
+    type: str
+    value: Annotated[Count, Field(ge=1)]
+
+
+_KEEP = word_or(["all"], by_type({"all": Opaque, "thinking_turns": KeptTurns}))
+
+
+class ClearThinking(Object):
+    type: str
+    keep: Annotated[str | Object, _KEEP] = KeptTurns(type="thinking_turns", value=1)
+
+
+class ContextManagement(Object):
+    edits: Items[Annotated[ClearThinking, by_type({"clear_thinking_20251015": ClearThinking})]] = (
+        Field(default_factory=list)
+    )
 
 
 class CountTokensRequest(AgentRequest):
@@ -237,7 +247,7 @@ class CountTokensRequest(AgentRequest):
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     system: Content = Field(default_factory=list)
-    context_management: Annotated[bool, PlainValidator(_keeps_thoughts)] = False
+    context_management: ContextManagement = ContextManagement()
     tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
@@ -265,6 +275,9 @@ class CountTokensRequest(AgentRequest):
         self._check_media()
         for message in self._shown_messages():
             message.add_to(history)
+        edits = self.context_management.edits
+        if limits := [each.keep.value for each in edits if isinstance(each.keep, KeptTurns)]:
+            history.clear_thoughts(min(limits))
         messages, thinking = history.messages(), self._thinking()
         efforts = [self.output_config.effort, *(m.output_config.effort for m in self.messages)]
         return gateway_pb2.Chat(
@@ -274,7 +287,7 @@ class CountTokensRequest(AgentRequest):
             required_tool=choice.name,
             single_tool_call=choice.disable_parallel_tool_use,
             template_variables=template_variables(
-                self.chat_template_kwargs, thinking, keeps_thoughts=self.context_management
+                self.chat_template_kwargs, thinking, keeps_thoughts=bool(edits)
             ),
             reasoning_effort=next(filter(None, reversed(efforts)), ""),
             thinking_token_budget=thinking_budget(self.thinking_token_budget, thinking),

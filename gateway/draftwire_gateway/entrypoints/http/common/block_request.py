@@ -1,18 +1,20 @@
 """What the two APIs' requests share: one answer, and a history that comes in blocks."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Self
 
 from pydantic import model_validator
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.fields import Count, JsonText, unsupported
-from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.common.options import GenerationBody
 from draftwire_gateway.entrypoints.http.common.structure import Structure
 from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.inputs.templates.history import is_reminder
 
 
-class AgentRequest(Options):
+class AgentRequest(GenerationBody):
     """Takes the completions' options too, except those that its reply has no place for."""
 
     chat_template_kwargs: JsonText = ""
@@ -60,6 +62,21 @@ class History:
 
     def result(self, call_id: str, text: str) -> None:
         self._turns.append((gateway_pb2.ChatMessage(role="tool", tool_call_id=call_id), [text], []))
+
+    def clear_thoughts(self, kept_turns: int = 0) -> None:
+        """Leaves thoughts only in the last turns that have any. A turn includes its tool loop.
+
+        With no `kept_turns`, only the thoughts that follow the user's last message stay.
+        """
+        turns: list[list[list[str]]] = [[]]
+        for message, texts, thoughts in self._turns:
+            if message.role == "user" and not is_reminder("\n".join(texts)):
+                turns.append([])
+            elif thoughts:
+                turns[-1].append(thoughts)
+        cleared = [*filter(None, turns)][:-kept_turns] if kept_turns else turns[:-1]
+        for thoughts in chain.from_iterable(cleared):
+            thoughts.clear()
 
     def messages(self) -> list[gateway_pb2.ChatMessage]:
         for message, texts, thoughts in self._turns:

@@ -57,6 +57,12 @@ _SET_BY = {
     "logprobs": ("top_logprobs",),
     "stop": ("stop_sequences",),
     "messages": ("input",),
+    "structure": (
+        *("response_format", "structured_outputs", "output_format", "output_config", "text"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    ),
+    "tools": ("functions",),
+    "tool_choice": ("function_call",),
     "template_variables": ("chat_template_kwargs",),
 }
 
@@ -89,7 +95,7 @@ class Prediction(Object):
     content: Content
 
 
-class Options(Addressed):
+class GenerationBody(Addressed):
     labels = frozenset(
         [
             "client_metadata",
@@ -153,7 +159,8 @@ class Options(Addressed):
     def field_for(self, param: str) -> str | None:
         """Returns the field of this body that set a field of GenerateRequest."""
         names = (*_SET_BY.get(param, ()), param)
-        return next((each for each in names if each in self.model_fields_set), None)
+        given = {type(self).model_fields[name].alias or name for name in self.model_fields_set}
+        return next((each for each in names if each in given), None)
 
     def _request(self, **fields: Any) -> gateway_pb2.GenerateRequest:
         kept = self.truncate_prompt_tokens

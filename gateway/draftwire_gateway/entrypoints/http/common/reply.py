@@ -10,7 +10,7 @@ from starlette.types import Send
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.json_wire import echoed_headers, error_response
-from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.common.options import GenerationBody
 from draftwire_gateway.entrypoints.http.common.usage import Usage
 from draftwire_gateway.errors import RequestError
 from draftwire_gateway.served_model import ServedModel
@@ -26,7 +26,7 @@ class Exchange(NamedTuple):
     """An HTTP request, and what it was read as."""
 
     request: Request
-    body: Options
+    body: GenerationBody
     messages: list[gateway_pb2.GenerateRequest]  # One for each prompt.
     model: ServedModel
 

@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from llguidance import regex_to_lark
@@ -76,14 +75,6 @@ def custom_tool(name: str, description: str, format: InputFormat) -> gateway_pb2
 
 def custom_arguments(text: str) -> str:
     return json.dumps({"input": text}, ensure_ascii=False)
-
-
-def custom_input(arguments: str) -> str:
-    """Returns a custom tool's input, or all that the model wrote if it has no such string."""
-    with suppress(ValueError):
-        if isinstance(text := json.loads(arguments).get("input"), str):
-            return text
-    return arguments
 
 
 def full_name(namespace: str, name: str) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from draftwire.v1 import gateway_pb2
+from draftwire_gateway.entrypoints.http.common.custom_input import CustomInput
 from draftwire_gateway.entrypoints.http.common.json_wire import Json
-from draftwire_gateway.entrypoints.http.common.tools import custom_input
 from draftwire_gateway.entrypoints.http.openai.choices import ChatChoice
 
 
@@ -24,35 +24,38 @@ class FunctionCallChoice(ChatChoice):
 
 
 class CustomCallChoice(ChatChoice):
-    """A custom tool's input is inside the model's JSON, so a stream sends its calls at the end."""
+    """Answers a request that has custom tools, whose input is inside the model's JSON."""
 
     def __init__(self, *args: Any, custom_tools: Collection[str], **settings: Any) -> None:
         super().__init__(*args, **settings)
         self._custom_tools = custom_tools
-        self._held: dict[int, Json] = {}
+        self._inputs: dict[int, CustomInput] = {}  # By the call's index.
 
     def piece(self, chunk: gateway_pb2.Chunk) -> Json:
         item = super().piece(chunk)
-        for call in item["delta"].pop("tool_calls", ()):
-            if (held := self._held.setdefault(call["index"], call)) is not call:
-                held["function"]["arguments"] += call["function"]["arguments"]
+        for call in item["delta"].get("tool_calls", ()):
+            self._rewrite(call["index"], call)
         return item
 
     def last_piece(self, finish: gateway_pb2.Finish) -> Json:
         item = super().last_piece(finish)
-        if self._held:
-            item["delta"]["tool_calls"] = list(map(self._in_form, self._held.values()))
+        rests = {index: reader.flush() for index, reader in self._inputs.items()}
+        if calls := [{"index": i, "custom": {"input": rest}} for i, rest in rests.items() if rest]:
+            item["delta"]["tool_calls"] = calls
         return item
 
     def whole(self, chunk: gateway_pb2.Chunk, finish: gateway_pb2.Finish) -> Json:
         item = super().whole(chunk, finish)
-        if calls := item["message"].get("tool_calls"):
-            item["message"]["tool_calls"] = list(map(self._in_form, calls))
+        for index, call in enumerate(item["message"].get("tool_calls", ())):
+            self._rewrite(index, call)
+            if reader := self._inputs.get(index):
+                call["custom"]["input"] += reader.flush()
         return item
 
-    def _in_form(self, call: Json) -> Json:
-        if call["function"]["name"] not in self._custom_tools:
-            return call
-        function = call.pop("function")
-        custom = {"name": function["name"], "input": custom_input(function["arguments"])}
-        return call | {"type": "custom", "custom": custom}
+    def _rewrite(self, index: int, call: Json) -> None:
+        """Only a call's first piece has its name and type."""
+        if call["function"].get("name") in self._custom_tools:
+            self._inputs[index], call["type"] = CustomInput(), "custom"
+        if reader := self._inputs.get(index):
+            custom = call["custom"] = call.pop("function")
+            custom["input"] = reader.feed(custom.pop("arguments"))

@@ -18,14 +18,14 @@ from draftwire_gateway.entrypoints.http.common.fields import (
     unsupported,
     word_or,
 )
-from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.common.options import GenerationBody
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_TOOLS
 
 _FUNCTION_CALL = word_or(("auto", "none"), by_type({"function": ToolName}, "function"))
 
 
-class ChatRequest(Options, Conversation):
+class ChatRequest(GenerationBody, Conversation):
     provider_tools = frozenset({"web_search_options"})
 
     max_completion_tokens: Count | None = None

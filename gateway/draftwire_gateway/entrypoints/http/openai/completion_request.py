@@ -6,7 +6,7 @@ from pydantic import PlainValidator, TypeAdapter
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.fields import Count, Items, TokenIds
-from draftwire_gateway.entrypoints.http.common.options import Options
+from draftwire_gateway.entrypoints.http.common.options import GenerationBody
 from draftwire_gateway.errors import InvalidRequest, TooLarge
 from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 
@@ -36,7 +36,7 @@ def _prompts(value: object) -> list[str] | list[list[int]]:
     raise ValueError("Input should be a string, or a list of strings, token ids or lists of ids")
 
 
-class CompletionRequest(Options):
+class CompletionRequest(GenerationBody):
     nullable = frozenset({"max_tokens"})
 
     prompt: Annotated[list[str] | list[list[int]], PlainValidator(_prompts)]

@@ -5,16 +5,16 @@ import time
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_reply import Block, BlockReply
+from draftwire_gateway.entrypoints.http.common.custom_input import CustomInput
 from draftwire_gateway.entrypoints.http.common.json_wire import Json, error_body
 from draftwire_gateway.entrypoints.http.common.reply import Exchange
-from draftwire_gateway.entrypoints.http.responses.custom_input import CustomInput
+from draftwire_gateway.entrypoints.http.common.tools import full_name
 from draftwire_gateway.entrypoints.http.responses.request import (
     Custom,
     Function,
     Namespace,
     ResponsesRequest,
     Tool,
-    full_name,
 )
 from draftwire_gateway.errors import RequestError
 

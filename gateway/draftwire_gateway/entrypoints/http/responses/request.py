@@ -33,8 +33,8 @@ from draftwire_gateway.entrypoints.http.common.tools import (
     ToolList,
     custom_arguments,
     custom_tool,
+    full_name,
 )
-from draftwire_gateway.entrypoints.http.common.tools import full_name as full_name
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_TOOLS
 
@@ -172,7 +172,7 @@ class ReasoningConfig(Object):
     }
 
     effort: str = ""
-    context: Literal["auto", "all_turns"] = "auto"
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
 class TextFormat(Object):
@@ -350,6 +350,8 @@ class ResponsesRequest(AgentRequest):
                     history.result(item.call_id, joined(item.output))
                 case TimeReminder():
                     history.text("developer", [f"The time is {item.current_time}."])
+        if self.reasoning.context == "current_turn":
+            history.clear_thoughts()
         return history
 
 
