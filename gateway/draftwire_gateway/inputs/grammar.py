@@ -25,6 +25,10 @@ MAX_REGEX_LENGTH = 256 << 10
 MAX_GBNF_RULES = 1000  # Converting them takes quadratic time.
 
 _NEWLINES = r"/\n{0,2}/"
+# llguidance computes all the text that a grammar forces, and cannot be stopped meanwhile. With a
+# greedy terminal, as in `/a+/ "a"`, that text has no end.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+_REPEATS = re.compile(r"[*+~%]|,\s*\}")  # Without one of these, every terminal has a longest text.
 # Lark's strings, comments and regexes, and then a token's name outside of those.
 _TOKEN_NAME = re.compile(
     r'"(?:[^"\\]|\\.)*+"?|(?:#|//).*|/(?:[^/\\]|\\.)*+/?|(<[^<>\s\[][^<>\s]*+>)'
@@ -120,7 +124,7 @@ def _own_grammar(message: gateway_pb2.GenerateRequest, vocabulary: LLTokenizer) 
             raise InvalidRequest(f"the grammar's {match[1][:64]} is not a special token")
         return f"<[{token}]>"
 
-    return _TOKEN_NAME.sub(by_id, source)
+    return _TOKEN_NAME.sub(by_id, source) + (_NO_FORCING if _REPEATS.search(source) else "")
 
 
 def covers_thought(message: gateway_pb2.GenerateRequest, parsing: Parsing) -> bool:

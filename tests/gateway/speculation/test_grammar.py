@@ -23,7 +23,7 @@ def proposer(source, prompt="?"):
 
 @pytest.mark.parametrize("nodes", [2, 62])
 def test_the_forced_tokens_are_llguidances(nodes):
-    source = f'start: "{FOX}" /[0-9]+/'
+    source = f'start: "{FOX}" /[0-9]{{1,9}}/'
     forced = matcher_of(MODEL, grammar=source).compute_ff_tokens()[:nodes]
     assert forced == encode(FOX)[:nodes]
     assert proposer(source).grow(nodes, 0.5) == TokenTree.chain(forced, [1] * len(forced))
@@ -37,7 +37,7 @@ def test_it_moves_on_with_the_answer_from_wherever_the_last_tree_left_it():
 
 
 def test_lookup_goes_on_after_them():
-    tree = proposer(f'start: "{FOX}" /[0-9]+/', prompt=f"{FOX}123.").grow(62, 0.1)
+    tree = proposer(f'start: "{FOX}" /[0-9]{{1,9}}/', prompt=f"{FOX}123.").grow(62, 0.1)
     assert MODEL.codec.decode(tree.token_ids) == f"{FOX}123"
 
 
