@@ -100,7 +100,8 @@ def test_the_image_copies_files_that_exist_and_everything_that_is_packaged():
     copies = [shlex.split(line)[1:-1] for line in lines if line.startswith("COPY")]
     sources = {source for each in copies if not each[0].startswith("--from") for source in each}
     assert all((ROOT / source).exists() for source in sources)
-    packaged = {"draftwire"} | {path.parent.name for path in ROOT.glob("*/draftwire_*")}
+    packages = [path for path in ROOT.glob("*/draftwire_*") if path.is_dir()]
+    packaged = {"draftwire"} | {path.parent.name for path in packages}
     assert packaged <= sources
 
 
