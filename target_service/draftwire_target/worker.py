@@ -201,6 +201,7 @@ class TargetWorker:
                 else:
                     pairs.append((each, before_broken_node(each.segment, output)))
                     self._describe(*pairs[-1])
+            self._add_logprobs([(a, v) for a, v in pairs if a.item.logprobs is not None])
             for reader in {each.reader for each in admitted if each.reader}:
                 self._return_hidden_states(reader, [(a, v) for a, v in pairs if a.reader is reader])
         except Exception as error:
@@ -281,8 +282,11 @@ class TargetWorker:
             logits, token_ids = output.logits[root:].topk(item.top_logits)
             for node_ids, node_logits in zip(token_ids.tolist(), logits.tolist(), strict=True):
                 result.top_logits.add(token_ids=node_ids, logits=node_logits)
-        if item.logprobs is not None:
-            result.logprobs.extend(read_logprobs(self.engine.ops, item, admitted.segment, output))
+
+    def _add_logprobs(self, pairs: list[tuple[_Admitted, VerifyOutput]]) -> None:
+        found = read_logprobs(self.engine.ops, [(a.item, a.segment, v) for a, v in pairs])
+        for (each, _), logprobs in zip(pairs, found, strict=True):
+            each.result.logprobs.extend(logprobs)
 
     def _compile_options(self) -> None:
         """Runs one item with every option, so that no request waits for a kernel to compile."""

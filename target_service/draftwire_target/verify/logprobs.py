@@ -1,6 +1,7 @@
 """Logprobs from a pass's logits. Like the logits, they are batch-invariant."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,39 +19,60 @@ from draftwire_target.verify.step import VerifyOutput
 
 
 def read_logprobs(
-    ops: Ops, item: CheckedItem, segment: Segment, output: VerifyOutput
-) -> list[target_pb2.RawLogprobs]:
-    """Returns one for each scored token, and then one for each new token."""
-    results, root, top = [], segment.scored_rows, item.logprobs or 0
-    if scored := item.scored_token_ids:
-        logits = output.logits[:root].float()
-        results = _of_rows(ops, logits, scored, top)
-        ranks = (logits >= _chosen(logits, scored)).sum(1)
-        for result, rank in zip(results, ranks.tolist(), strict=True):
-            result.rank = rank
-    if output.token_ids:
-        nodes = [0, *output.path]
-        if item.processed_logprobs:
-            logits = _as_sampled(ops, segment, output, nodes)
-        else:
-            logits = output.logits[root:][nodes].float()
-        results += _of_rows(ops, logits, output.token_ids, top)
+    ops: Ops, items: Sequence[tuple[CheckedItem, Segment, VerifyOutput]]
+) -> list[list[target_pb2.RawLogprobs]]:
+    """Each item gets one for each scored token, and then one for each new token.
+
+    The new tokens of all items are read together, so that a CPU uses all its threads for them and
+    a GPU is not waited for once for each sequence.
+    """
+    results = [_of_prompt(ops, *each) for each in items]
+    by_top: defaultdict[int, list[int]] = defaultdict(list)
+    for index, (item, _, output) in enumerate(items):
+        if output.token_ids:
+            by_top[item.logprobs or 0].append(index)
+    for top, indices in by_top.items():
+        logits = torch.stack([row for x in indices for row in _new_rows(ops, *items[x])]).float()
+        tokens = [(x, token_id) for x in indices for token_id in items[x][2].token_ids]
+        owners, token_ids = zip(*tokens, strict=True)
+        for index, result in zip(owners, _of_rows(ops, logits, token_ids, top), strict=True):
+            results[index].append(result)
     return results
 
 
-def _as_sampled(ops: Ops, segment: Segment, output: VerifyOutput, nodes: list[int]) -> Tensor:
-    """Returns the logits of the distributions that these nodes' tokens were drawn from."""
-    options, adjusted = segment.sampling, output.adjusted_logits
-    logits = (output.logits[segment.scored_rows :] if adjusted is None else adjusted)[nodes].float()
+def _of_prompt(
+    ops: Ops, item: CheckedItem, segment: Segment, output: VerifyOutput
+) -> list[target_pb2.RawLogprobs]:
+    if not (scored := item.scored_token_ids):
+        return []
+    logits = output.logits[: segment.scored_rows].float()
+    results = _of_rows(ops, logits, scored, item.logprobs or 0)
+    ranks = (logits >= _chosen(logits, scored)).sum(1)
+    for result, rank in zip(results, ranks.tolist(), strict=True):
+        result.rank = rank
+    return results
+
+
+def _new_rows(
+    ops: Ops, item: CheckedItem, segment: Segment, output: VerifyOutput
+) -> Sequence[Tensor]:
+    """Returns the logits of each new token. Processed ones are those that it was drawn from."""
+    options, nodes = segment.sampling, [0, *output.path]
+    logits = output.logits[segment.scored_rows :]
+    if item.processed_logprobs and output.adjusted_logits is not None:
+        logits = output.adjusted_logits
+    rows = [logits[node] for node in nodes]
     is_neutral = (options.temperature, options.top_k, options.top_p, options.min_p) == (1, 0, 1, 0)
-    if is_neutral or not options.temperature:  # vLLM neither scales nor cuts a greedy row.
-        return logits
+    # vLLM neither scales nor cuts a greedy row.
+    if is_neutral or not (item.processed_logprobs and options.temperature):
+        return rows
     batch = build_batch([replace(segment, scored_rows=0)], logits.device)
     # The residual of no draws is the whole distribution, cut exactly where the sampler cuts it.
-    nothing = logits.new_full((len(nodes), MAX_DRAW_TOKENS), -math.inf)
+    nothing = torch.full((len(nodes), MAX_DRAW_TOKENS), -math.inf, device=logits.device)
     zeros = torch.zeros_like(nothing, dtype=torch.int64)
     draws = Draws(zeros, nothing, zeros.sum(1), nothing)
-    return ops.residual_logits(logits, batch.sampling.map(lambda column: column[nodes]), draws)
+    sampling = batch.sampling.map(lambda column: column[nodes])
+    return ops.residual_logits(torch.stack(rows).float(), sampling, draws).unbind()
 
 
 def _of_rows(

@@ -5,21 +5,29 @@
 #include "truncation.h"
 
 #define LN_2 0.6931472f
+#define NOISE_TOKENS 128 /* Noise is made for this many neighbouring tokens at once. */
 
-/* Philox4x32-10 (Salmon et al., 2011). One block serves four neighbouring tokens. */
-static void random_block(uint32_t out[4], uint64_t seed, uint32_t block, uint32_t position) {
-    uint32_t a = block, b = position, c = 0, d = 0;
+/* Philox4x32-10 (Salmon et al., 2011). One block serves four neighbouring tokens. The blocks take
+ * each round together, so that the compiler can vectorize it. */
+static void random_bits(uint32_t out[NOISE_TOKENS], uint64_t seed, uint32_t first_token,
+                        uint32_t position) {
+    enum { BLOCKS = NOISE_TOKENS / 4 };
+    uint32_t a[BLOCKS], b[BLOCKS], c[BLOCKS] = {0}, d[BLOCKS] = {0};
+    for (int i = 0; i < BLOCKS; i++) a[i] = first_token / 4 + i, b[i] = position;
     uint32_t low_key = (uint32_t)seed, high_key = (uint32_t)(seed >> 32);
     for (int round = 0; round < 10; round++) {
-        uint64_t first = 0xD2511F53ull * a, second = 0xCD9E8D57ull * c;
-        a = (uint32_t)(second >> 32) ^ b ^ low_key;
-        b = (uint32_t)second;
-        c = (uint32_t)(first >> 32) ^ d ^ high_key;
-        d = (uint32_t)first;
+        for (int i = 0; i < BLOCKS; i++) {
+            uint64_t first = (uint64_t)0xD2511F53u * a[i], second = (uint64_t)0xCD9E8D57u * c[i];
+            a[i] = (uint32_t)(second >> 32) ^ b[i] ^ low_key;
+            b[i] = (uint32_t)second;
+            c[i] = (uint32_t)(first >> 32) ^ d[i] ^ high_key;
+            d[i] = (uint32_t)first;
+        }
         low_key += 0x9E3779B9u;
         high_key += 0xBB67AE85u;
     }
-    out[0] = a, out[1] = b, out[2] = c, out[3] = d;
+    for (int i = 0; i < BLOCKS; i++, out += 4)
+        out[0] = a[i], out[1] = b[i], out[2] = c[i], out[3] = d[i];
 }
 
 static float gumbel(uint32_t bits) {
@@ -63,14 +71,18 @@ static void top_tokens_row(void *context, int64_t index) {
 
     struct row row = truncated_row(logits, job->vocab, sampling, index);
     float most_noise = row.temperature * gumbel_bound(0);
-    uint32_t bits[4];
-    for (int64_t token = 0, block = -1; token < row.vocab; token++) {
+    uint32_t noise[NOISE_TOKENS];
+    for (int64_t token = 0, noise_end = 0; token < row.vocab; token++) {
         float logit = row.logits[token];
         if (logit + most_noise <= scores[count - 1] || sort_key(logit) < row.floor) continue;
-        if (block != token / 4)
-            random_block(bits, sampling->seeds[index], block = token / 4, sampling->positions[index]);
-        if (logit + row.temperature * gumbel_bound(bits[token % 4]) > scores[count - 1])
-            offer(token_ids, scores, count, token, logit + row.temperature * gumbel(bits[token % 4]));
+        if (token >= noise_end) {
+            int64_t first = token & -NOISE_TOKENS;
+            random_bits(noise, sampling->seeds[index], first, sampling->positions[index]);
+            noise_end = first + NOISE_TOKENS;
+        }
+        uint32_t bits = noise[token & (NOISE_TOKENS - 1)];
+        if (logit + row.temperature * gumbel_bound(bits) > scores[count - 1])
+            offer(token_ids, scores, count, token, logit + row.temperature * gumbel(bits));
     }
 }
 
