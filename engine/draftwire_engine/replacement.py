@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.interface import Checkpoint
+from draftwire_engine.checkpoint.interface import Checkpoint, reading
+from draftwire_engine.checkpoint.weight_files import open_weights
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.footprint import Footprint
 from draftwire_engine.memory import usable_memory
 from draftwire_engine.options import EngineOptions
+from draftwire_engine.quantization.stored import FLOATS
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
 
@@ -46,9 +48,28 @@ def unchanged(checkpoint: Checkpoint) -> Iterator[None]:
         return path.exists() and (path.stat().st_size, path.stat().st_mtime_ns)
 
     before = {path: state(path) for each in _WEIGHT_FILES for path in checkpoint.folder.glob(each)}
+    for path in checkpoint.folder.glob("model*.safetensors"):
+        with reading(f"{path.name} of {checkpoint.name}"):
+            _require_filled(path)
     yield
     if changed := next((path for path in before if state(path) != before[path]), None):
         raise StartupError(f"{changed.name} changed while it was being read")
+
+
+def _require_filled(path: Path) -> None:
+    """Parallel downloads and some writers give a file its full size first, so that a half-written
+    one is valid, and ends in zeros."""
+    file = open_weights(path)
+    for name, header in reversed(file.headers.items()):
+        if not hasattr(torch, header.dtype):  # No model reads such a tensor.
+            continue
+        is_matrix = header.dtype in FLOATS and len(header.shape) > 1
+        # The last row nearly always settles it, without reading the rest.
+        parts = [(slice(-1, None),), ()] if is_matrix else [()]
+        if any(file.read(name, part).view(-1).view(torch.uint8).any() for part in parts):
+            return
+        if is_matrix:
+            raise ValueError(f"it seems half written, since it has only zeros from {name} on")
 
 
 def _differences(old: Any, new: Any, path: str) -> Iterator[str]:

@@ -116,5 +116,6 @@ class Control:
         try:
             resolve_within(self._allowed_path, path)
         except StartupError as error:
-            raise InvalidRequest(str(error), param=param) from error
+            cause = f"the path is not within {FLAG}"
+            raise InvalidRequest(str(error), param=param, cause=cause) from error
         return str(Path(path).absolute())

@@ -138,10 +138,17 @@ def truncate_meanwhile(folder, monkeypatch):
     monkeypatch.setattr(CpuOps, "pack", pack)
 
 
+def preallocate(folder, _):
+    size = (path := folder / "model.safetensors").stat().st_size
+    os.truncate(path, size * 9 // 10)
+    os.truncate(path, size)
+
+
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.layers.1.input_layernorm.weight"
 SPOILED = {
     "no such folder": lambda folder, _: shutil.rmtree(folder),
     "cut off": lambda folder, _: os.truncate(folder / "model.safetensors", 99_999),
+    "seems half written": preallocate,
     "cut off while it was being read": truncate_meanwhile,
     "changed while it was being read": write_meanwhile,
     "embed_tokens.weight holds NaN": edit_tensor(

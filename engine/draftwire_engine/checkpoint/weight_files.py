@@ -28,7 +28,7 @@ _DTYPE_NAMES = {
 
 
 class WeightFile(Protocol):
-    headers: dict[str, TensorHeader]
+    headers: dict[str, TensorHeader]  # They are in the order of their data.
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor: ...
 
@@ -54,7 +54,7 @@ class _Safetensors:
             raise
         self.headers = {
             name: TensorHeader(tuple(each["shape"]), _DTYPE_NAMES.get(each["dtype"], each["dtype"]))
-            for name, each in self._entries.items()
+            for name, each in sorted(self._entries.items(), key=lambda x: x[1]["data_offsets"])
         }
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
