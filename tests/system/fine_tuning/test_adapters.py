@@ -168,7 +168,7 @@ def test_each_http_api_chooses_by_model(oracle, web, tiny, files):
     numerics_id = answer(oracle, "b")[0]
     for path, body in bodies.items():
         reply = web.post(f"{oracle.url}/v1/{path}", json=body | {"model": "b"}).json()
-        assert reply["metrics"]["draftwire"]["numerics_id"] == numerics_id
+        assert (reply["model"], reply["metrics"]["draftwire"]["numerics_id"]) == ("b", numerics_id)
         assert web.post(f"{oracle.url}/v1/{path}", json=body | {"model": "d"}).status_code == 404
 
 

@@ -69,7 +69,7 @@ class MessagesReply(BlockReply):
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self._model.info.model,
+            "model": self._usage.starts[0].model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

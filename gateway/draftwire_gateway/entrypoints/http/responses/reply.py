@@ -157,7 +157,7 @@ class ResponsesReply(BlockReply):
             "id": self._id,
             "object": "response",
             "created_at": self._created,
-            "model": self._model.info.model,
+            "model": self._usage.starts[0].model,
             "status": status,
             "error": None,
             "incomplete_details": None,
