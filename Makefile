@@ -112,5 +112,4 @@ $(VENV)/installed: pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch
 	$(INSTALL) -e '.[test,lint]'
-	$(INSTALL) --no-deps trl # The tests only read its chat templates.
 	@touch $@

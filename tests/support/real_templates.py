@@ -1,4 +1,4 @@
-"""Real chat templates, read from trl's package, which is never imported."""
+"""Real chat templates, read from trl's package."""
 
 from functools import cache
 from importlib.util import find_spec

@@ -20,6 +20,11 @@ def letters(completions, **_):
     return [float(sum(map(str.isalpha, message["content"]))) for [message] in completions]
 
 
+@pytest.fixture(autouse=True)
+def _no_telemetry(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+
+
 @pytest.fixture
 def without_vllm(monkeypatch):
     """TRL demands vLLM in server mode too, but uses none of it for an adapter."""
