@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _PROJECTION = re.compile(r"^mtp\.fc\.|\.eh_proj\.")
+# These families declare an MTP layer, but `Family.mtp` has no layout for it.
+_NOT_RUN = ("mimo", "nemotron_h")
 # A GGUF's metadata on the model comes before its tokenizer.
 _GGUF_START_BYTES = 1 << 16
 
@@ -43,9 +45,10 @@ def has_mtp(model: str, options: EngineOptions) -> bool:
 
 
 def _probe_safetensors(model: str, options: EngineOptions) -> bool | None:
-    """Whether the files have the layer. None if the config declares none."""
+    """Whether the files have the layer. None if the config declares none that we run."""
     folder = find_folder(model, options)
-    if not declared_layers(read_config(folder, options)):
+    fields = read_config(folder, options)
+    if not declared_layers(fields) or fields.get("model_type") in _NOT_RUN:
         return None
     return options.load_format == "dummy" or any(map(_PROJECTION.search, _tensors(model, folder)))
 

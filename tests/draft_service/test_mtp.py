@@ -94,6 +94,19 @@ def test_in_a_gguf(worst_error, tmp_path):  # noqa: F811
     assert has_mtp(path, EngineOptions())
 
 
+@pytest.mark.parametrize(
+    ("model_type", "tensor"),
+    [("mimo", "model.mtp_layers.0.input_proj"), ("nemotron_h", "mtp.layers.0.eh_proj")],
+)
+def test_auto_passes_over_a_layer_that_is_not_run(tmp_path, caplog, model_type, tensor):
+    fields = {"model_type": model_type, "num_nextn_predict_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    save_file({f"{tensor}.weight": torch.ones(2)}, tmp_path / "model.safetensors")
+    with caplog.at_level("INFO"):
+        assert not has_mtp(str(tmp_path), EngineOptions())
+    assert not caplog.text
+
+
 def test_a_multimodal_wrapper_changes_nothing(qwen):
     expected, tensors = drafts(qwen), load_file(qwen / "model.safetensors")
     wrapped = {k.replace("model.", "model.language_model."): v for k, v in tensors.items()}
