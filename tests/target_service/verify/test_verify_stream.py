@@ -93,7 +93,7 @@ def test_a_rewind_into_a_shared_page_leaves_its_other_user_alone(connect, target
     verify, prompt = connect(target), list(range(100, 170))
     verify(item(prompt, nodes=None))
     lookup = {"sequence_id": 2, "token_ids": prompt}
-    assert verify(lookups=[lookup]).lookups[0].num_computed_tokens == 64
+    assert verify(lookups=[lookup]).lookups[0].num_computed_tokens == len(prompt)
     changed, kept = verify(item([9] * 20, held=40, sequence=2), item([9], held=70)).results
     for result, tokens in ((changed, prompt[:40] + [9] * 20), (kept, [*prompt, 9])):
         assert result.token_ids == plain.generate(tokens, max_tokens=1).wait().token_ids
