@@ -11,7 +11,10 @@ from contextlib import contextmanager
 
 def import_transformers_without_torch() -> None:
     """The workers take only configs and tokenizers from transformers. If it finds torch, it also
-    imports torch.distributed and sympy. It looks for torch once, when it is first imported."""
+    imports torch.distributed and sympy. It looks for torch once, when it is first imported.
+
+    Call this only in a worker's own process, since transformers' models are then unusable.
+    """
     if sys.modules.keys() & {"torch", "transformers"}:
         return
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would say torch is absent.

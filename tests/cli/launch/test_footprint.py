@@ -5,17 +5,20 @@ import sys
 
 import torch
 
+from draftwire_draft.blueprint import draft_blueprint
 from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
+from draftwire_engine.options import EngineOptions
 from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family
 from tests.support.gguf_files import write
+from tests.support.heads import FIXTURES, SAVED_HEADS, TARGET
 
 AS_A_WORKER = """
 import sys
 from draftwire_cli.main import main
 from draftwire_draft.auto import EngineOptions, probe_target
 
-gguf, *folders = sys.argv[1:]
+gguf, target, heads, *folders = sys.argv[1:]
 probe_target(gguf, EngineOptions())
 assert not sys.modules.keys() & {"torch", "transformers", "rich"}
 
@@ -25,11 +28,16 @@ from draftwire_target.startup.loading import open_checkpoint, read_family
 
 for folder in folders:
     print(read_family(open_checkpoint(folder)).config)
+
+from draftwire_draft.blueprint import draft_blueprint
+
+for head in heads.split(","):
+    print(draft_blueprint(head, open_checkpoint(target), EngineOptions()).config)
 assert "sympy" not in sys.modules
 """
 
 
-def test_every_family_has_the_same_config_if_transformers_lacks_torch(tmp_path):
+def test_every_family_and_head_has_the_same_config_if_transformers_lacks_torch(tmp_path):
     folders = [str(tmp_path / name) for name in FAMILIES | MOE_FAMILIES]
     for name, folder in zip(FAMILIES | MOE_FAMILIES, folders, strict=True):
         config = random_family(name).config
@@ -39,8 +47,12 @@ def test_every_family_has_the_same_config_if_transformers_lacks_torch(tmp_path):
     gguf = write(
         tmp_path / "m.gguf", {"general.architecture": "llama"}, {"token_embd.weight": embedding}
     )
-    command = [sys.executable, "-c", AS_A_WORKER, gguf, *folders]
+    heads = [str(FIXTURES / name) for name in SAVED_HEADS]
+    command = [sys.executable, "-c", AS_A_WORKER, gguf, TARGET, ",".join(heads), *folders]
     worker = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert worker.returncode == 0 and "PyTorch" not in worker.stderr, worker.stderr
+    assert worker.returncode == 0, worker.stderr
+    assert "PyTorch" not in worker.stderr
     expected = [str(read_family(open_checkpoint(each)).config) for each in folders]
+    target = open_checkpoint(TARGET)
+    expected += [str(draft_blueprint(each, target, EngineOptions()).config) for each in heads]
     assert worker.stdout.splitlines() == expected
