@@ -26,7 +26,7 @@ _CHAIN = 32
 
 
 def logits_in_chains(engine: Engine, token_ids: list[int], length: int) -> Tensor:
-    """At every position, from passes that each verify a chain of `length` tokens."""
+    """Returns every position's logits, from passes that each verify a chain of `length` tokens."""
     rows = []
     for start in range(0, len(token_ids), length):
         root, *rest = token_ids[start : start + length]

@@ -61,7 +61,7 @@ def first_token(checkpoint: Checkpoint, options: EngineOptions) -> int:
 
 
 def judge(stem: Path, options: EngineOptions, *, runs: bool) -> tuple[str, str]:
-    """Its verdict, and what to say of it."""
+    """Returns the config's verdict, and a line that explains it."""
     with tempfile.TemporaryDirectory() as folder:
         for filename in (_CONFIG, _MODELOPT):
             if (path := Path(f"{stem}_{filename}")).exists():
@@ -72,7 +72,8 @@ def judge(stem: Path, options: EngineOptions, *, runs: bool) -> tuple[str, str]:
                 return "accepted", f"{stem.name} gives token {first_token(checkpoint, options)}"
             count_weights(checkpoint, options)
         except StartupError as error:
-            if not isinstance(error.__cause__, ValueError | None):  # A fault, put in one line.
+            # Any other cause is a bug of ours.
+            if not isinstance(error.__cause__, ValueError | None):
                 raise
             return "refused", str(error).replace(folder, stem.name)
     return "accepted", stem.name

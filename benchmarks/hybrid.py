@@ -45,7 +45,7 @@ _DENSE = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-# Six rows with the root. Its deepest path is accepted, and is out of place.
+# The tree has six rows with its root. Its deepest path is accepted, and must be moved.
 _TREE, _DEPTH = TokenTree((1, 2, 3, 4, 5), (0, 0, 1, 1, 3), (0.5,) * 5), 3
 _READ_BYTES = 1 << 30
 
@@ -56,7 +56,7 @@ class _Model:
             AutoConfig.for_model(kind, **_BOTH, **shape).save_pretrained(folder)
             self.engine = Engine(open_checkpoint(folder), options)
         self._verifier = Verifier(self.engine)
-        # So that a context which was never run is in memory all the same, and not all zeros.
+        # Filling the cache makes it resident, even for a context that was never run.
         for stack in self.engine.cache.stacks:
             for stored in stack.tensors:
                 stored.fill_(0.01)
@@ -89,10 +89,10 @@ def _compare_prompts(hybrid: _Model, dense: _Model, chunks: int) -> None:
 def _compare_steps(model: _Model, context: int) -> None:
     """A step replays its page's tokens, so this is the mean over every place in a page."""
     engine, turns = model.engine, []
-    with memory_reader(engine, _READ_BYTES) as read:
-        for start in (context, *range(context, context + PAGE_TOKENS)):
-            passes = [model.time_pass(start, 1, tree) for tree in (TokenTree(), _TREE)]
-            turns.append([_seconds(read) * engine.pass_bytes / _READ_BYTES, *passes])
+    read = memory_reader(engine, _READ_BYTES)
+    for start in (context, *range(context, context + PAGE_TOKENS)):
+        passes = [model.time_pass(start, 1, tree) for tree in (TokenTree(), _TREE)]
+        turns.append([_seconds(read) * engine.pass_bytes / _READ_BYTES, *passes])
     reading, plain, tree = (1e3 * statistics.fmean(each) for each in zip(*turns[1:], strict=True))
     click.echo(f"reading the weights: {reading:.1f} ms")
     click.echo(f"plain step: {plain:.1f} ms, {plain / reading:.2f}x that")

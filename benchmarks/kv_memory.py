@@ -30,11 +30,11 @@ _ANSWER_TOKENS, _ACCEPTED = 256, 4
 
 
 class KvMemory(NamedTuple):
-    """In bytes."""
+    """All sizes are in bytes."""
 
     every_page: int
-    smallest_cache: int  # Its tensors, which have room for one pass too.
-    held: int  # The most that the sequence holds between two decoding steps.
+    smallest_cache: int  # The smallest cache has room for one pass too.
+    held: int  # The sequence holds at most this much between two decoding steps.
 
 
 def measure(checkpoint: Checkpoint, length: int, pass_rows: int) -> KvMemory:

@@ -20,8 +20,8 @@ from draftwire_engine.checkpoint.text_config import load_tokenizer
 
 
 def cut(tokenizer: Tokenizer, text: str, size: int) -> list[list[int]]:
-    """Whole chunks only. Where the tokenizer adds a BOS, it replaces each chunk's first token."""
-    tokenizer.encode_special_tokens = True  # Their names are plain text here.
+    """Drops a partial last chunk. Any BOS that the tokenizer adds replaces each first token."""
+    tokenizer.encode_special_tokens = True  # A special token's name is plain text here.
     bos, token_ids = tokenizer.encode("").ids, tokenizer.encode(text.removesuffix("\n")).ids
     starts = range(0, len(token_ids) - size + 1, size)
     return [bos + token_ids[start + len(bos) : start + size] for start in starts]

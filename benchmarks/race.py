@@ -42,8 +42,8 @@ _SPEEDS = {
 class Entrant:
     measurements: list[Measurement] = field(default_factory=list)
     scopes: Scopes = field(default_factory=Scopes)
-    seconds: float = 0.0  # From each wave's start to its last token.
-    # For each wave, from its start to the last of its first tokens.
+    seconds: float = 0.0  # It sums the time from each wave's start to its last token.
+    # It sums the time from each wave's start to the last of its first tokens.
     prompt_seconds: float = 0.0
 
     async def answer(self, server: Server, wave: list[BenchPrompt], options: Options) -> None:

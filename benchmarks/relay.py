@@ -25,7 +25,7 @@ from draftwire.v1 import gateway_pb2
 
 _RUNS = 5
 _ASKED = [{"role": "user", "content": "Go"}]
-# With --parsing: what the output processor has to do for each token of the answer.
+# With --parsing, these chats give the output processor work for each token of the answer.
 _CHATS = {
     "nothing": gateway_pb2.Chat(messages=_ASKED),
     "tool calls": gateway_pb2.Chat(messages=_ASKED, tools=[{"name": "search"}]),

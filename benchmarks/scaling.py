@@ -41,7 +41,7 @@ _HEADINGS = (
 
 
 def link_bytes(workers: Sequence[Forked]) -> int:
-    """Both ways, without TCP's own headers."""
+    """Counts both directions, without TCP's own headers."""
     ports = " or ".join(f"sport = :{each.address.rpartition(':')[2]}" for each in workers)
     sockets = subprocess.check_output(["ss", "--tcp", "--info", "--numeric", ports], text=True)
     return sum(map(int, re.findall(r"bytes_(?:acked|received):(\d+)", sockets)))
@@ -54,7 +54,7 @@ async def measure(
     streams: int,
     seconds: float,
 ) -> list[float]:
-    """Tokens a second, and then the costs of one."""
+    """Returns the tokens a second, and then what one token costs."""
     tokens = 0
 
     async def stream_after_stream(client: AsyncClient, rng: random.Random) -> None:
@@ -106,7 +106,7 @@ def main(
     seconds: float,
 ) -> None:
     table = Table(*(Column(each, justify="right") for each in _HEADINGS), box=None)
-    # One event loop, since gRPC tells it of cancelled calls late.
+    # All runs share one event loop, since gRPC tells it of cancelled calls late.
     with ExitStack() as stack, asyncio.Runner() as runner:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 

@@ -14,7 +14,7 @@ QUICK_RECONNECTS: list[tuple[str, Any]] = [
 
 
 def keepalive(interval_ms: int, timeout_ms: int) -> list[tuple[str, Any]]:
-    """While a call is open, a peer that freezes or is cut off is noticed within their sum."""
+    """During a call, a frozen or cut-off peer is noticed within the sum of these times."""
     return [
         ("grpc.keepalive_time_ms", interval_ms),
         ("grpc.keepalive_timeout_ms", timeout_ms),

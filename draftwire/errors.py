@@ -25,7 +25,7 @@ class DeviceLost(Exception):
 
 
 def describe_status(status: int) -> str:
-    """Of a child process that has ended."""
+    """Says how a child process ended."""
     if status == -signal.SIGKILL:
         return "was killed, perhaps for lack of memory"
     return f"ended with status {status}"

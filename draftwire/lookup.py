@@ -24,12 +24,12 @@ def common_length(first: Iterable[object], second: Iterable[object]) -> int:
 
 
 def round_length(length: int) -> int:
-    """Down to a key of PROB_BY_LENGTH."""
+    """Rounds a length down to a key of PROB_BY_LENGTH."""
     return _LENGTHS[bisect_right(_LENGTHS, length, 1) - 1]
 
 
 def match_length(text: str, end: int, tail: str) -> int:
-    """How much of `tail` ends at `end`, rounded down as above, or zero."""
+    """Returns how much of `tail` ends at `end`, rounded down by `round_length`, or zero."""
     matched = 0
     for length in _LENGTHS:
         if length > len(tail) or not text.endswith(tail[-length:], 0, end):

@@ -44,7 +44,7 @@ class Traffic:
     questions: Sequence[Question]
     answers: int = 0
     tokens: int = 0
-    resumed: int = 0  # Answers that went on at another gateway after some of their tokens.
+    resumed: int = 0  # This many answers went on at another gateway after some of their tokens.
     failures: list[str] = field(default_factory=list)
     is_stopping: bool = False
     _expected: list[object] = field(default_factory=list)

@@ -64,7 +64,7 @@ async def measure(address: str, workload: Workload, requests: int) -> Rounds:
             return stopwatch, stream.finish
 
         prompts = workload.prompts(requests)
-        salt = secrets.token_hex(8)  # So that no earlier answer is drafted from.
+        salt = secrets.token_hex(8)  # A new salt keeps earlier answers from being drafted from.
         await asyncio.gather(*(ask(prompt, 8, "warm-up") for prompt in prompts))
         await asyncio.gather(*(ask(prompt, 1, salt) for prompt in prompts))  # Fills the cache.
         gaps.clear()

@@ -31,7 +31,7 @@ class Matmul:
 
 
 def measure(folder: str, device: torch.device) -> Iterator[Matmul]:
-    """At the shapes of the model's first layer, and of its output layer."""
+    """Times the matmuls of the model's first layer, and of its output layer."""
     config = read_family(open_checkpoint(folder)).config
     ops = select_ops(EngineOptions(), device, config.dtype)
     special: dict[str, Callable[..., object]] = {

@@ -49,7 +49,7 @@ SHAPES = {
     "hybrid": shapes.QWEN3_5_27B,
 }
 PARTS = ("steps", "eagle", "matmuls", "dense", "simulated", "moe", "fp8", "hybrid")
-# For a plain step, over one read of the weights that it uses.
+# A plain step may take this many times as long as one read of the weights that it uses.
 _STEP_GOALS = {"moe": 1.6, "fp8": 1.5}
 
 Measured = tuple[Results, dict[str, float]]

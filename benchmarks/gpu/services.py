@@ -85,7 +85,7 @@ def take_turns(contenders: dict[str, Contender], turns: int) -> Results:
         for name, rounds in taken.items():
             middle = sorted(rounds, key=lambda each: each.median_round_ms)[turns // 2]
             results[name][requests] = middle
-            # Printed now, so that an interrupted run still shows its results.
+            # It is printed now, so that an interrupted run still shows its results.
             click.echo(f"{name} at {requests}: {middle}", err=True)
     return results
 
@@ -94,14 +94,14 @@ class Services:
     """Workers always have an exporter, and use it only for what a tracing gateway sends them."""
 
     def __init__(self, setup: Setup, tracing: dict[str, str], requests: int = max(LOADS)) -> None:
-        self._requests = requests  # The most at once.
+        self._requests = requests  # At most this many run at once.
         self._setup, self._tracing, self._greedy = setup, tracing, setup.workload
         self._length = setup.workload.prompt_tokens + setup.workload.answer_tokens
         self._draft_address: str | None = None
 
     @contextmanager
     def _with_draft(self, draft: Child) -> Iterator[ExitStack]:
-        # One at a time, so that one's load does not disturb another's autotuning.
+        # They start one at a time, so that one's load does not disturb another's autotuning.
         with started(draft), ExitStack() as stack:
             self._draft_address = draft.address
             yield stack
@@ -111,13 +111,13 @@ class Services:
             return self._exact_and_not()
 
     def plain(self) -> Rounds:
-        """One request, with no drafter."""
+        """Measures one request, with no drafter."""
         with ExitStack() as stack:
             gateway = self._gateway(stack, self._target(stack), 0)
             return self._race({"plain": Contender(gateway, self._greedy, (1,))})["plain"][1]
 
     def plain_and_head(self, head: str, length: float) -> Results:
-        """One request, with no drafter and with a head or `mtp` at a simulated length."""
+        """Measures one request with no drafter, and with a head or `mtp` at a simulated length."""
         folder = self._setup.target
         draft = self._worker(services.draft, folder, head, target_model=folder)
         with self._with_draft(draft) as stack:
@@ -182,13 +182,13 @@ class Services:
             "load_format": "dummy",
             "max_model_len": self._length,
             "max_cudagraph_capture_size": TREE_NODES * self._requests,
-            # Fixed, so that a worker short of memory fails instead of preempting.
+            # The size is fixed, so that a worker short of memory fails instead of preempting.
             "kv_cache_memory_bytes": self._kv_bytes(folder),
         }
         return Child(command, argument or folder, values, self._tracing)
 
     def _kv_bytes(self, folder: str) -> int:
-        """For the largest load, with room for trees."""
+        """Sizes the cache for the largest load, with room for trees."""
         config = read_family(open_checkpoint(folder)).config
         options = EngineOptions(device=self._setup.device)
         ops = select_ops(options, claim_device(options), config.dtype)

@@ -36,7 +36,7 @@ class Pass:
     baseline_ms: float
     over_baseline: float
     goal: float
-    torch_ms: float  # Its matmuls and attention alone.
+    torch_ms: float  # It counts only torch's matmuls and attention.
     no_exact_ms: float
     over_no_exact: float  # The goal is 1.10.
 
@@ -57,7 +57,7 @@ class _Target:
             self._run(start, end, TokenTree() if end == tokens else None)
 
     def step(self, tokens: int, rows: int) -> None:
-        """With a binary tree."""
+        """Runs one verify step over a binary tree."""
         parents = tuple(node // 2 for node in range(rows - 1))
         nodes = tuple(self._tokens[tokens : tokens + rows - 1])
         self._run(tokens - 1, tokens, TokenTree(nodes, parents, (0.5,) * len(nodes)))
@@ -107,11 +107,11 @@ def _options(folder: str, device: torch.device, length: int) -> EngineOptions:
     config = read_family(open_checkpoint(folder)).config
     ops = select_ops(options, device, config.dtype)
     page_bytes = sum(layout.page_bytes(ops) for layout in config.page_layouts)
-    # Fixed, or the first target would take all that is free.
+    # The cache's size is fixed, or the first target would take all the free memory.
     return replace(options, kv_cache_memory_bytes=page_bytes * (length // PAGE_TOKENS + 8))
 
 
 def _in_turns(contenders: Sequence[Callable[[], None]], device: torch.device) -> list[float]:
-    """Each one's median in milliseconds. The first turn compiles and tunes."""
+    """Returns each contender's median in milliseconds. The first turn compiles and tunes."""
     turns = [[baselines.seconds(each, device) for each in contenders] for _ in range(1 + _TURNS)]
     return [1e3 * statistics.median(each) for each in zip(*turns[1:], strict=True)]

@@ -15,8 +15,8 @@ Path = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Drafter:
-    honesty: float = 1.0  # The share of what it claims that it gets right.
-    slowness: float = 1.0  # Over the machine's usual drafter.
+    honesty: float = 1.0  # The drafter is right this share of the times that it claims to be.
+    slowness: float = 1.0  # It takes this many times as long as the machine's usual drafter.
 
 
 DRAFTERS = {

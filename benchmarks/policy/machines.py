@@ -11,13 +11,13 @@ _BUCKETS = (2, 4, 8, 16, 32, 48, *range(64, 257, 32))
 
 @dataclass(frozen=True)
 class Machine:
-    """In seconds."""
+    """All times are in seconds."""
 
-    target: Callable[[int], float]  # By rows.
-    draft: Callable[[int], float]  # One pass, by rows.
+    target: Callable[[int], float]  # This and `draft` give a pass's time by its rows.
+    draft: Callable[[int], float]
     max_rows: int = 144
     graphs: tuple[GraphShape, ...] = ()
-    rpc: float = 0.001  # The gateway's and the wire's, as is the next.
+    rpc: float = 0.001  # This and the next are the gateway's and the wire's time.
     per_tree: float = 0.0001
 
 
@@ -53,7 +53,7 @@ MACHINES = {
     ),
 }
 
-# From the share of the run that is done, to how much slower the target and the drafter are.
+# It maps the share of the run that is done to the target's slowdown and the drafter's.
 Slowdown = Callable[[float], tuple[float, float]]
 
 

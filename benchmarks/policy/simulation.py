@@ -28,7 +28,7 @@ FIXED_BUDGETS = (0, 1, 2, 3, 4, 5, 7, 10, 11, 15, 21, 31)
 _PROMPT_TOKENS, _ANSWER_TOKENS = (40, 500, 60, 30), 128
 # The policy sees times with noise, drift and rare stalls. The score is of the times without,
 # and of each tree's expected tokens, so that luck decides no cell.
-_NOISE, _DRIFT, _STALL_CHANCE = 0.05, 0.02, 0.01
+_NOISE, _DRIFT, _STALL_PROB = 0.05, 0.02, 0.01
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Simulation:
         self._positions = itertools.cycle(range(POSITIONS))
 
     def tokens_per_second(self, waves: int) -> float:
-        """After the first tokens. The drafter's prefill counts, and the target's does not."""
+        """Counts from the first tokens on. The drafter's prefill counts, and the target's does
+        not."""
         cell, tokens, self._seconds = self.cell, 0.0, 0.0
         for wave in range(waves):
             prompt, done = _PROMPT_TOKENS[wave % len(_PROMPT_TOKENS)], 0.0
@@ -68,7 +69,7 @@ class Simulation:
     def _round(self, unread: list[int], tokens_left: int) -> float:
         machine, policy, requests = self.cell.machine, self.policy, self.cell.requests
         budget = policy.budget(load := Load(requests, 0, machine.graphs))
-        policy.note_trees(self._verified)  # The last round's, one budget late as in the gateway.
+        policy.note_trees(self._verified)  # The policy learns one budget late, as in the gateway.
         self._verified = []
         drafted = self._prefill(unread, tokens_left) if budget.nodes else 0
         positions = [next(self._positions) for _ in range(drafted)]
@@ -91,7 +92,7 @@ class Simulation:
         )
 
     def _prefill(self, unread: list[int], tokens_left: int) -> int:
-        """A pass at a time, as in the gateway. Returns how many requests can be drafted for."""
+        """Prefills a pass at a time, as the gateway does. Returns how many requests are ready."""
         while True:
             tokens = 0
             for index, count in enumerate(unread):
@@ -119,7 +120,7 @@ class Simulation:
 
     def _seen(self, seconds: float) -> float:
         self._drift = 0.98 * self._drift + self._rng.gauss(0, _DRIFT)
-        stall = 4 if self._rng.random() < _STALL_CHANCE else 1
+        stall = 4 if self._rng.random() < _STALL_PROB else 1
         return seconds * stall * math.exp(self._drift + self._rng.gauss(0, _NOISE))
 
 

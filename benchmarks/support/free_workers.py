@@ -27,7 +27,7 @@ from draftwire_target import service
 from draftwire_target.startup import loading
 from draftwire_target.verify.step import Verifier, VerifyOutput
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer and its shape.
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Only its tokenizer and its shape matter.
 _TEXT = "The quick brown fox jumps over the lazy dog, and then walks home through the café's yard. "
 _PROBS, _RIGHT = (0.99, 0.98, 0.97, 0.3, 0.2, 0.1, 0.05), 3
 _NOTHING = torch.empty(0)
@@ -35,7 +35,7 @@ _NOTHING = torch.empty(0)
 
 @contextmanager
 def free_workers(cores: Sequence[int]) -> Iterator[list[str]]:
-    """Yields the gateway's flags for them."""
+    """Starts the workers, and yields the gateway's flags for them."""
     text = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(_TEXT).ids
     steps = partial(os.sched_setaffinity, 0, cores), partial(_make_free, text)
     room = "--max-num-batched-tokens=1024", "--kv-cache-memory-bytes=4000000000"

@@ -41,7 +41,7 @@ LLAMA_3_1_8B_FP8 = LLAMA_3_1_8B | {
         "weight_block_size": [128, 128],
     }
 }
-# As its authors publish it: one layer, and a vocabulary of its own.
+# Its authors publish it with one layer, and a vocabulary of its own.
 LLAMA_3_1_8B_EAGLE_3 = LLAMA_3_1_8B | {
     "architectures": ["LlamaForCausalLMEagle3"],
     "num_hidden_layers": 1,
@@ -62,7 +62,7 @@ QWEN3_30B_A3B = {
     "norm_topk_prob": True,
     "max_position_embeddings": 40960,
 }
-# Its text model. Every fourth layer has attention, and the others a gated delta net.
+# Only the text model is here. Every fourth layer has attention, and the others a gated delta net.
 QWEN3_5_27B = {
     "model_type": "qwen3_5_text",
     "architectures": ["Qwen3_5ForCausalLM"],

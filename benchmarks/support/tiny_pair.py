@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 VOCAB_SIZE = 512
 TEMPERATURE = 0.8  # A random model's greedy text is a loop, which is too easy to guess.
-# The copy is then as sure, and as often right (71%), as SmolLM2-135M is for 1.7B.
+# These make the draft as confident, and as often right (71%), as SmolLM2-135M is for the 1.7B.
 _SPREAD, _BLUR = 0.8, 0.021
 
 
@@ -30,7 +30,7 @@ def write_tiny_pair(folder: Path) -> tuple[str, str]:
 
 
 def add_tokenizer(model: str) -> None:
-    """Of an end token, the bytes, and pairs of letters."""
+    """The vocabulary is an end token, the bytes, and pairs of letters."""
     alphabet = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     pairs = list(itertools.permutations(string.ascii_lowercase, 2))[: VOCAB_SIZE - len(alphabet)]
     vocabulary = {token: index for index, token in enumerate([*alphabet, *map("".join, pairs)])}

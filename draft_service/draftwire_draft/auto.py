@@ -92,10 +92,7 @@ def load_chosen_draft(target_model: str | None, options: EngineOptions) -> "Draf
     load_ngram = partial(load_drafter, NGRAM, options)
     if not target_model:
         return load_ngram()
-    target_options = replace(
-        options, revision=options.target_revision, hf_overrides=options.target_hf_overrides
-    )
-    name, revision = choose_draft(target_model, target_options, options.device)
+    name, revision = choose_draft(target_model, options.of_target, options.device)
 
     def load() -> "Drafter":
         with nullcontext() if may_use_hub(target_model) else hub.offline():

@@ -12,7 +12,7 @@ from draftwire_engine.options import EngineOptions
 
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _SCALE_BITS = 0.5  # Each 4-bit weight shares a 16-bit scale with 31 others.
-_ROUNDED_BYTES = {"int8": 1, "int4": (4 + _SCALE_BITS) / 8}
+_QUANTIZED_BYTES = {"int8": 1, "int4": (4 + _SCALE_BITS) / 8}
 _ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "experts_per_token")
 
 
@@ -51,8 +51,8 @@ def read_config(folder: Path, options: EngineOptions) -> dict[str, Any]:
 
 def weight_bytes(options: EngineOptions, default: float) -> float:
     """What one weight of an unquantized checkpoint takes in memory."""
-    rounded = _ROUNDED_BYTES.get(options.quantization or "")
-    return rounded or _DTYPE_BYTES.get(options.dtype, default)
+    quantized = _QUANTIZED_BYTES.get(options.quantization or "")
+    return quantized or _DTYPE_BYTES.get(options.dtype, default)
 
 
 def _active_weights(text: dict[str, Any]) -> int:

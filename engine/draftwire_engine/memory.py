@@ -27,7 +27,7 @@ MAX_USEFUL_CONTEXTS = 64
 # The graphs' output buffer, their memory pool and eager passes each hold logits. The rest of this
 # allowance is for the CUDA context.
 _LOGIT_COPIES = 8
-# The smallest formats that we read take this many bits a weight, with their scales.
+# A quantization of fewer bits a weight, scales included, harms the text too much to suggest.
 _LEAST_BITS = 4.25
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -53,10 +53,8 @@ def gpu_reserve(options: EngineOptions, config: ModelConfig, shard: Shard, rows:
     """Returns the bytes to keep for the graphs, and for eager passes of up to `rows`."""
     from draftwire_engine.kernels.triton.scratch import indexer_bytes, pass_bytes
 
-    captured, context = (
-        options.max_cudagraph_capture_size,
-        options.max_model_len or config.max_positions,
-    )
+    captured = options.max_cudagraph_capture_size
+    context = options.max_model_len or config.max_positions
     logit_bytes = captured * config.vocab_size * torch.float32.itemsize
     graph_bytes = _LOGIT_COPIES * logit_bytes + indexer_bytes(config, captured, context)
     return max(EAGER_PASS_BYTES, pass_bytes(config, shard, rows, context)) + graph_bytes

@@ -1,6 +1,6 @@
 """How to load a model. Free of torch, so that the command line can import it quickly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -62,6 +62,11 @@ class EngineOptions:
     max_lora_rank: int = 16
     # A draft cannot change the text, so its "auto" dtype may give up precision for speed.
     is_draft: bool = False
+
+    @property
+    def of_target(self) -> "EngineOptions":
+        """A draft service reads its target's checkpoint with these."""
+        return replace(self, revision=self.target_revision, hf_overrides=self.target_hf_overrides)
 
     @property
     def has_lora_slots(self) -> bool:

@@ -7,7 +7,8 @@ from draftwire_engine.parallel.processes import run_rank
 
 
 def _follow(channel: Connection) -> NoReturn:
-    from draftwire_target.parallel import follow  # Late, since importing torch is slow.
+    # It is imported late, since torch is slow to import.
+    from draftwire_target.parallel import follow
 
     follow(channel)
 

@@ -29,7 +29,7 @@ from draftwire_engine.models import read_family
 def test_the_shapes_have_the_published_parameter_counts(tmp_path, shape, parameters):
     checkpoint = open_checkpoint(write_config(shape, tmp_path))
     read_family(checkpoint).build(counter := WeightCounter(checkpoint, ReferenceOps()))
-    assert counter.count == parameters
+    assert counter.sizes.parameters == parameters
 
 
 def test_a_token_reads_its_own_experts_and_packed_weights(tmp_path):

@@ -108,7 +108,9 @@ def test_the_targets_step(engine, kind, batches):
         count, outputs = len(segments), len(eager[0])
         assert torch.equal(replayed[0][:outputs], eager[0])
         assert torch.equal(replayed[1][:count], eager[1][:count])
-        assert torch.equal(replayed.states[: len(eager.states)], eager.states)
+        assert torch.equal(
+            replayed.aux_hidden_states[: len(eager.aux_hidden_states)], eager.aux_hidden_states
+        )
         assert torch.equal(replayed[1][3 : 3 + outputs], eager[1][count : count + outputs])
 
 

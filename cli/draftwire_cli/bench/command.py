@@ -133,7 +133,7 @@ async def _load_test(settings: _Settings, plan: Plan) -> None:
                 async for run in sweep(server, plan, progress):
                     results.finished.append(run)
         finally:
-            if results.finished:  # Also after Ctrl-C.
+            if results.finished:  # A run that Ctrl-C cut short is reported too.
                 _publish(settings, results)
     if failed := sum(run.figures.failed for run in results.finished):
         sent = sum(run.figures.requests for run in results.finished)

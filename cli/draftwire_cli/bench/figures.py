@@ -63,7 +63,7 @@ def percentile(values: Iterable[float], percent: float) -> float:
 
 
 def acceptance_by_position(histograms: Iterable[Sequence[int]]) -> list[float]:
-    """Of the rounds that drafted, the shares that accepted at least 1, 2, ... tokens."""
+    """Returns the shares of drafted rounds that accepted at least 1, 2, ... tokens."""
     counts = [sum(column) for column in itertools.zip_longest(*histograms, fillvalue=0)]
     if not (rounds := sum(counts)):
         return []

@@ -11,7 +11,7 @@ from draftwire_cli.bench.server import Measurement
 class Summary:
     requests: int
     tokens: int
-    tokens_per_second: float | None  # After each answer's first token.
+    tokens_per_second: float | None  # It counts from each answer's first token.
     median_seconds_to_first_token: float
     tokens_per_round: float | None
 

@@ -60,7 +60,7 @@ class GrpcServer:
 @asynccontextmanager
 async def connect(access: Access) -> AsyncIterator[GrpcServer]:
     credentials = access.tls.channel_credentials() if access.tls else None
-    # No retries, so that a failure is counted.
+    # The client does not retry, so that every failure is counted.
     async with AsyncClient(
         access.address, api_key=access.api_key, credentials=credentials, resume_timeout=0
     ) as client:

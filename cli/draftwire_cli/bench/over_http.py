@@ -26,7 +26,7 @@ from draftwire_cli.bench.server import (
 from draftwire_cli.prompts import BenchPrompt
 from draftwire_cli.timing import Stopwatch
 
-# Below servers' usual 5 s, so that no request goes out on a connection that is being closed.
+# This is below servers' usual 5 s, so that no request uses a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 2
 _CHAT_REFUSED = ("HTTP 400", "HTTP 404", "HTTP 422")
 
@@ -160,5 +160,5 @@ def _translated_errors() -> Iterator[None]:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the reply"
         raise RequestFailed("bad reply", f"{where}: {first['msg']}") from error
-    except (HttpProcessingError, ValueError) as error:  # Such as a line that is too long.
+    except (HttpProcessingError, ValueError) as error:  # A line may be too long, for example.
         raise RequestFailed("bad reply", str(error)) from error

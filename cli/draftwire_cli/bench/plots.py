@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-_MOST_LABELS = 8  # What fits side by side on a phone.
+_MOST_LABELS = 8  # This many fit side by side on a phone.
 
 
 @dataclass(frozen=True)
 class Series:
     name: str
-    colour: str  # CSS.
+    colour: str  # It is any CSS colour.
     values: Sequence[float | None]
     dashed: bool = False
 
@@ -32,7 +32,7 @@ class Plot:
     x_title: str
     labels: Sequence[str]
     series: Sequence[Series]
-    reference: float = 0  # Where to draw a horizontal line.
+    reference: float = 0  # A horizontal line is drawn at this value.
 
     @property
     def drawn(self) -> list[Series]:
@@ -70,7 +70,7 @@ class Plot:
 
 
 def round_ticks(highest: float) -> list[float]:
-    """From zero to at least `highest`, in at most five steps of 1, 2 or 5 times a power of ten."""
+    """Goes from zero past `highest`, in at most five steps of 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(highest / 5))
     step = next(power * each for each in (1, 2, 5, 10, 20) if power * each * 5 >= highest)
     return [step * index for index in range(math.ceil(highest / step) + 1)]

@@ -34,7 +34,7 @@ class Results:
 
     @property
     def runs(self) -> list[Run]:
-        """Sorted by level, with speculation on before off."""
+        """Sorts the runs by level, with speculation on before off."""
         levels = self.plan.levels
         return sorted(self.finished, key=lambda run: (levels.index(run.level), not run.speculation))
 
@@ -84,14 +84,14 @@ class Results:
 
 
 def number(value: float | None) -> str:
-    """About three significant digits, in few columns."""
+    """Formats a number with about three significant digits, in few columns."""
     if value is None:
         return "-"
     return f"{value:.{0 if value >= 100 or not value else 1 if value >= 10 else 2}f}"
 
 
 def cells(figures: Figures) -> list[str]:
-    """One for each of HEADINGS."""
+    """Returns a cell for each of HEADINGS."""
 
     def both(spread: Spread | None) -> list[str]:
         return [number(spread.median), number(spread.p99)] if spread else ["-", "-"]

@@ -11,7 +11,8 @@ class Scopes:
     """No two uses of a prompt share a `cache_salt`. Different prompts do, as a user's would."""
 
     def __init__(self) -> None:
-        self._run = secrets.token_hex(8)  # Unseeded, since the server outlives this process.
+        # It is not seeded, since the server outlives this process.
+        self._run = secrets.token_hex(8)
         self._uses: Counter[str] = Counter()
 
     def options_for(self, prompt: BenchPrompt) -> Options:

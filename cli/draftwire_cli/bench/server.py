@@ -69,7 +69,7 @@ class Measurement:
 @dataclass(frozen=True)
 class Access:
     address: str
-    timeout: float | None = None  # Seconds, for the whole of each answer.
+    timeout: float | None = None  # Each whole answer may take this many seconds.
     api_key: str | None = None
     tls: Tls | None = None
 

@@ -49,7 +49,7 @@ class Plan:
         requests: list[Request] = []
         for index, prompt in zip(range(self.count(level)), itertools.cycle(mixed)):
             options = {**self.options, **scopes.options_for(prompt)}
-            # Only when it is needed: a seed slows some servers' sampling.
+            # A seed is sent only when it is needed, since it slows some servers' sampling.
             if self.compare or "seed" in options:
                 options["seed"] = (self.seed + index) % 2**64
             if not speculation:
@@ -91,7 +91,7 @@ async def sweep(server: Server, plan: Plan, progress: "Progress") -> AsyncIterat
 
 
 def _never_seen(prompt: BenchPrompt) -> BenchPrompt:
-    # Unseeded, since the server's prefix cache outlives this process.
+    # The tag is not seeded, since the server's prefix cache outlives this process.
     return replace(prompt, text=f"[{secrets.randbelow(10**9):09}] {prompt.text}")
 
 

@@ -16,7 +16,7 @@ Request = tuple[BenchPrompt, Options]
 
 @dataclass(frozen=True)
 class Level:
-    concurrency: int | None  # Most requests in flight.
+    concurrency: int | None  # At most this many requests are in flight.
     request_rate: float | None  # Without one, a request goes out as soon as it may.
 
     def __str__(self) -> str:
@@ -28,13 +28,13 @@ class Level:
 @dataclass
 class Outcome:
     measurements: list[Measurement] = field(default_factory=list)
-    failures: list[tuple[str, str]] = field(default_factory=list)  # Kinds and messages.
+    failures: list[tuple[str, str]] = field(default_factory=list)  # Each has a kind and a message.
     seconds: float = 0.0
-    cpu_seconds: float = 0.0  # The load generator's own.
+    cpu_seconds: float = 0.0  # It counts the load generator's own time.
 
 
 def arrivals(count: int, rate: float, seed: int) -> list[float]:
-    """A Poisson process: seconds from the first arrival to each."""
+    """Returns the seconds from the first arrival to each, in a Poisson process."""
     rng = random.Random(seed)
     gaps = (rng.expovariate(rate) for _ in range(count - 1))
     return list(itertools.accumulate(gaps, initial=0.0))

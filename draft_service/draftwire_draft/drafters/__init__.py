@@ -3,8 +3,6 @@
 All but ngram are imported on use, because they import torch.
 """
 
-from dataclasses import replace
-
 from draftwire.errors import StartupError
 from draftwire_draft.drafters.ngram import NgramDrafter
 from draftwire_draft.interface import Drafter
@@ -20,15 +18,12 @@ def load_drafter(name: str, options: EngineOptions, *, target_model: str | None 
     from draftwire_draft.heads.opening import open_draft
     from draftwire_engine.checkpoint.opening import open_checkpoint
 
-    target_options = replace(
-        options, revision=options.target_revision, hf_overrides=options.target_hf_overrides
-    )
-    target = open_checkpoint(target_model, target_options) if target_model else None
-    checkpoint, kind = open_draft(name, options, target, target_options)
+    target = open_checkpoint(target_model, options.of_target) if target_model else None
+    checkpoint, kind = open_draft(name, options, target, options.of_target)
     if not kind:
         return ModelDrafter(checkpoint, options, target)
     if target is None:
         raise StartupError(f"{checkpoint.name} is a head, so it needs --target-model")
     if checkpoint is target:
-        return HeadDrafter(MTP, target, kind, target, target_options)
+        return HeadDrafter(MTP, target, kind, target, options.of_target)
     return HeadDrafter(checkpoint.name, checkpoint, kind, target, options)

@@ -59,10 +59,7 @@ class HeadDrafter(PagedDrafter):
     def follow_target(self, folder: Path) -> None:
         """Reads the head again, with the tensors that it borrows from the target in `folder`."""
         options = self._options
-        overrides = options.target_hf_overrides
-        own = target = open_checkpoint(
-            str(folder), replace(options, revision=None, hf_overrides=overrides)
-        )
+        own = target = open_checkpoint(str(folder), replace(options.of_target, revision=None))
         if self._source:
             name, own_folder = self._source
             own = open_checkpoint(name, options, own_folder)

@@ -125,9 +125,8 @@ class ModelDrafter(PagedDrafter):
                 sequence.draft_ids += new
         if len(sequence.draft_ids) > self._engine.max_model_len:
             sequence = self._start_again(sequence, update)
-            if (
-                sequence.num_computed_tokens < update.start
-            ):  # The gateway prefills it a chunk at a time.
+            # The gateway then prefills it a chunk at a time.
+            if sequence.num_computed_tokens < update.start:
                 raise Refusal.resend(sequence.num_computed_tokens)
         return sequence
 

@@ -1,4 +1,4 @@
-"""The kinds of head, and which one a checkpoint is. `mtp.py` is no checkpoint of its own."""
+"""The kinds of draft head, and which one a checkpoint is. An MTP layer is part of its target."""
 
 from draftwire.errors import StartupError
 from draftwire_draft.heads.dflash import DFlash

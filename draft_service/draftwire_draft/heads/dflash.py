@@ -35,7 +35,8 @@ Refine: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 
 class DFlash(HeadKind):
-    # The default of `sample_from_anchor`: each row predicts the next token, not its own masked one.
+    # This is the default of `sample_from_anchor`. If true, each row predicts the next token, and
+    # otherwise its own masked one.
     predicts_next = False
 
     def __init__(self, fields: Fields, target: Family) -> None:
@@ -49,16 +50,14 @@ class DFlash(HeadKind):
         self.shares_window = is_speculators(fields)
         if is_speculators(fields):
             windows = [window and window + 1 for window in windows]
-            self.state_layers = settings.get("aux_hidden_state_layer_ids") or default_aux_layers(
-                target
-            )
+            named = settings.get("aux_hidden_state_layer_ids")
+            self.state_layers = named or default_aux_layers(target)
             refuse_last_output(self.state_layers, target)
             is_causal = not settings.get("sliding_window_non_causal")
             self.causal = [is_causal and bool(window) for window in windows]
         else:
-            outputs = settings.get("target_layer_ids") or _spread(
-                len(windows), len(target.config.layers)
-            )
+            named = settings.get("target_layer_ids")
+            outputs = named or _spread(len(windows), len(target.config.layers))
             self.state_layers = [each + 1 for each in outputs]
             override = settings.get("is_causal", settings.get("causal"))
             self.causal = [bool(window if override is None else override) for window in windows]
@@ -102,10 +101,8 @@ class BlockHead(Head):
         self._embedding_scale = kind.embedding_scale(not own.weights.has("embed_tokens.weight"))
         inputs = len(kind.state_layers) * kind.target.config.hidden_size
         self._fc = load_linear(own, "fc", inputs, config.hidden_size)
-        self._context_norm, self._final_norm = (
-            Norm(own, "hidden_norm", config),
-            Norm(own, "norm", config),
-        )
+        self._context_norm = Norm(own, "hidden_norm", config)
+        self._final_norm = Norm(own, "norm", config)
         self._layers = [self._layer(own, index) for index in range(len(config.layers))]
 
     def _layer(self, own: Loader, index: int) -> DecoderLayer[Attention]:
@@ -125,10 +122,9 @@ class BlockHead(Head):
         self, roots: Batch, aux_hidden_states: Tensor, cache: KvCache
     ) -> tuple[Guess, Extend]:
         kind, newest = self._kind, roots.token_ids[roots.output_rows]
-        states = self._run_block(roots, newest, aux_hidden_states, cache).unflatten(
-            0, (-1, kind.block_rows)
-        )
-        states = states[:, -kind.block_depth :].flatten(0, 1).contiguous()
+        rows = self._run_block(roots, newest, aux_hidden_states, cache)
+        blocks = rows.unflatten(0, (-1, kind.block_rows))
+        states = blocks[:, -kind.block_depth :].flatten(0, 1).contiguous()
         scores = self._vocabulary.score(states)
         if (multiplier := kind.settings.get("output_multiplier", 1)) != 1:
             scores *= multiplier
@@ -158,11 +154,8 @@ class BlockHead(Head):
         causal = self._ops.below_roots(
             roots, token_ids, 1, nodes.expand_as(token_ids), up_to_itself
         )
-        positions, slots = (
-            torch.cat([roots.positions, causal.positions]),
-            torch.cat([roots.slots, causal.slots]),
-        )
-        both = replace(roots, positions=positions, slots=slots)
+        positions = torch.cat([roots.positions, causal.positions])
+        both = replace(roots, positions=positions, slots=torch.cat([roots.slots, causal.slots]))
         if kind.shares_window:
             causal = replace(causal, positions=causal.tree_starts + 1)
         whole = replace(

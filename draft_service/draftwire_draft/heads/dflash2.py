@@ -97,7 +97,7 @@ class _DFlash2(BlockHead):
 
 
 class _Convolutions:
-    """One before a module and one after it, each causal and depthwise within a block.
+    """Two convolutions surround a module. Each is causal and depthwise within a block.
 
     A row's weights are a fixed kernel, plus a term for each group of channels from its input.
     """

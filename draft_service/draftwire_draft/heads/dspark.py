@@ -63,6 +63,5 @@ class _DSpark(BlockHead):
             )
         if not kind.has_confidence:
             return scores, None
-        return scores, self._confidence(both if kind.confidence_rank else states)[
-            :, 0
-        ].float().sigmoid()
+        logits = self._confidence(both if kind.confidence_rank else states)
+        return scores, logits[:, 0].float().sigmoid()

@@ -44,7 +44,7 @@ class OneLayer(Head):
 
     @abstractmethod
     def _inputs(self, token_ids: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual, and the attention's input."""
+        """Returns the residual, and the attention's input."""
 
     @abstractmethod
     def _guess(self, output: Tensor) -> Guess: ...
@@ -56,9 +56,8 @@ class OneLayer(Head):
     def begin(
         self, roots: Batch, aux_hidden_states: Tensor, cache: KvCache
     ) -> tuple[Guess, Extend]:
-        return self._step(cache, roots, self._first_states(aux_hidden_states)), partial(
-            self._step, cache
-        )
+        step = partial(self._step, cache)
+        return step(roots, self._first_states(aux_hidden_states)), step
 
     def _step(self, cache: KvCache, batch: Batch, states: Tensor) -> Guess:
         residual, x = self._inputs(batch.token_ids, states)

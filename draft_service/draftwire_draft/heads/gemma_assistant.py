@@ -82,13 +82,8 @@ class _AssistantHead(Head):
         """The target has applied RoPE to the keys, so they are stored with no rotation."""
         unrotated = replace(batch, positions=torch.zeros_like(batch.positions))
         widths = [2 * heads * dim for heads, dim in self._kind.page_layouts]
-        layers = zip(
-            aux_hidden_states[:, self._wide :].split(widths, dim=1),
-            self._no_rotation,
-            cache.layers,
-            strict=True,
-        )
-        for kv, rotary, layer in layers:
+        by_layer = aux_hidden_states[:, self._wide :].split(widths, dim=1)
+        for kv, rotary, layer in zip(by_layer, self._no_rotation, cache.layers, strict=True):
             stand_in_queries = kv[:, : kv.shape[1] // 2]
             self._ops.rotate_and_store(
                 torch.cat([stand_in_queries, kv], dim=1), rotary, unrotated, layer
@@ -101,9 +96,8 @@ class _AssistantHead(Head):
         newest = roots.token_ids[roots.output_rows, None]
         zeros = torch.zeros_like(newest)
         first = self._ops.below_roots(roots, newest, 0, zeros, zeros)
-        return self._step(
-            cache, first, aux_hidden_states[roots.output_rows, : self._wide]
-        ), partial(self._step, cache)
+        step = partial(self._step, cache)
+        return step(first, aux_hidden_states[roots.output_rows, : self._wide]), step
 
     def _step(self, cache: KvCache, nodes: Batch, states: Tensor) -> Guess:
         """Every node is at the newest token's position, and sees the target's KV alone."""
@@ -137,6 +131,5 @@ class _Clusters:
         token_ids = self._members[self._centroids(x).topk(self._chosen).indices].flatten(1)
         rows = self._output.rows(token_ids.flatten()).unflatten(0, token_ids.shape)
         scores: Tensor = (rows * x[:, None]).sum(2)
-        return scores.new_full((len(x), self._members.numel()), -torch.inf).scatter_(
-            1, token_ids, scores
-        )
+        logits = scores.new_full((len(x), self._members.numel()), -torch.inf)
+        return logits.scatter_(1, token_ids, scores)

@@ -22,8 +22,8 @@ Fields: TypeAlias = dict[str, Any]
 class Guess(NamedTuple):
     """A pass's results, with a row for each output."""
 
-    logits: Tensor  # Over the target's vocabulary.
-    states: Tensor  # The hidden state that its children take as input.
+    logits: Tensor  # They cover the target's vocabulary.
+    states: Tensor  # An output's children take its hidden state as input.
     confidences: Tensor | None = None
 
 
@@ -36,7 +36,7 @@ class Head(ABC):
 
     @abstractmethod
     def read(self, batch: Batch, aux_hidden_states: Tensor, cache: KvCache) -> None:
-        """Prefill: only stores the rows' KV."""
+        """Stores the rows' KV and predicts nothing, as a prefill does."""
 
     @abstractmethod
     def begin(
@@ -52,7 +52,7 @@ class HeadKind(ABC):
     config: ModelConfig
     state_layers: Sequence[int]
     kv_layers: Sequence[int] = ()
-    # If one pass scores several positions: how many, and the KV entries that the pass needs.
+    # A block head scores this many positions in one pass, which needs this many KV entries.
     block_depth, block_rows = 0, 0
     # t2d is the inverse of d2t, and speculators needs the target's last modules only for its loss.
     unneeded = rf"{ROTARY_BUFFERS}|^t2d$|^verifier_(lm_head|norm)\.weight$"

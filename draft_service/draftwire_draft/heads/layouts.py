@@ -20,7 +20,7 @@ from draftwire_engine.unsupported import refuse_if
 
 logger = logging.getLogger(__name__)
 
-# Settings that change a head's arithmetic in vLLM or SpecForge, and the values that we implement.
+# These change a head's arithmetic in vLLM or SpecForge. We implement only the listed values.
 _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "add_swa_attention_sink_bias": (False,),
     "attention_mode": ("gqa", "mha"),
@@ -42,7 +42,7 @@ def is_speculators(fields: Fields) -> bool:
 
 
 def settings_of(fields: Fields) -> Fields:
-    """A head's settings, wherever its config nests them. A null one counts as absent."""
+    """Gathers a head's settings, wherever its config nests them. A null one counts as absent."""
     places = fields, fields.get("eagle_config") or {}, fields.get("dflash_config") or {}
     return {key: value for each in places for key, value in each.items() if value is not None}
 
@@ -127,7 +127,7 @@ def _check_target(settings: Fields, source: PreTrainedConfig, target: Family) ->
 
 
 def default_aux_layers(target: Family) -> list[int]:
-    """EAGLE-3's choice: a low, a middle and a high layer."""
+    """By default EAGLE-3 reads a low, a middle and a high layer."""
     layers = len(target.config.layers)
     return [2, layers // 2, layers - 3]
 
@@ -138,7 +138,7 @@ def refuse_last_output(aux_layers: Sequence[int], target: Family) -> None:
 
 
 def style_of(loader: Loader, layer: str) -> AttentionStyle:
-    """Read from the tensors, since a head with Qwen's layers often has a Llama's config."""
+    """Goes by the tensors, since a head with Qwen's layers often has a Llama's config."""
     return AttentionStyle(
         has_bias=loader.weights.has(f"{layer}.self_attn.q_proj.bias"),
         norms_heads=loader.weights.has(f"{layer}.self_attn.q_norm.weight"),

@@ -22,7 +22,7 @@ class HeadPasses(Passes):
         self._guess, self._extend = runtime.model.begin(
             roots, aux_hidden_states.float(), runtime.cache
         )
-        self._states = self._guess.states  # It gathers every pass's output states.
+        self._states = self._guess.states  # It grows by each pass's output states.
 
     def _run(self) -> Tensor:
         self.confidences = self._guess.confidences

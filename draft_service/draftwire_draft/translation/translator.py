@@ -21,7 +21,7 @@ _WHOLE_PROB = 0.9
 
 class Translator:
     def __init__(self, target: TokenizersBackend, draft: TokenizersBackend, logits: int) -> None:
-        """`logits` is the width of the draft model's."""
+        """`logits` is the width of the draft model's logits."""
         self._target, self._draft = _by_bytes(target), _by_bytes(draft)
         self._markup = ChatMarkup(target, draft)
         self._target_bytes = _each_token(self._target, self._target.vocab_size)
@@ -29,7 +29,8 @@ class Translator:
         by_text = sorted(range(logits), key=self._draft_bytes.__getitem__)
         self._sorted_ids = torch.tensor(by_text)
         self._sorted_bytes = [self._draft_bytes[each] for each in by_text]
-        # A draft token for each of the target's ids, or `logits` for none, and then all the others.
+        # This lists each target id's draft token, or `logits` if it has none, and then the other
+        # draft tokens.
         ids = {text: token for token, text in enumerate(self._draft_bytes) if text}
         shared = [ids.pop(text, logits) for text in self._target_bytes]
         self.by_target_id = torch.tensor([*shared, *ids.values()])
@@ -61,7 +62,8 @@ class Translator:
         """
         pieces = [self._draft_bytes[each] for each in path]
         if self._draft.is_special_token(path[-1]) and path[-1] != healed:
-            return None  # Nearly always the end of the answer, which is the bonus token's to give.
+            # This is nearly always the end of the answer, which the bonus token gives anyway.
+            return None
         text = b"".join(pieces)[0 if healed is None else len(self._draft_bytes[healed]) :]
         before = self._text_of([root])
         if self._target.tokenize_bytes(before) != [root]:
@@ -89,7 +91,7 @@ class Translator:
 
 
 def _by_bytes(tokenizer: TokenizersBackend) -> LLTokenizer:
-    """Unlike the original, it takes a part of a character, and adds no space before a text."""
+    """Copies a tokenizer so that it takes part of a character, and adds no leading space."""
     return LLTokenizer(tokenizer.backend_tokenizer.to_str(), slices=[])
 
 

@@ -139,10 +139,6 @@ class WeightCounter(Loader):
         self.sizes = WeightSizes()
 
     @property
-    def count(self) -> int:
-        return self.sizes.parameters
-
-    @property
     def bytes_per_position(self) -> int:
         return sum(table.nbytes for table in self._tables.values())
 

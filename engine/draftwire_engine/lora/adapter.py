@@ -29,7 +29,7 @@ _UNADAPTED = {
 _TOP_EXPONENT = 15
 
 
-class Shape(NamedTuple):
+class ModuleShape(NamedTuple):
     """A linear module of the whole model, before any rank takes its part."""
 
     inputs: int
@@ -75,7 +75,7 @@ def short_name(module: str) -> str:
     return _WRAPPERS.sub("", module)
 
 
-def random_adapter(shapes: Mapping[str, Shape], rank: int, seed: int = 0) -> Adapter:
+def random_adapter(shapes: Mapping[str, ModuleShape], rank: int, seed: int = 0) -> Adapter:
     """Makes an adapter for checks and benchmarks. It adds a tenth of an input's typical size."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -88,7 +88,7 @@ def random_adapter(shapes: Mapping[str, Shape], rank: int, seed: int = 0) -> Ada
 
 
 def read_adapter(
-    name: str, revision: str | None, shapes: Mapping[str, Shape], unneeded: str, max_rank: int
+    name: str, revision: str | None, shapes: Mapping[str, ModuleShape], unneeded: str, max_rank: int
 ) -> Adapter:
     """The regex `unneeded` matches the parts of the base that text never passes through."""
     folder = find_folder(name, revision)
@@ -115,7 +115,7 @@ def read_adapter(
 
 
 def _pair_tensors(
-    file: WeightFile, shapes: Mapping[str, Shape], unneeded: str
+    file: WeightFile, shapes: Mapping[str, ModuleShape], unneeded: str
 ) -> dict[str, dict[str, str]]:
     """Maps each module, by PEFT's name for it, to the names of its tensors A and B."""
     pairs: dict[str, dict[str, str]] = {}
@@ -140,7 +140,7 @@ def _check_pair(
     pair: dict[str, str],
     config: AdapterConfig,
     module: str,
-    shape: Shape,
+    shape: ModuleShape,
     max_rank: int,
 ) -> None:
     if (rank := config.rank_of(module)) > max_rank:

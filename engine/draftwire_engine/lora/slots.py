@@ -9,11 +9,11 @@ from draftwire.errors import StartupError
 from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.layers.linear import Linear
-from draftwire_engine.lora.adapter import Adapter, Shape, random_adapter, short_name
+from draftwire_engine.lora.adapter import Adapter, ModuleShape, random_adapter, short_name
 from draftwire_engine.options import MAX_LORA_RANK, EngineOptions
 from draftwire_engine.parallel.shards import length, locate
 
-_PROBE_SHAPE, _PROBE_RANK = Shape(1024, 64), 20
+_PROBE_SHAPE, _PROBE_RANK = ModuleShape(1024, 64), 20
 
 
 class LoraSlots:
@@ -24,12 +24,12 @@ class LoraSlots:
     ) -> None:
         self._linears, self.kernel_digest = linears, _kernel_digest(ops, dtype)
         self.adapters: list[Adapter | None] = [None] * options.max_loras
-        self.shapes: dict[str, Shape] = {}
+        self.shapes: dict[str, ModuleShape] = {}
         for linear in linears:
             linear.lora = Lora.empty(*_layout(linear, options), ops.new_pages)
             for source, _ in linear.slices:
                 wholes, _ = locate((source.inputs, source.outputs))
-                self.shapes[short_name(source.module)] = Shape(*wholes)
+                self.shapes[short_name(source.module)] = ModuleShape(*wholes)
 
     def set(self, slot: int, adapter: Adapter | None) -> None:
         modules = adapter.modules if adapter else {}

@@ -9,12 +9,12 @@ _HUGE_PAGE_BYTES = 2 << 20
 
 
 def map_zeros(size: int) -> torch.Tensor:
-    """Bytes on huge pages, which become resident only as they are touched."""
+    """Maps zeros on huge pages, which become resident only as they are touched."""
     return torch.frombuffer(_map(size), dtype=torch.uint8)
 
 
 def map_layers(layers: int, layer_bytes: int) -> torch.Tensor:
-    """Is like `map_zeros`, but each layer starts on small pages.
+    """Works like `map_zeros`, but each layer starts on small pages.
 
     A cache's first token touches every layer, which would otherwise take a huge page for each.
     """

@@ -47,7 +47,7 @@ class _Gptq(Scheme):
         return integer_weight(matrix, self.code, codes, self.group, scales, zeros, group_of)
 
     def _zero_points(self, matrix: StoredMatrix, groups: int) -> Tensor | None:
-        """Reads those of all outputs, so that every rank decides alike."""
+        """Reads the zero points of all outputs, so that every rank decides alike."""
         bits, outputs = self.code.bits, matrix.outputs
         words, _ = covering(outputs, 32 // bits)
         packed = matrix.read(f"{matrix.module}.qzeros", groups, words.whole, "int32")

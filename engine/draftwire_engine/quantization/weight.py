@@ -108,7 +108,7 @@ class QuantizedWeight:
 
     @property
     def nbytes(self) -> int:
-        """Once packed."""
+        """Counts the bytes that the weight takes once it is packed."""
         factors = sum(each.values.nbytes for each in self.scales + self.offsets)
         return self.codes.numel() * self.code.bits // 8 + factors
 

@@ -40,9 +40,8 @@ class Replicas(Generic[ReplicaT]):
         self._by_name: dict[str, dict[str, ReplicaT]] = {name: {} for name in names}
         self._untried: set[object] = set(names)  # It has names first, and then their replicas.
         self._settled = asyncio.Event()
-        self._logged: dict[
-            str, set[str]
-        ] = {}  # An address's set is cleared when its state changes.
+        # An address's set is cleared when its state changes.
+        self._logged: dict[str, set[str]] = {}
 
     def __iter__(self) -> Iterator[ReplicaT]:
         """Yields them in the order of the names."""

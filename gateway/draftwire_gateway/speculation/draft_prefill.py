@@ -67,17 +67,14 @@ class DraftPrefill:
         self, sequences: Sequence[ScheduledSequence], rows: int, policy: FixedPolicy
     ) -> Refusals | None:
         """Returns None if nothing could be sent."""
-        trace, before = (
-            RoundTrace(self._tracing),
-            sum(map(self._drafter.num_computed_tokens, sequences)),
-        )
+        trace = RoundTrace(self._tracing)
+        before = sum(map(self._drafter.num_computed_tokens, sequences))
         started = time.perf_counter()
         refusals, rpc = await self._drafter.prefill(sequences, rows, trace)
         if rpc and rpc.response:
             self._metrics.count_rpc("propose", rpc)
-            if (
-                tokens := sum(map(self._drafter.num_computed_tokens, sequences)) - before
-            ) >= _FEW_TOKENS:
+            tokens = sum(map(self._drafter.num_computed_tokens, sequences)) - before
+            if tokens >= _FEW_TOKENS:
                 policy.note_prefill(tokens, time.perf_counter() - started)
         trace.record_draft_prefill(sequences, rpc)
         return refusals if rpc else None

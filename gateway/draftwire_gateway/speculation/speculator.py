@@ -302,13 +302,9 @@ def _precedes_drafting(sequence: ScheduledSequence) -> bool:
 def _prompt_rows(step: StepResult) -> int:
     """Counts the rows that the step ran beyond one for each sequence."""
     sequences = (proposal.sequence for proposal in step.proposals)
+    hit = step.cache_hits.get
     return sum(
-        max(
-            result.outcome.num_computed_tokens
-            - step.cache_hits.get(each.sequence_id, each.start)
-            - 1,
-            0,
-        )
+        max(result.outcome.num_computed_tokens - hit(each.sequence_id, each.start) - 1, 0)
         for each, result in zip(sequences, step.results, strict=True)
         if not each.is_decode
     )

@@ -62,7 +62,8 @@ class Masker:
         return self._budgets[sequence.sequence_id].apply(proposal)
 
     def _job(self, proposal: Proposal) -> asyncio.Future[MaskedTree]:
-        sequence_id, request, tokens, *_ = proposal.sequence
+        sequence = proposal.sequence
+        sequence_id, request, tokens = sequence.sequence_id, sequence.request, sequence.tokens
         if sequence_id not in self._jobs:
             assert request.grammar
             constraint = self._constraints.setdefault(

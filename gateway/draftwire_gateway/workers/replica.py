@@ -84,9 +84,8 @@ class TargetReplica(Replica[target_pb2.TargetServiceInfoResponse]):
 
     def _stall_seconds(self, info: target_pb2.TargetServiceInfoResponse) -> float:
         """Allows for the target's first full pass, which is far longer than any before it."""
-        return _LEAST_TARGET_STALL_SECONDS + 2 * info.step_seconds * info.max_pass_rows / max(
-            info.cheap_rows, 1
-        )
+        full_pass = info.step_seconds * info.max_pass_rows / max(info.cheap_rows, 1)
+        return _LEAST_TARGET_STALL_SECONDS + 2 * full_pass
 
 
 class DraftReplica(Replica[draft_pb2.DraftServiceInfoResponse]):

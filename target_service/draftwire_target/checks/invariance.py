@@ -22,7 +22,7 @@ from draftwire_target.verify.step import Step, Verifier
 
 logger = logging.getLogger(__name__)
 
-# Past a page of KV on a CPU, and past a block of attention on a GPU.
+# The prompt is longer than a page of KV on a CPU, and than a block of attention on a GPU.
 _PROMPT_TOKENS = {"cpu": 34, "cuda": 72}
 _TREE_ROWS, _MAX_TREES, _MAX_TREE_ROWS = 4, 64, 32
 _LORA_RANK = 4
@@ -40,7 +40,7 @@ class InvarianceResult:
 class _Pass(NamedTuple):
     name: str
     segments: list[Segment]
-    output: int = 0  # Which output of each segment follows the whole prompt.
+    output: int = 0  # This output of each segment follows the whole prompt.
 
 
 def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> InvarianceResult:
@@ -55,11 +55,8 @@ def prove_invariance(engine: Engine, verifier: Verifier, max_rows: int) -> Invar
     prompt = fixed_prompt(engine.config.vocab_size, length)
     graphs = [(step, shape.rows) for step, shape in verifier.graphs.shapes() if shape.captured]
     sizes = [(Step.PLAIN, rows) for rows in engine.ops.tile_rows if rows <= max_rows]
-    sizes = (
-        list(dict.fromkeys([*sizes, (Step.VERIFY, _TREE_ROWS), *graphs]))
-        if engine.ops.exact
-        else []
-    )
+    sizes += [(Step.VERIFY, _TREE_ROWS), *graphs]
+    sizes = list(dict.fromkeys(sizes)) if engine.ops.exact else []
     invariance = InvarianceResult(graphs=len(graphs))
     with ExitStack() as stack:
         tokens = length - 2 + _MAX_TREE_ROWS
@@ -110,7 +107,7 @@ def _random_adapter_in_two_slots(engine: Engine) -> Iterator[list[int]]:
 
 
 def _adapted(base: _Pass, slots: list[int]) -> _Pass:
-    """The segments alternate between the slots. The second gives way to a row of the base."""
+    """The segments alternate between the slots, and one is replaced by a row of the base model."""
     segments = [replace(x, lora_slot=slot) for x, slot in zip(base.segments, cycle(slots))]
     if len(segments) > 1:
         segments[1] = Segment(segments[1].pages, 0, [0], TokenTree(), _GREEDY, writes_kv=False)
@@ -154,7 +151,7 @@ def _passes(prompt: list[int], pages: list[int], sizes: list[tuple[Step, int]]) 
         return Segment(pages, start, prompt[start:end], tree, _GREEDY)
 
     last = len(prompt) - 1
-    # More rows than any graph takes, since only an eager pass uses the prefill attention kernel.
+    # The prefill has more rows than any graph takes, since only eager passes use its kernel.
     copies = max((rows for _, rows in sizes), default=0) // len(prompt) + 1
     yield _Pass("a prefill", [ending(0, last + 1, TokenTree())] * copies)
     for step, rows in sizes:

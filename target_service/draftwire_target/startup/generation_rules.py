@@ -33,7 +33,7 @@ _UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
     "token_healing": False,
     "watermarking_config": None,
-    # A GGUF's, which its reader passes on only where they change what llama.cpp generates.
+    # A GGUF's reader passes these on only where they change what llama.cpp generates.
     "general.sampling.mirostat": None,
     "general.sampling.penalty_last_n": None,
     "general.sampling.sequence": None,
@@ -45,7 +45,7 @@ UNSUPPORTED = (*_UNSUPPORTED, *_UNSUPPORTED_IF_SAMPLED, *_UNSUPPORTED_IF_GREEDY)
 
 
 def apply_rules(text: target_pb2.TextConfig, settings: Mapping[str, Any]) -> None:
-    """Writes them into `text`, whose sampling defaults are final. Raises ValueError."""
+    """Writes the settings into `text`, whose sampling defaults are final. Raises ValueError."""
     _refuse_unsupported(settings, is_sampled=text.default_sampling.temperature > 0)
     stops = settings.get("stop_strings", [])
     text.stop_strings[:] = [stops] if isinstance(stops, str) else stops

@@ -48,7 +48,8 @@ class LoadedTarget(NamedTuple):
     info: target_pb2.TargetServiceInfoResponse  # It describes the target as it starts.
     text_config: target_pb2.TextConfig
     invariance: InvarianceResult | None  # It is None if the kernels do not claim to be exact.
-    checked_ops: int  # Pairs of op and shape that agree with torch. Only Triton's are compared.
+    # This many pairs of op and shape agree with torch. Only Triton's are compared.
+    checked_ops: int
 
 
 def load_target(options: TargetOptions) -> LoadedTarget:
@@ -108,7 +109,7 @@ def _serve_on(
         max_output_tokens=max_output_tokens,
         pass_bytes=int(engine.pass_bytes),
         caches_prefixes=options.engine.enable_prefix_caching,
-        # So that a gateway never fails over to it from a replica that is batch-invariant.
+        # The suffix keeps a gateway from failing over to it from a batch-invariant replica.
         numerics_id=engine.numerics_id + ("-inexact" if invariance.failures else ""),
         exact=is_exact and not simulated,
         simulated_acceptance=simulated,

@@ -3,8 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,7 +22,7 @@ from draftwire_target.startup.loading import TargetOptions, load_target
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
 _TREE_ROWS, _CONTEXT, _TURNS = 32, 256, 5
-# Larger than any CPU or GPU cache, and within the memory that a worker leaves free.
+# This is larger than any CPU or GPU cache, and within the memory that a worker leaves free.
 _MAX_READ_BYTES = 1 << 30
 
 
@@ -36,7 +35,7 @@ class Report:
     invariance: InvarianceResult | None
     checked_ops: int
     weight_bytes: int
-    read_seconds: float  # To read that many bytes from memory.
+    read_seconds: float  # Reading that many bytes from memory takes this long.
     pass_seconds: dict[int, float]  # The keys are numbers of rows.
 
 
@@ -46,14 +45,14 @@ def measure_target(options: TargetOptions) -> Report:
     room = min(engine.max_model_len, engine.pool.most_borrowed)
     context = max(min(_CONTEXT, room - _TREE_ROWS), 0)
     size = min(engine.pass_bytes, _MAX_READ_BYTES)
-    with engine.pool.borrowed(context + _TREE_ROWS) as pages, memory_reader(engine, size) as read:
+    with engine.pool.borrowed(context + _TREE_ROWS) as pages:
         passes = {
             rows: partial(worker.verifier.verify, _chains(pages, context, rows))
             for rows in _ROWS
             if rows <= worker.max_pass_rows
         }
         # The sizes take turns, so that a change in the machine's speed affects all alike.
-        works: list[Callable[[], object]] = [read, *passes.values()]
+        works: list[Callable[[], object]] = [memory_reader(engine, size), *passes.values()]
         turns = [[_seconds(each) for each in works] for _ in range(_TURNS)]
     read_seconds, *pass_seconds = map(statistics.median, zip(*turns, strict=True))
     return Report(
@@ -75,8 +74,7 @@ def _chains(pages: list[int], context: int, rows: int) -> list[Segment]:
     return [Segment(pages, context, [0], tree, SamplingOptions())] * (rows // (nodes + 1))
 
 
-@contextmanager
-def memory_reader(engine: Engine, size: int) -> Iterator[Callable[[], None]]:
+def memory_reader(engine: Engine, size: int) -> Callable[[], None]:
     """On a CPU it uses huge pages and the kernels' number of threads, as a pass does."""
     if engine.device.type == "cpu":
         words = Arena().take(size).view(torch.float32).fill_(1)
@@ -90,7 +88,7 @@ def memory_reader(engine: Engine, size: int) -> Iterator[Callable[[], None]]:
         synchronize(engine.device)
         torch.set_num_threads(threads)
 
-    yield read
+    return read
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -69,7 +69,7 @@ class DpVerifier(Verifier):
         return StepOutputs(
             gather(own.logits, [sum(map(_logit_rows, part)) for part in by_rank]),
             gather(own.decisions, [sum(map(_decision_count, part)) for part in by_rank]),
-            gather(own.states, [sum(each.rows for each in part) for part in by_rank]),
+            gather(own.aux_hidden_states, [sum(each.rows for each in part) for part in by_rank]),
         )
 
     def _by_rank(self, segments: Sequence[Segment]) -> list[list[Segment]]:

@@ -83,16 +83,12 @@ class HiddenStateReader:
             keys, segments, _, _ = zip(*together, strict=True)
             placed = zip(segments, adapters.place(keys), strict=True)
             outputs = self._verifier.verify([replace(x, lora_slot=slot) for x, slot in placed])
-            self.write(
-                [
-                    (*_without_rows(segment, output, unwanted), message)
-                    for (_, segment, unwanted, message), output in zip(
-                        together, outputs, strict=True
-                    )
-                    if unwanted < segment.rows
-                ]
-            )
-            for key, segment, _, _ in together:
+            results = []
+            for (_, segment, unwanted, message), output in zip(together, outputs, strict=True):
+                if unwanted < segment.rows:
+                    results.append((*_without_rows(segment, output, unwanted), message))
+            self.write(results)
+            for key, segment in zip(keys, segments, strict=True):
                 recomputer.commit(key, segment)
         return messages
 
@@ -100,8 +96,8 @@ class HiddenStateReader:
         """Returns a new tensor of [committed and accepted rows, values]."""
         committed, aux_layers = len(segment.token_ids), self._verifier.aux_layers
         # These are slices, since indexing by a list would upload it and wait.
-        accepted = (output.states[committed - 1 + node, None] for node in output.path)
-        states = torch.cat([output.states[:committed], *accepted])
+        accepted = (output.aux_hidden_states[committed - 1 + node, None] for node in output.path)
+        states = torch.cat([output.aux_hidden_states[:committed], *accepted])
         parts = [states[:, aux_layers.index(layer)] for layer in self._spec.state_layers]
         # The accepted nodes' KV is in position order by now.
         positions = range(segment.start, segment.start + len(states))
@@ -127,4 +123,4 @@ def _without_rows(
     segment: Segment, output: VerifyOutput, leading: int
 ) -> tuple[Segment, VerifyOutput]:
     rest = replace(segment, start=segment.start + leading, token_ids=segment.token_ids[leading:])
-    return rest, replace(output, states=output.states[leading:])
+    return rest, replace(output, aux_hidden_states=output.aux_hidden_states[leading:])

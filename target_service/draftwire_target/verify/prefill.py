@@ -34,14 +34,11 @@ def with_uncached_tokens(
         ):
             continue
         if item.return_aux_hidden_states and outcome.num_computed_tokens:
-            outcome.num_computed_tokens -= (
-                1  # A head reads each token with the hidden state of the one before.
-            )
-        uncached = len(prefix) - outcome.num_computed_tokens
-        items[index] = _starting_at(
-            item, prefix, outcome.num_computed_tokens, min(uncached, spare_rows)
-        )
-        spare_rows -= min(uncached, spare_rows)
+            # A head reads each token with the hidden state of the one before.
+            outcome.num_computed_tokens -= 1
+        rows = min(len(prefix) - outcome.num_computed_tokens, spare_rows)
+        items[index] = _starting_at(item, prefix, outcome.num_computed_tokens, rows)
+        spare_rows -= rows
     return items
 
 

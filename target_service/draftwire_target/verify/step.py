@@ -35,7 +35,7 @@ class VerifyOutput:
     path: list[int]  # These draft nodes were accepted.
     token_ids: list[int]  # The bonus token follows the path's. A prefill chunk has none.
     logits: Tensor  # [segment.outputs, vocab], valid until the next pass.
-    states: Tensor  # [segment.rows, aux_layers, hidden], bf16, valid until the next pass.
+    aux_hidden_states: Tensor  # [segment.rows, aux_layers, hidden], bf16, valid as long.
     on_graph: bool
     broken_rows: Sequence[int] = ()  # These rows met NaN or overflow. They are in order.
     adjusted_logits: Tensor | None = None  # [tree outputs, vocab], after masks and penalties.
@@ -65,7 +65,7 @@ class StepOutputs(NamedTuple):
     logits: Tensor
     # It has each segment's path, then each output's token, then whether each row's state is NaN.
     decisions: Tensor
-    states: Tensor  # [rows, aux_layers, hidden], bf16.
+    aux_hidden_states: Tensor  # [rows, aux_layers, hidden], bf16.
 
 
 def run_step(engine: Engine, step: Step, batch: Batch, aux_layers: AuxLayers = ()) -> StepOutputs:

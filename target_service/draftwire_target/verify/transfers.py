@@ -51,11 +51,8 @@ class Transfers:
             with torch.cuda.stream(stream):
                 rows = host.copy_(rows, non_blocking=True)
             copied = stream.record_event()
-        message.ticket, message.start, message.end = (
-            secrets.token_bytes(16),
-            start,
-            start + len(rows),
-        )
+        message.ticket = secrets.token_bytes(16)
+        message.start, message.end = start, start + len(rows)
         self._by_ticket[message.ticket] = _Transfer(key, start, rows, copied)
 
     def release(self, key: SequenceKey) -> None:

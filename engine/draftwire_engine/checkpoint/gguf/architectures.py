@@ -11,6 +11,7 @@ from draftwire_engine.checkpoint.gguf.blocks import FLOATS
 from draftwire_engine.checkpoint.gguf.metadata import Metadata
 from draftwire_engine.checkpoint.gguf.rope import long_rope, original_context, rope_parameters
 from draftwire_engine.checkpoint.gguf.types import Kind, Type
+from draftwire_engine.unsupported import refuse_if
 
 Fields = dict[str, Any]
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -252,8 +253,8 @@ def _glm4_moe(meta: Metadata) -> Fields:
 
 
 def _deepseek3(meta: Metadata) -> Fields:
-    if meta.get("expert_gating_func") != ExpertGatingFuncType.SIGMOID:
-        meta.refuse("DeepSeek V2's softmax routing")
+    is_sigmoid = meta.get("expert_gating_func") == ExpertGatingFuncType.SIGMOID
+    refuse_if("DeepSeek V2's softmax routing", not is_sigmoid)
     rope, rope_dim = rope_parameters(meta), meta["rope.dimension_count"]
     if scale := round(10 * meta.get("rope.scaling.yarn_log_multiplier", 0), 6):
         rope |= {"mscale": scale, "mscale_all_dim": scale}
@@ -312,8 +313,8 @@ def _gemma4(meta: Metadata) -> Fields:
     # A huge divisor stops a pair from turning.
     divisors = meta.read_floats("rope_freqs.weight")
     turning = divisors.count(1)
-    if min(divisors[turning:], default=1e30) < 1e20:
-        meta.refuse("a rope_freqs.weight that is not proportional rope")
+    least = min(divisors[turning:], default=1e30)
+    refuse_if("a rope_freqs.weight that is not proportional rope", least < 1e20)
     widths, first_full = meta.each("feed_forward_length"), slides.index(False)
     fields = {
         "layer_types": [_SLIDING if each else _FULL for each in slides],

@@ -28,7 +28,7 @@ def decode(kind: Kind, rows: Bytes) -> Weight:
 
 
 def empty(kind: Kind, outputs: int, inputs: int, device: str) -> QuantizedWeight:
-    """Has the form that `decode` gives."""
+    """Returns an unfilled weight of the form that `decode` gives."""
 
     def sized(factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
         return tuple(

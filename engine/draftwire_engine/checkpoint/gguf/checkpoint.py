@@ -95,21 +95,16 @@ class GgufCheckpoint(Checkpoint):
         whole, (rows, columns) = locate(shape)
         with reading(f"{name} of {self.name}"):
             if halves := self._names.kv_b_halves(name):
-                return (
-                    self._join_kv_b(*halves)
-                    .view(whole)[rows, columns]
-                    .to(self._dtype_of(halves, dtype))
-                )
+                joined = self._join_kv_b(*halves).view(whole)
+                return joined[rows, columns].to(self._dtype_of(halves, dtype))
             source, stored = self._locate(name, whole)
             weight = self._read_rows(source, stored, rows)
             if source.inputs is not None or length(shape[1]) < whole[1]:
                 inputs = torch.arange(whole[1]) if source.inputs is None else source.inputs
                 weight = select_inputs(weight, inputs[columns])
-        return (
-            weight.to(self._dtype_of([source.name], dtype))
-            if isinstance(weight, Tensor)
-            else weight
-        )
+        if isinstance(weight, Tensor):
+            return weight.to(self._dtype_of([source.name], dtype))
+        return weight
 
     def placeholder(self, name: str, shape: tuple[Extent, ...], dtype: torch.dtype) -> Weight:
         name, shape = _unfused(name, shape)

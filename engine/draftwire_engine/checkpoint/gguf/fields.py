@@ -25,7 +25,7 @@ def unpack(field: Bytes, bits: int, run: int) -> Bytes:
     packed = np.ascontiguousarray(field).reshape(-1, run)
     if run == 1:
         return _values_of_bytes(bits).take(packed).view(np.uint8).reshape(len(field), -1)
-    # Up to eight bytes at a time, which is several times as quick.
+    # Working on up to eight bytes at a time is several times as quick.
     word = np.dtype(f"u{min(run, 8)}")
     mask = int.from_bytes(bytes([(1 << bits) - 1]) * word.itemsize)
     words, whole_run = packed.view(word), np.dtype((np.void, run))
@@ -35,7 +35,7 @@ def unpack(field: Bytes, bits: int, run: int) -> Bytes:
 
 @cache
 def _values_of_bytes(bits: int) -> Words:
-    """For each byte, a word that has one of its values in each of its bytes."""
+    """Maps each byte to a word that has one of the byte's values in each of its bytes."""
     values = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
     return values.astype(np.uint8).view(f"u{8 // bits}").ravel()
 
@@ -49,5 +49,5 @@ def factor(field: Bytes, group: int, dtype: torch.dtype = torch.float16) -> Fact
 
 
 def subscaled(subscales: Bytes, group: int, scale: Bytes) -> tuple[Factor, Factor]:
-    """An int8 for each group, times an f16 for each block of 256."""
+    """The scale is an int8 for each group, times an f16 for each block of 256."""
     return factor(subscales, group, torch.int8), factor(scale, 256)

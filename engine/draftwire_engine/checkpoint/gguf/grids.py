@@ -28,7 +28,7 @@ _EIGHT_SIGNS = np.frombuffer(quants.IQ2_XXS.ksigns, np.uint8)
 
 @cache
 def _grid(kind: Any) -> Words:
-    """A word for each point. Its bytes are the ranks of the point's values among the grid's."""
+    """Returns a word for each point. Its bytes are the ranks of the point's values in the grid."""
     kind.init_grid()
     ranks: Bytes = np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8)
     return ranks.view(f"u{kind.grid_shape[1]}").ravel()
@@ -43,7 +43,7 @@ def _words(field: Bytes, size: int) -> Words:
 
 
 def _four_values(words: Words, bits: int) -> Words:
-    """From the low bits of each word."""
+    """Unpacks four values from the low bits of each word."""
     values = [words >> index * bits & (1 << bits) - 1 for index in range(4)]
     return np.stack(values, axis=-1).reshape(len(words), -1)
 
@@ -103,7 +103,7 @@ def iq1_s(blocks: Bytes) -> QuantizedWeight:
     scales = subscaled(subscales, 32, scale)
     offsets = (
         factor(np.where(words >> 15, -subscales, subscales), 32, torch.int8),
-        # In f32, since an eighth of a small f16 would be rounded.
+        # It is f32, since an eighth of a small f16 would be rounded.
         Factor(scales[1].values.float() * float(quants.IQ1_S.delta), 256),
     )
     return QuantizedWeight(Code.UINT2, as_rows(ranks), scales, offsets, zero=1)

@@ -26,7 +26,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """Of one index of the first dimension."""
+        """One index of the first dimension takes this many bytes."""
         return self.nbytes // self.shape[0]
 
     @property

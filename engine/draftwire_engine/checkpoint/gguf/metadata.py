@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from draftwire_engine.checkpoint.gguf.header import Header
+from draftwire_engine.unsupported import refuse_if
 
 _REQUIRED: Any = object()
 # Other keys outside the architecture's own are only descriptive.
@@ -46,15 +47,11 @@ class Metadata:
 
     def expect(self, key: str, *allowed: Any) -> None:
         """Refuses the key if it is present with any other value."""
-        if (value := self.get(key, allowed[0])) not in allowed:
-            self.refuse(f"{self._key(key)} = {value}")
+        value = self.get(key, allowed[0])
+        refuse_if(f"{self._key(key)} = {value}", value not in allowed)
 
     def refuse_unread(self) -> None:
-        if self._unread:
-            self.refuse(", ".join(sorted(self._unread)))
-
-    def refuse(self, feature: str) -> None:
-        raise ValueError(f"it uses {feature}, which draftwire does not support")
+        refuse_if(", ".join(sorted(self._unread)), self._unread)
 
     def _key(self, key: str) -> str:
         return f"{self.architecture}.{key}"

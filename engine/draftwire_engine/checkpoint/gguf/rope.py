@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from draftwire_engine.checkpoint.gguf.metadata import Metadata
+from draftwire_engine.unsupported import refuse_if
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,7 @@ def rope_parameters(meta: Metadata) -> dict[str, Any]:
     if kind == "yarn":
         rope |= _yarn(meta) | {"original_max_position_embeddings": original}
     if "rope_freqs.weight" in meta.tensors:
-        if kind != "none":
-            meta.refuse(f"rope_freqs.weight with {kind} rope scaling")
+        refuse_if(f"rope_freqs.weight with {kind} rope scaling", kind != "none")
         # Llama 3's scaling is stored as a divisor for each frequency, as LongRoPE's is.
         divisors = meta.read_floats("rope_freqs.weight")
         rope |= {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors}

@@ -15,7 +15,7 @@ from draftwire_engine.checkpoint.gguf.header import StoredTensor
 from draftwire_engine.platform.mapping import map_zeros
 from draftwire_engine.quantization.weight import MIN_GROUP, Factor, QuantizedWeight, Weight
 
-# Decoded at a time, so that the work stays in the CPU's cache.
+# This much is decoded at a time, so that the work stays in the CPU's cache.
 _CHUNK_BYTES = 1 << 18
 
 
@@ -25,7 +25,7 @@ class TensorReader:
         self.digest = xxhash.xxh3_128()
 
     def read(self, stored: StoredTensor, rows: Tensor) -> Weight:
-        """The given indices of its first dimension, with the other dimensions flattened."""
+        """Reads these indices of the first dimension, and flattens the other dimensions."""
         first = int(rows.min())
         stored = stored.narrow(first, int(rows.max()) + 1 - first)
         count, inputs = stored.shape[0], math.prod(stored.shape[1:])
@@ -56,14 +56,14 @@ class TensorReader:
 
 
 def _arrays(weight: Weight) -> list[Bytes]:
-    """In numpy, whose small copies wake no thread pool."""
+    """Returns numpy views, whose small copies wake no thread pool."""
     assert isinstance(weight, QuantizedWeight)
     factors = (each.values for each in weight.scales + weight.offsets)
     return [each.view(torch.uint8).numpy() for each in (weight.codes, *factors)]
 
 
 def select_inputs(weight: Weight, inputs: Tensor) -> Weight:
-    """The given columns. A group that they cut becomes smaller ones with the same factor."""
+    """Selects columns. A group that they cut becomes smaller ones with the same factor."""
     if isinstance(weight, Tensor):
         return weight[:, inputs]
     order = None

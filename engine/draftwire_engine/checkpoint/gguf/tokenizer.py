@@ -22,7 +22,7 @@ from transformers import GenerationConfig, TokenizersBackend
 from transformers.tokenization_utils_base import generate_merges
 
 from draftwire_engine.checkpoint.gguf.vocabulary import LEARNED, Vocabulary, under
-from draftwire_engine.unsupported import warn_of_unknown
+from draftwire_engine.unsupported import refuse_if, warn_of_unknown
 
 _SPACE = "\u2581"
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -113,8 +113,8 @@ def build_tokenizer(metadata: dict[str, Any]) -> TokenizersBackend | None:
     keys, tokens, kinds = vocabulary.keys, vocabulary.tokens, vocabulary.kinds
     if keys.get("model", "none") in ("none", "no_vocab"):
         return None
-    for name in filter(keys.get, _UNSUPPORTED):
-        raise ValueError(f"it uses tokenizer.ggml.{name}, which draftwire does not support")
+    for name in _UNSUPPORTED:
+        refuse_if(f"tokenizer.ggml.{name}", keys.get(name))
     if not tokens:
         raise ValueError("it has no tokenizer.ggml.tokens")
     roles = {key for key in keys if key.endswith("_token_id")}
@@ -205,11 +205,8 @@ def _backend(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer, bo
                 raise ValueError(
                     f"its tokenizer.ggml.pre is {name}; draftwire knows {', '.join(_BYTE_LEVEL)}"
                 )
-            if scheme not in (None, "never"):
-                raise ValueError(
-                    "it uses tokenizer.ggml.metaspace.prepend_scheme with byte-level BPE, "
-                    "which draftwire does not support"
-                )
+            prepends = scheme not in (None, "never")
+            refuse_if("tokenizer.ggml.metaspace.prepend_scheme with byte-level BPE", prepends)
             rules = _BYTE_LEVEL[name]
             return _byte_level(keys, ids, rules), keys.get("add_bos_token", rules.adds_bos)
         case "llama":

@@ -13,10 +13,10 @@ from draftwire_engine.kernels.cpu.arena import Arena
 from draftwire_engine.kernels.interface import Exchangeable
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight, Weight
 
-# As in csrc/kernels.h, where they follow the integer codes, whose ids are their bits.
+# csrc/kernels.h numbers these in this order, after the integer codes, whose ids are their bits.
 _FLOATS = (torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32)
 _DTYPE_IDS = {dtype: id for id, dtype in enumerate((*_FLOATS, torch.int8, torch.float8_e8m0fnu), 9)}
-# One group that covers any depth.
+# A group of this size covers any depth.
 _WHOLE_DEPTH = 1 << 40
 
 

@@ -69,14 +69,14 @@ class _Sequence:
         self._cache, self._pages = cache, batch.pages[int(batch.page_starts[first_row]) :]
         self.own: dict[int, Tensor] = {}
         # A drafter's later passes start at a node, and their root ran before.
-        held = int(batch.tree_starts[first_row]) + int(batch.ancestors[first_row] != 1)
+        computed = int(batch.tree_starts[first_row]) + int(batch.ancestors[first_row] != 1)
         # This is the state after the last committed token.
         self.state = torch.zeros_like(cache.states[0])
-        if held:
-            page, last = self._place(held - 1)
+        if computed:
+            page, last = self._place(computed - 1)
             self.state = _replay(cache.states[page], [(page, i) for i in range(last + 1)], cache)
         # This is the entry that ran last, and the state after it.
-        self.latest = held - 1, self.state
+        self.latest = computed - 1, self.state
 
     def inputs(self, entry: int) -> Tensor:
         if entry in self.own:

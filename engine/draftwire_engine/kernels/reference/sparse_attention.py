@@ -24,7 +24,7 @@ def select_tokens(
 
 
 def _visible_slots(batch: Batch, row: int) -> Tensor:
-    """In position order."""
+    """Lists the slots that the row sees, in position order."""
     start, nodes = int(batch.tree_starts[row]), nodes_in(int(batch.ancestors[row]))
     entries = torch.cat([torch.arange(start), start + torch.tensor(list(nodes))])
     pages = batch.pages[batch.page_starts[row] + entries // PAGE_TOKENS]

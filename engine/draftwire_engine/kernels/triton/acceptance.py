@@ -39,7 +39,7 @@ def _accept(
     depth = tl.sum(on_path.to(tl.int32), 1) - 1
     forced_depth = tl.load(forced_depths_ptr + segment)
     reached = tl.where(forced_depth < 0, reached, depth <= forced_depth)
-    # The deepest, and of those the first.
+    # The deepest reached node wins, and a tie goes to the first.
     rank = tl.where(exists & reached, (depth + 1) * NODES - node, -1)
     tl.store(paths_ptr + segment, tl.max(tl.where(rank == tl.max(rank), masks, 0)))
 

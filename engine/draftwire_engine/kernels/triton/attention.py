@@ -41,18 +41,18 @@ from draftwire_engine.kernels.triton.softmax_state import (
 )
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, LayerCache
 
-# The saved states of one launch. A pass with more rows than fit takes them a slice at a time.
+# One launch saves at most this much state. A larger pass takes its rows a slice at a time.
 _MAX_STATE_BYTES = 1 << 28
 _MIN_SPLITS, _MAX_SPLITS = 8, 128
-# Groups times splits: about one program for each of an H100's SMs, from a single request.
+# One request's groups times splits give about one program for each of an H100's SMs.
 _REQUEST_PROGRAMS = 128
-# A run's positions for each head of a group, so that its state is at most an eighth of its KV.
-# The longest run still gives the most splits one each at 32k tokens.
+# A run has this many positions for each head of a group, so that its state is at most an eighth of
+# its KV. At 32k tokens, even the longest run leaves one for each split.
 _RUN_PER_HEAD, _MAX_RUN = 16, 256
 # Past this a program takes several tiles. Most of a graph's segments are padding, and have none.
 _MAX_PREFIX_PROGRAMS = 1024
 _SEGMENT_BLOCK = 128
-# Floats of saved state that one program merges. Past this a group is cut into smaller ones.
+# One program merges at most this many floats of saved state. A larger group is cut up.
 _MAX_MERGED = 1 << 14
 # Merges are unrolled this far, so that their loads overlap.
 MERGED_AT_ONCE = tl.constexpr(_MIN_SPLITS)
@@ -65,7 +65,7 @@ _CHUNK_STAGES = 3
 
 @triton.jit
 def _first_state(sinks_ptr, heads, exists, SHAPE: tl.constexpr):
-    """What the splits are merged into: nothing, or each head's sink as a key without a value."""
+    """Returns the state that merging starts from: empty, or each head's sink as a valueless key."""
     peak, total, sums = empty_state(heads.shape[0], SHAPE.dim)
     if sinks_ptr is not None:
         peak, total = tl.load(sinks_ptr + heads % SHAPE.heads, exists, 0.0) * LOG2_E, total + 1
@@ -152,7 +152,7 @@ def _attend_chunk(
 
 @triton.jit
 def _spans(row_starts_ptr, row_counts_ptr, segment, segments, low, high):
-    """Each segment's first row from `low` on, and how many it has from there up to `high`."""
+    """Returns each segment's first row from `low` on, and its number of rows below `high`."""
     start = tl.load(row_starts_ptr + segment, segment < segments, 0).to(tl.int32)
     end = start + tl.load(row_counts_ptr + segment, segment < segments, 0).to(tl.int32)
     start = tl.maximum(start, low)
@@ -179,8 +179,8 @@ def _attend_prefix(
     SHAPE: tl.constexpr,
     SEGMENT_BLOCK: tl.constexpr,
 ):
-    """For the rows from `low` up to `high`. The grid's first axis shares out their tiles, so
-    that the programs which read the same blocks run together, and find them in the L2 cache."""
+    """Attends for the rows from `low` up to `high`. The grid's first axis shares out their tiles,
+    so that programs which read the same blocks run together, and find them in the L2 cache."""
     group, split = tl.program_id(1), tl.program_id(2)
     for first_segment in range(0, segments, SEGMENT_BLOCK):
         each = first_segment + tl.arange(0, SEGMENT_BLOCK)
@@ -206,7 +206,7 @@ def _attend_prefix(
 
 @triton.jit
 def _entries_at(position, tree_start, ancestors):
-    """Where a row's keys lie: below its tree, in place; at depth d, at its d-th ancestor."""
+    """Maps positions to cache entries. Within the tree, depth d is the row's d-th ancestor."""
     ancestors_up_to = tl.cumsum(((ancestors >> tl.arange(0, 64)) & 1).to(tl.int32), 0)
     depth = position - tree_start
     node = tl.sum((ancestors_up_to[None, :] <= depth[:, None]).to(tl.int32), 1)
@@ -239,9 +239,10 @@ def _attend_tail(
     cache = keys_ptr, values_ptr, pages_ptr + tl.load(page_starts_ptr + row)
     _, heads, exists = tile_at(0, row, 1, group, SHAPE)
     queries = load_heads(queries_ptr, heads, exists, SHAPE)
-    first_head = tl.program_id(0) * SHAPE.heads + group * SHAPE.group  # Among the states.
+    # It indexes the saved states.
+    first_head = tl.program_id(0) * SHAPE.heads + group * SHAPE.group
 
-    # Not pipelined: the loop writes what it reads.
+    # The loop is not pipelined, since it writes what it reads.
     for block in tl.range(tree_start // SHAPE.block, newest // SHAPE.block + 1, num_stages=1):
         position = block * SHAPE.block + tl.arange(0, SHAPE.block)
         visible = (position >= oldest) & (position <= newest)
@@ -278,14 +279,15 @@ def shape_of(
     group = largest_divisor(heads // cached_heads, tile)
     run = max(min(triton.next_power_of_2(group) * _RUN_PER_HEAD, _MAX_RUN) // block, 1)
     wanted = triton.cdiv(_REQUEST_PROGRAMS, heads // group)
-    if window:  # It has few blocks, so each may as well have a split.
+    if window:  # A window has few blocks, so each may as well have a split.
         run, wanted = 1, min(wanted, triton.cdiv(window, block))
     splits = min(max(triton.next_power_of_2(wanted), _MIN_SPLITS), _MAX_SPLITS)
     return Shape(heads, cached_heads, group, head_dim, dim, rope, *sizes, run, splits, window)
 
 
 def for_merging(shape: Shape) -> Shape:
-    """With fewer heads to a program. Those of a large tile cost more to start, and so take more."""
+    """Gives a program fewer heads. A large tile's programs cost more to start, so they take
+    more."""
     most = _MAX_MERGED * max(shape.tile * shape.dim // BLOCK_ELEMENTS, 1)
     return replace(shape, group=largest_divisor(shape.group, most // (shape.splits * shape.dim)))
 

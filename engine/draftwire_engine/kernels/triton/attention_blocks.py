@@ -19,19 +19,19 @@ _MAX_BLOCK, _MIN_BLOCK, BLOCK_ELEMENTS = 64, 16, 64 * 128
 
 @dataclass(frozen=True)
 class Shape:
-    """What a kernel is compiled for. It follows from the model and the GPU's architecture."""
+    """The kernels' compile-time sizes, which follow from the model and the GPU's architecture."""
 
     heads: int
     cached_heads: int
-    group: int  # The query heads that a program takes. They share a KV head.
+    group: int  # A program takes this many query heads, which share a KV head.
     head_dim: int
-    dim: int  # `head_dim`, up to a power of two.
+    dim: int  # It is `head_dim`, rounded up to a power of two.
     rope: int  # In a latent cache a key is its value and then this many dimensions more.
-    tile: int  # The (row, query head) pairs that share a program's reads.
-    block: int  # The positions that it reads at a time.
+    tile: int  # This many (row, query head) pairs share a program's reads.
+    block: int  # A program reads this many positions at a time.
     warps: int
-    stages: int  # Of the software pipeline that loads the blocks.
-    run: int  # The consecutive blocks that go to one split.
+    stages: int  # The software pipeline that loads the blocks has this many.
+    run: int  # This many consecutive blocks go to one split.
     splits: int
     window: int = 0
     page: int = PAGE_TOKENS  # With 1, a page table is a list of slots.
@@ -64,7 +64,7 @@ def tiling(
 
 @triton.jit
 def tile_at(first_pair, first_row, rows, group, SHAPE: tl.constexpr):
-    """The row and query head of each of a tile's pairs, and which of them exist."""
+    """Returns the row and query head of each of a tile's pairs, and which of them exist."""
     pair = first_pair + tl.arange(0, SHAPE.tile)
     row = first_row + pair // SHAPE.group
     heads = row * SHAPE.heads + group * SHAPE.group + pair % SHAPE.group
@@ -73,20 +73,20 @@ def tile_at(first_pair, first_row, rows, group, SHAPE: tl.constexpr):
 
 @triton.jit
 def load_heads(pointer, heads, mask, SHAPE: tl.constexpr):
-    """[len(heads), dim] and [len(heads), rope] from a tensor seen as [heads, head_dim + rope]."""
+    """Loads [heads, dim] and [heads, rope] from a tensor whose rows are head_dim + rope wide."""
     at = pointer + heads[:, None] * (SHAPE.head_dim + SHAPE.rope)
     dim = tl.arange(0, SHAPE.dim)[None, :]
     head = tl.load(at + dim, mask[:, None] & (dim < SHAPE.head_dim), 0.0)
     if SHAPE.rope:
         rope = tl.load(at + SHAPE.head_dim + tl.arange(0, SHAPE.rope)[None, :], mask[:, None], 0.0)
     else:
-        rope = head  # Never read.
+        rope = head  # This stand-in is never read.
     return head, rope
 
 
 @triton.jit
 def read_block(queries, cache, group, entry, mask, SHAPE: tl.constexpr):
-    """The queries' products with the keys at `entry`, and the values there."""
+    """Returns the queries' products with the keys at `entry`, and the values there."""
     keys_ptr, values_ptr, pages_ptr = cache
     page = tl.load(pages_ptr + entry // SHAPE.page, mask, other=0).to(tl.int64)
     kv_head = group // (SHAPE.heads // SHAPE.cached_heads // SHAPE.group)
@@ -107,7 +107,7 @@ def oldest_seen(position, SHAPE: tl.constexpr):
 
 @triton.jit
 def blocks_before(block, split, SHAPE: tl.constexpr):
-    """How many of a split's blocks come before `block`."""
+    """Counts a split's blocks that come before `block`."""
     TURN: tl.constexpr = SHAPE.splits * SHAPE.run
     in_last_turn = tl.minimum(tl.maximum(block % TURN - split * SHAPE.run, 0), SHAPE.run)
     return block // TURN * SHAPE.run + in_last_turn
@@ -115,7 +115,7 @@ def blocks_before(block, split, SHAPE: tl.constexpr):
 
 @triton.jit
 def fold_split(queries, cache, group, split, oldest, ends, scale, SHAPE: tl.constexpr):
-    """One split's state over each query's entries from `oldest` to its end, which lie in place."""
+    """Returns one split's softmax state, over each query's committed entries from `oldest` on."""
     peak, total, sums = empty_state(SHAPE.tile, SHAPE.dim)
     end = tl.max(ends)
     first = blocks_before(tl.min(tl.where(ends > 0, oldest, end)) // SHAPE.block, split, SHAPE)

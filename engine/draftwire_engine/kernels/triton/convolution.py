@@ -44,7 +44,8 @@ def _mix(column, own_ptr, kept_ptr, is_kept, sources, bias_ptr):
 
 @triton.jit
 def _softplus(x):
-    """ln(1 + e) loses e's low bits when e is small, and then its series is quick."""
+    """ln(1 + e) loses a small e's low bits, so that case uses the series, which converges
+    quickly."""
     e = tl.exp(-tl.abs(x))
     small = e * (1 - e * (0.5 - e * (1 / 3 - e * 0.25)))
     return tl.maximum(x, 0.0) + tl.where(e < 0.03, small, tl.log(1 + e))
@@ -101,7 +102,8 @@ def _convolve(
     tapped = tl.sum(tl.where(is_tapped, node, 0), 1)[:, None]
     from_root = tl.where(tap < path_length, tapped, path_length - 1 - tap)
     entry = tl.load(tree_starts_ptr + row) + from_root
-    exists = (tap < TAPS) & (entry >= 0) & ((slot >= 0) | (mask == 1))  # Not a drafter's padding.
+    # This skips a drafter's padding.
+    exists = (tap < TAPS) & (entry >= 0) & ((slot >= 0) | (mask == 1))
     # Tokens of this pass come from its rows, since a prompt's pages need not all exist.
     source = row - (tl.max(on_path * node) - from_root)
     is_here = tl.load(page_starts_ptr + source, exists & (source >= 0), other=-1) == page_start

@@ -32,7 +32,7 @@ def _advance(state, decay, key, value):
 
 @triton.jit
 def _replay(state, slot, keys_at, values_at, decay_at, ENTRY: tl.constexpr, HEADS: tl.constexpr):
-    """The pointers are those of slot 0."""
+    """Applies one cached token to the state. The pointers are those of slot 0."""
     key, value = tl.load(keys_at + slot * ENTRY), tl.load(values_at + slot * ENTRY)
     decay = tl.load(decay_at + slot * HEADS)
     return _advance(state, decay, key.to(tl.float32), value.to(tl.float32))
@@ -80,11 +80,11 @@ def _recur(
     table, start = pages_ptr + tl.load(page_starts_ptr + first), tl.load(tree_starts_ptr + first)
 
     # A drafter's later passes start at a node, and their root ran before.
-    held = start + (tl.load(ancestors_ptr + first) != 1)
-    last = tl.maximum(held - 1, 0)
-    page = tl.load(table + last // PAGE, held > 0, other=0)
-    state = tl.load(states_at + page * VALUES * KEY_DIM, held > 0, other=0.0)
-    for slot in tl.range(page * PAGE, page * PAGE + held - last // PAGE * PAGE, num_stages=4):
+    computed = start + (tl.load(ancestors_ptr + first) != 1)
+    last = tl.maximum(computed - 1, 0)
+    page = tl.load(table + last // PAGE, computed > 0, other=0)
+    state = tl.load(states_at + page * VALUES * KEY_DIM, computed > 0, other=0.0)
+    for slot in tl.range(page * PAGE, page * PAGE + computed - last // PAGE * PAGE, num_stages=4):
         state = _replay(state, slot, keys_at, values_at, decay_at, ENTRY, VALUE_HEADS)
 
     # `state` follows the committed tokens. `branch` is the state after the nodes of `walked`.
@@ -100,7 +100,7 @@ def _recur(
             if walked & ~mask != 0:
                 branch, walked = state, tl.full((), 1, tl.int64)
             root, rest = tl.load(tree_starts_ptr + row), mask ^ walked
-            while rest & (rest - 1) != 0:  # All but the row itself.
+            while rest & (rest - 1) != 0:  # The loop stops before the row's own node.
                 entry = root + tl.min(tl.where((rest >> node) & 1 != 0, node, NODES))
                 above = tl.load(table + entry // PAGE) * PAGE + entry % PAGE
                 branch = _replay(branch, above, keys_at, values_at, decay_at, ENTRY, VALUE_HEADS)
@@ -159,7 +159,7 @@ def _move(
     stored_at = stored_ptr + tl.program_id(1).to(tl.int64) * layer_stride + column
     node_rows_ptr = output_rows_ptr + tl.load(output_starts_ptr + segment)
     path, node = tl.load(paths_ptr + segment), tl.arange(0, NODES)
-    rest = path & (path + 1)  # The nodes after the first gap.
+    rest = path & (path + 1)  # These nodes come after the path's first gap, so they must move.
     depth = tl.sum(((path ^ rest) >> node) & 1)
     while rest != 0:
         moved = tl.min(tl.where((rest >> node) & 1 != 0, node, NODES))
@@ -188,7 +188,7 @@ def _fold(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
 ):
-    """Gives its state to each page that an accepted path has entered."""
+    """Writes the starting state of each page that an accepted path has entered."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
     ENTRY: tl.constexpr = 3 * KEYS + 2 * VALUES

@@ -20,11 +20,11 @@ _SUM_BLOCK = 256
 class Groups(NamedTuple):
     rows: int
     top_k: int
-    first: int  # The id of this rank's first expert.
-    experts: int  # How many this rank has.
-    # The experts' ids, [rows, top_k]; this rank's pairs, by expert; and how many each expert has.
-    # Without any, each row takes every expert. One row's experts have nothing to share, so it has
-    # only the ids and saves a launch. None is no substitute: Triton 3.6 fails on it in a tuple.
+    first: int  # It is the id of this rank's first expert.
+    experts: int  # This rank has this many.
+    # These are the experts' ids as [rows, top_k], this rank's pairs sorted by expert, and each
+    # expert's count. With no tables, each row takes every expert. A single row needs only the ids,
+    # which saves a launch. Absent tables are left out, since Triton 3.6 fails on None in a tuple.
     tables: tuple[Tensor, ...] = ()
 
     @property
@@ -40,7 +40,7 @@ class Groups(NamedTuple):
 
 @triton.jit(do_not_specialize=["first", "pairs"])
 def _sort_pairs(pairs_ptr, sizes_ptr, ids_ptr, first, pairs, BLOCK: tl.constexpr):
-    """A counting sort, with a program for each expert."""
+    """Sorts the pairs by expert with a counting sort, in a program for each expert."""
     own, lane = first + tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
@@ -68,7 +68,7 @@ def group(expert_ids: Tensor, first: int, count: int) -> Groups:
 
 @triton.jit
 def find_tile(tile, groups, pairs, ROWS: tl.constexpr, EXPERT_BLOCK: tl.constexpr):
-    """A tile's expert, its pairs, and how many it has. A spare tile has none."""
+    """Returns a tile's expert, its pairs, and their number. A spare tile has none."""
     first, count, tables = groups
     lane = tl.arange(0, ROWS)
     if len(tables) == 0:

@@ -21,12 +21,12 @@ from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, LayerCache
 # Scores are held as integers of the same order. These two are below and above every finite score.
 _HIDDEN, _BROKEN = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
 _NO_SLOT = tl.constexpr(NO_SLOT)
-_BLOCK = 128  # The keys in one dot.
-# The programs that share out a row's blocks. With many rows there are fewer, and each runs longer.
+_BLOCK = 128  # One dot takes this many keys.
+# A row's blocks are split among programs. With many rows each gets fewer, which run longer.
 _MIN_SPLITS, _SCORE_PROGRAMS = 4, 1024
 # A chunk is this many times the top-k, and fits in one program's registers.
 _CHUNK_FACTOR = 8
-# The scores of one launch. A pass with more rows than fit takes them a slice at a time.
+# One launch holds at most this many bytes of scores. A larger pass takes its rows in slices.
 _MAX_SCORE_BYTES = 1 << 28
 
 
@@ -58,14 +58,14 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
 
 @triton.jit
 def _end_of_view(tree_start, ancestors):
-    """The entry after the row's own."""
+    """Returns the entry after the row's own."""
     node = tl.arange(0, NODES)
     return tree_start + tl.max(tl.where((ancestors >> node) & 1 != 0, node + 1, 0))
 
 
 @triton.jit
 def _ordered(scores):
-    """Integers that compare as the scores do. Both zeros give the same one."""
+    """Returns integers that compare as the scores do. Both zeros give the same one."""
     magnitude = tl.abs(scores).to(tl.int32, bitcast=True)
     ordered = tl.where(scores < 0, -magnitude, magnitude)
     return tl.where(tl.abs(scores) < float("inf"), ordered, _BROKEN)
@@ -176,7 +176,7 @@ def _rows_at_once(rows: int, width: int) -> int:
 
 
 def scratch_bytes(rows: int, top_k: int, longest: int) -> int:
-    """The most that `select_tokens` holds: its result, the scores, and the first round's best."""
+    """Bounds what `select_tokens` holds: its result, the scores, and the first round's best."""
     best = longest // _CHUNK_FACTOR + top_k
     return 4 * (rows * top_k + _rows_at_once(rows, longest) * (longest + 2 * best))
 

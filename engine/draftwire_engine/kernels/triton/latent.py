@@ -19,7 +19,7 @@ def _padded(size):
 
 @triton.jit
 def _load_parts(latent_at, rope_at, angles_ptr, mask, RANK: tl.constexpr, HALF: tl.constexpr):
-    """The latent and the two rotated halves, in f32. The pointers and the mask are [heads, 1]."""
+    """Loads the latent and the two rotated halves, in f32. Pointers and mask are [heads, 1]."""
     dim, pair = tl.arange(0, _padded(RANK))[None, :], tl.arange(0, HALF)[None, :]
     latent = tl.load(latent_at + dim, mask & (dim < RANK), 0.0).to(tl.float32)
     first = tl.load(rope_at + pair, mask, 0.0).to(tl.float32)
@@ -38,7 +38,7 @@ def _store_parts(out_at, latent, first, second, mask, RANK: tl.constexpr, HALF: 
 
 @triton.jit
 def _storable(values, pointer):
-    """With zero for what the pointer's type cannot hold, and how many those were."""
+    """Zeroes the values that the pointer's type cannot hold, and also returns their number."""
     is_sound = fits(values, pointer)
     return tl.where(is_sound, values, 0.0), tl.sum(tl.where(is_sound, 0, 1))
 

@@ -12,7 +12,7 @@ MASS_UNIT = tl.constexpr(2.0**40)
 
 @triton.jit
 def load_logits(row_ptr, token, length):
-    """Finite even if the model's are not, so that a bisection ends. -inf past the end."""
+    """Makes the logits finite, so that a bisection ends. Tokens past the end get -inf."""
     logits = tl.load(row_ptr + token, token < length, other=0.0).to(tl.float32)
     logits = tl.minimum(tl.where(logits > -LIMIT, logits, -LIMIT), LIMIT)
     return tl.where(token < length, logits, float("-inf"))
@@ -30,7 +30,7 @@ def mass_of(logits, peak, temperature):
 
 @triton.jit
 def survey(row_ptr, cut, peak, temperature, BY_MASS: tl.constexpr, length, BLOCK: tl.constexpr):
-    """The count or mass of the logits from `cut` up, the lowest of them, and the next below."""
+    """Returns the count or mass of the logits from `cut` up, their lowest, and the next below."""
     weights = tl.zeros((BLOCK,), tl.int64)
     above = tl.full((BLOCK,), float("inf"), tl.float32)
     below = tl.full((BLOCK,), float("-inf"), tl.float32)

@@ -21,7 +21,7 @@ from draftwire_engine.kernels.triton.grouping import Groups
 from draftwire_engine.kernels.triton.packing import PackedWeight, Part
 from draftwire_engine.kernels.triton.rowwise import activate, narrow
 
-# Outputs times splits: at 64 columns a program, about two programs for each of an H100's 132 SMs.
+# Outputs times splits aim at this, which gives each of an H100's 132 SMs about two programs.
 _FULL_WIDTH = 16384
 _MAX_SPLITS = 8
 # A shorter split would spend its time filling the load pipeline.
@@ -36,12 +36,12 @@ class Tile(NamedTuple):
     depth: int  # Quantized weights are always read a block at a time.
     warps: int
     stages: int
-    parallel: bool  # Whether each split has a program of its own.
+    parallel: bool  # If it is true, each split has a program of its own.
 
 
 class Epilogue(NamedTuple):
     dtype: torch.dtype = torch.float32
-    # With a gated one, the matrix holds gates and then ups, and the result is half as wide.
+    # With a gated activation, the matrix holds gates and then ups, and the result is half as wide.
     activation: Activation | None = None
     # The matrix holds two terms of each weight, and the result, half as wide, is their sum.
     adds_halves: bool = False
@@ -198,7 +198,7 @@ def _matmul(
 
 
 def new_arrivals(device: torch.device, count: int = 1 << 16) -> Tensor:
-    """A counter for each output tile. A launch leaves them at zero, so one stream reuses them."""
+    """Makes a counter for each output tile. A launch leaves them at zero, for the next to reuse."""
     return torch.zeros(count, dtype=torch.int32, device=device)
 
 

@@ -19,16 +19,16 @@ from draftwire.errors import StartupError
 from draftwire_engine.quantization.weight import Code, Factor, QuantizedWeight, Weight
 
 BLOCK = 128
-# The group of a factor that has one value for each output, whatever the matrix's width.
+# A factor with one value for each output has this group, whatever the matrix's width.
 _WHOLE_ROW = 1 << 24
-# Codes packed at a time, which bounds the temporaries on the device.
+# This many codes are packed at a time, which bounds the temporaries on the device.
 _CHUNK = 1 << 24
 
 
 @dataclass(frozen=True)
 class FactorFormat:
     group: int
-    dtype: str  # As torch names it.
+    dtype: str
     bits: int
 
     @property
@@ -37,7 +37,7 @@ class FactorFormat:
 
     @property
     def word_span(self) -> int:
-        """Inputs of a block that share a word."""
+        """This many inputs of a block share a word."""
         return math.gcd(BLOCK, self.group * self.per_word)
 
     @property
@@ -48,7 +48,7 @@ class FactorFormat:
 
 @dataclass(frozen=True)
 class Format:
-    """What a kernel is compiled for."""
+    """The kernels are compiled for each weight format that this describes."""
 
     code: Code
     zero: int
@@ -76,7 +76,7 @@ class Format:
 
     @property
     def table_words(self) -> tuple[int, ...]:
-        """The table's values times `divisor`, plus 128, as the bytes of 64-bit words."""
+        """Packs the table's values times `divisor`, plus 128, as the bytes of 64-bit words."""
         if self.is_paired:
             return ()
         levels = bytes(int(each * self.code.divisor) + 128 for each in self.code.table)
@@ -94,12 +94,12 @@ class Format:
 
     @property
     def group(self) -> int:
-        """Inputs of a block that share all the factors that are applied after the dot."""
+        """This many inputs of a block share all the factors that are applied after the dot."""
         return math.gcd(BLOCK, *(each.group for each in self.factors[self.scales_codes :]))
 
     @property
     def piece(self) -> int:
-        """At most the bytes, or halves, that a block's narrowest field fills."""
+        """A piece is at most the bytes, or halves, that a block's narrowest field fills."""
         narrowest = self.bits - self.low_bits or self.low_bits
         most = BLOCK * narrowest // (16 if self.is_paired else 8)
         return math.gcd(most, *(each.group for each in self.factors))
@@ -110,12 +110,12 @@ class Format:
 
     @property
     def unit(self) -> float:
-        """The kernels unpack a code to its value over this."""
+        """The kernels unpack a code to its value divided by this."""
         return 4 if self.code is Code.UINT4 else 1 / self.code.divisor if self.table_words else 1
 
     @property
     def piece_items(self) -> int:
-        """The items of `codes` that a piece is read from."""
+        """A piece is read from this many items of `codes`."""
         return self.piece // 2 if self.is_paired else self.piece
 
     @property
@@ -130,11 +130,11 @@ class PackedWeight:
     format: Format
     shape: torch.Size  # [outputs, inputs], where the inputs are `order`'s entries if it is set.
     codes: Tensor  # [pieces, outputs, piece_items], so that a tile's load is contiguous.
-    # [words, outputs], int32, each with consecutive groups: no smaller load is asynchronous.
+    # Each is int32 [words, outputs]. A word holds several groups, as smaller loads are synchronous.
     scales: tuple[Tensor, ...]
     offsets: tuple[Tensor, ...]
     order: Tensor | None
-    width: int  # The inputs before `order`.
+    width: int  # It counts the inputs before `order` is applied.
 
 
 # A dense part is [outputs, inputs], or [experts, outputs, inputs].
@@ -231,7 +231,7 @@ def _kept_offsets(weight: QuantizedWeight) -> tuple[Factor, ...]:
 
 
 def _runs(weights: Sequence[Weight], *, fuses_orders: bool) -> list[list[Weight]]:
-    """Neighbours that one launch can multiply."""
+    """Groups neighbouring weights that one launch can multiply."""
     runs: list[list[Weight]] = []
     for weight in weights:
         if not (runs and _can_fuse(runs[-1][0], weight, fuses_orders)):

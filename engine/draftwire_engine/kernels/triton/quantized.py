@@ -36,7 +36,7 @@ def _field(block_at, step, PIECE: tl.constexpr, FIRST: tl.constexpr, BITS: tl.co
 
 @triton.jit
 def _moved(word, SOURCE: tl.constexpr, GOAL: tl.constexpr, BITS: tl.constexpr):
-    """A field of each half, at another place and with zeros around it."""
+    """Moves a bit field within each half of the word, and zeroes the other bits."""
     word = word << GOAL - SOURCE if GOAL > SOURCE else word >> SOURCE - GOAL
     return word & ((1 << BITS) - 1 << GOAL) * 0x10001
 
@@ -53,8 +53,8 @@ def _rescaled_half(word, gain, addend, DTYPE: tl.constexpr):
 
 @triton.jit
 def _rescaled(word, gain, addend, DTYPE: tl.constexpr):
-    """Its low and high halves, as floats, times `gain` and plus any `addend`."""
-    # ptxas joins the two into one instruction. In the other order it also swaps them, twice.
+    """Reads the word's halves as floats, multiplies them by `gain` and adds any `addend`."""
+    # ptxas joins the two halves into one instruction. In the other order it adds two swaps.
     high = _rescaled_half(word >> 16, gain, addend, DTYPE)
     return _rescaled_half(word, gain, addend, DTYPE), high
 
@@ -85,7 +85,7 @@ def _paired_values(
 
 @triton.jit
 def _look_up(code, FORMAT: tl.constexpr):
-    """The code's byte of the table, which is held in constants, so that no load waits for it."""
+    """Looks the code up in a table that is held in constants, so that nothing waits for a load."""
     word = tl.full(code.shape, FORMAT.table_words[0], tl.uint64)
     if FORMAT.bits == 4:
         word = tl.where(code < 8, word, tl.full(code.shape, FORMAT.table_words[1], tl.uint64))
@@ -101,7 +101,7 @@ def _values(block_at, step, inner, PIECE: tl.constexpr, FORMAT: tl.constexpr, DT
     if FORMAT.is_paired:
         values = _paired_values(block_at, step, inner, PIECE, FORMAT, DTYPE)
     elif block_at.dtype.element_ty.is_fp8():
-        # By way of f32, since the direct conversion to bf16 runs at a quarter of the rate.
+        # It goes through f32, since the direct conversion to bf16 runs at a quarter of the rate.
         values = tl.load(block_at + PIECE * step).to(tl.float16).to(tl.float32)
     else:
         LOW: tl.constexpr = FORMAT.low_bits
@@ -122,7 +122,7 @@ def _values(block_at, step, inner, PIECE: tl.constexpr, FORMAT: tl.constexpr, DT
 
 @triton.jit
 def _inner_factor(weights, place, AT: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
-    """What `_paired_values` adds for a zero point, or multiplies by for an FP8 scale."""
+    """Returns the zero point's addend or the FP8 scale, for `_paired_values`."""
     _, scales, offsets = weights
     if FORMAT.has_zero_points:
         zero = _factor(offsets[0], place, AT, FORMAT, 1) + FORMAT.zero
@@ -149,7 +149,8 @@ def _joined_values(
     FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
 ):
-    """The same for `COUNT` inputs from `AT` on. Each thread keeps its own, so it costs nothing."""
+    """Joins the pieces of `COUNT` inputs from `AT` on. No value changes threads, so this is
+    free."""
     if FORMAT.piece == COUNT:
         inner = None
         if FORMAT.has_zero_points or FORMAT.scales_codes:
@@ -165,7 +166,7 @@ def _joined_values(
 
 @triton.jit
 def _ones(values):
-    """Made from the values, which LLVM folds away, so that Triton lays both out alike.
+    """Derives ones from the values, so that Triton lays both out alike. LLVM folds the work away.
 
     Before Hopper it does not pipeline a load of `x` that feeds dots of two layouts.
     """
@@ -174,7 +175,7 @@ def _ones(values):
 
 @triton.jit
 def _factor_word(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.constexpr):
-    """The word that has the factor's value for the input `AT` of a block."""
+    """Loads the word that has the factor's value for the input `AT` of a block."""
     FACTOR: tl.constexpr = FORMAT.factors[INDEX]
     expert, column, start, outputs, padded = place
     SPAN: tl.constexpr = FACTOR.group * FACTOR.per_word
@@ -185,7 +186,7 @@ def _factor_word(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX
 
 @triton.jit
 def _factor(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.constexpr):
-    """Its value for the input `AT` of a block."""
+    """Returns the factor's value for the input `AT` of a block."""
     FACTOR: tl.constexpr = FORMAT.factors[INDEX]
     if FACTOR.has_fixed_places:
         shift = AT // FACTOR.group % FACTOR.per_word * FACTOR.bits
@@ -207,7 +208,7 @@ def _factor(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.
 
 @triton.jit
 def _product(pointers, place, AT: tl.constexpr, FORMAT: tl.constexpr, FIRST: tl.constexpr):
-    """Of the format's factors from `FIRST` on. Triton 3.6 cannot pass a tuple of them."""
+    """Multiplies the format's factors from `FIRST` on. Triton 3.6 cannot pass a tuple of them."""
     value = _factor(pointers[0], place, AT, FORMAT, FIRST)
     if len(pointers) > 1:
         value *= _factor(pointers[1], place, AT, FORMAT, FIRST + 1)
@@ -260,7 +261,8 @@ def split_sums(
                     block_at, outputs * ITEMS, weights, place, at, DEPTH, FORMAT, x.dtype
                 )
                 products = tl.dot(values, x, products)
-                if HAS_OFFSETS:  # Not `tl.sum`, whose order depends on the tile.
+                # A dot sums the inputs, since `tl.sum`'s order depends on the tile.
+                if HAS_OFFSETS:
                     x_sums = tl.dot(_ones(values), x, x_sums)
             if FORMAT.scales_codes:
                 scale = _factor(scales[1], place, group, FORMAT, 1) * _SCALED_UNIT

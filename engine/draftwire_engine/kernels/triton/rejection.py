@@ -54,7 +54,7 @@ def _residual(
     while (child < tl.load(children_ptr + row)) & ~accepted:
         left = tl.where(place >= child, draft, float("-inf"))
         q = tl.exp(left - tl.max(left))
-        q = q * ((rest + tl.sum(weights)) / tl.sum(q))  # On the scale of the weights.
+        q = q * ((rest + tl.sum(weights)) / tl.sum(q))  # This puts q on the scale of the weights.
         beyond = tl.maximum(weights - q, 0.0)
         passes = tl.sum(((place == child) & (thresholds * q < weights)).to(tl.int32)) > 0
         accepted = passes | (rest + tl.sum(beyond) == 0)

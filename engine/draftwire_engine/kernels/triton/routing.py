@@ -22,7 +22,7 @@ _MOST_SINGLE_ROWS = 16
 
 @dataclass(frozen=True)
 class _Rule:
-    """What a kernel is compiled for."""
+    """The routing kernels are compiled for each value of this."""
 
     experts: int
     top_k: int
@@ -54,7 +54,7 @@ def _within_best_groups(ranks, expert, TOP_GROUPS: tl.constexpr):
 
 @triton.jit
 def _experts(RULE: tl.constexpr):
-    """Their ids, with a row for each group, and which of them exist."""
+    """Returns the experts' ids, with a row for each group, and which of them exist."""
     group = tl.arange(0, RULE.group_block)[:, None]
     member = tl.arange(0, RULE.member_block)[None, :]
     MEMBERS: tl.constexpr = RULE.experts // RULE.groups
@@ -145,7 +145,7 @@ def _route_linear(
         expert, inside = _experts(RULE)
         for each in range(first_row, end_row):
             logits = tl.zeros(expert.shape, tl.float32)
-            for split in tl.static_range(SPLITS):  # They bypass L1, which is per SM.
+            for split in tl.static_range(SPLITS):  # These loads bypass L1, which is per SM.
                 split_at = partials_ptr + (each * SPLITS + split) * RULE.experts + expert
                 logits += tl.load(split_at, inside, 0.0, cache_modifier=".cg")
             if logit_bias_ptr is not None:

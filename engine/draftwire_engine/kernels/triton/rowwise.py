@@ -15,11 +15,11 @@ _BLOCK = 1024
 
 @triton.jit
 def fits(value, pointer):
-    """Whether it is a finite number that the pointer's type can hold."""
+    """Tells whether the value is finite, and within the range of the pointer's type."""
     if pointer.dtype.element_ty == tl.float16:
         is_within = tl.abs(value) <= 65504.0
     else:
-        is_within = tl.abs(value) <= 3.3895313892515355e38  # The largest bf16.
+        is_within = tl.abs(value) <= 3.3895313892515355e38  # This is the largest bf16.
     return is_within
 
 
@@ -102,7 +102,7 @@ def norm_heads(x: Tensor, weights: Tensor, epsilon: float, start: int = 0) -> No
 
 @triton.jit
 def activate(gate, up, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "GELU":  # Its tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
+    if ACTIVATION == "GELU":  # This is GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
         share = tl.sigmoid((1.59576912 + 0.0713548163 * gate * gate) * gate)
     elif ACTIVATION == "SWIGLU_OAI":
         gate = nan_unless_finite(tl.minimum(gate, 7.0), gate + up)

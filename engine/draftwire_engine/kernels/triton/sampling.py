@@ -22,12 +22,12 @@ NO_TOKEN = tl.constexpr(2**31 - 1)
 
 @triton.jit
 def _gumbel(seed, position, first_token, BLOCK: tl.constexpr):
-    """The noise of BLOCK tokens."""
+    """Returns the noise of BLOCK tokens."""
     counter = first_token // 4 + tl.arange(0, BLOCK // 4)
     zero = tl.zeros_like(counter)
     a, b, c, d = tl.philox(seed, counter, zero + position.to(tl.int32), zero, zero)
     bits = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
-    # -log(1 - u) in f32: by its series where 1 - u would lose the digits of u.
+    # In f32, 1 - u would lose a small u's digits, so -log(1 - u) then comes from its series.
     u = (bits.to(tl.float32) + 0.5) * 2.0**-32
     one_less_u = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u / 6)))))

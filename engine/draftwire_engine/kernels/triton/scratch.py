@@ -8,12 +8,12 @@ from draftwire_engine.kv_layouts.latent import latent_of
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 from draftwire_engine.parallel.shards import Shard
 
-# Bytes for each value of a row. Each is the sum of the copies that can be alive at once.
+# These are the bytes for each value of a row, summed over the copies that can be alive at once.
 _HIDDEN = 32  # The residual, what is added to it, and auxiliary hidden states.
 _INNER = 10  # An MLP's gate and up in f32, and their product in 16 bits.
-_UNGATED_INNER = 6  # The same, without a gate.
+_UNGATED_INNER = 6  # An MLP without a gate holds only its up and the result.
 _HEAD = 12  # Queries, keys and values, before and after rotation, and the result.
-_LATENT_HEAD = 6  # The same, less keys and values, which all heads share.
+_LATENT_HEAD = 6  # Latent attention holds no keys and values for each head.
 _RECURRENT = 7  # The projections in 16 bits, and the convolution's result and the output in f32.
 _F32 = 4
 
@@ -28,7 +28,7 @@ def pass_bytes(config: ModelConfig, shard: Shard, rows: int, context: int) -> in
 
 
 def indexer_bytes(config: ModelConfig, rows: int, context: int) -> int:
-    """An indexer's queries and scores, which are freed before its layer attends."""
+    """Counts an indexer's queries and scores, which are freed before its layer attends."""
     return max(
         (
             rows * _LATENT_HEAD * each.heads * each.head_dim

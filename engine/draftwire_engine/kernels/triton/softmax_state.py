@@ -8,7 +8,7 @@ elementwise or a maximum, so no choice of layout by the compiler can change a bi
 import triton
 import triton.language as tl
 
-# Finite, so that a state which has seen no key needs no special case.
+# It is finite, so that a state which has seen no key needs no special case.
 NO_PEAK = tl.constexpr(-1e30)
 
 
@@ -40,7 +40,7 @@ def merge(peak, total, sums, other_peak, other_total, other_sums):
 
 @triton.jit
 def load_state(stats_ptr, sums_ptr, index, present, DIM: tl.constexpr):
-    """The saved states at `index`, and an empty one where not `present`."""
+    """Loads the saved states at `index`, and an empty state where `present` is false."""
     peak = tl.load(stats_ptr + index * 2, present, other=NO_PEAK)
     total = tl.load(stats_ptr + index * 2 + 1, present, other=0.0)
     sums_at = sums_ptr + index[:, None] * DIM + tl.arange(0, DIM)[None, :]

@@ -82,7 +82,7 @@ def _shape_of(heads: int, rank: int, rope: int, top_k: int, *, on_hopper: bool) 
 
 
 def scratch_bytes(rows: int, heads: int, rank: int) -> int:
-    """The saved states of a pass of up to `rows`."""
+    """Counts the bytes of state that a pass of up to `rows` saves."""
     return 4 * min(rows, _MIN_WHOLE_ROWS) * heads * _SPLITS * (rank + 2)
 
 

@@ -46,9 +46,9 @@ QUANTIZED_CANDIDATES = {
 }
 RANGES = tuple(CANDIDATES)
 FIRST = CANDIDATES[RANGES[0]][0]
-# The fewest rows in each range.
+# These are the fewest rows in each range.
 TILE_ROWS = (1, *(rows + 1 for rows in RANGES[:-1]))
-# Moves each row to another place in every tile.
+# A shift by this moves each row to another place in every tile.
 _SHIFT = 5
 # Experts in the last range are tuned for a whole prefill chunk, since each gets few of its rows.
 _PREFILL_ROWS = 2048
@@ -66,8 +66,8 @@ class _Job(NamedTuple):
     shape: tuple[int, ...]
     format: Format | None
     epilogue: Epilogue
-    rows: int  # The most in its range.
-    top_k: int  # Zero without experts.
+    rows: int  # It is the most in its range.
+    top_k: int  # It is zero without experts.
 
 
 class TunedMatmul:
@@ -166,14 +166,14 @@ def _agreeing(
             result = matmul.matmul(x.roll(_SHIFT, 0), weight, tile, epilogue, arrivals, groups)
         except triton.OutOfResources:
             return False
-        # As bytes, since an overflow gives NaN, which would not equal itself.
+        # Bytes are compared, since an overflow gives NaN, which would not equal itself.
         return torch.equal(result.view(torch.uint8), expected.view(torch.uint8))
 
     return list(filter(agrees, tiles))
 
 
 def _probe(rows: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Values of widely different magnitudes, so that a different summation order shows."""
+    """Makes values of widely different magnitudes, so that a change of summation order shows."""
     values = torch.randn(rows, inputs, generator=torch.Generator().manual_seed(0))
     return (values * torch.logspace(-2, 1, inputs)).to(device, dtype)
 

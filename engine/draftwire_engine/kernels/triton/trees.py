@@ -83,7 +83,8 @@ def add_children(
         _add_children,
         (sequences, outputs // sequences),
         *found,
-        found.parents if parents is None else parents,  # The roots read none.
+        # The roots have no parents, so this stand-in is never read.
+        found.parents if parents is None else parents,
         children.token_ids,
         children.scores,
         children.confidences,
@@ -179,7 +180,7 @@ def _below_roots(
         _store_slots(window_slots, window_pages_ptr, page_start, entries, is_live, inside)
     for column in tl.static_range(len(sampling_ptrs)):
         option = tl.load(root_sampling_ptrs[column] + sequence)
-        if column == len(sampling_ptrs) - 1:  # The position that keys the noise.
+        if column == len(sampling_ptrs) - 1:  # The last column is the position that keys the noise.
             tl.store(sampling_ptrs[column] + rows, option + depths, inside)
         else:
             tl.store(sampling_ptrs[column] + rows, option, inside)

@@ -21,7 +21,7 @@ from draftwire_engine.kernels.triton.logit_rows import (
 )
 
 LEVELS = tl.constexpr(32)
-# How far below the peak the levels reach, in logits for top-k and in temperatures for top-p. A
+# The levels reach this far below the peak, in logits for top-k and in temperatures for top-p. A
 # token further down has no mass. The last level takes in all the rest.
 REACH = tl.constexpr(28.0)
 # A row with more candidates is bisected whole.
@@ -30,7 +30,8 @@ _SHORTLIST = 16384
 
 @triton.jit
 def _rule(options, VOCAB: tl.constexpr):
-    """The row's temperature, top-k, top-p and min-p gap. For a greedy row they cut nothing."""
+    """Loads the row's temperature, top-k, top-p and min-p gap. For a greedy row they cut
+    nothing."""
     temperatures_ptr, top_ks_ptr, top_ps_ptr, gaps_ptr = options
     row = tl.program_id(0)
     temperature, top_k = tl.load(temperatures_ptr + row).to(tl.float32), tl.load(top_ks_ptr + row)
@@ -50,7 +51,7 @@ def _levels(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):
-    """The row's peak, and levels that fall from it to min-p's floor."""
+    """Returns the row's peak, and levels that fall from it to min-p's floor."""
     block = tl.arange(0, BLOCKS)
     at = ranges_ptr + (tl.program_id(0) * BLOCKS + block) * 2
     peak = tl.max(tl.load(at, block * BLOCK < VOCAB, other=-LIMIT))
@@ -79,13 +80,13 @@ def _bracket(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):
-    """The levels on either side of the first cut, its goal, and the weight above the higher."""
+    """Returns the two levels around the first cut, its goal, and the weight above the higher."""
     block = tl.arange(0, BLOCKS)[:, None]
     at = weights_ptr + (tl.program_id(0) * BLOCKS + block) * LEVELS + tl.arange(0, LEVELS)[None, :]
     weights = tl.sum(tl.load(at, block * BLOCK < VOCAB, other=0), 0)
     goal = tl.where(top_k > 0, top_k, _share(top_p, tl.max(weights)))
     low = tl.max(tl.where(weights >= goal, levels, tl.min(levels)))
-    # After top-k, top-p weighs all that is left, so then nothing above is set aside.
+    # Top-p weighs every token that top-k keeps, so with top-k none above the cut is set aside.
     is_above = (weights < goal) & (top_k <= 0)
     high = tl.min(tl.where(is_above, levels, float("inf")))
     return low, high, goal, tl.max(tl.where(is_above, weights, 0))
@@ -110,7 +111,8 @@ def _range_of_block(
         logits = load_logits(logits_ptr + row * VOCAB, block * BLOCK + tl.arange(0, BLOCK), VOCAB)
         at = ranges_ptr + (row * BLOCKS + block) * 2
         tl.store(at, tl.max(logits))
-        tl.store(at + 1, tl.min(tl.where(logits > -LIMIT, logits, LIMIT)))  # Of those not masked.
+        # Masked logits are left out.
+        tl.store(at + 1, tl.min(tl.where(logits > -LIMIT, logits, LIMIT)))
         tl.store(lengths_ptr + row, 0, block == 0)
 
 
@@ -270,7 +272,8 @@ def find_floors(logits: Tensor, sampling: Sampling) -> Tensor:
     grid, room = (rows, triton.cdiv(vocab, shape["BLOCK"])), min(vocab, _SHORTLIST)
     blocks = triton.next_power_of_2(grid[1])
     settings = {**shape, "BLOCKS": blocks, "num_warps": 8}
-    ranges = logits.new_empty((rows, blocks, 2), dtype=torch.float32)  # Highest and lowest.
+    # Each block has its highest and lowest logit.
+    ranges = logits.new_empty((rows, blocks, 2), dtype=torch.float32)
     weights = logits.new_empty((rows, blocks, LEVELS.value), dtype=torch.int64)
     shortlists = logits.new_empty((rows, room), dtype=torch.float32)
     lengths = logits.new_empty(rows, dtype=torch.int32)

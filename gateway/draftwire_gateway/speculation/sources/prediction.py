@@ -40,10 +40,8 @@ class PredictionSource(CopySource):
             end += 1
         if not (answered and (predicted := spelling(text[start:end])).startswith(answered)):
             return
-        old, new = (
-            text[start:end],
-            written + as_text(vocabulary.tokenize_bytes(predicted[len(answered) :])),
-        )
+        old = text[start:end]
+        new = written + as_text(vocabulary.tokenize_bytes(predicted[len(answered) :]))
         following = _character_class(spelling(text[end : end + 1]))
 
         # Pre-tokenizers cut by the kind of the next character, so later places are likely alike.

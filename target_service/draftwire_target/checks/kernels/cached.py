@@ -25,21 +25,21 @@ from draftwire_engine.kv_layouts.pages import (
 )
 from draftwire_target.checks.kernels.comparison import HOST, Comparison, like, moved, representable
 
-# A window's edge is reached unless it lies past the most, where the reference would take too long.
+# The context reaches past a window's edge, but stops where the reference would take too long.
 _MIN_CONTEXT, _MAX_CONTEXT, _SPARE_CONTEXT = 8192, 32768, 512
 _TILE, _TILE_QUERY_VALUES = 64, 64 * 128
-_BLOCK = 128  # A multiple of every block of keys.
-_CHUNK_ROWS = 65  # Enough to reach the prefill kernel.
+_BLOCK = 128  # It is a multiple of every kernel's block of keys.
+_CHUNK_ROWS = 65  # This is enough to reach the prefill kernel.
 _COMPARED_CHUNK_ROWS = 6  # This many are compared at each end of a chunk.
 TREE = TokenTree((0,) * 11, (0, 0, 2, 1, 3, 3, 6, 0, 7, 9, 4), (1.0,) * 11)
-_PATH = 0b11001101  # The root and nodes 2, 3, 6 and 7, all of which must move.
+_PATH = 0b11001101  # The path is the root and nodes 2, 3, 6 and 7, which must all move.
 _PATH_NODES = _PATH.bit_count()
 # A delta net's first outputs are one product each, which its norm blows up where that cancels.
 _SETTLING_ROWS = 16
 
 
 def rotate_and_store(check: Comparison, *arguments: Any) -> None:
-    """Also for a latent cache, which takes more inputs. The tree is at the context's end."""
+    """Checks a plain or a latent cache, with a tree at the end of the context."""
     *recorded, rotary, _, cache = arguments
     root = max(len(rotary) - len(TREE) - 1, 0)
     pages = [1] * (root // PAGE_TOKENS) + [3, 2]
@@ -63,7 +63,7 @@ def attend(
     sinks: Tensor | None = None,
     scale: float | None = None,
 ) -> None:
-    """Trees that cross a block's end, a prefill chunk and a plain step, late in a long context."""
+    """Checks trees across a block's end, a prefill chunk and a plain step, in a long context."""
     reach = context_for(queries.shape[1], cache, window)
     reach = min(reach, check.engine.max_model_len)
     end = -(-reach // _BLOCK) * _BLOCK
@@ -109,8 +109,8 @@ def attend(
 
 
 def context_for(heads: int, cache: LayerCache, window: int) -> int:
-    """Long enough for attention's splits to get a second turn, and so reload a saved state. The
-    fewer tiles a row's heads fill, the more splits there are."""
+    """Returns a context in which attention's splits get a second turn, and so reload a saved state.
+    The fewer tiles a row's heads fill, the more splits there are."""
     _, kv_heads, _, value_dim = cache.values.shape
     is_latent = cache.keys.shape[3] > value_dim
     tiles = max(kv_heads, heads // _TILE if is_latent else heads * value_dim // _TILE_QUERY_VALUES)
@@ -168,7 +168,7 @@ def run_delta_net(
     net = replace(
         recorded,
         convolution=check.normal(*recorded.convolution.shape, deviation=0.5),
-        # Slow, so that a page's state still counts a page later.
+        # The decay is slow, so that a page's state still counts a page later.
         decay_rates=torch.linspace(0.002, 0.02, len(recorded.decay_rates)),
         step_biases=check.normal(len(recorded.step_biases)),
         norm=near_one(recorded.norm),
@@ -222,7 +222,7 @@ def layout_of(check: Comparison, cache: LayerCache) -> PageLayout:
 def filled_stacks(
     check: Comparison, layout: PageLayout, pages: int, layers: int = 1
 ) -> tuple[Stack, Stack]:
-    """The backend's and the reference's, with the same random contents."""
+    """Returns the backend's stack and the reference's, with the same random contents."""
     ours, theirs = (layout.new_stack(ops, pages, layers) for ops in (check.ops, check.reference))
     for stored, wanted in zip(ours.tensors, theirs.tensors, strict=True):
         stored.copy_(wanted.copy_(check.normal(*wanted.shape)))

@@ -32,7 +32,7 @@ class Comparison:
         self.generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int, deviation: float = 1) -> Tensor:
-        """On the host, in f32."""
+        """Draws f32 values on the host."""
         return representable(torch.randn(shape, generator=self.generator) * deviation)
 
     def rows_like(self, x: Tensor, rows: int = ROWS, deviation: float = 1) -> Tensor:
@@ -66,17 +66,17 @@ class Comparison:
 
 
 def representable(x: Tensor) -> Tensor:
-    """Rounded so that bf16 and f16 both hold it, and both backends start from the same values."""
+    """Rounds to values that bf16 and f16 both hold, so that both backends get the same inputs."""
     return x.half().bfloat16().float()
 
 
 def like(values: Tensor, recorded: Tensor) -> Tensor:
-    """A copy with the type and device that the model's own argument had."""
+    """Copies the values to the type and device that the model's own argument had."""
     return values.to(recorded.device, recorded.dtype, copy=True)
 
 
 def moved(value: Any, device: torch.device) -> Any:
-    """A tensor, or a dataclass of tensors."""
+    """Moves a tensor, or a dataclass of tensors. Anything else is returned as it is."""
     if isinstance(value, Tensor):
         return value.to(device)
     if is_dataclass(value) and not isinstance(value, type):

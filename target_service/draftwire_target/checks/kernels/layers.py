@@ -19,7 +19,7 @@ from draftwire_target.checks.kernels.comparison import (
     representable,
 )
 
-# Wide enough to reach the activations' clamps and tails.
+# Inputs of this deviation reach the activations' clamps and tails.
 _WIDE = 3.0
 _ROUTED_ROWS = 16
 # A choice of experts that this much noise in the logits can change is a near-tie.

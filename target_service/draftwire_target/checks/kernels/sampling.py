@@ -9,7 +9,7 @@ from draftwire_engine.batch import Batch, Draws, Sampling, Segment
 from draftwire_engine.batch_buffer import build_batch
 from draftwire_target.checks.kernels.comparison import HOST, UNROUNDED, Comparison, like
 
-# So hot that a sample would nearly always be another without its truncation.
+# At these temperatures, a sample would nearly always differ if it were not truncated.
 _SAMPLED = (
     SamplingOptions(2, seed=2**63 + 1),
     SamplingOptions(2, top_k=5, seed=1),
@@ -57,7 +57,7 @@ def residual_logits(check: Comparison, logits: Tensor) -> None:
 
 
 def accept(check: Comparison, _: Batch, picks: Tensor) -> None:
-    """Full binary trees, in which every pick leads on, and picks that end a path early."""
+    """Checks full binary trees, with picks that reach a leaf and picks that end a path early."""
     nodes = 30
     parents = tuple(node // 2 for node in range(nodes))
     tree = TokenTree(tuple(node % 2 for node in range(nodes)), parents, (1.0,) * nodes)
@@ -74,6 +74,6 @@ def _sampling(*options: SamplingOptions) -> Sampling:
 
 
 def _logits(check: Comparison, recorded: Tensor, sampling: Sampling) -> Tensor:
-    """They are not rounded to 16 bits, since many would then tie."""
+    """The logits are not rounded to 16 bits, since many would then tie."""
     shape = len(sampling.seeds), recorded.shape[1]
     return torch.randn(shape, generator=check.generator) * _DEVIATION

@@ -9,7 +9,7 @@ struct activation_run {
     int32_t starts[2];
 };
 
-/* Kept rolled, so that the compiler vectorizes the loop as a whole. */
+/* The loop is not unrolled, so that the compiler vectorizes it as a whole. */
 #define EACH_INPUT(count) _Pragma("GCC unroll 1") for (int i = 0; i < (count); i++)
 
 /* Magnitudes order as their bits do, and NaN is then the largest. */
@@ -23,7 +23,8 @@ INLINE int32_t largest_magnitude(const float *x, int32_t largest) {
 /* Returns the step between the rounded values. With `limits_pairs`, it is also long enough that no
  * two neighbours add up to more than 128, so their products with any two bytes fit in 16 bits. */
 INLINE float round_run(int8_t *restrict out, const float *x, bool limits_pairs) {
-    int32_t rounded[RUN], largest = largest_magnitude(x, 0x0da24260); /* At least 1e-30. */
+    /* The floor is 1e-30, so the step is never zero. */
+    int32_t rounded[RUN], largest = largest_magnitude(x, 0x0da24260);
     if (limits_pairs) {
         float sums[RUN];
         for (int i = 0; i < RUN; i += LANES) store(sums + i, load(x + i) + (floats)swap_lanes((words)load(x + i), 1));
@@ -44,7 +45,7 @@ INLINE void interleave(int32_t quads[QUADS]) {
     EACH_INPUT(QUADS) quads[i] = (int32_t)(pairs[0][i] | (uint32_t)pairs[1][i] << 16);
 }
 
-/* Over four quads, the sums of their first two bytes and of their last two. */
+/* Over four quads, sums their first two bytes and, separately, their last two. */
 INLINE void sum_pairs(int32_t sums[2], const int32_t *quads) {
     const uint64_t even_bytes = 0x00ff00ff00ff00ff;
     uint64_t total = 0, bytes;
@@ -57,7 +58,8 @@ INLINE void sum_pairs(int32_t sums[2], const int32_t *quads) {
     EACH(i, 2) sums[i] = (uint16_t)(total >> 16 * i) - 8 * 128;
 }
 
-/* As [run][row], and then each step's sum of activations, for the offsets, as [row][2 * runs]. */
+/* Stores the runs as [run][row]. The sums of activations that the offsets multiply follow, as
+ * [row][2 * runs]. */
 TARGET static void prepare_quantized(void *out, const float *const *x, int rows, const struct matrix *matrix) {
     struct activation_run *run = out;
     int64_t depth = matrix->depth, runs = runs_of(matrix), steps = RUN / common_step(matrix, RUN);

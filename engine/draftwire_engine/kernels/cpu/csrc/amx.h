@@ -6,7 +6,7 @@
 #include "bf16_pairs.h"
 
 #define AMX_ROWS 16
-#define AMX_DEPTH 32 /* In bf16. */
+#define AMX_DEPTH 32 /* It counts bf16 values. */
 #define AMX_BYTES (AMX_ROWS * 64)
 
 /* Zeroes the tiles, and cuts them to size so that they touch nothing past the last row. */
@@ -48,7 +48,7 @@ TARGET static void multiply_bf16_tiles(int rows, const struct product_tile *tile
         _tile_stored(2, tile->out + AMX_ROWS * tile->out_stride, stride);
         _tile_stored(3, tile->out + AMX_ROWS * tile->out_stride + LANES, stride);
     }
-    __asm__ volatile("" ::: "memory"); /* gcc does not know that those wrote to memory. */
+    __asm__ volatile("" ::: "memory"); /* gcc does not know that the tile stores wrote to memory. */
 }
 
 INLINE struct product_kernel bf16_tile_kernel(const struct matrix *matrix) {

@@ -42,7 +42,7 @@ struct view {
 
 INLINE int64_t view_end(struct view view) { return view.start + 64 - __builtin_clzll(view.ancestors); }
 
-/* How many leading positions are stored at their own index. */
+/* Counts the leading positions that are stored at their own index. */
 INLINE int64_t in_place_count(struct view view) {
     return view.start + __builtin_ctzll(~view.ancestors);
 }
@@ -60,7 +60,7 @@ INLINE const char *entry_value(struct head_pages at, int64_t entry) {
     return (const char *)(at.cache->values + token * at.cache->value_stride);
 }
 
-/* scores[query][entry] for the entries from `first` to `end`, rounded up to a panel. */
+/* Fills scores[query][entry] for the entries from `first` to `end`, rounded up to a panel. */
 TARGET static void score(int count, float *scores, int64_t stride, const float *queries,
                          struct head_pages at, int64_t first, int64_t end) {
     struct tile tile = {
@@ -81,8 +81,8 @@ TARGET static void score(int count, float *scores, int64_t stride, const float *
     }
 }
 
-/* `rows` queries times two neighbouring latent entries. A score is a chain in each lane, and then a
- * fixed tree over the lanes. */
+/* Multiplies `rows` queries by two neighbouring latent entries. A score is a chain in each lane,
+ * and then a fixed tree over the lanes. */
 INLINE void score_two_entries(const int rows, float *scores, int64_t stride, const float *queries,
                               const char *entry, int64_t dim, const char *prefetch) {
     floats left_sums[TILE_ROWS], right_sums[TILE_ROWS];
@@ -105,7 +105,7 @@ INLINE void score_two_entries(const int rows, float *scores, int64_t stride, con
     }
 }
 
-/* `score` for a latent cache. Its keys are also its values, so they lie token by token. */
+/* Scores a latent cache. Its keys are also its values, so they lie token by token. */
 TARGET static void score_latents(int count, float *scores, int64_t stride, const float *queries,
                                  struct head_pages at, int64_t first, int64_t end) {
     for (int64_t entry = first; entry < end; entry += 2) {
@@ -175,7 +175,8 @@ INLINE int64_t segment_tiles(const struct attention_job *job, int64_t segment) {
     return ceil_div(job->batch->row_counts[segment] * group, TILE_ROWS);
 }
 
-/* One task: up to TILE_ROWS of the (row, query head) pairs that share a segment and a KV head. */
+/* A task takes up to TILE_ROWS of the (row, query head) pairs that share a segment and a KV
+ * head. */
 TARGET static void attend_tile(void *context, int64_t task) {
     struct attention_job *job = context;
     const struct batch *batch = job->batch;

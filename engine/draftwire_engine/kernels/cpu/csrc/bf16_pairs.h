@@ -25,7 +25,7 @@ TARGET static void read_pairs(float *out, const struct matrix *matrix, int64_t c
     }
 }
 
-/* As [run of LANES pairs][row], so that a tile reads one stream. */
+/* The layout is [run of LANES pairs][row], so that a tile reads one stream. */
 TARGET static void prepare_pairs(void *out, const float *const *x, int rows, const struct matrix *matrix) {
     float *run = out;
     for (int64_t k = 0, depth = matrix->depth; k < depth; k += 2 * LANES)

@@ -27,25 +27,26 @@ typedef uint16_t wrapping_shorts __attribute__((vector_size(LANES * 4)));
 #define HAS_NARROW_SUMS true
 #endif
 
-/* Whether the products of a whole run fit in the two halves of a lane. */
+/* Tells whether the products of a whole run fit in the two halves of a lane. */
 INLINE bool is_small(const struct matrix *matrix) { return matrix->dtype <= UINT4 && matrix->peak <= 16; }
 
-/* How many quads are added in 16 bits. With one, they are added in 32.
- * Codes of 5 and 6 bits are within 32 of their zero, so half a run of them fits. */
+/* Returns how many quads are added in 16 bits. If that is one, they are added in 32. Codes of 5 and
+ * 6 bits are within 32 of their zero, so half a run of them fits. */
 INLINE int narrow_quads_of(int64_t bits, bool is_small) {
     return !HAS_NARROW_SUMS ? 1 : is_small ? QUADS : bits == 5 || bits == 6 ? QUADS / 2 : 1;
 }
 
 INLINE int narrow_quads(const struct matrix *matrix) { return narrow_quads_of(matrix->dtype, is_small(matrix)); }
 
-/* Where bytes multiply as signed numbers, this is taken from levels that are added in 32 bits. */
+/* Where bytes multiply as signed numbers, this is subtracted from levels that are added in 32
+ * bits. */
 #ifdef SIGNED_BYTES
 #define WIDE_BIAS 128
 #else
 #define WIDE_BIAS 0
 #endif
 
-/* Whether two products could pass 16 bits, where x86's instruction for them would saturate. */
+/* Tells whether two products could pass 16 bits, where x86's instruction would saturate. */
 INLINE bool pairs_can_saturate(const struct matrix *matrix) {
 #if defined(DOT_BYTES) || defined(SIGNED_BYTES)
     return false;

@@ -17,7 +17,7 @@ INLINE int64_t quantized_panel_bytes(const struct matrix *matrix) {
     return start_of(matrix, CODES) + runs_of(matrix) * run_bytes(matrix->dtype);
 }
 
-/* The zero of the K type that has codes of this width. */
+/* Returns the zero of GGUF's K type that has codes of this width. */
 INLINE int subscaled_zero(int64_t bits) { return bits == 3 || bits == 6 ? 1 << (bits - 1) : 0; }
 
 /* Whether the first factor is multiplied in integers, as it is in GGUF's K types.
@@ -48,7 +48,7 @@ INLINE words move_bits(words value, const int from, const int to, const int bits
     return (from > to ? value >> (from - to) : value << (to - from)) & (((1u << bits) - 1) << to) * EVERY_BYTE;
 }
 
-/* One quad of a half panel's run. */
+/* Reads one quad of a half panel's run. */
 INLINE words unpack(const int bits, const char *codes, const int quad) {
     words result = {0};
     EACH(index, 3) {

@@ -52,8 +52,8 @@ INLINE int64_t slot_of_entry(const struct batch *batch, int64_t row, int64_t ent
 
 INLINE int last_node(uint64_t mask) { return 63 - __builtin_clzll(mask); }
 
-/* Rounds to the nearest f16, or to NaN past its range. Stores that unless `out` is NULL, and returns
- * it. Only the row's descendants read it, so the NaN harms no other row. */
+/* Rounds to the nearest f16, or to NaN past its range, and stores the result unless `out` is NULL.
+ * Only the row's descendants read it, so the NaN harms no other row. */
 INLINE floats keep_f16(uint16_t *out, floats x) {
     floats size = larger(x, -x);
     words bits = (words)size & 0x7fffffff, is_subnormal = (words)(size < 0x1p-14f);
@@ -82,7 +82,7 @@ TARGET static void keep_inputs(void *context, int64_t row) {
     if (slot >= 0) memcpy(slot_inputs(job->cache, slot), inputs, width * sizeof *inputs);
 }
 
-/* The inputs of the row and of its last ancestors, latest first. Returns how many there are.
+/* Finds the inputs of the row and of its last ancestors, latest first, and returns their number.
  * Those of this pass come from its rows, since a prompt's pages need not all exist. */
 INLINE int find_taps(const uint16_t **taps, const struct delta_job *job, int64_t row) {
     const struct batch *batch = job->batch;

@@ -54,11 +54,11 @@ INLINE void prefetch_bytes(const void *start, int64_t bytes) {
     for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)start + i, 0, 2);
 }
 
-/* The state after a page's first `count` tokens, of which there is at least one. */
+/* Computes the state after a page's first `count` tokens, of which there is at least one. */
 TARGET static void replay_page(float *state, struct strip at, int64_t page, int64_t count) {
     const struct delta_pages *cache = at.cache;
     int64_t first = page * PAGE_TOKENS;
-    if (at.column % task_columns(cache) == 0) /* Entries lie too far apart for the CPU to foresee. */
+    if (at.column % task_columns(cache) == 0) /* The CPU's prefetcher misses so long a stride. */
         for (int64_t slot = first; slot < first + count; slot++) {
             prefetch_bytes(slot_keys(cache, slot) + at.key_column, cache->key_dim * 2);
             prefetch_bytes(slot_values(cache, slot) + at.column, task_columns(cache) * 2);
@@ -66,7 +66,8 @@ TARGET static void replay_page(float *state, struct strip at, int64_t page, int6
     for (int64_t i = 0; i < count; i++) replay_slot(state, i ? state : page_state(at, page), at, first + i);
 }
 
-/* key @ state and query @ state. Even and odd rows have their own chains, to hide the latency. */
+/* Computes key @ state and query @ state. Even and odd rows have their own chains, to hide
+ * latency. */
 INLINE void read_state(floats recalled[2], floats answer[2], const float *state, int64_t dim,
                        const float *key, const float *query) {
     floats by_key[4] = {{0}}, by_query[4] = {{0}};

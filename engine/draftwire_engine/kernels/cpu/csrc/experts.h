@@ -16,7 +16,7 @@ struct experts_job {
     struct product *products;
 };
 
-/* A counting sort. Returns the number of pairs that this rank runs. */
+/* Sorts the pairs by expert, with a counting sort. Returns how many this rank runs. */
 TARGET static int64_t group_by_expert(struct experts_job *job, const int64_t *expert_ids, int64_t pairs,
                                       const float *x) {
     uint64_t first = job->experts->first, count = job->experts->count;

@@ -14,7 +14,7 @@ enum { SCALES = 0, OFFSETS = 2, CODES = FACTORS };
 
 INLINE int64_t runs_of(const struct matrix *matrix) { return ceil_div(matrix->depth, RUN); }
 
-/* Where a factor starts in a panel, or where the codes do. */
+/* Returns where a factor starts in a panel. The codes start after the last factor. */
 INLINE int64_t start_of(const struct matrix *matrix, int index) {
     int64_t bytes = 0;
     for (const struct factor *each = matrix->factors; each < matrix->factors + index; each++)
@@ -43,7 +43,7 @@ struct factor_cursor {
     floats values[2];
 };
 
-/* An absent factor is one all the way down. */
+/* An absent factor has the value 1 at every depth. */
 INLINE struct factor_cursor cursor_at(const char *values, struct factor factor) {
     return (struct factor_cursor){values, factor, factor.group ? 0 : INT64_MAX, {SPLAT(1.f), SPLAT(1.f)}};
 }
@@ -80,7 +80,7 @@ INLINE void read_factors_typed(const enum dtype dtype, floats (*out)[2], struct 
         read_factors_typed(dtype, out, pair, count, step); \
         break;
 
-/* The product of a pair of factors, for each of the next `count` steps down the depth. */
+/* Computes the product of a pair of factors, for each of the next `count` steps down the depth. */
 TARGET static void read_factors(floats (*out)[2], struct factor_cursor *pair, int64_t count,
                                 int64_t step) {
     if (!pair->factor.group) return;
@@ -90,12 +90,12 @@ TARGET static void read_factors(floats (*out)[2], struct factor_cursor *pair, in
     }
 }
 
-/* The longest power of two, up to `most`, within which the factor does not change. */
+/* Returns the longest power of two, up to `most`, within which the factor does not change. */
 INLINE int64_t step_of(struct factor factor, int64_t most) {
     return (factor.group | most) & -(factor.group | most);
 }
 
-/* The same for all the factors. */
+/* Returns the longest such step within which no factor changes. */
 INLINE int64_t common_step(const struct matrix *matrix, int64_t most) {
     for (int index = 0; index < FACTORS; index++) most = step_of(matrix->factors[index], most);
     return most;

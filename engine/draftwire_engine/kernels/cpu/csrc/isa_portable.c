@@ -29,7 +29,7 @@ INLINE floats widen_f16(const void *source) {
     memcpy(&halves, source, sizeof halves);
     words bits = __builtin_convertvector(halves, words);
     floats magnitude = (floats)((bits & 0x7fff) << 13) * 0x1p112f;
-    words infinite = (words)(magnitude >= 0x1p16f) & 0x7f800000; /* Or NaN. */
+    words infinite = (words)(magnitude >= 0x1p16f) & 0x7f800000; /* This covers NaN too. */
     return (floats)((words)magnitude | infinite | (bits & 0x8000) << 16);
 }
 
@@ -45,7 +45,7 @@ INLINE shorts multiply_bytes(shorts a, shorts b) {
     return low_a * low_b + (a >> 8) * (b >> 8);
 }
 
-/* Not inlined, since hundreds of copies would slow the build. */
+/* It is not inlined, since hundreds of copies would slow the build. */
 static __attribute__((noinline)) words look_up_bytes(const uint8_t *table, words indices) {
     uint8_t *bytes = (uint8_t *)&indices;
     _Pragma("GCC unroll 1") for (size_t i = 0; i < sizeof indices; i++) bytes[i] = table[bytes[i]];

@@ -14,7 +14,7 @@
 #define MAX_DELTA_DIM 256
 #define MAX_TAPS 8
 #define MAX_HEAD_DIM 512
-#define MAX_ROPE_DIM 64 /* What a latent key has beyond that. */
+#define MAX_ROPE_DIM 64 /* A latent key has at most this many rotary values besides. */
 #define FACTORS 4
 
 /* A UINT's value is its number of bits. */
@@ -69,8 +69,8 @@ struct lora {
 
 /* A matmul's tunable settings. None changes the result. */
 struct tiling {
-    int percent;        /* Of a tile's most rows, if there are several tiles. */
-    int prefetch_bytes; /* The prefetch distance, if there is one tile. */
+    int percent; /* With several tiles, each takes this percentage of its most rows. */
+    int prefetch_bytes; /* With one tile, it prefetches this far ahead. */
 };
 
 /* One layer's KV, in f16. Keys are [page][head][head_dim][token], so that a page is a run of
@@ -84,7 +84,7 @@ struct layer_cache {
 /* The options of `attend` in interface.py. */
 struct softmax {
     int64_t window;
-    const float *sinks; /* Or NULL. */
+    const float *sinks; /* It is NULL if the layer has no sinks. */
     float scale;
 };
 
@@ -116,7 +116,7 @@ struct kernels {
     /* The sources are the weights as [columns][depth], a code in each byte, and then each factor. */
     void (*pack)(const struct matrix *, const char *const *sources);
     void (*embed)(float *out, const struct matrix *, const int64_t *token_ids, int64_t rows);
-    /* False when scratch memory ran out. */
+    /* Returns false if scratch memory ran out. */
     bool (*linear)(float *out, const float *x, int64_t rows, int64_t inputs, struct fused, struct tiling);
     bool (*lora_linear)(float *out, const float *x, int64_t rows, int64_t inputs, struct fused,
                         const struct lora *, const int64_t *slots, struct tiling);
@@ -142,7 +142,7 @@ struct kernels {
     void (*rotate_and_store_latent)(float *queries, const float *kv, const float *absorbed,
                                     const float *rope, int64_t heads, const float *rotary,
                                     const struct batch *, const struct layer_cache *);
-    /* False when scratch memory ran out. */
+    /* Returns false if scratch memory ran out. */
     bool (*attend)(float *out, const float *queries, int64_t query_heads, const struct batch *,
                    const struct layer_cache *, struct softmax);
     /* These two also return false when scratch memory ran out. */
@@ -150,7 +150,7 @@ struct kernels {
                           int64_t heads, const struct batch *, const struct layer_cache *);
     bool (*attend_selected)(float *out, const float *queries, int64_t rows, int64_t heads,
                             const int32_t *slots, int64_t top_k, const struct layer_cache *, float scale);
-    /* False when scratch memory ran out. */
+    /* Returns false if scratch memory ran out. */
     bool (*run_delta_net)(float *out, float *projected, const struct delta_net *,
                           const struct batch *, const struct delta_pages *);
     /* Gives the page that follows a full one its state, in each of a stack's layers. */

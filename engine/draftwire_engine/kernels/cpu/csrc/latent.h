@@ -36,7 +36,7 @@ TARGET static void rotate_and_store_latent_row(void *context, int64_t row) {
         memcpy(job.queries + head * width, job.absorbed + head * rank, rank * sizeof(float));
         rotate(job.queries + head * width + rank, job.rope + head * dim, cos_sin, dim / 2, dim);
     }
-    if (job.batch->slots[row] < 0) return; /* Padding. */
+    if (job.batch->slots[row] < 0) return; /* The row is padding. */
     float key[MAX_ROPE_DIM], *query = job.queries + row * job.heads * width;
     rotate(key, kv + rank, cos_sin, dim / 2, dim);
     uint16_t *entry = job.cache->keys + job.batch->slots[row] * width;

@@ -20,7 +20,7 @@ static bool enable_amx(void) {
 }
 #endif
 
-static const struct kernels *runnable[6]; /* Best first. */
+static const struct kernels *runnable[6]; /* The fastest is first. */
 static int runnable_count;
 
 static int address(PyObject *object, void **out) {

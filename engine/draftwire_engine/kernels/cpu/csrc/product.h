@@ -15,11 +15,11 @@
 /* One tile of rows times one panel. */
 struct product_tile {
     float *out;
-    int64_t out_stride; /* In floats. */
+    int64_t out_stride; /* It counts floats. */
     const void *x;
     const char *panel;
     const struct matrix *matrix;
-    /* Where to prefetch from, and how many times slower than the panel is read. */
+    /* The tile prefetches from here, this many times more slowly than it reads its panel. */
     const char *prefetch;
     int64_t prefetch_divisor;
 };
@@ -113,7 +113,7 @@ TARGET static void run_side_or_panel(void *context, int64_t index) {
         job->side.run(job->side.job, index / job->grain);
 }
 
-/* Every product has rows. False when scratch memory ran out. */
+/* Every product must have rows. Returns false if scratch memory ran out. */
 TARGET static bool run_products_beside(struct product *products, int64_t count, struct tiling tiling,
                                        struct side_tasks side) {
     int64_t rows = 0, tiles = 0, panels = 0, bytes = 0;

@@ -6,12 +6,12 @@
 #include "activations.h"
 #include "product.h"
 
-#define CHUNK_RUNS 32 /* The runs whose factors are read at once. */
+#define CHUNK_RUNS 32 /* The factors of this many runs are read at once. */
 
 /* A float scale is for a whole run or for each half. With sub-scales, it is for a span of runs. */
 enum scaling { BY_RUN, BY_HALF_RUN, BY_SPAN };
 
-/* What a loop is compiled for. */
+/* Each loop is compiled for one value of this. */
 struct form {
     int bits;
     bool has_levels, is_small;
@@ -28,7 +28,8 @@ struct block {
     const uint8_t *levels;
 };
 
-/* Each height is a loop of its own. Where loops are long, rare forms get fewer, to keep the build short. */
+/* Each height compiles to a loop of its own. Where loops are long, rare forms get fewer heights, to
+ * keep the build short. */
 INLINE int block_rows(const struct form form) {
     const bool is_common = form.scaling == BY_SPAN || (form.scaling == BY_RUN && form.bits >= 4 && form.bits != 6);
     return is_common || !HAS_NARROW_SUMS ? BLOCK_ROWS : BLOCK_ROWS / 2;

@@ -38,7 +38,7 @@ static void residual_row(void *context, int64_t index) {
         weights[listed] = (double)weight, rest -= weight;
     }
 
-    /* A rejected child is left with no weight, so each try can leave out those before it. */
+    /* A rejected child has no weight left, so each try can leave out the children before it. */
     int child = 0, children = (int)min64(job->draws->children[index], listed);
     while (child < children &&
            !try_child(weights + child, (double)rest, draft + child, listed - child, thresholds[child]))

@@ -62,7 +62,8 @@ TARGET static void route_row(void *context, int64_t row) {
     if (routing->top_groups < routing->groups) limit_groups(is_taken, ranks, routing);
     for (int64_t i = 0; i < routing->top_k; i++) sum += scores[ids[i] = take_best(ranks, is_taken, count)];
     sum = routing->renormalizes ? sum + 1e-20f : 1;
-    if (!is_finite) sum = NAN; /* Even if the broken expert was not chosen. */
+    /* A broken score fails the row, even if its expert was not chosen. */
+    if (!is_finite) sum = NAN;
     for (int64_t i = 0; i < routing->top_k; i++) weights[i] = scores[ids[i]] / sum * routing->gains[ids[i]];
 }
 

@@ -17,7 +17,7 @@ struct norm_job {
     float epsilon;
 };
 
-/* NaN if the squares overflowed, since a scale of zero would pass for a result. */
+/* Returns NaN if the squares overflowed, since a scale of zero would pass for a result. */
 INLINE float inverse_root(float squares) { return 1 / sqrtf(squares) + NAN_UNLESS_FINITE(squares); }
 
 TARGET static void add_norm_row(void *context, int64_t row) {
@@ -180,7 +180,7 @@ TARGET static void rotate_and_store_head(void *context, int64_t head) {
             rotate(job->queries + (row * job->query_heads + h) * dim, q + h * dim, cos_sin, half, dim);
 
         int64_t slot = job->batch->slots[row], token = slot % PAGE_TOKENS;
-        if (slot < 0) continue; /* Padding. */
+        if (slot < 0) continue; /* The row is padding. */
         float key[MAX_HEAD_DIM], *query = job->queries + (row * job->query_heads + head * group) * dim;
         rotate(key, k, cos_sin, half, dim);
         int64_t block = (slot / PAGE_TOKENS * cache->heads + head) * PAGE_TOKENS;
@@ -193,7 +193,8 @@ TARGET static void rotate_and_store(float *queries, const float *qkv, int64_t qu
                                     const float *rotary, int64_t rotary_dim,
                                     const struct batch *batch, const struct layer_cache *cache) {
     struct rotary_job job = {queries, qkv, rotary, query_heads, rotary_dim, batch, cache};
-    int64_t floats_per_head = max64(batch->rows, 1) * cache->head_dim * 8; /* Stores scatter. */
+    /* Scattered stores cost about eight times as much. */
+    int64_t floats_per_head = max64(batch->rows, 1) * cache->head_dim * 8;
     run_tasks(rotate_and_store_head, &job, cache->heads, MIN_TASK_FLOATS / floats_per_head);
 }
 

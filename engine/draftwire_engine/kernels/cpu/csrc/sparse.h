@@ -7,7 +7,7 @@
 #include "rowwise.h"
 
 #define NO_SLOT (-1)
-#define SCORED_ENTRIES (8 * PAGE_TOKENS) /* By one task. */
+#define SCORED_ENTRIES (8 * PAGE_TOKENS) /* One task scores this many. */
 #define GATHERED_ROWS 8
 #define F16_NAN_BYTE 0xff
 
@@ -60,15 +60,15 @@ TARGET static void score_entries(void *context, int64_t task) {
     }
 }
 
-/* An integer that compares as the score does. Both zeros give the same one. */
+/* Returns an integer that compares as the score does. Both zeros give the same one. */
 INLINE uint32_t ordered(float score) {
     uint32_t magnitude;
     memcpy(&magnitude, &(float){fabsf(score)}, sizeof magnitude);
     return score < 0 ? (1u << 31) - magnitude : (1u << 31) + magnitude;
 }
 
-/* The `*room`-th highest score, by radix selection. It leaves in `*room` how many of that score's
- * equals are among the best. */
+/* Finds the `*room`-th highest score, by radix selection. It leaves in `*room` how many of that
+ * score's equals are among the best. */
 TARGET static uint32_t find_cut(const float *scores, int64_t count, int64_t *room) {
     uint64_t cut = 0;
     for (int shift = 24; shift >= 0; shift -= 8) {

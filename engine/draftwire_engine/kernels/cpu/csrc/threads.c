@@ -11,7 +11,8 @@
 
 #include "kernels.h"
 
-/* Covers the gaps within a pass. Longer would take the cores from the other worker. */
+/* A thread spins through the gaps within a pass. Any longer would take cores from the other
+ * worker. */
 #define SPIN_NANOSECONDS 200000
 #define MAX_RANGES 128
 
@@ -65,7 +66,7 @@ static void wake(pthread_cond_t *change) {
 static int64_t range_start(int64_t range) { return range * pool.chunks / pool.ranges; }
 
 /* A thread takes consecutive chunks of its own range, so that its prefetches lead into its next
- * chunk, and then helps with the others. One is left for each claim. */
+ * chunk, and then helps with the other ranges. Each successful claim is sure to find a chunk. */
 static int64_t take_chunk(int64_t thread) {
     for (int64_t range = thread % pool.ranges;; range = (range + 1) % pool.ranges) {
         int64_t chunk = pool.next_in_range[range]++;

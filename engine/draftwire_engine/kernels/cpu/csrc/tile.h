@@ -9,7 +9,8 @@
 #include "vector.h"
 
 #define PANEL (2 * LANES)
-/* Padding between rows, in floats. Rows a power of two apart would share one cache set. */
+/* Rows are padded by this many floats, since rows a power of two apart would share one cache
+ * set. */
 #define ROW_GAP 16
 
 /* Strides of `out` and `x` are in floats; the others are in bytes. */

@@ -27,8 +27,8 @@ static uint64_t mass(const struct row *row, float logit) {
     return exponent > -28.f ? (uint64_t)(int64_t)(expf(exponent) * MASS_UNIT) : 0;
 }
 
-/* The highest key at which the uncut tokens, taken from the top, number `top_k`; or, when `top_k`
- * is zero, hold `top_p` of their mass. Found a byte at a time from histograms. */
+/* Finds the highest key at which the uncut tokens, taken from the top, number `top_k` or, if that
+ * is zero, hold `top_p` of their mass. It settles a byte at a time, from histograms. */
 static uint32_t find_floor(const struct row *row, uint64_t top_k, double top_p) {
     uint64_t goal = top_k;
     uint32_t prefix = 0, prefix_mask = 0;

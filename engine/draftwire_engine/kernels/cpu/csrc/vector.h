@@ -21,7 +21,7 @@ INLINE floats load(const void *source) {
 
 INLINE void store(float *out, floats value) { memcpy(out, &value, sizeof value); }
 
-/* For the end of a row, where only `left` floats may remain. Missing lanes read as zero. */
+/* Loads the end of a row, where only `left` floats may remain. Missing lanes read as zero. */
 INLINE floats load_up_to(const float *source, int64_t left) {
     if (left >= LANES) return load(source);
     floats value = {0};
@@ -41,7 +41,7 @@ INLINE floats larger(floats a, floats b) {
     return (floats)((a_wins & (words)a) | (~a_wins & (words)b));
 }
 
-/* Zero, or NaN where x is not finite. Adding it keeps a clamp or a limit from hiding an overflow. */
+/* Returns zero, or NaN where x is not finite. Adding it keeps a clamp from hiding an overflow. */
 #define NAN_UNLESS_FINITE(x) ((x) * 0.f)
 
 /* Swaps each lane with the one `distance` away. */
