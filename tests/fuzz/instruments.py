@@ -33,6 +33,7 @@ def exact_allocations(*, tapes):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(arena.Arena, "take", _zeros))
+        stack.enter_context(patch.object(ops, "map_layers", lambda n, size: _zeros(None, n * size)))
         stack.enter_context(patch.object(tape.Buffers, "take", activations))
         stack.enter_context(patch.object(BatchBuffer, "fill", fill_apart))
         if not tapes:  # A tape's list of pages has room to spare.

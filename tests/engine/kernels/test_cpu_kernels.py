@@ -51,7 +51,10 @@ def test_int8_weights_are_within_half_a_step(ops):
     assert ((held - weight).abs() <= weight.float().abs().amax(1, keepdim=True) / 253).all()
     x = torch.randn(29, 300)
     x[0, :64], x[1, 7] = 0, 30
-    steps = [run.abs().amax(1, keepdim=True) / 127 + 1e-30 for run in x.split(32, dim=1)]
+    sizes = x.abs()
+    if ops.name in ("cpu-avx2", "cpu-avx512"):  # Two neighbours' sum must fit in int8 too.
+        sizes = sizes.maximum((x[:, ::2] + x[:, 1::2]).abs().repeat_interleave(2, dim=1))
+    steps = [run.amax(1, keepdim=True) / 127 + 1e-30 for run in sizes.split(32, dim=1)]
     rounded = [(run / s).round() * s for run, s in zip(x.split(32, dim=1), steps, strict=True)]
     expected = torch.cat(rounded, dim=1)
     x = expected.lerp(x, 0.9)  # Near a tie, the last bit of a step would decide the code.
