@@ -11,8 +11,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftwire_engine.checkpoint.files import read_safetensors_header
+from draftwire_engine.platform.mapping import map_zeros
 from draftwire_engine.quantization.stored import TensorHeader
 
+_MAPPED_BYTES = 128 << 10  # A process has only so many mappings, so small tensors get none.
 _DTYPE_NAMES = {
     "F16": "float16",
     "BF16": "bfloat16",
@@ -64,12 +66,14 @@ class _Safetensors:
             rows = range(shape[0])[part[0]]
             first += rows.start * math.prod(shape[1:]) * dtype.itemsize
             shape, part = (len(rows), *shape[1:]), (slice(None), *part[1:])
-        stored = torch.empty(shape, dtype=dtype)
+        # On the heap, the freed tensors of a model would leave hundreds of megabytes resident.
+        size = math.prod(shape) * dtype.itemsize
+        stored = map_zeros(size) if size >= _MAPPED_BYTES else torch.empty(size, dtype=torch.uint8)
         with self._path.open("rb") as file:
             file.seek(first)
-            if file.readinto(stored.view(-1).view(torch.uint8).numpy().data) < stored.nbytes:
+            if file.readinto(stored.numpy().data) < size:
                 raise ValueError("its file was cut off while it was being read")
-        return stored[part]
+        return stored.view(dtype).view(shape)[part]
 
 
 def _promised_bytes(path: Path) -> int:
