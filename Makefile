@@ -9,10 +9,6 @@ export PYTHON MODEL DRAFT PROMPT
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 KERNELS := engine/draftwire_engine/kernels/cpu
-# Those that start no process and compile no kernel.
-QUICK_TESTS := tests/draftwire tests/gateway tests/draft_service \
-	tests/target_service/verify/test_verify_stream.py tests/test_released_surface.py \
-	$(patsubst %,tests/system/test_%.py,metrics multi_step prefix_cache)
 AGENTS ?= @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4
 RELEASED_PROTOS := protos/released.binpb
 
@@ -52,7 +48,7 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-quick: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK_TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 # The agents can reach nothing but loopback.
 test-agents: install

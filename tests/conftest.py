@@ -19,6 +19,14 @@ from tests.support.engines import F32_KERNELS
 from tests.support.processes import Process
 from tests.support.services import Services, background_loop
 
+# These run whole clusters, or Triton's interpreter and compiler.
+SLOW_FOLDERS = ("benchmarks", "fuzz", "gpu", "system")
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(tuple(f"tests/{folder}/" for folder in SLOW_FOLDERS)):
+        item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture
 def full_size_passes(monkeypatch):

@@ -10,6 +10,8 @@ from draftwire import LLM, DraftwireError
 from draftwire_cli import llm as llm_module
 from tests.support.services import eventually
 
+pytestmark = pytest.mark.slow
+
 # No `if __name__` guard, and no close().
 SCRIPT = """
 import json, os, signal, sys, threading

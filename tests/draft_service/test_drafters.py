@@ -34,6 +34,7 @@ PENALIZED = SamplingOptions(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [GREEDY, SamplingOptions(0.9, 20, 0.95, seed=3), PENALIZED])
 @pytest.mark.parametrize("budget", [1, 5, 16, 62])
 @pytest.mark.parametrize("searches", [True, False], ids=["on the host", "as in a graph"])

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.processes import ROOT
 
+pytestmark = pytest.mark.slow
+
 # Debian's Go libraries are here, so the build needs no network.
 GO_LIBRARIES = Path("/usr/share/gocode")
 

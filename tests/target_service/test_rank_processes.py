@@ -15,6 +15,8 @@ from tests.support.processes import is_gone
 from tests.support.services import eventually
 from tests.support.workloads import any_request, assert_same_as_plain
 
+pytestmark = pytest.mark.slow
+
 # Without a model, so that they start at once.
 RANK_0 = """
 import sys

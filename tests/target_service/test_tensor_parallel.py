@@ -37,6 +37,8 @@ from tests.support.gpu import TRITON
 from tests.support.graphs import Capture
 from tests.support.services import eventually
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(5, 330, 8))  # Some of every rank's part of the vocabulary.
 
 

@@ -17,6 +17,8 @@ from draftwire_cli.main import main
 from tests.support.processes import DRAFTWIRE, free_port
 from tests.support.services import eventually
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<script>x</script>[bold]\x1b[2J"
 
 

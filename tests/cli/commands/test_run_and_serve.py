@@ -16,6 +16,8 @@ from tests.support.checkpoints import random_llama, save
 from tests.support.processes import DRAFTWIRE, draftwire, is_gone
 from tests.support.services import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def chat(*turns):
     return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]

@@ -29,6 +29,7 @@ def test_lora_modules_take_both_of_vllms_forms(tmp_path):
             parse("model", "--lora-modules", bad)
 
 
+@pytest.mark.slow
 def test_an_adapter_finds_its_base(tiny, tmp_path):
     model = random_llama().bfloat16()
     saved = [save_adapter(model, tmp_path / str(seed), seed=seed, r=20) for seed in (1, 2)]

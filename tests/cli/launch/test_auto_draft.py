@@ -9,6 +9,7 @@ from draftwire_cli.main import main
 from draftwire_draft import auto
 
 
+@pytest.mark.slow
 def test_the_target_serves_on_when_the_chosen_draft_fails(plain, tiny, tmp_path, caplog, capfd):
     (tmp_path / "config.json").write_text("damaged")
     values = main.commands["serve"].make_context("serve", [tiny]).params
@@ -27,6 +28,7 @@ def test_the_target_serves_on_when_the_chosen_draft_fails(plain, tiny, tmp_path,
     assert capfd.readouterr().err.count(f"{start}{info.max_model_len:,} tokens, KV cache: ") == 1
 
 
+@pytest.mark.slow
 def test_a_target_that_lacks_memory_is_tried_again_without_the_draft(tiny, monkeypatch, caplog):
     monkeypatch.setattr(auto, "choose_draft", lambda *_: auto.Choice(tiny))
     words = [tiny, f"--kv-cache-memory-bytes={10**15}"]

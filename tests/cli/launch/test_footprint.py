@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from draftwire_draft.blueprint import draft_blueprint
@@ -12,6 +13,8 @@ from draftwire_engine.options import EngineOptions
 from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family
 from tests.support.gguf_files import write
 from tests.support.heads import FIXTURES, SAVED_HEADS, TARGET
+
+pytestmark = pytest.mark.slow
 
 AS_A_WORKER = """
 import sys

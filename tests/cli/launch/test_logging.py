@@ -4,6 +4,8 @@ import pytest
 
 from draftwire import Client
 
+pytestmark = pytest.mark.slow
+
 DATED = r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d gateway INFO "
 
 

@@ -68,6 +68,7 @@ def test_a_folder_has_no_revision():
         open_checkpoint(TARGET, EngineOptions(revision="v1"))
 
 
+@pytest.mark.slow
 def test_each_revision_reaches_its_own_model(cache):
     """Neither model has a main branch, or the other's tag."""
     target = publish(cache, "model", TARGET, "v1", OLD)
@@ -87,6 +88,7 @@ def test_each_revision_reaches_its_own_model(cache):
     assert "drafter: someone/head" in result.stderr
 
 
+@pytest.mark.slow
 def test_restarted_workers_load_the_commits_that_they_first_resolved(
     start, cache, tiny, tiny_draft
 ):

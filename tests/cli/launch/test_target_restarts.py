@@ -17,6 +17,8 @@ from tests.support.checkpoints import blurred, random_llama, save
 from tests.support.processes import is_gone
 from tests.support.services import eventually
 
+pytestmark = pytest.mark.slow
+
 # One sequence at a time, so that the answers take long enough to interrupt.
 FLAGS = "--port=0", "--grpc-port=0", "--draft=none", "--max-num-seqs=1"
 OPTIONS = {"max_tokens": 150, "n": 4, "temperature": 0.8, "seed": 1, "timeout": 200}

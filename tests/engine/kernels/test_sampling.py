@@ -33,6 +33,7 @@ def draw(logits, options, seeds, positions):
     return CpuOps().top_tokens(rows, build_batch(segments, CPU).sampling, 1)[0].flatten()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [(1, 0, 1), (0.6, 0, 1), (1.5, 12, 1), (1, 0, 0.8), (2, 30, 0.6), (1.5, 0, 0.9, 0.1)]
 )

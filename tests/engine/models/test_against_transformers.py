@@ -183,6 +183,7 @@ def smol():
     return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", TOLERANCE)
 def test_real_logits(smol, kernels):
     text = "Tides rise and fall twice a day because the Moon pulls the near ocean hardest. " * 8
@@ -201,6 +202,7 @@ def test_bf16_activations_cost_less_than_they_do_in_transformers(kernels, smol):
     assert (ours - expected).abs().max() < (theirs - expected).abs().max() / 2
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_real_distribution(smol):
     text = "Tides rise and fall twice a day because the Moon pulls the near ocean hardest."
     token_ids = AutoTokenizer.from_pretrained(SMOL).encode(text)
@@ -210,6 +212,7 @@ def test_int8_keeps_the_real_distribution(smol):
     assert 0 < divergence < 0.01
 
 
+@pytest.mark.slow
 def test_real_greedy_text_through_the_services_differs_only_at_near_ties(smol, services):
     target = services.target(SMOL, kernels=F32_KERNELS, max_model_len=256)
     client = services.gateway(target, services.draft("ngram"))

@@ -65,6 +65,7 @@ def test_it_agrees_with_transformers_and_is_batch_invariant(tmp_path, family):
     check_trees_in_a_batch(load(folder), random.Random(2), sequences=2, longest=70, most_nodes=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*MOE_FAMILIES, "granite", "ministral3"])
 def test_a_prefix_cache_hit_changes_no_logprob(services, tmp_path, family):
     client = services.gateway(services.target(save(random_family(family), tmp_path)))

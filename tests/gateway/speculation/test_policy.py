@@ -39,6 +39,7 @@ def trained(cell, waves=2):
     return simulation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize(("requests", "load"), [(1, "quiet"), (1, "busy later"), (4, "quiet")])
 def test_it_matches_the_best_fixed_budget(machine, requests, load):
@@ -61,6 +62,7 @@ def test_a_bad_drafter_costs_little(drafter, least, requests):
     assert ours > least * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("quiet_waves", [0, 4])
 def test_it_is_back_at_full_speed_as_soon_as_other_load_has_gone(quiet_waves, seed):

@@ -26,6 +26,7 @@ def assert_same(ours, original):
     assert fingerprint(ours) == fingerprint(original)
 
 
+@pytest.mark.slow
 def test_smollm2():
     original = load_tokenizer(open_checkpoint(SMOL))
     keys = vocabulary_keys(original.backend_tokenizer, "smollm", len(original))

@@ -144,6 +144,7 @@ def check_run(model, seed, moves_tools=False):
         earlier, earlier_start = prompt[: prompt.rindex(shown[-1])], loop_start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_each_part_is_shown_once_and_in_place_and_a_step_only_adds_to_the_prompt(name):
     for seed in range(8):
