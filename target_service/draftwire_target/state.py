@@ -97,9 +97,12 @@ class TargetState:
     def _read_adapter(self, named: target_pb2.NamedAdapter) -> Adapter:
         if not self._engine.options.enable_lora:
             raise StartupError("the target was started without --enable-lora")
-        if named.digest and named.path in self._first_paths:  # The start found other contents.
-            raise StartupError(_CHANGED.format(named.path))
-        named.path = str(readable_folder(self._allowed_path, named.path))
+        try:
+            named.path = str(readable_folder(self._allowed_path, named.path))
+        except StartupError as error:
+            if named.digest and named.path in self._first_paths:  # The start found other contents.
+                raise StartupError(_CHANGED.format(named.path)) from error
+            raise
         adapter = self._engine.read_adapter(named.path)
         if named.digest not in ("", adapter.digest):
             raise StartupError(_CHANGED.format(named.path))

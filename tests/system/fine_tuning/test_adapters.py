@@ -9,8 +9,9 @@ from draftwire.errors import StartupError
 from draftwire.lora_modules import LoraModule
 from draftwire_target import state
 from tests.support import adapters
+from tests.support.engines import load
 from tests.support.http import openai_client
-from tests.support.services import eventually, target_info, wait_for_requests
+from tests.support.services import eventually, scrape, target_info, wait_for_requests
 from tests.support.versions import PROMPT, SAMPLED, answer, ask, refusal, result
 
 
@@ -122,6 +123,31 @@ def test_every_replica_and_gateway_gets_an_adapter_and_a_restart_notices_other_f
     assert answer(one) == answer(oracle)
     one.load_lora_adapter("b", tmp_path / "b", load_inplace=True)
     assert answer(other, "b") == answer(oracle, "c")
+
+
+def test_every_replica_reloads_an_adapter_of_the_start_from_the_same_folder(
+    new_target, new_gateway, oracle, files, tmp_path
+):
+    folder = str(shutil.copytree(files.a, tmp_path / "x").resolve())
+    targets = [new_target({"x": folder}, allowed=tmp_path) for _ in range(2)]
+    client = new_gateway(targets, allowed=tmp_path)
+    shutil.copytree(files.b, folder, dirs_exist_ok=True)
+    client.load_lora_adapter("x", folder, load_inplace=True)
+    assert not any(target_info(each.address).missing_adapters for each in targets)
+    assert answer(client, "x") == answer(oracle, "b")
+
+
+def test_preempted_requests_keep_their_adapters(new_target, new_gateway, oracle, tiny, files):
+    room = {"max_model_len": 192, "kv_cache_memory_bytes": load(tiny).kv_sizes.context_bytes(192)}
+    client = new_gateway(new_target({"a": files.a, "b": files.b}, **room))
+
+    def answers(client):
+        options = SAMPLED | {"max_tokens": 120, "timeout": 60}  # No two of them fit.
+        streams = [client.generate([7] * 20, model=x, **options) for x in ("a", None, "b")]
+        return list(map(result, streams))
+
+    assert answers(client) == answers(oracle)
+    assert scrape(client.url)[("vllm:num_preemptions_total",)]
 
 
 def test_no_path_leaves_the_allowed_folder(services, new_target, new_gateway, files, tmp_path):
