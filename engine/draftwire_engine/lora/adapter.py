@@ -94,10 +94,12 @@ def read_adapter(
     folder = find_folder(name, revision)
     config = read_config(name, folder)
     with reading(f"the adapter {name}"):
-        file = open_weights(find_weights(name, folder))
+        before = (path := find_weights(name, folder)).stat()
+        file = open_weights(path)
         pairs = _pair_tensors(file, shapes, unneeded)
         for module, pair in pairs.items():
             _check_pair(file, pair, config, module, shapes[short_name(module)], max_rank)
+        _require_filled(file, pairs)
         adapter = Adapter.of(
             {
                 short_name(module): (
@@ -108,6 +110,8 @@ def read_adapter(
                 for module, pair in pairs.items()
             }
         )
+        if path.stat().st_mtime_ns != before.st_mtime_ns:
+            raise ValueError(f"{path.name} changed while it was being read")
         for module, factors in adapter.modules.items():
             if abs(factors.scale) > torch.finfo(torch.float32).max:
                 raise ValueError(f"the weights of {module} overflow")
@@ -155,6 +159,15 @@ def _check_pair(
             raise ValueError(
                 f"{pair[letter]} has shape {header.shape}; this model and its rank need {expected}"
             )
+
+
+def _require_filled(file: WeightFile, pairs: Mapping[str, Mapping[str, str]]) -> None:
+    """Some writers give a file its full size first, so that a half-written one ends in zeros. An
+    untrained module has one zero matrix, but never two."""
+    modules = {tensor: module for module, pair in pairs.items() for tensor in pair.values()}
+    last = next(modules[tensor] for tensor in reversed(list(file.headers)) if tensor in modules)
+    if not any(_read(file, tensor).any() for tensor in pairs[last].values()):
+        raise ValueError(f"it seems half written, since its last module, {last}, has only zeros")
 
 
 def _read(file: WeightFile, name: str) -> Tensor:

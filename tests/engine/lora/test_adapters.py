@@ -1,5 +1,6 @@
 """PEFT's folders: their logprobs against PEFT's own, and what is refused."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from draftwire.errors import StartupError
 from draftwire_engine.batch import NO_SLOT
 from draftwire_engine.checkpoint import hub
+from draftwire_engine.lora import adapter as adapter_module
 from draftwire_engine.lora.config import Base, find_base
 from tests.support import gguf_files
 from tests.support.adapters import HYBRID_MODULES, prompt_logits, save_adapter
@@ -197,12 +199,25 @@ def test_missing_empty_and_half_written_files_are_refused(llama, engine, folder)
     assert "no tensors" in refusal()
     (folder / WEIGHTS).write_bytes(whole[:-9])
     assert "cut off" in refusal()
+    (folder / WEIGHTS).write_bytes(whole[: -len(whole) // 4].ljust(len(whole), b"\0"))
+    assert "half written" in refusal()
     (folder / WEIGHTS).unlink()
     assert f"has no {WEIGHTS}" in refusal()
     (folder / "adapter_config.json").write_text('{"r":')
     assert "cannot read adapter_config.json" in refusal()
     with pytest.raises(StartupError, match="--enable-lora"):
         load(llama[1]).read_adapter(str(folder))
+
+
+def test_an_untrained_adapter_loads_but_not_while_it_is_rewritten(engine, folder, monkeypatch):
+    tensors = load_file(folder / WEIGHTS)
+    edit_tensors(folder, {k: x * 0 for k, x in tensors.items() if "lora_B" in k}, WEIGHTS)
+    assert engine.read_adapter(str(folder)).rank == 4
+    monkeypatch.setattr(
+        adapter_module, "_check_pair", lambda *_: os.utime(folder / WEIGHTS, (1, 1))
+    )
+    with pytest.raises(StartupError, match="changed while it was being read"):
+        engine.read_adapter(str(folder))
 
 
 def test_an_adapter_names_its_base_without_torch(llama, folder):
