@@ -1,6 +1,5 @@
 """Serves an adapter that is given in place of a model."""
 
-from pathlib import Path
 from typing import Any
 
 from draftwire.lora_modules import LoraModule
@@ -8,13 +7,16 @@ from draftwire.lora_modules import LoraModule
 
 def with_base(model: str, values: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """For an adapter, returns its base and flags that give the adapter the served model's name."""
-    from draftwire_engine.lora.config import find_base  # The hub's client is slow to import.
+    from draftwire_engine.checkpoint import hub  # The hub's client is slow to import.
+    from draftwire_engine.lora.config import find_base, find_folder
 
     if not (base := find_base(model, values["revision"])):
         return model, values
     names = tuple(filter(None, values["served_model_names"])) or (model,)
     # A trainer saves the template that it used, which the base may lack.
-    template = Path(model, "chat_template.jinja").expanduser()
+    template = find_folder(model, values["revision"]) / "chat_template.jinja"
+    if hub.is_hub_id(model) and not template.exists():
+        hub.download(model, template.parent, template.name)
     own_template = str(template) if template.is_file() else None
     return base.model, values | {
         "model": base.model,

@@ -8,7 +8,9 @@ import pytest
 from draftwire import LLM
 from draftwire.lora_modules import LoraModule
 from draftwire_cli import llm
+from draftwire_cli.launch.adapters import with_base
 from draftwire_cli.main import main
+from draftwire_engine.checkpoint import hub
 from tests.support.adapters import PROMPT, save_adapter
 from tests.support.checkpoints import edit_json, random_llama
 
@@ -27,6 +29,19 @@ def test_lora_modules_take_both_of_vllms_forms(tmp_path):
     for bad in ("a", "=/a", '{"name": "a"}', '{"name": 1, "path": "/a"}', "{"):
         with pytest.raises(click.UsageError, match=r"NAME=PATH|printable"):
             parse("model", "--lora-modules", bad)
+
+
+def test_an_adapter_on_the_hub_brings_its_chat_template(tmp_path, monkeypatch):
+    snapshot = (repository := tmp_path / "models--org--adapter") / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with hub.offline():
+        assert with_base("org/adapter", parse("org/adapter"))[1]["chat_template"] is None
+        (template := snapshot / "chat_template.jinja").write_text("{{ messages }}")
+        assert with_base("org/adapter", parse("org/adapter"))[1]["chat_template"] == str(template)
 
 
 @pytest.mark.slow
