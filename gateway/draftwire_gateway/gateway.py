@@ -83,7 +83,7 @@ class Gateway:
             kernels=target.kernels,
             simulated_acceptance=target.simulated_acceptance,
             running_requests=self._router.running,
-            waiting_requests=self._router.waiting,
+            waiting_requests=self._router.waiting + self.fleet.admission.held,
             targets=sum(each.is_up for each in self._router.sessions),
             drafters=len(self.fleet.drafters.taking_work),
             lora_adapters=[

@@ -32,6 +32,7 @@ class Admission:
         self._admitted: set[Admitted] = set()
         self._open = asyncio.Event()
         self._open.set()
+        self.held = 0  # This many requests wait to be admitted.
 
     @property
     def running(self) -> list[Admitted]:
@@ -43,8 +44,12 @@ class Admission:
     async def wait(self) -> None:
         """Requests that begin together also leave here together, in one turn of the event loop.
         So the prompts of one HTTP request get the same version."""
-        while not self._open.is_set():
-            await self._open.wait()
+        self.held += 1
+        try:
+            while not self._open.is_set():
+                await self._open.wait()
+        finally:
+            self.held -= 1
 
     @contextmanager
     def tracking(self, request: Admitted) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The base's weights, replaced while serving."""
 
+import asyncio
 import shutil
 import threading
 import time
@@ -11,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from draftwire import AsyncClient
 from draftwire.worker.watchdog import Watchdog
 from draftwire_engine.engine import Engine
 from tests.support.checkpoints import edit_tensors
@@ -52,6 +54,33 @@ def test_running_requests_finish_on_the_old_weights_and_later_ones_get_the_new(
     assert [(x.start.weight_version, x.finish.cached_tokens) for x in held] == [("step-1", 0)] * 2
     assert {target_info(each.address).numerics_id for each in targets} == {result(held[0])[0]}
     assert answer(oracle)[1] != answer(trained_oracle)[1]
+
+
+def test_the_async_client_aborts_running_requests_for_new_weights(
+    new_target, new_gateway, trained_oracle, files, brake
+):
+    client = new_gateway(new_target())
+    brake.engage()
+    running = ask(client)
+    wait_for_requests(client, 1)
+
+    async def change():
+        async with AsyncClient(client.address) as aio:
+            update = asyncio.create_task(aio.update_weights(files.trained, abort_all_requests=True))
+            await asyncio.to_thread(refusal, "ABORTED", running.wait)
+            brake.release()
+            await update
+            await aio.pause_generation("wait")
+            assert (await aio.info()).paused
+            for name in "ab":
+                await aio.load_lora_adapter(name, getattr(files, name))
+            await aio.unload_lora_adapter("b")
+            await aio.reset_prefix_cache()
+            await aio.resume_generation()
+
+    asyncio.run(change())
+    assert [each.name for each in client.info().lora_adapters] == ["a"]
+    assert answer(client, "a") == answer(trained_oracle, "a")
 
 
 def test_a_half_written_file_leaves_the_old_weights(
@@ -137,6 +166,7 @@ def test_each_kind_of_pause(
     brake.release()
     later = ask(client)
     time.sleep(0.3)
+    eventually(lambda: client.info().waiting_requests == 1)
     assert client.info().running_requests == 1
     client.update_weights(files.trained)
     assert result(kept) == answer(oracle)
