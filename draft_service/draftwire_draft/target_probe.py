@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from draftwire_engine.checkpoint import hub
@@ -62,6 +63,10 @@ def _active_weights(text: dict[str, Any]) -> int:
     attention = 2 * head_dim * (heads + (text.get("num_key_value_heads") or heads))
     if experts := next(filter(None, map(text.get, _ACTIVE_EXPERTS)), 0):
         width = experts * (text.get("moe_intermediate_size") or text["intermediate_size"])
+    elif blocks := text.get("block_configs"):  # Each of DeciLM's layers has a width of its own.
+        width = 2 / 3 * hidden * fmean(block["ffn"]["ffn_mult"] for block in blocks)
+        groups = (block["attention"].get("n_heads_in_group") for block in blocks)
+        attention = fmean(2 * head_dim * (heads + heads / x) if x else 0 for x in groups)
     else:
         width = text["intermediate_size"]
     return int(hidden * (attention + 3 * width))

@@ -175,6 +175,20 @@ def test_a_pass_reads_what_transformers_holds_less_the_idle_weights(folder, fiel
     assert facts.pass_bytes == pytest.approx(2 * read, rel=0.01)
 
 
+def test_decilm_is_sized_by_its_blocks(folder):
+    def size(name, fields):
+        return probe_target(folder(fields, name), EngineOptions()).pass_bytes
+
+    def blocks(name, **attention):
+        block = {"attention": attention, "ffn": {"ffn_mult": 5.25}}
+        unsized = dict.fromkeys(("intermediate_size", "num_key_value_heads"))
+        return size(name, LLAMA_8B | unsized | {"block_configs": [block] * 32})
+
+    llama, attention = size("llama", LLAMA_8B), 32 * 2 * 4096 * (4096 + 1024)
+    assert blocks("alike", n_heads_in_group=4) == pytest.approx(llama)
+    assert blocks("mlps", n_heads_in_group=None, no_op=True) == pytest.approx(llama - 2 * attention)
+
+
 def test_a_gguf_counts_its_active_experts_as_they_are_stored(tmp_path):
     writer, kind = gguf.GGUFWriter(tmp_path / "m.gguf", "qwen3moe"), gguf.GGMLQuantizationType.Q4_0
     writer.add_expert_count(8)
