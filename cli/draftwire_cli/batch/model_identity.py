@@ -20,6 +20,7 @@ from draftwire_engine.checkpoint import hub
 from draftwire_engine.checkpoint.files import (
     VOCABULARIES,
     read_index,
+    read_safetensors_header,
     template_text,
     weight_candidates,
 )
@@ -37,6 +38,7 @@ _BOOKKEEPING = {"transformers_version", "name_or_path", "use_cache", "is_local",
 _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 _GENERATION_SETTINGS = (*_NEUTRAL, *APPLIED, "do_sample", "max_new_tokens")
 _BLOCK_BYTES = 1 << 20
+_CUT_OFF = "{} is cut off; download it again"
 
 
 class ModelFiles:
@@ -223,15 +225,16 @@ def identify_adapter(module: LoraModule) -> str:
 
 def _hash_tensors(file: IO[bytes]) -> list[str]:
     """Hashes each tensor separately, so that sharding does not change the result."""
-    size = int.from_bytes(file.read(8), "little")
-    if size > 100_000_000:  # safetensors allows no larger header.
-        raise ValueError(f"{file.name} is not a safetensors file")
-    entries = json.loads(file.read(size))
-    entries.pop("__metadata__", None)
+    try:
+        start, entries = read_safetensors_header(file)
+    except ValueError as error:
+        raise ValueError(f"{file.name} is not a safetensors file") from error
+    if file.tell() < start:
+        raise ValueError(_CUT_OFF.format(file.name))
     hashes = []
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         first, last = entry["data_offsets"]
-        file.seek(8 + size + first)
+        file.seek(start + first)
         values = _hash_bytes(file, last - first)
         hashes.append(_digest([name, entry["dtype"], entry["shape"], values]))
     return hashes
@@ -241,7 +244,7 @@ def _hash_bytes(file: IO[bytes], count: int) -> str:
     digest = xxhash.xxh3_128()
     while count > 0:
         if not (block := file.read(min(count, _BLOCK_BYTES))):
-            raise ValueError(f"{file.name} is cut off; download it again")
+            raise ValueError(_CUT_OFF.format(file.name))
         digest.update(block)
         count -= len(block)
     return digest.hexdigest()

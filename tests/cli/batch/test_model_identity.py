@@ -150,8 +150,9 @@ def test_a_gguf_is_its_own_bytes(folder, tmp_path):
     assert identify(beside) != identify(alone)
 
 
-def test_a_damaged_file_is_named(folder):
+@pytest.mark.parametrize("end", [-1, 20, 0])
+def test_a_damaged_file_is_named(folder, end):
     path = folder / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-1])
+    path.write_bytes(path.read_bytes()[:end])
     with pytest.raises(StartupError, match=r"model\.safetensors is cut off"):
         identify(folder)
