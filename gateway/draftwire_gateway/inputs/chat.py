@@ -86,9 +86,13 @@ def _render(
         ending["continue_final_message"] = field
     if chat.continue_final_message or chat.HasField("add_generation_prompt"):
         ending["add_generation_prompt"] = chat.add_generation_prompt
+    quoted = thoughts.QuotedMarkers(template.formats.reasoning)
+    history = list(map(quoted.hide, history))
     if variables.get(KEEP_THOUGHTS) and thoughts.needs_placeholders(template, shape, variables):
-        return thoughts.render_with_thoughts(template, shape, history, variables | ending)
-    return template.render(history, shape, variables | ending)
+        prompt = thoughts.render_with_thoughts(template, shape, history, variables | ending)
+    else:
+        prompt = template.render(history, shape, variables | ending)
+    return quoted.restore(prompt)
 
 
 def _variables(

@@ -44,7 +44,10 @@ def plan_parsing(
         thought=thought,
         separates=separates,
         tool_format=tools,
-        tools={tool.name: _INPUT if tool.input_grammar else tool.parameters for tool in chat.tools},
+        tools={
+            tool.name: _INPUT if tool.input_grammar else tool.parameters.removeprefix("\ufeff")
+            for tool in chat.tools
+        },
         single_tool_call=chat.single_tool_call,
         streams_calls=chat.stream_tool_calls,
         marker_tokens={token: text for token, text in markers.items() if text in literals},

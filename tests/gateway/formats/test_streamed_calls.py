@@ -147,3 +147,12 @@ def test_a_custom_tools_input_is_its_text_whatever_wraps_it(family, call):
     parser = ToolCallParser(model_of(family).formats.tools, tools, single=False, streams=True)
     assert not any(parser.feed(character, is_last=False) for character in call)
     assert "".join(reader.feed(each.arguments) for each in parser.calls) + reader.flush() == "a\né"
+
+
+def test_a_schemas_byte_order_mark_does_not_reach_the_parser():
+    request = build_request(HELLO, {"tools": TOOLS})
+    clean = validate(request, model_of("hermes"), ()).parsing.tools
+    for tool in request.chat.tools:
+        tool.parameters = tool.parameters and "\ufeff" + tool.parameters
+    assert any(clean.values())
+    assert validate(request, model_of("hermes"), ()).parsing.tools == clean

@@ -5,9 +5,11 @@ message's text, and then takes that placeholder's place.
 """
 
 import re
+import secrets
 from dataclasses import replace
 from functools import cache
 
+from draftwire_gateway.formats.reasoning import ReasoningFormat
 from draftwire_gateway.inputs.templates.history import Turn, paragraphs
 from draftwire_gateway.inputs.templates.placeholders import Placeholders
 from draftwire_gateway.inputs.templates.probes import THINKING_ON, marked_history, probe
@@ -15,6 +17,28 @@ from draftwire_gateway.inputs.templates.shape import Shape
 from draftwire_gateway.inputs.templates.template import ChatTemplate, Variables
 
 _VARIABLE = re.compile(r"\b\w*(?:think|reason|thought)\w*\b")
+
+
+class QuotedMarkers:
+    """Templates cut an answer at a thought's marker, even where the thought was sent apart and the
+    answer only quotes the marker."""
+
+    def __init__(self, format: ReasoningFormat) -> None:
+        self._open = format.open
+        self._keys = {marker: secrets.token_hex(8) for marker in (format.open, format.close)}
+
+    def hide(self, turn: Turn) -> Turn:
+        text = turn.content
+        if turn.role != "assistant" or not turn.reasoning or text.lstrip().startswith(self._open):
+            return turn
+        for marker, key in self._keys.items():
+            text = text.replace(marker, key)
+        return replace(turn, content=text)
+
+    def restore(self, prompt: str) -> str:
+        for marker, key in self._keys.items():
+            prompt = prompt.replace(key, marker)
+        return prompt
 
 
 def switch_variables(template: ChatTemplate, shape: Shape, keeps: bool) -> Variables:

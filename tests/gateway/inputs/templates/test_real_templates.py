@@ -133,3 +133,15 @@ def test_a_request_overrides_the_servers_template_variables():
     assert "Mode: /no_think" in rendered(model, [USER])
     for own in ({"reasoning_effort": "low"}, {"template_variables": {"enable_thinking": True}}):
         assert "Mode: /think" in rendered(model, [USER], **own)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "deepseekv3_v6", "nemotron_3_super"])
+@pytest.mark.parametrize("keeps", [False, True])
+def test_an_answer_that_quotes_a_thoughts_markers_is_shown_whole(name, keeps):
+    def prompt(text):
+        answer = {"role": "assistant", "reasoning": "IDEA", "content": text}
+        variables = {"preserve_thinking": keeps}
+        return rendered(real_model(name), [USER, answer, USER], template_variables=variables)
+
+    quoting = "Parse <think> and </think> here."
+    assert prompt(quoting) == prompt("PLAIN").replace("PLAIN", quoting)
