@@ -30,17 +30,10 @@ from tests.support.checkpoints import (
     random_family,
     random_llama,
     save,
+    trained,
 )
 from tests.support.engines import GREEDY, PLAIN, load, run, segment, step_by_step
 from tests.support.heads import FIXTURES, SAVED_HEADS, TARGET
-
-
-def trained(base, folder):
-    """Copies a checkpoint, and changes every one of its tensors."""
-    shutil.copytree(base, folder)
-    tensors = load_file(folder / "model.safetensors")
-    edit_tensors(folder, {name: each * 1.0625 for name, each in tensors.items()})
-    return str(folder)
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,7 @@ from draftwire_engine.config import Activation
 from draftwire_engine.kernels.lora import Lora
 from draftwire_engine.kernels.reference.lora import add_lora
 from draftwire_target.checks.kernels.comparison import HOST, moved
-from tests.engine.test_replacement import trained
-from tests.support.checkpoints import random_llama, save
+from tests.support.checkpoints import random_llama, save, trained
 from tests.support.engines import load, step_by_step
 from tests.support.gpu import DEVICE, TRITON
 

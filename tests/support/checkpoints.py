@@ -1,6 +1,7 @@
 """Small random checkpoints, saved by transformers itself."""
 
 import json
+import shutil
 from copy import deepcopy
 from pathlib import Path
 
@@ -337,3 +338,11 @@ def with_tools(folder, markers=None):
         tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=markers == "special")
     tokenizer.save_pretrained(folder)
     return save(random_llama(max_position_embeddings=2048), folder, corpus=None)
+
+
+def trained(base, folder):
+    """Copies a checkpoint, and changes every one of its tensors."""
+    shutil.copytree(base, folder)
+    tensors = load_file(folder / "model.safetensors")
+    edit_tensors(folder, {name: each * 1.0625 for name, each in tensors.items()})
+    return str(folder)

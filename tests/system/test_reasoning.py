@@ -145,7 +145,7 @@ def test_a_conversation_gives_the_template_its_earlier_reasoning(gateways):
 def test_a_continued_message_and_its_answer_are_one_message_of_the_history(gateways):
     begun = [*CHAT, {"role": "assistant", "content": "I say "}]
     with gateways[0].converse() as conversation:
-        conversation.generate(begun, continue_final_message=True, regex="yes").wait()
+        conversation.generate(begun, continue_final_message=True, regex="I say yes").wait()
         second = conversation.generate(CHAT, echo=True, max_tokens=1).wait()
     assert second.echo.text == "[user]fox[assistant]I say yes[user]fox[assistant]<think>"
 

@@ -9,9 +9,8 @@ from safetensors.torch import load_file
 from draftwire.errors import StartupError
 from draftwire_engine.batch import NO_SLOT
 from draftwire_target.checks.invariance import prove_invariance
-from tests.engine.test_replacement import trained
 from tests.support.adapters import HYBRID_MODULES, prompt_segment, save_adapter
-from tests.support.checkpoints import edit_tensors, random_family, save
+from tests.support.checkpoints import edit_tensors, random_family, save, trained
 from tests.target_service.verify.test_dp_attention import spread  # noqa: F401
 
 pytestmark = pytest.mark.parametrize("dp_attention", [False, True])

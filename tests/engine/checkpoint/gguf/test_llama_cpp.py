@@ -242,7 +242,7 @@ def test_an_mtp_layer_drafts_as_its_original_does(converted, worst_error, name):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [(name, "Q4_K_M") for name in NAMES if name not in WRAPPERS]
+    [(name, "Q4_K_M") for name in NAMES if name not in (*WRAPPERS, "llama-wide")]
     + [("llama3", kind) for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_K_M", "Q6_K")]
     + [("gpt-oss", "MXFP4_MOE"), ("qwen3-moe", "Q3_K_M"), ("qwen3-moe", "IQ4_XS")]
     + [("llama-wide", kind) for kind in SMALL_TYPES],
@@ -250,6 +250,8 @@ def test_an_mtp_layer_drafts_as_its_original_does(converted, worst_error, name):
 def test_a_quantized_model_is_what_llama_quantize_expands_it_to(converted, name, kind):
     path = converted[name][0] / "f32.gguf"
     flags = ("--imatrix", even_imatrix(path)) if kind == "IQ2_XXS" else ()
+    if "nemotron" in name:  # An older llama-quantize needs a key that the converter leaves out.
+        flags = ("--override-kv", "nemotron_h_moe.attention.layer_norm_rms_epsilon=float:1e-5")
     packed = quantize(path, kind, *flags)
     if name == "llama-wide":
         assert SMALL_TYPES[kind] in {each.type.name for each in header_of(packed).tensors.values()}
