@@ -51,6 +51,28 @@ def needs_placeholders(template: ChatTemplate, shape: Shape, variables: Variable
     return template.formats.thinks and _count_kept(template, shape, variables) < 3
 
 
+@cache
+def are_part_of_text(template: ChatTemplate, shape: Shape) -> bool:
+    """Whether the template shows a thought only if it is in the message's text, as SmolLM3's does.
+    Such a model was trained with a loop's thoughts in view, and answers badly without them."""
+    format, (user, answer, later) = template.formats.reasoning, marked_history("uau")
+    inline = Turn("assistant", format.open + answer.reasoning + format.close + answer.content)
+    return (
+        template.formats.thinks
+        and answer.reasoning in probe(template, [user, inline, later], shape, THINKING_ON)
+        and not _count_kept(template, shape, THINKING_ON)
+    )
+
+
+def in_loop_only(history: list[Turn]) -> list[Turn]:
+    """Keeps the thoughts of the calls since the user last spoke. Empty if there are none."""
+    users = (i for i, turn in enumerate(history) if turn.role == "user" and not turn.is_note)
+    start = max(users, default=0)
+    if not any(turn.calls and turn.reasoning for turn in history[start:]):
+        return []
+    return [replace(turn, reasoning="") for turn in history[:start]] + history[start:]
+
+
 def render_with_thoughts(
     template: ChatTemplate, shape: Shape, history: list[Turn], variables: Variables
 ) -> str:

@@ -145,3 +145,16 @@ def test_an_answer_that_quotes_a_thoughts_markers_is_shown_whole(name, keeps):
 
     quoting = "Parse <think> and </think> here."
     assert prompt(quoting) == prompt("PLAIN").replace("PLAIN", quoting)
+
+
+def test_a_loop_keeps_its_thoughts_where_the_template_has_no_field_for_them():
+    def step(thought):
+        call = {"role": "assistant", "reasoning": thought, "tool_calls": [{"name": "ls"}]}
+        return [USER, call, {"role": "tool", "content": "b"}]
+
+    history = step("earlier") + step("latest")
+    prompt = rendered(real_model("smollm3"), history, tools=TOOLS)
+    assert "<|im_start|>assistant\n<think>\nlatest\n</think>\n<tool_call>" in prompt
+    assert "earlier" not in prompt
+    # This one cuts thoughts out of the text on purpose.
+    assert "latest" not in rendered(real_model("deepseek_r1_distill"), history, tools=TOOLS)
