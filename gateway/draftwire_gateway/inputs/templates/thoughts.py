@@ -60,7 +60,7 @@ def are_part_of_text(template: ChatTemplate, shape: Shape) -> bool:
     return (
         template.formats.thinks
         and answer.reasoning in probe(template, [user, inline, later], shape, THINKING_ON)
-        and not _count_kept(template, shape, THINKING_ON)
+        and "thought1x" not in probe(template, marked_history("ucr"), shape, THINKING_ON)
     )
 
 
