@@ -11,6 +11,7 @@ from draftwire.errors import StartupError
 from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.options import EngineOptions
 from draftwire_target.checks.kernels import CHECKS, check_kernels
+from draftwire_target.checks.kernels.comparison import Comparison
 from draftwire_target.startup.loading import TargetOptions, load_target
 from draftwire_target.verify.step import Verifier
 from tests.gpu.weights import FORMATS, random_weight
@@ -53,7 +54,15 @@ def test_sound_kernels_pass_and_no_op_of_a_step_goes_unchecked(monkeypatch, fold
 def test_every_quantized_format_passes(monkeypatch, folder_of, name):
     record_every_backend(monkeypatch)
     engine = load(folder_of("qwen3"))
-    # The C kernels round activations to int8, which a gate can magnify for a rare draw of weights.
+    rows_like = Comparison.rows_like
+
+    def held_by_int8(check, x):
+        """Unlike Triton's, the C kernels round activations, and a gate magnifies that error."""
+        runs = rows_like(check, x).unflatten(1, (-1, 32))
+        steps = runs.abs().amax(2, keepdim=True) / 127
+        return ((runs / steps).round() * steps).flatten(1)
+
+    monkeypatch.setattr(Comparison, "rows_like", held_by_int8)
     torch.manual_seed(0)
     check_format(engine, lambda *shape: random_weight(name, *shape), 600, 768)
 
