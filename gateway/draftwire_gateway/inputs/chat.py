@@ -90,7 +90,9 @@ def _render(
     history = list(map(quoted.hide, history))
     if variables.get(KEEP_THOUGHTS) and thoughts.needs_placeholders(template, shape, variables):
         prompt = thoughts.render_with_thoughts(template, shape, history, variables | ending)
-    elif thoughts.are_part_of_text(template, shape) and (loop := thoughts.in_loop_only(history)):
+    elif thoughts.takes_thoughts_inline(template, shape) and (
+        loop := thoughts.with_loop_thoughts(history)
+    ):
         prompt = thoughts.render_with_thoughts(template, shape, loop, variables | ending)
     else:
         prompt = template.render(history, shape, variables | ending)

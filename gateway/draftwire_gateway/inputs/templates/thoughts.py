@@ -52,9 +52,9 @@ def needs_placeholders(template: ChatTemplate, shape: Shape, variables: Variable
 
 
 @cache
-def are_part_of_text(template: ChatTemplate, shape: Shape) -> bool:
+def takes_thoughts_inline(template: ChatTemplate, shape: Shape) -> bool:
     """Whether the template shows a thought only if it is in the message's text, as SmolLM3's does.
-    Such a model was trained with a loop's thoughts in view, and answers badly without them."""
+    Without the thought that led to a call, SmolLM3 answers the result with nonsense."""
     format, (user, answer, later) = template.formats.reasoning, marked_history("uau")
     inline = Turn("assistant", format.open + answer.reasoning + format.close + answer.content)
     return (
@@ -64,7 +64,7 @@ def are_part_of_text(template: ChatTemplate, shape: Shape) -> bool:
     )
 
 
-def in_loop_only(history: list[Turn]) -> list[Turn]:
+def with_loop_thoughts(history: list[Turn]) -> list[Turn]:
     """Keeps the thoughts of the calls since the user last spoke. Empty if there are none."""
     users = (i for i, turn in enumerate(history) if turn.role == "user" and not turn.is_note)
     start = max(users, default=0)
