@@ -3,7 +3,9 @@
 import ctypes
 import os
 import shutil
+import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,8 +46,7 @@ class Host:
         self.ip = f"198.18.0.{number}"
         holder = stack.enter_context(_running("unshare", "--net", "cat"))
         self._namespace = Path(f"/proc/{holder.pid}/ns/net")
-        while self._namespace.samefile("/proc/thread-self/ns/net"):
-            time.sleep(0.01)
+        _wait(holder, lambda: not self._namespace.samefile("/proc/thread-self/ns/net"))
         self._inside = ("nsenter", f"--net={self._namespace}")
         _ip(f"link add host{number} up master hub type veth peer eth0 netns {holder.pid}")
         steps = "link set lo up", f"address add {self.ip}/24 dev eth0", "link set eth0 up"
@@ -75,11 +76,12 @@ class Host:
             f"link set {near} up master {side}",
             f"link set {far} up master hub",
         )
-        with _running("vde_switch", "--hub", "--tap", near, "--sock", str(switch)):
-            while not (switch / "ctl").exists():
-                time.sleep(0.01)
-            with _running("wirefilter", "-v", f"{switch}:tap://{far}", "-d", str(milliseconds)):
-                time.sleep(0.1)
+        with _running("vde_switch", "--hub", "--tap", near, "--sock", str(switch)) as hub:
+            # The socket's file appears before the switch listens, and wirefilter tries only once.
+            _wait(hub, partial(_listens, switch / "ctl"))
+            plugs = f"{switch}:tap://{far}"
+            with _running("wirefilter", "-v", plugs, "-d", str(milliseconds)) as wirefilter:
+                _wait(wirefilter, partial(_has_carrier, far))
                 _ip(f"link set {link} master {side}")
                 try:
                     yield
@@ -91,14 +93,34 @@ class Host:
 @contextmanager
 def _running(*command: str) -> Iterator[subprocess.Popen[bytes]]:
     """These programs also exit when their stdin closes, so none outlives this process."""
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as process:
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log) as process,
+    ):
         try:
             yield process
-            if process.poll() is not None:
-                raise click.ClickException(f"{command[0]} ended with status {process.returncode}")
         finally:
+            status = process.poll()
             process.kill()
+            if status is not None:
+                log.seek(0)
+                said = log.read().decode(errors="replace")
+                raise click.ClickException(f"{command[0]} ended with status {status}:\n{said}")
+
+
+def _wait(process: subprocess.Popen[bytes], is_ready: Callable[[], bool]) -> None:
+    while process.poll() is None and not is_ready():
+        time.sleep(0.01)
+
+
+def _listens(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
+def _has_carrier(tap: str) -> bool:
+    """A tap has one while a program holds it open."""
+    return "LOWER_UP" in subprocess.check_output(["ip", "link", "show", tap], text=True)
 
 
 def _ip(*commands: str, prefix: tuple[str, ...] = ()) -> None:
