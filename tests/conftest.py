@@ -1,6 +1,7 @@
 import gc
 import math
 import os
+import zlib
 
 gc.set_threshold(50_000)  # By default, a sixth of the time that imports take goes to collections.
 # As the services do. Several models take turns in this process, each with its own threads.
@@ -11,6 +12,7 @@ if os.getenv("TEST_ON_GPU") != "1":  # `make test-gpu` sets it.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 import pytest
+import torch
 
 from draftwire_gateway.speculation import policy, speculator
 from draftwire_gateway.speculation.policy.fixed import RoundOutcome
@@ -26,6 +28,12 @@ SLOW_FOLDERS = ("benchmarks", "fuzz", "gpu", "system")
 def pytest_itemcollected(item):
     if item.nodeid.startswith(tuple(f"tests/{folder}/" for folder in SLOW_FOLDERS)):
         item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Gives a test the same random tensors in every run, whatever ran before it."""
+    torch.manual_seed(zlib.crc32(item.nodeid.encode()))
 
 
 @pytest.fixture
