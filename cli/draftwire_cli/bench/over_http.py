@@ -26,8 +26,6 @@ from draftwire_cli.bench.server import (
 from draftwire_cli.prompts import BenchPrompt
 from draftwire_cli.timing import Stopwatch
 
-# This is below servers' usual 5 s, so that no request uses a connection that is being closed.
-_KEEP_ALIVE_SECONDS = 2
 _CHAT_REFUSED = ("HTTP 400", "HTTP 404", "HTTP 422")
 
 
@@ -98,7 +96,9 @@ class HttpServer:
 async def connect(access: Access) -> AsyncIterator[HttpServer]:
     address, trust = access.address, access.tls.client_context() if access.tls else True
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=trust),
+        # Some servers close a connection after a stream without saying so. A request that reused
+        # it would fail, and could not be told from one that the server had dropped.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=trust),
         timeout=aiohttp.ClientTimeout(total=access.timeout),
         headers={"authorization": f"Bearer {access.api_key}"} if access.api_key else None,
     ) as session:

@@ -228,6 +228,20 @@ def test_failures_are_counted_by_kind(peer):
     assert run["errors"]["HTTP 429"]["first_message"] == "the queue is full"
 
 
+def test_a_server_that_takes_one_request_on_a_connection_fails_none(peer):
+    used = set()
+
+    async def script(index, request):
+        if request.transport in used:
+            request.transport.abort()
+        used.add(request.transport)
+        return await peer.answer()
+
+    peer.script = script
+    [run] = runs_of(peer.url, "--num-prompts=4")
+    assert (run["requests"], run["errors"]) == (4, {})
+
+
 def test_a_servers_words_stay_text_even_when_every_request_fails(peer, tmp_path):
     async def script(index, request):
         return web.Response(status=500, text=MARKUP)
