@@ -1,7 +1,7 @@
 """Forms each pass from the items that gateways send, and owns their KV."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -40,12 +40,17 @@ class _Admitted:
 
 class TargetWorker:
     def __init__(
-        self, engine: Engine, max_pass_rows: int, simulation: SimulatedAcceptance | None
+        self,
+        engine: Engine,
+        max_pass_rows: int,
+        simulation: SimulatedAcceptance | None,
+        eos_token_ids: Iterable[int] = (),
     ) -> None:
         self.engine = engine
         self.verifier = new_verifier(engine)
         self._guard = GraphGuard(engine, self.verifier)
         self._simulation = simulation
+        self._restore = partial(engine.pool.restore, eos_token_ids=frozenset(eos_token_ids))
         self.max_pass_rows = max_pass_rows
         self.adapters = AdapterSlots(engine)
         self._recomputer = Recomputer(engine.pool)
@@ -116,7 +121,7 @@ class TargetWorker:
             detail = f"a request in the mode {mode} has no items"
             refused = common_pb2.ItemOutcome(status=common_pb2.ITEM_STATUS_INVALID, detail=detail)
             return target_pb2.VerifyResponse(results=[{"outcome": refused}])
-        lookups = self.sequences.look_up(stream, request.lookups, self.engine.pool.restore)
+        lookups = self.sequences.look_up(stream, request.lookups, self._restore)
         response = target_pb2.VerifyResponse(lookups=lookups)
         reader, why_no_reader = self._hidden_state_reader(request)  # This may capture graphs.
         self._guard.check_new_graphs()

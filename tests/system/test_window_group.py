@@ -70,6 +70,33 @@ def test_a_draft_takes_a_prompt_from_a_target_with_longer_passes(services, model
     assert answer.finish.speculation.accepted_draft_tokens > 8
 
 
+@pytest.mark.parametrize("model", ["mistral-mixed", "qwen3.5", "nemotron-h"], indirect=True)
+def test_a_second_request_hits_its_system_prompt_in_a_full_cache(services, model, plain):
+    with patch.object(KvSizes, "divide", return_value=(999, 32)):
+        client = services.gateway(services.target(model, max_num_batched_tokens=64))
+    short = SAMPLED | {"max_tokens": 3}
+
+    def serve_others(seeds):
+        for seed in seeds:
+            client.generate(tokens(seed, 300), **short).wait()
+
+    def check_hit(first, prompt):
+        [second] = assert_same_as_plain(client, plain, [(prompt, short)])
+        pairs = zip(first.start.prompt_token_ids, second.start.prompt_token_ids, strict=False)
+        shared = next(at for at, (ours, theirs) in enumerate(pairs) if ours != theirs)
+        assert second.finish.cached_tokens == shared >= 150
+
+    serve_others(range(10, 22))
+    first = client.generate(tokens(0, 150) + tokens(1, 170), **short).wait()
+    check_hit(first, tokens(0, 150) + tokens(2, 20))
+
+    # The end of a chat's first message stays cached while other prompts come and go.
+    system = {"role": "system", "content": "0123456789" * 20}
+    first = client.generate([system, {"role": "user", "content": "1" * 230}], **short).wait()
+    serve_others(range(22, 25))
+    check_hit(first, [system, {"role": "user", "content": "2"}])
+
+
 @pytest.mark.parametrize("model", ["mistral-mixed", "qwen3.5"], indirect=True)
 def test_text_survives_hits_preemption_and_a_lost_target(services, brake, model, plain):
     sizes = load(model, max_num_batched_tokens=48).kv_sizes

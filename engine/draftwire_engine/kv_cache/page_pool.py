@@ -7,7 +7,7 @@ pages, for a model whose layers do not all read the whole sequence.
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -130,8 +130,17 @@ class PagePool:
         keys = partial(_Allocation(salt).page_key, token_ids)
         return self._resumable(self._longest_match(keys), keys, may_copy=True).length
 
-    def restore(self, owner: Hashable, token_ids: Sequence[int], salt: int = 0) -> int:
-        """Restarts the owner from the longest cached prefix. Returns its length."""
+    def restore(
+        self,
+        owner: Hashable,
+        token_ids: Sequence[int],
+        salt: int = 0,
+        eos_token_ids: Container[int] = (),
+    ) -> int:
+        """Restarts the owner from the longest cached prefix. Returns its length.
+
+        `eos_token_ids` show the window group where a chat's system prompt ends.
+        """
         keys = partial(_Allocation(salt).page_key, token_ids)
         self.release(owner)
         match = self._longest_match(keys)
@@ -142,9 +151,13 @@ class PagePool:
         allocation = self._allocations[owner]
         allocation.token_ids.extend(token_ids[: hit.length])
         if self._windows and self._caching:
-            # Later prompts resume where this one ends, and where it parts from a cached one.
-            self._windows.add_prompt(allocation.window, len(token_ids))
-            self._windows.add_checkpoint(allocation.window, match.length)
+            self._windows.add_prompt(
+                allocation.window,
+                token_ids,
+                hit=hit.length,
+                matched=match.length,
+                eos_token_ids=eos_token_ids,
+            )
         return hit.length
 
     def rewind(self, owner: Hashable, length: int) -> int:
@@ -160,7 +173,8 @@ class PagePool:
             del allocation.token_ids[length:]
             return length
         computed = self.restore(owner, allocation.token_ids[:length], allocation.salt)
-        self._allocations[owner].window.checkpoints |= allocation.window.checkpoints
+        for place, priority in allocation.window.priorities.items():
+            self._allocations[owner].window.keep([place], priority)
         return computed
 
     def reserve(self, owner: Hashable, tokens: int, salt: int = 0, scratch: int = 0) -> bool:

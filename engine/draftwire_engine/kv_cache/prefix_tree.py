@@ -2,21 +2,13 @@
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
-from enum import IntEnum
 from itertools import islice
 from operator import attrgetter
 
+from draftwire_engine.kv_cache.eviction import LOW, Priority
 from draftwire_engine.kv_layouts.pages import NULL_PAGE
 
 _BY_TOKENS = attrgetter("token_ids")
-
-
-class Priority(IntEnum):
-    """How long a page of the window group stays cached. window_pool.py describes the kinds."""
-
-    LOW = 0
-    SAMPLE = 1
-    CHECKPOINT = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +23,7 @@ class CachedPage:
     # Its page in the window group may be evicted before this one.
     window_page: int = NULL_PAGE
     window_users: int = 0
-    priority: Priority = Priority.LOW
+    priority: Priority = LOW
 
     def closest_child(self, token_ids: tuple[int, ...]) -> tuple["CachedPage", int]:
         """Returns the child that shares the longest prefix with `token_ids`, and that length."""

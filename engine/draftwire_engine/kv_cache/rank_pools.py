@@ -1,6 +1,6 @@
 """The page pools of data-parallel attention, where a sequence's KV is on one rank alone."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
@@ -65,11 +65,17 @@ class RankPools:
     def cached_length(self, token_ids: Sequence[int], salt: int = 0) -> int:
         return max(each.cached_length(token_ids, salt) for each in self._pools)
 
-    def restore(self, owner: Hashable, token_ids: Sequence[int], salt: int = 0) -> int:
+    def restore(
+        self,
+        owner: Hashable,
+        token_ids: Sequence[int],
+        salt: int = 0,
+        eos_token_ids: Container[int] = (),
+    ) -> int:
         self.release(owner)
         hits = [each.cached_length(token_ids, salt) for each in self._pools]
         self._place(owner, len(token_ids) + 1, hits)
-        return self._pool(owner).restore(owner, token_ids, salt)
+        return self._pool(owner).restore(owner, token_ids, salt, eos_token_ids)
 
     def rewind(self, owner: Hashable, length: int) -> int:
         return self._pool(owner).rewind(owner, length)

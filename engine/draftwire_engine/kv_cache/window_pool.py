@@ -1,19 +1,21 @@
 """The pages of layers that read only a window: sliding attention and recurrent layers.
 
 They form a second KV cache group, with its own page table. A sequence gives back the pages that
-have left its window. A prompt's pages stay cached while there is room. Two kinds stay longer:
-
-- Checkpoints are the pages that a row would read where a later prompt is likely to resume.
-- Samples serve a later prompt that shares an unknown part of this one, such as its system prompt.
-  They lie at doubling distances from both ends, so a prompt has few.
+have left its window. eviction.py decides which of those stay cached.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from draftwire_engine.kv_cache.prefix_tree import CachedPage, Priority
+from draftwire_engine.kv_cache.eviction import (
+    LOW,
+    EvictionOrder,
+    Priority,
+    checkpoint_priority,
+    sample_points,
+)
+from draftwire_engine.kv_cache.prefix_tree import CachedPage
 from draftwire_engine.kv_layouts.pages import NULL_PAGE, PAGE_TOKENS, PageLayout, pages_for
 
 # A sequence or a checkpoint can also resume this many tokens earlier. A chat's next prompt often
@@ -23,6 +25,9 @@ _REWIND_TOKENS = 8
 _TREE_NODES = 16
 # These pages serve a larger tree, and the window that a recurrent layer's chunk starts from.
 _SPARE_PAGES = 4
+# A prompt's samples take this share of the free pages. It is below the half that all samples have,
+# so that earlier prompts keep their heaviest.
+_SAMPLE_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -61,17 +66,18 @@ class WindowTable:
 
     pages: list[int] = field(default_factory=list)
     first: int = 0  # All pages before this index are null.
-    # These two hold indices of pages.
-    checkpoints: set[int] = field(default_factory=set)
-    samples: set[int] = field(default_factory=set)
+    # It maps the indices of checkpoints and samples to their priorities.
+    priorities: dict[int, Priority] = field(default_factory=dict)
     prompt_pages: int = 0  # It is zero if the prompt is not to be cached.
     # These are the indices of pages that the next pass fills only for the prefix cache.
     optional: list[int] = field(default_factory=list)
 
     def priority(self, place: int) -> Priority:
-        if place in self.checkpoints:
-            return Priority.CHECKPOINT
-        return Priority.SAMPLE if place in self.samples else Priority.LOW
+        return self.priorities.get(place, LOW)
+
+    def keep(self, places: Iterable[int], priority: Priority) -> None:
+        for place in places:
+            self.priorities[place] = max(self.priority(place), priority)
 
 
 # A page that may be taken is a cached one with no users, or an optional one at a table's index.
@@ -88,12 +94,11 @@ class WindowPool:
         self.pages = pages - 1  # The null page is never handed out.
         self._pass_pages = window.pass_pages(pass_rows)
         self._empty = list(reversed(range(NULL_PAGE + 1, pages)))
-        # There is a queue for each priority, with the oldest page first.
-        self._evictable = [OrderedDict[_Evictable, None]() for _ in Priority]
+        self._evictable = EvictionOrder[_Evictable]()
 
     @property
     def free_pages(self) -> int:
-        return len(self._empty) + sum(map(len, self._evictable))
+        return len(self._empty) + len(self._evictable)
 
     def unpromised_pages(self, tables: Iterable[WindowTable]) -> int:
         """Counts the pages that new sequences can take without making these tables wait."""
@@ -108,17 +113,35 @@ class WindowPool:
     def holds(self, table: WindowTable, start: int, end: int) -> bool:
         return NULL_PAGE not in table.pages[self.window.read_at(start).start : pages_for(end)]
 
-    def add_prompt(self, table: WindowTable, length: int) -> None:
-        """With samples alone, a prompt that parts from this one finds over half of what they share,
-        and misses at most a page more than what follows that in this one."""
-        self.add_checkpoint(table, length)
-        table.prompt_pages, full = pages_for(length), length // PAGE_TOKENS
-        for distance in (1 << power for power in range(full.bit_length())):
-            for pages in (distance, full + 1 - distance):
-                table.samples.update(self.window.read_at(pages * PAGE_TOKENS))
+    def add_prompt(
+        self,
+        table: WindowTable,
+        token_ids: Sequence[int],
+        *,
+        hit: int,
+        matched: int,
+        eos_token_ids: Container[int],
+    ) -> None:
+        """Chooses the checkpoints and samples of a prompt that resumes at `hit`.
 
-    def add_checkpoint(self, table: WindowTable, position: int) -> None:
-        table.checkpoints.update(self.window.kept_at(position))
+        Its first `matched` tokens are in the prefix tree, so it parts from a cached prompt there.
+        """
+        self._evictable.prompts += 1
+        length, first = len(token_ids), hit // PAGE_TOKENS
+        table.prompt_pages = pages_for(length)
+        self._add_checkpoint(table, length)
+        self._add_checkpoint(table, matched)
+        # A chat's first message is its system prompt, and the next one's header is shared too.
+        if eos := next((at for at in range(1, length) if token_ids[at] in eos_token_ids), None):
+            self._add_checkpoint(table, min(eos + 1 + _REWIND_TOKENS, length))
+        most = len(table.priorities) + self.free_pages * _SAMPLE_SHARE
+        points = sample_points(length // PAGE_TOKENS - first, pages_for(self.window.tokens))
+        for priority, count in points:
+            if len(table.priorities) < most:
+                table.keep(self.window.read_at((first + count) * PAGE_TOKENS), priority)
+
+    def _add_checkpoint(self, table: WindowTable, position: int) -> None:
+        table.keep(self.window.kept_at(position), checkpoint_priority(position // PAGE_TOKENS))
 
     def resume(self, table: WindowTable, shared: Sequence[CachedPage], position: int) -> None:
         """Fills an empty table from the prefix cache."""
@@ -152,11 +175,13 @@ class WindowPool:
             pages[place] = self._take_page()
         for place in missing:
             priority = table.priority(place)
-            has_room = self.free_pages if priority else self._empty or self._evictable[priority]
+            has_room = self._empty or (
+                self._evictable.has_low if priority == LOW else self._evictable
+            )
             if place < min(first, table.prompt_pages) and has_room:
                 pages[place] = self._take_page()
                 table.optional.append(place)
-                self._evictable[priority][table, place] = None
+                self._evictable.add((table, place), priority)
         table.first = min(table.first, written.start)
         return True
 
@@ -180,17 +205,17 @@ class WindowPool:
         self._give_back(table, shared, self.window.kept_at(position).start)
 
     def release(self, table: WindowTable, shared: Sequence[CachedPage], position: int) -> None:
-        self.add_checkpoint(table, position)
+        self._add_checkpoint(table, position)
         self._give_back(table, shared, len(table.pages))
 
     def evict(self, cached: CachedPage) -> None:
-        self._unlist(cached)
+        self._evictable.discard(cached)
         self._free(cached.window_page)
-        cached.window_page, cached.priority = NULL_PAGE, Priority.LOW
+        cached.window_page, cached.priority = NULL_PAGE, LOW
 
     def _give_back(self, table: WindowTable, shared: Sequence[CachedPage], end: int) -> None:
         while table.optional:
-            self._unlist((table, table.optional.pop()))
+            self._evictable.discard((table, table.optional.pop()))
         for place in range(table.first, end):
             page, table.pages[place], table.first = table.pages[place], NULL_PAGE, place + 1
             if place >= len(shared):
@@ -202,23 +227,20 @@ class WindowPool:
                 if cached.window_users:
                     continue
                 # Recurrent states are large, and no prompt resumes in the middle of an answer.
-                if cached.priority or not self.window.is_recurrent or place < table.prompt_pages:
-                    self._evictable[cached.priority][cached] = None
+                is_in_prompt = place < table.prompt_pages
+                if cached.priority != LOW or is_in_prompt or not self.window.is_recurrent:
+                    self._evictable.add(cached, cached.priority)
                 else:
                     self.evict(cached)
 
     def _use(self, cached: CachedPage) -> int:
         if cached.window_page != NULL_PAGE:
             cached.window_users += 1
-            self._unlist(cached)
+            self._evictable.discard(cached)
         return cached.window_page
 
-    def _unlist(self, page: _Evictable) -> None:
-        for queue in self._evictable:
-            queue.pop(page, None)
-
     def _take_back(self, table: WindowTable, place: int) -> int:
-        self._unlist((table, place))
+        self._evictable.discard((table, place))
         table.optional.remove(place)
         page, table.pages[place] = table.pages[place], NULL_PAGE
         return page
@@ -229,11 +251,8 @@ class WindowPool:
 
     def _take_page(self) -> int:
         if not self._empty:
-            # Samples and checkpoints share the room, so that neither kind drives the other out.
-            low, samples, checkpoints = self._evictable
-            queue = low or (samples if len(samples) >= len(checkpoints) else checkpoints)
-            oldest = next(iter(queue))
-            if not isinstance(oldest, CachedPage):
-                return self._take_back(*oldest)
-            self.evict(oldest)
+            victim = self._evictable.next_victim()
+            if not isinstance(victim, CachedPage):
+                return self._take_back(*victim)
+            self.evict(victim)
         return self._empty.pop()

@@ -92,6 +92,7 @@ def _serve_on(
         engine,
         options.max_num_batched_tokens or engine.ops.default_pass_rows,
         SimulatedAcceptance(simulated) if simulated else None,
+        text_config.eos_token_ids,
     )
     adapters = {x.name: engine.read_adapter(x.path, x.revision) for x in options.lora_modules}
     worker.adapters.held = {each.digest: each for each in adapters.values()}

@@ -16,6 +16,7 @@ from draftwire_engine.memory import Memory, plan_kv
 from draftwire_engine.options import EngineOptions
 
 SLIDING, RECURRENT = Window(70), Window(4, is_recurrent=True)
+EOS = 999
 
 
 def prefixes(tokens):
@@ -69,7 +70,7 @@ class Cache:
 
     def serve(self, prompt, answer=()):
         """Returns the cache hit, and the most window pages that it held."""
-        hit, most = self.pool.restore("request", prompt[:-1]), 0
+        hit, most = self.pool.restore("request", prompt[:-1], eos_token_ids={EOS}), 0
         ends = [
             *range(hit + 64, len(prompt), 64),
             *range(len(prompt), len(prompt) + len(answer) + 1, 5),
@@ -149,6 +150,35 @@ def test_a_second_prompt_hits_what_it_shares_in_a_cache_that_is_full(window, sha
     hit, _ = cache.serve(system + tokens(2, 50))
     assert hit > shared / 2
     assert hit >= shared - own - 32
+
+
+def full_cache(window, window_pages):
+    cache = Cache(window, window_pages=window_pages)
+    for seed in range(100, 100 + window_pages // 2):
+        cache.serve(tokens(seed, 130))
+    return cache
+
+
+@pytest.mark.parametrize("window", [SLIDING, RECURRENT], ids=str)
+def test_a_full_cache_keeps_all_of_a_prompt_that_fits_its_share(window):
+    cache, prompt = full_cache(window, 80), tokens(0, 1000)
+    cache.serve(prompt)
+    assert all(cache.pool.cached_length(prompt[:end]) == end for end in range(0, 1000, 37))
+
+
+def test_a_longer_prompt_is_thinned_out_evenly():
+    cache, prompt = full_cache(RECURRENT, 80), tokens(0, 3000)
+    cache.serve(prompt)
+    assert max(end - cache.pool.cached_length(prompt[:end]) for end in range(0, 3000, 13)) < 4 * 32
+
+
+@pytest.mark.parametrize("window", [SLIDING, RECURRENT], ids=str)
+def test_the_end_of_a_system_prompt_outlasts_many_short_requests(window):
+    cache, system = full_cache(window, 30), [*tokens(0, 1300), EOS, 1, 2, 3, 4]
+    cache.serve(system + tokens(1, 1500))
+    for seed in range(10, 40):
+        cache.serve(tokens(seed, 30))
+    assert cache.serve(system + tokens(2, 50))[0] == len(system)
 
 
 def test_optional_pages_never_make_another_sequence_wait():
