@@ -14,7 +14,7 @@ import pytest
 
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 from tests.agents.clients import ClaudeCode, Codex
-from tests.agents.puppet import Answer, play, save_puppet, written
+from tests.support.puppet import Answer, play, save_puppet, written
 from tests.support.real_templates import real_model
 from tests.support.services import scrape
 

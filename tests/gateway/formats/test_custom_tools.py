@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from draftwire_gateway.entrypoints.http.responses.request import InputFormat
+from draftwire_gateway.entrypoints.http.common.tools import InputFormat
 from draftwire_gateway.errors import InvalidRequest
 from tests.gateway.formats.test_tool_calls import CALLS, model_of
 from tests.support.chats import allows, matcher_of, parsed

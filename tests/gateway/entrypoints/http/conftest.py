@@ -1,8 +1,10 @@
 import httpx
 import openai
 import pytest
+from transformers import AutoTokenizer
 
 from draftwire_gateway.tokenizer import TextCodec
+from tests.support.puppet import play
 from tests.support.scripted import save_scripted
 
 
@@ -32,15 +34,27 @@ def model(gateway):
 
 
 @pytest.fixture(scope="session")
-def scripted_workers(lasting_services, tmp_path_factory):
-    folder = save_scripted(tmp_path_factory.mktemp("scripted"))
-    return lasting_services.target(folder), lasting_services.draft(folder)
+def scripted_folder(tmp_path_factory):
+    return save_scripted(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def scripted_workers(lasting_services, scripted_folder):
+    return lasting_services.target(scripted_folder), lasting_services.draft(scripted_folder)
 
 
 @pytest.fixture(scope="session")
 def thinker(lasting_services, scripted_workers):
     """Its chunks span the ends of thoughts."""
     return lasting_services.gateway(*scripted_workers, num_speculative_tokens=4)
+
+
+@pytest.fixture
+def answers(thinker, scripted_folder, monkeypatch):
+    """A test adds the texts that `thinker` is to write, one for each request."""
+    texts = []
+    play(monkeypatch, AutoTokenizer.from_pretrained(scripted_folder), lambda *_: texts.pop(0))
+    return texts
 
 
 @pytest.fixture

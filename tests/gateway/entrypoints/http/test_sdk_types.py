@@ -60,12 +60,14 @@ def objects(kind, walked):
             yield f"{prefix}.{name}{path}", least | {name: value}
 
 
-# Only the provider's own models know the schemas of these tools, which a client runs.
-BUILT_IN = r"[<=](computer|browser_toolset|(local_)?shell|apply_patch|video_|bash_2|text_editor_2)"
+WITH_IMAGES = r"[<=](computer|browser_toolset|video_)"
 USERS_MEDIA = r"^\w+<\w+>.content<(image|input_(image|audio|file|video)|file|container_upload)"
 NOT_FOR_THE_MODEL = "allowed_callers=(?!direct)"
 # The example names a tool that the request lacks, or no tool.
-BAD_EXAMPLE = r"reference<(namespace>|\w+>.namespace)|^tool_choice<allowed_tools>"
+BAD_EXAMPLE = (
+    r"reference<(namespace>|\w+>.namespace)|^tool_choice<(allowed_tools|shell|apply_patch)>"
+)
+BAD_EXAMPLE += r"|reference<\w+>.type=(\w*shell|apply_patch)"
 # Each API has a request to start from, and patterns for the paths of all that it refuses.
 CHAT = (
     ChatRequest,
@@ -83,7 +85,7 @@ RESPONSES = (
     ResponsesRequest,
     {"input": "Hi", "tools": [{"type": "function", "name": "f"}]},
     [
-        *(BUILT_IN, USERS_MEDIA, NOT_FOR_THE_MODEL, BAD_EXAMPLE),
+        *(WITH_IMAGES, USERS_MEDIA, NOT_FOR_THE_MODEL, BAD_EXAMPLE),
         "^(background=True|store=True|conversation|previous_response_id|prompt($|[.]))",
         "^(context_management|moderation|top_logprobs|include=.*logprobs)",
         "^input<(compaction|item_reference)",
@@ -95,9 +97,9 @@ MESSAGES = (
     MessagesRequest,
     {"messages": HI, "max_tokens": 1, "tools": [{"name": "f", "input_schema": {}}]},
     [
-        *(BUILT_IN, USERS_MEDIA, NOT_FOR_THE_MODEL),
+        *(WITH_IMAGES, USERS_MEDIA, NOT_FOR_THE_MODEL),
         r"^\w+<\w+>.content<document>($|.(?!source<text>|source<content>(?!.content<image>)))",
-        "<(memory|wait)_2|status=running",
+        "<wait_2|status=running",
         "^(container|compaction|thread|resumption<enabled>)|<compaction>"
         "|^context_management.edits<(clear_tool_uses|compact)"
         "|^messages<system>($|.role|.clear_at)",  # These examples have no content.

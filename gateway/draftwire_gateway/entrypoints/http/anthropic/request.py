@@ -1,12 +1,13 @@
 """The bodies of Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_request import AgentRequest, History
 from draftwire_gateway.entrypoints.http.common.body import check_size
+from draftwire_gateway.entrypoints.http.common.built_in_tools import ANTHROPIC_TOOLS
 from draftwire_gateway.entrypoints.http.common.content import (
     AS_TEXT,
     PARTS,
@@ -35,7 +36,13 @@ from draftwire_gateway.entrypoints.http.common.fields import (
     word_or,
 )
 from draftwire_gateway.entrypoints.http.common.json_wire import Json
-from draftwire_gateway.entrypoints.http.common.tools import PROVIDER_TOOLS, Callers, ToolList
+from draftwire_gateway.entrypoints.http.common.tools import (
+    PROVIDER_TOOLS,
+    Callers,
+    FunctionDefinition,
+    ToolList,
+    ToolName,
+)
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_CHAT_MESSAGES, MAX_TOOLS, encode_chat
 from draftwire_gateway.served_model import ServedModel
@@ -85,34 +92,31 @@ class ToolResult(Object):
         return f"Error: {text}" if self.is_error or self.status == "failed" else text
 
 
-class Tool(Object):
-    # The model sees every tool, and arguments are sent as soon as they are known.
-    labels = frozenset({"defer_loading", "eager_input_streaming"})
+class AnthropicTool(FunctionDefinition):
+    # The model sees every tool, arguments are sent as soon as they are known, and it is the client
+    # that cuts a long file short.
+    labels = frozenset({"defer_loading", "eager_input_streaming", "max_characters", "type"})
 
-    type: str
-    name: str
-    description: str = ""
-    input_schema: JsonText
+    parameters: JsonText = Field(alias="input_schema")
     input_examples: Items[JsonText] = Field(default_factory=list)
     allowed_callers: Callers | None = None
-    strict: bool = False
 
     def to_proto(self) -> gateway_pb2.Tool:
+        tool = super().to_proto()
         examples = (f"Example input: {each}" for each in self.input_examples)
-        return gateway_pb2.Tool(
-            name=self.name,
-            description="\n".join(filter(None, [self.description, *examples])),
-            parameters=self.input_schema,
-            strict=self.strict,
-        )
+        tool.description = "\n".join(filter(None, [self.description, *examples]))
+        return tool
 
 
-AnyTool = Annotated[Tool | LeftOut, by_type({"custom": Tool, **PROVIDER_TOOLS}, "custom")]
+def _built_in_as_custom(given: Any) -> object:
+    kind = str(given.get("type")) if isinstance(given, dict) else ""
+    if found := ANTHROPIC_TOOLS.get(kind) or ANTHROPIC_TOOLS.get(kind.rpartition("_")[0]):
+        return given | {"type": "custom", "description": found[0], "input_schema": found[1]}
+    return given
 
 
-class ToolName(Object):
-    type: str
-    name: str
+_TOOL = by_type({"custom": AnthropicTool, **PROVIDER_TOOLS}, "custom")
+AnyTool = Annotated[Object, _TOOL, BeforeValidator(_built_in_as_custom)]
 
 
 class ToolDefinition(Object):
@@ -127,13 +131,13 @@ class ToolChange(Object):
         by_type({"tool_reference": ToolName, "tool_definition": ToolDefinition, "mcp*": LeftOut}),
     ]
 
-    def apply(self, tools: ToolList[Tool]) -> None:
+    def apply(self, tools: ToolList[AnthropicTool]) -> None:
         match self.tool:
             case ToolName(name=name) if self.type == "tool_removal":
                 tools.disable(name)
             case ToolName(name=name):
                 tools.enable(name)
-            case ToolDefinition(definition=Tool() as tool):
+            case ToolDefinition(definition=AnthropicTool() as tool):
                 tools.define(tool, tool.name, again=True)
 
 
@@ -153,7 +157,7 @@ class Effort(Object):
     effort: str = ""
 
 
-class Message(Object):
+class AnthropicMessage(Object):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         Items[Annotated[Object, by_type(_BLOCKS), AS_TEXT]], BeforeValidator(as_parts)
@@ -245,7 +249,7 @@ class CountTokensRequest(AgentRequest):
         **dict.fromkeys(("compaction", "container", "thread"), ()),
     }
 
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
+    messages: Annotated[Items[AnthropicMessage], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     system: Content = Field(default_factory=list)
     context_management: ContextManagement = ContextManagement()
     tools: Annotated[Items[AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
@@ -282,7 +286,7 @@ class CountTokensRequest(AgentRequest):
         efforts = [self.output_config.effort, *(m.output_config.effort for m in self.messages)]
         return gateway_pb2.Chat(
             messages=messages,
-            tools=[tool.to_proto() for tool in self._tools()],
+            tools=[tool.to_proto() for tool in self._tools().values()],
             tool_choice=_TOOL_CHOICES[choice.type],
             required_tool=choice.name,
             single_tool_call=choice.disable_parallel_tool_use,
@@ -303,15 +307,15 @@ class CountTokensRequest(AgentRequest):
                 else:
                     media.part(block, f"messages[{index}].content[{place}]")
 
-    def _shown_messages(self) -> list[Message]:
+    def _shown_messages(self) -> list[AnthropicMessage]:
         """A system message may ask to be hidden once a user's message follows it."""
         last = max((i for i, each in enumerate(self.messages) if each.role == "user"), default=0)
         return [m for i, m in enumerate(self.messages) if i >= last or m.clear_at == "never"]
 
-    def _tools(self) -> list[Tool]:
-        tools = ToolList[Tool]()
+    def _tools(self) -> dict[str, AnthropicTool]:
+        tools = ToolList[AnthropicTool]()
         for tool in self.tools:
-            if isinstance(tool, Tool):
+            if isinstance(tool, AnthropicTool):
                 tools.define(tool, tool.name)
         for block in (block for message in self.messages for block in message.content):
             if isinstance(block, ToolChange):

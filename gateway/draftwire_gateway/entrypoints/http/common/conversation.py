@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from draftwire import openai_chat
 from draftwire.openai_chat import TOOL_CHOICES
@@ -14,18 +14,18 @@ from draftwire_gateway.entrypoints.http.common.fields import (
     Items,
     JsonText,
     Object,
-    Opaque,
     SchemaText,
     by_type,
     word_or,
 )
 from draftwire_gateway.entrypoints.http.common.tools import (
+    AS_ARGUMENTS,
     PROVIDER_TOOLS,
     WITHOUT_LEFT_OUT,
-    InputFormat,
+    CustomDefinition,
+    FunctionDefinition,
     ToolList,
-    custom_arguments,
-    custom_tool,
+    ToolName,
 )
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.formats.template_variables import KEEP_THOUGHTS, THINKING_SWITCHES
@@ -39,39 +39,29 @@ class CalledFunction(Object):
     arguments: SchemaText = ""
 
 
-class CalledCustomTool(Object):
-    name: str
-    input: str
-
-    @property
-    def arguments(self) -> str:
-        return custom_arguments(self.input)
+class CalledCustomTool(CalledFunction):
+    arguments: Annotated[str, AS_ARGUMENTS] = Field(alias="input")
 
 
-class ToolCall(Object):
+class ChatCall(Object):
     labels = openai_chat.CALL_LABELS
 
     id: str = ""
     type: str
-    function: CalledFunction | CalledCustomTool
-
-    def to_proto(self) -> gateway_pb2.ToolCall:
-        function = self.function
-        return gateway_pb2.ToolCall(id=self.id, name=function.name, arguments=function.arguments)
-
-
-class FunctionCall(ToolCall):
     function: CalledFunction
 
+    def to_proto(self) -> gateway_pb2.ToolCall:
+        return gateway_pb2.ToolCall(id=self.id, **dict(self.function))
 
-class CustomCall(ToolCall):
+
+class ChatCustomCall(ChatCall):
     function: CalledCustomTool = Field(alias="custom")
 
 
-_CALLS = by_type({"function": FunctionCall, "custom": CustomCall}, "function")
+_CALLS = by_type({"function": ChatCall, "custom": ChatCustomCall}, "function")
 
 
-class Message(Object):
+class ChatMessage(Object):
     labels = openai_chat.MESSAGE_LABELS
     neutral = openai_chat.MESSAGE_NEUTRAL | {"audio": (), "partial": (False,)}
 
@@ -81,7 +71,7 @@ class Message(Object):
     reasoning: str = ""
     reasoning_content: str = ""
     name: str = ""
-    tool_calls: Items[Annotated[ToolCall, _CALLS]] = Field(default_factory=list)
+    tool_calls: Items[Annotated[ChatCall, _CALLS]] = Field(default_factory=list)
     tool_call_id: str = ""
     function_call: CalledFunction | None = None  # OpenAI had this before tool_calls.
 
@@ -98,51 +88,15 @@ class Message(Object):
         )
 
 
-class Function(Object):
-    name: str
-    description: str = ""
-    parameters: JsonText = ""
-    strict: bool = False
-
-
-class ChatInputFormat(InputFormat):
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, given: object) -> object:
-        """This API nests a grammar's fields one level deeper than the Responses API."""
-        if isinstance(given, dict) and isinstance(grammar := given.get("grammar"), dict):
-            return given | grammar | {"grammar": None}
-        return given
-
-
-class CustomFunction(Object):
-    name: str
-    description: str = ""
-    format: ChatInputFormat = ChatInputFormat()
-
-
-class CustomTool(Object):
+class ChatTool(Object):
     labels = openai_chat.TOOL_LABELS
 
     type: str
-    function: CustomFunction = Field(alias="custom")
-
-    def to_proto(self) -> gateway_pb2.Tool:
-        return custom_tool(**dict(self.function))
+    function: FunctionDefinition
 
 
-class Tool(Object):
-    labels = openai_chat.TOOL_LABELS
-
-    type: str
-    function: Function
-
-    def to_proto(self) -> gateway_pb2.Tool:
-        return gateway_pb2.Tool(**dict(self.function))
-
-
-class ToolName(Opaque):
-    name: str = Field(min_length=1)
+class ChatCustomTool(ChatTool):
+    function: CustomDefinition = Field(alias="custom")  # type: ignore[assignment]
 
 
 class NamedTool(Object):
@@ -157,7 +111,7 @@ class NamedCustomTool(NamedTool):
 _NAMED: dict[str, type[Object]] = {"function": NamedTool, "custom": NamedCustomTool}
 
 
-class AllowedTools(Object):
+class ChatAllowedTools(Object):
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[
         Items[Annotated[NamedTool, by_type(_NAMED | PROVIDER_TOOLS)]], WITHOUT_LEFT_OUT
@@ -166,11 +120,11 @@ class AllowedTools(Object):
 
 class AllowedChoice(Object):
     type: str
-    allowed_tools: AllowedTools
+    allowed_tools: ChatAllowedTools
 
 
 _CHOICE = word_or(TOOL_CHOICES, by_type(_NAMED | {"allowed_tools": AllowedChoice}, "function"))
-_TOOL = by_type({"function": Tool, "custom": CustomTool, **PROVIDER_TOOLS}, "function")
+_TOOL = by_type({"function": ChatTool, "custom": ChatCustomTool, **PROVIDER_TOOLS}, "function")
 
 
 class ThinkingSwitch(Object):
@@ -199,10 +153,10 @@ def template_variables(
     return json.dumps(switches | json.loads(given or "{}"), ensure_ascii=False)
 
 
-class Conversation(Object):
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
+class ChatFields(Object):
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     tools: Annotated[
-        Items[Annotated[Tool | CustomTool, _TOOL]], Field(max_length=MAX_TOOLS), WITHOUT_LEFT_OUT
+        Items[Annotated[ChatTool, _TOOL]], Field(max_length=MAX_TOOLS), WITHOUT_LEFT_OUT
     ] = Field(default_factory=list)
     tool_choice: Annotated[str | NamedTool | AllowedChoice, _CHOICE] = "auto"
     parallel_tool_calls: bool = True
@@ -248,11 +202,11 @@ class Conversation(Object):
     def _add_tools(self, chat: gateway_pb2.Chat) -> None:
         tools, choice = ToolList[gateway_pb2.Tool](), self.tool_choice
         for tool in self.tools:
-            tools.define(tool.to_proto(), tool.function.name)
+            tools.define(tool.function.to_proto(), tool.function.name)
         if isinstance(choice, AllowedChoice):
             tools.keep_only(each.function.name for each in choice.allowed_tools.tools)
             choice = choice.allowed_tools.mode
-        chat.tools.extend(tools.enabled())
+        chat.tools.extend(tools.enabled().values())
         if isinstance(choice, NamedTool):
             chat.required_tool = choice.function.name
         else:

@@ -97,7 +97,9 @@ def _error_body(
         if code == "context_length_exceeded":  # Claude Code compacts its history on these words.
             message = f"prompt is too long: {message}"
         other = "api_error" if status >= 500 else "invalid_request_error"
-        error = {"type": _ANTHROPIC_TYPES.get(status, other), "message": message}
+        error: Json = {"type": _ANTHROPIC_TYPES.get(status, other), "message": message}
+        if param == "thread":  # On this code, Anthropic's tool runner sends whole histories.
+            error["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": error}
     kind = "server_error" if status >= 500 else "invalid_request_error"
     if status == 429:

@@ -1,4 +1,4 @@
-"""What the APIs' tools share: custom tools, providers' tools, and changes to the list."""
+"""What the APIs' tools share: their definitions, providers' tools, and changes to the list."""
 
 import json
 from collections import defaultdict
@@ -6,10 +6,16 @@ from collections.abc import Iterable
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from llguidance import regex_to_lark
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.entrypoints.http.common.fields import Items, LeftOut, Object
+from draftwire_gateway.entrypoints.http.common.fields import (
+    Items,
+    JsonText,
+    LeftOut,
+    Object,
+    Opaque,
+)
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.formats.tools import INPUT_SCHEMA
 from draftwire_gateway.inputs.chat import MAX_TOOLS
@@ -23,6 +29,7 @@ PROVIDER_TOOLS: dict[str, type[Object]] = dict.fromkeys(
         "clock",
         "code_execution*",
         "code_interpreter",
+        "container*",  # A shell runs in one.
         "file_search",
         "image_generation",
         "mcp*",
@@ -52,6 +59,14 @@ class InputFormat(Object):
     syntax: Literal["lark", "regex"] | None = None
     definition: str = ""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, given: object) -> object:
+        """A chat nests a grammar's fields one level deeper than the Responses API does."""
+        if isinstance(given, dict) and isinstance(grammar := given.get("grammar"), dict):
+            return given | grammar | {"grammar": None}
+        return given
+
     @model_validator(mode="after")
     def _check_grammar(self) -> Self:
         if not (self.type == "grammar") == bool(self.syntax) == bool(self.definition):
@@ -63,18 +78,45 @@ class InputFormat(Object):
         return f"start: /{regex_to_lark(self.definition, '')}/" if is_regex else self.definition
 
 
-def custom_tool(name: str, description: str, format: InputFormat) -> gateway_pb2.Tool:
-    """The model sees a custom tool as a function of one string."""
-    if not format.definition:
-        schema = json.dumps(INPUT_SCHEMA)
-        return gateway_pb2.Tool(name=name, description=description, parameters=schema)
-    note = f"`input` must match this {format.syntax} grammar:\n{format.definition}"
-    description = f"{description}\n{note}" if description else note
-    return gateway_pb2.Tool(name=name, description=description, input_grammar=format.as_lark())
+class ToolName(Opaque):
+    name: str = Field(min_length=1)
 
 
-def custom_arguments(text: str) -> str:
-    return json.dumps({"input": text}, ensure_ascii=False)
+class Definition(Object):
+    name: str
+    description: str = ""
+
+    def to_proto(self) -> gateway_pb2.Tool:
+        return gateway_pb2.Tool(name=self.name, description=self.description)
+
+
+class FunctionDefinition(Definition):
+    parameters: JsonText = ""
+    strict: bool = False
+
+    def to_proto(self) -> gateway_pb2.Tool:
+        tool = super().to_proto()
+        tool.parameters, tool.strict = self.parameters, self.strict
+        return tool
+
+
+class CustomDefinition(Definition):
+    format: InputFormat = InputFormat()
+
+    def to_proto(self) -> gateway_pb2.Tool:
+        """The model sees a custom tool as a function of one string."""
+        tool, format = super().to_proto(), self.format
+        if format.definition:
+            note = f"`input` must match this {format.syntax} grammar:\n{format.definition}"
+            tool.description += f"\n{note}" if tool.description else note
+            tool.input_grammar = format.as_lark()
+        else:
+            tool.parameters = json.dumps(INPUT_SCHEMA)
+        return tool
+
+
+# It reads a custom tool's input as the arguments of that function.
+AS_ARGUMENTS = AfterValidator(lambda text: json.dumps({"input": text}, ensure_ascii=False))
 
 
 def full_name(namespace: str, name: str) -> str:
@@ -112,8 +154,8 @@ class ToolList(Generic[AnyTool]):
     def keep_only(self, references: Iterable[str]) -> None:
         self._enabled &= set().union(*(self._named(each, "tool_choice") for each in references))
 
-    def enabled(self) -> list[AnyTool]:
-        return [tool for name, tool in self._tools.items() if name in self._enabled]
+    def enabled(self) -> dict[str, AnyTool]:
+        return {name: tool for name, tool in self._tools.items() if name in self._enabled}
 
     def _named(self, reference: str, param: str) -> set[str]:
         if not (names := self._names[reference]):

@@ -5,12 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from draftwire.v1 import gateway_pb2
-from draftwire_gateway.entrypoints.http.common.conversation import (
-    Conversation,
-    CustomTool,
-    Function,
-    ToolName,
-)
+from draftwire_gateway.entrypoints.http.common.conversation import ChatCustomTool, ChatFields
 from draftwire_gateway.entrypoints.http.common.fields import (
     Count,
     Items,
@@ -19,13 +14,14 @@ from draftwire_gateway.entrypoints.http.common.fields import (
     word_or,
 )
 from draftwire_gateway.entrypoints.http.common.options import GenerationBody
+from draftwire_gateway.entrypoints.http.common.tools import FunctionDefinition, ToolName
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.chat import MAX_TOOLS
 
 _FUNCTION_CALL = word_or(("auto", "none"), by_type({"function": ToolName}, "function"))
 
 
-class ChatRequest(GenerationBody, Conversation):
+class ChatRequest(GenerationBody, ChatFields):
     provider_tools = frozenset({"web_search_options"})
 
     max_completion_tokens: Count | None = None
@@ -34,7 +30,7 @@ class ChatRequest(GenerationBody, Conversation):
     top_logprobs: Count = 0
     include_reasoning: bool = True
     # OpenAI had these before `tools` and `tool_choice`.
-    functions: Items[Function] = Field(default_factory=list, max_length=MAX_TOOLS)
+    functions: Items[FunctionDefinition] = Field(default_factory=list, max_length=MAX_TOOLS)
     function_call: Annotated[str | ToolName, _FUNCTION_CALL] = "auto"
 
     @model_validator(mode="after")
@@ -46,12 +42,12 @@ class ChatRequest(GenerationBody, Conversation):
         return self
 
     def custom_tools(self) -> set[str]:
-        return {tool.function.name for tool in self.tools if isinstance(tool, CustomTool)}
+        return {tool.function.name for tool in self.tools if isinstance(tool, ChatCustomTool)}
 
     def to_chat(self) -> gateway_pb2.Chat:
         chat = super().to_chat()
         if self.functions:
-            chat.tools.extend(gateway_pb2.Tool(**dict(each)) for each in self.functions)
+            chat.tools.extend(each.to_proto() for each in self.functions)
             chat.single_tool_call = True
             if isinstance(self.function_call, ToolName):
                 chat.required_tool = self.function_call.name

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from draftwire_gateway.entrypoints.http.common.conversation import Conversation, Message
+from draftwire_gateway.entrypoints.http.common.conversation import ChatFields, ChatMessage
 from draftwire_gateway.entrypoints.http.common.fields import Items, TokenIds
 from draftwire_gateway.entrypoints.http.common.json_wire import Json
 from draftwire_gateway.entrypoints.http.common.options import Addressed
@@ -14,16 +14,16 @@ from draftwire_gateway.inputs.validation import check_vocabulary
 from draftwire_gateway.served_model import ServedModel
 
 
-class TokenizeRequest(Addressed, Conversation):
+class TokenizeRequest(Addressed, ChatFields):
     neutral: ClassVar = {"return_token_strs": (False,), "chat_template": (), "documents": ([],)}
 
     prompt: str | None = None
-    messages: Items[Message] = Field(default_factory=list, max_length=MAX_CHAT_MESSAGES)
+    messages: Items[ChatMessage] = Field(default_factory=list, max_length=MAX_CHAT_MESSAGES)
     add_special_tokens: bool | None = None
 
     def answer(self, model: ServedModel) -> Json:
         if self.prompt is not None:
-            if extra := self.model_fields_set & Conversation.model_fields.keys():
+            if extra := self.model_fields_set & ChatFields.model_fields.keys():
                 raise InvalidRequest.of(min(extra), f"{min(extra)} cannot go with a prompt")
             special = self.add_special_tokens is not False
             tokens = model.codec.encode(self.prompt, add_special_tokens=special)

@@ -6,15 +6,15 @@ import time
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_reply import Block, BlockReply
 from draftwire_gateway.entrypoints.http.common.custom_input import CustomInput
+from draftwire_gateway.entrypoints.http.common.fields import Object
 from draftwire_gateway.entrypoints.http.common.json_wire import Json, error_body
 from draftwire_gateway.entrypoints.http.common.reply import Exchange
-from draftwire_gateway.entrypoints.http.common.tools import full_name
-from draftwire_gateway.entrypoints.http.responses.request import (
-    Custom,
-    Function,
+from draftwire_gateway.entrypoints.http.responses.request import ResponsesRequest
+from draftwire_gateway.entrypoints.http.responses.tools import (
+    BuiltInTool,
+    CustomTool,
+    FunctionTool,
     Namespace,
-    ResponsesRequest,
-    Tool,
 )
 from draftwire_gateway.errors import RequestError
 
@@ -25,6 +25,12 @@ _ITEMS = {
     "function_call": ("fc", "response.function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
 }
+# For each built-in tool: the field of its item that has the arguments, and that field's defaults.
+_BUILT_IN_CALLS: dict[str, tuple[str, Json]] = {
+    "shell": ("action", {}),
+    "local_shell": ("action", {"type": "exec", "env": {}}),
+    "apply_patch": ("operation", {}),
+}
 
 
 class ResponsesReply(BlockReply):
@@ -34,11 +40,8 @@ class ResponsesReply(BlockReply):
         super().__init__(exchange, "resp_")
         self._created = int(time.time())
         self._sequence_number = 0
-        self._tools = {
-            full_name(namespace.name if namespace else "", tool.name): (namespace, tool)
-            for namespace, tool in self.body.callable_tools()
-        }
-        # Of the open item: its type, and what each of its events says of where it belongs.
+        self._tools = self.body.callable_tools()
+        # These are the open item's type, and the fields with which its events name it.
         self._type = ""
         self._place: Json = {}
         self._input = CustomInput()
@@ -68,8 +71,10 @@ class ResponsesReply(BlockReply):
         return [{"type": f"response.{s}", "response": response} for s in ("created", "in_progress")]
 
     def _opened(self, block: Block) -> list[Json]:
-        item = self._item(block)
-        item["status"] = "in_progress"
+        return [] if self._is_built_in(block) else self._added(block, self._item(block))
+
+    def _added(self, block: Block, item: Json) -> list[Json]:
+        item = item | {"status": "in_progress"}
         self._type, self._place = item["type"], {"item_id": item["id"], "output_index": block.index}
         added = {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind == "call":
@@ -80,19 +85,24 @@ class ResponsesReply(BlockReply):
         return [added, {"type": "response.content_part.added", **self._place, "part": part}]
 
     def _grew(self, block: Block, text: str) -> list[Json]:
+        if self._is_built_in(block):
+            return []
         if self._type == "custom_tool_call":
             text = self._input.feed(text)
         return [self._text("delta", "delta", text)] if text else []
 
     def _closed(self, block: Block) -> list[Json]:
-        item, name = self._item(block), _ITEMS[self._type][2]
+        item = self._item(block)
+        done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
+        if self._is_built_in(block):
+            return [*self._added(block, item), done]
+        name = _ITEMS[self._type][2]
         events = [self._text("done", name, item.get(name, block.text))]
         if self._type == "custom_tool_call" and (rest := self._input.flush()):
             events.insert(0, self._text("delta", "delta", rest))
         elif block.kind != "call":
             [part] = item["content"]
             events.append({"type": "response.content_part.done", **self._place, "part": part})
-        done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
         return [*events, done]
 
     def _pinged(self) -> list[Json]:
@@ -130,19 +140,29 @@ class ResponsesReply(BlockReply):
             item = {"type": "message", "role": "assistant", "content": [part]}
         else:
             item = self._call(block)
-        item_id = f"{_ITEMS[item['type']][0]}_{self._id.removeprefix('resp_')}{block.index}"
+        prefix = _ITEMS[item["type"]][0] if item["type"] in _ITEMS else "tc"
+        item_id = f"{prefix}_{self._id.removeprefix('resp_')}{block.index}"
         return {
             "id": item_id,
             **item,
             "status": "incomplete" if block.is_cut_short else "completed",
         }
 
+    def _is_built_in(self, block: Block) -> bool:
+        """Such a call is held back until it is whole, since its arguments are not text."""
+        return block.name in self._tools and isinstance(self._tools[block.name].tool, BuiltInTool)
+
     def _call(self, block: Block) -> Json:
-        namespace, tool = self._tools.get(block.name, (None, None))
+        # Clients run a built-in call whatever its status, so one that is cut off is a function's.
+        if self._is_built_in(block) and not block.is_cut_short:
+            field, defaults = _BUILT_IN_CALLS[block.name]
+            arguments = defaults | json.loads(block.text)
+            return {"type": f"{block.name}_call", "call_id": block.call_id, field: arguments}
+        tool, namespace = self._tools.get(block.name, (None, None))
         call = {"call_id": block.call_id, "name": tool.name if tool else block.name}
         if namespace:
             call["namespace"] = namespace.name
-        if not isinstance(tool, Custom):
+        if not isinstance(tool, CustomTool):
             return {"type": "function_call", **call, "arguments": block.text}
         reader = CustomInput()
         return {
@@ -170,16 +190,14 @@ class ResponsesReply(BlockReply):
             "parallel_tool_calls": body.parallel_tool_calls,
             "temperature": body.temperature,
             "top_p": body.top_p,
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else {"type": choice.type, "name": choice.name},
+            "tool_choice": choice if isinstance(choice, str) else _as_given(choice),
             "tools": [_as_given(tool) for tool in body.tools],
         }
 
 
-def _as_given(tool: Tool) -> Json:
+def _as_given(tool: Object) -> Json:
     given = tool.model_dump(exclude_unset=True, exclude={"tools"})
-    if isinstance(tool, Function):
+    if isinstance(tool, FunctionTool):
         given["parameters"] = json.loads(tool.parameters or "null")
     elif isinstance(tool, Namespace):
         given["tools"] = [_as_given(member) for member in tool.tools]

@@ -1,15 +1,26 @@
 """The body of /v1/responses."""
 
+import json
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from draftwire.openai_chat import TOOL_CHOICES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.block_request import AgentRequest, History
+from draftwire_gateway.entrypoints.http.common.built_in_tools import OPENAI_TOOLS
 from draftwire_gateway.entrypoints.http.common.content import (
+    AS_TEXT,
     MediaCheck,
     MixedContent,
+    Part,
     TextPart,
     joined,
 )
@@ -25,108 +36,120 @@ from draftwire_gateway.entrypoints.http.common.fields import (
     word_or,
 )
 from draftwire_gateway.entrypoints.http.common.structure import Structure
-from draftwire_gateway.entrypoints.http.common.tools import (
-    PROVIDER_TOOLS,
-    WITHOUT_LEFT_OUT,
-    Callers,
-    InputFormat,
-    ToolList,
-    custom_arguments,
-    custom_tool,
-    full_name,
+from draftwire_gateway.entrypoints.http.common.tools import AS_ARGUMENTS, ToolList, full_name
+from draftwire_gateway.entrypoints.http.responses.tools import (
+    ONE_TOOL,
+    Member,
+    NamedByType,
+    Reference,
+    References,
+    Tools,
+    ToolUpdate,
+    define,
 )
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.inputs.chat import MAX_TOOLS
 
 _STATELESS = "this server keeps no responses, so send the whole history as `input`"
 
 
 class Item(Object):
-    labels = frozenset({"async", "id", "status", "phase", "caller", "parsed_arguments"})
+    labels = frozenset(
+        {"async", "id", "status", "phase", "caller", "created_by", "parsed_arguments"}
+    )
 
     type: str
 
 
-class Message(Item):
+class MessageItem(Item):
     role: Literal["user", "assistant", "system", "developer"]
     content: MixedContent
 
 
-class Reasoning(Item):
+class ReasoningItem(Item):
     labels = Item.labels | {"encrypted_content"}  # Only OpenAI can read it.
 
     content: Items[TextPart] = Field(default_factory=list)
     summary: Items[TextPart] = Field(default_factory=list)
 
 
-class Named(Item):
+class CallItem(Item):
+    call_id: str
     name: str = Field(min_length=1)
     namespace: str = ""
-
-
-class FunctionCall(Named):
-    call_id: str
     arguments: str
 
 
-class CustomCall(Named):
-    call_id: str
-    input: str
+class CustomCallItem(CallItem):
+    arguments: Annotated[str, AS_ARGUMENTS] = Field(alias="input")
+
+
+class ShellCallItem(NamedByType, CallItem):
+    labels = Item.labels | {"environment"}
+
+    arguments: JsonText = Field(alias="action")
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_written(cls, text: str, info: ValidationInfo) -> str:
+        """Clients reorder the members, and add empty ones."""
+        given, (_, schema) = json.loads(text), OPENAI_TOOLS[info.data["name"]]
+        names = (name for name in schema["properties"] if given.get(name) not in (None, {}))
+        return json.dumps({name: given[name] for name in names}, ensure_ascii=False)
+
+
+class PatchCallItem(ShellCallItem):
+    arguments: JsonText = Field(alias="operation")
 
 
 class CallOutput(Item):
-    labels = Item.labels | {"name", "namespace"}
+    labels = Item.labels | {"name", "namespace", "max_output_length"}
 
     call_id: str = ""
     output: MixedContent
 
+    @property
+    def text(self) -> str:
+        return joined(self.output)
+
+
+class LocalShellOutput(CallOutput):
+    @model_validator(mode="before")
+    @classmethod
+    def _add_call_id(cls, given: dict[str, object]) -> object:
+        """OpenAI's own type has the call's id in `id`, and openai-agents has it in `call_id`."""
+        return given | {"call_id": given.get("call_id") or given.get("id")}
+
+
+class PatchOutput(CallOutput):
+    output: MixedContent = Field(default_factory=list)
+    status: Literal["completed", "failed"] = "completed"
+
+    @property
+    def text(self) -> str:
+        return f"The patch {self.status}.\n{super().text}".strip()
+
+
+class Outcome(Opaque):
+    exit_code: int | None = None
+
+
+class CommandOutput(Part, Opaque):
+    stdout: str = ""
+    stderr: str = ""
+    outcome: Outcome
+
+    def as_text(self) -> TextPart:
+        code = self.outcome.exit_code
+        end = "[Timed out]" if code is None else f"[Exit code {code}]"
+        return TextPart(type="text", text="\n".join(filter(None, [self.stdout, self.stderr, end])))
+
+
+class ShellOutput(CallOutput):
+    output: Items[Annotated[TextPart, by_type({"text": CommandOutput}, "text"), AS_TEXT]]
+
 
 class TimeReminder(Item):
     current_time: str
-
-
-class Tool(Object):
-    # The model sees every tool, and the client runs a tool and checks what it returns.
-    labels = frozenset({"async", "defer_loading", "output_schema"})
-
-    type: str
-    name: str
-    description: str = ""
-    allowed_callers: Callers | None = None
-
-
-class Function(Tool):
-    parameters: JsonText = ""
-    strict: bool = False
-
-
-class Custom(Tool):
-    format: InputFormat = InputFormat()
-
-
-_CALLABLE: dict[str, type[Object]] = {"function": Function, "custom": Custom}
-
-
-class Namespace(Tool):
-    tools: Items[Annotated[Tool, by_type(_CALLABLE)]] = Field(max_length=MAX_TOOLS)
-
-
-Member = tuple[Namespace | None, Tool]
-_TOOL = by_type(_CALLABLE | {"namespace": Namespace} | PROVIDER_TOOLS)
-Tools = Annotated[Items[Annotated[Tool, _TOOL]], Field(max_length=MAX_TOOLS), WITHOUT_LEFT_OUT]
-
-
-class Reference(Named, Opaque):
-    @property
-    def key(self) -> str:
-        """Names the tool or the namespace in a ToolList."""
-        if self.type == "namespace":
-            return full_name(self.name, "")
-        return full_name(self.namespace, self.name)
-
-
-_REFERENCE = by_type(dict.fromkeys((*_CALLABLE, "namespace"), Reference) | PROVIDER_TOOLS)
-References = Annotated[Items[Annotated[Reference, _REFERENCE]], WITHOUT_LEFT_OUT]
 
 
 class AllowedTools(Object):
@@ -139,28 +162,6 @@ class AddedTools(Item):
     labels = Item.labels | {"call_id", "execution", "role"}
 
     tools: Tools
-
-
-class ToolEntry(Object):
-    definition: Annotated[Object, _TOOL] | None = None
-    reference: Annotated[Object, _REFERENCE] | None = None
-
-
-class ToolUpdate(Object):
-    replace: Items[ToolEntry] | None = None
-    add: Items[ToolEntry] = Field(default_factory=list)
-    remove: References = Field(default_factory=list)
-
-    def apply(self, tools: ToolList[Member]) -> None:
-        if self.replace is not None:
-            tools.keep_only(())
-        for entry in (*(self.replace or ()), *self.add):
-            if isinstance(entry.definition, Tool):
-                _define(tools, [entry.definition], again=True)
-            if isinstance(entry.reference, Reference):
-                tools.enable(entry.reference.key)
-        for reference in self.remove:
-            tools.disable(reference.key)
 
 
 class ReasoningConfig(Object):
@@ -218,12 +219,18 @@ _PROVIDER_ITEMS = (
     "web_search_call",
 )
 _ITEMS: dict[str, type[Object]] = {
-    "message": Message,
-    "reasoning": Reasoning,
-    "function_call": FunctionCall,
+    "message": MessageItem,
+    "reasoning": ReasoningItem,
+    "function_call": CallItem,
     "function_call_output": CallOutput,
-    "custom_tool_call": CustomCall,
+    "custom_tool_call": CustomCallItem,
     "custom_tool_call_output": CallOutput,
+    "shell_call": ShellCallItem,
+    "shell_call_output": ShellOutput,
+    "local_shell_call": ShellCallItem,
+    "local_shell_call_output": LocalShellOutput,
+    "apply_patch_call": PatchCallItem,
+    "apply_patch_call_output": PatchOutput,
     "additional_tools": AddedTools,
     "tool_search_output": AddedTools,
     "configuration_update": ConfigurationUpdate,
@@ -231,10 +238,7 @@ _ITEMS: dict[str, type[Object]] = {
     "reasoning_deadline": Opaque,
     **dict.fromkeys(_PROVIDER_ITEMS, LeftOut),
 }
-_CHOICES: dict[str, type[Object]] = {
-    **dict.fromkeys(_CALLABLE, Named),
-    "allowed_tools": AllowedTools,
-}
+_CHOICE = word_or(TOOL_CHOICES, by_type({**ONE_TOOL, "allowed_tools": AllowedTools}))
 
 
 def _as_items(given: object) -> object:
@@ -268,9 +272,7 @@ class ResponsesRequest(AgentRequest):
     instructions: str = ""
     max_output_tokens: Count | None = None
     tools: Tools = Field(default_factory=list)
-    choice: Annotated[str | Named | AllowedTools, word_or(TOOL_CHOICES, by_type(_CHOICES))] = Field(
-        "auto", alias="tool_choice"
-    )
+    choice: Annotated[str | Reference | AllowedTools, _CHOICE] = Field("auto", alias="tool_choice")
     parallel_tool_calls: bool = True
     reasoning: ReasoningConfig = ReasoningConfig()
     text: TextConfig = TextConfig()
@@ -279,7 +281,7 @@ class ResponsesRequest(AgentRequest):
     prompt_cache_options: CacheOptions = CacheOptions()
 
     @property
-    def tool_choice(self) -> str | Named:
+    def tool_choice(self) -> str | Reference:
         """Allowed tools narrow `callable_tools`, which leaves only their mode to say here."""
         return self.choice.mode if isinstance(self.choice, AllowedTools) else self.choice
 
@@ -291,7 +293,7 @@ class ResponsesRequest(AgentRequest):
         self._check_media()
         chat = gateway_pb2.Chat(
             messages=self._history().messages(),
-            tools=[_function(*each) for each in self.callable_tools()],
+            tools=[each.to_proto() for each in self.callable_tools().values()],
             single_tool_call=not self.parallel_tool_calls,
             template_variables=template_variables(
                 self.chat_template_kwargs,
@@ -301,20 +303,20 @@ class ResponsesRequest(AgentRequest):
             reasoning_effort=effort,
             thinking_token_budget=self.thinking_token_budget,
         )
-        if isinstance(choice := self.tool_choice, Named):
-            chat.required_tool = full_name(choice.namespace, choice.name)
+        if isinstance(choice := self.tool_choice, Reference):
+            chat.required_tool = choice.key
         else:
             chat.tool_choice = TOOL_CHOICES[choice]
         limit = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
         max_tokens = (default_max_tokens or None) if limit is None else limit
         return [self._chat_request(chat, max_tokens, text.format.structure())]
 
-    def callable_tools(self) -> list[Member]:
+    def callable_tools(self) -> dict[str, Member]:
         tools = ToolList[Member]()
-        _define(tools, self.tools, again=False)
+        define(tools, self.tools, again=False)
         for item in self.input:
             if isinstance(item, AddedTools):
-                _define(tools, item.tools, again=True)
+                define(tools, item.tools, again=True)
             elif isinstance(item, ConfigurationUpdate):
                 item.tools.apply(tools)
         if isinstance(self.choice, AllowedTools):
@@ -326,7 +328,7 @@ class ResponsesRequest(AgentRequest):
         for index, item in enumerate(self.input):
             if isinstance(item, CallOutput):
                 media.result(item.output)
-            elif isinstance(item, Message):
+            elif isinstance(item, MessageItem):
                 media.content(item.content, f"input[{index}]")
 
     def _history(self) -> History:
@@ -335,43 +337,18 @@ class ResponsesRequest(AgentRequest):
             history.text("system", [self.instructions])
         for item in self.input:
             match item:
-                case Message():
+                case MessageItem():
                     history.text(item.role, (part.text for part in item.content))
-                case Reasoning() if parts := item.content or item.summary:
+                case ReasoningItem() if parts := item.content or item.summary:
                     history.reasoning(part.text for part in parts)
-                case FunctionCall():
+                case CallItem():
                     history.call(item.call_id, full_name(item.namespace, item.name), item.arguments)
-                case CustomCall():
-                    arguments = custom_arguments(item.input)
-                    history.call(item.call_id, full_name(item.namespace, item.name), arguments)
                 case CallOutput(call_id=""):  # It answers no call, so it is a note.
-                    history.text("developer", [joined(item.output)])
+                    history.text("developer", [item.text])
                 case CallOutput():
-                    history.result(item.call_id, joined(item.output))
+                    history.result(item.call_id, item.text)
                 case TimeReminder():
                     history.text("developer", [f"The time is {item.current_time}."])
         if self.reasoning.context == "current_turn":
             history.clear_thoughts()
         return history
-
-
-def _define(tools: ToolList[Member], given: list[Tool], *, again: bool) -> None:
-    for tool in given:
-        if isinstance(tool, Namespace):
-            for member in tool.tools:
-                tools.define((tool, member), member.name, tool.name, again=again)
-        else:
-            tools.define((None, tool), tool.name, again=again)
-
-
-def _function(namespace: Namespace | None, tool: Tool) -> gateway_pb2.Tool:
-    name = full_name(namespace.name if namespace else "", tool.name)
-    # A namespace is described once, with its first tool.
-    notes = [namespace.description] if namespace and tool is namespace.tools[0] else []
-    description = "\n".join(filter(None, [*notes, tool.description]))
-    if isinstance(tool, Custom):
-        return custom_tool(name, description, tool.format)
-    assert isinstance(tool, Function)
-    return gateway_pb2.Tool(
-        name=name, description=description, parameters=tool.parameters, strict=tool.strict
-    )

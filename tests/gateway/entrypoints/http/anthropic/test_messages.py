@@ -120,7 +120,7 @@ def test_thinking_off_a_stop_sequence_and_a_prefill(client):
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
             "content[0].type: 'image'",
         ),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        ({"tools": [{"type": "computer_20250124", "name": "computer"}]}, "computer_20250124"),
         ({"tool_choice": {"type": "tool", "name": "other"}}, "not among the tools"),
         ({"container": "c"}, "container"),
         ({"system": "a" * 3000}, "prompt is too long"),

@@ -171,7 +171,7 @@ def test_a_schema_and_a_limit_hold(sdk, model):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "keeps no responses"),
         ({"store": True}, "store", "false"),
         ({"n": 2}, "n", "no place"),
-        ({"tools": [{"type": "local_shell"}]}, "tools[0].type", "local_shell"),
+        ({"tools": [{"type": "computer"}]}, "tools[0].type", "computer"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type", "file_search"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type", "item_reference"),
         (

@@ -79,7 +79,7 @@ def play(monkeypatch, tokenizer, script):
         logits, states = forward(engine, batch, aux_layers)
         positions, tokens = batch.positions.tolist(), batch.token_ids.tolist()
         for output, row in enumerate(batch.output_rows.tolist()):
-            logits[output, following.get((positions[row], tokens[row]), 0)] += 100
+            logits[output, following.get((positions[row], tokens[row]), 0)] += 1000
         return logits, states
 
     monkeypatch.setattr(processor, "validate", planning)
