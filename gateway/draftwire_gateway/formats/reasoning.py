@@ -62,5 +62,7 @@ REASONING_FORMATS = (
         close=THINK.close,
         answer_tags=("<response>", "</response>"),
     ),
+    # Phi-4-mini-reasoning's template shows no sign of thinking but its system prompt.
+    ReasoningFormat((), "Phi, an AI math expert", THINK.open, THINK.close),
     THINK,
 )

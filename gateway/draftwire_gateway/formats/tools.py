@@ -52,6 +52,7 @@ class ToolFormat:
     quote: str = ""
     arguments_key: str = "arguments"
     call_id: str = "call_{digest:.24}"
+    result_role: str = "tool"
     last_separator: bool = False  # Whether one may follow the last call too.
     # What models write too, and the parser takes.
     inner: tuple[str, str] = ("", "")  # The body's own tags, which are enough to mark a call.
@@ -182,6 +183,8 @@ TOOL_FORMATS = (
         open="<|tool_call|>",
         body="$objects",
         separator=None,
+        # The template makes a token of any role, and <|tool|> is the one that lists the tools.
+        result_role="tool_response",
         other_opens=("functools[",),  # vLLM's template for Phi-4-mini asks for this.
     ),
     ToolFormat(

@@ -45,12 +45,12 @@ def render_chat(chat: gateway_pb2.Chat, model: ServedModel, answer_schema: str =
     source = codec.tool_use_template if chat.tools else codec.chat_template
     tokens = tuple(sorted(codec.template_tokens.items()))
     template = ChatTemplate(source, tokens, model.formats, has_tools=bool(chat.tools))
-    history = read_history(chat.messages)
-    has_calls = bool(chat.tools) or any(turn.calls or turn.role == "tool" for turn in history)
-    shape = probes.find_shape(template, has_calls)
+    has_calls = bool(chat.tools) or any(m.tool_calls or m.role == "tool" for m in chat.messages)
+    shape = probes.find_shape(template, has_calls, chat.messages[-1].role == "user")
+    variables = _variables(chat, template, shape, model.template_defaults)
+    history = read_history(chat.messages, variables.get("add_generation_prompt", True))
     _check_history(chat, history, template, shape)
 
-    variables = _variables(chat, template, shape, model.template_defaults)
     if history[0].role == "system" and variables.get("thinking"):
         history = instructions.instruct(history, after=effort.thinking_instruction(template))
     if chat.tools:
@@ -61,7 +61,7 @@ def render_chat(chat: gateway_pb2.Chat, model: ServedModel, answer_schema: str =
         history, shown = instructions.show_tools(template, tool_format(model), history, tools)
         variables = shown | variables
     try:
-        text = _render(chat, template, shape, history, variables)
+        text = thoughts.render(template, shape, history, variables)
         text.encode()  # An escape in JSON text can make half a surrogate pair.
     except Exception as error:  # A template is a program, and may raise anything.
         cause = str(error).partition("\nRendered chat:")[0]
@@ -71,32 +71,6 @@ def render_chat(chat: gateway_pb2.Chat, model: ServedModel, answer_schema: str =
             cause="the chat template refused them",
         ) from error
     return text
-
-
-def _render(
-    chat: gateway_pb2.Chat,
-    template: ChatTemplate,
-    shape: Shape,
-    history: list[Turn],
-    variables: Variables,
-) -> str:
-    ending: Variables = {}
-    if chat.continue_final_message:
-        field = "reasoning_content" if continues_reasoning(chat) else "content"
-        ending["continue_final_message"] = field
-    if chat.continue_final_message or chat.HasField("add_generation_prompt"):
-        ending["add_generation_prompt"] = chat.add_generation_prompt
-    quoted = thoughts.QuotedMarkers(template.formats.reasoning)
-    history = list(map(quoted.hide, history))
-    if variables.get(KEEP_THOUGHTS) and thoughts.needs_placeholders(template, shape, variables):
-        prompt = thoughts.render_with_thoughts(template, shape, history, variables | ending)
-    elif thoughts.takes_thoughts_inline(template, shape) and (
-        loop := thoughts.with_loop_thoughts(history)
-    ):
-        prompt = thoughts.render_with_thoughts(template, shape, loop, variables | ending)
-    else:
-        prompt = template.render(history, shape, variables | ending)
-    return quoted.restore(prompt)
 
 
 def _variables(
@@ -110,6 +84,11 @@ def _variables(
     variables = defaults | for_effort | own
     if isinstance(keeps := variables.get(KEEP_THOUGHTS), bool):
         variables |= thoughts.switch_variables(template, shape, keeps) | own
+    if chat.continue_final_message:
+        field = "reasoning_content" if continues_reasoning(chat) else "content"
+        variables["continue_final_message"] = field
+    if chat.continue_final_message or chat.HasField("add_generation_prompt"):
+        variables["add_generation_prompt"] = chat.add_generation_prompt
     return variables
 
 
@@ -169,16 +148,17 @@ def thinking_token_budget(chat: gateway_pb2.Chat) -> int | None:
 
 
 def _check_chat(chat: gateway_pb2.Chat) -> None:
-    if (count := len(chat.messages)) > MAX_CHAT_MESSAGES:
-        raise InvalidRequest.of(
-            "messages", f"a request may have {MAX_CHAT_MESSAGES} chat messages, not {count}"
-        )
+    for param, noun, count, most in (
+        ("messages", "chat messages", len(chat.messages), MAX_CHAT_MESSAGES),
+        ("messages", "calls", sum(len(m.tool_calls) for m in chat.messages), MAX_CHAT_MESSAGES),
+        ("tools", "tools", len(chat.tools), MAX_TOOLS),
+    ):
+        if count > most:
+            raise InvalidRequest.of(param, f"a request may have {most} {noun}, not {count}")
     if not chat.messages or not all(turn.role for turn in chat.messages):
         raise InvalidRequest.of(
             "messages", "a chat needs at least one message, and each message a role"
         )
-    if (count := len(chat.tools)) > MAX_TOOLS:
-        raise InvalidRequest.of("tools", f"a request may have {MAX_TOOLS} tools, not {count}")
     names = {tool.name for tool in chat.tools}
     if len(names) < len(chat.tools) or not all(re.fullmatch(NAME, n) for n in names):
         raise InvalidRequest.of(

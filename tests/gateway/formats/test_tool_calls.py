@@ -231,6 +231,9 @@ F = [("f", {})]
         ("kimi_k2", CALLS["kimi_k2"].replace("<|tool_call_end|>", ""), "", [("f", ARGUMENTS)]),
         ("kimi_k2", CALLS["kimi_k2"].partition("begin|>")[2], "", [("f", ARGUMENTS)]),
         ("phi4_mini_json", 'functools[{"name": "f"}, {"name": "f"}] so', "so", F * 2),
+        ("phi4_mini_json", '<|tool_call|>{"name": "f"}, {"name": "f"}', "", F * 2),
+        ("phi4_mini_json", '<|tool_call|>{"name": "f"}<|/tool_call|>' * 2, "", F * 2),
+        ("phi4_mini_json", '<|tool_call|>[{"name": "f"}]', "", F),
         ("phi4_mini_json", "import functools; functools[0]", None, []),
         ("granite", "<|tool_call|>[]", None, []),
         ("glm47", "<tool_call>f<arg_key>a</arg_key></tool_call>", None, []),
@@ -331,7 +334,7 @@ def test_a_template_that_shows_text_or_calls_is_given_both():
     )
     both = {"role": "assistant", "content": "so", "tool_calls": [{"name": "f", "arguments": JSON}]}
     model = served(template, tool_call_parser="deepseek_v3")
-    assert prompt_of(model, [*HELLO, both]) == "hello;so;f;"
+    assert prompt_of(model, [*HELLO, both], add_generation_prompt=False) == "hello;so;f;"
 
 
 def test_a_template_that_needs_descriptions_gets_empty_ones():

@@ -1,7 +1,7 @@
 """A chat's messages, with each tool's result bound to its call. No template is involved yet."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, groupby
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.inputs.json_text import read_arguments
 
 _NO_RESULT = "This call has returned no result."
-_REMINDER = ("<system-reminder>", "</system-reminder>")
 
 
 class Call(NamedTuple):
@@ -32,8 +31,9 @@ class Turn:
     is_note: bool = False  # A note has the user's role, but the client wrote it and not the user.
 
 
-def read_history(messages: Iterable[gateway_pb2.ChatMessage]) -> list[Turn]:
-    """Calls are followed at once by one result each, in their order, unless they end the chat."""
+def read_history(messages: Iterable[gateway_pb2.ChatMessage], is_prompt: bool) -> list[Turn]:
+    """Calls are followed at once by one result each, in their order. Only a chat that is no prompt
+    for an answer may end with calls."""
     history: list[Turn] = []
     called: dict[str, str] = {}  # Each earlier call's function, by id.
     for is_assistant, group in groupby(map(_turn, messages), lambda turn: turn.role == "assistant"):
@@ -44,6 +44,8 @@ def read_history(messages: Iterable[gateway_pb2.ChatMessage]) -> list[Turn]:
             called |= {call.id: call.name for call in history[-1].calls if call.id}
         else:
             history += _bind(history[-1].calls if history else (), turns, called)
+    if is_prompt:
+        history += _bind(history[-1].calls, [], called)
     return list(_with_distinct_ids(history))
 
 
@@ -82,30 +84,28 @@ def _turn(message: gateway_pb2.ChatMessage) -> Turn:
 
 
 def is_reminder(text: str) -> bool:
-    *blocks, rest = text.split(_REMINDER[1])
-    is_all_blocks = all(block.lstrip().startswith(_REMINDER[0]) for block in blocks)
-    return bool(blocks) and is_all_blocks and not rest.strip()
+    """Whether the user says nothing in it, so a blank text counts too."""
+    *blocks, rest = text.split("</system-reminder>")
+    return not rest.strip() and all(x.lstrip().startswith("<system-reminder>") for x in blocks)
 
 
 def _bind(calls: Sequence[Call], turns: list[Turn], called: dict[str, str]) -> list[Turn]:
     """`turns` are all that stand between the calls and the assistant's next message."""
-    places: dict[str, deque[int]] = defaultdict(deque)  # Some clients give two calls one id.
-    for place, call in enumerate(calls):
-        places[call.id].append(place)
     answers: list[list[Turn]] = [[] for _ in calls]
-    without_id, others = [], []
+    by_id = {call.id: answer for call, answer in zip(calls, answers, strict=True)}
+    with_id, without_id, others = [], [], []
     for turn in turns:
         if turn.role != "tool":
             others.append(turn)
-        elif turn.call_id and (own := places.get(turn.call_id)):
-            answers[own.popleft() if len(own) > 1 else own[0]].append(turn)
+        elif turn.call_id and turn.call_id in by_id:
+            with_id.append(turn)
         elif function := called.get(turn.call_id):
             # Moving a late result up to its call would change the prompt that is already cached.
             text = f"The earlier call of {function} ({turn.call_id}) returned:\n{turn.content}"
             others.append(Turn("user", text, is_note=True))
         elif not calls:
             others.append(turn)
-        elif turn.call_id and "" not in places:
+        elif turn.call_id and "" not in by_id:
             raise InvalidRequest(
                 f"a tool's result has the id {turn.call_id!r:.128}, but no call has",
                 param="messages",
@@ -113,13 +113,25 @@ def _bind(calls: Sequence[Call], turns: list[Turn], called: dict[str, str]) -> l
             )
         else:
             without_id.append(turn)
-    unanswered = [each for each in answers if not each]
-    if len(without_id) > len(unanswered):
+
+    def assign(results: list[Turn], key: Callable[[str, str], object]) -> list[Turn]:
+        """Gives each to the first unanswered call with its key, and returns those left over."""
+        free, rest = defaultdict[object, deque[list[Turn]]](deque), list[Turn]()
+        for call, answer in zip(calls, answers, strict=True):
+            if not answer:
+                free[key(call.id, call.name)].append(answer)
+        for result in results:
+            queue = free[key(result.call_id, result.name)]
+            (queue.popleft() if queue else rest).append(result)
+        return rest
+
+    # Where ids are the same or are missing, the function's name decides, and then the order.
+    for repeated in assign(assign(with_id, lambda id, name: (id, name)), lambda id, _: id):
+        by_id[repeated.call_id].append(repeated)
+    if assign(assign(without_id, lambda _, name: name), lambda *_: None):
         raise InvalidRequest.of(
             "messages", "there are more results than tool calls; give each its tool_call_id"
         )
-    for answer, turn in zip(unanswered, without_id, strict=False):
-        answer.append(turn)
     results = (
         replace(join(answer or [Turn("tool", _NO_RESULT)]), function=call.name or "unknown")
         for call, answer in zip(calls, answers, strict=True)

@@ -19,6 +19,8 @@ class Placeholders:
 
         A copy of a placeholder that stands anywhere else is removed.
         """
+        if not self._texts:
+            return prompt
         placeholder = rf"{self._key}(\d+)x\n*"
         prompt = re.sub(
             f"({before}){placeholder}",

@@ -7,7 +7,7 @@ from functools import cache
 
 from draftwire_gateway.formats.template_variables import THINKING_SWITCHES
 from draftwire_gateway.inputs.templates.history import Call, Turn
-from draftwire_gateway.inputs.templates.shape import Shape
+from draftwire_gateway.inputs.templates.shape import Shape, reshape
 from draftwire_gateway.inputs.templates.template import ChatTemplate, Variables
 
 _MARK = re.compile(r"mark\d+x")
@@ -16,21 +16,21 @@ TOOL = {"name": "listed", "description": "A tool.", "parameters": _SCHEMA}
 THINKING_ON = dict.fromkeys(THINKING_SWITCHES, True)
 
 # A history is written with a letter for each message:
-#   s system   u user   a assistant   e an empty answer   r a result
-#   c a call   b both text and a call   p two parallel calls
+#   s system   u user   a assistant   e an empty answer   t only a thought
+#   c a call   b both text and a call   p two parallel calls   r a result
 # Each step has histories, and the rewrites to try if the template does not show them all.
 _Step = tuple[str, tuple[str, ...]]
 _CALL_REWRITES = (
     *("text_arguments", "null_content", "text_arguments null_content", "short_ids", "named_ids"),
-    *("named_results", "named_results named_ids", "named_results text_arguments"),
     *("calls_as_text", "results_as_text", "text_arguments results_as_text"),
     "calls_as_text results_as_text",
 )
+_NO_SYSTEM = ("no_system no_late_system no_system_in_loop",)
 _CHAT_STEPS: tuple[_Step, ...] = (
     ("uuaau", ("alternates",)),
     ("au", ("user_first",)),
-    ("ueu", ("no_empty_answers",)),
-    ("suau", ("no_system no_late_system no_system_in_loop",)),
+    ("ueu utu", ("no_empty_answers", "no_empty_answers no_bare_thoughts")),
+    ("suau", _NO_SYSTEM),
     ("ssu ssuau", ("one_system",)),
     ("suasu susau uas", ("no_late_system no_system_in_loop",)),
 )
@@ -40,17 +40,20 @@ _TOOL_STEPS: tuple[_Step, ...] = (
     ("uprrcr", ("one_call",)),
     ("ucru", ("answers_results",)),
     ("cru", ("user_first",)),
-    ("uar uarau", ("stray_results_as_text",)),
-    ("sucr", ("no_system no_late_system no_system_in_loop",)),
+    ("ur uar uarau", ("stray_results_as_text",)),
+    ("sucr", _NO_SYSTEM),
     ("sucrs sucrscr", ("no_system_in_loop",)),
 )
+# These are for a chat whose last message is not the user's.
+_ENDING_STEPS: tuple[_Step, ...] = (("sua", _NO_SYSTEM), ("s sa", ("needs_user",)))
 
 
 @cache
-def find_shape(template: ChatTemplate, has_calls: bool) -> Shape:
+def find_shape(template: ChatTemplate, has_calls: bool, ends_with_user: bool) -> Shape:
     """Each step takes the first rewrite that shows the most, so none is made without need."""
     shape = Shape()
-    for histories, rewrites in _CHAT_STEPS + (_TOOL_STEPS if has_calls else ()):
+    steps = _CHAT_STEPS + _TOOL_STEPS * has_calls + _ENDING_STEPS * (not ends_with_user)
+    for histories, rewrites in steps:
         best, fewest = shape, _count_faults(template, shape, histories)
         for rewrite in rewrites:
             if fewest and not ("calls_as_text" in rewrite and _writes_calls(template, best)):
@@ -58,6 +61,9 @@ def find_shape(template: ChatTemplate, has_calls: bool) -> Shape:
                 if (faults := _count_faults(template, other, histories)) < fewest:
                     best, fewest = other, faults
         shape = best
+    if _head(template, "uasu", shape) != _head(template, "uau", shape):
+        # OLMo 3's and Apriel's drop their default system prompt once a system message comes.
+        shape = replace(shape, no_late_system=True, no_system_in_loop=True)
     if has_calls and not _goes_on_after_system(template, shape):
         shape = replace(shape, no_system_in_loop=True)
     return shape
@@ -77,7 +83,7 @@ def marked_history(letters: str) -> list[Turn]:
     turns: list[Turn] = []
     waiting: list[Call] = []
     for index, letter in enumerate(letters):
-        text, thought = f"mark{index}x", f"thought{index}x"
+        text, thought = f"mark{index}x", "" if letter == "e" else f"thought{index}x"
         if letter == "r":
             call = waiting.pop(0) if waiting else Call("", "", {})
             turns.append(Turn("tool", text, call_id=call.id, function=call.name))
@@ -93,6 +99,10 @@ def marked_history(letters: str) -> list[Turn]:
     return turns
 
 
+def _head(template: ChatTemplate, letters: str, shape: Shape) -> str:
+    return probe(template, marked_history(letters), shape, {}).partition("mark0x")[0]
+
+
 def _writes_calls(template: ChatTemplate, shape: Shape) -> bool:
     """A template's own way of writing a call is the one that its model was trained on."""
     return "called" in probe(
@@ -104,11 +114,13 @@ def _count_faults(template: ChatTemplate, shape: Shape, histories: str) -> int:
     faults = 0
     for turns in map(marked_history, histories.split()):
         text = probe(template, turns, shape, {})
-        shown, wanted = _MARK.findall(text), _marks(template.reshape(turns, shape))
+        shown, wanted = _MARK.findall(text), _marks(reshape(turns, shape, template.tool_format))
         if turns[0].role == "system" and shown.count("mark0x") == 1:
             # Mistral's older templates put the system prompt in the last user's message.
             shown = ["mark0x", *(mark for mark in shown if mark != "mark0x")]
         faults += (shown != wanted) + abs(len(shown) - len(wanted))
+        # Apriel's lists the tools in each system message, and Mistral's only before a user's.
+        faults += text.count("A tool.") != template.has_tools
         if any(turn.calls for turn in turns):
             faults += "called" not in text or "{'key': 'mark" in text
     return faults

@@ -6,7 +6,7 @@ No rewrite looks past the assistant's next message, so an agent's step only adds
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 
 from draftwire_gateway.formats.call_text import call_text
 from draftwire_gateway.formats.tools import ToolFormat
@@ -14,6 +14,8 @@ from draftwire_gateway.inputs.templates.history import Call, Turn, join, paragra
 
 # These stand where a template demands a message that the history does not have.
 _OPENING, _ACKNOWLEDGEMENT = Turn("user", "Continue."), Turn("assistant", "OK.")
+# Several templates compare each of a message's calls with each result, which takes quadratic time.
+_MOST_CALLS = 128
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,6 @@ class Shape:
     null_content: bool = False  # In a message that has only calls.
     short_ids: bool = False  # Of nine characters.
     named_ids: bool = False  # The id is all that it shows of a call's function.
-    named_results: bool = False
     calls_as_text: bool = False
     results_as_text: bool = False  # In a user's message.
     stray_results_as_text: bool = False  # Only those that follow no call.
@@ -36,19 +37,20 @@ class Shape:
     no_late_system: bool = False
     no_system_in_loop: bool = False  # That is, after a tool's result.
     no_empty_answers: bool = False
+    no_bare_thoughts: bool = False  # An answer that has only a thought counts as empty too.
     user_first: bool = False
+    needs_user: bool = False  # Anywhere in the chat.
     alternates: bool = False  # A role never has two messages in a row.
     answers_results: bool = False  # A user's message never follows a result.
 
 
 def reshape(history: list[Turn], shape: Shape, format: ToolFormat) -> list[Turn]:
-    if shape.no_empty_answers:
-        history = [t for t in history if t.role != "assistant" or t.content or t.calls]
+    # The last message stays, since it may be the one to continue.
+    history = [*(turn for turn in history[:-1] if not _is_empty_answer(turn, shape)), history[-1]]
     history = list(_attach_notes(history, shape))
     if shape.short_ids or shape.named_ids:
         history = list(_rename_calls(history, shape, format))
-    if shape.one_call:
-        history = list(_one_call_each(history))
+    history = list(_split_calls(history, 1 if shape.one_call else _MOST_CALLS))
     history = list(_as_user_text(history, shape))
     if shape.calls_as_text:
         history = [_calls_as_text(turn, format) for turn in history]
@@ -59,18 +61,21 @@ def reshape(history: list[Turn], shape: Shape, format: ToolFormat) -> list[Turn]
     return list(_fill_gaps(history, shape))
 
 
+def _is_empty_answer(turn: Turn, shape: Shape) -> bool:
+    shown = turn.content or turn.calls or (turn.reasoning and not shape.no_bare_thoughts)
+    return shape.no_empty_answers and turn.role == "assistant" and not shown
+
+
 def _attach_notes(history: list[Turn], shape: Shape) -> Iterator[Turn]:
     """As a user's turn, a note after a result would make templates drop the loop's thoughts."""
-
-    def is_note(turn: Turn) -> bool:
-        return turn.is_note or turn.role == "system"
-
-    index = 0
-    while index < len(history):
-        turn, end = history[index], index + 1
-        while turn.role == "tool" and end < len(history) and is_note(history[end]):
-            end += 1
-        group, index = history[index:end], end
+    groups: list[list[Turn]] = []
+    for turn in history:
+        if not (
+            groups and groups[-1][0].role == "tool" and (turn.is_note or turn.role == "system")
+        ):
+            groups.append([])
+        groups[-1].append(turn)
+    for group in groups:
         if shape.no_system_in_loop or any(each.is_note for each in group):
             yield join(group)
         else:
@@ -96,16 +101,14 @@ def _call_id(call: Call, number: int, shape: Shape, format: ToolFormat) -> str:
     return call.id if call.id.startswith(own.rstrip("0123456789")) else own
 
 
-def _one_call_each(history: list[Turn]) -> Iterator[Turn]:
-    """Each call is then followed by its own result."""
+def _split_calls(history: list[Turn], most: int) -> Iterator[Turn]:
+    """Each message's calls are still followed by their own results."""
     turns = iter(history)
     for turn in turns:
-        if not turn.calls:
-            yield turn
-        for index, call in enumerate(turn.calls):
-            yield replace(Turn("assistant") if index else turn, calls=(call,))
-            if result := next(turns, None):
-                yield result
+        for start in range(0, len(turn.calls) or 1, most):
+            calls = turn.calls[start : start + most]
+            yield replace(Turn("assistant") if start else turn, calls=calls)
+            yield from islice(turns, len(calls))
 
 
 def _as_user_text(history: list[Turn], shape: Shape) -> Iterator[Turn]:
@@ -149,11 +152,15 @@ def _text_and_calls(turn: Turn) -> list[Turn]:
 
 
 def _fill_gaps(history: list[Turn], shape: Shape) -> Iterator[Turn]:
+    start = list(takewhile(lambda turn: turn.role == "system", history))
+    roles = [turn.role for turn in history[len(start) :]]
+    is_answer_first = roles[:1] in (["assistant"], ["tool"])
+    yield from start
+    if (shape.user_first and is_answer_first) or (shape.needs_user and "user" not in roles):
+        yield _OPENING
     previous = ""
-    for turn in history:
-        if shape.user_first and not previous and turn.role in ("assistant", "tool"):
-            yield _OPENING
-        elif shape.answers_results and (previous, turn.role) == ("tool", "user"):
+    for turn in history[len(start) :]:
+        if shape.answers_results and (previous, turn.role) == ("tool", "user"):
             yield _ACKNOWLEDGEMENT
         yield turn
         previous = previous if turn.role == "system" else turn.role

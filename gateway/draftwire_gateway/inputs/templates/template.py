@@ -10,7 +10,8 @@ from jinja2 import UndefinedError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from draftwire_gateway.formats.selection import Formats
-from draftwire_gateway.formats.tools import HERMES
+from draftwire_gateway.formats.tools import HERMES, ToolFormat
+from draftwire_gateway.inputs.templates import scans
 from draftwire_gateway.inputs.templates.history import Turn, paragraphs
 from draftwire_gateway.inputs.templates.placeholders import Placeholders
 from draftwire_gateway.inputs.templates.shape import Shape, reshape
@@ -32,34 +33,37 @@ class ChatTemplate:
     formats: Formats
     has_tools: bool  # Many templates take another path for a chat with tools.
 
-    def reshape(self, history: list[Turn], shape: Shape) -> list[Turn]:
-        return reshape(history, shape, self.formats.tools or HERMES)
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self.formats.tools or HERMES
 
     def render(self, history: list[Turn], shape: Shape, variables: Variables) -> str:
-        turns = self.reshape(history, shape)
-        format = self.formats.tools
-        if not (shape.text_spliced and format and format.open):
-            return self._render(turns, shape, variables)
-        placeholders = Placeholders()
+        format, placeholders = self.tool_format, Placeholders()
 
-        def in_first_name(turn: Turn) -> Turn:
+        def splice(turn: Turn) -> Turn:
+            if not (shape.text_spliced and format.open and turn.content and turn.calls):
+                return turn
             first, *rest = turn.calls
             first = first._replace(name=placeholders.add(turn.content) + first.name)
             return replace(turn, content="", calls=(first, *rest))
 
-        turns = [in_first_name(turn) if turn.content and turn.calls else turn for turn in turns]
+        turns = list(map(splice, reshape(history, shape, format)))
         opening = rf"{re.escape(format.section[0] or format.open)}(?s:.){{0,16}}?"
         return placeholders.restore(self._render(turns, shape, variables), opening, operator.add)
 
     def _render(self, turns: list[Turn], shape: Shape, variables: Variables) -> str:
         messages = [self._message(turn, shape) for turn in turns]
+        for index, message in enumerate(messages):
+            if message["role"] == "user":
+                # Mistral's templates list the tools before each message that equals the last.
+                message["index"] = index
         inputs = {"add_generation_prompt": True, **dict(self.tokens), **variables}
+        inputs |= scans.shortened(self.source, turns)
         if tools := inputs.pop(SYSTEM_TOOLS, None):
             messages[0]["tools"] = tools
 
         def render() -> str:
-            rendered = render_jinja_template([messages], chat_template=self.source, **inputs)
-            return str(rendered[0][0])
+            return str(render_jinja_template([messages], **inputs)[0][0])
 
         try:
             return render()
@@ -79,12 +83,13 @@ class ChatTemplate:
             calls.append({"id": call.id, "type": "function", "function": function})
         optional = {
             **dict.fromkeys(_REASONING_KEYS, reasoning),
-            "name": turn.name or (turn.function if shape.named_results else ""),
+            "name": turn.name,
             "tool_call_id": turn.call_id,
             "tool_calls": calls,
         }
         is_null = shape.null_content and calls and not content
-        message = {"role": turn.role, "content": None if is_null else content}
+        role = self.tool_format.result_role if turn.role == "tool" else turn.role
+        message = {"role": role, "content": None if is_null else content}
         return message | {key: value for key, value in optional.items() if value}
 
 

@@ -1,7 +1,7 @@
-"""Shows the thoughts of earlier turns, which most templates drop, to a request that asks.
+"""Shows the thoughts that a template would drop.
 
-Where a template has no switch for that, each thought passes through it as a placeholder in the
-message's text, and then takes that placeholder's place.
+Each passes through the template as a placeholder in its message's text, and then takes that
+placeholder's place.
 """
 
 import re
@@ -9,7 +9,7 @@ import secrets
 from dataclasses import replace
 from functools import cache
 
-from draftwire_gateway.formats.reasoning import ReasoningFormat
+from draftwire_gateway.formats.template_variables import KEEP_THOUGHTS
 from draftwire_gateway.inputs.templates.history import Turn, paragraphs
 from draftwire_gateway.inputs.templates.placeholders import Placeholders
 from draftwire_gateway.inputs.templates.probes import THINKING_ON, marked_history, probe
@@ -19,26 +19,38 @@ from draftwire_gateway.inputs.templates.template import ChatTemplate, Variables
 _VARIABLE = re.compile(r"\b\w*(?:think|reason|thought)\w*\b")
 
 
-class QuotedMarkers:
-    """Templates cut an answer at a thought's marker, even where the thought was sent apart and the
-    answer only quotes the marker."""
+def render(template: ChatTemplate, shape: Shape, history: list[Turn], variables: Variables) -> str:
+    format, placeholders, wedge = template.formats.reasoning, Placeholders(), secrets.token_hex(8)
+    first = _first_spliced(template, shape, history, variables)
+    end = len(history) - (variables.get("continue_final_message") == "reasoning_content")
 
-    def __init__(self, format: ReasoningFormat) -> None:
-        self._open = format.open
-        self._keys = {marker: secrets.token_hex(8) for marker in (format.open, format.close)}
-
-    def hide(self, turn: Turn) -> Turn:
+    def hide(index: int, turn: Turn) -> list[Turn]:
+        is_spliced = first <= index < end
+        if is_spliced and format.framing and turn.calls:  # gpt-oss's text there is a thought too.
+            turn = replace(turn, content="", reasoning=paragraphs(turn.reasoning, turn.content))
+        if turn.role != "assistant" or not turn.reasoning:
+            return [turn]
         text = turn.content
-        if turn.role != "assistant" or not turn.reasoning or text.lstrip().startswith(self._open):
-            return turn
-        for marker, key in self._keys.items():
-            text = text.replace(marker, key)
-        return replace(turn, content=text)
+        if not text.lstrip().startswith(format.open):
+            # Templates cut an answer at a marker that it only quotes, so we break those up.
+            for marker in (format.open, format.close):
+                text = text.replace(marker, marker[0] + wedge + marker[1:])
+        if not is_spliced:
+            return [replace(turn, content=text)]
+        placeholder = placeholders.add(turn.reasoning.strip())
+        if format.framing:  # There a thought is a message of its own.
+            return [Turn("assistant", placeholder), replace(turn, reasoning="", content=text)]
+        return [replace(turn, reasoning="", content=placeholder + text)]
 
-    def restore(self, prompt: str) -> str:
-        for marker, key in self._keys.items():
-            prompt = prompt.replace(key, marker)
-        return prompt
+    hidden = [each for index, turn in enumerate(history) for each in hide(index, turn)]
+    prompt = template.render(hidden, shape, variables)
+    before, after = _find_markers(template, shape)
+    # The template may have written an empty thought for the message, or an answer's header.
+    replaced = rf"(?:{re.escape(format.open)}\s*)?(?:{re.escape(format.close)}\s*)?"
+    if format.framing:
+        replaced, after = re.escape(format.answer_header), ""
+    prompt = placeholders.restore(prompt, replaced, lambda thought, _: before + thought + after)
+    return prompt.replace(wedge, "")
 
 
 def switch_variables(template: ChatTemplate, shape: Shape, keeps: bool) -> Variables:
@@ -46,57 +58,33 @@ def switch_variables(template: ChatTemplate, shape: Shape, keeps: bool) -> Varia
     return {name: value == keeps for name, value in _find_switch(template, shape).items()}
 
 
-def needs_placeholders(template: ChatTemplate, shape: Shape, variables: Variables) -> bool:
-    """It takes the request's variables, since some templates show no thought with thinking off."""
-    return template.formats.thinks and _count_kept(template, shape, variables) < 3
+def _first_spliced(
+    template: ChatTemplate, shape: Shape, history: list[Turn], variables: Variables
+) -> int:
+    """The first turn whose thought has to be shown, if the template would not show it."""
+    if template.formats.thinks:
+        # This depends on the variables, since some templates show no thought with thinking off.
+        if variables.get(KEEP_THOUGHTS) and _count_kept(template, shape, variables) < 3:
+            return 0
+        if _takes_thoughts_inline(template, shape):
+            users = (
+                i for i, turn in enumerate(history) if turn.role == "user" and not turn.is_note
+            )
+            return max(users, default=0)
+    return len(history)
 
 
 @cache
-def takes_thoughts_inline(template: ChatTemplate, shape: Shape) -> bool:
+def _takes_thoughts_inline(template: ChatTemplate, shape: Shape) -> bool:
     """Whether the template shows a thought only if it is in the message's text, as SmolLM3's does.
     Without the thought that led to a call, SmolLM3 answers the result with nonsense."""
     format, (user, answer, later) = template.formats.reasoning, marked_history("uau")
     inline = Turn("assistant", format.open + answer.reasoning + format.close + answer.content)
-    return (
-        template.formats.thinks
-        and answer.reasoning in probe(template, [user, inline, later], shape, THINKING_ON)
-        and "thought1x" not in probe(template, marked_history("ucr"), shape, THINKING_ON)
+    in_text, in_field = (
+        "thought1x" in probe(template, turns, shape, THINKING_ON)
+        for turns in ([user, inline, later], marked_history("ucr"))
     )
-
-
-def with_loop_thoughts(history: list[Turn]) -> list[Turn]:
-    """Keeps the thoughts of the calls since the user last spoke. Empty if there are none."""
-    users = (i for i, turn in enumerate(history) if turn.role == "user" and not turn.is_note)
-    start = max(users, default=0)
-    if not any(turn.calls and turn.reasoning for turn in history[start:]):
-        return []
-    return [replace(turn, reasoning="") for turn in history[:start]] + history[start:]
-
-
-def render_with_thoughts(
-    template: ChatTemplate, shape: Shape, history: list[Turn], variables: Variables
-) -> str:
-    format, placeholders = template.formats.reasoning, Placeholders()
-
-    def hide(turn: Turn) -> list[Turn]:
-        if format.framing and turn.calls:  # gpt-oss's text before a call is a thought too.
-            turn = replace(turn, content="", reasoning=paragraphs(turn.reasoning, turn.content))
-        if turn.role != "assistant" or not turn.reasoning:
-            return [turn]
-        placeholder, turn = placeholders.add(turn.reasoning.strip()), replace(turn, reasoning="")
-        if format.framing:  # There a thought is a message of its own.
-            return [Turn("assistant", placeholder), turn]
-        return [replace(turn, content=placeholder + turn.content)]
-
-    end = len(history) - bool(variables.get("continue_final_message"))
-    hidden = [each for turn in history[:end] for each in hide(turn)] + history[end:]
-    prompt = template.render(hidden, shape, variables)
-    before, after = _find_markers(template, shape)
-    # The template may have written an empty thought for the message, or an answer's header.
-    replaced = rf"(?:{re.escape(format.open)}\s*)?(?:{re.escape(format.close)}\s*)?"
-    if format.framing:
-        replaced, after = re.escape(format.answer_header), ""
-    return placeholders.restore(prompt, replaced, lambda thought, _: before + thought + after)
+    return in_text and not in_field
 
 
 def _count_kept(template: ChatTemplate, shape: Shape, variables: Variables) -> int:

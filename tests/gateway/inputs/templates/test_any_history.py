@@ -7,7 +7,9 @@ from itertools import count
 
 import pytest
 
-from tests.support.real_templates import real_model, rendered
+from draftwire_gateway.inputs.chat import render_chat
+from tests.support.histories import APIS
+from tests.support.real_templates import real_model
 
 # One for each way of showing a history, among the families that draftwire runs.
 TEMPLATES = [
@@ -15,11 +17,13 @@ TEMPLATES = [
     *("deepseekv4_1_flash", "gemma", "gemma3", "gemma4", "gemma4_v3", "gemma4_v10", "glm4moe"),
     *("glm4_7", "glm5_1", "glm5_3", "gptoss", "llama3", "llama3_1", "llama3_2", "mistral"),
     *("mistral_7b_v0_3", "mistral_nemo", "mistral_medium_3_5", "mistral_large_4"),
-    *("nemotron_3_super", "phi3", "phi4", "phi4_mini", "qwen2_5", "qwen3", "qwen3_coder"),
-    *("qwen3_5_think", "qwen3_6", "qwen3_8", "smollm2", "smollm3"),
+    *("nemotron_3_super", "olmo3_think", "phi3", "phi4", "phi4_mini", "phi4_mini_reasoning"),
+    *("qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "qwen3_6", "qwen3_8", "smollm2"),
+    "smollm3",
 ]
-# These move the tools to the last user's message, so a new question changes the earlier prompt.
-MOVE_TOOLS = {"mistral_7b_v0_3", "mistral_nemo"}
+# Mistral's templates up to Small 3.2 move this to the last user's message, and change nothing else.
+MOVED = re.compile(r"\[AVAILABLE_TOOLS\].*?\[/AVAILABLE_TOOLS\]")
+NO_RESULT = "This call has returned no result."
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 TOOLS = [{"name": name, "description": "A tool.", "parameters": SCHEMA} for name in ("cat", "ls")]
 MARK = re.compile(r"(?:text|said|call|result|thought)\d+z")
@@ -32,9 +36,12 @@ class Run:
         self.random, self.numbers = random.Random(seed), count()
         self.messages, self.marks, self.requests = [], [], []
         self.loop_start = 0  # In `marks`.
+        self.missing, self.late = [], []  # The marks of results that never came, and their ids.
         for _ in range(self.random.randrange(3)):
             self.say("system")
         if self.random.random() < 0.15:  # The client has cut the start of its history.
+            self.say("tool", tool_call_id="cut")
+        if self.random.random() < 0.15:
             self.step()
         for _ in range(2):
             self.ask()
@@ -47,12 +54,12 @@ class Run:
         self.marks.append(f"{kind}{next(self.numbers) if number is None else number}z")
         return self.marks[-1]
 
-    def say(self, role, wrapper="{}"):
-        self.messages.append({"role": role, "content": wrapper.format(self.mark("text"))})
+    def say(self, role, wrapper="{}", **fields):
+        self.messages.append({"role": role, "content": wrapper.format(self.mark("text"))} | fields)
 
     def ask(self):
-        for role in self.random.choice(["u", "u", "uu", "su", "us"]):
-            self.say("user" if role == "u" else "system")
+        for role in self.random.choice(["u", "u", "uu", "su", "us", "du"]):
+            self.say({"u": "user", "s": "system", "d": "developer"}[role])
         self.loop_start = len(self.marks)
         self.send()
 
@@ -66,9 +73,12 @@ class Run:
         thought = self.mark("thought") if self.random.random() < 0.8 else ""
         text = self.mark("said") if self.random.random() < 0.5 else ""
         numbers = [next(self.numbers) for _ in range(self.random.choice([1, 1, 2, 3]))]
+        # An id may be unique, used again in each step, the same for all calls, or missing.
+        style = self.random.choice(["toolu_{0}", "toolu_{0}", "call_{1}", "same", ""])
+        ids = {n: style.format(n, place) for place, n in enumerate(numbers)}
         calls = [
             {
-                "id": f"toolu_{n}",
+                "id": ids[n],
                 "name": self.random.choice(TOOLS)["name"],
                 "arguments": json.dumps({"path": self.mark("call", n)}),
             }
@@ -80,18 +90,30 @@ class Run:
             message = {"role": "assistant"}
         self.messages.append(message | {"tool_calls": calls})
         results = [
-            {"role": "tool", "tool_call_id": f"toolu_{n}", "content": self.mark("result", n)}
+            {"role": "tool", "tool_call_id": ids[n], "content": self.mark("result", n)}
             for n in numbers
         ]
-        self.messages += self.random.sample(results, len(results))
-        for kind in self.random.choice(["", "", "s", "r", "sr", "ss"]):
-            if kind == "s":
+        late, self.late = self.late, []
+        if "{" in style:
+            self.random.shuffle(results)
+            if len(results) > 1 and self.random.random() < 0.3:
+                lost = results.pop()
+                self.missing = sorted([*self.missing, lost["content"]], key=self.marks.index)
+                self.late = [lost["tool_call_id"]] * ("toolu" in style)
+        start = len(self.messages)
+        for kind in self.random.choice(["", "", "s", "r", "sr", "rs", "ss", "e"]):
+            if kind == "e":
+                self.messages.append({"role": "user", "content": ""})
+            elif kind == "s":
                 self.say("system")
             else:
                 self.say("user", "<system-reminder>\n{}\n</system-reminder>")
-        if len(numbers) > 1 and [each["role"] for each in self.messages[-2:]] == ["tool", "system"]:
-            # The note comes between two results.
-            self.messages[-2:] = self.messages[-1], self.messages[-2]
+        for call_id in late:
+            self.say("tool", tool_call_id=call_id)
+        for result in results:  # Notes come before, between and after the results.
+            start = self.random.randint(start, len(self.messages))
+            self.messages.insert(start, result)
+            start += 1
         if self.loop_start:
             self.send()
 
@@ -103,24 +125,28 @@ def of_kinds(marks, *kinds):
     return [mark for mark in marks if mark.startswith(kinds)]
 
 
-def check_run(model, seed, moves_tools=False):
-    keeps_all = bool(seed % 2)
+def check_run(model, seed, api="grpc"):
+    run, keeps_all = Run(seed), bool(seed % 2)
     variables = {"enable_thinking": True, "thinking": True}
     variables |= {"preserve_thinking": True} if keeps_all else {}
 
     def render(messages):
-        prompt = rendered(model, messages, tools=TOOLS, template_variables=variables)
+        prompt = render_chat(APIS[api](messages, TOOLS, variables), model)
+        assert prompt.count("A tool.") == len(TOOLS)
+        for mark in run.missing:
+            prompt = prompt.replace(NO_RESULT, mark, 1)
         # Some templates give an empty thought only to the messages of the last loop.
-        return re.sub(r"(<think>\s*)?</think>\s*", "", prompt)
+        return re.sub(r"(<think>\s*)?</think>\s*", "", MOVED.sub("", prompt))
 
+    call = {"id": "a", "name": "ls", "arguments": "{}"}
     one_step = [
         {"role": "user", "content": "a"},
-        {"role": "assistant", "reasoning": "thought0z", "tool_calls": [{"name": "ls"}]},
-        {"role": "tool", "content": "b"},
+        {"role": "assistant", "reasoning": "thought0z", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "b"},
     ]
     shows_thoughts = "thought0z" in render(one_step)
     earlier, earlier_start = "", None
-    for messages, marks, loop_start in Run(seed).requests:
+    for messages, marks, loop_start in run.requests:
         prompt = render(messages)
         shown = MARK.findall(prompt)
         assert len(shown) == len(set(shown))
@@ -139,7 +165,8 @@ def check_run(model, seed, moves_tools=False):
             placed = wanted | set(of_kinds(marks, *kinds))
             assert [x for x in shown if x in placed] == [x for x in marks if x in placed]
 
-        if loop_start == earlier_start or (keeps_all and not moves_tools):
+        # The APIs with blocks join a loop's last reminder to a question that interrupts the loop.
+        if loop_start == earlier_start or (keeps_all and api in ("grpc", "chat")):
             assert prompt.startswith(earlier)
         earlier, earlier_start = prompt[: prompt.rindex(shown[-1])], loop_start
 
@@ -148,4 +175,11 @@ def check_run(model, seed, moves_tools=False):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_each_part_is_shown_once_and_in_place_and_a_step_only_adds_to_the_prompt(name):
     for seed in range(8):
-        check_run(real_model(name), seed, moves_tools=name in MOVE_TOOLS)
+        check_run(real_model(name), seed)
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+@pytest.mark.parametrize("name", ["gemma4_v10", "qwen3_6"])
+def test_each_http_api_holds_the_history_too(name, api):
+    for seed in range(8):
+        check_run(real_model(name), seed, api)

@@ -1,5 +1,7 @@
 """Efforts, kept thoughts, tools and odd results, through real chat templates."""
 
+import re
+
 import pytest
 
 from draftwire_gateway.entrypoints.http.anthropic.request import MessagesRequest
@@ -107,12 +109,80 @@ def test_results_without_ids_go_by_their_order():
     assert "A\n</tool_response>\n<tool_response>\nB" in rendered(real_model("qwen3"), history)
 
 
+@pytest.mark.parametrize(("call_id", "result_id"), [("", ""), ("same", "same"), ("{}", "")])
+def test_a_result_that_no_id_places_goes_by_its_name(call_id, result_id):
+    calls = [{"id": call_id.format(name), "name": name} for name in ("cat", "ls", "pwd")]
+    named = [result(result_id, name.upper()) | {"name": name} for name in ("ls", "cat")]
+    history = [USER, {"role": "assistant", "tool_calls": calls}, result(result_id, "PWD"), *named]
+    assert re.findall("CAT|LS|PWD", rendered(real_model("qwen3"), history)) == ["CAT", "LS", "PWD"]
+
+
+def test_calls_that_end_a_chat_lack_a_result_only_if_an_answer_is_to_follow():
+    model, history = real_model("qwen3"), [USER, calling("a")]
+    assert "returned no result" in rendered(model, history)
+    assert "returned no result" not in rendered(model, history, add_generation_prompt=False)
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3", "llama3_1", "mistral_nemo", "mistral_large_4", "qwen3_6"]
+)
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_a_chat_that_the_user_does_not_end_is_shown_whole(name, tools):
+    prefill = {"role": "assistant", "content": "Well"}
+    for rest in ([], [calling("a"), result("a", "DONE")], [prefill], [USER, prefill]):
+        continues = prefill in rest
+        history = [SYSTEM, *rest]
+        prompt = rendered(real_model(name), history, tools=tools, continue_final_message=continues)
+        assert all(prompt.count(each["content"]) == 1 for each in history if "content" in each)
+        assert prompt.count("Reads a file.") == len(tools)
+        assert prompt.endswith("Well") == continues
+
+
+def test_an_empty_answer_that_the_template_refuses_is_left_out_unless_it_is_continued():
+    model, empty = real_model("mistral_large_4"), {"role": "assistant", "content": ""}
+    assert rendered(model, [USER, empty, USER]) == rendered(model, [USER, USER])
+    assert rendered(model, [USER, empty], continue_final_message=True).endswith("Go.[/INST]")
+
+
+def test_a_question_that_is_asked_twice_does_not_list_the_tools_twice():
+    history = [USER, {"role": "assistant", "content": "No."}, USER]
+    assert rendered(real_model("mistral_nemo"), history, tools=TOOLS).count("Reads a file.") == 1
+
+
+def test_a_template_that_lists_the_tools_in_each_system_message_gets_only_one():
+    model = model_with(
+        "{% for m in messages %}[{{ m.content }}{{ tools if m.role == 'system' }}]{% endfor %}",
+        tool_call_parser="hermes",
+    )
+    prompt = rendered(model, [SYSTEM, SYSTEM, USER, SYSTEM], tools=TOOLS)
+    assert (prompt.count("Be brief."), prompt.count("Reads a file.")) == (3, 1)
+
+
+def test_phi_4_mini_gets_calls_and_results_with_its_own_tokens():
+    prompt = rendered(real_model("phi4_mini"), [USER, calling("a"), result("a", "A")], tools=TOOLS)
+    assert prompt.endswith(
+        '<|assistant|><|tool_call|>[{"name": "cat", "arguments": {}}]<|/tool_call|><|end|>'
+        "<|tool_response|>A<|end|><|assistant|>"
+    )
+    assert not real_model("phi4_mini").formats.separates_reasoning
+    assert real_model("phi4_mini_reasoning").formats.separates_reasoning
+
+
+def test_a_template_with_a_fixed_system_prompt_gets_ours_in_the_users_message():
+    model = model_with(  # Phi-4-reasoning's is like this.
+        "Use <think>.{% for m in messages if m.role in ('user', 'assistant') %}"
+        "[{{ m.role }}:{{ m.content }}]{% endfor %}"
+    )
+    assert rendered(model, [SYSTEM, USER]) == "Use <think>.[user:Be brief.\n\nGo.]"
+
+
 @pytest.mark.parametrize(
     ("name", "messages", "cause"),
     [
         ("qwen3", [calling("a"), result("x", "X")], "the id 'x', but no call has"),
         ("qwen3", [calling("a"), result("", "X"), result("", "Y")], "more results than"),
         ("qwen3", [{"role": "critic", "content": "No."}], "cannot show the role 'critic'"),
+        ("qwen3", [calling(*[""] * 4097)], "may have 4096 calls, not 4097"),
         ("lfm2_v2", [], "writes calls in a known format"),
     ],
 )
@@ -156,5 +226,8 @@ def test_a_loop_keeps_its_thoughts_where_the_template_has_no_field_for_them():
     prompt = rendered(real_model("smollm3"), history, tools=TOOLS)
     assert "<|im_start|>assistant\n<think>\nlatest\n</think>\n<tool_call>" in prompt
     assert "earlier" not in prompt
+    prefill = {"role": "assistant", "reasoning": "last", "content": "So"}
+    prompt = rendered(real_model("smollm3"), [USER, prefill], continue_final_message=True)
+    assert prompt.endswith("<think>\nlast\n</think>\nSo")
     # This one cuts thoughts out of the text on purpose.
     assert "latest" not in rendered(real_model("deepseek_r1_distill"), history, tools=TOOLS)

@@ -55,7 +55,9 @@ class History:
         self._turn("system" if role == "developer" else role)[1].extend(parts)
 
     def reasoning(self, parts: Iterable[str]) -> None:
-        self._turn("assistant")[2].extend(parts)
+        if self._turn("assistant")[1]:  # A message shows its thought before its text.
+            self._turns.append((gateway_pb2.ChatMessage(role="assistant"), [], []))
+        self._turns[-1][2].extend(parts)
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
         self._turn("assistant")[0].tool_calls.add(id=call_id, name=name, arguments=arguments)

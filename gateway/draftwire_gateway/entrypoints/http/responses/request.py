@@ -332,7 +332,7 @@ class ResponsesRequest(AgentRequest):
                 media.content(item.content, f"input[{index}]")
 
     def _history(self) -> History:
-        history = History()
+        history, without_id = History(), 0  # This counts the last calls that have no id.
         if self.instructions:
             history.text("system", [self.instructions])
         for item in self.input:
@@ -343,10 +343,14 @@ class ResponsesRequest(AgentRequest):
                     history.reasoning(part.text for part in parts)
                 case CallItem():
                     history.call(item.call_id, full_name(item.namespace, item.name), item.arguments)
-                case CallOutput(call_id=""):  # It answers no call, so it is a note.
+                    without_id = 0 if item.call_id else without_id + 1
+                case CallOutput(call_id="") if (
+                    not without_id
+                ):  # It answers no call, so it is a note.
                     history.text("developer", [item.text])
                 case CallOutput():
                     history.result(item.call_id, item.text)
+                    without_id -= not item.call_id
                 case TimeReminder():
                     history.text("developer", [f"The time is {item.current_time}."])
         if self.reasoning.context == "current_turn":
