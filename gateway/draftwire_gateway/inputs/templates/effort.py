@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from draftwire_gateway.inputs.templates.probes import THINKING_ON, marked_history, probe
+from draftwire_gateway.inputs.templates.probes import THINKING_ON, probe
 from draftwire_gateway.inputs.templates.shape import Shape
 from draftwire_gateway.inputs.templates.template import ChatTemplate, Variables
 
@@ -28,8 +28,7 @@ def thinking_instruction(template: ChatTemplate) -> str:
     """What Granite's template says to start a thought, but only in its own system prompt."""
 
     def render(letters: str, is_on: bool) -> str:
-        switches = dict.fromkeys(THINKING_ON, is_on)
-        return probe(template, marked_history(letters), Shape(), switches)
+        return probe(template, letters, Shape(), **dict.fromkeys(THINKING_ON, is_on))
 
     on, off = render("u", True), render("u", False)
     if not (on and off) or render("su", True) != render("su", False):
@@ -47,7 +46,7 @@ def _common_length(first: str, second: str) -> int:
 @cache
 def _find_levels(template: ChatTemplate) -> dict[int, Variables]:
     def render(variables: Variables) -> str:
-        return probe(template, marked_history("u"), Shape(), THINKING_ON | variables)
+        return probe(template, "u", Shape(), **THINKING_ON | variables)
 
     default = render({})
     found: dict[str, Variables] = {}

@@ -1,9 +1,9 @@
 """A chat's messages, with each tool's result bound to its call. No template is involved yet."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from draftwire.v1 import gateway_pb2
@@ -46,7 +46,7 @@ def read_history(messages: Iterable[gateway_pb2.ChatMessage], is_prompt: bool) -
             history += _bind(history[-1].calls if history else (), turns, called)
     if is_prompt:
         history += _bind(history[-1].calls, [], called)
-    return list(_with_distinct_ids(history))
+    return history
 
 
 def join(turns: Sequence[Turn]) -> Turn:
@@ -137,17 +137,3 @@ def _bind(calls: Sequence[Call], turns: list[Turn], called: dict[str, str]) -> l
         for call, answer in zip(calls, answers, strict=True)
     )
     return [*results, *others]
-
-
-def _with_distinct_ids(history: list[Turn]) -> Iterator[Turn]:
-    """Some templates find a result's call by its id."""
-    numbers = count()
-    ids: deque[str] = deque()
-    for turn in history:
-        if turn.calls:
-            given = {call.id for call in turn.calls} - {""}
-            if len(given) < len(turn.calls):
-                calls = tuple(call._replace(id=f"call_{next(numbers)}") for call in turn.calls)
-                turn = replace(turn, calls=calls)
-            ids = deque(call.id for call in turn.calls)
-        yield replace(turn, call_id=ids.popleft()) if turn.function else turn

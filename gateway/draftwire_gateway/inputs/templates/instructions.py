@@ -8,7 +8,7 @@ from typing import Any
 from draftwire_gateway.formats.call_text import call_text
 from draftwire_gateway.formats.tools import ToolFormat
 from draftwire_gateway.inputs.templates.history import Turn, paragraphs
-from draftwire_gateway.inputs.templates.probes import TOOL, marked_history, probe
+from draftwire_gateway.inputs.templates.probes import TOOL, probe
 from draftwire_gateway.inputs.templates.shape import Shape
 from draftwire_gateway.inputs.templates.template import SYSTEM_TOOLS, ChatTemplate, Variables
 
@@ -52,7 +52,7 @@ def instruct(history: list[Turn], *, before: str = "", after: str = "") -> list[
 @cache
 def _tools_variable(template: ChatTemplate) -> str | None:
     def render(**variables: Any) -> str:
-        return probe(template, marked_history("su"), Shape(), {"tools": None} | variables)
+        return probe(template, "su", Shape(), **{"tools": None} | variables)
 
     tools = [{"type": "function", "function": TOOL}]
     ways = {"tools": tools, "xml_tools": [TOOL], SYSTEM_TOOLS: json.dumps([TOOL])}

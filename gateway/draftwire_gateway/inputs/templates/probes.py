@@ -1,14 +1,14 @@
 """Finds the shape that a template needs, by rendering short histories of marked texts."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from draftwire_gateway.formats.template_variables import THINKING_SWITCHES
 from draftwire_gateway.inputs.templates.history import Call, Turn
 from draftwire_gateway.inputs.templates.shape import Shape, reshape
-from draftwire_gateway.inputs.templates.template import ChatTemplate, Variables
+from draftwire_gateway.inputs.templates.template import ChatTemplate
 
 _MARK = re.compile(r"mark\d+x")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -61,7 +61,7 @@ def find_shape(template: ChatTemplate, has_calls: bool, ends_with_user: bool) ->
                 if (faults := _count_faults(template, other, histories)) < fewest:
                     best, fewest = other, faults
         shape = best
-    if _head(template, "uasu", shape) != _head(template, "uau", shape):
+    if len({probe(template, x, shape).partition("mark0x")[0] for x in ("uau", "uasu")}) > 1:
         # OLMo 3's and Apriel's drop their default system prompt once a system message comes.
         shape = replace(shape, no_late_system=True, no_system_in_loop=True)
     if has_calls and not _goes_on_after_system(template, shape):
@@ -69,8 +69,11 @@ def find_shape(template: ChatTemplate, has_calls: bool, ends_with_user: bool) ->
     return shape
 
 
-def probe(template: ChatTemplate, turns: list[Turn], shape: Shape, variables: Variables) -> str:
-    """Empty if the template refuses."""
+def probe(
+    template: ChatTemplate, turns: list[Turn] | str, shape: Shape, /, **variables: Any
+) -> str:
+    """Takes a history or its letters. The text is empty if the template refuses."""
+    turns = marked_history(turns) if isinstance(turns, str) else turns
     tools = [{"type": "function", "function": TOOL}] if template.has_tools else None
     try:
         return template.render(turns, shape, {"tools": tools} | variables)
@@ -99,22 +102,16 @@ def marked_history(letters: str) -> list[Turn]:
     return turns
 
 
-def _head(template: ChatTemplate, letters: str, shape: Shape) -> str:
-    return probe(template, marked_history(letters), shape, {}).partition("mark0x")[0]
-
-
 def _writes_calls(template: ChatTemplate, shape: Shape) -> bool:
     """A template's own way of writing a call is the one that its model was trained on."""
-    return "called" in probe(
-        template, marked_history("uc"), replace(shape, calls_as_text=False), {}
-    )
+    return "called" in probe(template, "uc", replace(shape, calls_as_text=False))
 
 
 def _count_faults(template: ChatTemplate, shape: Shape, histories: str) -> int:
     faults = 0
     for turns in map(marked_history, histories.split()):
-        text = probe(template, turns, shape, {})
-        shown, wanted = _MARK.findall(text), _marks(reshape(turns, shape, template.tool_format))
+        text, given = probe(template, turns, shape), reshape(turns, shape, template.tool_format)
+        shown, wanted = _MARK.findall(text), _MARK.findall(str(given))
         if turns[0].role == "system" and shown.count("mark0x") == 1:
             # Mistral's older templates put the system prompt in the last user's message.
             shown = ["mark0x", *(mark for mark in shown if mark != "mark0x")]
@@ -126,25 +123,14 @@ def _count_faults(template: ChatTemplate, shape: Shape, histories: str) -> int:
     return faults
 
 
-def _marks(turns: Iterable[Turn]) -> list[str]:
-    return _MARK.findall(" ".join(f"{turn.content} {turn.calls}" for turn in turns))
-
-
 def _goes_on_after_system(template: ChatTemplate, shape: Shape) -> bool:
     """Whether a system message in a loop leaves its thoughts, and the prompt for an answer."""
-    plain, noted, unprompted = (
-        probe(template, marked_history(letters), shape, THINKING_ON | variables)
-        for letters, variables in (
-            ("ucr", {}),
-            ("ucrs", {}),
-            ("ucrs", {"add_generation_prompt": False}),
-        )
-    )
+    plain, noted = (probe(template, letters, shape, **THINKING_ON) for letters in ("ucr", "ucrs"))
+    unprompted = probe(template, "ucrs", shape, **THINKING_ON, add_generation_prompt=False)
     return noted != unprompted and ("thought1x" in noted or "thought1x" not in plain)
 
 
 def shows_role(template: ChatTemplate, shape: Shape, role: str) -> bool:
     """For a role other than the four that all APIs have."""
-    turns = [*marked_history("ua"), Turn(role, "mark2x")]
-    text = probe(template, turns, shape, {})
+    text = probe(template, [*marked_history("ua"), Turn(role, "mark2x")], shape)
     return "mark2x" in text or not text  # A template that refuses will say why itself.

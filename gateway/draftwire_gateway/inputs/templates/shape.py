@@ -4,9 +4,10 @@ No rewrite looks past the assistant's next message, so an agent's step only adds
 """
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby, islice, takewhile
+from itertools import count, groupby, islice, takewhile
 
 from draftwire_gateway.formats.call_text import call_text
 from draftwire_gateway.formats.tools import ToolFormat
@@ -47,15 +48,13 @@ class Shape:
 def reshape(history: list[Turn], shape: Shape, format: ToolFormat) -> list[Turn]:
     # The last message stays, since it may be the one to continue.
     history = [*(turn for turn in history[:-1] if not _is_empty_answer(turn, shape)), history[-1]]
-    history = list(_attach_notes(history, shape))
-    if shape.short_ids or shape.named_ids:
-        history = list(_rename_calls(history, shape, format))
-    history = list(_split_calls(history, 1 if shape.one_call else _MOST_CALLS))
+    turns = _with_ids(_attach_notes(history, shape), shape, format)
+    history = list(_split_calls(turns, 1 if shape.one_call else _MOST_CALLS))
     history = list(_as_user_text(history, shape))
     if shape.calls_as_text:
         history = [_calls_as_text(turn, format) for turn in history]
     if shape.alternates:
-        history = _join_same_roles(history)
+        history = list(_join_same_roles(history))
     if shape.text_before_calls:
         history = [part for turn in history for part in _text_and_calls(turn)]
     return list(_fill_gaps(history, shape))
@@ -70,40 +69,40 @@ def _attach_notes(history: list[Turn], shape: Shape) -> Iterator[Turn]:
     """As a user's turn, a note after a result would make templates drop the loop's thoughts."""
     groups: list[list[Turn]] = []
     for turn in history:
-        if not (
-            groups and groups[-1][0].role == "tool" and (turn.is_note or turn.role == "system")
-        ):
+        is_note = turn.is_note or turn.role == "system"
+        if not (is_note and groups and groups[-1][0].role == "tool"):
             groups.append([])
         groups[-1].append(turn)
     for group in groups:
-        if shape.no_system_in_loop or any(each.is_note for each in group):
-            yield join(group)
-        else:
-            yield from group
+        joins = shape.no_system_in_loop or any(each.is_note for each in group)
+        yield from [join(group)] if joins else group
 
 
-def _rename_calls(history: list[Turn], shape: Shape, format: ToolFormat) -> Iterator[Turn]:
-    ids: dict[str, str] = {}
-    number = 0
-    for turn in history:
-        for call in turn.calls:
-            ids[call.id] = _call_id(call, number, shape, format)
-            number += 1
-        calls = tuple(call._replace(id=ids[call.id]) for call in turn.calls)
-        yield replace(turn, calls=calls, call_id=ids.get(turn.call_id, turn.call_id))
+def _with_ids(turns: Iterator[Turn], shape: Shape, format: ToolFormat) -> Iterator[Turn]:
+    """Some templates find a result's call by its id, and some demand a form of id."""
+
+    def with_id(call: Call, is_distinct: bool) -> Call:
+        number = next(numbers)
+        given = call.id if is_distinct else f"call_{number}"
+        digest = hashlib.sha256(given.encode()).hexdigest()
+        own = format.call_id.format(name=call.name, number=number, digest=digest)
+        if shape.short_ids and len(given) != 9:
+            given = digest[:9]
+        elif shape.named_ids and not given.startswith(own.rstrip("0123456789")):
+            given = own
+        return call._replace(id=given)
+
+    numbers, waiting = count(), deque[Call]()
+    for turn in turns:
+        if turn.calls:
+            is_distinct = len({call.id for call in turn.calls} - {""}) == len(turn.calls)
+            waiting = deque(with_id(call, is_distinct) for call in turn.calls)
+            turn = replace(turn, calls=tuple(waiting))
+        yield replace(turn, call_id=waiting.popleft().id) if turn.function else turn
 
 
-def _call_id(call: Call, number: int, shape: Shape, format: ToolFormat) -> str:
-    digest = hashlib.sha256(call.id.encode()).hexdigest()
-    if shape.short_ids:
-        return call.id if len(call.id) == 9 else digest[:9]
-    own = format.call_id.format(name=call.name, number=number, digest=digest)
-    return call.id if call.id.startswith(own.rstrip("0123456789")) else own
-
-
-def _split_calls(history: list[Turn], most: int) -> Iterator[Turn]:
+def _split_calls(turns: Iterator[Turn], most: int) -> Iterator[Turn]:
     """Each message's calls are still followed by their own results."""
-    turns = iter(history)
     for turn in turns:
         for start in range(0, len(turn.calls) or 1, most):
             calls = turn.calls[start : start + most]
@@ -137,12 +136,10 @@ def _calls_as_text(turn: Turn, format: ToolFormat) -> Turn:
     return replace(turn, content=paragraphs(turn.content, text), calls=())
 
 
-def _join_same_roles(history: list[Turn]) -> list[Turn]:
-    joined: list[Turn] = []
+def _join_same_roles(history: list[Turn]) -> Iterator[Turn]:
     for role, group in groupby(history, lambda turn: turn.role):
         turns = list(group)
-        joined += [join(turns)] if role in ("user", "assistant") else turns
-    return joined
+        yield from [join(turns)] if role in ("user", "assistant") else turns
 
 
 def _text_and_calls(turn: Turn) -> list[Turn]:

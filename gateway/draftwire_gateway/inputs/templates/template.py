@@ -52,11 +52,7 @@ class ChatTemplate:
         return placeholders.restore(self._render(turns, shape, variables), opening, operator.add)
 
     def _render(self, turns: list[Turn], shape: Shape, variables: Variables) -> str:
-        messages = [self._message(turn, shape) for turn in turns]
-        for index, message in enumerate(messages):
-            if message["role"] == "user":
-                # Mistral's templates list the tools before each message that equals the last.
-                message["index"] = index
+        messages = [self._message(index, turn, shape) for index, turn in enumerate(turns)]
         inputs = {"add_generation_prompt": True, **dict(self.tokens), **variables}
         inputs |= scans.shortened(self.source, turns)
         if tools := inputs.pop(SYSTEM_TOOLS, None):
@@ -71,7 +67,7 @@ class ChatTemplate:
             _complete_tools(inputs.get("tools") or [])
             return render()
 
-    def _message(self, turn: Turn, shape: Shape) -> dict[str, Any]:
+    def _message(self, index: int, turn: Turn, shape: Shape) -> dict[str, Any]:
         content, reasoning = turn.content, turn.reasoning
         if self.formats.reasoning.framing and content and reasoning and turn.calls:
             # gpt-oss's template has one place for what comes before a call, and refuses two.
@@ -86,6 +82,8 @@ class ChatTemplate:
             "name": turn.name,
             "tool_call_id": turn.call_id,
             "tool_calls": calls,
+            # Mistral's templates list the tools before each user's message that equals the last.
+            "index": turn.role == "user" and index,
         }
         is_null = shape.null_content and calls and not content
         role = self.tool_format.result_role if turn.role == "tool" else turn.role

@@ -80,15 +80,12 @@ def _takes_thoughts_inline(template: ChatTemplate, shape: Shape) -> bool:
     Without the thought that led to a call, SmolLM3 answers the result with nonsense."""
     format, (user, answer, later) = template.formats.reasoning, marked_history("uau")
     inline = Turn("assistant", format.open + answer.reasoning + format.close + answer.content)
-    in_text, in_field = (
-        "thought1x" in probe(template, turns, shape, THINKING_ON)
-        for turns in ([user, inline, later], marked_history("ucr"))
-    )
-    return in_text and not in_field
+    shows_inline = "thought1x" in probe(template, [user, inline, later], shape, **THINKING_ON)
+    return shows_inline and "thought1x" not in probe(template, "ucr", shape, **THINKING_ON)
 
 
 def _count_kept(template: ChatTemplate, shape: Shape, variables: Variables) -> int:
-    text = probe(template, marked_history("ucrbrau"), shape, variables)
+    text = probe(template, "ucrbrau", shape, **variables)
     return len(set(re.findall(r"thought\dx", text)))
 
 
@@ -96,12 +93,9 @@ def _count_kept(template: ChatTemplate, shape: Shape, variables: Variables) -> i
 def _find_switch(template: ChatTemplate, shape: Shape) -> dict[str, bool]:
     """The variable, and the value of it that keeps more thoughts than the other."""
     for name in sorted(set(_VARIABLE.findall(template.source)) - THINKING_ON.keys()):
-        on, off = (_count_kept(template, shape, THINKING_ON | {name: x}) for x in (True, False))
-        in_loop = (
-            probe(template, marked_history("ucr"), shape, THINKING_ON | {name: x})
-            for x in (True, False)
-        )
-        if on != off and all(in_loop):
+        both = [THINKING_ON | {name: value} for value in (True, False)]
+        on, off = (_count_kept(template, shape, each) for each in both)
+        if on != off and all(probe(template, "ucr", shape, **each) for each in both):
             return {name: on > off}
     return {}
 
@@ -110,7 +104,7 @@ def _find_switch(template: ChatTemplate, shape: Shape) -> dict[str, bool]:
 def _find_markers(template: ChatTemplate, shape: Shape) -> tuple[str, str]:
     """A thought's two markers, with the white space that the template gives them."""
     format = template.formats.reasoning
-    text = probe(template, marked_history("ubr"), shape, THINKING_ON)
+    text = probe(template, "ubr", shape, **THINKING_ON)
     pattern = rf"({re.escape(format.open)}\s*)thought1x(\s*{re.escape(format.close)}\s*)"
     if match := re.search(pattern, text):
         return match[1], match[2]

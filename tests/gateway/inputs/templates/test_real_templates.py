@@ -138,6 +138,18 @@ def test_a_chat_that_the_user_does_not_end_is_shown_whole(name, tools):
         assert prompt.endswith("Well") == continues
 
 
+def test_keeping_thoughts_does_not_disturb_a_prefill():
+    prefill = {"role": "assistant", "reasoning": "IDEA", "content": "So"}
+    for name in ("qwen3", "qwen3_6", "glm4moe", "gemma4", "gptoss", "deepseekv3_v6"):
+        options = {"continue_final_message": True, "reasoning_effort": "high"}
+        options["template_variables"] = {"preserve_thinking": True}
+        prompt = rendered(real_model(name), [USER, prefill], **options)
+        format = real_model(name).formats.reasoning
+        *_, answer = prompt.partition("Go.")
+        assert re.fullmatch(r"(?s).*IDEA.*So", answer)
+        assert answer.count(format.open) == answer.count("IDEA") == 1
+
+
 def test_an_empty_answer_that_the_template_refuses_is_left_out_unless_it_is_continued():
     model, empty = real_model("mistral_large_4"), {"role": "assistant", "content": ""}
     assert rendered(model, [USER, empty, USER]) == rendered(model, [USER, USER])
@@ -156,6 +168,19 @@ def test_a_template_that_lists_the_tools_in_each_system_message_gets_only_one():
     )
     prompt = rendered(model, [SYSTEM, SYSTEM, USER, SYSTEM], tools=TOOLS)
     assert (prompt.count("Be brief."), prompt.count("Reads a file.")) == (3, 1)
+
+
+def test_a_template_that_shows_only_a_calls_id_gets_one_with_the_functions_name():
+    model = model_with(  # Kimi K2's is like this.
+        "{% for m in messages %}{% for c in m.tool_calls %}[{{ c.id }}"
+        "{{ c.function.arguments | tojson }}]{% endfor %}{{ m.tool_call_id }}{{ m.content }}"
+        "{% endfor %}",
+        tool_call_parser="kimi_k2",
+    )
+    history = [USER, calling("functions.cat:7", "b"), result("b", "B"), result("", "A")]
+    assert rendered(model, history) == (
+        "Go.[functions.cat:7{}][functions.cat:1{}]functions.cat:7Afunctions.cat:1B"
+    )
 
 
 def test_phi_4_mini_gets_calls_and_results_with_its_own_tokens():
