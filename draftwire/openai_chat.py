@@ -47,6 +47,13 @@ TOOL_CHOICES = {
     "none": gateway_pb2.TOOL_CHOICE_NONE,
     "required": gateway_pb2.TOOL_CHOICE_REQUIRED,
 }
+_MEDIA = {"image": "An image", "audio": "An audio clip", "video": "A video"}
+
+
+def media_note(kind: str) -> str:
+    """Returns what the model sees of a part of this type in a tool's result."""
+    noun = next((noun for word, noun in _MEDIA.items() if word in kind), "A file")
+    return f"[{noun} was left out, because this model reads only text.]"
 
 
 def chat_message(

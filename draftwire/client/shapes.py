@@ -92,21 +92,25 @@ def _message(path: str, given: object) -> gateway_pb2.ChatMessage:
         return given
     labels, neutral = openai_chat.MESSAGE_LABELS, openai_chat.MESSAGE_NEUTRAL
     fields = _fields(path, given, _MESSAGE_FIELDS, labels, neutral)
-    fields["content"] = _texts(f"{path}.content", fields.get("content", ()))
+    is_result = fields.get("role") == "tool"
+    fields["content"] = _texts(f"{path}.content", fields.get("content", ()), is_result)
     calls = _items(f"{path}.tool_calls", fields.get("tool_calls", ()))
     fields["tool_calls"] = [_tool_call(*each) for each in calls]
     with naming(path):
         return openai_chat.chat_message(**fields)
 
 
-def _texts(path: str, content: object) -> list[str]:
+def _texts(path: str, content: object, is_result: bool = False) -> list[str]:
     if isinstance(content, str):
         return [content]
-    return [_text(*part) for part in _items(path, content, "a string or a list")]
+    return [_text(*part, is_result) for part in _items(path, content, "a string or a list")]
 
 
-def _text(path: str, part: object) -> Any:
-    kind = _type(path, part, (*openai_chat.TEXT_PART_TYPES, "refusal"))
+def _text(path: str, part: object, is_result: bool) -> Any:
+    kinds = (*openai_chat.TEXT_PART_TYPES, "refusal")
+    if is_result and (given := _mapping(path, part).get("type")) and given not in kinds:
+        return openai_chat.media_note(str(given))
+    kind = _type(path, part, kinds)
     name = "refusal" if kind == "refusal" else "text"
     return _required(path, _fields(path, part, {"type", name}, openai_chat.PART_LABELS), name)
 

@@ -31,9 +31,13 @@ class Conversation:
     ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
         is_chat, previous = turn.HasField("chat"), self._latest
         if turn.n > 1:
-            raise InvalidRequest("a conversation has one answer to each turn, so n must be 1")
+            raise InvalidRequest.of(
+                "n", "a conversation has one answer to each turn, so n must be 1"
+            )
         if previous and is_chat != bool(self._messages):
-            raise InvalidRequest("a conversation cannot mix chat turns with text or token ids")
+            raise InvalidRequest.of(
+                None, "a conversation cannot mix chat turns with text or token ids"
+            )
         if is_chat:
             self._messages += turn.chat.messages
             turn.chat.ClearField("messages")

@@ -250,5 +250,5 @@ def _refusal(proposal: Proposal, outcome: common_pb2.ItemOutcome) -> RequestErro
     adjustment = proposal.sequence.request.sampling.adjustment
     restricts = proposal.masks or (adjustment and adjustment.acts_at(proposal.sequence.length))
     if outcome.status == common_pb2.ITEM_STATUS_INVALID and restricts:
-        return InvalidRequest(f"the answer cannot go on: {outcome.detail}")
+        return InvalidRequest.of(None, f"the answer cannot go on: {outcome.detail}")
     return TargetFailure(f"the target could not run the request: {outcome.detail}")

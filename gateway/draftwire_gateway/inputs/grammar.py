@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
@@ -25,6 +26,8 @@ MAX_REGEX_LENGTH = 256 << 10
 MAX_GBNF_RULES = 1000  # Converting them takes quadratic time.
 
 _NEWLINES = r"/\n{0,2}/"
+# In a thought, a call's marker is only being mentioned if such a character follows it.
+_AFTER_MENTION = r"/[^\n\w{\[]/"
 # llguidance computes all the text that a grammar forces, and cannot be stopped meanwhile. With a
 # greedy terminal, as in `/a+/ "a"`, that text has no end.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
@@ -73,22 +76,25 @@ def write_grammar(
             "structure", "structured output needs a tokenizer that llguidance can read"
         )
     lark = Lark({k: v for k, v in model.marker_tokens.items() if vocabulary.is_special_token(v)})
-    thought, header = _thought(lark, parsing) if parsing else ("", "")
-    own = _own_grammar(message, vocabulary)
+    thinking = parsing if parsing and parsing.thought is not Thought.OVER else None
+    header = lark.literal(thinking.reasoning.answer_header) if thinking else ""
+    own, calls = _own_grammar(message, vocabulary), {}
     if parsing and parsing.tool_format:
         if own:
             raise InvalidRequest.of(
                 "structure",
                 "a request that may call tools cannot also have a regex, a grammar or a choice",
             )
-        answer = _calls_or_answer(lark, message, parsing.tool_format, header)
+        calls = _calls(lark, message.chat, parsing.tool_format)
+        answer = _calls_or_answer(lark, message, parsing.tool_format, header, calls)
     elif not own:
         answer = f"{header} {_answer_json(lark, message)}"
-    elif not (parsing and thought) or covers_thought(message, parsing):
+    elif not thinking or covers_thought(message, thinking):
         return json.dumps({"grammars": [{"lark_grammar": own}]})
     else:
         answer = f"{header} @own"
-    grammars = [{"lark_grammar": lark.source(f"{thought} {answer}")}]
+    start = _with_thought(lark, thinking, lark.rule(answer), calls) if thinking else answer
+    grammars = [{"lark_grammar": lark.source(start)}]
     return json.dumps({"grammars": grammars + [{"name": "own", "lark_grammar": own}] * bool(own)})
 
 
@@ -131,25 +137,25 @@ def covers_thought(message: gateway_pb2.GenerateRequest, parsing: Parsing) -> bo
     return parsing.reasoning.close in (message.regex or message.grammar).replace("\\", "")
 
 
-def _thought(lark: Lark, parsing: Parsing) -> tuple[str, str]:
-    """What may come first, and what then comes before an answer that is not a call."""
-    if parsing.thought is Thought.OVER:
-        return "", ""
-    format, tools = parsing.reasoning, parsing.tool_format
-    text = lark.text_without([format.close])
-    rest = lark.then(text, format.close + format.next_message)
-    if pondered := lark.tokens_in(
-        "\0".join(tools.literals) if tools and not format.framing else ""
-    ):
-        rest = f"({text}? {either(pondered)})* {rest}"
-    if not format.framing:
-        rest += r" /\n{1,2}/?"
-    if parsing.thought is Thought.POSSIBLE:
-        opening = lark.literal(format.open)
-        if not format.framing:
-            opening = lark.then(_NEWLINES, format.open, lazy=True)
-        rest = f"({opening} {rest})?"
-    return rest, lark.literal(format.answer_header)
+def _with_thought(lark: Lark, parsing: Parsing, answer: str, calls: dict[str, str]) -> str:
+    """A thought is closed before the answer, or else it ends in calls."""
+    format, tools = parsing.reasoning, None if parsing.reasoning.framing else parsing.tool_format
+    calls = calls if tools and tools.open else {}
+    text = lark.text_without([format.close, *calls])
+    gap = "" if format.framing else r"/\n{1,2}/?"
+    rest = f"{lark.then(text, format.close + format.next_message)} {gap} {answer}"
+    tokens = lark.tokens_in("\0".join(tools.literals) if tools else "")
+    pondered = [f"{text}? {each}" for each in tokens if each not in lark.tokens_in("".join(calls))]
+    for marker, call in calls.items():
+        pondered.append(f"{lark.then(text, marker)} ({call} | {_AFTER_MENTION})")
+        rest = either([rest, f"{lark.then(text, marker)} {call}"])
+    if pondered:
+        rest = f"{either(pondered)}* {rest}"
+    if parsing.thought is Thought.OPEN:
+        return rest
+    if format.framing:
+        return f"{lark.literal(format.open)} {rest} | {answer}"
+    return f"{lark.then(_NEWLINES, format.open, lazy=True)} {rest} | {answer}"
 
 
 def _answer_json(lark: Lark, message: gateway_pb2.GenerateRequest) -> str:
@@ -158,34 +164,34 @@ def _answer_json(lark: Lark, message: gateway_pb2.GenerateRequest) -> str:
     return lark.json(read_json_object("the schema", message.json_schema, "structure"))
 
 
-def _calls_or_answer(
-    lark: Lark, message: gateway_pb2.GenerateRequest, format: ToolFormat, header: str
-) -> str:
-    chat = message.chat
-    is_required = chats.must_call_tools(chat)
-    if is_required and has_structure(message):
-        raise InvalidRequest.of(
-            "tool_choice", "a request that must call a tool cannot also have a response format"
-        )
+def _calls(lark: Lark, chat: gateway_pb2.Chat, format: ToolFormat) -> dict[str, str]:
+    """Returns what follows each marker that can start calls. The usual marker comes first."""
     tools = {
-        tool.name: chats.parameters_of(tool) if is_required or tool.strict else {}
+        tool.name: chats.parameters_of(tool) if chats.must_call_tools(chat) or tool.strict else {}
         for tool in chat.tools
         if chat.required_tool in ("", tool.name)
     }
     inputs = {tool.name: tool.input_grammar for tool in chat.tools if tool.input_grammar}
-    marker = first_marker(format)
-    rest = lark.rule(write_calls(lark, format, tools, inputs, several=not chat.required_tool))
-    calls = f"{lark.literal(marker)} {rest}"
-    if is_required:
-        return calls
+    write = partial(write_calls, lark, format, tools, inputs, not chat.required_tool)
+    tags = dict.fromkeys(("", format.inner[0]))
+    return {tag or first_marker(format): lark.rule(write(tag)) for tag in tags}
+
+
+def _calls_or_answer(
+    lark: Lark,
+    message: gateway_pb2.GenerateRequest,
+    format: ToolFormat,
+    header: str,
+    calls: dict[str, str],
+) -> str:
+    at_once = [f"{lark.literal(marker)} {rest}" for marker, rest in calls.items()]
+    if chats.must_call_tools(message.chat):  # A response format is only for an answer in text.
+        return at_once[0]
     if has_structure(message):
-        return either([calls, f"{header} {_answer_json(lark, message)}"])
-    if not marker:  # Only the start of the answer can be a call.
+        return either([*at_once, f"{header} {_answer_json(lark, message)}"])
+    if not format.open:  # Only the start of the answer can be a call.
         prose = rf"/\s*[^{{\s](?s:.*)/ & {lark.text_without(format.other_opens)}"
-        return f"{either([calls, lark.terminal(prose)])}?"
-    prose = lark.text_without([marker, *format.opens])
-    answers = [f"{header} {prose}?", calls if header else f"{lark.then(prose, marker)} {rest}"]
-    if tag := format.inner[0]:
-        rest = write_calls(lark, format, tools, inputs, several=True, after=tag)
-        answers.append(f"{lark.then(prose, tag)} {rest}")
-    return either(answers)
+        return f"{either([*at_once, lark.terminal(prose)])}?"
+    prose = lark.text_without([*calls, *format.opens])
+    after_prose = [f"{lark.then(prose, marker)} {rest}" for marker, rest in calls.items()]
+    return either([f"{header} {prose}?", *(at_once if header else after_prose)])

@@ -1,11 +1,12 @@
 """Reads the JSON that a request carries as text: schemas, arguments and template variables."""
 
 import json
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic_core import from_json
 
 from draftwire_gateway.errors import InvalidRequest
+from draftwire_gateway.outputs.call_syntax import load
 
 MAX_JSON_BYTES = 256 << 10
 MAX_JSON_DEPTH = 64
@@ -19,7 +20,7 @@ def read_json_object(what: str, text: str, param: str) -> dict[str, Any]:
         raise refusal(f"may have {MAX_JSON_BYTES} bytes, not {size}")
     too_deep = refusal(f"may nest {MAX_JSON_DEPTH} levels deep")
     try:
-        value = json.loads(text.removeprefix("\ufeff"), parse_constant=_refuse_constant)
+        value = load(text.removeprefix("\ufeff"))
     except RecursionError as error:
         raise too_deep from error
     except ValueError as error:
@@ -44,10 +45,6 @@ def read_arguments(text: str) -> dict[str, Any]:
         if "Extra data" in str(error):
             raise
         return read_json_object(what, json.dumps(start, ensure_ascii=False), "messages")
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"it has {name}")
 
 
 def _depth(value: Any) -> int:

@@ -20,6 +20,8 @@ def prefill_of(
     text = message.chat.messages[-1].content
     if not model.codec.decode(prompt[-2:])[-1:].isspace():  # Many templates trim a message.
         text = text.rstrip()
+    if not (message.regex or message.grammar):  # No grammar of ours starts with white space.
+        text = text.lstrip()
     if not parsing or covers_thought(message, parsing):
         return text
     if parsing.thought is Thought.OPEN:

@@ -27,7 +27,7 @@ _BARE_KEY = re.compile(r"(?<=[{,])\s*+([^\s{}\[\],:\"][^{}\[\],:\"]*+):")
 _PYTHON_NONE = re.compile(r"(?<=[:,\[])\s*+None(?=\s*+[,}\]])")
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str
     number: str = ""
@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
 def read_call(
     format: ToolFormat, body: str, tools: Mapping[str, str], *, is_marked: bool
-) -> Call | None:
+) -> ParsedCall | None:
     """`tools` has each tool's schema as JSON text. Returns None for a malformed body."""
     for template in (format.body, *format.other_bodies):
         if match := _pattern(template).fullmatch(body.strip()):
@@ -73,7 +73,7 @@ class ParameterValue:
     def __init__(self, head: re.Match[str], root: schemas.Schema) -> None:
         self.key, self._declared = head["key"].strip(), head.groupdict().get("string")
         self._schema, self._root = schemas.property_schema(root, self.key), root
-        self._types = schemas.types_of(self._schema, root)
+        self._types = {"string"} if root == INPUT_SCHEMA else schemas.types_of(self._schema, root)
         self.is_container = "string" not in self._types or self._declared == "false"
 
     def is_string(self, start: str) -> bool:
@@ -129,14 +129,14 @@ def _pattern(template: str) -> re.Pattern[str]:
     return re.compile(r"\s*+" + "".join(spaced).removesuffix(r"\s*+"), re.DOTALL)
 
 
-def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) -> Call:
+def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) -> ParsedCall:
     text = match["arguments"].strip()
     if format.kind == "objects" and text.startswith(("[", ",")):
         text = text[1:]
     if format.kind.startswith("object"):
         call = _from_object(load(text), text)
     else:
-        call = Call(match["name"], text, match.groupdict().get("number", ""))
+        call = ParsedCall(match["name"], text, match.groupdict().get("number", ""))
     text, schema = call.arguments, load(tools.get(call.name) or "{}")
     wrapper = format.parameter.open if format.parameter else "{"
     is_input = schema == INPUT_SCHEMA and text.strip() and not text.lstrip().startswith(wrapper)
@@ -149,26 +149,27 @@ def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) ->
     return call._replace(arguments=text)
 
 
-def _checked(call: Call) -> Call:
+def _checked(call: ParsedCall) -> ParsedCall:
     if not (re.fullmatch(NAME, call.name) and isinstance(value := load(call.arguments), dict)):
         raise ValueError("not a name and an object")
     dump(value).encode()  # An escape can make half a surrogate pair.
     return call
 
 
-def _from_object(call: Any, text: str) -> Call:
+def _from_object(call: Any, text: str) -> ParsedCall:
     if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
         raise ValueError("no name")
-    arguments = call.get("arguments", call.get("parameters"))
-    if call.keys() - {"name", "arguments" if "arguments" in call else "parameters", "id", "type"}:
+    field = next((each for each in ("arguments", "parameters") if each in call), "input")
+    arguments = call.get(field)
+    if call.keys() - {"name", field, "id", "type"}:
         raise ValueError("some arguments are under another key, and would be lost")
     if isinstance(arguments, str):
-        return Call(call["name"], arguments)
+        return ParsedCall(call["name"], arguments)
     if arguments is not None and (key := _ARGUMENTS_KEY.search(text)):
         written, end = json.JSONDecoder().raw_decode(text, key.end())
         if written == arguments:  # The model's own text keeps every digit of a number.
-            return Call(call["name"], text[key.end() : end])
-    return Call(call["name"], dump({} if arguments is None else arguments))
+            return ParsedCall(call["name"], text[key.end() : end])
+    return ParsedCall(call["name"], dump({} if arguments is None else arguments))
 
 
 def _from_parameters(syntax: Parameter, text: str, schema: schemas.Schema) -> str:

@@ -72,8 +72,8 @@ class OutputProcessor:
         if not self.finish_reason:
             self.replayed = self.process(token_ids).chunk
         if (emitted := len(self.token_ids)) < len(token_ids):
-            raise InvalidRequest(
-                f"resume has {len(token_ids)} tokens of an answer that ends after {emitted}"
+            raise InvalidRequest.of(
+                None, f"resume has {len(token_ids)} tokens of an answer that ends after {emitted}"
             )
 
     def _add(self, token: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from draftwire.v1.gateway_pb2 import ToolCall
 from draftwire_gateway.formats.tools import ToolFormat
 from draftwire_gateway.outputs.call_stream import CallStream
-from draftwire_gateway.outputs.call_syntax import Call, may_start_call, read_call
+from draftwire_gateway.outputs.call_syntax import ParsedCall, may_start_call, read_call
 from draftwire_gateway.outputs.markers import NEXT_WORD, MarkerScanner, markers
 
 
@@ -158,9 +158,9 @@ class ToolCallParser(MarkerScanner):
         if not (self._stream and (arguments := self._stream.feed(text))):
             return
         if self._is_marked or self._stream.name in self._tools:
-            self._add_piece(Call(self._stream.name, arguments, self._stream.number))
+            self._add_piece(ParsedCall(self._stream.name, arguments, self._stream.number))
 
-    def _add_piece(self, call: Call, *, is_last: bool = False) -> None:
+    def _add_piece(self, call: ParsedCall, *, is_last: bool = False) -> None:
         piece = ToolCall(index=self.count, arguments=call.arguments)
         if not self._sent:
             digest = hashlib.sha256(f"{self._origin} {self.count}".encode()).hexdigest()
@@ -190,7 +190,7 @@ class ToolCallParser(MarkerScanner):
         else:
             self._give_up(close)
 
-    def _read(self, body: str, sent: str) -> Call | None:
+    def _read(self, body: str, sent: str) -> ParsedCall | None:
         call = read_call(self._format, body, self._tools, is_marked=self._is_marked)
         if call and sent and self._stream:  # A key that is written twice may undo what was sent.
             return (

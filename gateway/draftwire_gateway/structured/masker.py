@@ -85,7 +85,9 @@ class Masker:
         if not self._jobs[sequence_id].done():
             return None
         if error := (job := self._jobs.pop(sequence_id)).exception():
-            self._on_error(sequence_id, InvalidRequest(str(error)))
+            self._on_error(
+                sequence_id, InvalidRequest(str(error), cause="a grammar has no next token")
+            )
             return None
         tree, masks, predicted = job.result()
         tree = tree.prefix(proposal.node_budget)

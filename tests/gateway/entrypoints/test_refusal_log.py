@@ -45,6 +45,7 @@ def test_each_refusal_is_logged_with_its_cause_and_counted(gateway, web, caplog)
         ({"tools": [{"type": SECRET}]}, "tools[0].type: the value is not supported"),
         ({"messages": [{"role": "robot", "content": SECRET}]}, "messages: the chat template"),
         ({"guided_regex": f"({SECRET}"}, "guided_regex: a schema, regex or grammar cannot be"),
+        ({"guided_regex": "[xy]", "allowed_token_ids": [1]}, "400: the answer cannot go on"),
     ]
     for fields, _ in causes:
         web.post(CHAT, json=GOOD | fields)
@@ -64,7 +65,7 @@ def test_each_refusal_is_logged_with_its_cause_and_counted(gateway, web, caplog)
     assert not [each for each in ours if SECRET in each.getMessage()]
     assert counts(web, "draftwire_request_errors", "status") == {
         (CHAT, "404"): 1,
-        (CHAT, "400"): 7,
+        (CHAT, "400"): 8,
         ("other", "404"): 1,
         ("other", "400"): 1,
         ("/v1/models/{name}", "404"): 1,

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -107,11 +108,35 @@ def test_calls_that_end_an_unclosed_thought_are_read(family):
         assert (answer.reasoning, answer.tool_calls) == (thought.rstrip("\n"), [])
 
 
-def test_a_strict_call_without_its_opening_tag_is_held_to_its_schema():
-    model, call = model_of("qwen3_coder"), CALLS["qwen3_coder"].removeprefix("<tool_call>\n")
-    matcher = matcher_of(model, tools=[TOOLS[0] | {"strict": True}])
-    assert allows(matcher, model, call)
-    assert not allows(matcher, model, call.replace("True", "1"))
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "glm47", "kimi_k2", "deepseek_v32"])
+def test_a_grammar_lets_calls_end_an_unclosed_thought_and_holds_them(family, special):
+    call = CALLS[family]
+    tokens = re.findall(r"</?(?:tool_call|arg_\w+)>|<\|\w+\|>|｜DSML｜", call) * special
+    model = served(TEMPLATE + "{# <think> #}", added=tokens, tool_call_parser=family)
+    for options in ({"tool_choice": "required"}, {}, {"json_object": True}):
+        matcher = matcher_of(model, tools=[TOOLS[0] | {"strict": True}], **options)
+        for thought in (f"So.\n{call}", f"{call} or so.\n{call}\n{call}", f"{call}</think>{call}"):
+            assert allows(matcher, model, f"<think>{thought}")
+        for thought in ("So.", f"{call} no", call.replace("null", "nil")):
+            assert not allows(matcher, model, f"<think>{thought}")
+
+
+def test_a_required_call_may_go_with_a_response_format():
+    model = model_of("hermes")
+    matcher = matcher_of(model, tools=TOOLS, tool_choice="required", json_object=True)
+    assert allows(matcher, model, CALLS["hermes"])
+    assert not allows(matcher, model, "{}")
+
+
+@pytest.mark.parametrize("options", [{}, {"json_object": True}])
+def test_a_strict_call_without_its_opening_tag_is_held_to_its_schema(options):
+    model = served(TEMPLATE + "{# <think> #}", tool_call_parser="qwen3_coder")
+    matcher = matcher_of(model, tools=[TOOLS[0] | {"strict": True}], **options)
+    for before in ("", "<think>So.\n"):
+        call = before + CALLS["qwen3_coder"].removeprefix("<tool_call>\n")
+        assert allows(matcher, model, call)
+        assert not allows(matcher, model, call.replace("True", "1"))
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -126,27 +151,31 @@ def test_a_call_that_a_prefill_began_is_read_whole(streams):
 
 
 @pytest.mark.parametrize(
-    ("family", "call"),
+    ("family", "arguments", "text"),
     [
-        *(
-            ("hermes", f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>')
-            for arguments in (
-                '{"input": "a\\n\\u00e9", "other": "b"}',
-                '{"other": "b", "input": "a\\né"}',
-                '{"patch": "a\\né"}',
-                '{"input": {"text": "a\\né"}}',
-                '"a\\né"',
-            )
-        ),
-        ("qwen3_coder", "<function=f>\n<parameter=patch>\na\né\n</parameter>\n</function>"),
-        ("qwen3_coder", "<tool_call>\n<function=f>\na\né\n</function>\n</tool_call>"),
+        ("hermes", '"arguments": {"input": "a\\n\\u00e9", "other": "b"}', "a\né"),
+        ("hermes", '"arguments": {"other": "b", "input": "a\\né"}', "a\né"),
+        ("hermes", '"arguments": {"patch": "a"}', "a"),
+        ("hermes", '"arguments": {"input": {"text": "a"}}', "a"),
+        ("hermes", '"arguments": {"input": {"é": 1}}', '{"é": 1}'),
+        ("hermes", '"arguments": {"input": {"a": "b", "c": "d"}}', '{"a": "b", "c": "d"}'),
+        ("hermes", '"arguments": "a\\né"', "a\né"),
+        ("hermes", '"input": "a"', "a"),
+        ("qwen3_coder", "<parameter=patch>\na\né\n</parameter>", "a\né"),
+        ("qwen3_coder", '<parameter=body>\n{"a":"b"}\n</parameter>', '{"a":"b"}'),
+        ("qwen3_coder", "<parameter=code>\n1.50\n</parameter>", "1.50"),
+        ("qwen3_coder", "a\né", "a\né"),
+        ("qwen3_coder", "", ""),
     ],
 )
-def test_a_custom_tools_input_is_its_text_whatever_wraps_it(family, call):
+def test_a_custom_tools_input_is_its_text_whatever_wraps_it(family, arguments, text):
+    body = f"<function=f>\n{arguments}\n</function>"
+    body = f'{{"name": "f", {arguments}}}' if family == "hermes" else body
     tools, reader = {"f": json.dumps(INPUT_SCHEMA)}, CustomInput()
     parser = ToolCallParser(model_of(family).formats.tools, tools, single=False, streams=True)
-    assert not any(parser.feed(character, is_last=False) for character in call)
-    assert "".join(reader.feed(each.arguments) for each in parser.calls) + reader.flush() == "a\né"
+    assert not any(parser.feed(each, is_last=False) for each in f"<tool_call>{body}</tool_call>")
+    assert parser.count == 1
+    assert "".join(reader.feed(each.arguments) for each in parser.calls) + reader.flush() == text
 
 
 def test_a_schemas_byte_order_mark_does_not_reach_the_parser():

@@ -74,17 +74,21 @@ class Routes:
         self._threads = asyncio.Semaphore(2)
 
     def app(self) -> Starlette:
-        keyed = self._keyed
+        keyed, complete, convert = self._keyed, self._complete, self._convert
+        chat, text = partial(choices_reply, ChatChoice), partial(choices_reply, TextChoice)
+        posted = {
+            "/v1/chat/completions": partial(complete, ChatRequest, chat),
+            "/v1/completions": partial(complete, CompletionRequest, text),
+            "/v1/responses": partial(complete, ResponsesRequest, ResponsesReply),
+            "/v1/messages": partial(complete, MessagesRequest, MessagesReply),
+            "/v1/messages/count_tokens": partial(convert, CountTokensRequest),
+            "/tokenize": partial(convert, TokenizeRequest),
+            "/detokenize": partial(convert, DetokenizeRequest),
+        }
         routes = [
-            Route("/v1/chat/completions", keyed(self._chat), methods=["POST"]),
-            Route("/v1/completions", keyed(self._text), methods=["POST"]),
-            Route("/v1/responses", keyed(self._responses), methods=["POST"]),
-            Route("/v1/messages", keyed(self._messages), methods=["POST"]),
-            Route("/v1/messages/count_tokens", keyed(self._count_tokens), methods=["POST"]),
+            *(Route(path, keyed(handler), methods=["POST"]) for path, handler in posted.items()),
             Route("/v1/models", keyed(self._models)),
             Route("/v1/models/{name:path}", keyed(self._model)),
-            Route("/tokenize", keyed(self._tokenize), methods=["POST"]),
-            Route("/detokenize", keyed(self._detokenize), methods=["POST"]),
             Route("/tokenizer_info", keyed(self._tokenizer_info)),
             Route("/v1/embeddings", self._embeddings, methods=["POST"]),
             Route("/health", self._health),
@@ -116,20 +120,8 @@ class Routes:
                 raise
             return self._state.api_keys.check({"authorization": f"Bearer {key}"})
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._complete(request, ChatRequest, partial(choices_reply, ChatChoice))
-
-    async def _text(self, request: Request) -> Response:
-        return await self._complete(request, CompletionRequest, partial(choices_reply, TextChoice))
-
-    async def _responses(self, request: Request) -> Response:
-        return await self._complete(request, ResponsesRequest, ResponsesReply)
-
-    async def _messages(self, request: Request) -> Response:
-        return await self._complete(request, MessagesRequest, MessagesReply)
-
     async def _complete(
-        self, request: Request, schema: type[GenerationBody], reply: Callable[[Exchange], Reply]
+        self, schema: type[GenerationBody], reply: Callable[[Exchange], Reply], request: Request
     ) -> Response:
         model = self._state.gateway.model
 
@@ -147,19 +139,10 @@ class Routes:
         exchange = Exchange(request, body, messages, model)
         return Completion(self._state, reply(exchange), self._stopping)
 
-    async def _tokenize(self, request: Request) -> Response:
-        return await self._convert(request, TokenizeRequest)
-
-    async def _detokenize(self, request: Request) -> Response:
-        return await self._convert(request, DetokenizeRequest)
-
-    async def _count_tokens(self, request: Request) -> Response:
-        return await self._convert(request, CountTokensRequest)
-
     async def _convert(
         self,
-        request: Request,
         schema: type[TokenizeRequest | DetokenizeRequest | CountTokensRequest],
+        request: Request,
     ) -> Response:
         model = self._state.gateway.model
         text = await self._read(request, schema, lambda body: to_json(body.answer(model)), 0)

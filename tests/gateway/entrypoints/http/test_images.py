@@ -87,3 +87,8 @@ def test_only_media_may_pass_the_limit_on_a_request(web):
 def test_in_the_python_client(gateway):
     with pytest.raises(DraftwireError, match=r"messages\[0\]\.content.*'image_url'"):
         gateway.generate(asked(CHAT_IMAGE)).wait()
+
+
+def test_a_tools_image_becomes_a_line_in_the_python_client(thinker, prompts):
+    thinker.generate([LOOK, CHAT_CALL, CHAT_RESULT]).wait()
+    assert "[toola][An image was left out," in prompts[-1]

@@ -19,7 +19,6 @@ SEARCH = [
     {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
     {"type": "web_search_tool_result", "tool_use_id": "s", "content": []},
 ]
-TEXT_FILE = "data:text/plain;base64," + base64.b64encode(b"Body").decode()
 
 
 def said(content, role="user"):
@@ -51,11 +50,6 @@ CASES = {
         MESSAGES,
         result([{"type": "search_result", "title": "T", "source": "S", "content": "Body"}]),
         result("Title: T\nSource: S\nBody"),
-    ),
-    "a text file": (
-        RESPONSES,
-        {"input": [said([{"type": "input_file", "filename": "a", "file_data": TEXT_FILE}])]},
-        {"input": "File: a\nBody"},
     ),
     "a tool reference": (
         MESSAGES,
@@ -144,6 +138,30 @@ def test_an_input_gives_the_prompt_of_its_plain_form(thinker, prompts, case):
             response = web.post(path, json=start | fields)
             assert response.status_code == 200, response.text
     assert prompts[0] == prompts[-1]
+
+
+@pytest.mark.parametrize(
+    ("header", "name", "data", "is_text"),
+    [
+        ("data:text/plain;charset=utf-8;base64,", "a", "é".encode(), True),
+        ("data:application/x-yaml;base64,", "a", "é".encode("utf-8-sig"), True),
+        ("", "a", "é".encode("utf-16"), True),
+        ("", "a", b"PK\0", False),
+        ("", "a.PDF", b"%PDF-1.4", False),
+        ("data:application/pdf;base64,", "a", b"%PDF-1.4", False),
+    ],
+)
+def test_a_file_is_shown_if_it_is_text(thinker, prompts, header, name, data, is_text):
+    file = {"filename": name, "file_data": header + base64.b64encode(data).decode()}
+    for path, body in (
+        (RESPONSES, {"input": [said([{"type": "input_file", **file}])]}),
+        (CHAT, {"messages": [said([{"type": "file", "file": file}])]}),
+    ):
+        response = httpx.post(thinker.url + path, json=body, trust_env=False)
+        if is_text:
+            assert prompts.pop() == "[user]File: a\né<eos>[ask]"
+        else:
+            assert "reads only text" in error_of(response, 400)["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,6 +1,6 @@
 """What the two APIs' replies share: an answer as a row of blocks, which open, grow and close."""
 
-import time
+import asyncio
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,8 +12,8 @@ from draftwire_gateway.errors import RequestError
 
 Kind = Literal["reasoning", "text", "call"]
 
-# Some calls are held back until they are whole, and clients drop a silent stream.
-PING_SECONDS = 10
+# Clients drop a silent stream, and a long prompt or a call that is held back can take minutes.
+PING_SECONDS = 5
 
 
 @dataclass
@@ -41,7 +41,7 @@ class BlockReply(Reply):
         self._has_call = False
         self._late_reasoning: list[str] = []
         self._streams = self.body.stream
-        self._last_write = 0.0
+        self._is_silent = False
 
     @abstractmethod
     def _whole(self) -> Json: ...
@@ -90,8 +90,13 @@ class BlockReply(Reply):
             events += self._add("text", text)
         if events:
             await self._emit(events)
-        elif self._streams and time.monotonic() - self._last_write > PING_SECONDS:
-            await self._emit(self._pinged())
+
+    async def keep_alive(self) -> None:
+        while self._streams:
+            self._is_silent = True
+            await asyncio.sleep(PING_SECONDS)
+            if self._is_silent and self._has_begun:
+                await self._emit(self._pinged())
 
     async def finish(self, index: int, finish: gateway_pb2.Finish) -> None:
         self._usage.finish(finish)
@@ -128,5 +133,5 @@ class BlockReply(Reply):
 
     async def _emit(self, events: list[Json], *, more: bool = True) -> None:
         text = "".join([f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in events])
-        self._last_write = time.monotonic()
+        self._is_silent = False
         await self._write(text.encode(), more=more)

@@ -18,15 +18,8 @@ logger = logging.getLogger(__name__)
 class Completion(Response):
     """A response that finds out its status only once it runs."""
 
-    def __init__(
-        self,
-        state: ServerState,
-        reply: Reply,
-        stopping: asyncio.Future[None],
-    ) -> None:
-        self._state = state
-        self._reply = reply
-        self._stopping = stopping
+    def __init__(self, state: ServerState, reply: Reply, stopping: asyncio.Future[None]) -> None:
+        self._state, self._reply, self._stopping = state, reply, stopping
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._reply
@@ -34,11 +27,12 @@ class Completion(Response):
         work = asyncio.create_task(self._relay_all(reply))
         # The body has been read, so all that is left to receive is the client's leaving.
         left = asyncio.ensure_future(receive())
+        pings = asyncio.create_task(reply.keep_alive())
         try:
             await asyncio.wait((work, left, self._stopping), return_when=asyncio.FIRST_COMPLETED)
         finally:
-            left.cancel()
-            work.cancel()
+            for task in (left, pings, work):
+                task.cancel()
             await asyncio.wait([work])
         if work.cancelled():
             if self._stopping.done():

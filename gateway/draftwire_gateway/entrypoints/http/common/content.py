@@ -1,14 +1,15 @@
 """The parts of a message or of a tool's result, each read as the text that the model sees."""
 
 import base64
+import codecs
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from draftwire.openai_chat import PART_LABELS, TEXT_PART_TYPES
+from draftwire.openai_chat import PART_LABELS, TEXT_PART_TYPES, media_note
 from draftwire_gateway.entrypoints.http.common.fields import (
     Items,
     Object,
@@ -18,8 +19,8 @@ from draftwire_gateway.entrypoints.http.common.fields import (
 )
 from draftwire_gateway.errors import InvalidRequest
 
-_NOUNS = {"image": "An image", "audio": "An audio clip", "video": "A video"}
-_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml))(?:;[\w=-]+)*?;base64,")
+_MEDIA_FILE = re.compile(r"data:(image|audio|video)/|pdf$", re.IGNORECASE)
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # Older versions of Claude Code and Codex return such a result, and send its media after it.
 _ANNOUNCEMENTS = ("PDF file read:", "PDF pages extracted:", "attached local image path")
 
@@ -34,11 +35,6 @@ class TextPart(Object):
 class MediaNote(TextPart):
     """Tells the model that media was left out."""
 
-    @classmethod
-    def of(cls, kind: str) -> Self:
-        noun = next((noun for word, noun in _NOUNS.items() if word in kind), "A file")
-        return cls(type=kind, text=f"[{noun} was left out, because this model reads only text.]")
-
 
 class Part(Object):
     """A part that is not plain text."""
@@ -46,18 +42,15 @@ class Part(Object):
     type: str
 
     def as_text(self) -> TextPart:
-        return MediaNote.of(self.type)
+        return MediaNote(type=self.type, text=media_note(self.type))
 
 
 class Media(Part, Opaque):
     pass
 
 
-class Refusal(Part):
-    refusal: str
-
-    def as_text(self) -> TextPart:
-        return TextPart(type=self.type, text=self.refusal)
+class Refusal(TextPart):
+    text: str = Field(alias="refusal")
 
 
 class ToolReference(Part):
@@ -67,30 +60,30 @@ class ToolReference(Part):
         return TextPart(type=self.type, text=f"The tool {self.tool_name} is available.")
 
 
-class FileData(Object):
+class InputFile(Part):
     labels = frozenset({"detail", "file_id", "file_url"})
 
+    type: str = "file"
     file_data: str = ""
     filename: str = ""
 
-    def read(self, kind: str) -> TextPart:
-        if prefix := _TEXT_FILE.match(self.file_data):
-            with suppress(ValueError):
-                text = base64.b64decode(self.file_data[prefix.end() :]).decode("utf-8-sig")
-                return TextPart(type=kind, text=_headed(text, File=self.filename))
-        return MediaNote.of(kind)
-
-
-class InputFile(Part, FileData):
     def as_text(self) -> TextPart:
-        return self.read(self.type)
+        """Clients give source code all kinds of media types, or none, so its bytes decide."""
+        header, _, encoded = self.file_data.rpartition(";base64,")
+        if self.file_data and not _MEDIA_FILE.search(header or self.filename):
+            with suppress(ValueError):
+                data = base64.b64decode("".join(encoded.split()), validate=True)
+                text = data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+                if "\0" not in text:
+                    return TextPart(type=self.type, text=_headed(text, File=self.filename))
+        return super().as_text()
 
 
 class ChatFile(Part):
-    file: FileData
+    file: InputFile
 
     def as_text(self) -> TextPart:
-        return self.file.read(self.type)
+        return self.file.as_text()
 
 
 # A part that is not plain text is replaced by its text as soon as it is parsed.
@@ -98,7 +91,7 @@ AS_TEXT = AfterValidator(lambda part: part.as_text() if isinstance(part, Part) e
 
 _TEXT: dict[str, type[Object]] = {**dict.fromkeys(TEXT_PART_TYPES, TextPart), "refusal": Refusal}
 _MEDIA = dict.fromkeys(("*image*", "*audio*", "*video*", "container_upload"), Media)
-Content = Annotated[Items[Annotated[TextPart, by_type(_TEXT), AS_TEXT]], BeforeValidator(as_parts)]
+Content = Annotated[Items[Annotated[TextPart, by_type(_TEXT)]], BeforeValidator(as_parts)]
 
 
 class PlainSource(Object):

@@ -61,7 +61,7 @@ class ChatCustomCall(ChatCall):
 _CALLS = by_type({"function": ChatCall, "custom": ChatCustomCall}, "function")
 
 
-class ChatMessage(Object):
+class OpenAIMessage(Object):
     labels = openai_chat.MESSAGE_LABELS
     neutral = openai_chat.MESSAGE_NEUTRAL | {"audio": (), "partial": (False,)}
 
@@ -154,7 +154,7 @@ def template_variables(
 
 
 class ChatFields(Object):
-    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
+    messages: Annotated[Items[OpenAIMessage], Field(min_length=1, max_length=MAX_CHAT_MESSAGES)]
     tools: Annotated[
         Items[Annotated[ChatTool, _TOOL]], Field(max_length=MAX_TOOLS), WITHOUT_LEFT_OUT
     ] = Field(default_factory=list)

@@ -38,10 +38,18 @@ class CustomInput:
             return ""
         text = "".join(self._pending)
         with suppress(ValueError):
-            value = json.loads(text)
-            while isinstance(value, dict | list):
-                if isinstance(value, dict):
-                    value = [value["input"]] if "input" in value else list(value.values())
-                [value] = value
-            return value if isinstance(value, str) else json.dumps(value)
+            value = _inside(json.loads(text))
+            text = json.dumps(value, ensure_ascii=False)  # The tool may take JSON as its text.
+            while not isinstance(value, str):
+                value = _inside(value)
+            return value
         return text
+
+
+def _inside(wrapper: object) -> object:
+    match wrapper:
+        case {"input": value} | [value]:
+            return value
+        case dict():
+            return _inside([*wrapper.values()] or [""])
+    raise ValueError("it does not wrap one value")

@@ -26,31 +26,6 @@ from draftwire_gateway.entrypoints.http.common.structure import (
 )
 from draftwire_gateway.errors import InvalidRequest
 
-# These have the same name and meaning in GenerateRequest.
-_AS_THEY_ARE = (
-    "model",
-    "temperature",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "bad_words",
-    "allowed_token_ids",
-    "n",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "min_tokens",
-    "num_speculative_tokens",
-    "prompt_logprobs",
-    "cache_salt",
-    "priority",
-    "add_special_tokens",
-    "skip_special_tokens",
-    "include_stop_str_in_output",
-)
 # Some APIs have other names for these fields of GenerateRequest.
 _SET_BY = {
     "max_tokens": ("max_completion_tokens", "max_output_tokens"),
@@ -163,16 +138,17 @@ class GenerationBody(Addressed):
         return next((each for each in names if each in given), None)
 
     def _request(self, **fields: Any) -> gateway_pb2.GenerateRequest:
+        """A field goes to GenerateRequest's field of the same name, if there is one."""
+        names = gateway_pb2.GenerateRequest.DESCRIPTOR.fields_by_name
+        given = {name: getattr(self, name) for name in GenerationBody.model_fields if name in names}
         kept = self.truncate_prompt_tokens
-        return gateway_pb2.GenerateRequest(
-            **{name: getattr(self, name) for name in _AS_THEY_ARE},
-            **self._structure(),
-            **fields,
+        given.update(
             prediction="".join(p.text for p in self.prediction.content) if self.prediction else "",
             seed=None if self.seed is None else self.seed % 2**64,
             truncate_prompt_tokens=kept and kept % 2**32,  # -1 keeps as many as fit.
             top_k=None if self.top_k is None else max(self.top_k, 0),
         )
+        return gateway_pb2.GenerateRequest(**given, **self._structure(), **fields)
 
     def _structure(self) -> dict[str, Any]:
         structures = [

@@ -51,8 +51,11 @@ class Reply(ABC):
         self._usage.start(prompt, start)
 
     async def echo(self, prompt: int, echo: gateway_pb2.Echo) -> None:
-        """Only for APIs that can ask for one."""
+        """Only the APIs that can ask for an echo implement this."""
         raise NotImplementedError
+
+    async def keep_alive(self) -> None:  # noqa: B027
+        """Runs beside the request until that ends."""
 
     @abstractmethod
     async def chunk(self, index: int, chunk: gateway_pb2.Chunk) -> None: ...

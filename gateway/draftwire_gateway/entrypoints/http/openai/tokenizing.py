@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from draftwire_gateway.entrypoints.http.common.conversation import ChatFields, ChatMessage
+from draftwire_gateway.entrypoints.http.common.conversation import ChatFields, OpenAIMessage
 from draftwire_gateway.entrypoints.http.common.fields import Items, TokenIds
 from draftwire_gateway.entrypoints.http.common.json_wire import Json
 from draftwire_gateway.entrypoints.http.common.options import Addressed
@@ -18,7 +18,7 @@ class TokenizeRequest(Addressed, ChatFields):
     neutral: ClassVar = {"return_token_strs": (False,), "chat_template": (), "documents": ([],)}
 
     prompt: str | None = None
-    messages: Items[ChatMessage] = Field(default_factory=list, max_length=MAX_CHAT_MESSAGES)
+    messages: Items[OpenAIMessage] = Field(default_factory=list, max_length=MAX_CHAT_MESSAGES)
     add_special_tokens: bool | None = None
 
     def answer(self, model: ServedModel) -> Json:

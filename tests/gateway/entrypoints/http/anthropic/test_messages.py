@@ -1,9 +1,12 @@
+import threading
+
 import anthropic
 import httpx
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
+from draftwire_engine.engine import Engine
 from draftwire_gateway.entrypoints.http.common import block_reply as reply
 from tests.support.http import named_events
 from tests.support.scripted import ANSWER, CALL, REMARK, THOUGHT
@@ -53,11 +56,17 @@ def test_a_turn_streams_as_it_reads_whole_and_goes_back_as_history(client, promp
     assert streamed.usage.cache_read_input_tokens > 0
 
 
-def test_a_stream_is_kept_alive_while_a_call_is_written(thinker, monkeypatch):
-    monkeypatch.setattr(reply, "PING_SECONDS", 0)
-    body = ASK | {"max_tokens": 99, "stream": True, "num_speculative_tokens": 1}
-    events = named_events(httpx.post(f"{thinker.url}/v1/messages", json=body, trust_env=False))
-    assert {"type": "ping"} in events
+def test_a_stream_is_kept_alive_while_its_prompt_is_read(thinker, monkeypatch):
+    pinged, forward = threading.Event(), Engine.forward
+    monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
+    monkeypatch.setattr(Engine, "forward", lambda *args: pinged.wait(30) and forward(*args))
+    url, body = f"{thinker.url}/v1/messages", ASK | {"max_tokens": 1, "stream": True}
+    with httpx.stream("POST", url, json=body, trust_env=False, timeout=30) as response:
+        names = (line for line in response.iter_lines() if line.startswith("event: "))
+        first = [next(names), next(names)]
+        pinged.set()
+        assert first == ["event: message_start", "event: ping"]
+        assert [*names][-1] == "event: message_stop"
 
 
 def test_every_event_has_the_anthropic_packages_shape(web):

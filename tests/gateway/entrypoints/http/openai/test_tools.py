@@ -153,7 +153,7 @@ def test_a_grammar_starts_where_a_prefill_ends(hermes):
         return hermes.generate(messages, continue_final_message=True, **options).wait()
 
     schema = PARAMETERS | {"properties": {"city": {"const": "Oslo"}}}
-    for prefill in ('{"city":', '{"ci', '{"city": "Oslo"}'):
+    for prefill in ('{"city":', '\n {"ci', '{"city": "Oslo"}'):
         assert json.loads(prefill + answer(prefill, json_schema=schema).text) == {"city": "Oslo"}
     assert answer("ab", regex="abcd").text == "cd"
     assert answer("a", grammar='root ::= "ab" "c"').text == "bc"
