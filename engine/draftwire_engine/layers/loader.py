@@ -157,17 +157,19 @@ class WeightCounter(Loader):
         return self.weights.placeholder(name, shape, dtype)
 
     def pack(self, weights: Sequence[Weight]) -> Matrix:
-        for each in weights:
-            values = each.codes if isinstance(each, QuantizedWeight) else each
-            self.sizes.parameters += values.numel()
-            self.sizes.nbytes += each.nbytes
+        self._count(weights, 1)
 
     def pack_experts(
         self, count: int, weights_of: WeightsOf, active: float | None = None
     ) -> Matrix:
-        first = weights_of(0)
-        self.pack([*first] * count)
+        self._count(first := weights_of(0), count)
         self.sizes.idle_bytes += (count - (active or count)) * sum(each.nbytes for each in first)
+
+    def _count(self, weights: Sequence[Weight], copies: int) -> None:
+        for each in weights:
+            values = each.codes if isinstance(each, QuantizedWeight) else each
+            self.sizes.parameters += copies * values.numel()
+            self.sizes.nbytes += copies * each.nbytes
 
     def floats(self, name: str, *shape: Extent, unrounded: bool = False) -> Tensor:
         lengths = [length(each) for each in shape]

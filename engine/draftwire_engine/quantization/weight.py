@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -37,13 +38,13 @@ class Code(IntEnum):
         """Each value is an int8 over a power of two. It is empty if the code has no table."""
         return _TABLES.get(self, ())
 
-    @property
+    @cached_property
     def bits(self) -> int:
         if self.table:
             return (len(self.table) - 1).bit_length()
         return 8 if self is Code.E4M3 else int(self.name.removeprefix("UINT"))
 
-    @property
+    @cached_property
     def divisor(self) -> int:
         """The least number that makes the table's values integers."""
         return max((each.as_integer_ratio()[1] for each in self.table), default=1)
