@@ -89,6 +89,12 @@ _FEATURES = {
     "soft-capped attention scores": "attn_logit_softcapping$",
     "chunked attention": "attention_chunk_size$",
     "ALiBi": "alibi$",
+    "compressed attention": "compress_ratios$",
+    "hyper-connections": "hc_mult$",
+    "block-sparse attention": "sparse_attention_config$",
+    "Kimi delta attention": "linear_attn_config$",
+    "attention residuals": "attn_res_block_size$",
+    "value heads that are narrower than their keys": "swa_v_head_dim$",
 }
 # Beside these keys, the one above is left over. Mamba-2 has groups, and MiMo-V2's window slides.
 _OVERRULED_BY = {"Mamba-1 layers": "n_groups", "chunked attention": "sliding_window"}
