@@ -13,6 +13,7 @@ from draftwire_engine.layers.latent_attention import LatentAttention, LatentStyl
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.layers.sparse_attention import SparseAttention
 from draftwire_engine.models.decoder import DecoderLayer, Mixer
+from draftwire_engine.models.family import LLAVA_PREFIX, WRAPPED_PREFIX
 from draftwire_engine.models.glm4_moe import Glm4Moe
 from draftwire_engine.models.hf_config import model_config
 from draftwire_engine.models.mtp import MtpLayout
@@ -63,7 +64,7 @@ class DeepseekV3(Glm4Moe):
 class KimiK25(DeepseekV3):
     """The text model of Kimi K2.5 and its successors."""
 
-    prefix, output_name = "language_model.model", "language_model.lm_head"
+    prefix, other_prefix = LLAVA_PREFIX, WRAPPED_PREFIX
 
     @property
     def unneeded(self) -> str:

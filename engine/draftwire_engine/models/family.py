@@ -21,15 +21,17 @@ from draftwire_engine.unsupported import refuse_if
 
 # Older checkpoints store these, though they follow from the config.
 ROTARY_BUFFERS = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+# A multimodal checkpoint has its text model under one of these. The first is the older.
+LLAVA_PREFIX, WRAPPED_PREFIX = "language_model.model", "model.language_model"
 
 
 class Family(ABC):
     """Reads a checkpoint's config and loads its decoder. The defaults are Llama's modules."""
 
     prefix = "model"
+    other_prefix: str | None = None  # Some versions of transformers save the model under this one.
     embedding_name = "embed_tokens"
     final_norm_name = "norm"
-    output_name = "lm_head"
     moe_name = "mlp"
     moe_layout = MoeLayout()
     norm_offset = 0  # It is 1 if the norms' stored weights are centred on zero.
@@ -48,6 +50,10 @@ class Family(ABC):
 
     @abstractmethod
     def _configure(self) -> ModelConfig: ...
+
+    @property
+    def output_name(self) -> str:
+        return "language_model.lm_head" if self.prefix == LLAVA_PREFIX else "lm_head"
 
     def build(self, loader: Loader) -> Decoder:
         """The order in which tensors are read is part of the numerics id."""
@@ -93,7 +99,10 @@ class Family(ABC):
 
     def mlp(self, loader: Loader, name: str, layer: LayerConfig) -> FeedForward:
         if layer.moe:
-            return Moe(loader, f"{name}.{self.moe_name}", self.config, layer.moe, self.moe_layout)
+            # transformers may save its own name for the module, and then stacks the experts.
+            is_renamed = loader.stores(f"{name}.mlp.{self.moe_layout.stacked[0]}")
+            name = f"{name}.{'mlp' if is_renamed else self.moe_name}"
+            return Moe(loader, name, self.config, layer.moe, self.moe_layout)
         return Mlp(loader, f"{name}.mlp", self.config, layer.intermediate_size)
 
     @property
@@ -114,6 +123,7 @@ class Family(ABC):
         return None
 
     def load_embedding(self, loader: Loader) -> Linear:
+        self._find_prefix(loader)
         name, output, has = f"{self.prefix}.{self.embedding_name}", self.output_name, loader.stores
         # Of two tied tensors, a checkpoint may keep either.
         if self.config.tied_embeddings and has(f"{output}.weight") and not has(f"{name}.weight"):
@@ -121,6 +131,7 @@ class Family(ABC):
         return self._table(loader, name)
 
     def load_output(self, loader: Loader, embedding: Linear | None = None) -> Linear:
+        self._find_prefix(loader)
         names = (f"{self.output_name}.weight", f"{self.prefix}.{self.embedding_name}.weight")
         # Whatever the config says, transformers does not tie two stored tensors that differ.
         if not self.config.tied_embeddings or (
@@ -128,6 +139,10 @@ class Family(ABC):
         ):
             return self._table(loader, self.output_name)
         return embedding or self.load_embedding(loader)
+
+    def _find_prefix(self, loader: Loader) -> None:
+        if (other := self.other_prefix) and loader.stores(f"{other}.{self.final_norm_name}.weight"):
+            self.prefix = other
 
     def _table(self, loader: Loader, name: str) -> Linear:
         return vocabulary_table(loader, name, self.config.hidden_size, self.config.vocab_size)

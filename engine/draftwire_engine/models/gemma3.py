@@ -9,7 +9,7 @@ from draftwire_engine.kv_layouts.pages import KvShape
 from draftwire_engine.layers.attention import Attention, AttentionStyle
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import DecoderLayer, FeedForward
-from draftwire_engine.models.family import Family
+from draftwire_engine.models.family import LLAVA_PREFIX, WRAPPED_PREFIX, Family
 from draftwire_engine.models.hf_config import model_config, windows_by_type
 from draftwire_engine.unsupported import refuse_if
 
@@ -60,7 +60,7 @@ class Gemma3(Family):
 class MultimodalGemma3(Gemma3):
     """Only its text model is read."""
 
-    prefix, output_name = "language_model.model", "language_model.lm_head"
+    prefix, other_prefix = LLAVA_PREFIX, WRAPPED_PREFIX
 
     def _configure(self) -> ModelConfig:
         # vLLM would apply this cap, and transformers' multimodal model would not.
@@ -69,4 +69,4 @@ class MultimodalGemma3(Gemma3):
 
     @property
     def unneeded(self) -> str:
-        return rf"{super().unneeded}|^(vision_tower|multi_modal_projector)\."
+        return rf"{super().unneeded}|^(model\.)?(vision_tower|multi_modal_projector)\."

@@ -18,6 +18,7 @@ from draftwire_engine.layers.loader import Loader
 from draftwire_engine.layers.mlp import Mlp
 from draftwire_engine.layers.norm import Norm
 from draftwire_engine.models.decoder import DecoderLayer, LayerInputs
+from draftwire_engine.models.family import WRAPPED_PREFIX
 from draftwire_engine.models.gemma3 import Gemma3, rounded_root
 from draftwire_engine.models.hf_config import model_config, windows_by_type
 from draftwire_engine.unsupported import refuse_if
@@ -90,7 +91,7 @@ class Gemma4(Gemma3):
 class MultimodalGemma4(Gemma4):
     """Only its text model is read."""
 
-    prefix = "model.language_model"
+    prefix = WRAPPED_PREFIX
 
     @property
     def unneeded(self) -> str:

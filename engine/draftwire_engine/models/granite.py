@@ -2,11 +2,17 @@
 
 from dataclasses import replace
 
-from draftwire_engine.config import ModelConfig, MoeConfig, Multipliers
+from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig, Multipliers
 from draftwire_engine.layers.attention import AttentionStyle
-from draftwire_engine.layers.experts import MoeLayout
+from draftwire_engine.layers.experts import Moe, MoeLayout
+from draftwire_engine.layers.loader import Loader
+from draftwire_engine.layers.mlp import Mlp
+from draftwire_engine.models.decoder import FeedForward
 from draftwire_engine.models.hf_config import local_experts
 from draftwire_engine.models.llama import Llama
+
+_PUBLISHED = MoeLayout("router.layer", stacked=("input_linear.weight", "output_linear.weight"))
+_RENAMED = MoeLayout("router")  # transformers has these names in memory, and may save them.
 
 
 class Granite(Llama):
@@ -28,8 +34,14 @@ class Granite(Llama):
 
 
 class GraniteMoe(Granite):
-    moe_name = "block_sparse_moe"
-    moe_layout = MoeLayout("router.layer", stacked=("input_linear.weight", "output_linear.weight"))
-
     def _moe(self, index: int) -> MoeConfig | None:
         return local_experts(self.source)
+
+    def mlp(self, loader: Loader, name: str, layer: LayerConfig) -> FeedForward:
+        assert layer.moe
+        return self._experts(loader, name, layer.moe)
+
+    def _experts(self, loader: Loader, name: str, moe: MoeConfig, shared: Mlp | None = None) -> Moe:
+        name = f"{name}.block_sparse_moe"
+        layout = _RENAMED if loader.stores(f"{name}.{_RENAMED.stacked[0]}") else _PUBLISHED
+        return Moe(loader, name, self.config, moe, layout, shared)

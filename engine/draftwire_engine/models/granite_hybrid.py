@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from draftwire_engine.config import LayerConfig, ModelConfig, MoeConfig
 from draftwire_engine.kv_layouts.delta_net import MambaShape
-from draftwire_engine.layers.experts import Moe
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.layers.mamba import Mamba2, check_mamba
 from draftwire_engine.layers.mlp import Mlp
@@ -45,7 +44,4 @@ class GraniteHybrid(GraniteMoe):
     def mlp(self, loader: Loader, name: str, layer: LayerConfig) -> FeedForward:
         modules = {"fused": "input_linear", "down": "output_linear"}
         shared = Mlp(loader, f"{name}.shared_mlp", self.config, layer.intermediate_size, **modules)
-        if not layer.moe:
-            return shared
-        name = f"{name}.{self.moe_name}"
-        return Moe(loader, name, self.config, layer.moe, self.moe_layout, shared)
+        return self._experts(loader, name, layer.moe, shared) if layer.moe else shared

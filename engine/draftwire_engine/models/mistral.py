@@ -14,6 +14,7 @@ from draftwire_engine.layers.attention import Attention
 from draftwire_engine.layers.experts import MoeLayout
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import Decoder, Mixer
+from draftwire_engine.models.family import LLAVA_PREFIX, WRAPPED_PREFIX
 from draftwire_engine.models.hf_config import local_experts, windows_by_type
 from draftwire_engine.models.llama import Llama
 from draftwire_engine.unsupported import refuse_if
@@ -68,7 +69,7 @@ def _scales(rope: dict[str, Any], positions: int) -> Tensor:
 class Mistral3(Ministral3):
     """Only its text model is read, which is a Mistral or a Ministral 3."""
 
-    prefix, output_name = "language_model.model", "language_model.lm_head"
+    prefix, other_prefix = LLAVA_PREFIX, WRAPPED_PREFIX
 
     def _configure(self) -> ModelConfig:
         kind = self.source.model_type
@@ -77,4 +78,4 @@ class Mistral3(Ministral3):
 
     @property
     def unneeded(self) -> str:
-        return rf"{super().unneeded}|^(vision_tower|multi_modal_projector)\."
+        return rf"{super().unneeded}|^(model\.)?(vision_tower|multi_modal_projector)\."

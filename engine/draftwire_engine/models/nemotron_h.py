@@ -7,7 +7,6 @@ from draftwire_engine.kv_layouts.delta_net import MambaShape
 from draftwire_engine.kv_layouts.pages import KvShape
 from draftwire_engine.layers.attention import Attention
 from draftwire_engine.layers.experts import Moe, MoeLayout
-from draftwire_engine.layers.linear import Linear
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.layers.mamba import Mamba2, check_mamba
 from draftwire_engine.layers.mlp import Mlp
@@ -19,7 +18,7 @@ from draftwire_engine.unsupported import refuse_if
 
 
 class NemotronH(Family):
-    prefix = "backbone"
+    prefix, other_prefix = "backbone", "model"
     embedding_name = "embeddings"
     final_norm_name = "norm_f"
     moe_layout = MoeLayout(
@@ -60,11 +59,6 @@ class NemotronH(Family):
     @property
     def unneeded(self) -> str:
         return rf"{super().unneeded}|^mtp\."
-
-    def load_embedding(self, loader: Loader) -> Linear:
-        if loader.stores("model.norm_f.weight"):  # transformers may save its own name for it.
-            self.prefix = "model"
-        return super().load_embedding(loader)
 
     def load_layer(
         self, loader: Loader, name: str, layer: LayerConfig

@@ -3,6 +3,7 @@
 from draftwire_engine.config import MoeConfig
 from draftwire_engine.layers.attention import AttentionStyle
 from draftwire_engine.layers.experts import MoeLayout
+from draftwire_engine.models.family import WRAPPED_PREFIX
 from draftwire_engine.models.hf_config import windows_by_type
 from draftwire_engine.models.llama import Llama
 
@@ -49,7 +50,7 @@ class Qwen3Moe(Qwen3):
 class Qwen3Vl(Qwen3):
     """Only its text model is read. For text, the three axes of its rope agree: it is plain rope."""
 
-    prefix = "model.language_model"
+    prefix = WRAPPED_PREFIX
 
     def _windows(self) -> list[int]:
         return [0] * int(self.source.num_hidden_layers)

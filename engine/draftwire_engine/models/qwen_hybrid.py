@@ -13,16 +13,14 @@ from draftwire_engine.layers.delta_net import (
     grouped_projections,
     separate_projections,
 )
-from draftwire_engine.layers.linear import Linear
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models.decoder import Mixer
-from draftwire_engine.models.family import Family
+from draftwire_engine.models.family import WRAPPED_PREFIX, Family
 from draftwire_engine.models.hf_config import model_config
 from draftwire_engine.models.mtp import MtpLayout
 from draftwire_engine.unsupported import refuse_if
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
-_WRAPPED = "model.language_model"
 
 
 class Qwen35(Family):
@@ -31,12 +29,13 @@ class Qwen35(Family):
     # Text has the same position on all three of M-RoPE's axes, which makes that plain RoPE.
     style = AttentionStyle(norms_heads=True, norm_offset=1, is_gated=True)
     norm_offset = 1
+    other_prefix = WRAPPED_PREFIX  # A text model that was saved alone may keep these names.
     _projections = staticmethod(separate_projections)
 
     def __init__(self, source: PreTrainedConfig, dtype: str, max_model_len: int | None) -> None:
         super().__init__(source, dtype, max_model_len)
         if source is not self.source:
-            self.prefix = _WRAPPED
+            self.prefix = WRAPPED_PREFIX
 
     def _configure(self) -> ModelConfig:
         source = self.source
@@ -77,12 +76,6 @@ class Qwen35(Family):
     @property
     def unneeded(self) -> str:
         return rf"{super().unneeded}|^mtp\.|^model\.visual\."
-
-    def load_embedding(self, loader: Loader) -> Linear:
-        # transformers may save a text model alone under the names that it had in its wrapper.
-        if self.prefix != _WRAPPED and loader.stores(f"{_WRAPPED}.norm.weight"):
-            self.prefix = _WRAPPED
-        return super().load_embedding(loader)
 
     def mixer(self, loader: Loader, name: str, layer: LayerConfig) -> Mixer:
         if isinstance(layer.pages, DeltaShape):

@@ -62,6 +62,8 @@ def test_the_text_model_of_kimi_k25(tmp_path):
     published = {name.replace("model.blocks", "model.layers"): saved[name] for name in saved}
     edit_tensors(folder, dict.fromkeys(saved) | published)
     assert_agrees(folder, AutoModelForImageTextToText)
+    renamed = save(model, tmp_path / "renamed", corpus=None, save_original_format=False)
+    assert torch.equal(step_by_step(load(renamed), [7])[0], step_by_step(load(folder), [7])[0])
 
 
 @pytest.mark.parametrize(

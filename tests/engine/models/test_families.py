@@ -56,6 +56,19 @@ def last_logits(folder, **options):
     return run(engine, segment(engine, 0, 0, list(range(1, 40))))
 
 
+def assert_loads_in_either_naming(model, path):
+    """A trainer may save the names that transformers has in memory, and not the published ones."""
+    published = save(model, path / "published", corpus=None)
+    renamed = save(model, path / "renamed", corpus=None, save_original_format=False)
+    assert tensors_of(published).keys() != tensors_of(renamed).keys()
+    assert torch.equal(last_logits(renamed), last_logits(published))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granite-moe", "granite4-moe", "minimax-m2"])
+def test_experts_in_the_names_that_transformers_has_in_memory(tmp_path, family):
+    assert_loads_in_either_naming(random_family(family), tmp_path)
+
+
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_it_agrees_with_transformers_and_is_batch_invariant(tmp_path, family):
     folder, (name, shape) = save(random_family(family), tmp_path, corpus=None), PUBLISHED[family]
@@ -120,6 +133,7 @@ def test_the_text_model_of_mistral_3(tmp_path, family):
     folder = save(model, tmp_path, corpus=None)
     assert "language_model.model.layers.0.mlp.up_proj.weight" in tensors_of(folder)
     assert_agrees(folder, AutoModelForImageTextToText)
+    assert_loads_in_either_naming(model, tmp_path)
 
 
 @pytest.mark.parametrize(("family", "kind"), [("qwen3", "qwen3_vl"), ("qwen3-moe", "qwen3_vl_moe")])

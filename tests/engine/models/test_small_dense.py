@@ -18,7 +18,12 @@ from tests.engine.models.test_against_transformers import (
     logits_at_every_position,
     oracle_logits,
 )
-from tests.engine.models.test_families import last_logits, multimodal, tensors_of
+from tests.engine.models.test_families import (
+    assert_loads_in_either_naming,
+    last_logits,
+    multimodal,
+    tensors_of,
+)
 from tests.engine.quantization.test_quantized_formats import AWQ, GPTQ, SIZES
 from tests.engine.test_invariance import check_trees_in_a_batch
 from tests.support.checkpoints import edit_json, edit_tensors, random_family, save
@@ -45,6 +50,7 @@ def test_the_text_model_of_gemma_3(tmp_path):
     folder = save(model, tmp_path, corpus=None)
     assert "language_model.model.layers.0.mlp.up_proj.weight" in tensors_of(folder)
     assert_agrees(folder, AutoModelForImageTextToText)
+    assert_loads_in_either_naming(model, tmp_path)
 
 
 def test_the_context_chooses_long_ropes_factors_and_the_numerics_id(tmp_path):
@@ -95,6 +101,10 @@ def test_phis_fused_modules_may_be_quantized_and_sharded(spread, tmp_path, confi
             "a model family$",
         ),
         ({"architectures": ["MiMoV2ForCausalLM"], "attention_chunk_size": 9}, "a model family$"),
+        (
+            {"architectures": ["DeepseekV4ForCausalLM"], "compress_ratios": [4], "hc_mult": 4},
+            "lacks compressed attention and hyper-connections$",
+        ),
         ({"architectures": ["BertModel"]}, "BertModel, which is no causal language model"),
     ],
 )
