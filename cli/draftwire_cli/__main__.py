@@ -1,6 +1,6 @@
 import sys
 
-from draftwire_cli.launch.lifecycle import late_flags
+from draftwire_cli.launch.lifecycle import attach_to_parent
 from draftwire_cli.main import main
 
-main([*sys.argv[1:], *late_flags()])
+main([*sys.argv[1:], *attach_to_parent()])

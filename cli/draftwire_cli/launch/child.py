@@ -15,7 +15,7 @@ import click
 from draftwire.errors import StartupError, describe_status
 from draftwire_cli.flags.common import ENV_PREFIX
 from draftwire_cli.flags.security import VLLM_API_KEY
-from draftwire_cli.launch.lifecycle import SUPERVISED
+from draftwire_cli.launch.lifecycle import PRELOAD, SUPERVISED
 
 _STOP_SECONDS = 5
 
@@ -33,7 +33,8 @@ class Child:
         self.address = self.url = self._error = ""
         self._has_reported = False
         self.started_at = time.monotonic()
-        self._command, flags = command, _flags(command, values)
+        self._command = command
+        self.awaits_flags = PRELOAD in (environment or {})
         # `values` already has the DRAFTWIRE_* variables that apply to this child.
         ours = ENV_PREFIX, VLLM_API_KEY
         env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
@@ -43,7 +44,7 @@ class Child:
         # -P keeps files in the working folder from shadowing modules.
         program = [sys.executable, "-P", "-m", "draftwire_cli", self.name]
         self.process = subprocess.Popen(
-            [*program, *flags, *(["--", argument] if argument is not None else [])],
+            [*program, *_arguments(command, argument, values)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**env, **(environment or {}), SUPERVISED: "1"},
@@ -51,9 +52,10 @@ class Child:
         )
         self.reports = cast(IO[bytes], self.process.stdout)
 
-    def send_flags(self, values: dict[str, Any]) -> None:
+    def send_flags(self, argument: str | None, values: dict[str, Any]) -> None:
         """A child that was started with PRELOAD waits for these."""
-        line = json.dumps(_flags(self._command, values)) + "\n"
+        line = json.dumps(_arguments(self._command, argument, values)) + "\n"
+        self.awaits_flags = False
         with suppress(BrokenPipeError):  # It has exited, which reading its report will show.
             os.write(cast(IO[bytes], self.process.stdin).fileno(), line.encode())
 
@@ -98,13 +100,14 @@ class Child:
                 self.process.communicate(timeout=_STOP_SECONDS)
 
 
-def _flags(command: click.Command, values: dict[str, Any]) -> list[str]:
-    return [
+def _arguments(command: click.Command, argument: str | None, values: dict[str, Any]) -> list[str]:
+    flags = [
         word
         for option in command.params
         if isinstance(option, click.Option) and option.name != "api_keys"
         for word in _words(option, values.get(str(option.name)))
     ]
+    return flags if argument is None else [*flags, "--", argument]
 
 
 def _words(option: click.Option, value: object) -> list[str]:

@@ -121,6 +121,7 @@ class Cluster:
         require_free_port(self._host, self._http_port)
         if self._http_port and self._http_port == self._grpc_port:
             raise click.UsageError("--port and --grpc-port must differ")
+        self._preload_target()
         self._model, self._values = with_base(self._model, self._values)
         values = choose_drafter(self._model, _pin_revisions(self._model, self._values))
         if values.get(_IS_AUTO):
@@ -157,19 +158,24 @@ class Cluster:
             _draft_environment(self._model, values),
         )
         target = self._children.get("target") or spawn_target(0)
+        if target.awaits_flags:
+            target.send_flags(self._model, self._values | {"host": _LOOPBACK, "port": 0})
         draft = spawn_draft(0) if values["draft"] not in (NO_DRAFT, NGRAM) else None
         workers, gateway = list(self._children.values()), self._spawn_gateway()
         if values.get(_IS_AUTO):
             wait_until_ready([target])
         wait_until_ready(workers, patience if values.get(_IS_AUTO) else None)
+        gateway.send_flags(None, {f"{each.name}_addresses": [each.address] for each in workers})
         if self._restart_workers:
             may_change = values["allowed_weights_path"] is not None
             self._supervisors = [TargetSupervisor(target, spawn_target, patience, may_change)]
             if draft:
                 self._supervisors.append(Supervisor(draft, spawn_draft, patience))
-        addresses = {f"{each.name}_addresses": [each.address] for each in workers}
-        gateway.send_flags(addresses)
         wait_until_ready([gateway])
+
+    def _preload_target(self) -> None:
+        """It does its imports while we ask the hub, choose a drafter and divide the GPU."""
+        self._children["target"] = Child(services.target, None, {}, {PRELOAD: "target"})
 
     def _spawn_gateway(self) -> Child:
         """It does its imports while the workers load, and then waits for their addresses."""
@@ -178,7 +184,7 @@ class Cluster:
         settings["target_timeout"] = math.inf
         if self._values["draft"] == NO_DRAFT:
             settings["num_speculative_tokens"] = 0
-        return self._spawn(services.gateway, None, settings, {PRELOAD: "draftwire_gateway.service"})
+        return self._spawn(services.gateway, None, settings, {PRELOAD: "gateway"})
 
     def _monitor_children(self) -> None:
         gateway = self._children["gateway"]

@@ -9,6 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def prepare_worker() -> None:
+    """Call it before anything imports torch."""
+    # Draft and target take turns on the same cores. torch's idle threads should spin through the
+    # gaps within a pass, but not, as they do by default, into the other process's turn.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
+    import_transformers_without_torch()
+
+
 def import_transformers_without_torch() -> None:
     """The workers take only configs and tokenizers from transformers. If it finds torch, it also
     imports torch.distributed and sympy. It looks for torch once, when it is first imported.

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import io
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from queue import SimpleQueue
 
 import uvloop
 
@@ -20,7 +22,7 @@ from draftwire_cli.launch import footprint
 
 # `Cluster` sets this. Stdout then carries one line of JSON, and the end of stdin means "stop".
 SUPERVISED = "_DRAFTWIRE_SUPERVISED"
-# A child with this variable imports the module that it names, and then reads more flags from stdin.
+# A child with this variable imports the service that it names, and reads more flags from stdin.
 PRELOAD = "_DRAFTWIRE_PRELOAD"
 _EXIT_SECONDS = 3
 
@@ -47,38 +49,47 @@ def log_ready(address: str, url: str) -> None:
     logger.info("ready on %s", address)
 
 
-def late_flags() -> list[str]:
-    """Lets a child do its imports while the parent waits for the values of its last flags."""
-    if not (module := os.environ.pop(PRELOAD, None)):
+def attach_to_parent() -> list[str]:
+    """Ties a child's life to its parent's. Returns the flags that follow a preload."""
+    if SUPERVISED not in os.environ:
+        return []
+    _exit_on_signals()
+    # Stdout is for the report to the parent, so what NCCL and the like print goes to stderr.
+    sys.stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    lines = SimpleQueue[bytes]()
+    threading.Thread(target=_follow_parent, args=[lines], daemon=True).start()
+    if not (service := os.environ.pop(PRELOAD, None)):
         return []
     with footprint.importing():
-        importlib.import_module(module)
-    if not (line := sys.stdin.buffer.readline()):  # The parent has given up.
-        sys.exit()
-    return list(json.loads(line))
+        if service != "gateway":
+            footprint.prepare_worker()
+        importlib.import_module(f"draftwire_{service}.service")
+    return list(json.loads(lines.get()))
 
 
-def run_service(name: str, serving: Serving, drain_timeout: float, log_level: str) -> None:
-    """SIGTERM drains it, and SIGINT stops it at once.
+def _follow_parent(lines: SimpleQueue[bytes]) -> None:
+    """The pipe closes however the parent ends, even by SIGKILL."""
+    line = b""
+    while piece := os.read(sys.stdin.fileno(), io.DEFAULT_BUFFER_SIZE):
+        if (line := line + piece).endswith(b"\n"):
+            lines.put(line)
+    os.kill(os.getpid(), signal.SIGINT)
 
-    Call this before anything imports torch.
-    """
-    # Draft and target take turns on the same cores. torch's idle threads should spin through the
-    # gaps within a pass, but not, as they do by default, into the other process's turn.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    os.environ.setdefault("KMP_BLOCKTIME", "1")
-    # A load cannot be interrupted, and until it is done there is nothing to tidy.
+
+def _exit_on_signals() -> None:
+    """A load cannot be interrupted, and until it is done there is nothing to tidy."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
 
+
+def run_service(name: str, serving: Serving, drain_timeout: float, log_level: str) -> None:
+    """SIGTERM drains it, and SIGINT stops it at once."""
+    _exit_on_signals()
     supervised = SUPERVISED in os.environ
     configure_logging(name, log_level)
     if supervised:
         logger.setLevel(logging.WARNING)  # The parent logs when the cluster is ready.
-        # Stdout is for the report to the parent, so what NCCL and the like print goes to stderr.
-        sys.stdout = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)
-        threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         uvloop.run(_serve(name, serving, drain_timeout, supervised))
     except StartupError as error:
@@ -114,9 +125,3 @@ async def _serve(name: str, serving: Serving, drain_timeout: float, supervised: 
 
 async def _first_of(*ends: Awaitable[object]) -> None:
     await asyncio.wait(map(asyncio.ensure_future, ends), return_when=asyncio.FIRST_COMPLETED)
-
-
-def _stop_with_parent() -> None:
-    """The pipe closes however the parent ends, even by SIGKILL."""
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGINT)

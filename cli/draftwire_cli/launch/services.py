@@ -14,7 +14,7 @@ from draftwire_cli.flags import security
 from draftwire_cli.flags.command import VllmCommand
 from draftwire_cli.flags.types import Number
 from draftwire_cli.launch.adapters import with_base
-from draftwire_cli.launch.footprint import import_transformers_without_torch
+from draftwire_cli.launch.footprint import prepare_worker
 from draftwire_cli.launch.lifecycle import run_service, show_request_log
 from draftwire_cli.launch.revisions import remember_revision
 from draftwire_draft.names import AUTO, NGRAM
@@ -46,7 +46,7 @@ def target(host: str, port: int, revision_file: Path | None, **values: Any) -> N
     endpoint = Endpoint(host, port, security.mutual_tls(values))
 
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[Service]:
-        import_transformers_without_torch()
+        prepare_worker()
         from draftwire_target import service
         from draftwire_target.startup.loading import TargetOptions
 
@@ -86,7 +86,7 @@ def draft(drafter: str, host: str, port: int, target_model: str | None, **values
 
     def serving(tracing: Tracing) -> AbstractAsyncContextManager[Service]:
         if drafter != NGRAM:
-            import_transformers_without_torch()
+            prepare_worker()
         from draftwire_draft import auto, drafters, service
 
         options = flags.options_from(EngineOptions, values)

@@ -42,12 +42,12 @@ def test_a_draft_that_cannot_share_the_gpu_is_never_started(tiny, monkeypatch, c
     def refuse(*_):
         raise StartupError("not enough memory")
 
-    def stop_at_the_first(command, _argument, values, _environment):
-        raise RuntimeError(command.name, values["draft"], values["gpu_memory_utilization"])
+    def stop_at_the_first(child, _argument, values):
+        raise RuntimeError(child.name, values["draft"], values["gpu_memory_utilization"])
 
     monkeypatch.setattr(auto, "choose_draft", lambda *_: auto.Choice(tiny))
     monkeypatch.setattr("draftwire_cli.launch.cluster.measure_draft_share", refuse)
-    monkeypatch.setattr("draftwire_cli.launch.cluster.Child", stop_at_the_first)
+    monkeypatch.setattr("draftwire_cli.launch.cluster.Child.send_flags", stop_at_the_first)
     values = main.commands["serve"].make_context("serve", [tiny]).params
     with pytest.raises(RuntimeError) as stopped:
         Cluster(tiny, "127.0.0.1", 0, values).start()

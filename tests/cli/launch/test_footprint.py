@@ -1,11 +1,15 @@
 """What a start imports and keeps in memory."""
 
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from draftwire_cli.launch import services
+from draftwire_cli.launch.child import Child
+from draftwire_cli.launch.lifecycle import PRELOAD
 from draftwire_draft.blueprint import draft_blueprint
 from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.models import read_family
@@ -38,6 +42,12 @@ for head in heads.split(","):
     print(draft_blueprint(head, open_checkpoint(target), EngineOptions()).config)
 assert "sympy" not in sys.modules
 """
+
+
+def test_a_target_that_never_gets_its_flags_ends_quietly_with_its_parent(capfd):
+    target = Child(services.target, None, {}, {PRELOAD: "target"})
+    report, _ = target.process.communicate(timeout=120)
+    assert (target.process.returncode, report, capfd.readouterr().err) == (-signal.SIGINT, b"", "")
 
 
 def test_every_family_and_head_has_the_same_config_if_transformers_lacks_torch(tmp_path):
