@@ -22,7 +22,9 @@ def fingerprint(tokenizer: TokenizersBackend | None) -> str:
     """Leaves out added tokens: a family's models differ in those, and can draft for each other."""
     if tokenizer is None:
         return ""
-    vocabulary = sorted(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).items())
+    backend = tokenizer.backend_tokenizer
+    ids = range(backend.get_vocab_size(with_added_tokens=False))
+    vocabulary = list(map(backend.model.id_to_token, ids))
     return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
 

@@ -108,6 +108,15 @@ _OTHER_SAMPLING = (
 )
 
 
+class _GgufTokenizer(TokenizersBackend):
+    """Keeps its backend as transformers' own subclasses do. A `tokenizer_object` would be copied,
+    which takes longer than building it."""
+
+    def __init__(self, backend: Tokenizer, **settings: Any) -> None:
+        self._tokenizer = backend
+        super().__init__(**settings)  # type: ignore[no-untyped-call]
+
+
 def build_tokenizer(metadata: dict[str, Any]) -> TokenizersBackend | None:
     vocabulary = Vocabulary(metadata)
     keys, tokens, kinds = vocabulary.keys, vocabulary.tokens, vocabulary.kinds
@@ -162,8 +171,8 @@ def build_tokenizer(metadata: dict[str, Any]) -> TokenizersBackend | None:
     templates = under("tokenizer.chat_template.", metadata)
     if "tokenizer.chat_template" in metadata:
         templates["default"] = metadata["tokenizer.chat_template"]
-    return TokenizersBackend(
-        tokenizer_object=backend,
+    return _GgufTokenizer(
+        backend,
         chat_template=templates or None,
         **{f"{role}_token": tokens[index] for role, index in ids.items()},
     )
