@@ -47,8 +47,7 @@ async def _read_model(target: TargetReplica, options: GatewayOptions) -> ServedM
     info = await target.ask()
     call = target.stub.GetTextConfig(target_pb2.GetTextConfigRequest())
     text = target_pb2.TextConfig.FromString(b"".join([each.piece async for each in call]))
-    return await asyncio.to_thread(
-        ServedModel,
+    return ServedModel(
         info,
         text,
         options.reasoning_parser,
