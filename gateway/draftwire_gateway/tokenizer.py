@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
@@ -20,35 +19,22 @@ class TextCodec:
         self.chat_template = config.chat_template
         self.tool_use_template = config.tool_use_template or config.chat_template
         self.template_tokens = dict(config.special_tokens)
-        self._max_model_len, self._vocab_size = max_model_len, vocab_size
-        self._eos_token_ids = list(config.eos_token_ids)
+        self._max_model_len = max_model_len
         self.tokenizer: Tokenizer | None = None
         self._longest_token = 0
+        self.vocabulary: LLTokenizer | None = None  # Each token's bytes, for grammars.
         self.special_tokens: dict[int, str] = {}  # By id. The detokenizer skips these.
         if config.tokenizer_json:
             self.tokenizer = Tokenizer.from_str(config.tokenizer_json)
             self.tokenizer.no_truncation()
             self.tokenizer.no_padding()
             self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+            self.vocabulary = _read_vocabulary(config, self.tokenizer, vocab_size)
             self.special_tokens = {
                 token: added.content
                 for token, added in self.tokenizer.get_added_tokens_decoder().items()
                 if added.special
             }
-
-    @cached_property
-    def vocabulary(self) -> LLTokenizer | None:
-        """Has each token's bytes. It is large and slow to build, and plain chat never needs it."""
-        if self.tokenizer is None:
-            return None
-        size = max(self._vocab_size, self.tokenizer.get_vocab_size())
-        try:
-            return LLTokenizer(self.tokenizer.to_str(), size, self._eos_token_ids)
-        except ValueError as error:
-            logger.warning(
-                "structured output is off, as llguidance refuses the tokenizer: %s", error
-            )
-            return None
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens included. Empty without a tokenizer."""
@@ -79,3 +65,14 @@ class TextCodec:
         """The text's first tokens, as many as the context holds, with no special token added."""
         start = text[: self._max_model_len * self._longest_token]
         return self.encode(start, add_special_tokens=False)[: self._max_model_len]
+
+
+def _read_vocabulary(
+    config: target_pb2.TextConfig, tokenizer: Tokenizer, vocab_size: int
+) -> LLTokenizer | None:
+    size = max(vocab_size, tokenizer.get_vocab_size())
+    try:
+        return LLTokenizer(config.tokenizer_json, size, list(config.eos_token_ids))
+    except ValueError as error:
+        logger.warning("structured output is off, as llguidance refuses the tokenizer: %s", error)
+        return None

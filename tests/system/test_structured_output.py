@@ -3,7 +3,6 @@
 import json
 import re
 import threading
-from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -11,7 +10,6 @@ from transformers import AutoTokenizer
 
 from draftwire import DraftwireError
 from draftwire.v1.gateway_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
-from draftwire_gateway import tokenizer
 from draftwire_gateway.structured import sandbox
 from draftwire_gateway.structured.constraint import Constraint
 from tests.support.checkpoints import EOS, with_tools
@@ -45,15 +43,6 @@ def test_answers_match_their_schema_or_regex(speculative, plain):
     assert all(re.fullmatch(pattern, answer.text) for answer in answers[4:8])
     assert {answer.finish.reason for answer in answers[:8]} == {FINISH_REASON_STOP}
     assert all(answer.finish.speculation.accepted_draft_tokens for answer in answers[4:8])
-
-
-def test_only_the_first_grammar_builds_the_vocabulary(services, target, monkeypatch):
-    monkeypatch.setattr(tokenizer, "LLTokenizer", build := Mock(wraps=tokenizer.LLTokenizer))
-    client = services.gateway(target, num_speculative_tokens=4)
-    client.generate(CHAT, max_tokens=9).wait()
-    assert build.call_count == 0
-    assert [client.generate(CHAT, regex="fox").wait().text for _ in range(2)] == ["fox", "fox"]
-    assert build.call_count == 1
 
 
 def test_a_json_object_is_one(speculative, plain, tiny):

@@ -47,7 +47,8 @@ async def _read_model(target: TargetReplica, options: GatewayOptions) -> ServedM
     info = await target.ask()
     call = target.stub.GetTextConfig(target_pb2.GetTextConfigRequest())
     text = target_pb2.TextConfig.FromString(b"".join([each.piece async for each in call]))
-    return ServedModel(
+    return await asyncio.to_thread(
+        ServedModel,
         info,
         text,
         options.reasoning_parser,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import TypeVar
 
 from opentelemetry.trace import Span
@@ -38,12 +37,8 @@ class InputProcessor:
         self._seeds = None if seed is None else random.Random(seed)
         self._expected = 0  # On their way to the router's queue.
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tokenize")
-
-    @cached_property
-    def _compiler(self) -> GrammarCompiler:
-        vocabulary = self._model.codec.vocabulary
-        assert vocabulary  # Without one, no grammar can be written.
-        return GrammarCompiler(vocabulary)
+        vocabulary = context.model.codec.vocabulary
+        self._compiler = GrammarCompiler(vocabulary) if vocabulary else None
 
     def waiting(self) -> int:
         return self._router.waiting + self._expected
@@ -97,6 +92,7 @@ class InputProcessor:
         if needs_grammar(message):
             with naming_the_field(message):
                 source = await run(lambda: write_grammar(message, self._model, request.parsing))
+                assert self._compiler
                 grammar = await self._compiler.compile(source, request.cache_salt)
                 prefill = prefill_of(message, self._model, request.prompt, request.parsing)
             request = replace(request, grammar=await self._compiler.after(grammar, prefill))

@@ -56,7 +56,9 @@ class Speculator(PlainDecoding):
         self._new_policy = partial(policy_for, target.info, options.num_speculative_tokens)
         self._policy, self._drafter_info = self._new_policy(drafter.info), drafter.info
         self._prefill = DraftPrefill(context, target, drafter)
-        self._proposers = Proposers(context.model.codec, shares_text=target.info.caches_prefixes)
+        self._proposers = Proposers(
+            context.model.codec.vocabulary, shares_text=target.info.caches_prefixes
+        )
         self._fallback_log = FallbackLog()
         # These describe the round under way.
         self._load, self._budget = Load(0), Budget(0)

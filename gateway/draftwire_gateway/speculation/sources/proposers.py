@@ -4,6 +4,8 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 
+from llguidance import LLTokenizer
+
 from draftwire.tree import TokenTree
 from draftwire.v1 import common_pb2
 from draftwire_gateway.batch import Proposal, ScheduledSequence, defer
@@ -12,14 +14,13 @@ from draftwire_gateway.speculation.sources.acceptance import AcceptanceModel
 from draftwire_gateway.speculation.sources.corpus import Corpus
 from draftwire_gateway.speculation.sources.proposer import Proposer, SharedSources
 from draftwire_gateway.speculation.sources.recycling import RecycledLogits
-from draftwire_gateway.tokenizer import TextCodec
 
 
 class Proposers:
-    def __init__(self, codec: TextCodec, *, shares_text: bool) -> None:
+    def __init__(self, vocabulary: LLTokenizer | None, *, shares_text: bool) -> None:
         """Requests share text exactly where they share the prefix cache: never, if it is off."""
         self._memory = SharedSources(Corpus(), RecycledLogits(), AcceptanceModel())
-        self._codec, self._shares_text = codec, shares_text
+        self._vocabulary, self._shares_text = vocabulary, shares_text
         self._by_id: dict[int, tuple[Proposer, Sequence[int]]] = {}
         self._seconds = 0.0
 
@@ -27,8 +28,7 @@ class Proposers:
         if sequence.sequence_id not in self._by_id:
             request = sequence.request
             scope = request.cache_salt if self._shares_text else self._own_scope(request)
-            vocabulary = self._codec.vocabulary if request.prediction else None
-            proposer = Proposer(request, self._memory, scope, vocabulary)
+            proposer = Proposer(request, self._memory, scope, self._vocabulary)
             self._by_id[sequence.sequence_id] = proposer, sequence.tokens
         return self._by_id[sequence.sequence_id][0]
 
