@@ -290,7 +290,6 @@ class ResponsesRequest(AgentRequest):
         for item in self.input:
             if isinstance(item, ConfigurationUpdate):
                 effort, text = item.reasoning.effort or effort, item.text or text
-        self._check_media()
         chat = gateway_pb2.Chat(
             messages=self._history().messages(),
             tools=[each.to_proto() for each in self.callable_tools().values()],
@@ -323,32 +322,25 @@ class ResponsesRequest(AgentRequest):
             tools.keep_only(each.key for each in self.choice.tools)
         return tools.enabled()
 
-    def _check_media(self) -> None:
-        media = MediaCheck()
-        for index, item in enumerate(self.input):
-            if isinstance(item, CallOutput):
-                media.result(item.output)
-            elif isinstance(item, MessageItem):
-                media.content(item.content, f"input[{index}]")
-
     def _history(self) -> History:
-        history, without_id = History(), 0  # This counts the last calls that have no id.
+        history, media = History(), MediaCheck()
+        without_id = 0  # This counts the last calls that have no id.
         if self.instructions:
             history.text("system", [self.instructions])
-        for item in self.input:
+        for index, item in enumerate(self.input):
             match item:
                 case MessageItem():
+                    media.content(item.content, f"input[{index}]")
                     history.text(item.role, (part.text for part in item.content))
                 case ReasoningItem() if parts := item.content or item.summary:
                     history.reasoning(part.text for part in parts)
                 case CallItem():
                     history.call(item.call_id, full_name(item.namespace, item.name), item.arguments)
                     without_id = 0 if item.call_id else without_id + 1
-                case CallOutput(call_id="") if (
-                    not without_id
-                ):  # It answers no call, so it is a note.
+                case CallOutput(call_id="") if not without_id:  # It answers no call, so is a note.
                     history.text("developer", [item.text])
                 case CallOutput():
+                    media.result(item.output)
                     history.result(item.call_id, item.text)
                     without_id -= not item.call_id
                 case TimeReminder():
