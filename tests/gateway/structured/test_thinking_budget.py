@@ -28,7 +28,9 @@ def allowed(mask):
 
 
 @pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("format", REASONING_FORMATS, ids=lambda each: each.names[0])
+@pytest.mark.parametrize(
+    "format", [each for each in REASONING_FORMATS if each.names], ids=lambda each: each.names[0]
+)
 def test_a_thought_that_would_go_on_ends_with_its_budget(format, special):
     tokens = dict.fromkeys(re.findall(r"<[^<>]+>|\[/?THINK\]", format.open + format.close))
     model = served(special=tokens if special else (), reasoning_parser=format.names[0])
