@@ -72,8 +72,9 @@ def time_steps(
     with_slots = replace(options, enable_lora=True, max_loras=_ADAPTERS, max_lora_rank=rank)
     plain, adapted = (Engine(open_checkpoint(model), each) for each in (options, with_slots))
     assert adapted.lora
+    projections = {name: x for name, x in adapted.lora.shapes.items() if "layers." in name}
     for slot in range(_ADAPTERS):
-        adapted.set_adapter(slot, random_adapter(adapted.lora.shapes, rank, seed=slot))
+        adapted.set_adapter(slot, random_adapter(projections, rank, seed=slot))
     base, step = stepper(plain), stepper(adapted)
     for rows in row_counts:
         sides = {

@@ -8,15 +8,20 @@ from draftwire.errors import StartupError
 FLAG = "--allowed-weights-path"
 
 
+def require_allowed(allowed: str | None) -> str:
+    if allowed is None:
+        raise StartupError(f"it takes no changes, since it was started without {FLAG}")
+    return allowed
+
+
 def resolve_within(allowed: str | None, path: str) -> Path:
     """Follows every symbolic link and `..`. A refusal does not tell what exists outside."""
-    if allowed is None:
-        raise StartupError(f"it reads no adapter or weights while it serves, as it has no {FLAG}")
+    root = os.path.realpath(require_allowed(allowed))
     try:
         resolved = Path(os.path.realpath(path))
     except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"{path!r} is not a path") from error
-    if not resolved.is_relative_to(os.path.realpath(allowed)):
+    if not resolved.is_relative_to(root):
         raise StartupError(f"{path!r} leads outside {FLAG}")
     return resolved
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -45,8 +46,12 @@ class LLM(Controls[None]):
 
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
         """`flags` are those of `draftwire run-batch`, such as `draft=` and `max_model_len=`."""
+        key = secrets.token_hex()  # It keeps the machine's other users from the gateway.
         try:
             values = _parse(flags)
+            values["api_keys"] = [key]
+            # The flag also allows a pause and a reset of the cache. No folder lies within this one.
+            values["allowed_weights_path"] = values["allowed_weights_path"] or os.devnull
             self._cluster = Cluster(os.fspath(model), "127.0.0.1", 0, without_queue_limit(values))
             self._cluster.start()
         except click.UsageError as error:
@@ -54,7 +59,7 @@ class LLM(Controls[None]):
             raise DraftwireError(code, error.format_message()) from None
         except StartupError as error:
             raise DraftwireError(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from None
-        self._client = Client(self._cluster.address, resume_timeout=0)
+        self._client = Client(self._cluster.address, api_key=key, resume_timeout=0)
         self._finalizer = weakref.finalize(self, _stop, self._client, self._cluster, os.getpid())
         self._concurrency = concurrency(values)
         self._seeds = random.Random(values["seed"])

@@ -109,8 +109,8 @@ class GatewayServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def LoadLoraAdapter(self, request, context):
-        """The calls below act on every target, and on every gateway in front of them. The first three
-        are refused unless the server has --allowed-weights-path. docs/fine-tuning.md has more.
+        """The calls below act on every target, and on every gateway in front of them. They are
+        refused unless the server has --allowed-weights-path. docs/fine-tuning.md has more.
 
         Reads a LoRA adapter, which requests may then name as their `model`.
         """

@@ -17,7 +17,7 @@ class TargetServiceInfoRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., adapters_in_use: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TargetServiceInfoResponse(_message.Message):
-    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape", "status", "model_aliases", "max_output_tokens", "caches_prefixes", "pass_bytes", "state", "held_adapters", "missing_adapters", "max_loras", "max_lora_rank", "tensor_parallel_size", "lora_numerics_id")
+    __slots__ = ("model", "numerics_id", "exact", "tokenizer_fingerprint", "vocab_size", "max_model_len", "max_pass_rows", "cheap_rows", "step_seconds", "kernels", "load", "graphs", "simulated_acceptance", "protocol_version", "processors", "shape", "status", "model_aliases", "max_output_tokens", "caches_prefixes", "pass_bytes", "state", "held_adapters", "missing_adapters", "max_loras", "max_lora_rank", "tensor_parallel_size", "lora_numerics_id", "aborts_requests")
     class MissingAdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class TargetServiceInfoResponse(_message.Message):
     MAX_LORA_RANK_FIELD_NUMBER: _ClassVar[int]
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     LORA_NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
+    ABORTS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     numerics_id: str
     exact: bool
@@ -81,10 +82,11 @@ class TargetServiceInfoResponse(_message.Message):
     max_lora_rank: int
     tensor_parallel_size: int
     lora_numerics_id: str
-    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., model_aliases: _Optional[_Iterable[str]] = ..., max_output_tokens: _Optional[int] = ..., caches_prefixes: bool = ..., pass_bytes: _Optional[int] = ..., state: _Optional[_Union[ModelState, _Mapping]] = ..., held_adapters: _Optional[_Iterable[str]] = ..., missing_adapters: _Optional[_Mapping[str, str]] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., tensor_parallel_size: _Optional[int] = ..., lora_numerics_id: _Optional[str] = ...) -> None: ...
+    aborts_requests: bool
+    def __init__(self, model: _Optional[str] = ..., numerics_id: _Optional[str] = ..., exact: bool = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_pass_rows: _Optional[int] = ..., cheap_rows: _Optional[int] = ..., step_seconds: _Optional[float] = ..., kernels: _Optional[str] = ..., load: _Optional[_Union[_common_pb2.WorkerLoad, _Mapping]] = ..., graphs: _Optional[_Union[Graphs, _Mapping]] = ..., simulated_acceptance: _Optional[float] = ..., protocol_version: _Optional[int] = ..., processors: _Optional[_Iterable[str]] = ..., shape: _Optional[_Union[_common_pb2.ModelShape, _Mapping]] = ..., status: _Optional[_Union[_common_pb2.WorkerStatus, _Mapping]] = ..., model_aliases: _Optional[_Iterable[str]] = ..., max_output_tokens: _Optional[int] = ..., caches_prefixes: bool = ..., pass_bytes: _Optional[int] = ..., state: _Optional[_Union[ModelState, _Mapping]] = ..., held_adapters: _Optional[_Iterable[str]] = ..., missing_adapters: _Optional[_Mapping[str, str]] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., tensor_parallel_size: _Optional[int] = ..., lora_numerics_id: _Optional[str] = ..., aborts_requests: bool = ...) -> None: ...
 
 class ModelState(_message.Message):
-    __slots__ = ("revision", "first_numerics_id", "weights_path", "numerics_id", "weight_version", "adapters", "pause", "cache_epoch")
+    __slots__ = ("revision", "first_numerics_id", "weights_path", "numerics_id", "weight_version", "adapters", "pause", "cache_epoch", "aborts_requests")
     REVISION_FIELD_NUMBER: _ClassVar[int]
     FIRST_NUMERICS_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_PATH_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +95,7 @@ class ModelState(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     PAUSE_FIELD_NUMBER: _ClassVar[int]
     CACHE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ABORTS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     revision: int
     first_numerics_id: str
     weights_path: str
@@ -101,7 +104,8 @@ class ModelState(_message.Message):
     adapters: _containers.RepeatedCompositeFieldContainer[NamedAdapter]
     pause: _gateway_pb2.PauseMode
     cache_epoch: int
-    def __init__(self, revision: _Optional[int] = ..., first_numerics_id: _Optional[str] = ..., weights_path: _Optional[str] = ..., numerics_id: _Optional[str] = ..., weight_version: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[NamedAdapter, _Mapping]]] = ..., pause: _Optional[_Union[_gateway_pb2.PauseMode, str]] = ..., cache_epoch: _Optional[int] = ...) -> None: ...
+    aborts_requests: bool
+    def __init__(self, revision: _Optional[int] = ..., first_numerics_id: _Optional[str] = ..., weights_path: _Optional[str] = ..., numerics_id: _Optional[str] = ..., weight_version: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[NamedAdapter, _Mapping]]] = ..., pause: _Optional[_Union[_gateway_pb2.PauseMode, str]] = ..., cache_epoch: _Optional[int] = ..., aborts_requests: bool = ...) -> None: ...
 
 class NamedAdapter(_message.Message):
     __slots__ = ("name", "path", "digest")

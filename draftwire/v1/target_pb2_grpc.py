@@ -98,7 +98,8 @@ class TargetServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SetState(self, request, context):
-        """Reads the adapters and weights that the target lacks of a state, and takes that state.
+        """Reads the adapters and weights that the target lacks of a state, and takes that state. It is
+        refused unless the target has --allowed-weights-path.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

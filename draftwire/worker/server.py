@@ -120,8 +120,12 @@ class WorkerHost(Generic[WorkerT]):
         finally:
             self._status.updating = False
 
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._status.streams)
+
     async def wait_for_streams_to_end(self) -> None:
-        while self._status.streams:
+        while self.has_streams:
             self._stream_ended.clear()
             await self._stream_ended.wait()
 

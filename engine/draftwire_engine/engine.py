@@ -1,12 +1,13 @@
 """A loaded model with its KV cache."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.checkpoint.interface import Checkpoint, Weights, reading
 from draftwire_engine.checkpoint.opening import open_checkpoint
+from draftwire_engine.checkpoint.unfinished import Stamp, stamps, unchanged
 from draftwire_engine.footprint import Blueprint, Footprint, ModelT
 from draftwire_engine.kernels import select_ops, select_rank_sum
 from draftwire_engine.kernels.interface import AuxLayers, Ops
@@ -29,7 +31,7 @@ from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, window_pages
 from draftwire_engine.layers.experts import unneeded_on
 from draftwire_engine.layers.loader import Loader, WeightSizes
 from draftwire_engine.layers.staging import StagedWeights, StagingLoader
-from draftwire_engine.lora.adapter import Adapter, read_adapter
+from draftwire_engine.lora.adapter import AdaptedModel, Adapter, read_adapter, short_name
 from draftwire_engine.lora.slots import LoraSlots
 from draftwire_engine.memory import KvPlan, plan_kv, smaller_weights, usable_memory
 from draftwire_engine.models.decoder import Decoder
@@ -38,6 +40,15 @@ from draftwire_engine.parallel.ranks import ALONE, Ranks
 from draftwire_engine.platform import device as devices
 
 logger = logging.getLogger(__name__)
+
+
+class _Source(NamedTuple):
+    """Tells which files a model's weights came from."""
+
+    name: str
+    folder: Path
+    digest: str
+    stamps: dict[Path, Stamp]
 
 
 class Runtime(Generic[ModelT]):
@@ -67,7 +78,7 @@ class Runtime(Generic[ModelT]):
             logger.warning("running %s on random weights; its text means nothing", name)
         try:
             loader = self._new_loader(Loader, weights, self.ops)
-            self.model, self._digest = self._load(blueprint, loader)
+            self.model, self._source = self._load(blueprint, loader)
             self.lora = None
             if options.has_lora_slots:
                 self.lora = LoraSlots(loader.adaptable, self.ops, options, self.config.dtype)
@@ -75,11 +86,11 @@ class Runtime(Generic[ModelT]):
             self.cache = KvCache(layouts, self.ops, plan.pages, plan.window_pages)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to load {blueprint.checkpoint.name}") from error
-        self.pool: Pool = (
-            RankPools([self._new_pool(plan, rank) for rank in range(ranks.group.size)])
-            if ranks.dp_attention
-            else self._new_pool(plan, 0)
-        )
+        # A model may have zeros of its own, which are then no sign of a half-written file later.
+        self._own_gaps = set(blueprint.checkpoint.gaps)
+        pools = ranks.group.size if ranks.dp_attention else 1
+        self._pools = [self._new_pool(plan, rank) for rank in range(pools)]
+        self.pool: Pool = RankPools(self._pools) if ranks.dp_attention else self._pools[0]
         self.ops.tune()
 
     def _plan_memory(self, blueprint: Blueprint[ModelT], footprint: Footprint) -> KvPlan:
@@ -111,29 +122,31 @@ class Runtime(Generic[ModelT]):
         positions, online = self.max_model_len + MAX_DRAFT_NODES, self._online_quantization
         return kind(weights, ops, self.config.dtype, positions, self.ranks, online)
 
-    def _load(self, blueprint: Blueprint[ModelT], loader: Loader) -> tuple[ModelT, str]:
-        """Returns the model, and a digest of its weights."""
+    def _load(self, blueprint: Blueprint[ModelT], loader: Loader) -> tuple[ModelT, _Source]:
         model = blueprint.build(loader)
         loader.weights.refuse_unread(unneeded_on(self.ranks.group, self.config, blueprint.unneeded))
-        return model, f"{loader.weights.digest} {self._online_quantization}"
+        name, folder = blueprint.checkpoint.name, blueprint.checkpoint.folder
+        digest = f"{loader.weights.digest} {self._online_quantization}"
+        return model, _Source(name, folder, digest, stamps(folder))
 
     def replace_weights(self, blueprint: Blueprint[ModelT]) -> None:
         """Takes the weights of a like model, and drops all KV. A refusal changes nothing.
 
         It is for a runtime of one rank. A language model has `Engine.replace_model`.
         """
-        if refusal := self._stage(lambda: blueprint):
-            raise StartupError(f"cannot take the weights of {blueprint.checkpoint.name}: {refusal}")
+        if refusal := self._stage(blueprint.checkpoint.folder, lambda: blueprint):
+            raise _refusal_of(blueprint.checkpoint.name, refusal)
         self.pool.clear()
         self._exchange()
         self._staged = None
 
-    def _stage(self, describe: Callable[[], Blueprint[ModelT]]) -> str | None:
+    def _stage(self, folder: Path, describe: Callable[[], Blueprint[ModelT]]) -> str | None:
         """Loads new weights beside the old ones. Returns the first refusal among the ranks."""
         refusal = None
         try:
-            with reading("them"):
-                self._staged, self._staged_digest = self._read_staged(describe())
+            with reading("them"), unchanged(folder) as files:
+                replacement.require_one_save(files, self._source.stamps)
+                self._staged, self._staged_source = self._read_staged(describe())
         except (StartupError, MemoryError) as error:
             refusal = str(error) or "there is not enough memory"
         finally:
@@ -142,7 +155,7 @@ class Runtime(Generic[ModelT]):
             self._staged = None
         return refusal
 
-    def _read_staged(self, blueprint: Blueprint[ModelT]) -> tuple[StagedWeights, str]:
+    def _read_staged(self, blueprint: Blueprint[ModelT]) -> tuple[StagedWeights, _Source]:
         checkpoint, options = blueprint.checkpoint, replace(self.options, load_format="auto")
         replacement.require_same_model(self.config, blueprint.config)
         if (method := checkpoint.quant_method) != self._quant_method:
@@ -151,14 +164,15 @@ class Runtime(Generic[ModelT]):
         replacement.require_room(options, footprint, self.ranks.group.size)
         # A recording would keep the staged matrices alive.
         ops = self.ops.backend if isinstance(self.ops, RecordingOps) else self.ops
-        with replacement.unchanged(checkpoint):
-            model, digest = self._load(blueprint, self._new_loader(StagingLoader, checkpoint, ops))
-        return StagedWeights(self.model, model, shared=(self.ops, ops)), digest
+        model, source = self._load(blueprint, self._new_loader(StagingLoader, checkpoint, ops))
+        if gaps := [gap for tensor, gap in checkpoint.gaps.items() if tensor not in self._own_gaps]:
+            raise StartupError(gaps[0])
+        return StagedWeights(self.model, model, shared=(self.ops, ops)), source
 
     def _exchange(self) -> None:
         assert self._staged
         self._staged.exchange()
-        self._digest, self._staged_digest = self._staged_digest, self._digest
+        self._source, self._staged_source = self._staged_source, self._source
         self.ops.tune()  # A CPU's tapes hold the addresses of the former matrices.
 
     def _new_pool(self, plan: KvPlan, rank: int) -> PagePool:
@@ -187,7 +201,7 @@ class Engine(Runtime[Decoder]):
             raise StartupError(f"the ranks' devices differ: {' and '.join(sorted(kernels))}")
         names = ranks.share(devices.processor_names(self.device))
         self.processors = list(dict.fromkeys(chain.from_iterable(names)))
-        self._digests = ranks.share(self._digest)
+        self._digests = ranks.share(self._source.digest)
 
     @cached_property
     def numerics_id(self) -> str:
@@ -195,17 +209,32 @@ class Engine(Runtime[Decoder]):
         return self._identify(self._probe_all_ranks())
 
     def _probe_all_ranks(self) -> list[Tensor]:
-        with self.pool.borrowed(PAGE_TOKENS) as pages, self.ranks.together("probe", pages):
+        with self._borrowed() as pages, self.ranks.together("probe", pages):
             return self.probe(pages)
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[list[list[int]]]:
+        """Lends each rank a page that no sequence holds."""
+        with ExitStack() as stack:
+            pages = [stack.enter_context(each.borrowed(PAGE_TOKENS)) for each in self._pools]
+            yield pages * (self.ranks.group.size // len(pages))
+
+    @property
+    def _can_borrow(self) -> bool:
+        try:
+            with self._borrowed():
+                return True
+        except StartupError:
+            return False
 
     def _identify(self, results: Sequence[Tensor]) -> str:
         # Each rank adds a digest, so the id also depends on the tensor-parallel size.
         setup = [*self._digests, self.ranks.dp_attention, self.ops.name, self.ops.exact]
         return numerics.identify(setup, self.config, results)
 
-    def probe(self, pages: Sequence[int]) -> list[Tensor]:
+    def probe(self, pages_by_rank: Sequence[Sequence[int]]) -> list[Tensor]:
         """Runs the model and the sampler on fixed inputs."""
-        results = []
+        results, pages = [], pages_by_rank[self.ranks.group.rank]
         for batch in numerics.probe_batches(pages, self.config.vocab_size, self.device):
             logits, [final] = self.forward(batch, (len(self.config.layers),))
             sampled = self.ops.top_tokens(logits, batch.sampling, 1)
@@ -214,8 +243,15 @@ class Engine(Runtime[Decoder]):
 
     def read_adapter(self, name: str, revision: str | None = None) -> Adapter:
         """Reads a PEFT folder or repository, and checks it against the model, on any thread."""
-        shapes, max_rank = self._lora_slots().shapes, self.options.max_lora_rank
-        return read_adapter(name, revision, shapes, self._unneeded, max_rank)
+        source, options = self._source, self.options
+        model = AdaptedModel(
+            self._lora_slots().shapes,
+            {short_name(module): table for module, table in self.model.tables.items()},
+            partial(open_checkpoint, source.name, replace(options, revision=None), source.folder),
+            self._unneeded,
+            options.max_lora_rank,
+        )
+        return read_adapter(name, revision, model)
 
     @property
     def adapters(self) -> Sequence[Adapter | None]:
@@ -229,6 +265,17 @@ class Engine(Runtime[Decoder]):
         with self.ranks.together("set_adapter", slot, adapter):
             slots.set(slot, adapter)
 
+    def overflows(self, slot: int) -> bool:
+        """Tries a slot's adapter on a test prompt, unless sequences hold the whole KV cache."""
+        if not self._can_borrow:
+            return False
+        with self._borrowed() as pages, self.ranks.together("probe_slot", pages, slot):
+            return not self.probe_slot(pages, slot).isfinite().all()
+
+    def probe_slot(self, pages_by_rank: Sequence[Sequence[int]], slot: int) -> Tensor:
+        pages = pages_by_rank[self.ranks.group.rank]
+        return self.logits(numerics.slot_batch(pages, self.config.vocab_size, self.device, slot))
+
     def _lora_slots(self) -> LoraSlots:
         if not self.lora:
             raise StartupError("an adapter needs --enable-lora")
@@ -237,35 +284,60 @@ class Engine(Runtime[Decoder]):
     def replace_model(self, folder: str) -> None:
         """Takes a like model's weights on every rank, and drops all KV. After a refusal the old
         weights still serve."""
-        if not (refusal := self.stage_model(folder)):
-            self.pool.clear()
-            self.exchange_model()
-            results = self._probe_all_ranks()
-            if all(each.isfinite().all() for each in results[:2]):
-                self.numerics_id = self._identify(results)
-            else:
-                refusal = "they overflow on a test prompt"
-                self.exchange_model()
-            self.drop_staged_model()
-        if refusal:
-            raise StartupError(f"cannot take the weights of {folder}: {refusal}")
+        self.stage_model(folder)
+        self.take_staged_model()
 
-    def stage_model(self, folder: str) -> str | None:
-        """This and the next two are the steps of `replace_model`, which every rank runs."""
+    def stage_model(self, folder: str) -> None:
+        """Reads and checks new weights, which then wait beside those that serve."""
+        if refusal := self.read_model(folder):
+            raise _refusal_of(folder, refusal)
+
+    def try_staged_model(self) -> None:
+        """Refuses staged weights that overflow, unless sequences hold the whole KV cache. It leaves
+        the old weights and the sequences as they were."""
+        if self._can_borrow:
+            self._exchange_if_sound()
+            self.exchange_model()
+
+    def take_staged_model(self, numerics_id: str = "") -> None:
+        """Serves the staged weights, and drops all KV. If an id is given, they must have it."""
+        if not self._can_borrow:
+            self.pool.clear()
+        self.numerics_id = self._exchange_if_sound(numerics_id)
+        self.pool.clear()
+        self.drop_staged_model()
+
+    def _exchange_if_sound(self, expected_id: str = "") -> str:
+        """Returns the staged weights' numerics id. A refusal drops them."""
+        self.exchange_model()
+        results = self._probe_all_ranks()
+        if not all(each.isfinite().all() for each in results):
+            refusal = "they overflow on a test prompt"
+        elif expected_id not in ("", found := self._identify(results)):
+            refusal = "the files have changed since they were loaded"
+        else:
+            return found
+        self.exchange_model()
+        self.drop_staged_model()
+        raise _refusal_of(self._staged_source.name, refusal)
+
+    def read_model(self, folder: str) -> str | None:
+        """This and the next two are the steps of a replacement that every rank runs."""
+        path = Path(folder).expanduser()
 
         def describe() -> Blueprint[Decoder]:
-            if not Path(folder).expanduser().exists():
+            if not path.is_dir():
                 raise StartupError("there is no such folder")
             checkpoint = open_checkpoint(folder, replace(self.options, revision=None))
             return Blueprint.of_model(checkpoint, self.options)
 
-        with self.ranks.together("stage_model", folder):
-            return self._stage(describe)
+        with self.ranks.together("read_model", folder):
+            return self._stage(path, describe)
 
     def exchange_model(self) -> None:
         with self.ranks.together("exchange_model"):
             self._exchange()
-            self._digests = self.ranks.share(self._digest)
+            self._digests = self.ranks.share(self._source.digest)
 
     def drop_staged_model(self) -> None:
         with self.ranks.together("drop_staged_model"):
@@ -307,3 +379,7 @@ class Engine(Runtime[Decoder]):
             by_rank = self.ranks.stack(own.bfloat16())
         copies = max(len(by_rank) // self.config.kv_shapes[layer].heads, 1)
         return by_rank[::copies].movedim(0, 2).flatten(1)
+
+
+def _refusal_of(name: str, cause: str) -> StartupError:
+    return StartupError(f"cannot take the weights of {name}: {cause}")

@@ -45,6 +45,14 @@ def probe_batches(pages: Sequence[int], vocab_size: int, device: torch.device) -
     return [build_batch([prompt], device), replace(late, positions=late.positions % PAGE_TOKENS)]
 
 
+def slot_batch(pages: Sequence[int], vocab_size: int, device: torch.device, slot: int) -> Batch:
+    """Makes a prompt for an adapter. It is short, since a trainer loads one at every step."""
+    token_ids = fixed_prompt(vocab_size, 2)
+    return build_batch(
+        [Segment(pages, 0, token_ids, TokenTree(), _SAMPLING, lora_slot=slot)], device
+    )
+
+
 def identify(setup: Sequence[object], config: ModelConfig, results: Sequence[Tensor]) -> str:
     """`results` stand for the kernels' code and for most of the config. The dtype may round only
     weights that the probe does not read, and windows and rope scaling may act only later."""

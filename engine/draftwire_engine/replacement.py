@@ -1,7 +1,6 @@
 """Decides whether a checkpoint may take the place of the one that serves."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,15 @@ from typing import Any
 import torch
 
 from draftwire.errors import StartupError
-from draftwire_engine.checkpoint.interface import Checkpoint, reading
-from draftwire_engine.checkpoint.weight_files import open_weights
+from draftwire_engine.checkpoint.files import read_index
+from draftwire_engine.checkpoint.unfinished import Stamp
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.footprint import Footprint
 from draftwire_engine.memory import usable_memory
 from draftwire_engine.options import EngineOptions
-from draftwire_engine.quantization.stored import FLOATS
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
+# A copy writes a config and an index within this long of each other, unless shards lie between.
+_COPY_NS = 2 * 10**9
 
 
 def require_same_model(old: ModelConfig, new: ModelConfig) -> None:
@@ -40,36 +39,29 @@ def require_room(options: EngineOptions, footprint: Footprint, ranks: int) -> No
         )
 
 
-@contextmanager
-def unchanged(checkpoint: Checkpoint) -> Iterator[None]:
-    """Refuses weights that a trainer was still writing while the block read them."""
-
-    def state(path: Path) -> object:
-        return path.exists() and (path.stat().st_size, path.stat().st_mtime_ns)
-
-    before = {path: state(path) for each in _WEIGHT_FILES for path in checkpoint.folder.glob(each)}
-    for path in checkpoint.folder.glob("model*.safetensors"):
-        with reading(f"{path.name} of {checkpoint.name}"):
-            _require_filled(path)
-    yield
-    if changed := next((path for path in before if state(path) != before[path]), None):
-        raise StartupError(f"{changed.name} changed while it was being read")
+def require_one_save(files: Mapping[Path, Stamp], served: Mapping[Path, Stamp]) -> None:
+    """Refuses a folder in which a trainer has overwritten some shards, and not yet the others."""
+    for path in (each for each in files if each.name.endswith(".index.json")):
+        shards = {path.with_name(name) for name in read_index(path).values()} & files.keys()
+        old = {each for each in shards if files[each] == served.get(each)}
+        old = old or _before_unfinished_save(shards, path, files)
+        if old and old != shards:
+            raise StartupError(
+                f"its shards seem to be of two saves, since {min(shards - old).name} was rewritten "
+                f"and {min(old).name} was not; if that is meant, touch every shard"
+            )
 
 
-def _require_filled(path: Path) -> None:
-    """Parallel downloads and some writers give a file its full size first, so that a half-written
-    one is valid, and ends in zeros."""
-    file = open_weights(path)
-    for name, header in reversed(file.headers.items()):
-        if not hasattr(torch, header.dtype):  # No model reads such a tensor.
-            continue
-        is_matrix = header.dtype in FLOATS and len(header.shape) > 1
-        # The last row nearly always settles it, without reading the rest.
-        parts = [(slice(-1, None),), ()] if is_matrix else [()]
-        if any(file.read(name, part).view(-1).view(torch.uint8).any() for part in parts):
-            return
-        if is_matrix:
-            raise ValueError(f"it seems half written, since it has only zeros from {name} on")
+def _before_unfinished_save(
+    shards: set[Path], index: Path, files: Mapping[Path, Stamp]
+) -> set[Path]:
+    """transformers writes the config, the shards and then the index, so a save that is under way
+    has shards that are newer than the config, and others that are older than the former index."""
+    ended, config = files[index].written_ns, files.get(index.with_name("config.json"))
+    if not config or config.written_ns < ended + _COPY_NS:
+        return set()
+    old = {each for each in shards if files[each].written_ns < config.written_ns}
+    return old if all(files[each].written_ns <= ended for each in old) else set()
 
 
 def _differences(old: Any, new: Any, path: str) -> Iterator[str]:

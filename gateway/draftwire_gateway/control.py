@@ -1,4 +1,4 @@
-"""What a trainer or an operator may change while the gateway serves. Each raises RequestError."""
+"""The changes that a trainer may make while the gateway serves. Each raises RequestError."""
 
 import logging
 from collections.abc import Callable
@@ -21,6 +21,11 @@ class Control:
     def __init__(self, context: Context, fleet: Fleet) -> None:
         self._info, self._fleet = context.model.info, fleet
         self._allowed_path = context.options.allowed_weights_path
+
+    def require_enabled(self) -> None:
+        """Each change acts on all clients, so none is allowed by default."""
+        if self._allowed_path is None:
+            raise Forbidden(f"the server takes no changes, since it was started without {FLAG}")
 
     async def load_adapter(self, request: gateway_pb2.LoadLoraAdapterRequest) -> None:
         name, path = request.lora_name, self._checked_path("lora_path", request.lora_path)
@@ -45,7 +50,7 @@ class Control:
         logger.info("loaded the adapter %r from %r", name, path)
 
     async def unload_adapter(self, request: gateway_pb2.UnloadLoraAdapterRequest) -> None:
-        self._require_allowed_path()
+        self.require_enabled()
         if (name := request.lora_name) == self._info.model:
             raise InvalidRequest.of("lora_name", "the served model cannot be unloaded")
 
@@ -64,15 +69,15 @@ class Control:
             raise InvalidRequest.of("weight_version", problem)
 
         def edit(state: target_pb2.ModelState) -> None:
-            if request.abort_all_requests:
-                self._fleet.abort_requests()
             state.weights_path, state.numerics_id, state.weight_version = path, "", label
+            state.aborts_requests = request.abort_all_requests
             state.cache_epoch += 1
 
         await self._change(edit)
         logger.info("serving the weights in %r", path)
 
     async def pause(self, request: gateway_pb2.PauseGenerationRequest) -> None:
+        self.require_enabled()
         fleet, mode = self._fleet, request.mode or gateway_pb2.PAUSE_MODE_ABORT
         if mode not in gateway_pb2.PauseMode.values():
             raise InvalidRequest.of("mode", "mode must be abort, wait or keep")
@@ -100,17 +105,14 @@ class Control:
         await self._change(edit)
 
     async def _change(self, edit: Callable[[target_pb2.ModelState], None]) -> None:
+        self.require_enabled()
         await self._fleet.state.change(edit)
         self._fleet.reconcile()
         await self._fleet.targets.wait_for_other_gateways()
 
-    def _require_allowed_path(self) -> None:
-        if self._allowed_path is None:
-            raise Forbidden(f"the model cannot be changed, since the server has no {FLAG}")
-
     def _checked_path(self, param: str, path: str) -> str:
         """The workers check it again, and what is in it, on their own disks."""
-        self._require_allowed_path()
+        self.require_enabled()
         if not 0 < len(path) <= _MAX_PATH_LENGTH:
             raise InvalidRequest.of(param, f"a path has 1 to {_MAX_PATH_LENGTH} characters")
         try:

@@ -21,7 +21,7 @@ class GatewayOptions:
     overlap: bool = True  # Where the workers share no processor.
     accept: str = ACCEPT_RULES[0]
     logprobs_mode: str = LOGPROBS_MODES[0]
-    allowed_weights_path: str | None = None  # Without it, no caller can change the model.
+    allowed_weights_path: str | None = None  # Without it, no caller can change anything.
     seed: int | None = None  # Of the seeds that are drawn for requests without one.
     reasoning_parser: str = "auto"  # Or a format's name. "none" leaves thoughts in the text.
     tool_call_parser: str | None = None  # None chooses from the checkpoint.

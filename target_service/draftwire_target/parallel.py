@@ -86,9 +86,10 @@ def follow(channel: Connection) -> NoReturn:
             "copy_page": engine.copy_page,
             "compare_kernels": partial(compare_kernels, engine),
             "probe": engine.probe,
+            "probe_slot": engine.probe_slot,
             "read_kv": engine.read_kv,
             "set_adapter": engine.set_adapter,
-            "stage_model": engine.stage_model,
+            "read_model": engine.read_model,
             "exchange_model": engine.exchange_model,
             "drop_staged_model": engine.drop_staged_model,
         }

@@ -4,12 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable
-from copy import deepcopy
 from functools import partial
 
 from draftwire.errors import StartupError
 from draftwire.v1 import target_pb2
-from draftwire.weights_path import readable_folder
+from draftwire.weights_path import readable_folder, require_allowed
 from draftwire.worker.server import WorkerHost
 from draftwire_engine.lora.adapter import Adapter
 from draftwire_target.worker import TargetWorker
@@ -38,11 +37,12 @@ class TargetState:
         self._missing: dict[str, str] = {}
         self._used_at: dict[str, float] = {}
         self._changing = asyncio.Lock()
-        self._is_loading = False
+        self._is_loading = self._aborts_requests = False
 
     def describe(self, info: target_pb2.TargetServiceInfoResponse) -> None:
         info.state.CopyFrom(self._state)
         info.numerics_id = self._state.numerics_id
+        info.aborts_requests = self._aborts_requests
         info.held_adapters.extend(self._adapters.held)
         info.missing_adapters.update(self._missing)
 
@@ -59,6 +59,7 @@ class TargetState:
 
     async def take(self, request: target_pb2.SetStateRequest) -> None:
         """Raises StartupError. It goes on if the caller leaves, so that no change is half made."""
+        require_allowed(self._allowed_path)
         await asyncio.shield(self._take(request.state, request.known_revision))
 
     async def _take(self, wanted: target_pb2.ModelState, known_revision: int) -> None:
@@ -83,6 +84,8 @@ class TargetState:
             try:
                 if named.digest not in adapters:
                     adapter = await asyncio.to_thread(self._read_adapter, named)
+                    check = partial(self._adapters.require_finite, named.path, adapter)
+                    await self._host.between_steps(check)
                     named.digest, adapters[adapter.digest] = adapter.digest, adapter
             except StartupError as error:
                 if not named.digest:
@@ -109,23 +112,24 @@ class TargetState:
         return adapter
 
     async def _replace_weights(self, wanted: target_pb2.ModelState) -> None:
-        """No stream outlives a change of weights, so no sequence can have KV of both."""
-        folder = await asyncio.to_thread(readable_folder, self._allowed_path, wanted.weights_path)
-        with self._host.updating():
-            await self._host.wait_for_streams_to_end()
-            self._is_loading = True
-            try:
-                found = await self._host.between_steps(partial(self._load, str(folder)))
-            finally:
-                self._is_loading = False
-        logger.info("loaded the weights in %r, with numerics id %s", str(folder), found)
-        if wanted.numerics_id not in ("", found):
-            # Revision zero keeps every gateway from taking these weights for the newest.
-            self._state = state = deepcopy(self._state)
-            state.revision, state.numerics_id, state.weight_version = 0, found, ""
-            raise StartupError(_CHANGED.format(folder))
-        wanted.weights_path, wanted.numerics_id = str(folder), found
+        """The gateways end their requests only once the new weights have passed every check. No
+        stream outlives the change, so no sequence can have KV of both."""
+        host, path = self._host, wanted.weights_path
+        folder = str(await asyncio.to_thread(readable_folder, self._allowed_path, path))
+        await host.between_steps(partial(self._stage, folder))
+        self._aborts_requests = wanted.aborts_requests
+        try:
+            with host.updating():
+                await host.wait_for_streams_to_end()
+                self._is_loading = True
+                expected = wanted.numerics_id.removesuffix(self._id_suffix)
+                await host.between_steps(partial(self._engine.take_staged_model, expected))
+        finally:
+            self._is_loading = self._aborts_requests = False
+        wanted.weights_path, wanted.numerics_id = folder, self._engine.numerics_id + self._id_suffix
+        logger.info("loaded the weights in %r, with numerics id %s", folder, wanted.numerics_id)
 
-    def _load(self, folder: str) -> str:
-        self._engine.replace_model(folder)
-        return self._engine.numerics_id + self._id_suffix
+    def _stage(self, folder: str) -> None:
+        self._engine.stage_model(folder)
+        if self._host.has_streams:  # Without any, the test prompt of the change itself is enough.
+            self._engine.try_staged_model()

@@ -25,6 +25,7 @@ try:
     llm.generate(["fox"] * 5000, max_tokens=400, progress=False)
 except KeyboardInterrupt:
     texts = [each.text for each in llm.generate(["fox", "dog"], max_tokens=9)]
+llm.pause_generation(), llm.reset_prefix_cache(), llm.resume_generation()
 children = [each.pid for each in psutil.Process().children()]
 print(json.dumps([heavy + ["torch"] * ("torch" in sys.modules), texts, children]))
 """

@@ -137,11 +137,24 @@ def preallocate(folder, _):
     os.truncate(path, size)
 
 
+def zero_bytes(start, count):
+    def spoil(folder, _):
+        with (folder / "model.safetensors").open("r+b") as file:
+            file.seek(start, os.SEEK_END if start < 0 else os.SEEK_SET)
+            file.write(bytes(count))
+
+    return spoil
+
+
+UP = "model.layers.0.mlp.up_proj.weight"
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.layers.1.input_layernorm.weight"
 SPOILED = {
     "no such folder": lambda folder, _: shutil.rmtree(folder),
     "cut off": lambda folder, _: os.truncate(folder / "model.safetensors", 99_999),
     "seems half written": preallocate,
+    "has a run of zeros": zero_bytes(32 * 4096, 4096),
+    "model.norm.weight has a run of zeros": zero_bytes(-34, 34),
+    f"{UP} has only zeros": edit_tensor(UP, torch.zeros_like),
     "cut off while it was being read": truncate_meanwhile,
     "changed while it was being read": write_meanwhile,
     "embed_tokens.weight holds NaN": edit_tensor(
@@ -169,6 +182,50 @@ def test_after_a_refusal_the_old_weights_serve(base, new, monkeypatch, cause):
     assert torch.equal(prompt_logits(engine, NO_SLOT), logits)
     del engine.numerics_id
     assert engine.numerics_id == numerics_id
+
+
+def test_padding_pruning_and_the_first_weights_own_zeros_are_no_gap(tmp_path):
+    base = save(random_family("qwen2"), tmp_path / "base", corpus=None)
+    edit_tensor(UP, torch.zeros_like)(Path(base), None)
+    tensors = load_file(Path(new := trained(base, tmp_path / "new"), "model.safetensors"))
+    tensors[EMBEDDING][-30:] = tensors["model.layers.1.mlp.up_proj.weight"][10:40] = 0
+    tensors["model.layers.1.mlp.down_proj.weight"][:, 10:60] = 0
+    tensors["model.layers.1.self_attn.q_proj.bias"][:] = 0
+    tensors["model.layers.0.self_attn.q_proj.bias"][-30:] = 0
+    edit_tensors(new, tensors)
+    assert_becomes_fresh(base, new)
+
+
+def test_shards_of_two_saves_are_refused(base, tmp_path):
+    def date(seconds, *paths):
+        for path in paths:
+            os.utime(path, (seconds, seconds))
+
+    folder = save(random_llama(), tmp_path, corpus=None, max_shard_size="100KB")
+    engine, (first, *others) = load(base), sorted(tmp_path.glob("*.safetensors"))
+    date(100, *tmp_path.iterdir())
+    date(200, tmp_path / "config.json", first)  # transformers has begun to save again.
+    with pytest.raises(StartupError, match=f"{first.name} was rewritten"):
+        engine.replace_model(folder)
+    date(101, tmp_path / "config.json")  # A copy may write the files in any order.
+    engine.replace_model(folder)
+    date(300, *others)
+    with pytest.raises(StartupError, match=f"{first.name} was not"):
+        engine.replace_model(folder)
+    date(300, first)
+    engine.replace_model(folder)
+
+
+def test_trying_new_weights_leaves_a_sequence_as_it_was(base, new):
+    engine = load(base)
+    expected = prompt_logits(engine, NO_SLOT)[-1]
+    run(engine, segment(engine, 0, 0, PROMPT[:-1]))
+    engine.pool.commit(0, PROMPT[:-1])
+    engine.stage_model(new)
+    engine.try_staged_model()
+    assert torch.equal(run(engine, segment(engine, 0, len(PROMPT) - 1, PROMPT[-1:]))[0], expected)
+    engine.take_staged_model()
+    assert engine.numerics_id == load(new).numerics_id
 
 
 def test_a_setting_that_only_a_layer_holds_must_be_the_same_too(tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 from draftwire_engine.config import Activation
 from draftwire_engine.kernels.lora import Lora
-from draftwire_engine.kernels.reference.lora import add_lora
+from draftwire_engine.kernels.reference.lora import add_lora, add_lora_rows
 from draftwire_target.checks.kernels.comparison import HOST, moved
 from tests.support.checkpoints import random_llama, save, trained
 from tests.support.engines import load, step_by_step
@@ -40,6 +40,18 @@ def test_a_row_depends_on_its_own_adapter_alone(ops, dtype):
     assert torch.equal(narrow[is_base], ops.narrow_linear(x[is_base], matrix))
     fused = ops.gated_linear(x[is_base], matrix, Activation.SILU)
     assert torch.equal(ops.gated(out[is_base], Activation.SILU), fused)
+
+
+def test_an_embedding_gains_the_very_bits_of_the_reference(ops):
+    lora, ids = Lora.empty(3, 19, INPUTS, (0, 150), ops.new_pages), torch.tensor([0, 199, 7, 7])
+    torch.manual_seed(1)
+    for slot, rank in enumerate((19, 3)):
+        lora.set(slot, 0, torch.randn(INPUTS, rank), torch.randn(rank, 150), 0.02)
+    expected, slots = torch.randn(4, 150), torch.tensor([1, 0, -1, 2])
+    out = expected.to(DEVICE, copy=True)
+    ops.lora_embed(out, ids.to(DEVICE), lora, slots.to(DEVICE))
+    add_lora_rows(expected, ids, moved(lora, HOST), slots)
+    assert torch.equal(out.cpu(), expected)
 
 
 @pytest.mark.usefixtures("two_splits")

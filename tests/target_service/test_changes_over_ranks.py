@@ -31,9 +31,11 @@ def logits(target, *slots):
 
 
 def test_an_adapter_is_sharded_like_its_base(spread, base, tmp_path, dp_attention):  # noqa: F811
-    folder, expected = save_adapter(base[0], tmp_path, target_modules=HYBRID_MODULES)
+    modules = [*HYBRID_MODULES, "embed_tokens", "lm_head"]
+    folder, expected = save_adapter(base[0], tmp_path, target_modules=modules)
     engine, verifier = target = spread(base[1], 2, dp_attention, enable_lora=True, max_loras=2)
     engine.set_adapter(1, engine.read_adapter(folder))
+    assert not engine.overflows(1)
     assert not prove_invariance(engine, verifier, 16).failures
     first, second, plain = logits(target, 1, 1, NO_SLOT)
     assert (first.log_softmax(1) - expected).abs().mean() < 0.02 < (first - plain).abs().mean() / 10

@@ -119,7 +119,7 @@ log_requests_flag = flag(
 )
 weights_path_flag = flag(
     "--allowed-weights-path",
-    "A folder from which callers may load adapters and new weights while it serves.",
+    "Lets callers pause it, reset its cache, and load adapters and weights from this folder.",
     type=folder_name,
     metavar="FOLDER",
 )

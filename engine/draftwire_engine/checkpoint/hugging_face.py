@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from draftwire_engine.checkpoint.files import read_index, weight_candidates
 from draftwire_engine.checkpoint.hf_overrides import override_fields
 from draftwire_engine.checkpoint.hf_tokenizer import load_hf_tokenizer
 from draftwire_engine.checkpoint.interface import Checkpoint, reading
+from draftwire_engine.checkpoint.unfinished import find_gap
 from draftwire_engine.checkpoint.weight_files import WeightFile, open_weights
 from draftwire_engine.options import EngineOptions
 from draftwire_engine.parallel.shards import Extent, locate
@@ -48,6 +49,7 @@ class HfCheckpoint(Checkpoint):
         self._opened: dict[str, WeightFile] = {}
         self._read: set[tuple[str, str]] = set()  # Each pair is a file and a tensor in it.
         self._copies: dict[tuple[str, str], bool] = {}
+        self.gaps: dict[Hashable, str] = {}
 
     def small_file(self, filename: str) -> Path | None:
         if not (path := self.folder / filename).exists():
@@ -159,6 +161,8 @@ class HfCheckpoint(Checkpoint):
             self._digest.update(stored.view(-1).view(torch.uint8).numpy().data)
         if stored.dtype == torch.float8_e4m3fn and _has_fp8_nan(stored):
             raise StartupError(f"{name} of {self.name} is damaged: it holds NaN")
+        if gap := find_gap(name, stored):
+            self.gaps[name, shape] = f"{self._index[name]} seems half written, since {gap}"
         self._read.add((self._index[name], name))
         return stored
 

@@ -1,7 +1,7 @@
 """What a checkpoint provides in any format. `opening.open_checkpoint` opens one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -62,6 +62,8 @@ class Checkpoint(Weights, ABC):
 
     name: str
     folder: Path
+    # It describes the zeros that may be unwritten parts of the tensors read so far, by tensor.
+    gaps: Mapping[Hashable, str] = {}
 
     @property
     @abstractmethod

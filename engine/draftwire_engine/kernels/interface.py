@@ -180,6 +180,9 @@ class Ops(CacheOps, Protocol):
         A row with NO_SLOT gets the very bits that those ops give.
         """
 
+    def lora_embed(self, out: Tensor, token_ids: Tensor, lora: Lora, slots: Tensor) -> None:
+        """Adds, to each row of `embed`, its slot's `scale * A[token] @ B`. It skips NO_SLOT."""
+
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """Applies `narrow_linear` with a matrix for each head, from `pack_experts`.
 

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,18 +12,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire_engine.checkpoint.interface import reading
+from draftwire_engine.checkpoint.interface import Checkpoint, reading
+from draftwire_engine.checkpoint.unfinished import find_gap, unchanged
 from draftwire_engine.checkpoint.weight_files import WeightFile, open_weights
-from draftwire_engine.lora.config import AdapterConfig, find_folder, find_weights, read_config
+from draftwire_engine.layers.linear import ModuleSlice
+from draftwire_engine.lora.config import (
+    AdapterConfig,
+    find_folder,
+    find_weights,
+    is_config_newer,
+    read_config,
+)
+from draftwire_engine.lora.saved_tables import require_base_table
 from draftwire_engine.quantization.stored import FLOATS
 
-_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_BASE_WEIGHT = re.compile(r"(\.base_layer)?\.weight$")
 _WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model)\.)*")
 _UNADAPTED = {
     r"\.experts\b": "routed experts",
     r"\.(gate|router|shared_expert_gate)\.": "routers",
     r"\.kv_b_proj\.": "kv_b_proj",
-    r"embed_tokens|lm_head": "embeddings or lm_head",
+    r"embed_tokens_per_layer": "per-layer embeddings",
 }
 # A matrix is scaled so that its largest value is just below 2 to this power, near f16's limit.
 _TOP_EXPONENT = 15
@@ -34,6 +44,16 @@ class ModuleShape(NamedTuple):
 
     inputs: int
     outputs: int
+
+
+class AdaptedModel(NamedTuple):
+    """What an adapter is checked against. The keys come from `short_name`."""
+
+    shapes: Mapping[str, ModuleShape]
+    tables: Mapping[str, ModuleSlice]  # It tells where the embedding and lm_head are stored.
+    open_base: Callable[[], Checkpoint]
+    unneeded: str  # This regex matches the parts of the base that text never passes through.
+    max_rank: int
 
 
 class Factors(NamedTuple):
@@ -87,47 +107,40 @@ def random_adapter(shapes: Mapping[str, ModuleShape], rank: int, seed: int = 0) 
     )
 
 
-def read_adapter(
-    name: str, revision: str | None, shapes: Mapping[str, ModuleShape], unneeded: str, max_rank: int
-) -> Adapter:
-    """The regex `unneeded` matches the parts of the base that text never passes through."""
+def read_adapter(name: str, revision: str | None, model: AdaptedModel) -> Adapter:
     folder = find_folder(name, revision)
-    config = read_config(name, folder)
-    with reading(f"the adapter {name}"):
-        before = (path := find_weights(name, folder)).stat()
-        file = open_weights(path)
-        pairs = _pair_tensors(file, shapes, unneeded)
+    with reading(f"the adapter {name}"), unchanged(folder):
+        config = read_config(name, folder)
+        file = open_weights(path := find_weights(name, folder))
+        pairs = _pair_tensors(file, model)
         for module, pair in pairs.items():
-            _check_pair(file, pair, config, module, shapes[short_name(module)], max_rank)
-        _require_filled(file, pairs)
-        adapter = Adapter.of(
-            {
-                short_name(module): (
-                    _read(file, pair["A"]),
-                    _read(file, pair["B"]),
-                    config.scale_of(module),
-                )
-                for module, pair in pairs.items()
-            }
-        )
-        if path.stat().st_mtime_ns != before.st_mtime_ns:
-            raise ValueError(f"{path.name} changed while it was being read")
+            _check_pair(
+                file, pair, config, module, model.shapes[short_name(module)], model.max_rank
+            )
+        _require_same_targets(config, {*map(short_name, pairs)}, model, is_config_newer(path))
+        modules = {
+            short_name(module): (_read(file, x["A"]), _read(file, x["B"]), config.scale_of(module))
+            for module, x in pairs.items()
+        }
+        _require_filled(modules, model)
+        adapter = Adapter.of(modules)
         for module, factors in adapter.modules.items():
             if abs(factors.scale) > torch.finfo(torch.float32).max:
                 raise ValueError(f"the weights of {module} overflow")
     return adapter
 
 
-def _pair_tensors(
-    file: WeightFile, shapes: Mapping[str, ModuleShape], unneeded: str
-) -> dict[str, dict[str, str]]:
+def _pair_tensors(file: WeightFile, model: AdaptedModel) -> dict[str, dict[str, str]]:
     """Maps each module, by PEFT's name for it, to the names of its tensors A and B."""
     pairs: dict[str, dict[str, str]] = {}
+    shapes, unneeded = model.shapes, model.unneeded
     for tensor in sorted(file.headers):
         match = _TENSOR.fullmatch(tensor)
         if match and (short := short_name(match[1])) in shapes:
             if pairs.setdefault(match[1], {}).setdefault(match[2], tensor) != tensor:
                 raise ValueError(f"it has {tensor} twice")
+        elif table := model.tables.get(short_name(_BASE_WEIGHT.sub("", tensor))):
+            require_base_table(file, tensor, model.open_base(), table)
         elif not (match and any(re.search(unneeded, f"{x}{short}.weight") for x in ("", "model."))):
             kinds = (kind for names, kind in _UNADAPTED.items() if re.search(names, tensor))
             why = f"draftwire does not adapt {kind}" if (kind := next(kinds, "")) else ""
@@ -161,19 +174,44 @@ def _check_pair(
             )
 
 
-def _require_filled(file: WeightFile, pairs: Mapping[str, Mapping[str, str]]) -> None:
-    """Some writers give a file its full size first, so that a half-written one ends in zeros. An
-    untrained module has one zero matrix, but never two."""
-    modules = {tensor: module for module, pair in pairs.items() for tensor in pair.values()}
-    last = next(modules[tensor] for tensor in reversed(list(file.headers)) if tensor in modules)
-    if not any(_read(file, tensor).any() for tensor in pairs[last].values()):
-        raise ValueError(f"it seems half written, since its last module, {last}, has only zeros")
+def _require_same_targets(
+    config: AdapterConfig, adapted: set[str], model: AdaptedModel, are_weights_older: bool
+) -> None:
+    """Refuses a config and weights of two saves, as far as `target_modules` shows it."""
+    named = {
+        target: {each for each in model.shapes if f".{each}".endswith(ending)}
+        for target, ending in ((each, f".{short_name(each)}") for each in config.targets)
+    }
+    # PEFT adapts a tied table without naming it.
+    if named and (extra := adapted.difference(model.tables, *named.values())):
+        raise ValueError(f"it has weights for {min(extra)}, which target_modules does not name")
+    # Weights that are newer than their config may have had modules removed on purpose.
+    if are_weights_older and not config.skips_targets:
+        for target, modules in named.items():
+            if modules and modules.isdisjoint(adapted):
+                raise ValueError(f"target_modules names {target}, which the older weights lack")
+
+
+def _require_filled(
+    modules: Mapping[str, tuple[Tensor, Tensor, float]], model: AdaptedModel
+) -> None:
+    """Training starts with one matrix of each module at random, and only the other at zero. A is
+    the random one, except in an embedding and in some initializations of all modules."""
+    has_a = {name for name, (a, _, _) in modules.items() if a.numpy().any()}
+    is_a_random = bool(has_a - model.tables.keys())
+    for name in sorted(modules.keys() - has_a):
+        if (is_a_random and name not in model.tables) or not modules[name][1].any():
+            raise ValueError(f"it seems half written, since lora_A of {name} has only zeros")
 
 
 def _read(file: WeightFile, name: str) -> Tensor:
-    tensor = file.read(name, ()).to(torch.float32, copy=True)
+    stored = file.read(name, ()).contiguous()
+    tensor = stored.to(torch.float32, copy=True)
     if not np.isfinite(tensor.numpy()).all():
         raise ValueError(f"{name} holds NaN or infinity")
+    # An embedding's A stays zero for each token that training has not met.
+    if "embedding_A" not in name and (gap := find_gap(name, stored)) and stored.any():
+        raise ValueError(f"it seems half written, since {gap}")
     return tensor
 
 

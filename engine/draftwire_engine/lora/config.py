@@ -12,6 +12,7 @@ from draftwire.errors import StartupError
 from draftwire_engine.checkpoint import hub
 from draftwire_engine.unsupported import refuse_if
 
+MERGE = "merge the adapter into its base, and serve that"
 _CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT prefers the first.
 # PEFT reads these settings to choose the modules or to train. The saved tensors show their result.
@@ -35,14 +36,12 @@ _TRAINING_KEYS = {
     "peft_version",
     "qalora_group_size",
     "runtime_config",
-    "target_modules",
     "task_type",
 }
 _FEATURES = {
     "alora_invocation_tokens": "Activated LoRA",
     "layer_replication": "replicated layers",
     "lora_bias": "trained biases",
-    "modules_to_save": "fully trained modules",
     "target_parameters": "LoRA on experts or other parameters",
     "trainable_token_indices": "trained embeddings",
     "use_dora": "DoRA",
@@ -68,6 +67,8 @@ class AdapterConfig:
     rank_pattern: Mapping[re.Pattern[str], int]
     alpha_pattern: Mapping[re.Pattern[str], float]
     is_rank_stabilized: bool
+    targets: tuple[str, ...]  # These end the adapted modules' names. A regex gives none.
+    skips_targets: bool  # Other settings leave out some of the modules that they name.
 
     def rank_of(self, module: str) -> int:
         return int(_first_match(self.rank_pattern, module, self.rank))
@@ -116,6 +117,10 @@ def find_weights(name: str, folder: Path) -> Path:
     raise StartupError(f"{name} has no {' or '.join(_WEIGHT_FILES)}")
 
 
+def is_config_newer(weights: Path) -> bool:
+    return weights.with_name(_CONFIG).stat().st_mtime_ns >= weights.stat().st_mtime_ns
+
+
 def read_config(name: str, folder: Path) -> AdapterConfig:
     try:
         return _parse(json.loads((folder / _CONFIG).read_bytes()))
@@ -135,6 +140,9 @@ def _parse(fields: Any) -> AdapterConfig:
         f"init_lora_weights {init}, and so a changed base",
         init is not None and str(init).lower() not in _PLAIN_INITS,
     )
+    if saved := fields.pop("modules_to_save", None):
+        raise ValueError(f"it has fully trained modules (modules_to_save is {saved}); {MERGE}")
+    targets = fields.pop("target_modules", None)
     base, revision = fields.pop("base_model_name_or_path", None), fields.pop("revision", None)
     config = AdapterConfig(
         str(base) if base else None,
@@ -144,6 +152,8 @@ def _parse(fields: Any) -> AdapterConfig:
         {key: _rank(where, x) for key, where, x in _pop_patterns(fields, "rank_pattern")},
         {key: _alpha(where, x) for key, where, x in _pop_patterns(fields, "alpha_pattern")},
         bool(fields.pop("use_rslora", False)),
+        tuple(map(str, targets)) if isinstance(targets, list) else (),
+        any(fields.get(key) is not None for key in ("exclude_modules", "layers_to_transform")),
     )
     # Each variant of LoRA has a key that is off by default, so this also refuses future ones.
     for key, value in fields.items():

@@ -8,7 +8,7 @@ import torch
 from draftwire.errors import StartupError
 from draftwire_engine.kernels.interface import Ops
 from draftwire_engine.kernels.lora import Lora
-from draftwire_engine.layers.linear import Linear
+from draftwire_engine.layers.tables import Adaptable
 from draftwire_engine.lora.adapter import Adapter, ModuleShape, random_adapter, short_name
 from draftwire_engine.options import MAX_LORA_RANK, EngineOptions
 from draftwire_engine.parallel.shards import length, locate
@@ -20,7 +20,7 @@ class LoraSlots:
     """Gives each linear layer room for this rank's part of `max_loras` adapters."""
 
     def __init__(
-        self, linears: Sequence[Linear], ops: Ops, options: EngineOptions, dtype: torch.dtype
+        self, linears: Sequence[Adaptable], ops: Ops, options: EngineOptions, dtype: torch.dtype
     ) -> None:
         self._linears, self.kernel_digest = linears, _kernel_digest(ops, dtype)
         self.adapters: list[Adapter | None] = [None] * options.max_loras
@@ -44,7 +44,7 @@ class LoraSlots:
         self.adapters[slot] = adapter
 
 
-def slot_bytes(linears: Sequence[Linear], options: EngineOptions) -> int:
+def slot_bytes(linears: Sequence[Adaptable], options: EngineOptions) -> int:
     def on_meta(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -62,7 +62,7 @@ def _kernel_digest(ops: Ops, dtype: torch.dtype) -> str:
     return hashlib.sha256(ops.lora_linear(x, zeros, lora, slots).cpu().numpy().data).hexdigest()
 
 
-def _layout(linear: Linear, options: EngineOptions) -> tuple[int, int, int, tuple[int, ...]]:
+def _layout(linear: Adaptable, options: EngineOptions) -> tuple[int, int, int, tuple[int, ...]]:
     if options.max_loras < 1 or not 1 <= options.max_lora_rank <= MAX_LORA_RANK:
         raise StartupError(
             f"--max-loras must be at least 1, and --max-lora-rank from 1 to {MAX_LORA_RANK}"

@@ -17,6 +17,7 @@ from draftwire_engine.kv_layouts.pages import KvCache
 from draftwire_engine.layers.linear import Linear
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.layers.norm import Norm
+from draftwire_engine.layers.tables import OUTPUT, Embedding, adaptable_output
 
 # A mixer is attention or a recurrent layer. It takes the rows, the batch and the layer's cache.
 Mixer: TypeAlias = Callable[[Tensor, Batch, Any], Tensor]
@@ -103,7 +104,10 @@ class Decoder:
         layers: Sequence[DecoderLayer[Mixer | None]],
         layer_inputs: LayerInputs | None,
     ) -> None:
-        self._ops, self._embedding, self._lm_head = loader.ops, embedding, lm_head
+        self._ops, self._embedding = loader.ops, Embedding(loader, embedding)
+        self._lm_head = adaptable_output(loader, lm_head)
+        # It maps an adapter's name for each table to where the checkpoint stores it.
+        self.tables = {self._embedding.name: embedding.slices[0][0], OUTPUT: lm_head.slices[0][0]}
         self._final_norm, self._layer_inputs = final_norm, layer_inputs
         self._layers = list(zip(layers, config.cache_indices, strict=True))
         self._embedding_scale = loader.factor(embedding_scale)
@@ -122,6 +126,8 @@ class Decoder:
             hidden_states = self._ops.run_layers(self._hidden_states, batch, cache, aux_layers)
         else:
             hidden_states = self._hidden_states(batch, cache, aux_layers)
+        if self._lm_head.lora and batch.lora_slots is not None:
+            self._row_slots.current = batch.lora_slots.index_select(0, batch.output_rows)
         logits = self._lm_head(hidden_states[-1].index_select(0, batch.output_rows))
         if self._logit_scale is not None:
             self._ops.multiply(logits, self._logit_scale)
@@ -132,7 +138,7 @@ class Decoder:
     def _hidden_states(self, batch: Batch, cache: KvCache, aux_layers: AuxLayers) -> list[Tensor]:
         """Returns the inputs of `aux_layers`, and then the final norm's output."""
         self._row_slots.current = batch.lora_slots
-        residual, delta, aux_hidden_states = self._embedding.rows(batch.token_ids), None, []
+        residual, delta, aux_hidden_states = self._embedding(batch.token_ids), None, []
         if self._embedding_scale is not None:
             self._ops.multiply(residual, self._embedding_scale)
         extras = self._layer_inputs(batch.token_ids, residual) if self._layer_inputs else None

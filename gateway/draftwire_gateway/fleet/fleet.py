@@ -74,7 +74,7 @@ class Fleet:
 
     def abort_requests(self) -> None:
         for request in self.admission.running:
-            self.admission.fail(request, Aborted("a pause or new weights aborted the request"))
+            self.admission.fail(request, Aborted("a pause aborted the request"))
 
     def _adapters_in_use(self) -> set[str]:
         return {each.version.adapter for each in self.admission.running} - {""}
@@ -122,7 +122,7 @@ class Fleet:
                 admission.fail(request, error)
         for session in self.router.sessions:
             # A target cannot replace its weights until the requests that have them are finished.
-            is_awaited = state.is_replacing or session.target.replica.is_updating
+            is_awaited = state.is_awaited(session.target.info.numerics_id)
             session.engine.freeze(pause == gateway_pb2.PAUSE_MODE_KEEP and not is_awaited)
 
     def _needs(self, target: TargetReplica, numerics_id: str) -> bool:

@@ -15,7 +15,14 @@ from weakref import WeakKeyDictionary
 import grpc
 
 from draftwire.v1 import draft_pb2, target_pb2
-from draftwire_gateway.errors import InvalidRequest, OtherNumerics, Unavailable, UnknownModel
+from draftwire_gateway.errors import (
+    Aborted,
+    InvalidRequest,
+    OtherNumerics,
+    RequestError,
+    Unavailable,
+    UnknownModel,
+)
 from draftwire_gateway.fleet.discovery import Replicas
 from draftwire_gateway.request import ModelVersion
 from draftwire_gateway.workers.replica import DraftReplica, Replica, TargetReplica
@@ -66,15 +73,22 @@ class ModelState:
         served = self.current.numerics_id
         return any(x.is_updating and x.info and x.info.numerics_id == served for x in self._targets)
 
+    def is_awaited(self, numerics_id: str) -> bool:
+        """Whether a target has accepted new weights, and waits for the requests that have these."""
+        infos = (each.info for each in self._targets if each.info)
+        return any(each.status.updating and each.numerics_id == numerics_id for each in infos)
+
     @property
     def failure(self) -> str | None:
         """Why a target cannot have the served weights."""
         return next((self._failures[x] for x in self._targets.up if x in self._failures), None)
 
-    def loss_of(self, version: ModelVersion) -> OtherNumerics | None:
+    def loss_of(self, version: ModelVersion) -> RequestError | None:
         """The error for a request whose weights no target has, or is about to get."""
         infos = [each.info for each in self._targets if each.info]
         alike = [each for each in infos if each.numerics_id == version.base_id]
+        if any(each.aborts_requests for each in alike):
+            return Aborted("new weights aborted the request")
         if not alike and version.base_id != self.current.numerics_id:
             return OtherNumerics.of(None, "the weights that the request began with are replaced")
         if not version.adapter or any(version.adapter in each.held_adapters for each in alike):
@@ -135,7 +149,7 @@ class ModelState:
             await _set_state(target, wanted, known.revision)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                cause = "the target cannot load the files"
+                cause = "the target cannot make the change"
                 raise InvalidRequest(f"{cause}: {error.details()}", cause=cause) from error
             raise Unavailable(f"the target failed during the change: {error.details()}") from error
         finally:

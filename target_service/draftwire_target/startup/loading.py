@@ -102,6 +102,8 @@ def _serve_on(
         raise StartupError(
             f"{options.model} cannot be served: on a test prompt, {invariance.fault}"
         )
+    for adapter_name, adapter in adapters.items():
+        worker.adapters.require_finite(adapter_name, adapter)
     is_exact = _check_exactness(engine, invariance)
     name, *aliases = dict.fromkeys(filter(None, options.served_model_names)) or [options.model]
     info = target_pb2.TargetServiceInfoResponse(

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
+from draftwire.errors import StartupError
 from draftwire.worker.sequence_table import Refusal, SequenceKey
 from draftwire_engine.batch import NO_SLOT
 from draftwire_engine.engine import Engine
@@ -49,7 +50,14 @@ class AdapterSlots:
 
     def place(self, keys: Iterable[SequenceKey]) -> list[int]:
         """Copies one pass's adapters into slots, and returns each sequence's slot."""
-        adapters = [self._by_sequence.get(key) for key in keys]
+        return self._place([self._by_sequence.get(key) for key in keys])
+
+    def require_finite(self, name: str, adapter: Adapter) -> None:
+        """Finite weights can still overflow, which would fail every request that has them."""
+        if self._engine.overflows(*self._place([adapter])):
+            raise StartupError(f"the adapter {name} overflows on a test prompt")
+
+    def _place(self, adapters: list[Adapter | None]) -> list[int]:
         wanted = {each.digest: each for each in adapters if each}
         for digest, adapter in wanted.items():
             if digest not in self._slots:

@@ -31,6 +31,7 @@ from tests.support.engines import F32_KERNELS, load
 
 WEIGHTS = "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
+TABLES = ["embed_tokens", "lm_head"]
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 
 
@@ -76,6 +77,7 @@ def folder(saved, tmp_path):
             "rank_pattern": {"k_proj": 1, r"layers\.1\..*": 7, "up_proj": 9},
             "alpha_pattern": {"^model.layers.0.mlp.down_proj": 11, "o_proj": 2.5},
         },
+        {"target_modules": [*TABLES, "q_proj"], "rank_pattern": {"lm_head": 9}},
         {"layers_to_transform": [1], "target_modules": ["q_proj", "down_proj"], "lora_alpha": 16},
     ],
 )
@@ -102,6 +104,38 @@ def test_every_kind_of_linear_layer_takes_an_adapter(tmp_path, family, modules):
     assert_agrees(base, *save_adapter(model, tmp_path / "adapter", target_modules=modules))
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma3", {"target_modules": ["embed_tokens"]}),
+        (
+            "gemma3",
+            {"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "lora_alpha": 0.2},
+        ),
+        ("gemma3", {"target_modules": ["lm_head"]}),
+        ("granite", {"target_modules": TABLES}),
+    ],
+)
+def test_tied_and_scaled_tables_take_adapters(tmp_path, family, settings):
+    model, base = saved_in_f32(random_family(family, tie_word_embeddings=True), tmp_path / "base")
+    assert_agrees(base, *save_adapter(model, tmp_path / "adapter", **settings), tolerance=0.01)
+
+
+def test_a_saved_table_must_be_the_bases(llama, tmp_path):
+    folder, _ = save_adapter(llama[0], tmp_path, target_modules=TABLES)
+    engine = load(llama[1], enable_lora=True, quantization="int4")
+    name, digest = "base_model.model.lm_head.base_layer.weight", engine.read_adapter(folder).digest
+    table = load_file(tmp_path / WEIGHTS)[name]
+    for copy in (table.half(), table.bfloat16(), None):
+        edit_tensors(folder, {name: copy}, WEIGHTS)
+        assert engine.read_adapter(folder).digest == digest
+    new_token = table.index_fill(0, torch.tensor(329), 0.01)
+    for copy, cause in ((new_token, "differs from the base's"), (table[:-1], "has shape")):
+        edit_tensors(folder, {name: copy}, WEIGHTS)
+        with pytest.raises(StartupError, match=f"{name} {cause}.*merge"):
+            engine.read_adapter(folder)
+
+
 def test_an_adapter_of_a_multimodal_model_may_cover_its_vision_tower(tmp_path):
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = AutoConfig.for_model(
@@ -119,7 +153,8 @@ def test_an_adapter_of_a_multimodal_model_may_cover_its_vision_tower(tmp_path):
 def test_a_quantized_gguf_with_permuted_rows_takes_an_adapter(tmp_path):
     model = random_llama(**gguf_files.SIZES)
     base = gguf_files.write(tmp_path / "base.gguf", *gguf_files.convert(model, "llama"))
-    assert_agrees(base, *save_adapter(model, tmp_path / "adapter"))
+    modules = [*TABLES, "q_proj", "k_proj", "up_proj"]
+    assert_agrees(base, *save_adapter(model, tmp_path / "adapter", target_modules=modules))
 
 
 def test_a_barely_trained_adapter_is_not_rounded_away(llama, tmp_path):
@@ -156,6 +191,7 @@ def test_the_digest_follows_the_contents_and_not_the_files(llama, engine, saved,
         ({"target_parameters": ["mlp.experts.down_proj"]}, "experts"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"a_later_variant": {"on": 1}}, "a_later_variant"),
+        ({"target_modules": ["q_proj"]}, "down_proj, which target_modules does not name"),
         ({"r": 17}, "rank 17, above --max-lora-rank 16"),
         ({"r": 8}, "has shape (4, 100)"),
         ({"r": "4"}, "r is '4'"),
@@ -179,7 +215,8 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(engine, folder, set
         ({f"{Q}.lora_B.weight": None}, "q_proj has no lora_B"),
         ({f"{Q}.lora_magnitude_vector": torch.ones(1)}, "takes .*lora_magnitude_vector"),
         ({f"{Q.replace('0', '2')}.lora_A.weight": torch.ones(1)}, "takes .*layers.2"),
-        ({"base_model.model.lm_head.lora_A.weight": torch.ones(1)}, "not adapt .*lm_head"),
+        ({"base_model.model.model.norm.weight": torch.ones(72)}, "takes .*model.norm"),
+        ({f"{Q}.lora_A.weight": torch.zeros(4, 72)}, "half written"),
     ],
 )
 def test_a_bad_tensor_is_refused_by_name(engine, folder, tensors, cause):
@@ -201,6 +238,8 @@ def test_missing_empty_and_half_written_files_are_refused(llama, engine, folder)
     assert "cut off" in refusal()
     (folder / WEIGHTS).write_bytes(whole[: -len(whole) // 4].ljust(len(whole), b"\0"))
     assert "half written" in refusal()
+    (folder / WEIGHTS).write_bytes(whole[:-9000] + bytes(1000) + whole[-8000:])
+    assert "half written" in refusal()
     (folder / WEIGHTS).unlink()
     assert f"has no {WEIGHTS}" in refusal()
     (folder / "adapter_config.json").write_text('{"r":')
@@ -209,12 +248,32 @@ def test_missing_empty_and_half_written_files_are_refused(llama, engine, folder)
         load(llama[1]).read_adapter(str(folder))
 
 
-def test_an_untrained_adapter_loads_but_not_while_it_is_rewritten(engine, folder, monkeypatch):
+@pytest.mark.parametrize("init", [True, "mica"])
+def test_the_zeros_of_a_new_adapter_are_no_gap(llama, engine, tmp_path, init):
+    modules = [*TABLES, "q_proj"]
+    folder, _ = save_adapter(llama[0], tmp_path, target_modules=modules, init_lora_weights=init)
+    assert len(engine.read_adapter(folder).modules) == 4
+
+
+def test_a_module_may_be_removed_but_not_be_named_by_a_newer_config(engine, folder):
+    removed = dict.fromkeys(name for name in load_file(folder / WEIGHTS) if "q_proj" in name)
+    edit_tensors(folder, removed, WEIGHTS)
+    os.utime(folder / "adapter_config.json", (1, 1))
+    assert len(engine.read_adapter(str(folder)).modules) == 12
+    os.utime(folder / WEIGHTS, (0, 0))
+    with pytest.raises(StartupError, match=r"names .*q_proj, which the older weights lack"):
+        engine.read_adapter(str(folder))
+
+
+@pytest.mark.parametrize("rewritten", [WEIGHTS, "adapter_config.json"])
+def test_an_untrained_adapter_loads_but_not_while_it_is_rewritten(
+    engine, folder, monkeypatch, rewritten
+):
     tensors = load_file(folder / WEIGHTS)
     edit_tensors(folder, {k: x * 0 for k, x in tensors.items() if "lora_B" in k}, WEIGHTS)
     assert engine.read_adapter(str(folder)).rank == 4
     monkeypatch.setattr(
-        adapter_module, "_check_pair", lambda *_: os.utime(folder / WEIGHTS, (1, 1))
+        adapter_module, "_check_pair", lambda *_: os.utime(folder / rewritten, (1, 1))
     )
     with pytest.raises(StartupError, match="changed while it was being read"):
         engine.read_adapter(str(folder))

@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from draftwire.lora_modules import LoraModule
+from draftwire.worker.inbox import Inbox
 from draftwire_gateway.fleet import discovery
 from draftwire_gateway.workers.replica import TargetReplica
 from tests.support import checkpoints
@@ -16,6 +17,19 @@ def _quick_polls(monkeypatch):
     monkeypatch.setattr(discovery, "_POLL_SECONDS", 0.05)
     monkeypatch.setattr(discovery, "_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(TargetReplica, "_stall_seconds", lambda *_: 60)  # The brake is no stall.
+
+
+@pytest.fixture
+def brake(brake, monkeypatch):
+    """A target checks new files between passes, so each such job lets one pass end."""
+
+    def put_job(inbox, job):
+        original(inbox, job)
+        brake.allow(1)
+
+    original = Inbox.put_job
+    monkeypatch.setattr(Inbox, "put_job", put_job)
+    return brake
 
 
 @pytest.fixture(scope="session")

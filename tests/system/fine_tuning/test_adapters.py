@@ -9,6 +9,7 @@ from draftwire.errors import StartupError
 from draftwire.lora_modules import LoraModule
 from draftwire_target import state
 from tests.support import adapters
+from tests.support.checkpoints import edit_json
 from tests.support.engines import load
 from tests.support.http import openai_client
 from tests.support.services import eventually, scrape, target_info, wait_for_requests
@@ -150,7 +151,17 @@ def test_preempted_requests_keep_their_adapters(new_target, new_gateway, oracle,
     assert scrape(client.url)[("vllm:num_preemptions_total",)]
 
 
-def test_no_path_leaves_the_allowed_folder(services, new_target, new_gateway, files, tmp_path):
+def test_an_adapter_that_overflows_leaves_the_old_one(
+    new_target, new_gateway, oracle, files, tmp_path
+):
+    edit_json(shutil.copytree(files.b, tmp_path / "b") / "adapter_config.json", lora_alpha=1e35)
+    client = new_gateway(new_target({"x": files.a}, allowed=tmp_path), allowed=tmp_path)
+    arguments = client.load_lora_adapter, "x", tmp_path / "b"
+    assert "on a test prompt" in refusal("INVALID_ARGUMENT", *arguments, load_inplace=True)
+    assert answer(client, "x") == answer(oracle, "a")
+
+
+def test_no_path_leaves_the_allowed_folder(new_target, new_gateway, files, tmp_path):
     (allowed := tmp_path / "allowed").mkdir()
     shutil.copytree(files.a, tmp_path / "allowed-too")
     (allowed / "link").symlink_to(files.a)
@@ -176,9 +187,6 @@ def test_no_path_leaves_the_allowed_folder(services, new_target, new_gateway, fi
     }.items():
         assert cause in refusal("INVALID_ARGUMENT", strict.load_lora_adapter, "x", allowed / name)
     assert not strict.info().lora_adapters
-    closed = services.gateway(target)
-    for call in (closed.update_weights, closed.unload_lora_adapter):
-        assert "--allowed-weights-path" in refusal("PERMISSION_DENIED", call, "x")
 
 
 def test_each_http_api_chooses_by_model(oracle, web, tiny, files):

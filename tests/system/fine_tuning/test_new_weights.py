@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -83,14 +84,21 @@ def test_the_async_client_aborts_running_requests_for_new_weights(
     assert answer(client, "a") == answer(trained_oracle, "a")
 
 
-def test_a_half_written_file_leaves_the_old_weights(
-    new_target, new_gateway, oracle, files, tmp_path
-):
+def test_a_bad_folder_harms_no_request(new_target, new_gateway, oracle, files, tmp_path, brake):
     path = shutil.copytree(files.trained, tmp_path / "cut") / "model.safetensors"
+    huge = {"model.norm.weight": load_file(path)["model.norm.weight"].sign() * 3e38}
     path.write_bytes(path.read_bytes()[:-100])
-    client = new_gateway(new_target(allowed=tmp_path), allowed=tmp_path)
-    assert "model.safetensors" in refusal("INVALID_ARGUMENT", client.update_weights, path.parent)
-    assert answer(client) == answer(oracle)
+    edit_tensors(shutil.copytree(files.trained, tmp_path / "huge"), huge)
+    client = new_gateway(new_target(allowed=tmp_path), None, allowed=tmp_path)
+    brake.engage()
+    running = ask(client)
+    wait_for_requests(client, 1)
+    for folder, cause in {"none": "No such", "cut": "cut off", "huge": "overflow"}.items():
+        update = partial(client.update_weights, tmp_path / folder, abort_all_requests=True)
+        assert cause in refusal("INVALID_ARGUMENT", update)
+    assert client.info().running_requests == 1
+    brake.release()
+    assert result(running) == answer(client) == answer(oracle)
 
 
 def test_a_restarted_target_gets_the_weights_unless_their_files_changed(
@@ -116,15 +124,15 @@ def test_a_restarted_target_gets_the_weights_unless_their_files_changed(
 def test_a_long_load_is_no_hang(
     new_target, new_gateway, trained_oracle, files, monkeypatch, background, web
 ):
-    loading, may_end, replace_model = threading.Event(), threading.Event(), Engine.replace_model
+    loading, may_end, stage_model = threading.Event(), threading.Event(), Engine.stage_model
     steps = []
 
     def slowly(engine, folder):
         loading.set()
         assert may_end.wait(30)
-        replace_model(engine, folder)
+        stage_model(engine, folder)
 
-    monkeypatch.setattr(Engine, "replace_model", slowly)
+    monkeypatch.setattr(Engine, "stage_model", slowly)
     client = new_gateway(target := new_target(), target_timeout=0.1)
     monkeypatch.setattr(Watchdog, "start_step", lambda _: steps.append(1))
     update = background(client.update_weights, files.trained)

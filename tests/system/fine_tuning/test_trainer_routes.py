@@ -1,5 +1,7 @@
 """What trainers read and call over HTTP."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import (
@@ -12,8 +14,11 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from draftwire.weights_path import FLAG
+from draftwire_gateway.entrypoints.http.trainers import TrainerRoutes
 from tests.support.http import error_of, events
-from tests.support.versions import answer, ask
+from tests.support.services import wait_for_requests
+from tests.support.versions import answer, ask, refusal, result
 
 IDS = list(range(3, 40))
 PROCESSED = {"logprobs_mode": "processed_logprobs"}
@@ -123,14 +128,42 @@ def test_the_routes_of_vllm_sglang_and_prime_rl(
     assert answer(client) == answer(trained_oracle)
 
 
-def test_they_need_the_key_and_no_foreign_page_may_call_them(services, target, web):
-    client = services.gateway(target, api_keys=["sk-secret"])
+def test_no_change_is_allowed_by_default(new_target, services, oracle, files, web, brake):
+    target = new_target(allowed=None)
+    client = services.gateway(target)
+    brake.engage()
+    running = ask(client)
+    wait_for_requests(client, 1)
+    for path, _, methods in TrainerRoutes(None).table():
+        if "POST" in methods and path != "/reset_encoder_cache":
+            for response in (web.request(each, client.url + path) for each in methods):
+                assert (response.status_code, FLAG in response.text) == (403, True), path
+    calls = [client.pause_generation, client.resume_generation, client.reset_prefix_cache]
+    calls += [
+        partial(client.load_lora_adapter, "a", files.a),
+        partial(client.unload_lora_adapter, "a"),
+    ]
+    for call in (*calls, partial(client.update_weights, files.trained, abort_all_requests=True)):
+        assert FLAG in refusal("PERMISSION_DENIED", call)
+    allowing = services.gateway(target, allowed_weights_path=files.root)
+    assert FLAG in refusal("INVALID_ARGUMENT", allowing.pause_generation)
+    brake.release()
+    assert result(running) == answer(oracle)
+
+
+def test_they_need_the_key_and_no_foreign_page_may_call_them(services, tiny, files, web):
+    flags = {"served_model_names": ["named"], "allowed_weights_path": files.root}
+    target = services.target(tiny, flags=flags)
+    client = services.gateway(target, api_keys=["sk-secret"], allowed_weights_path=files.root)
     keyed = {"authorization": "Bearer sk-secret"}
     for path in ("/pause", "/reset_prefix_cache", "/v1/load_lora_adapter", "/update_weights"):
         error_of(web.post(client.url + path), 401)
         error_of(web.post(client.url + path, headers=keyed | {"origin": "http://page.test"}), 403)
+    as_image = keyed | {"sec-fetch-site": "cross-site"}
+    error_of(web.get(f"{client.url}/flush_cache", headers=as_image), 403)
     error_of(web.get(f"{client.url}/server_info"), 401)
     info = web.get(f"{client.url}/server_info?config_format=json", headers=keyed)
-    assert (info.json()["vllm_config"]["lora_config"], "sk-" in info.text) == (None, False)
+    assert info.json()["vllm_config"]["lora_config"] is None
+    assert not any(each in info.text for each in ("sk-", "/", "127."))
     with pytest.raises(Exception, match="API key"):
         client.pause_generation()

@@ -151,6 +151,9 @@ class CpuOps(ReferenceOps):
         self._call(_native.lora_linear, self._isa, *operands, *adapters, self._tiling)
         return out
 
+    def lora_embed(self, out: Tensor, token_ids: Tensor, lora: Lora, slots: Tensor) -> None:
+        self._call(super().lora_embed, out.detach(), token_ids, lora, slots)
+
     def head_linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:
         out = self._empty(x.shape[0], weight.experts * weight.outputs)
         operands = out.data_ptr(), _floats(x), x.shape[0], weight.experts, weight.inputs

@@ -19,7 +19,7 @@ from draftwire_engine.kernels.reference import delta as reference_delta
 from draftwire_engine.kernels.reference import experts as reference_experts
 from draftwire_engine.kernels.reference import rejection, sparse_attention
 from draftwire_engine.kernels.reference import trees as reference_trees
-from draftwire_engine.kernels.reference.lora import add_lora
+from draftwire_engine.kernels.reference.lora import add_lora, add_lora_rows
 from draftwire_engine.kernels.reference.rowwise import nan_unless_finite, rms_norm, sigmoid
 from draftwire_engine.kernels.reference.sampling import noisy_scores
 from draftwire_engine.kv_layouts.delta_net import DeltaPages
@@ -99,6 +99,9 @@ class ReferenceOps:
         self, x: Tensor, weight: Matrix, lora: Lora, slots: Tensor, is_narrow: bool = False
     ) -> Tensor:
         return add_lora(self.linear(x, weight), x, lora, slots)
+
+    def lora_embed(self, out: Tensor, token_ids: Tensor, lora: Lora, slots: Tensor) -> None:
+        add_lora_rows(out, token_ids, lora, slots)
 
     def head_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return torch.cat([*map(self.linear, x.chunk(len(weight), dim=1), weight)], dim=1)

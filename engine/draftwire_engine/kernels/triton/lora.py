@@ -114,6 +114,47 @@ def _expand(
     tl.store(out_ptr + place, narrow(tl.where(rank > 0, base + sums, base), out_ptr), inside)
 
 
+@triton.jit(do_not_specialize=["a_stride", "b_stride"])
+def _expand_rows(
+    out_ptr,
+    token_ids_ptr,
+    slots_ptr,
+    a_ptr,
+    b_ptr,
+    ranks_ptr,
+    scales_ptr,
+    a_stride,
+    b_stride,
+    width,
+    COLUMNS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + row)
+    rank = tl.load(ranks_ptr + slot, slot >= 0, other=0).to(tl.int32)
+    if rank == 0:
+        return
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    a_at = a_ptr + slot * a_stride + tl.load(token_ids_ptr + row) * rank
+    b_at, scale = b_ptr + slot * b_stride + column, tl.load(scales_ptr + slot)
+    sums = tl.zeros((COLUMNS,), tl.float32)
+    for depth in range(rank):
+        b = tl.load(b_at + depth * width, column < width, other=0.0)
+        sums += tl.load(a_at + depth).to(tl.float32) * scale * b.to(tl.float32)
+    out_at = out_ptr + row * width + column
+    tl.store(out_at, tl.load(out_at, column < width) + sums, column < width)
+
+
+def add_lora_rows(out: Tensor, token_ids: Tensor, lora: Lora, slots: Tensor) -> None:
+    rows, width = out.shape
+    launch.launch(
+        _expand_rows,
+        (rows, triton.cdiv(width, _COLUMNS)),
+        *(out, token_ids, slots, lora.a, lora.b, lora.ranks, lora.scales),
+        *(lora.a.stride(0), lora.b.stride(0), width),
+        COLUMNS=_COLUMNS,
+    )
+
+
 def add_lora(base: Tensor, x: Tensor, lora: Lora, slots: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns the sum in `dtype`. `base` is f32, and may be overwritten."""
     (rows, outputs), (count, parts, max_rank, a_stride, b_stride) = base.shape, lora.sizes

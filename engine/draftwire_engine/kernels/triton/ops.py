@@ -31,7 +31,7 @@ from draftwire_engine.kernels.triton import (
     trees,
 )
 from draftwire_engine.kernels.triton.grouping import Groups
-from draftwire_engine.kernels.triton.lora import add_lora
+from draftwire_engine.kernels.triton.lora import add_lora, add_lora_rows
 from draftwire_engine.kernels.triton.matmul import Epilogue, new_arrivals
 from draftwire_engine.kernels.triton.packing import Packed, PackedWeight, Part
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, KvCache, KvShape, KvStack
@@ -143,6 +143,9 @@ class TritonOps:
     ) -> Tensor:
         x, dtype = x.to(self._dtype).contiguous(), self._dtype if is_narrow else torch.float32
         return add_lora(self.linear(x, weight), x, lora, slots, dtype)
+
+    def lora_embed(self, out: Tensor, token_ids: Tensor, lora: Lora, slots: Tensor) -> None:
+        add_lora_rows(out, token_ids, lora, slots)
 
     def head_linear(self, x: Tensor, weight: Packed) -> Tensor:
         rows, heads = len(x), packing.parts_of(weight)[0].shape[0]

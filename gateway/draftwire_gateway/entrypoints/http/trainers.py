@@ -105,18 +105,21 @@ class TrainerRoutes:
 
     def _changing(self, action: Action) -> Handler:
         async def handle(request: Request) -> Response:
-            # Without CORS a page cannot read an answer, but it could still pause a local server.
-            origin, allowed = (
-                request.headers.get("origin"),
-                self._state.gateway.options.allowed_origins,
-            )
-            if origin and origin not in allowed and "*" not in allowed:
-                raise Forbidden("a web page may call this only from one of --allowed-origins")
+            self._refuse_foreign_page(request)
+            self._control.require_enabled()
             if isinstance(result := await action(request), str):
                 return Response(result, headers=echoed_headers(request), media_type="text/plain")
             return json_response(request, to_json(result))
 
         return handle
+
+    def _refuse_foreign_page(self, request: Request) -> None:
+        """Without CORS a page cannot read an answer, but it could still pause a local server."""
+        origin, allowed = request.headers.get("origin"), self._state.gateway.options.allowed_origins
+        # A browser sends no Origin with a plain GET, such as an image's.
+        is_from_page = origin or request.headers.get("sec-fetch-site", "none") != "none"
+        if is_from_page and origin not in allowed and "*" not in allowed:
+            raise Forbidden("a web page may call this only from one of --allowed-origins")
 
     def _with_success(self, handler: Handler) -> Handler:
         """SGLang's clients read these fields of a failure too."""

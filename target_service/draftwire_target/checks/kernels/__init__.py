@@ -43,6 +43,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "narrow_linear": layers.linear,
     "gated_linear": layers.linear,
     "lora_linear": lora.lora_linear,
+    "lora_embed": lora.lora_embed,
     "head_linear": layers.head_linear,
     "add_norm": layers.rowwise,
     "add": layers.rowwise,

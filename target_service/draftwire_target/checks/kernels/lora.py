@@ -1,4 +1,4 @@
-"""The check of a linear layer with adapters."""
+"""The checks of the ops that apply adapters."""
 
 from itertools import pairwise
 
@@ -13,6 +13,7 @@ from draftwire_target.checks.kernels.comparison import ROWS, Comparison, like, m
 
 # This is more than one block of the GPU's kernels.
 _RANK = 20
+_ROW_SLOTS = torch.arange(ROWS) % 3 + NO_SLOT
 
 
 def lora_linear(
@@ -22,16 +23,30 @@ def lora_linear(
     inputs, rank = check.rows_like(x), min(_RANK, lora.max_rank)
     base = check.reference.linear(inputs, matrix.weights)
     scale = float(base.std().nan_to_num()) / (lora.inputs * rank) ** 0.5
-    own = Lora.empty(2, lora.max_rank, lora.inputs, lora.columns, check.reference.new_pages)
-    for slot, own_rank in enumerate((rank, 1)):
-        for part, (first, end) in enumerate(pairwise(lora.columns)):
-            a, b = check.normal(lora.inputs, own_rank), check.normal(own_rank, end - first)
-            own.set(slot, part, a, b, scale)
-    row_slots = torch.arange(ROWS) % 3 + NO_SLOT
-    added = add_lora(torch.zeros(ROWS, lora.columns[-1]), inputs, own, row_slots)
+    own = _two_adapters(check, lora, scale)
+    added = add_lora(torch.zeros(ROWS, lora.columns[-1]), inputs, own, _ROW_SLOTS)
     expected, outputs = base + added[:, matrix.outputs], check.on_device(matrix.outputs)
     own = moved(own, check.engine.device)
     for rows in check.tiles():
-        arguments = like(inputs[rows], x), matrix.packed, own, like(row_slots[rows], slots)
+        arguments = like(inputs[rows], x), matrix.packed, own, like(_ROW_SLOTS[rows], slots)
         actual = check.kernel(*arguments, is_narrow)
         check.expect_close(actual[:, outputs], expected[rows], f"for {len(rows)} rows")
+
+
+def lora_embed(
+    check: Comparison, out: Tensor, token_ids: Tensor, lora: Lora, slots: Tensor
+) -> None:
+    own, expected = _two_adapters(check, lora, 1), check.rows_like(out)
+    actual, ids = like(expected, out), torch.linspace(0, lora.inputs - 1, ROWS).long()
+    check.kernel(actual, like(ids, token_ids), check.on_device(own), like(_ROW_SLOTS, slots))
+    check.definition(expected, ids, own, _ROW_SLOTS)
+    check.expect_close(actual, expected)
+
+
+def _two_adapters(check: Comparison, shape: Lora, scale: float) -> Lora:
+    own = Lora.empty(2, shape.max_rank, shape.inputs, shape.columns, check.reference.new_pages)
+    for slot, rank in enumerate((min(_RANK, shape.max_rank), 1)):
+        for part, (first, end) in enumerate(pairwise(shape.columns)):
+            a, b = check.normal(shape.inputs, rank), check.normal(rank, end - first)
+            own.set(slot, part, a, b, scale)
+    return own
