@@ -7,10 +7,17 @@
 #define LN_2 0.6931472f
 #define NOISE_TOKENS 128 /* Noise is made for this many neighbouring tokens at once. */
 
+/* Integers give the same bits on any instruction set, so the loader may choose one. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDEST_VECTORS
+#endif
+
 /* Philox4x32-10 (Salmon et al., 2011). One block serves four neighbouring tokens. The blocks take
- * each round together, so that the compiler can vectorize it. */
-static void random_bits(uint32_t out[NOISE_TOKENS], uint64_t seed, uint32_t first_token,
-                        uint32_t position) {
+ * each round together, so that the compiler can vectorize it. Returns the lowest of `out`. */
+WIDEST_VECTORS static uint32_t random_bits(uint32_t out[NOISE_TOKENS], uint64_t seed, uint32_t first_token,
+                                           uint32_t position) {
     enum { BLOCKS = NOISE_TOKENS / 4 };
     uint32_t a[BLOCKS], b[BLOCKS], c[BLOCKS] = {0}, d[BLOCKS] = {0};
     for (int i = 0; i < BLOCKS; i++) a[i] = first_token / 4 + i, b[i] = position;
@@ -26,8 +33,11 @@ static void random_bits(uint32_t out[NOISE_TOKENS], uint64_t seed, uint32_t firs
         low_key += 0x9E3779B9u;
         high_key += 0xBB67AE85u;
     }
-    for (int i = 0; i < BLOCKS; i++, out += 4)
-        out[0] = a[i], out[1] = b[i], out[2] = c[i], out[3] = d[i];
+    for (int i = 0; i < BLOCKS; i++)
+        out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
+    uint32_t lowest = UINT32_MAX;
+    for (int i = 0; i < NOISE_TOKENS; i++) lowest = out[i] < lowest ? out[i] : lowest;
+    return lowest;
 }
 
 static float gumbel(uint32_t bits) {
@@ -63,26 +73,28 @@ static void top_tokens_row(void *context, int64_t index) {
     for (int64_t i = 0; i < count; i++) token_ids[i] = 0, scores[i] = -INFINITY;
 
     const float *logits = job->logits + index * job->vocab;
-    if ((float)sampling->temperatures[index] == 0) {
-        for (int64_t token = 0; token < job->vocab; token++)
-            offer(token_ids, scores, count, token, logits[token]);
-        return;
-    }
-
-    struct row row = truncated_row(logits, job->vocab, sampling, index);
-    float most_noise = row.temperature * gumbel_bound(0);
-    uint32_t noise[NOISE_TOKENS];
-    for (int64_t token = 0, noise_end = 0; token < row.vocab; token++) {
-        float logit = row.logits[token];
-        if (logit + most_noise <= scores[count - 1] || sort_key(logit) < row.floor) continue;
-        if (token >= noise_end) {
-            int64_t first = token & -NOISE_TOKENS;
-            random_bits(noise, sampling->seeds[index], first, sampling->positions[index]);
-            noise_end = first + NOISE_TOKENS;
+    struct row row = {logits, job->vocab};
+    if ((float)sampling->temperatures[index] != 0) row = truncated_row(logits, job->vocab, sampling, index);
+    const float *to_beat = scores + count - 1, temperature = row.temperature;
+    for (int64_t first = 0; first < row.vocab; first += NOISE_TOKENS) {
+        /* Most runs of tokens lose even with their best logit and their best noise. */
+        int64_t end = min64(first + NOISE_TOKENS, row.vocab);
+        float peak = highest(logits + first, end - first);
+        if (peak + temperature * gumbel_bound(0) <= *to_beat || sort_key(peak) < row.floor) continue;
+        if (temperature == 0) {
+            for (int64_t token = first; token < end; token++)
+                offer(token_ids, scores, count, token, logits[token]);
+            continue;
         }
-        uint32_t bits = noise[token & (NOISE_TOKENS - 1)];
-        if (logit + row.temperature * gumbel_bound(bits) > scores[count - 1])
-            offer(token_ids, scores, count, token, logit + row.temperature * gumbel(bits));
+        uint32_t noise[NOISE_TOKENS];
+        uint32_t lowest = random_bits(noise, sampling->seeds[index], first, sampling->positions[index]);
+        if (peak + temperature * gumbel_bound(lowest) <= *to_beat) continue;
+        for (int64_t token = first; token < end; token++) {
+            float logit = logits[token];
+            uint32_t bits = noise[token - first];
+            if (logit + temperature * gumbel_bound(bits) > *to_beat && sort_key(logit) >= row.floor)
+                offer(token_ids, scores, count, token, logit + temperature * gumbel(bits));
+        }
     }
 }
 
