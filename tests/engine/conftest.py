@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from draftwire_engine.kernels.cpu import ops, packing
+from draftwire_engine.kernels.cpu import ops, packing, tuner
 from tests.support.engines import RUNNABLE
 
 
@@ -32,6 +32,6 @@ def kernels(request, monkeypatch):
     """The name of each path that this CPU can run."""
     if request.param in RUNNABLE:
         return request.param
-    for module in (ops, packing):
+    for module in (ops, packing, tuner):
         monkeypatch.setattr(module, "_native", request.getfixturevalue("wide_build"))
     return "portable"
