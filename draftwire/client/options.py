@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     priority: int | None
     request_id: str | None
+    stream_interval: int | None
     add_special_tokens: bool | None
     skip_special_tokens: bool | None
     include_stop_str_in_output: bool | None

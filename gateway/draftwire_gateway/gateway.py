@@ -117,7 +117,9 @@ class Gateway:
 
         def start(processor: OutputProcessor) -> None:
             stats = SequenceStats(self.metrics, len(request.prompt), record.arrived)
-            stream = ChoiceStream(processor, stats, self._coalescer, events)
+            stream = ChoiceStream(
+                processor, stats, self._coalescer, events, message.stream_interval
+            )
             sequence = Sequence(next(self._sequence_ids), processor.request, stream.take)
             record.choices.append(stats)
             choices.append((sequence, stream))

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
+
 from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import NO_TREE, Draw, TokenTree
 from draftwire.v1 import common_pb2, target_pb2
@@ -18,7 +20,7 @@ from draftwire_target.verify.adapter_slots import AdapterSlots
 from draftwire_target.verify.dp_attention import new_verifier
 from draftwire_target.verify.hidden_states import HiddenStateReader
 from draftwire_target.verify.items import CheckedItem, check_item
-from draftwire_target.verify.logprobs import read_logprobs
+from draftwire_target.verify.logprobs import read_logprobs, top_logits
 from draftwire_target.verify.modes import MODES_WITH_ITEMS
 from draftwire_target.verify.overflow import before_broken_node, find_fault
 from draftwire_target.verify.prefill import most_uncached_tokens, with_uncached_tokens
@@ -206,6 +208,7 @@ class TargetWorker:
                 else:
                     pairs.append((each, before_broken_node(each.segment, output)))
                     self._describe(*pairs[-1])
+            self._add_top_logits([(a, v) for a, v in pairs if a.item.top_logits])
             self._add_logprobs([(a, v) for a, v in pairs if a.item.logprobs is not None])
             for reader in {each.reader for each in admitted if each.reader}:
                 self._return_hidden_states(reader, [(a, v) for a, v in pairs if a.reader is reader])
@@ -278,15 +281,22 @@ class TargetWorker:
         return outputs
 
     def _describe(self, admitted: _Admitted, output: VerifyOutput) -> None:
-        item, result, root = admitted.item, admitted.result, admitted.segment.scored_rows
+        result = admitted.result
         result.token_ids.extend(output.token_ids)
         result.path.extend(output.path)
         result.verified_nodes = len(admitted.segment.tree or ())
         result.can_run_cuda_graph, result.kv_rank = output.on_graph, admitted.segment.rank
-        if item.top_logits:
-            logits, token_ids = output.logits[root:].topk(item.top_logits)
-            for node_ids, node_logits in zip(token_ids.tolist(), logits.tolist(), strict=True):
-                result.top_logits.add(token_ids=node_ids, logits=node_logits)
+
+    def _add_top_logits(self, pairs: list[tuple[_Admitted, VerifyOutput]]) -> None:
+        if not pairs:
+            return
+        logits = torch.cat([output.logits[each.segment.scored_rows :] for each, output in pairs])
+        most = max(each.item.top_logits for each, _ in pairs)
+        token_ids, values = (each.tolist() for each in top_logits(self.engine.ops, logits, most))
+        owners = (each for each, _ in pairs for _ in range(each.segment.tree_outputs))
+        for each, node_ids, node_logits in zip(owners, token_ids, values, strict=True):
+            top = each.item.top_logits
+            each.result.top_logits.add(token_ids=node_ids[:top], logits=node_logits[:top])
 
     def _add_logprobs(self, pairs: list[tuple[_Admitted, VerifyOutput]]) -> None:
         found = read_logprobs(self.engine.ops, [(a.item, a.segment, v) for a, v in pairs])

@@ -217,3 +217,14 @@ def test_any_mix_of_options_cache_states_and_cancellations_equals_plain_and_alon
     assert sum(each.cached_tokens for each in finishes) > 0
     assert sum(each.speculation.accepted_draft_tokens for each in finishes) > 0
     eventually(lambda: is_idle(target_info(target.address)) and is_idle(draft_info(draft.address)))
+
+
+def test_a_stream_interval_joins_chunks_and_changes_nothing_else(plain):
+    options = {"max_tokens": 20, "temperature": 1, "seed": 1, "logprobs": 1, "ignore_eos": True}
+    joined, single = (
+        plain.generate("fox", stream_interval=8, **options),
+        plain.generate("fox", **options),
+    )
+    first, *middle, _ = (len(each.token_ids) for each in joined)
+    assert (first, {each % 8 for each in middle} <= {0}) == (1, True)
+    assert (joined.text, joined.logprobs) == (single.wait().text, single.logprobs)

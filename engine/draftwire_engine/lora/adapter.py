@@ -37,6 +37,7 @@ _UNADAPTED = {
 }
 # A matrix is scaled so that its largest value is just below 2 to this power, near f16's limit.
 _TOP_EXPONENT = 15
+_LEAST_EXPONENT = -126  # A smaller unit's inverse would overflow f32.
 
 
 class ModuleShape(NamedTuple):
@@ -220,5 +221,6 @@ def _to_half(matrix: NDArray[np.float32]) -> tuple[NDArray[np.float16], float]:
 
     f16 has three more bits than bf16, and the unit keeps a barely trained B from underflowing.
     """
-    exponent = math.frexp(np.abs(matrix).max())[1] - _TOP_EXPONENT
-    return np.ldexp(matrix, -exponent).astype(np.float16, order="C"), 2.0**exponent
+    exponent = max(math.frexp(np.abs(matrix).max())[1] - _TOP_EXPONENT, _LEAST_EXPONENT)
+    scaled = torch.from_numpy(matrix * np.float32(2.0**-exponent))  # numpy rounds to f16 slowly.
+    return scaled.half().contiguous().numpy(), 2.0**exponent

@@ -4,17 +4,24 @@ from draftwire.v1 import gateway_pb2, target_pb2
 from draftwire_gateway.core.sequence import SequenceOutput
 from draftwire_gateway.errors import RequestError
 from draftwire_gateway.observability.stats import SequenceStats
-from draftwire_gateway.outputs.coalescer import Coalescer, Destination, Events
+from draftwire_gateway.outputs.coalescer import Coalescer, Destination, Events, join
 from draftwire_gateway.outputs.logprobs import keep_top
 from draftwire_gateway.outputs.processor import OutputProcessor
 
 
 class ChoiceStream:
     def __init__(
-        self, processor: OutputProcessor, stats: SequenceStats, coalescer: Coalescer, events: Events
+        self,
+        processor: OutputProcessor,
+        stats: SequenceStats,
+        coalescer: Coalescer,
+        events: Events,
+        interval: int,
     ) -> None:
         self.processor, self._stats, self._coalescer = processor, stats, coalescer
         self._destination = Destination(events, processor.request.choice)
+        self._interval = interval
+        self._waiting: gateway_pb2.GenerateResponse | None = None  # It has too few tokens yet.
         self.prompt_logprobs: list[target_pb2.RawLogprobs] = []
         self.is_open = True
         if processor.finish_reason and not processor.request.num_prompt_logprobs:
@@ -26,7 +33,7 @@ class ChoiceStream:
             return False
         if isinstance(output, RequestError):
             self.close("error")
-            self._coalescer.send(self._destination, output)
+            self._send(output)
             return False
         proposal, result, token_ids, verify_seconds, is_last, scheduled_at, cached_tokens = output
         if not self._stats.scheduled:
@@ -43,9 +50,9 @@ class ChoiceStream:
             event = self.processor.process(token_ids, keep_top(logprobs[scored:], request.logprobs))
             self._stats.count_round(proposal, result, event.chunk, verify_seconds)
             if is_first or len(token_ids) > 1:
-                self._coalescer.send(self._destination, event)
+                self._send(event)
             else:
-                self._coalescer.send_soon(self._destination, event)
+                self._send_plain_step(event)
         if self.processor.finish_reason and (token_ids or is_last):
             self._finish()
         return self.is_open
@@ -54,6 +61,22 @@ class ChoiceStream:
         if self.is_open:
             self.is_open = False
             self._stats.end(reason)
+
+    def _send(self, event: gateway_pb2.GenerateResponse | RequestError) -> None:
+        self._release_waiting()
+        self._coalescer.send(self._destination, event)
+
+    def _send_plain_step(self, event: gateway_pb2.GenerateResponse) -> None:
+        if self._waiting:
+            join(self._waiting.chunk, event.chunk)
+        self._waiting = self._waiting or event
+        if len(self._waiting.chunk.token_ids) >= self._interval:
+            self._release_waiting()
+
+    def _release_waiting(self) -> None:
+        if self._waiting:
+            self._coalescer.send_soon(self._destination, self._waiting)
+            self._waiting = None
 
     def _finish(self) -> None:
         processor = self.processor
@@ -72,4 +95,4 @@ class ChoiceStream:
             speculation=self._stats.counts,
             cached_tokens=self._stats.cached_tokens,
         )
-        self._coalescer.send(self._destination, gateway_pb2.GenerateResponse(finish=finish))
+        self._send(gateway_pb2.GenerateResponse(finish=finish))

@@ -40,7 +40,7 @@ class Coalescer:
     def send_soon(self, destination: Destination, event: gateway_pb2.GenerateResponse) -> None:
         """Takes only chunks without drafted tokens, since a joined chunk would lose their count."""
         if held := self._held.get(destination):
-            _join(held.chunk, event.chunk)
+            join(held.chunk, event.chunk)
             return
         self._held[destination] = event
         if self._timer is None:
@@ -53,7 +53,7 @@ class Coalescer:
             destination.events.put_nowait(event)
 
 
-def _join(chunk: gateway_pb2.Chunk, following: gateway_pb2.Chunk) -> None:
+def join(chunk: gateway_pb2.Chunk, following: gateway_pb2.Chunk) -> None:
     text, offset = chunk.text + following.text, chunk.text_offset
     if following.reasoning:
         following.reasoning = chunk.reasoning + following.reasoning

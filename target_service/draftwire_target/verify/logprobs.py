@@ -40,6 +40,14 @@ def read_logprobs(
     return results
 
 
+def top_logits(ops: Ops, logits: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Returns each row's best token ids and their logits. Ties go to the lowest id."""
+    # All the usual counts become one, so that a GPU compiles one kernel.
+    count = min(max(top, MAX_TOP_LOGPROBS), logits.shape[1])
+    best, scores = ops.top_tokens(logits, Sampling.greedy(len(logits), logits.device), count)
+    return best[:, :top], scores[:, :top]
+
+
 def _of_prompt(
     ops: Ops, item: CheckedItem, segment: Segment, output: VerifyOutput
 ) -> list[target_pb2.RawLogprobs]:
@@ -82,10 +90,7 @@ def _of_rows(
     chosen = _chosen(logits, token_ids) - normalizers
     results = [target_pb2.RawLogprobs(logprob=each) for [each] in chosen.tolist()]
     if top:
-        # The count is fixed, so that a GPU compiles one kernel.
-        count = min(MAX_TOP_LOGPROBS, logits.shape[1])
-        greedy = Sampling.greedy(len(logits), logits.device)
-        best, scores = (each[:, :top] for each in ops.top_tokens(logits, greedy, count))
+        best, scores = top_logits(ops, logits, top)
         rows = zip(results, best.tolist(), (scores - normalizers).tolist(), strict=True)
         for result, top_token_ids, top_logprobs in rows:
             result.top_logprobs.extend(each for each in top_logprobs if each > -math.inf)
