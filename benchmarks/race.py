@@ -20,9 +20,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from draftwire_cli.bench.connect import connect
 from draftwire_cli.bench.flags import prompt_flags
 from draftwire_cli.bench.groups import summarize, summarize_groups
+from draftwire_cli.bench.run import connect
 from draftwire_cli.bench.scopes import Scopes
 from draftwire_cli.bench.server import Access, Measurement, Options, Server
 from draftwire_cli.bench.terminal import figure

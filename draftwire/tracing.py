@@ -5,7 +5,6 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Self
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -72,10 +71,6 @@ class Tracing:
                 self._provider.add_span_processor(BatchSpanProcessor(_BackoffExporter(exporter)))
             self.tracer = self._provider.get_tracer("draftwire")
 
-    @classmethod
-    def from_environment(cls, service: str) -> Self:
-        return cls(service, *_exporters_from_environment())
-
     @property
     def is_enabled(self) -> bool:
         return self._provider is not None
@@ -115,7 +110,7 @@ def format_traceparent(trace_id: int, span_id: int) -> str:
 
 
 def next_traceparent(traceparent: str) -> str:
-    """The same sampled trace with the next span id, or else nothing."""
+    """Adds one to the span id. Returns an empty string unless the trace is sampled."""
     parts = re.fullmatch("00-([0-9a-f]{32})-([0-9a-f]{16})-01", traceparent)
     return format_traceparent(int(parts[1], 16), int(parts[2], 16) + 1) if parts else ""
 
@@ -124,7 +119,7 @@ def _otlp_setting(name: str) -> str | None:
     return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
 
 
-def _exporters_from_environment() -> Iterator[SpanExporter]:
+def exporters_from_environment() -> Iterator[SpanExporter]:
     # Unlike the SDK's default, nothing is sent anywhere until a variable asks for it.
     kinds = os.getenv("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp_setting("ENDPOINT") else "none")
     for kind in map(str.strip, kinds.lower().split(",")):

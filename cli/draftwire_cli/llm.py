@@ -22,14 +22,10 @@ from draftwire.client.shapes import is_message
 from draftwire.client.streams import Stream
 from draftwire.errors import DraftwireError, StartupError
 from draftwire_cli.flags.command import VllmCommand
+from draftwire_cli.flags.common import offline_flags
 from draftwire_cli.flags.config_file import defaults_from
-from draftwire_cli.flags.offline import (
-    concurrency,
-    offline_flags,
-    progress_bar,
-    without_queue_limit,
-)
 from draftwire_cli.launch.cluster import Cluster
+from draftwire_cli.offline import concurrency, progress_bar, without_queue_limit
 
 _UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
 
@@ -48,11 +44,11 @@ class LLM(Controls[None]):
         """`flags` are those of `draftwire run-batch`, such as `draft=` and `max_model_len=`."""
         key = secrets.token_hex()  # It keeps the machine's other users from the gateway.
         try:
-            values = _parse(flags)
+            values = _parse(flags) | {"model": os.fspath(model)}
             values["api_keys"] = [key]
             # The flag also allows a pause and a reset of the cache. No folder lies within this one.
             values["allowed_weights_path"] = values["allowed_weights_path"] or os.devnull
-            self._cluster = Cluster(os.fspath(model), "127.0.0.1", 0, without_queue_limit(values))
+            self._cluster = Cluster(without_queue_limit(values))
             self._cluster.start()
         except click.UsageError as error:
             code = grpc.StatusCode.INVALID_ARGUMENT

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from draftwire.errors import DraftwireError, StartupError
-from draftwire_cli.bench import bench
+from draftwire_cli.commands.bench import bench
 from draftwire_cli.commands.doctor import doctor
 from draftwire_cli.commands.health import health
 from draftwire_cli.commands.run import run

@@ -10,6 +10,7 @@ from draftwire_cli.launch.cluster import Cluster
 
 @contextmanager
 def serving(model: str, *flags: str) -> Iterator[Client]:
-    values = serve.make_context("serve", [model, "--max-model-len=1024", *flags]).params
-    with Cluster(model, "127.0.0.1", 0, values) as cluster, Client(cluster.address) as client:
+    words = [model, "--port=0", "--grpc-port=0", "--max-model-len=1024", *flags]
+    values = serve.make_context("serve", words).params
+    with Cluster(values) as cluster, Client(cluster.address) as client:
         yield client

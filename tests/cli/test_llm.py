@@ -54,7 +54,7 @@ def clusters(monkeypatch, speculative):
     class InProcess:
         address = speculative.address
 
-        def __init__(self, model, host, port, values):
+        def __init__(self, values):
             self.values = values
 
         def start(self):

@@ -1,1 +1,1 @@
-"""The files that `draftwire run-batch` reads and writes."""
+"""The work of `draftwire run-batch`, and the files that it reads and writes."""

@@ -76,12 +76,12 @@ class Batch:
 
 @contextmanager
 def read_batch(
-    path: Path, seed: int, parsers: dict[str, str], adapters: dict[str, str] | None = None
+    path: Path, seed: int, parsers: dict[str, str], adapters: dict[str, str]
 ) -> Iterator[Batch]:
     """`parsers` are those that the user chose. They count as part of every request, and an
     adapter's hash in `adapters` as part of the requests that name it."""
     with tempfile.TemporaryFile() as spool:
-        batch = Batch(spool, seed, parsers, adapters or {})
+        batch = Batch(spool, seed, parsers, adapters)
         try:
             for number, line in _lines(path):
                 batch.add(number, line)

@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 import click
 
 from draftwire.client.clients import DEFAULT_ADDRESS
-from draftwire_cli.bench.connect import is_http
-from draftwire_cli.bench.server import Access
+from draftwire_cli.bench.server import Access, is_http
 from draftwire_cli.bench.traffic import Level
 from draftwire_cli.flags import security
 from draftwire_cli.flags.common import POSITIVE, flag, together

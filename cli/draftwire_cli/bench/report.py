@@ -51,7 +51,7 @@ def _against_load(results: Results, title: str, series: list[Series], reference:
 
 
 def _both_ways(results: Results) -> list[tuple[str, str, list[Figures | None]]]:
-    """A name, a colour and each level's figures."""
+    """Returns a name, a colour and each level's figures, for speculation on and for off."""
     names = {True: "on", False: "off"} if results.plan.compare else {True: ""}
     return [
         (name, _COLOURS[way], [results.figures(level, way) for level in results.plan.levels])

@@ -17,6 +17,10 @@ WARM_UP = BenchPrompt("warm-up", "Count to ten.", 0)
 Options = Mapping[str, Any]
 
 
+def is_http(address: str) -> bool:
+    return address.lower().startswith(("http://", "https://"))
+
+
 def printable(text: str) -> str:
     """Keeps control characters in a file's or a server's text from reaching the terminal."""
     return text if text.isprintable() else ascii(text)

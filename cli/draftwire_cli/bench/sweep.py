@@ -9,16 +9,14 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+
+from rich.progress import Progress
 
 from draftwire_cli.bench.figures import Figures, figures_of
 from draftwire_cli.bench.scopes import Scopes
 from draftwire_cli.bench.server import WARM_UP, Options, Server
 from draftwire_cli.bench.traffic import Level, Request, send
 from draftwire_cli.prompts import BenchPrompt
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 # By default a level lasts long enough for its start and its end not to dominate.
 _REQUESTS_PER_STREAM = 4
@@ -61,11 +59,11 @@ class Plan:
 @dataclass(frozen=True)
 class Run:
     level: Level
-    speculation: bool  # False when the requests turned it off.
+    speculation: bool  # The requests turn speculation off if this is False.
     figures: Figures
 
 
-async def sweep(server: Server, plan: Plan, progress: "Progress") -> AsyncIterator[Run]:
+async def sweep(server: Server, plan: Plan, progress: Progress) -> AsyncIterator[Run]:
     _allow_many_connections()
     ways = [True, False] if plan.compare else [True]
     total = len(ways) * sum(map(plan.count, plan.levels))

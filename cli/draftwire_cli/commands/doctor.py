@@ -34,23 +34,19 @@ _SPECULATIVE: Options = {"temperature": 0, "max_tokens": 64}
 @click.command(cls=VllmCommand)
 @click.argument("model")
 @flags.cluster_flags
-def doctor(model: str, **values: Any) -> None:
+def doctor(**values: Any) -> None:
     """Check and time MODEL on this machine, and measure what speculation gains."""
-    model, values = with_base(model, values)
-    values = choose_drafter(model, values)
+    values = choose_drafter(with_base(values))
     target_values, _ = divide_flags(values)
     # A separate process gives all its memory back before the services start.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            lines = process.submit(_examine, target_values | {"model": model}).result()
+            lines = process.submit(_examine, target_values).result()
         except BrokenProcessPool as error:
             raise click.ClickException("the process that loads the model died") from error
     click.echo("\n".join(lines))
     if values["draft"] != flags.NO_DRAFT:
-        with (
-            Cluster(model, "127.0.0.1", 0, values) as cluster,
-            Client(cluster.address, resume_timeout=0) as client,
-        ):
+        with Cluster(values) as cluster, Client(cluster.address, resume_timeout=0) as client:
             click.echo("\n".join(_measure_speed_up(client)))
 
 

@@ -17,7 +17,6 @@ from draftwire_cli.launch.cluster import Cluster
 from draftwire_cli.timing import Stopwatch
 from draftwire_gateway.fallback import describe_fallbacks
 
-_REQUEST_FLAGS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 # A model's text must not send escape sequences to the terminal. Tabs and line ends stay.
 _CONTROL_CHARACTERS = dict.fromkeys(set(range(0x20)) - {0x09, 0x0A} | set(range(0x7F, 0xA0)))
 
@@ -30,23 +29,20 @@ _CONTROL_CHARACTERS = dict.fromkeys(set(range(0x20)) - {0x09, 0x0A} | set(range(
 @flags.flag("--show-drafted", "On a terminal, colour the drafted tokens green.", is_flag=True)
 @flags.cluster_flags
 @flags.log_level_flag("warning")
-def run(model: str, prompt: str | None, show_drafted: bool, **values: Any) -> None:
+def run(prompt: str | None, show_drafted: bool, **values: Any) -> None:
     """Answer PROMPT with MODEL, a hub id or a folder.
 
     Without PROMPT it chats on a terminal, and otherwise reads the prompt from standard input.
     """
-    options = cast(Options, {name: values[name] for name in _REQUEST_FLAGS})
+    options = cast(Options, {name: values[name] for name in flags.REQUEST_OPTIONS})
     if prompt is None and not sys.stdin.isatty():
         prompt = _read_standard_input()
     if prompt is not None and not prompt.strip():
         raise click.UsageError("the prompt is empty")
 
     if sys.stderr.isatty():
-        _note(f"Loading {model} ...")
-    with (
-        Cluster(model, "127.0.0.1", 0, values) as cluster,
-        Client(cluster.address, resume_timeout=0) as client,
-    ):
+        _note(f"Loading {values['model']} ...")
+    with Cluster(values) as cluster, Client(cluster.address, resume_timeout=0) as client:
         info = client.info()
         _note(f"{info.model} on {info.kernels}, drafter: {info.drafter or 'none'}")
         if prompt is None:

@@ -10,13 +10,12 @@ from draftwire_cli.flags import security
 from draftwire_cli.flags.command import VllmCommand
 from draftwire_cli.launch.cluster import Cluster, Terminated
 from draftwire_cli.launch.lifecycle import configure_logging, log_ready
-from draftwire_cli.launch.services import http_port_flag
 
 
 @click.command(cls=VllmCommand)
 @click.argument("model")
 @flags.host_flag
-@http_port_flag
+@flags.http_port_flag
 @flags.grpc_port_flag
 @flags.cluster_flags
 @security.front_flags
@@ -25,13 +24,13 @@ from draftwire_cli.launch.services import http_port_flag
 @flags.gateway_seed_flag
 @flags.log_level_flag("info")
 @flags.log_requests_flag
-def serve(model: str, host: str, port: int, grpc_port: int, **values: Any) -> None:
+def serve(**values: Any) -> None:
     """Serve MODEL, a hub id or a folder, from three processes."""
     configure_logging("serve", values["log_level"])
     security.front_tls(values)  # A bad certificate should fail before the model loads.
     with (
         suppress(KeyboardInterrupt, Terminated),
-        Cluster(model, host, grpc_port, values, port, restart_workers=True) as cluster,
+        Cluster(values, restart_workers=True) as cluster,
     ):
         log_ready(cluster.address, cluster.url)
         with suppress(Terminated):

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from draftwire_cli.flags.config_file import read_config_file
-from draftwire_cli.flags.redundant import WITH_VALUE, is_redundant
+from draftwire_cli.flags.redundant import WITH_VALUE
 from draftwire_cli.flags.speculative_config import apply_speculative_config
 from draftwire_cli.flags.vllm import refuse_flags
 
@@ -47,8 +47,7 @@ class _CommandLine:
         self.switches: dict[str, bool] = {}  # A --no-FLAG turned these off.
         self._read(iter(args))
         models = [*self._model, *(word for word, _ in self._loose)]
-        if refused := [f for f, v in self._unknown.items() if not is_redundant(f, v, models)]:
-            refuse_flags(refused, self._options, ctx)
+        refuse_flags(self._unknown, self._options, models, ctx)
 
     def value_of(self, name: str) -> str | None:
         option = self.options_by_name[name]

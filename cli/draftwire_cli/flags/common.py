@@ -43,6 +43,8 @@ NO_DRAFT = "none"
 PORT = click.IntRange(0, 65535)
 POSITIVE = click.IntRange(1, 2**32 - 1)
 SEED = click.IntRange(0, 2**64 - 1)
+# These flags of `run` and `bench` become options of each request.
+REQUEST_OPTIONS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -85,6 +87,7 @@ def options_from(options: type[Options], values: dict[str, Any]) -> Options:
 host_flag = flag(
     "--host", "Address to listen on.", type=host_name, metavar="HOST", default="127.0.0.1"
 )
+http_port_flag = flag("--port", "Port for HTTP; 0 takes any.", type=PORT, default=8000)
 grpc_port_flag = flag("--grpc-port", "Port for clients; 0 takes any.", type=PORT, default=50051)
 address_flag = flag("--address", "The service's HOST:PORT.", default=DEFAULT_ADDRESS)
 
@@ -367,6 +370,11 @@ cluster_flags = together(
     weights_path_flag,
 )
 
+offline_flags = together(
+    cluster_flags,
+    flag("--seed", "Fixes the seeds of requests that bring none.", type=SEED, default=0),
+    log_level_flag("warning"),
+)
 sampling_flags = together(
     flag("--temperature", "0 is greedy. Default: the model's.", type=Number(0, MAX_TEMPERATURE)),
     flag("--top-k", "Keep the k likeliest tokens; 0 keeps all.", type=click.IntRange(0, 2**32 - 1)),

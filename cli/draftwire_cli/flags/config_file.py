@@ -7,7 +7,6 @@ from typing import Any
 import click
 import yaml
 
-from draftwire_cli.flags.redundant import is_redundant
 from draftwire_cli.flags.types import AccessOption
 from draftwire_cli.flags.vllm import refuse_flags
 
@@ -52,9 +51,7 @@ def defaults_from(
     params.pop("--config", None)
     by_flag = {"--" + key.replace("_", "-"): value for key, value in settings.items()}
     unknown = {flag: by_flag.pop(flag) for flag in list(by_flag) if flag not in params}
-    models = [by_flag.get("--model")]
-    if refused := [flag for flag, v in unknown.items() if not is_redundant(flag, v, models)]:
-        refuse_flags(refused, params, ctx)
+    refuse_flags(unknown, params, [by_flag.get("--model")], ctx)
     defaults: dict[str, Any] = {}
     for flag, value in by_flag.items():
         param = params[flag]

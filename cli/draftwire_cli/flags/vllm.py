@@ -1,13 +1,15 @@
 """What to do about each flag of vLLM's that draftwire does not take."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import NoReturn
+from typing import Any
 
 import click
 
-# Flags without their leading dashes, as shell patterns. The first match counts.
+from draftwire_cli.flags.redundant import is_redundant
+
+# The keys are shell patterns of flags without their leading dashes. The first match counts.
 _ADVICE = {
     "speculative-model spec-model spec-method": "use --draft.",
     "spec-tokens": "use --num-speculative-tokens.",
@@ -74,10 +76,13 @@ _ADVICE = {
 }
 
 
-def refuse_flags(unknown: Iterable[str], known: Collection[str], ctx: click.Context) -> NoReturn:
-    """Names them all at once, since a long command line would otherwise take many tries."""
-    lines = [f"No such option {flag}: {_advice(flag, known, ctx)}" for flag in unknown]
-    raise click.UsageError("\n".join(lines), ctx)
+def refuse_flags(
+    unknown: dict[str, object], known: Collection[str], models: list[Any], ctx: click.Context
+) -> None:
+    """Refuses all that are not redundant at once, so that a long command line takes one try."""
+    if refused := [f for f, value in unknown.items() if not is_redundant(f, value, models)]:
+        lines = [f"No such option {flag}: {_advice(flag, known, ctx)}" for flag in refused]
+        raise click.UsageError("\n".join(lines), ctx)
 
 
 def _advice(flag: str, known: Collection[str], ctx: click.Context) -> str:

@@ -2,12 +2,12 @@
 
 import json
 import os
-import selectors
 import subprocess
 import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import IO, Any, cast
 
 import click
@@ -72,11 +72,8 @@ class Child:
 
     def is_ready(self) -> bool:
         """Whether it has reported its address. Does not wait."""
-        if not self._has_reported:
-            with selectors.DefaultSelector() as selector:
-                selector.register(self.reports, selectors.EVENT_READ)
-                if selector.select(0):
-                    self._take_report()
+        if not self._has_reported and wait([self.reports.fileno()], timeout=0):
+            self._take_report()
         return bool(self.address)
 
     def _take_report(self) -> None:
@@ -121,13 +118,9 @@ def _words(option: click.Option, value: object) -> list[str]:
 
 def wait_until_ready(children: Iterable[Child], timeout: float | None = None) -> None:
     """Fails as soon as any child does, however long the others would take to load."""
-    with selectors.DefaultSelector() as selector:
-        for child in children:
-            if not child.address:
-                selector.register(child.reports, selectors.EVENT_READ, child)
-        while selector.get_map():
-            if not (reported := selector.select(timeout)):
-                raise StartupError(f"it did not load within {timeout:g} s")
-            for key, _ in reported:
-                selector.unregister(key.fileobj)
-                key.data.read_report()
+    loading = {child.reports.fileno(): child for child in children if not child.address}
+    while loading:
+        if not (reported := wait(loading, timeout)):
+            raise StartupError(f"it did not load within {timeout:g} s")
+        for pipe in reported:
+            loading.pop(cast(int, pipe)).read_report()

@@ -22,12 +22,12 @@ from draftwire_draft.names import AUTO, MTP, NGRAM
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.formats.selection import check_parser_names
 
-_LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.2
 # This key of the flags' values is true if auto chose the draft, whose failure is then not fatal.
 _IS_AUTO = "draft_is_automatic"
-# Commands that print an answer have no logging flags, and get these defaults.
-_QUIET = {"log_level": "warning", "enable_log_requests": False}
+_ON_LOOPBACK = {"host": "127.0.0.1", "port": 0, "grpc_port": 0}
+# A command without flags for addresses or logging gets these.
+_DEFAULTS = _ON_LOOPBACK | {"log_level": "warning", "enable_log_requests": False}
 
 
 class Terminated(SystemExit):
@@ -39,23 +39,10 @@ def _raise_terminated(number: int, _: object) -> NoReturn:
 
 
 class Cluster:
-    def __init__(
-        self,
-        model: str,
-        host: str,
-        grpc_port: int,
-        values: dict[str, Any],
-        http_port: int = 0,
-        *,
-        restart_workers: bool = False,
-    ) -> None:
-        """Without `restart_workers`, the target's exit ends the cluster, and the drafter's leaves
-        it drafting without a model."""
-        self._model = model
-        self._host = host
-        self._grpc_port = grpc_port
-        self._http_port = http_port
-        self._values: dict[str, Any] = _QUIET | values
+    def __init__(self, values: dict[str, Any], *, restart_workers: bool = False) -> None:
+        """`values` has the model and the flags. Without `restart_workers`, the target's exit ends
+        the cluster, and after the drafter's exit the gateway drafts without a model."""
+        self._values: dict[str, Any] = _DEFAULTS | values
         check_revision("--draft-revision", values["draft_revision"], values["draft"])
         self._restart_workers = restart_workers
         self._children: dict[str, Child] = {}
@@ -80,7 +67,7 @@ class Cluster:
         self.start()
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
         try:
             if isinstance(error, DraftwireError) and (failure := self.failure()):
                 raise failure
@@ -117,13 +104,14 @@ class Cluster:
     def _start(self) -> None:
         # The gateway would refuse these too, but only once the model has loaded.
         check_parser_names(self._values["reasoning_parser"], self._values["tool_call_parser"])
-        require_free_port(self._host, self._grpc_port)
-        require_free_port(self._host, self._http_port)
-        if self._http_port and self._http_port == self._grpc_port:
+        host, http_port, grpc_port = (self._values[name] for name in ("host", "port", "grpc_port"))
+        require_free_port(host, grpc_port)
+        require_free_port(host, http_port)
+        if http_port and http_port == grpc_port:
             raise click.UsageError("--port and --grpc-port must differ")
-        self._preload_target()
-        self._model, self._values = with_base(self._model, self._values)
-        values = choose_drafter(self._model, _pin_revisions(self._model, self._values))
+        # The target does its imports while we ask the hub, choose a drafter and divide the GPU.
+        self._children["target"] = Child(services.target, None, {}, {PRELOAD: "target"})
+        values = choose_drafter(_pin_revisions(with_base(self._values)))
         if values.get(_IS_AUTO):
             from draftwire_draft.auto import start_or_fall_back
 
@@ -147,19 +135,20 @@ class Cluster:
 
     def _launch(self, values: dict[str, Any]) -> None:
         """Keeps a target that an earlier try has started."""
-        self._values, draft_values = divide_flags(_with_draft_share(self._model, values))
-        draft_values["target_model"], patience = self._model, values["watchdog_timeout"]
-        spawn_target = partial(self._spawn_worker, services.target, self._model, {}, {})
-        spawn_draft = partial(
-            self._spawn_worker,
-            services.draft,
-            values["draft"],
-            draft_values,
-            _draft_environment(self._model, values),
-        )
+        self._values, draft_values = divide_flags(_with_draft_share(values))
+        model, patience = values["model"], values["watchdog_timeout"]
+        draft_environment = _draft_environment(values)
+
+        def spawn_target(port: int) -> Child:
+            return self._spawn(services.target, model, _ON_LOOPBACK | {"port": port}, {})
+
+        def spawn_draft(port: int) -> Child:
+            overrides = draft_values | _ON_LOOPBACK | {"port": port, "target_model": model}
+            return self._spawn(services.draft, values["draft"], overrides, draft_environment)
+
         target = self._children.get("target") or spawn_target(0)
         if target.awaits_flags:
-            target.send_flags(self._model, self._values | {"host": _LOOPBACK, "port": 0})
+            target.send_flags(model, self._values | _ON_LOOPBACK)
         draft = spawn_draft(0) if values["draft"] not in (NO_DRAFT, NGRAM) else None
         workers, gateway = list(self._children.values()), self._spawn_gateway()
         if values.get(_IS_AUTO):
@@ -173,15 +162,10 @@ class Cluster:
                 self._supervisors.append(Supervisor(draft, spawn_draft, patience))
         wait_until_ready([gateway])
 
-    def _preload_target(self) -> None:
-        """It does its imports while we ask the hub, choose a drafter and divide the GPU."""
-        self._children["target"] = Child(services.target, None, {}, {PRELOAD: "target"})
-
     def _spawn_gateway(self) -> Child:
-        """It does its imports while the workers load, and then waits for their addresses."""
-        settings = {"host": self._host, "grpc_port": self._grpc_port, "port": self._http_port}
+        """The gateway does its imports while the workers load, and waits for their addresses."""
         # Only this process can tell a paused or loading target from one that is gone for good.
-        settings["target_timeout"] = math.inf
+        settings = {"target_timeout": math.inf}
         if self._values["draft"] == NO_DRAFT:
             settings["num_speculative_tokens"] = 0
         return self._spawn(services.gateway, None, settings, {PRELOAD: "gateway"})
@@ -231,26 +215,15 @@ class Cluster:
         self._children[child.name] = child
         return child
 
-    def _spawn_worker(
-        self,
-        command: click.Command,
-        model: str,
-        overrides: dict[str, Any],
-        environment: dict[str, str],
-        port: int,
-    ) -> Child:
-        endpoint = {"host": _LOOPBACK, "port": port}
-        return self._spawn(command, model, overrides | endpoint, environment)
 
-
-def _pin_revisions(model: str, values: dict[str, Any]) -> dict[str, Any]:
-    pinned = {"revision": resolve_revision(model, values["revision"])}
+def _pin_revisions(values: dict[str, Any]) -> dict[str, Any]:
+    pinned = {"revision": resolve_revision(values["model"], values["revision"])}
     if values["draft"] not in (NO_DRAFT, AUTO, MTP, NGRAM) and not values.get(_IS_AUTO):
         pinned["draft_revision"] = resolve_revision(values["draft"], values["draft_revision"])
     return values | pinned
 
 
-def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
+def choose_drafter(values: dict[str, Any]) -> dict[str, Any]:
     """Replaces auto, before any service starts, since the workers may have to divide a GPU."""
     check_revision("--draft-revision", values["draft_revision"], values["draft"])
     if values["draft"] != AUTO:
@@ -260,25 +233,26 @@ def choose_drafter(model: str, values: dict[str, Any]) -> dict[str, Any]:
     from draftwire_draft.auto import choose_draft  # The hub's client is slow to import.
 
     device = values["draft_device"] or values["device"]
-    name, revision = choose_draft(model, options_from(EngineOptions, values), device)
+    name, revision = choose_draft(values["model"], options_from(EngineOptions, values), device)
     return values | {"draft": name, "draft_revision": revision, _IS_AUTO: name != NGRAM}
 
 
-def _draft_environment(model: str, values: dict[str, Any]) -> dict[str, str]:
+def _draft_environment(values: dict[str, Any]) -> dict[str, str]:
     from draftwire_draft.auto import may_use_hub
 
-    return {"HF_HUB_OFFLINE": "1"} if values.get(_IS_AUTO) and not may_use_hub(model) else {}
+    is_offline = values.get(_IS_AUTO) and not may_use_hub(values["model"])
+    return {"HF_HUB_OFFLINE": "1"} if is_offline else {}
 
 
-def _with_draft_share(model: str, values: dict[str, Any]) -> dict[str, Any]:
+def _with_draft_share(values: dict[str, Any]) -> dict[str, Any]:
     if values["draft_gpu_memory_utilization"] or not _shares_gpu(values):
         return values
     theirs = options_from(EngineOptions, values)
     ours = options_from(EngineOptions, values | divide_flags(values)[1])
     ranks = values["tensor_parallel_size"], values["enable_dp_attention"]
-    pair = Pair(model, values["draft"], theirs, ours, *ranks)
+    pair = Pair(values["model"], values["draft"], theirs, ours, *ranks)
     timeout = values["watchdog_timeout"] if values.get(_IS_AUTO) else None
-    share = measure_draft_share(pair, _draft_environment(model, values), timeout)
+    share = measure_draft_share(pair, _draft_environment(values), timeout)
     return values | {"draft_gpu_memory_utilization": share}
 
 

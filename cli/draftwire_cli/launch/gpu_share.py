@@ -6,9 +6,10 @@ That takes torch and a CUDA context, so it runs in a process that ends before th
 import ctypes
 import json
 import os
+import pickle
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from draftwire.errors import StartupError, describe_status
 from draftwire_cli.launch.footprint import import_transformers_without_torch
@@ -37,7 +38,7 @@ def measure_draft_share(
     try:
         process = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
-            input=json.dumps(asdict(pair)).encode(),
+            input=pickle.dumps(pair),
             stdout=subprocess.PIPE,
             env=os.environ | environment,
             timeout=timeout,
@@ -98,6 +99,4 @@ def _report(pair: Pair) -> float | str | None:
 
 if __name__ == "__main__":
     import_transformers_without_torch()
-    fields = json.load(sys.stdin)
-    fields |= {key: EngineOptions(**fields[key]) for key in ("target_options", "draft_options")}
-    print(json.dumps(_report(Pair(**fields))))
+    print(json.dumps(_report(pickle.load(sys.stdin.buffer))))

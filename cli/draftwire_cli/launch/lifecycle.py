@@ -17,7 +17,7 @@ import uvloop
 
 from draftwire.errors import StartupError
 from draftwire.rpc import Service
-from draftwire.tracing import Tracing
+from draftwire.tracing import Tracing, exporters_from_environment
 from draftwire_cli.launch import footprint
 
 # `Cluster` sets this. Stdout then carries one line of JSON, and the end of stdin means "stop".
@@ -104,7 +104,7 @@ def run_service(name: str, serving: Serving, drain_timeout: float, log_level: st
 
 
 async def _serve(name: str, serving: Serving, drain_timeout: float, supervised: bool) -> None:
-    tracing = Tracing.from_environment(name)
+    tracing = Tracing(name, *exporters_from_environment())
     # A second SIGTERM changes nothing. systemd sends one to each process, and `serve` another.
     terminated, interrupted = asyncio.Event(), asyncio.Event()
     with footprint.importing():

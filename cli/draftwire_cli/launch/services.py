@@ -21,7 +21,6 @@ from draftwire_draft.names import AUTO, NGRAM
 from draftwire_engine.options import EngineOptions
 from draftwire_gateway.options import GatewayOptions
 
-http_port_flag = flags.flag("--port", "Port for HTTP; 0 takes any.", type=flags.PORT, default=8000)
 service_flags = flags.together(
     flags.drain_flag, security.mtls_flags, flags.log_level_flag("info"), flags.config_flag
 )
@@ -50,7 +49,7 @@ def target(host: str, port: int, revision_file: Path | None, **values: Any) -> N
         from draftwire_target import service
         from draftwire_target.startup.loading import TargetOptions
 
-        values.update(with_base(values["model"], values)[1])
+        values.update(with_base(values))
         if revision_file:
             model, revision = values["model"], values["revision"]
             values["revision"] = remember_revision(model, revision, revision_file)
@@ -116,7 +115,7 @@ def draft(drafter: str, host: str, port: int, target_model: str | None, **values
     **flags.ADDRESSES,
 )
 @flags.host_flag
-@http_port_flag
+@flags.http_port_flag
 @flags.grpc_port_flag
 @flags.gateway_flags
 @flags.weights_path_flag

@@ -77,11 +77,7 @@ class TargetSupervisor(Supervisor):
     """Requests wait for the target without a limit, so this gives up if it is not coming back."""
 
     def __init__(
-        self,
-        child: Child,
-        spawn: Callable[[int], Child],
-        patience: float,
-        weights_may_change: bool = False,
+        self, child: Child, spawn: Callable[[int], Child], patience: float, weights_may_change: bool
     ) -> None:
         """If the weights may change, only the gateway knows which a new target must have."""
         super().__init__(child, spawn, patience)
@@ -112,7 +108,7 @@ class TargetSupervisor(Supervisor):
 
 
 def _read_identity(address: str, timeout: float | None, with_weights: bool) -> tuple[str, str]:
-    """The gateway refuses a target that differs from its first one in these."""
+    """Returns what the gateway requires a new target to share with its first one."""
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         stub = target_pb2_grpc.TargetServiceStub(channel)
         info = stub.Info(

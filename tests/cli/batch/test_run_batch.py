@@ -13,7 +13,6 @@ from click.testing import CliRunner
 from openai.types.chat import ChatCompletion
 
 from draftwire_cli.batch.requests import read_batch
-from draftwire_cli.commands import run_batch
 from draftwire_cli.main import main
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import edit_json, random_llama
@@ -56,7 +55,7 @@ def run(monkeypatch, speculative, model, tmp_path, output, while_loading):
             while_loading.pop()()
         yield speculative
 
-    monkeypatch.setattr(run_batch, "Cluster", cluster)
+    monkeypatch.setattr("draftwire_cli.batch.run.Cluster", cluster)
     monkeypatch.chdir(tmp_path)
 
     def run(lines, *flags, status=0):
@@ -271,7 +270,7 @@ def test_resuming_holds_neither_file_in_memory(run, output):
     [row], _ = run([request("a")])
     Path("big.jsonl").write_bytes(b"\n".join(lines))
     row["response"]["body"]["choices"][0]["message"]["content"] = "dog " * 25_000
-    with read_batch(Path("big.jsonl"), 0, {}) as batch:
+    with read_batch(Path("big.jsonl"), 0, {}, {}) as batch:
         rows = [row | {"id": each.id, "custom_id": each.custom_id} for each in batch.requests]
     output.write_text("\n".join(map(json.dumps, reversed(rows))))
     words = ["run-batch", "tiny", "-i", "big.jsonl", "-o", str(output)]
@@ -319,7 +318,7 @@ def test_version_1_is_refused_if_the_model_may_differ(run, refused, model, versi
 def test_a_requests_id_never_changes(tmp_path):
     """Results files hold it. With another, every request would be answered again."""
     (path := tmp_path / "in.jsonl").write_bytes(request("a"))
-    with read_batch(path, 0, {}) as batch:
+    with read_batch(path, 0, {}, {}) as batch:
         assert batch.requests[0].id == "batch_req_002d7993c55e2fde0929c5828f1f7e34"
 
 
@@ -328,7 +327,7 @@ def test_a_requests_id_never_changes(tmp_path):
 def test_how_the_file_was_saved_changes_nothing(tmp_path, encoding, end):
     lines = [request(name, "é\u2028").decode() for name in "ab"]
     (path := tmp_path / "in.jsonl").write_bytes((end.join(lines) + end).encode(encoding))
-    with read_batch(path, 0, {}) as batch:
+    with read_batch(path, 0, {}, {}) as batch:
         found = [(x.custom_id, json.loads(batch.body(x))["messages"]) for x in batch.requests]
     assert found == [(name, [{"role": "user", "content": "é\u2028"}]) for name in "ab"]
 

@@ -76,8 +76,8 @@ def test_a_revision_of_no_model_is_refused(words):
 )
 def test_workers_on_one_gpu_divide_its_memory(tmp_path, monkeypatch, flags, target, draft):
     (tmp_path / "config.json").write_text("{}")
-    values = main.commands["serve"].make_context("serve", ["model", *flags]).params
+    values = main.commands["serve"].make_context("serve", [str(tmp_path), *flags]).params
     monkeypatch.setattr(cluster, "measure_draft_share", lambda *_: 0.05)
-    values = cluster._with_draft_share("model", choose_drafter(str(tmp_path), values))
+    values = cluster._with_draft_share(choose_drafter(values))
     shares = [each["gpu_memory_utilization"] for each in divide_flags(values)]
     assert shares == pytest.approx([target, draft])

@@ -39,9 +39,9 @@ def test_an_adapter_on_the_hub_brings_its_chat_template(tmp_path, monkeypatch):
     (repository / "refs/main").write_text(snapshot.name)
     monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
     with hub.offline():
-        assert with_base("org/adapter", parse("org/adapter"))[1]["chat_template"] is None
+        assert with_base(parse("org/adapter"))["chat_template"] is None
         (template := snapshot / "chat_template.jinja").write_text("{{ messages }}")
-        assert with_base("org/adapter", parse("org/adapter"))[1]["chat_template"] == str(template)
+        assert with_base(parse("org/adapter"))["chat_template"] == str(template)
 
 
 @pytest.mark.slow

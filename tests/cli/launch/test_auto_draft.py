@@ -9,11 +9,16 @@ from draftwire_cli.main import main
 from draftwire_draft import auto
 
 
+def parse(*words):
+    serve = main.commands["serve"]
+    return serve.make_context("serve", [*words, "--port=0", "--grpc-port=0"]).params
+
+
 @pytest.mark.slow
 def test_the_target_serves_on_when_the_chosen_draft_fails(plain, tiny, tmp_path, caplog, capfd):
     (tmp_path / "config.json").write_text("damaged")
-    values = main.commands["serve"].make_context("serve", [tiny]).params
-    cluster = Cluster(tiny, "127.0.0.1", 0, values, restart_workers=True)
+    values = parse(tiny)
+    cluster = Cluster(values, restart_workers=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(auto, "choose_draft", lambda *_: auto.Choice(str(tmp_path)))
         cluster.start()
@@ -31,10 +36,9 @@ def test_the_target_serves_on_when_the_chosen_draft_fails(plain, tiny, tmp_path,
 @pytest.mark.slow
 def test_a_target_that_lacks_memory_is_tried_again_without_the_draft(tiny, monkeypatch, caplog):
     monkeypatch.setattr(auto, "choose_draft", lambda *_: auto.Choice(tiny))
-    words = [tiny, f"--kv-cache-memory-bytes={10**15}"]
-    values = main.commands["serve"].make_context("serve", words).params
+    values = parse(tiny, f"--kv-cache-memory-bytes={10**15}")
     with pytest.raises(StartupError, match="not enough memory"):
-        Cluster(tiny, "127.0.0.1", 0, values).start()
+        Cluster(values).start()
     assert caplog.text.count(f"not with {tiny}: not enough memory") == 1
 
 
@@ -48,8 +52,8 @@ def test_a_draft_that_cannot_share_the_gpu_is_never_started(tiny, monkeypatch, c
     monkeypatch.setattr(auto, "choose_draft", lambda *_: auto.Choice(tiny))
     monkeypatch.setattr("draftwire_cli.launch.cluster.measure_draft_share", refuse)
     monkeypatch.setattr("draftwire_cli.launch.cluster.Child.send_flags", stop_at_the_first)
-    values = main.commands["serve"].make_context("serve", [tiny]).params
+    values = parse(tiny)
     with pytest.raises(RuntimeError) as stopped:
-        Cluster(tiny, "127.0.0.1", 0, values).start()
+        Cluster(values).start()
     assert stopped.value.args == ("target", "ngram", 0.9)
     assert f"drafting with ngram, and not with {tiny}: not enough memory" in caplog.text

@@ -4,31 +4,24 @@ import asyncio
 import json
 import secrets
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from draftwire_cli.bench.connect import connect, is_http
-from draftwire_cli.bench.flags import (
-    access_from,
-    check_writable,
-    levels_from,
-    load_flags,
-    prompt_flags,
-    server_flags,
-)
+from draftwire_cli.bench import over_grpc, over_http, terminal
+from draftwire_cli.bench.flags import access_from, check_writable, levels_from
 from draftwire_cli.bench.groups import summarize, summarize_groups
+from draftwire_cli.bench.report import render
 from draftwire_cli.bench.results import Results
 from draftwire_cli.bench.scopes import Scopes
-from draftwire_cli.bench.server import Access, Options, RequestFailed
+from draftwire_cli.bench.server import Access, Options, RequestFailed, Server, is_http
 from draftwire_cli.bench.sweep import Plan, sweep
 from draftwire_cli.flags import common as flags
 from draftwire_cli.prompts import BenchPrompt, read_prompts
 from draftwire_cli.timing import Stopwatch
-
-_REQUEST_FIELDS = ("max_tokens", "temperature", "top_k", "top_p", "seed")
 
 
 @dataclass(frozen=True)
@@ -51,18 +44,14 @@ class _Settings:
         return bool(load or self.prefix_cache or self.report) or self.compare is not None
 
 
-@click.command()
-@server_flags
-@prompt_flags
-@flags.flag("--ignore-eos", "Make every answer --max-tokens long.", is_flag=True)
-@flags.sampling_flags
-@load_flags
-@flags.flag("--json", "Print JSON instead of a table.", is_flag=True)
-def bench(**values: Any) -> None:
-    """Time the server at --address, one request at a time or under load."""
+def connect(access: Access) -> AbstractAsyncContextManager[Server]:
+    return over_http.connect(access) if is_http(access.address) else over_grpc.connect(access)
+
+
+def run_bench(values: dict[str, Any]) -> None:
     settings = flags.options_from(_Settings, values | {"access": access_from(values)})
     # Other servers may refuse a field that they do not know, so only what was asked for is sent.
-    options = {name: values[name] for name in _REQUEST_FIELDS if values[name] is not None}
+    options = {name: values[name] for name in flags.REQUEST_OPTIONS if values[name] is not None}
     if values["ignore_eos"]:
         options["ignore_eos"] = True
     prompts = read_prompts(settings.prompts, settings.per_group)
@@ -75,8 +64,6 @@ def bench(**values: Any) -> None:
 async def _one_at_a_time(
     settings: _Settings, prompts: Sequence[BenchPrompt], options: Options
 ) -> None:
-    from draftwire_cli.bench import terminal  # rich would slow every command's start.
-
     measurements, scopes = [], Scopes()
     async with connect(settings.access) as server:
         with terminal.progress_bar() as progress:
@@ -116,8 +103,6 @@ def _plan(settings: _Settings, prompts: Sequence[BenchPrompt], options: Options)
 
 
 async def _load_test(settings: _Settings, plan: Plan) -> None:
-    from draftwire_cli.bench import terminal
-
     async with connect(settings.access) as server:
         if plan.compare and not server.can_switch_speculation:
             need = "needs a draftwire gateway that answers and has a drafter"
@@ -141,8 +126,6 @@ async def _load_test(settings: _Settings, plan: Plan) -> None:
 
 
 def _publish(settings: _Settings, results: Results) -> None:
-    from draftwire_cli.bench import terminal
-
     if settings.json:
         click.echo(json.dumps(results.as_json(), indent=2))
     else:
@@ -150,8 +133,6 @@ def _publish(settings: _Settings, results: Results) -> None:
     for warning in results.warnings():
         click.echo(f"Warning: {warning}", err=True)
     if settings.report:
-        from draftwire_cli.bench.report import render  # jinja2 would slow every command's start.
-
         try:
             settings.report.write_text(render(results), encoding="utf-8")
         except OSError as error:
