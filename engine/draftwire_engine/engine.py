@@ -243,15 +243,23 @@ class Engine(Runtime[Decoder]):
 
     def read_adapter(self, name: str, revision: str | None = None) -> Adapter:
         """Reads a PEFT folder or repository, and checks it against the model, on any thread."""
-        source, options = self._source, self.options
         model = AdaptedModel(
             self._lora_slots().shapes,
             {short_name(module): table for module, table in self.model.tables.items()},
-            partial(open_checkpoint, source.name, replace(options, revision=None), source.folder),
+            self._open_again,
             self._unneeded,
-            options.max_lora_rank,
+            self.options.max_lora_rank,
         )
         return read_adapter(name, revision, model)
+
+    def _open_again(self) -> Checkpoint:
+        source = self._source
+        if source.stamps.items() - stamps(source.folder).items():
+            raise StartupError(
+                f"the adapter's copies of the base's tables cannot be checked, since {source.name} "
+                "has changed or is gone; save it with save_embedding_layers=False"
+            )
+        return open_checkpoint(source.name, replace(self.options, revision=None), source.folder)
 
     @property
     def adapters(self) -> Sequence[Adapter | None]:

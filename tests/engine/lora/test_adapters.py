@@ -123,7 +123,8 @@ def test_tied_and_scaled_tables_take_adapters(tmp_path, family, settings):
 
 def test_a_saved_table_must_be_the_bases(llama, tmp_path):
     folder, _ = save_adapter(llama[0], tmp_path, target_modules=TABLES)
-    engine = load(llama[1], enable_lora=True, quantization="int4")
+    base = shutil.copytree(llama[1], tmp_path / "base")
+    engine = load(str(base), enable_lora=True, quantization="int4")
     name, digest = "base_model.model.lm_head.base_layer.weight", engine.read_adapter(folder).digest
     table = load_file(tmp_path / WEIGHTS)[name]
     for copy in (table.half(), table.bfloat16(), None):
@@ -134,6 +135,9 @@ def test_a_saved_table_must_be_the_bases(llama, tmp_path):
         edit_tensors(folder, {name: copy}, WEIGHTS)
         with pytest.raises(StartupError, match=f"{name} {cause}.*merge"):
             engine.read_adapter(folder)
+    shutil.rmtree(base)
+    with pytest.raises(StartupError, match="is gone; save it with save_embedding_layers=False"):
+        engine.read_adapter(folder)
 
 
 def test_an_adapter_of_a_multimodal_model_may_cover_its_vision_tower(tmp_path):
