@@ -25,7 +25,8 @@ from tests.gpu.launches import cases, launches_of
 
 # These also report their inner loop's instructions.
 DISASSEMBLED = (
-    r"^(90|100) format .*: _matmul|^90 .*_attend_prefix|(latent|sparse).*: _attend_(?!tail)"
+    r"^90 format .*: _matmul|^100 two warps .*: _matmul|^90 .*_attend_prefix|"
+    r"(latent|sparse).*: _attend_(?!tail)"
 )
 
 

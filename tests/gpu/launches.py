@@ -29,11 +29,11 @@ from draftwire_engine.kv_layouts.pages import KvCache, KvShape
 from draftwire_engine.layers.loader import Loader
 from draftwire_engine.models import read_family
 from draftwire_target.verify.step import Step, run_step
-from tests.gpu.weights import random_weight
+from tests.gpu.weights import FORMATS, random_weight
 
 META = torch.device("meta")
-# Between them: every way to unpack a code, every type of factor, offsets, and an order.
-FORMATS = ("fp8 by output", "q5_k", "mxfp4", "nvfp4", "act-order", "awq", "q4_0", "iq4_xs")
+# On sm_100 it is the shortest loop that tuning can choose.
+TWO_WARPS = tiles.QUANTIZED_CANDIDATES[tiles.FIRST.rows][-1]
 # Query heads, the cache's layout, and a window, which brings gpt-oss's sinks with it.
 ATTENTION = {
     "llama": (32, KvShape(8, 128), 0),
@@ -139,9 +139,10 @@ def launch_mamba(ops):
     ops.gated_linear(empty(1, HIDDEN), ops.pack([empty(HIDDEN, HIDDEN)]), Activation.RELU2)
 
 
-def launch_format(name, ops):
+def launch_format(name, tile, ops):
+    use_tile(tile)
     ops.narrow_linear(empty(1, HIDDEN), packed := ops.pack([random_weight(name, 64, HIDDEN)]))
-    if name == "act-order":
+    if name in ("act-order", "iq4_xs"):
         ops.embed(packed, empty(1, dtype=torch.int64))
 
 
@@ -180,7 +181,8 @@ def cases(folder):
     named |= {"steps": partial(launch_steps, folder), "delta net": launch_delta_net}
     named["mamba"] = launch_mamba
     named["lora"] = launch_lora
-    named |= {f"format {name}": partial(launch_format, name) for name in FORMATS}
+    for kind, tile in (("format", tiles.FIRST), ("two warps", TWO_WARPS)):
+        named |= {f"{kind} {name}": partial(launch_format, name, tile) for name in FORMATS}
     for name, candidates in (("dense", tiles.CANDIDATES), ("awq", tiles.QUANTIZED_CANDIDATES)):
         for tile in sorted(set(chain.from_iterable(candidates.values()))):
             named[f"tile {name} {'x'.join(map(str, tile))}"] = partial(launch_tile, name, tile)

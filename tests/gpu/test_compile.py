@@ -1,7 +1,7 @@
 """What Triton's compiler makes of the kernels. No GPU is needed.
 
 OLDEST_TRITON names a folder with the oldest Triton that we allow. COMPILE_EVERYTHING=1 compiles
-every launch for every architecture on both, which takes about a quarter of an hour.
+every launch for every architecture on both, which takes a core about an hour.
 """
 
 import json
@@ -28,27 +28,35 @@ TENSOR_MEMORY_COLUMNS = 512
 # lowered differently from one to the next: sm_89 adds FP8, and sm_90 and sm_100 new tensor cores.
 COVERING = {
     "installed": {
-        80: "",
-        89: "format fp8",
-        90: "lora|_matmul|_attend|_route_linear|_score_tokens",
-        100: "format (awq|nvfp4)|llama|tile awq 64x128x128x8x3xTrue",
+        80: "^(?!format|two warps|tile awq 32x64x128x2)|format (fp8 by output|q6_k|iq2|act|nvfp4)",
+        89: "format fp8 by output",
+        90: "lora|^(?!format|two warps|tile awq ..x64x128x2).*_matmul|_attend|_route_linear|"
+        "_score_tokens|format (awq|.*fp4|q4_k|q6_k|q8_0|iq4_xs)",
+        100: "format awq|two warps (awq|q4_k)|llama|tile awq 64x128x128x8x3xTrue",
         120: "format mxfp4|latent: _attend_prefix",
     },
     "oldest": {
-        90: "lora|format|llama|latent|sparse|experts|mamba|"
-        "_add_children|_best_candidates|_below_roots|_add_ranks",
+        90: "lora|format (fp8 by output|act|awq|.*fp4|q4_k|q6_k|iq4_xs)|llama|latent|sparse|"
+        "experts|mamba|_add_children|_best_candidates|_below_roots|_add_ranks",
         80: "format awq|llama: _attend_prefix",
-        100: "format (awq|fp8)|latent: _attend_prefix|tile dense 128x128",
+        100: "two warps awq|format fp8 by output|latent: _attend_prefix|tile dense 128x128",
         120: "format q5_k|llama: _attend_prefix",
     },
 }
-# For a thread's 64 weights. An H100's SM issues 128 a clock and reads 13 bytes, so memory is the
-# limit below 330 at 4.2 bits a weight, and below 350 at 4.5.
-# On sm_100 Triton moves the unpacked codes between threads, so its loops are longer.
+# For 64 weights, on sm_90 and in the two warps' tile on sm_100. An H100's SM issues 128 a clock and
+# reads 13 bytes, so memory is the limit below 79 for each bit of a weight. On a B200 that is 36.
 MOST_INSTRUCTIONS = {
-    90: {"awq": 260, "act-order": 260, "q4_0": 300, "mxfp4": 330, "nvfp4": 350},
-    100: {"awq": 365},
+    "awq": (220, 225),
+    "q4_0": (265, 235),
+    "mxfp4": (320, 305),
+    "nvfp4": (345, 340),
+    "q4_k": (364, 370),
+    "q6_k": (390, 330),
+    "q8_0": (295, 245),
+    "iq4_xs": (435, 390),
 }
+# These are a thread's bytes of the merged state, which a tile of latents keeps in memory.
+MERGED_STATE = 512
 WITH_DOTS = {"_matmul", "_route_linear", "_attend_chunk", "_attend_prefix", "_attend_tail"}
 WITH_DOTS |= {"_score_tokens", "_attend_selected"}
 WITH_DOTS |= {"_shrink", "_expand"}
@@ -146,27 +154,42 @@ def check_attention_loads_ahead_of_its_arithmetic(compiled):
         ):
             continue
         assert each.pipelined, each
-        reloads = len(re.findall(r"\b(LDL|STL)\b", getattr(each, "loop", "")))
-        assert reloads <= 32 * (each.capability in (100, 103)), each
-        # A tile of latents fills the registers, so what its loop does not use goes to memory.
-        assert each.spilled <= (1024 if re.search("latent|sparse", each.case) else 128), each
         if each.kernel == "_attend_prefix":
             assert each.buffers >= 2, each
         elif each.capability == 90:  # An SM runs at least eight warps.
             assert 8 // each.warps * each.shared < SHARED_KB[90] * 1024, each
 
 
-def check_the_4_bit_loop_is_short(compiled):
-    matmuls = {(each.capability, each.case): each for each in compiled if each.kernel == "_matmul"}
-    for capability, limits in MOST_INSTRUCTIONS.items():
-        for name, most in limits.items():
-            loop = matmuls[capability, f"format {name}"].loop.split()
-            assert len(loop) <= most, (capability, name)
-            assert not {"LDL", "STL"} & set(loop), (capability, name)
+def check_attention_spills_nothing_in_its_loop_over_blocks(compiled):
+    for each in compiled:
+        if not (each.kernel.startswith("_attend") or each.kernel == "_score_tokens"):
+            continue
+        assert not {"LDL", "STL"} & set(getattr(each, "loop", "").split()), each
+        most = 128
+        if each.kernel == "_attend_tail":  # All of it is that loop.
+            most = 16
+        elif re.search("latent|sparse 128", each.case) and each.kernel != "_score_tokens":
+            merges = each.kernel != "_attend_prefix"
+            if each.capability == 90:  # Its large blocks take more addresses.
+                most = 448 if merges else 192
+            most += MERGED_STATE * merges
+        assert each.spilled <= most, each
+
+
+def check_quantized_loops_are_short(compiled):
+    measured = set()
+    for each in compiled:
+        name = each.case.removeprefix("format ").removeprefix("two warps ")
+        if name in MOST_INSTRUCTIONS and hasattr(each, "loop"):
+            # A block of either tile has 64 x 128 weights.
+            per_64_weights = len(each.loop.split()) * each.warps / 4
+            assert per_64_weights <= MOST_INSTRUCTIONS[name][each.capability == 100], each
+            measured.add((each.capability, name))
+    assert measured >= {(90, "awq"), (90, "q4_k"), (90, "q6_k"), (100, "awq")}
 
 
 # One test for each version, since parallel workers would each repeat a shared fixture.
-@pytest.mark.timeout(3600 if EVERYTHING else 600)
+@pytest.mark.timeout(7200 if EVERYTHING else 600)
 @pytest.mark.parametrize("version", COVERING)
 def test_every_kernel_compiles_at_the_shapes_of_real_models(version, tmp_path):
     compiled = compile_on(version, tmp_path)
@@ -175,6 +198,7 @@ def test_every_kernel_compiles_at_the_shapes_of_real_models(version, tmp_path):
     assert {each.kernel for each in compiled if each.dots} == WITH_DOTS
     check_every_kernel_fits_its_chip(compiled)
     check_attention_loads_ahead_of_its_arithmetic(compiled)
-    check_the_4_bit_loop_is_short(compiled)
+    check_attention_spills_nothing_in_its_loop_over_blocks(compiled)
+    check_quantized_loops_are_short(compiled)
     check_matmuls_load_asynchronously_and_spill_nothing(compiled)
     check_the_forms_of_attention_run_on_the_same_instructions(compiled)

@@ -58,6 +58,17 @@ def test_every_fp8_number_is_read_exactly(ops, monkeypatch, converts):
     assert torch.equal(row.cpu(), weight.float())
 
 
+@pytest.mark.parametrize("code", [code for code in Code if code is not Code.E4M3], ids=repr)
+def test_every_code_is_read_exactly_at_every_place_in_a_block(ops, dtype, code):
+    count = 1 << code.bits
+    codes = (torch.arange(count)[:, None] + torch.randperm(128)) % count
+    scales, zero = (Factor(torch.ones(count, 4), 32),), 0 if code.table else count // 2
+    weight = QuantizedWeight(code, codes.to(torch.uint8), scales, zero=zero)
+    tile, x = tiles.QUANTIZED_CANDIDATES[64][0], torch.eye(128).to(DEVICE, dtype)
+    read = matmul.matmul(x, ops.pack([weight]), tile, Epilogue(), matmul.new_arrivals(DEVICE))
+    assert torch.equal(read.cpu(), weight.float().T)
+
+
 def test_every_fp4_times_every_fp8_scale_is_exact(ops, dtype):
     every = torch.tensor([[code] for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
     scales = Factor(every.view(torch.float8_e4m3fn).repeat(1, 8), 16)

@@ -7,7 +7,7 @@ from draftwire_engine.kernels.triton import attention_blocks, indexer, sparse_at
 from tests.support.gpu import ON_GPU
 from tests.support.indexers import check_attention, check_selection
 
-pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
 
 
 @pytest.mark.parametrize("top_k", [6, 256], ids=["three rounds", "one round"])

@@ -26,18 +26,22 @@ from draftwire_engine.kernels.triton.attention_blocks import (
     Shape,
     blocks_before,
     fold_split,
+    load_columns,
     load_heads,
     oldest_seen,
-    read_block,
+    read_keys,
     tile_at,
     tiling,
 )
 from draftwire_engine.kernels.triton.softmax_state import (
+    add_values,
     empty_state,
-    fold,
     load_state,
+    load_stats,
     merge,
     save_state,
+    save_stats,
+    weigh,
 )
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, LayerCache
 
@@ -56,6 +60,8 @@ _SEGMENT_BLOCK = 128
 _MAX_MERGED = 1 << 14
 # Merges are unrolled this far, so that their loads overlap.
 MERGED_AT_ONCE = tl.constexpr(_MIN_SPLITS)
+# The tail updates this many saved sums at a time. A whole tile of latents would spill.
+_TAIL_SUMS = tl.constexpr(BLOCK_ELEMENTS)
 # Shorter chunks give `_attend_chunk` too few programs.
 _MIN_CHUNK_ROWS = 64
 # Prefill is bound by arithmetic, and gains more from room for two programs on an SM than from
@@ -75,7 +81,8 @@ def _first_state(sinks_ptr, heads, exists, SHAPE: tl.constexpr):
 @triton.jit
 def _store_result(out_ptr, heads, mask, total, sums, HEAD_DIM: tl.constexpr):
     dim = tl.arange(0, sums.shape[1])[None, :]
-    result = tl.div_rn(sums, tl.where(mask, total, 1.0)[:, None]).to(out_ptr.dtype.element_ty)
+    inverse = tl.div_rn(1.0, tl.where(mask, total, 1.0))
+    result = (sums * inverse[:, None]).to(out_ptr.dtype.element_ty)
     tl.store(out_ptr + heads[:, None] * HEAD_DIM + dim, result, mask[:, None] & (dim < HEAD_DIM))
 
 
@@ -93,7 +100,11 @@ def attend_whole(
     scale,
     SHAPE: tl.constexpr,
 ):
-    """Folds and merges every split of a tile, and stores the result."""
+    """Folds and merges every split of a tile, and stores the result.
+
+    A tile of latents has no room in its registers for two states. The compiler keeps the merged one
+    in memory, which costs less than narrower tiles that each compute the same scores.
+    """
     peak, total, sums = _first_state(sinks_ptr, heads, exists, SHAPE)
     for split in range(tl.minimum(tl.cdiv(tl.max(ends), SHAPE.run * SHAPE.block), SHAPE.splits)):
         its_peak, its_total, its_sums = fold_split(
@@ -241,20 +252,30 @@ def _attend_tail(
     queries = load_heads(queries_ptr, heads, exists, SHAPE)
     # It indexes the saved states.
     first_head = tl.program_id(0) * SHAPE.heads + group * SHAPE.group
+    WIDTH: tl.constexpr = min(SHAPE.dim, _TAIL_SUMS // SHAPE.tile)
 
-    # The loop is not pipelined, since it writes what it reads.
-    for block in tl.range(tree_start // SHAPE.block, newest // SHAPE.block + 1, num_stages=1):
+    # The loop is not pipelined, since it writes what it reads. Hoisted addresses would spill.
+    for block in tl.range(
+        tree_start // SHAPE.block, newest // SHAPE.block + 1, num_stages=1, disable_licm=True
+    ):
         position = block * SHAPE.block + tl.arange(0, SHAPE.block)
         visible = (position >= oldest) & (position <= newest)
         entry = _entries_at(position, tree_start, ancestors)
-        products, values = read_block(queries, cache, group, entry, visible, SHAPE)
+        products, keys, places = read_keys(queries, cache, group, entry, visible, SHAPE)
         own = block // SHAPE.run % SHAPE.splits
         state = (first_head + tl.arange(0, SHAPE.tile)) * SHAPE.splits + own
         begun = tl.where(blocks_before(block, own, SHAPE) > 0, exists, False)
-        peak, total, sums = load_state(stats_ptr, sums_ptr, state, begun, SHAPE.dim)
-        peak, total, sums = fold(peak, total, sums, products, values, visible[None, :], scale)
-        tl.debug_barrier()  # Several threads may hold one value, and all must have read it.
-        save_state(stats_ptr, sums_ptr, state, exists, peak, total, sums, SHAPE.dim)
+        peak, total = load_stats(stats_ptr, state, begun)
+        seen = visible[None, :]
+        peak, total, decay, weights = weigh(peak, total, products, seen, scale, keys.dtype)
+        for first in tl.range(0, SHAPE.dim, WIDTH, num_stages=1):
+            columns = first + tl.arange(0, WIDTH)
+            values = load_columns(values_ptr, places, visible, columns, SHAPE)
+            sums_at = sums_ptr + state[:, None] * SHAPE.dim + columns[None, :]
+            sums = add_values(tl.load(sums_at, begun[:, None], 0.0), decay, weights, values)
+            tl.debug_barrier()  # Several threads may hold one value, and all must have read it.
+            tl.store(sums_at, sums, exists[:, None])
+        save_stats(stats_ptr, state, exists, peak, total)
         tl.debug_barrier()
 
     runs, head = newest // (SHAPE.run * SHAPE.block) + 1, row * SHAPE.heads + group * SHAPE.group

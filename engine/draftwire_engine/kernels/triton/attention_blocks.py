@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from draftwire_engine.kernels.triton.softmax_state import empty_state, fold
+from draftwire_engine.kernels.triton.softmax_state import add_values, empty_state, weigh
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS
 
 LOG2_E = tl.constexpr(math.log2(math.e))  # The kernels use powers of two.
@@ -72,32 +72,35 @@ def tile_at(first_pair, first_row, rows, group, SHAPE: tl.constexpr):
 
 
 @triton.jit
+def load_columns(pointer, heads, mask, columns, SHAPE: tl.constexpr):
+    at = pointer + heads[:, None] * (SHAPE.head_dim + SHAPE.rope) + columns[None, :]
+    return tl.load(at, mask[:, None] & (columns[None, :] < SHAPE.head_dim), 0.0)
+
+
+@triton.jit
 def load_heads(pointer, heads, mask, SHAPE: tl.constexpr):
     """Loads [heads, dim] and [heads, rope] from a tensor whose rows are head_dim + rope wide."""
-    at = pointer + heads[:, None] * (SHAPE.head_dim + SHAPE.rope)
-    dim = tl.arange(0, SHAPE.dim)[None, :]
-    head = tl.load(at + dim, mask[:, None] & (dim < SHAPE.head_dim), 0.0)
+    head = load_columns(pointer, heads, mask, tl.arange(0, SHAPE.dim), SHAPE)
     if SHAPE.rope:
-        rope = tl.load(at + SHAPE.head_dim + tl.arange(0, SHAPE.rope)[None, :], mask[:, None], 0.0)
+        at = pointer + heads[:, None] * (SHAPE.head_dim + SHAPE.rope) + SHAPE.head_dim
+        rope = tl.load(at + tl.arange(0, SHAPE.rope)[None, :], mask[:, None], 0.0)
     else:
         rope = head  # This stand-in is never read.
     return head, rope
 
 
 @triton.jit
-def read_block(queries, cache, group, entry, mask, SHAPE: tl.constexpr):
-    """Returns the queries' products with the keys at `entry`, and the values there."""
-    keys_ptr, values_ptr, pages_ptr = cache
+def read_keys(queries, cache, group, entry, mask, SHAPE: tl.constexpr):
+    """Returns the queries' products with the keys at `entry`, those keys, and their places."""
+    keys_ptr, _, pages_ptr = cache
     page = tl.load(pages_ptr + entry // SHAPE.page, mask, other=0).to(tl.int64)
     kv_head = group // (SHAPE.heads // SHAPE.cached_heads // SHAPE.group)
-    heads = (page * SHAPE.cached_heads + kv_head) * SHAPE.page + entry % SHAPE.page
-    keys, rope_keys = load_heads(keys_ptr, heads, mask, SHAPE)
+    places = (page * SHAPE.cached_heads + kv_head) * SHAPE.page + entry % SHAPE.page
+    keys, rope_keys = load_heads(keys_ptr, places, mask, SHAPE)
     products = tl.dot(queries[0], tl.trans(keys))
     if SHAPE.rope:
-        products, values = tl.dot(queries[1], tl.trans(rope_keys), products), keys
-    else:
-        values, _ = load_heads(values_ptr, heads, mask, SHAPE)
-    return products, values
+        products = tl.dot(queries[1], tl.trans(rope_keys), products)
+    return products, keys, places
 
 
 @triton.jit
@@ -122,7 +125,9 @@ def fold_split(queries, cache, group, split, oldest, ends, scale, SHAPE: tl.cons
     for index in range(first, blocks_before(tl.cdiv(end, SHAPE.block), split, SHAPE)):
         block = (index // SHAPE.run * SHAPE.splits + split) * SHAPE.run + index % SHAPE.run
         entry = block * SHAPE.block + tl.arange(0, SHAPE.block)
-        products, values = read_block(queries, cache, group, entry, entry < end, SHAPE)
+        products, keys, places = read_keys(queries, cache, group, entry, entry < end, SHAPE)
+        values = keys if SHAPE.rope else load_heads(cache[1], places, entry < end, SHAPE)[0]
         visible = (entry[None, :] >= oldest[:, None]) & (entry[None, :] < ends[:, None])
-        peak, total, sums = fold(peak, total, sums, products, values, visible, scale)
+        peak, total, decay, weights = weigh(peak, total, products, visible, scale, values.dtype)
+        sums = add_values(sums, decay, weights, values)
     return peak, total, sums

@@ -1,9 +1,9 @@
 """The layout of weights on the device. Quantized ones keep their bits and their factors' types.
 
 A row is cut into blocks of 128 inputs, and a block into pieces, each of which lies within one group
-of every factor. A byte holds codes that are a piece apart, so unpacking is a shift and a mask that
-moves nothing between threads. Codes of 3, 5 and 6 bits keep their high bits in bytes of their own.
-4-bit integers and FP4 fill halves of an int32 in the same way, so they are unpacked two at a time.
+of every factor. Each half of an int32 holds one input of each piece, in a stream of bits that goes
+on in the next piece of words. So shifts and masks unpack two neighbouring codes at once, and move
+nothing between threads. FP8 stays in bytes, which newer GPUs convert themselves.
 """
 
 import math
@@ -34,6 +34,11 @@ class FactorFormat:
     @property
     def per_word(self) -> int:
         return 32 // self.bits
+
+    @property
+    def group_span(self) -> int:
+        """This many inputs of a block share a value."""
+        return math.gcd(BLOCK, self.group)
 
     @property
     def word_span(self) -> int:
@@ -67,20 +72,16 @@ class Format:
         return self.code.bits
 
     @property
-    def low_bits(self) -> int:
-        return 1 << self.bits.bit_length() - 1
-
-    @property
     def exponent_bits(self) -> int:
         return {Code.E2M1: 2, Code.E4M3: 4}.get(self.code, 0)
 
     @property
     def table_words(self) -> tuple[int, ...]:
-        """Packs the table's values times `divisor`, plus 128, as the bytes of 64-bit words."""
-        if self.is_paired:
+        """Packs the table's values times `divisor`, plus 128, as the bytes of four words."""
+        if self.exponent_bits or not self.code.table:
             return ()
         levels = bytes(int(each * self.code.divisor) + 128 for each in self.code.table)
-        return tuple(int.from_bytes(levels[i : i + 8], "little") for i in range(0, len(levels), 8))
+        return tuple(int.from_bytes(levels[i : i + 4], "little") for i in range(0, 16, 4))
 
     @property
     def scales_codes(self) -> bool:
@@ -93,25 +94,30 @@ class Format:
         return self.code is Code.E2M1 and is_fp8 and bool(others)
 
     @property
+    def multiplies_offsets(self) -> bool:
+        """Whether the offset's first factor goes into a dot, as Q4_K's minimums do.
+
+        An int8 is exact in 16 bits, and the other factor then applies once for each block.
+        """
+        if len(self.offsets) < 2:
+            return False
+        first, second = self.offsets
+        return first.dtype == "int8" and first.has_fixed_places and second.group_span == BLOCK
+
+    @property
     def group(self) -> int:
         """This many inputs of a block share all the factors that are applied after the dot."""
         return math.gcd(BLOCK, *(each.group for each in self.factors[self.scales_codes :]))
 
     @property
     def piece(self) -> int:
-        """A piece is at most the bytes, or halves, that a block's narrowest field fills."""
-        narrowest = self.bits - self.low_bits or self.low_bits
-        most = BLOCK * narrowest // (16 if self.is_paired else 8)
+        """A block has enough pieces that their codes fill whole halves, or bytes."""
+        most = BLOCK * math.gcd(self.bits, 16) // (16 if self.is_paired else 8)
         return math.gcd(most, *(each.group for each in self.factors))
 
     @property
     def is_paired(self) -> bool:
-        return self.code in (Code.UINT4, Code.E2M1)
-
-    @property
-    def unit(self) -> float:
-        """The kernels unpack a code to its value divided by this."""
-        return 4 if self.code is Code.UINT4 else 1 / self.code.divisor if self.table_words else 1
+        return self.code is not Code.E4M3
 
     @property
     def piece_items(self) -> int:
@@ -262,7 +268,7 @@ def _pack_run(run: list[Weight], device: torch.device, dtype: torch.dtype) -> Pa
     for weight in weights:
         for chunk in weight.codes.split(max(_CHUNK // inputs, 1)):
             whole_blocks = functional.pad(chunk.to(device), (0, padded - inputs))
-            codes[:, first : first + len(chunk)] = _pack_codes(whole_blocks, form)
+            codes[:, first : first + len(chunk)] = _pack_codes(whole_blocks.contiguous(), form)
             first += len(chunk)
     if form.code is Code.E4M3 and converts_fp8(device):
         codes = codes.view(torch.float8_e4m3fn)
@@ -282,20 +288,21 @@ def _pack_run(run: list[Weight], device: torch.device, dtype: torch.dtype) -> Pa
 
 
 def _pack_codes(codes: Tensor, form: Format) -> Tensor:
-    def squeeze(fields: Tensor, bits: int) -> Tensor:
-        pieces = fields.reshape(len(codes), codes.shape[1] // BLOCK, -1, 8 // bits, form.piece)
-        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-        return (pieces << shifts[:, None]).sum(3, dtype=torch.uint8)
-
+    if not form.is_paired:
+        return codes.view(len(codes), -1, form.piece).transpose(0, 1)
     if form.code is Code.E2M1:  # The kernels want the sign as the lowest bit.
-        codes = codes << 1 | codes >> 3
-    fields = [squeeze(codes & (1 << form.low_bits) - 1, form.low_bits)]
-    if form.is_paired:  # Two pieces of bytes make one of halves.
-        halves = fields[0].view(len(codes), -1, 2, form.piece).transpose(2, 3).flatten(2)
-        return halves.view(torch.int32).transpose(0, 1)
-    if high_bits := form.bits - form.low_bits:
-        fields.append(squeeze(codes >> form.low_bits, high_bits))
-    return torch.cat(fields, dim=2).flatten(1, 2).transpose(0, 1)
+        codes = (codes << 1 | codes >> 3) & 0xF
+    # This many pieces fill whole bytes.
+    count = 8 // math.gcd(form.bits, 8)
+    pieces = codes.view(len(codes), -1, count, form.piece)
+    stream = codes.new_zeros((*pieces.shape[:2], count * form.bits // 8, form.piece))
+    for index, piece in enumerate(pieces.unbind(2)):
+        byte, at = divmod(index * form.bits, 8)
+        stream[:, :, byte] |= piece << at
+        if at + form.bits > 8:
+            stream[:, :, byte + 1] |= piece >> 8 - at
+    halves = stream.view(len(codes), -1, 2, form.piece).transpose(2, 3).flatten(2)
+    return halves.view(torch.int32).transpose(0, 1)
 
 
 def _pack_factor(factors: Sequence[Factor], inputs: int, device: torch.device) -> Tensor:

@@ -2,7 +2,7 @@
 
 No weight is rounded. Every code is exact in 16 bits, so the codes themselves go into the dot, and a
 group's f32 sum is then multiplied by its scale. Its offset multiplies the sum of its inputs.
-Zero points and NVFP4's FP8 scales are applied before the dot, since that too is exact.
+Zero points, NVFP4's FP8 scales and Q4_K's minimums go into the dots, since that too is exact.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwire_engine.kernels.triton import launch, packing
+from draftwire_engine.kernels.triton import launch, packing, unpacking
 from draftwire_engine.kernels.triton.grouping import Groups
 from draftwire_engine.kernels.triton.packing import PackedWeight
 
@@ -21,121 +21,24 @@ _REORDER_BLOCK = 1024
 
 
 @triton.jit
-def _small_float(code, BITS: tl.constexpr, EXPONENT: tl.constexpr):
-    """Moves the fields to those of an f32, subnormals too, and makes up for the smaller bias."""
-    FIELDS: tl.constexpr = -(1 << 31) | ((1 << BITS - 1) - 1) << 24 + EXPONENT - BITS
-    bits = (code.to(tl.int32) << 32 - BITS >> 8 - EXPONENT) & FIELDS
-    return bits.to(tl.float32, bitcast=True) * 2.0 ** (128 - (1 << EXPONENT - 1))
-
-
-@triton.jit
-def _field(block_at, step, PIECE: tl.constexpr, FIRST: tl.constexpr, BITS: tl.constexpr):
-    stored = tl.load(block_at + (FIRST + PIECE * BITS // 8) * step)
-    return (stored.to(tl.int32) >> PIECE * BITS % 8) & (1 << BITS) - 1
-
-
-@triton.jit
-def _moved(word, SOURCE: tl.constexpr, GOAL: tl.constexpr, BITS: tl.constexpr):
-    """Moves a bit field within each half of the word, and zeroes the other bits."""
-    word = word << GOAL - SOURCE if GOAL > SOURCE else word >> SOURCE - GOAL
-    return word & ((1 << BITS) - 1 << GOAL) * 0x10001
-
-
-@triton.jit
-def _rescaled_half(word, gain, addend, DTYPE: tl.constexpr):
-    half = word.to(tl.uint16).to(DTYPE, bitcast=True)
-    if addend is None:
-        half *= gain
-    else:
-        half = tl.fma(half, tl.full(half.shape, gain, DTYPE), tl.broadcast_to(addend, half.shape))
-    return half
-
-
-@triton.jit
-def _rescaled(word, gain, addend, DTYPE: tl.constexpr):
-    """Reads the word's halves as floats, multiplies them by `gain` and adds any `addend`."""
-    # ptxas joins the two halves into one instruction. In the other order it adds two swaps.
-    high = _rescaled_half(word >> 16, gain, addend, DTYPE)
-    return _rescaled_half(word, gain, addend, DTYPE), high
-
-
-@triton.jit
-def _paired_values(
-    block_at, step, inner, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr
-):
-    """Builds two 16-bit floats in each word, which is how a tensor core takes them.
-
-    Either code reads as a tiny float, subnormal or just above, and one multiplication rescales it.
-    """
-    MANTISSA: tl.constexpr = DTYPE.fp_mantissa_width
-    BIAS: tl.constexpr = DTYPE.exponent_bias
-    word = tl.load(block_at + PIECE // 4 * step).to(tl.uint32, bitcast=True)
-    if FORMAT.exponent_bits > 0:
-        AT: tl.constexpr = PIECE % 2 * 4
-        code = word >> PIECE % 4 // 2 * 8 & 0xF000F << AT
-        # One multiplication makes two copies: one puts the sign in place, and the other the rest.
-        copies = code * ((1 << 15 - AT) + (1 << MANTISSA - 2 - AT))
-        word = copies & (1 << 15 | 7 << MANTISSA - 1) * 0x10001
-        low, high = _rescaled(word, 2.0 ** (BIAS - 1) if inner is None else inner, None, DTYPE)
-    else:  # The type has no larger power of two, which leaves a factor of `unit` to the scale.
-        zero = tl.full(word.shape, -FORMAT.zero / FORMAT.unit, DTYPE) if inner is None else inner
-        low, high = _rescaled(_moved(word, PIECE % 4 * 4, MANTISSA - 3, 4), 2.0**BIAS, zero, DTYPE)
-    return tl.interleave(low, high)
-
-
-@triton.jit
-def _look_up(code, FORMAT: tl.constexpr):
-    """Looks the code up in a table that is held in constants, so that nothing waits for a load."""
-    word = tl.full(code.shape, FORMAT.table_words[0], tl.uint64)
-    if FORMAT.bits == 4:
-        word = tl.where(code < 8, word, tl.full(code.shape, FORMAT.table_words[1], tl.uint64))
-    return (word >> (code * 8 & 56).to(tl.uint64)).to(tl.int32) & 0xFF
-
-
-@triton.jit
-def _values(block_at, step, inner, PIECE: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
-    """`(code - zero) / unit` in a 16-bit type, for one piece of a block.
-
-    `step` leads to an output's next piece of items. `inner` is from `_inner_factor`, or None.
-    """
-    if FORMAT.is_paired:
-        values = _paired_values(block_at, step, inner, PIECE, FORMAT, DTYPE)
-    elif block_at.dtype.element_ty.is_fp8():
-        # It goes through f32, since the direct conversion to bf16 runs at a quarter of the rate.
-        values = tl.load(block_at + PIECE * step).to(tl.float16).to(tl.float32)
-    else:
-        LOW: tl.constexpr = FORMAT.low_bits
-        code = _field(block_at, step, PIECE, 0, LOW)
-        if FORMAT.bits > LOW:
-            LOW_PIECES: tl.constexpr = _BLOCK * LOW // 8 // FORMAT.piece
-            code |= _field(block_at, step, PIECE, LOW_PIECES, FORMAT.bits - LOW) << LOW
-        if FORMAT.exponent_bits > 0:
-            values = _small_float(code, FORMAT.bits, FORMAT.exponent_bits)
-        else:
-            ZERO: tl.constexpr = 128 if len(FORMAT.table_words) > 0 else FORMAT.zero
-            if len(FORMAT.table_words) > 0:
-                code = _look_up(code, FORMAT)
-            # These are the bits of 2**23 + code. A conversion would run at a quarter of the rate.
-            values = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO)
-    return values.to(DTYPE)
-
-
-@triton.jit
 def _inner_factor(weights, place, AT: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
-    """Returns the zero point's addend or the FP8 scale, for `_paired_values`."""
+    """Returns the zero point's addend or the FP8 scale's gain, for `unpacking.values`."""
     _, scales, offsets = weights
     if FORMAT.has_zero_points:
         zero = _factor(offsets[0], place, AT, FORMAT, 1) + FORMAT.zero
-        inner = (zero * (-1 / FORMAT.unit)).to(DTYPE)
-    else:  # Two scales are widened at a time, as the codes are, and the compiler shares the work.
-        BYTE: tl.constexpr = AT // FORMAT.scales[0].group % 4
-        BIAS: tl.constexpr = DTYPE.exponent_bias
-        word = _factor_word(scales[0], place, AT, FORMAT, 0).to(tl.uint32, bitcast=True)
-        LOW: tl.constexpr = BYTE % 2 * 8
-        word = _moved(word, LOW + 7, 15, 1) | _moved(word, LOW, DTYPE.fp_mantissa_width - 3, 7)
-        inner = _rescaled(word, 2.0 ** (BIAS - 7), None, DTYPE)[BYTE // 2]
-        inner *= 2.0 ** (BIAS - 1) / _SCALED_UNIT
+        inner = (zero * (-1 / unpacking.unit(FORMAT, DTYPE))).to(DTYPE)
+    else:
+        word = _factor_word(scales[0], place, AT, FORMAT, 0).to(tl.uint32)
+        inner = unpacking.fp8_in_word(word, AT // FORMAT.scales[0].group % 4, DTYPE)
+        inner *= 2.0 ** (DTYPE.exponent_bias - 1) / _SCALED_UNIT
     return inner
+
+
+@triton.jit
+def _minimums(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
+    """Returns the offset's first factor in the codes' type and unit."""
+    word = _factor_word(words_ptr, place, AT, FORMAT, len(FORMAT.scales)).to(tl.uint32)
+    return unpacking.int8_in_word(word, AT // FORMAT.offsets[0].group % 4, DTYPE)
 
 
 @triton.jit
@@ -155,7 +58,7 @@ def _joined_values(
         inner = None
         if FORMAT.has_zero_points or FORMAT.scales_codes:
             inner = _inner_factor(weights, place, AT, FORMAT, DTYPE)
-        values = _values(block_at, step, inner, AT // COUNT, FORMAT, DTYPE)
+        values = unpacking.values(block_at, step, inner, AT // COUNT, FORMAT, DTYPE)
     else:
         HALF: tl.constexpr = COUNT // 2
         left = _joined_values(block_at, step, weights, place, AT, HALF, FORMAT, DTYPE)
@@ -165,12 +68,14 @@ def _joined_values(
 
 
 @triton.jit
-def _ones(values):
-    """Derives ones from the values, so that Triton lays both out alike. LLVM folds the work away.
+def _spread_like(values, numbers):
+    """Broadcasts by way of the values, so that Triton lays both out alike. LLVM folds that away.
 
     Before Hopper it does not pipeline a load of `x` that feeds dots of two layouts.
     """
-    return ((values.to(tl.uint16, bitcast=True).to(tl.int32) >> 16) + 1).to(values.dtype)
+    zeros = values.to(tl.uint16, bitcast=True).to(tl.uint32) >> 16
+    bits = zeros.to(tl.uint16) | tl.cast(numbers, values.dtype).to(tl.uint16, bitcast=True)
+    return bits.to(values.dtype, bitcast=True)
 
 
 @triton.jit
@@ -191,12 +96,14 @@ def _factor(words_ptr, place, AT: tl.constexpr, FORMAT: tl.constexpr, INDEX: tl.
     if FACTOR.has_fixed_places:
         shift = AT // FACTOR.group % FACTOR.per_word * FACTOR.bits
     else:
-        shift = ((place[2] + AT) // FACTOR.group % FACTOR.per_word * FACTOR.bits).to(tl.int32)
+        # Inputs in one group get the same expression, so the compiler converts its value once.
+        group = (place[2] + (AT - AT % FACTOR.group_span)) // FACTOR.group
+        shift = (group % FACTOR.per_word * FACTOR.bits).to(tl.int32)
     bits = _factor_word(words_ptr, place, AT, FORMAT, INDEX) >> shift
     if FACTOR.dtype == "int8":
         value = bits.to(tl.int8).to(tl.float32)
     elif FACTOR.dtype == "float8_e4m3fn":
-        value = _small_float(bits, 8, 4)
+        value = unpacking.fp8_as_f32(bits)
     elif FACTOR.dtype == "float8_e8m0fnu":  # Its zero is 2**-127, a subnormal.
         value = tl.maximum((bits & 0xFF) << 23, 1 << 22).to(tl.float32, bitcast=True)
     elif FACTOR.dtype == "float16":
@@ -238,6 +145,8 @@ def split_sums(
     GROUP: tl.constexpr = FORMAT.group
     ITEMS: tl.constexpr = FORMAT.piece_items
     HAS_OFFSETS: tl.constexpr = len(offsets) > 0 and not FORMAT.has_zero_points
+    DTYPE: tl.constexpr = x_at.dtype.element_ty
+    UNIT: tl.constexpr = _SCALED_UNIT if FORMAT.scales_codes else unpacking.unit(FORMAT, DTYPE)
     SHAPE: tl.constexpr = column.shape[0], x_at.shape[1]
     # Deep dots take the fewest instructions, but with many rows they would spill.
     DEPTH: tl.constexpr = GROUP if SHAPE[1] < 64 else max(FORMAT.piece, min(GROUP, 64))
@@ -250,29 +159,37 @@ def split_sums(
         start = block * _BLOCK
         block_at = codes_at + (expert * (padded // _BLOCK) + block) * FORMAT.block_items * outputs
         place = expert, column, tl.cast(start, tl.uint32), outputs, padded
+        x_sums = tl.zeros(SHAPE, tl.float32)
         for group in tl.static_range(0, _BLOCK, GROUP):
-            products, x_sums = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32)
+            products = tl.zeros(SHAPE, tl.float32)
             for at in tl.static_range(group, group + GROUP, DEPTH):
                 position = start + at + depth[:, None]
                 x = tl.load(
                     x_at + position, has_row if EVEN else has_row & (position < inputs), 0.0
                 )
                 values = _joined_values(
-                    block_at, outputs * ITEMS, weights, place, at, DEPTH, FORMAT, x.dtype
+                    block_at, outputs * ITEMS, weights, place, at, DEPTH, FORMAT, DTYPE
                 )
                 products = tl.dot(values, x, products)
                 # A dot sums the inputs, since `tl.sum`'s order depends on the tile.
-                if HAS_OFFSETS:
-                    x_sums = tl.dot(_ones(values), x, x_sums)
+                if FORMAT.multiplies_offsets:
+                    minimums = _minimums(offsets[0], place, group, FORMAT, DTYPE)
+                    x_sums = tl.dot(_spread_like(values, minimums), x, x_sums)
+                elif HAS_OFFSETS:
+                    x_sums = tl.dot(_spread_like(values, 1 / UNIT), x, x_sums)
             if FORMAT.scales_codes:
-                scale = _factor(scales[1], place, group, FORMAT, 1) * _SCALED_UNIT
+                scale = _factor(scales[1], place, group, FORMAT, 1)
             else:
-                scale = _product(scales, place, group, FORMAT, 0) * FORMAT.unit
+                scale = _product(scales, place, group, FORMAT, 0)
             sums = tl.fma(products, tl.broadcast_to(scale, SHAPE), sums)
-            if HAS_OFFSETS:
+            if HAS_OFFSETS and not FORMAT.multiplies_offsets:
                 offset = _product(offsets, place, group, FORMAT, len(scales))
                 sums = tl.fma(x_sums, tl.broadcast_to(offset, SHAPE), sums)
-    return tl.trans(sums)
+                x_sums = tl.zeros(SHAPE, tl.float32)
+        if FORMAT.multiplies_offsets:
+            offset = _factor(offsets[1], place, 0, FORMAT, len(scales) + 1)
+            sums = tl.fma(x_sums, tl.broadcast_to(offset, SHAPE), sums)
+    return tl.trans(sums * UNIT)
 
 
 @triton.jit
@@ -286,8 +203,8 @@ def _embed(out_ptr, ids_ptr, weights, order_ptr, outputs, inputs, width, FORMAT:
     block_at += token * ITEMS + tl.arange(0, ITEMS)
     place = 0, token, start, outputs, inputs
     for at in tl.static_range(0, _BLOCK, PIECE):
-        values = _values(block_at, outputs * ITEMS, None, at // PIECE, FORMAT, tl.float16)
-        weight = values.to(tl.float32) * FORMAT.unit
+        values = unpacking.values(block_at, outputs * ITEMS, None, at // PIECE, FORMAT, tl.float16)
+        weight = values.to(tl.float32) * unpacking.unit(FORMAT, tl.float16)
         if FORMAT.has_zero_points:
             weight -= _factor(offsets[0], place, at, FORMAT, 1)
         weight *= _product(scales, place, at, FORMAT, 0)

@@ -19,15 +19,20 @@ def empty_state(QUERIES: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
-def fold(peak, total, sums, products, values, visible, scale):
-    """Takes in one block of keys. A query that sees none of them keeps its state exactly."""
+def weigh(peak, total, products, visible, scale, DTYPE: tl.constexpr):
+    """Returns the peak and total after a block of keys, the old sums' decay, and the weights."""
     scores = tl.where(visible, products * scale, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     decay = tl.exp2(peak - new_peak)
-    weights = tl.exp2(scores - new_peak[:, None]).to(values.dtype)
-    ones = tl.full((values.shape[0], 16), 1, tl.float32).to(values.dtype)
-    total = total * decay + tl.max(tl.dot(weights, ones), 1)
-    return new_peak, total, tl.dot(weights, values, sums * decay[:, None])
+    weights = tl.exp2(scores - new_peak[:, None]).to(DTYPE)
+    ones = tl.full((weights.shape[1], 16), 1, tl.float32).to(DTYPE)
+    return new_peak, total * decay + tl.max(tl.dot(weights, ones), 1), decay, weights
+
+
+@triton.jit
+def add_values(sums, decay, weights, values):
+    """Takes in a block's values. A query that sees none of its keys keeps its sums exactly."""
+    return tl.dot(weights, values, sums * decay[:, None])
 
 
 @triton.jit
@@ -39,16 +44,26 @@ def merge(peak, total, sums, other_peak, other_total, other_sums):
 
 
 @triton.jit
+def load_stats(stats_ptr, index, present):
+    peak = tl.load(stats_ptr + index * 2, present, other=NO_PEAK)
+    return peak, tl.load(stats_ptr + index * 2 + 1, present, other=0.0)
+
+
+@triton.jit
+def save_stats(stats_ptr, index, mask, peak, total):
+    tl.store(stats_ptr + index * 2, peak, mask)
+    tl.store(stats_ptr + index * 2 + 1, total, mask)
+
+
+@triton.jit
 def load_state(stats_ptr, sums_ptr, index, present, DIM: tl.constexpr):
     """Loads the saved states at `index`, and an empty state where `present` is false."""
-    peak = tl.load(stats_ptr + index * 2, present, other=NO_PEAK)
-    total = tl.load(stats_ptr + index * 2 + 1, present, other=0.0)
+    peak, total = load_stats(stats_ptr, index, present)
     sums_at = sums_ptr + index[:, None] * DIM + tl.arange(0, DIM)[None, :]
     return peak, total, tl.load(sums_at, present[:, None], other=0.0)
 
 
 @triton.jit
 def save_state(stats_ptr, sums_ptr, index, mask, peak, total, sums, DIM: tl.constexpr):
-    tl.store(stats_ptr + index * 2, peak, mask)
-    tl.store(stats_ptr + index * 2 + 1, total, mask)
+    save_stats(stats_ptr, index, mask, peak, total)
     tl.store(sums_ptr + index[:, None] * DIM + tl.arange(0, DIM)[None, :], sums, mask[:, None])

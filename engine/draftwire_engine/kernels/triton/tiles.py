@@ -35,10 +35,19 @@ CANDIDATES: dict[int, tuple[Tile, ...]] = {
     512: (Tile(128, 128, 64, 8, 3, False), Tile(128, 64, 64, 4, 4, False)),
 }
 # A group's products and its inputs' sums need registers too, so these have fewer outputs a thread.
-# A warp group takes 64 columns, so on Hopper all run on the same instructions.
+# A warp group takes 64 columns, so on Hopper those with one run on the same instructions. Two warps
+# run on `mma`, which keeps the codes in registers where sm_100 would move them to tensor memory.
 QUANTIZED_CANDIDATES = {
-    16: (Tile(16, 64, 128, 4, 4, True), Tile(16, 64, 128, 4, 6, True)),
-    32: (Tile(32, 64, 128, 4, 4, True), Tile(32, 128, 128, 8, 4, True)),
+    16: (
+        Tile(16, 64, 128, 4, 4, True),
+        Tile(16, 64, 128, 4, 6, True),
+        Tile(16, 64, 128, 2, 6, True),
+    ),
+    32: (
+        Tile(32, 64, 128, 4, 4, True),
+        Tile(32, 128, 128, 8, 4, True),
+        Tile(32, 64, 128, 2, 4, True),
+    ),
     64: (Tile(64, 64, 128, 4, 3, True), Tile(64, 128, 128, 8, 3, True)),
     128: (Tile(64, 64, 128, 4, 3, True), Tile(64, 64, 128, 4, 3, False)),
     256: (Tile(64, 64, 128, 4, 3, False), Tile(64, 128, 128, 8, 3, False)),
