@@ -1,14 +1,24 @@
 """What only a GPU can show."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from draftwire.tree import TokenTree
+from draftwire_engine.batch import NO_SLOT
+from draftwire_engine.lora.adapter import random_adapter
 from draftwire_engine.platform.device import CudaCapture, synchronize
 from draftwire_target.verify.step import Verifier
-from tests.support.checkpoints import FAMILIES, MOE_FAMILIES, random_family, random_llama, save
+from tests.support.checkpoints import (
+    FAMILIES,
+    MOE_FAMILIES,
+    random_family,
+    random_llama,
+    save,
+    trained,
+)
 from tests.support.engines import load, random_tree, run, segment, step_by_step
 from tests.support.gpu import DEVICE, ON_GPU, TRITON
 from tests.support.mtp import with_mtp
@@ -93,6 +103,36 @@ def test_a_family_agrees_with_the_reference_ops_and_keeps_its_bits_on_graphs(
     assert nodes.on_graph
     assert torch.equal(first.logits[0], steps[0])
     assert torch.equal(nodes.logits[[0, 2, 4]], steps[90:])
+
+
+def test_graphs_see_adapters_that_are_set_after_their_capture(tiny):
+    engine = load(tiny, **SMALL, enable_lora=True, max_loras=2, max_lora_rank=20)
+    verifier, tree = Verifier(engine), random_tree(random.Random(0), 3, 300)
+    slots = NO_SLOT, 0, 1
+    segments = [replace(segment(engine, each, 0, [5], tree), lora_slot=each) for each in slots]
+    seen = [run(engine, segments[0])]
+    for slot, rank in ((0, 20), (1, 3), (0, 16)):
+        engine.set_adapter(slot, random_adapter(engine.lora.shapes, rank, seed=rank))
+        alone = [run(engine, each) for each in segments]
+        assert torch.equal(alone[0], seen[0])
+        assert not any(torch.equal(alone[1 + slot], each) for each in seen)
+        seen.append(alone[1 + slot])
+        for output, expected in zip(verifier.verify(segments), alone, strict=True):
+            assert output.on_graph
+            assert torch.equal(output.logits, expected)
+
+
+@pytest.mark.parametrize(("family", "quantization"), [("glm-5", None), ("qwen3.5-moe", "int4")])
+def test_graphs_see_weights_that_are_replaced_after_their_capture(tmp_path, family, quantization):
+    base = save(random_family(family), tmp_path / "base", corpus=None)
+    new, options = trained(base, tmp_path / "new"), SMALL | {"quantization": quantization}
+    engine, fresh = load(base, **options), load(new, **options)
+    verifier = Verifier(engine)
+    engine.replace_model(new)
+    assert engine.numerics_id == fresh.numerics_id
+    [output] = verifier.verify([segment(engine, 0, 0, [5, 6, 7])])
+    assert output.on_graph
+    assert torch.equal(output.logits, run(fresh, segment(fresh, 0, 0, [5, 6, 7])))
 
 
 @pytest.mark.parametrize("drafter", ["itself", "mtp"])

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -89,6 +90,8 @@ def compilations(monkeypatch):
     keys = set()
 
     def record(kernel, _grid, *arguments, **settings):
+        tensors = (each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor))
+        assert all(each.is_meta for each in tensors), f"{kernel.__name__} is given host memory"
         _, specialization, options = binder(kernel)(*arguments, **settings)
         keys.add(f"{kernel.__name__} {specialization} {options}")
 
