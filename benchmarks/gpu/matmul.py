@@ -13,6 +13,7 @@ from draftwire_engine.checkpoint.opening import open_checkpoint
 from draftwire_engine.kernels import select_ops
 from draftwire_engine.models import read_family
 from draftwire_engine.options import EngineOptions
+from draftwire_engine.quantization.online import quantize_to_int4
 
 ROWS = (1, 16, 64, 256, 2048)
 _TURNS = 9
@@ -28,6 +29,8 @@ class Matmul:
     cublas_us: float
     ours_over_cublas: float
     weights_gb_per_second: float
+    int4_us: float
+    int4_gb_per_second: float  # It nears the dense figure where memory is the limit.
 
 
 def measure(folder: str, device: torch.device) -> Iterator[Matmul]:
@@ -42,12 +45,15 @@ def measure(folder: str, device: torch.device) -> Iterator[Matmul]:
     for name, (outputs, inputs) in matrix_shapes(config).items():
         multiply = special.get(name, ops.narrow_linear)
         weight = (torch.randn(outputs, inputs, device=device) * inputs**-0.5).to(dtype)
-        packed = ops.pack([weight])
+        int4 = quantize_to_int4(weight)
+        packed = [ops.pack([each]) for each in (weight, int4)]
         for rows in ROWS:
             x = torch.randn(rows, inputs, dtype=dtype, device=device)
-            contenders = partial(multiply, x, packed), partial(functional.linear, x, weight)
+            cublas = partial(functional.linear, x, weight)
+            contenders = *(partial(multiply, x, each) for each in packed), cublas
             turns = [[kernel_seconds(f, device) for f in contenders] for _ in range(1 + _TURNS)]
             # The first turn compiles and tunes.
-            ours, theirs = map(statistics.median, zip(*turns[1:], strict=True))
+            ours, quantized, theirs = map(statistics.median, zip(*turns[1:], strict=True))
             figures = ours * 1e6, theirs * 1e6, ours / theirs, weight.nbytes / ours / 1e9
-            yield Matmul(name, outputs, inputs, rows, *figures)
+            at_4_bits = quantized * 1e6, int4.nbytes / quantized / 1e9
+            yield Matmul(name, outputs, inputs, rows, *figures, *at_4_bits)

@@ -85,7 +85,7 @@ def test_the_whole_benchmark_runs_on_a_cpu_at_a_tiny_shape(tmp_path, monkeypatch
     rounds = report["rounds"]
     sizes = {each["matrix"]: (each["outputs"], each["inputs"]) for each in report["matmuls"]}
     assert (sizes["qkv"], sizes["down"]) == ((192, 128), (128, 64))
-    assert min(each["cublas_us"] for each in report["matmuls"]) > 0
+    assert min(each[x] for each in report["matmuls"] for x in ("cublas_us", "int4_us")) > 0
     assert set(rounds["default policy"]) == set(rounds["tree, no-exact"]) == {"1", "8", "32"}
     assert rounds["plain"]["32"]["tokens_per_round"] == 1
     assert rounds["tree"]["1"]["nodes_per_round"] > 8
