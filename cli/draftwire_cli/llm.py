@@ -28,6 +28,7 @@ from draftwire_cli.launch.cluster import Cluster
 from draftwire_cli.offline import concurrency, progress_bar, without_queue_limit
 
 _UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
+_STREAM_INTERVAL = 64  # Nobody reads an answer before it has ended.
 
 
 @click.command(cls=VllmCommand, add_help_option=False)
@@ -73,6 +74,7 @@ class LLM(Controls[None]):
         batch = _as_batch(prompts)
         if isinstance(tools := options.get("tools"), Iterator):
             options["tools"] = list(tools)  # Otherwise the first prompt would use them up.
+        options.setdefault("stream_interval", _STREAM_INTERVAL)
         # Seeds are drawn here, in order, since the requests reach the gateway in any order.
         given = options.get("seed")
         seeds = [self._seeds.getrandbits(53) if given is None else given for _ in batch]
