@@ -22,7 +22,7 @@ class Choice:
 
     @property
     def reasoning(self) -> str:
-        """Empty under `--reasoning-parser none`, unless the request asks to keep it apart."""
+        """It is empty under `--reasoning-parser none`, unless the request keeps it apart."""
         return "".join(self._reasoning)
 
     @property

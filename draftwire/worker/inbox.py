@@ -83,7 +83,7 @@ class Inbox:
                     self._answered_at[batch.stream] = self._step_ended
 
     def take(self) -> Work | None:
-        """Waits for the oldest batch and those that fit one step with it. None once closed."""
+        """Waits for the oldest batch and those that share its step. Returns None once closed."""
         with self._changed:
             while not self._is_closed:
                 if self._ended_streams:

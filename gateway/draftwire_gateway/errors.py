@@ -114,4 +114,4 @@ class NoTarget(Unavailable):
 
 
 class TargetFailure(RequestError):
-    pass
+    """The request failed in a target's pass, or crashed two targets."""

@@ -109,8 +109,8 @@ class Gateway:
     ) -> AsyncGenerator[gateway_pb2.GenerateResponse, None]:
         """Raises RequestError. Closing the generator cancels the request.
 
-        The keywords are for conversations: the tokens before the prompt, and a look at the first
-        sequence before it is queued.
+        The keywords are for conversations. `earlier` has the tokens before the prompt, and
+        `on_start` gets each sequence before it is queued.
         """
         choices: list[tuple[Sequence, ChoiceStream]] = []
         events, finishes = Events(), list[gateway_pb2.Finish]()
@@ -129,6 +129,7 @@ class Gateway:
                 self._router.add(sequence)
 
         def fail(error: RequestError) -> None:
+            admitted.is_starting = False
             events.put_nowait(error)
             for sequence in admitted.sequences:
                 self._router.abort(sequence)

@@ -21,8 +21,8 @@ class Thought(Enum):
     """Where the model's reasoning stands when its answer starts."""
 
     POSSIBLE = auto()
-    OPEN = auto()  # By the prompt.
-    OVER = auto()  # Or ruled out. A grammar then holds from the first token.
+    OPEN = auto()  # The prompt has opened it.
+    OVER = auto()  # It has ended or is ruled out, so a grammar holds from the first token.
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Parsing:
 
     reasoning: ReasoningFormat
     thought: Thought
-    separates: bool  # Or the reasoning stays in the text.
-    tool_format: ToolFormat | None  # None if no tool may be called.
-    tools: Mapping[str, str]  # Each one's schema, as JSON text.
+    separates: bool  # If this is False, the reasoning stays in the text.
+    tool_format: ToolFormat | None  # It is None if no tool may be called.
+    tools: Mapping[str, str]  # This maps each name to its schema, as JSON text.
     single_tool_call: bool
-    marker_tokens: Mapping[int, str]  # Special tokens that the parser has to see.
-    skipped_markers: tuple[str, ...]  # Those of them that a thought in the text is shown without.
+    marker_tokens: Mapping[int, str]  # The parser has to see these special tokens.
+    skipped_markers: tuple[str, ...]  # Reasoning that stays in the text leaves these out.
     streams_calls: bool
     prefill: str = ""  # The client wrote this start of an answer that a grammar holds.
 
@@ -71,38 +71,38 @@ class ModelVersion:
 class Request:
     prompt: tuple[int, ...]
     sampling: SamplingOptions
-    max_tokens: int  # Already cut to what the context has room for, and zero only for an echo.
+    max_tokens: int  # It is already cut to fit the context, and is zero only for an echo.
     # The client asked for no tokens. One is sampled, so that the prompt is cached, and dropped.
     only_prefills: bool = False
     stop_strings: tuple[str, ...] = ()
-    named_stops: frozenset[str] = frozenset()  # Those of them that are the request's own.
+    named_stops: frozenset[str] = frozenset()  # The request itself gave these stop strings.
     stop_token_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
-    choices: int = 1  # The `n` of the APIs.
-    choice: int = 0  # Which of them this is.
+    choices: int = 1  # This is the `n` of the APIs.
+    choice: int = 0  # This is an index among the choices.
     version: ModelVersion = ModelVersion()
     logprobs: int | None = None
     processed_logprobs: bool = False
     echo: bool = False
-    prompt_logprobs: int | None = None  # For the echo.
+    prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
-    keeps_stop: bool = False  # In the text.
-    hidden_stops: Mapping[int, str] | None = None  # Special tokens that a stop string names.
-    cache_salt: bytes = b""  # Hashed.
+    keeps_stop: bool = False  # The text keeps its stop string or stop token.
+    hidden_stops: Mapping[int, str] | None = None  # Stop strings spell these special tokens.
+    cache_salt: bytes = b""  # It is already hashed.
     priority: int = 0
-    grammar: LLMatcher | None = None  # Shared between requests, so match on a copy.
+    grammar: LLMatcher | None = None  # Requests share it, so match on a copy.
     parsing: Parsing | None = None
-    thinking_token_budget: int | None = None  # Only with `parsing`.
+    thinking_token_budget: int | None = None  # It applies only with `parsing`.
     max_draft_nodes: int = MAX_DRAFT_NODES
-    prediction: tuple[int, ...] = ()  # What the client expects of the answer. For drafting only.
-    resumed_answers: tuple[tuple[int, ...], ...] = ()  # By choice.
-    span: Span | None = None  # Set only if its trace is sampled.
-    request_id: str = ""  # The same.
+    prediction: tuple[int, ...] = ()  # The client expects these tokens, so they are drafted.
+    resumed_answers: tuple[tuple[int, ...], ...] = ()  # There is one for each choice.
+    span: Span | None = None  # This and `request_id` are set only if the trace is sampled.
+    request_id: str = ""
 
     def for_choice(self, choice: int) -> "Request":
         if not choice:
             return self
-        # Hashed, since with `seed + choice` neighbouring seeds would share most of their answers.
+        # With `seed + choice`, neighbouring seeds would share most of their answers.
         seed = xxhash.xxh64_intdigest(str(choice).encode(), self.sampling.seed)
         return replace(self, choice=choice, sampling=replace(self.sampling, seed=seed))
 

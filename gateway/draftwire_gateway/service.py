@@ -16,7 +16,7 @@ from draftwire_gateway.gateway import Gateway
 from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 from draftwire_gateway.options import GatewayOptions
 
-# For calls that were sent before their client heard that the server takes no more.
+# A drain waits this long for calls that were sent before their client heard of it.
 _STRAGGLER_SECONDS = 0.5
 
 

@@ -22,8 +22,8 @@ class TextCodec:
         self._max_model_len = max_model_len
         self.tokenizer: Tokenizer | None = None
         self._longest_token = 0
-        self.vocabulary: LLTokenizer | None = None  # Each token's bytes, for grammars.
-        self.special_tokens: dict[int, str] = {}  # By id. The detokenizer skips these.
+        self.vocabulary: LLTokenizer | None = None  # Grammars need each token's bytes.
+        self.special_tokens: dict[int, str] = {}  # The detokenizer skips these.
         if config.tokenizer_json:
             self.tokenizer = Tokenizer.from_str(config.tokenizer_json)
             self.tokenizer.no_truncation()
@@ -37,7 +37,7 @@ class TextCodec:
             }
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens included. Empty without a tokenizer."""
+        """Keeps special tokens. Returns an empty string if there is no tokenizer."""
         if self.tokenizer is None:
             return ""
         return str(self.tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)[0])

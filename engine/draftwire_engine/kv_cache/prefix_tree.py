@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 
+from draftwire.lookup import common_length
 from draftwire_engine.kv_cache.eviction import LOW, Priority
 from draftwire_engine.kv_layouts.pages import NULL_PAGE
 
@@ -57,7 +58,4 @@ class CachedPage:
 
 
 def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
-    if first == second:
-        return len(first)
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+    return len(first) if first == second else common_length(first, second)

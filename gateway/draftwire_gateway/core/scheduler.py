@@ -1,4 +1,4 @@
-"""Admits sequences to one target's KV cache, and picks each round's rows. No I/O."""
+"""Admits sequences to one target's KV cache, and picks each round's rows. It does no I/O."""
 
 from collections import deque
 from collections.abc import Container, Iterable
@@ -115,7 +115,7 @@ class Scheduler:
         """Whether KV can be freed without a preemption."""
         return bool(self.retained) or any(each.is_finished for each in self.running.values())
 
-    def make_room(self, kv_rank: int = 0) -> bool:
+    def make_room(self, kv_rank: int) -> bool:
         """Frees KV on that rank of the target. Returns whether it preempted a sequence."""
         if any(each.is_finished for each in self.running.values()):
             return False
@@ -143,7 +143,7 @@ class Scheduler:
                 self.waiting.popleft()
                 continue
             free -= _kv_still_needed(sequence) - self._shared_tokens(sequence, kv.page_tokens)
-            # A lone sequence does without headroom, and an empty target can get no emptier.
+            # A lone sequence needs no headroom, and on an empty target waiting frees no KV.
             fits_alone = free + _KV_HEADROOM_TOKENS >= 0 or kv.free_kv_tokens == kv.total_kv_tokens
             if free < 0 and (self.running or not fits_alone):
                 return -free
@@ -155,7 +155,7 @@ class Scheduler:
             if free_window < 0:
                 return -free_window
             self.running[sequence.id] = self.waiting.popleft()
-            # Only a released sequence's last page is in the prefix cache.
+            # The previous turn's last page enters the prefix cache only once it is released.
             self._release_retained(
                 [each for each in self.retained if each.id == sequence.previous_turn_id]
             )
@@ -185,8 +185,8 @@ class Scheduler:
 
 
 def _share_prefill_rows(sequences: list[Sequence], spare_rows: int) -> dict[int, int]:
-    """Half go to the prompts with the least left, so that none waits for a far longer one. The
-    rest go by priority and arrival, so that a long one is never starved."""
+    """Half the rows go to the prompts with the least left, so that none waits for a far longer
+    one. The rest go by priority and arrival, so that a long one is never starved."""
     prefills = [each for each in sequences if each.num_computed_tokens + 1 < len(each.tokens)]
     prefills.sort(key=lambda each: each.queue_order)
     wanted = {each.id: _prefill_rows_left(each) for each in prefills}
@@ -221,7 +221,7 @@ def _next_rows(sequence: Sequence, spare_rows: int) -> ScheduledSequence:
     start, end = sequence.num_computed_tokens, len(sequence.tokens)
     if sequence.crashed_rows and not _must_run_alone(sequence):
         end = min(end, sequence.crashed_rows.start)
-    if sequence.scores_prompt:  # Every row has to run. The last token's is only for sampling.
+    if sequence.scores_prompt:  # Prompt logprobs need every row but the last, which only samples.
         end = min(end, start + _MAX_SCORED_ROWS, len(sequence.tokens) - (not sequence.tokens_left))
     elif sequence.needs_lookup:
         start = end - 1

@@ -17,7 +17,7 @@ class Admitted:
     version: ModelVersion
     fail: Callable[[RequestError], None]
     sequences: list[Sequence] = field(default_factory=list)
-    is_starting: bool = True  # It is True until every choice has its sequence.
+    is_starting: bool = True  # It is True until every choice has its sequence, or it fails.
 
     @property
     def is_running(self) -> bool:
@@ -60,7 +60,3 @@ class Admission:
             self._admitted.remove(request)
             if not self._open.is_set():
                 self._on_end()
-
-    def fail(self, request: Admitted, error: RequestError) -> None:
-        request.is_starting = False
-        request.fail(error)

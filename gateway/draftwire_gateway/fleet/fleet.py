@@ -74,7 +74,7 @@ class Fleet:
 
     def abort_requests(self) -> None:
         for request in self.admission.running:
-            self.admission.fail(request, Aborted("a pause aborted the request"))
+            request.fail(Aborted("a pause aborted the request"))
 
     def _adapters_in_use(self) -> set[str]:
         return {each.version.adapter for each in self.admission.running} - {""}
@@ -119,7 +119,7 @@ class Fleet:
             self.abort_requests()
         for request in admission.running:
             if error := state.loss_of(request.version):
-                admission.fail(request, error)
+                request.fail(error)
         for session in self.router.sessions:
             # A target cannot replace its weights until the requests that have them are finished.
             is_awaited = state.is_awaited(session.target.info.numerics_id)

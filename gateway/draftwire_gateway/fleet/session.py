@@ -47,7 +47,7 @@ class ReplicaSession:
         return self.target.stream.is_open and self.target.replica.takes_work
 
     def takes(self, version: ModelVersion) -> bool:
-        """A capture takes seconds on a GPU, and another target may be free meanwhile."""
+        """It takes none while it captures CUDA graphs, since another target may be free."""
         has_base = version.base_id == self.target.info.numerics_id
         has_weights = has_base and self.target.replica.holds(version.adapter)
         return has_weights and self.is_up and not self.capture

@@ -34,7 +34,7 @@ class RoundTrace:
         return _traceparent(sequence, span_id)
 
     def verify_parent(self, sequence: ScheduledSequence) -> str:
-        # Halved, since each later step of the request adds one.
+        # Each later step adds one to the id, so it is halved to keep it from overflowing.
         span_id = self._verify_ids[sequence.sequence_id] = self._tracing.new_span_id() // 2 + 1
         return _traceparent(sequence, span_id)
 
@@ -45,7 +45,7 @@ class RoundTrace:
     def record_draft_prefill(
         self, sequences: Sequence[ScheduledSequence], rpc: Rpc[Any] | None
     ) -> None:
-        """It belongs to no round."""
+        """A draft prefill belongs to no round, so its span is a child of the request's."""
         self.propose_rpc = rpc
         for each in sequences:
             if each.request.span:

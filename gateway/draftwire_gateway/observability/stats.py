@@ -12,7 +12,7 @@ class SequenceStats:
         self._metrics, self.prompt_tokens = metrics, prompt_tokens
         self.cached_tokens, self.reason = 0, ""
         self.counts, self.emitted = gateway_pb2.SpeculationCounts(), 0
-        # On the monotonic clock, or zero until they happen.
+        # These times are on the monotonic clock, and are zero until their event happens.
         self._arrived = arrived
         self.scheduled = self._first_token = self._latest_token = 0.0
 

@@ -19,6 +19,6 @@ class SimulatedAcceptance:
         self._random = random.Random(0)
 
     def draw_depth(self) -> int:
-        """Draft tokens to accept in one pass, for the whole batch."""
+        """Draws how many draft tokens every sequence of one pass accepts."""
         whole, fraction = divmod(self._length, 1)
         return int(whole) - 1 + (self._random.random() < fraction)

@@ -35,7 +35,7 @@ class VerifyOutput:
     path: list[int]  # These draft nodes were accepted.
     token_ids: list[int]  # The bonus token follows the path's. A prefill chunk has none.
     logits: Tensor  # [segment.outputs, vocab], valid until the next pass.
-    aux_hidden_states: Tensor  # [segment.rows, aux_layers, hidden], bf16, valid as long.
+    aux_hidden_states: Tensor  # [segment.rows, aux_layers, hidden], bf16, valid until then too.
     on_graph: bool
     broken_rows: Sequence[int] = ()  # These rows met NaN or overflow. They are in order.
     adjusted_logits: Tensor | None = None  # [tree outputs, vocab], after masks and penalties.
@@ -75,7 +75,7 @@ def run_step(engine: Engine, step: Step, batch: Batch, aux_layers: AuxLayers = (
     picks = picks.where(logits.sum(1).isfinite(), _NO_TOKEN)
     flags = states[-1][:, 0].isnan()  # The final norm spreads a NaN over its whole row.
     if step is Step.PLAIN:
-        paths = batch.output_counts  # 1 is also the mask of the root alone.
+        paths = batch.output_counts  # A count of 1 is also the mask of a path with only a root.
     else:
         paths = engine.ops.accept(batch, picks)
         engine.keep_paths(batch, paths)

@@ -114,7 +114,7 @@ def test_the_youngest_is_preempted_and_is_the_first_to_return():
     scheduler = scheduler_with(2, 3, 4, max_running=2)
     youngest = scheduler.waiting[1]
     run(scheduler, [2, 5], [3, 5])
-    assert scheduler.make_room()
+    assert scheduler.make_room(kv_rank=0)
     assert (scheduler.waiting[0], scheduler.take_released()) == (youngest, [youngest.id])
     assert rows(schedule(scheduler))[1] == (3, 4, True)
 

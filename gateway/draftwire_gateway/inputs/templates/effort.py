@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+from draftwire.lookup import common_length
 from draftwire_gateway.inputs.templates.probes import THINKING_ON, probe
 from draftwire_gateway.inputs.templates.shape import Shape
 from draftwire_gateway.inputs.templates.template import ChatTemplate, Variables
@@ -33,14 +34,9 @@ def thinking_instruction(template: ChatTemplate) -> str:
     on, off = render("u", True), render("u", False)
     if not (on and off) or render("su", True) != render("su", False):
         return ""
-    start = _common_length(on, off)
-    end = _common_length(on[start:][::-1], off[start:][::-1])
+    start = common_length(on, off)
+    end = common_length(on[start:][::-1], off[start:][::-1])
     return on[start : len(on) - end].strip()
-
-
-def _common_length(first: str, second: str) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 @cache

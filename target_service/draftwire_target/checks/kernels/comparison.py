@@ -1,6 +1,6 @@
 """Runs one op on both backends, and decides whether their results agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -80,8 +80,8 @@ def moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         return value.to(device)
     if is_dataclass(value) and not isinstance(value, type):
-        names: Sequence[str] = [each.name for each in fields(value)]
-        return replace(value, **{name: moved(getattr(value, name), device) for name in names})
+        parts = {each.name: moved(getattr(value, each.name), device) for each in fields(value)}
+        return replace(value, **parts)
     return value
 
 
