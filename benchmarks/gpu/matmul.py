@@ -49,8 +49,8 @@ def measure(folder: str, device: torch.device) -> Iterator[Matmul]:
         packed = [ops.pack([each]) for each in (weight, int4)]
         for rows in ROWS:
             x = torch.randn(rows, inputs, dtype=dtype, device=device)
-            cublas = partial(functional.linear, x, weight)
-            contenders = *(partial(multiply, x, each) for each in packed), cublas
+            contenders: list[Callable[[], object]] = [partial(multiply, x, each) for each in packed]
+            contenders.append(partial(functional.linear, x, weight))
             turns = [[kernel_seconds(f, device) for f in contenders] for _ in range(1 + _TURNS)]
             # The first turn compiles and tunes.
             ours, quantized, theirs = map(statistics.median, zip(*turns[1:], strict=True))
