@@ -97,7 +97,14 @@ def _message(path: str, given: object) -> gateway_pb2.ChatMessage:
     calls = _items(f"{path}.tool_calls", fields.get("tool_calls", ()))
     fields["tool_calls"] = [_tool_call(*each) for each in calls]
     with naming(path):
-        return openai_chat.chat_message(**fields)
+        return openai_chat.chat_message(**{name: _mended(each) for name, each in fields.items()})
+
+
+def _mended(given: Any) -> Any:
+    """Replaces half a surrogate pair, which UTF-8 cannot carry, with U+FFFD."""
+    if isinstance(given, str):
+        return given.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return list(map(_mended, given)) if isinstance(given, list) else given
 
 
 def _texts(path: str, content: object, is_result: bool = False) -> list[str]:
@@ -121,7 +128,7 @@ def _tool_call(path: str, given: object) -> gateway_pb2.ToolCall:
     labels = openai_chat.CALL_LABELS | openai_chat.CALLED_FUNCTION_LABELS
     fields = _function(path, given, {"id", "name", "arguments"}, labels)
     with naming(path):
-        fields["arguments"] = json_text(fields.get("arguments", ""))
+        fields["arguments"] = _mended(json_text(fields.get("arguments", "")))
         return gateway_pb2.ToolCall(**fields)
 
 
@@ -131,6 +138,7 @@ def _tool(path: str, given: object) -> gateway_pb2.Tool:
     fields = _function(path, given, _TOOL_FIELDS, openai_chat.TOOL_LABELS)
     with naming(path):
         fields["parameters"] = json_text(fields.get("parameters", ""))
+        fields["description"] = _mended(fields.get("description"))
         return gateway_pb2.Tool(**fields)
 
 

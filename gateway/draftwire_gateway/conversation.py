@@ -11,7 +11,6 @@ from draftwire.v1 import gateway_pb2
 from draftwire_gateway.core.sequence import Sequence
 from draftwire_gateway.errors import InvalidRequest
 from draftwire_gateway.gateway import Gateway
-from draftwire_gateway.inputs.json_text import read_json_object
 from draftwire_gateway.outputs.processor import OutputProcessor
 
 
@@ -57,7 +56,7 @@ class Conversation:
         finally:
             self._release(previous)
         if is_chat and self._output:
-            reply = _reply([self._output.replayed, *chunks])
+            reply = _reply([self._output.replayed, *chunks], turn.chat.stream_tool_calls)
             if turn.chat.continue_final_message:
                 reply = _continued(self._messages.pop(), reply)
             self._messages.append(reply)
@@ -83,20 +82,11 @@ class Conversation:
             self._timer.cancel()
 
 
-def _can_be_sent_back(call: gateway_pb2.ToolCall) -> bool:
-    """A call past a request's limits would fail every later turn."""
-    try:
-        read_json_object("arguments", call.arguments, "messages")
-    except InvalidRequest:
-        return False
-    return True
-
-
-def _reply(chunks: list[gateway_pb2.Chunk]) -> gateway_pb2.ChatMessage:
+def _reply(chunks: list[gateway_pb2.Chunk], streams_calls: bool) -> gateway_pb2.ChatMessage:
     choice = Choice()
     for chunk in chunks:
         choice._add(chunk)
-    calls = filter(_can_be_sent_back, choice.tool_calls)
+    calls = [call for call in choice.tool_calls if call.complete or not streams_calls]
     return gateway_pb2.ChatMessage(
         role="assistant", content=choice.text, reasoning=choice.reasoning, tool_calls=calls
     )

@@ -6,10 +6,11 @@ from contextlib import suppress
 
 # These switches are accepted only in the state that draftwire always has.
 _ALWAYS_ON = """
-    disable-cascade-attn disable-chunked-mm-input disable-fastapi-docs disable-log-stats
-    disable-mm-preprocessor-cache disable-uvicorn-access-log enable-chunked-prefill
-    enable-expert-parallel ep enable-ep-weight-filter enable-prompt-tokens-details enable-reasoning
-    enable-request-id-headers enable-tokenizer-info-endpoint language-model-only skip-mm-profiling
+    disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs
+    disable-log-stats disable-mm-preprocessor-cache disable-uvicorn-access-log
+    enable-chunked-prefill enable-expert-parallel ep enable-ep-weight-filter
+    enable-prompt-tokens-details enable-reasoning enable-request-id-headers
+    enable-tokenizer-info-endpoint language-model-only skip-mm-profiling
 """
 _ALWAYS_OFF = """
     async-scheduling calculate-kv-scales cudagraph-metrics disable-hybrid-kv-cache-manager

@@ -19,7 +19,9 @@ from draftwire_gateway.inputs.templates.shape import Shape
 from draftwire_gateway.inputs.templates.template import ChatTemplate, Variables
 from draftwire_gateway.served_model import ServedModel
 
-MAX_CHAT_MESSAGES = 4096
+MAX_CALLS = 4096
+# An agent's step has a call, its result, and often a reminder or an answer.
+MAX_CHAT_MESSAGES = 4 * MAX_CALLS
 MAX_TOOLS = 512
 
 _ROLES = frozenset({"system", "user", "assistant", "tool"})
@@ -77,11 +79,14 @@ def _variables(
     chat: gateway_pb2.Chat, template: ChatTemplate, shape: Shape, defaults: Variables
 ) -> Variables:
     """The request's own variables override its effort, which overrides the server's defaults."""
-    own, for_effort = _own_variables(chat), {}
+    own, variables = _own_variables(chat), dict(defaults)
+    if isinstance(default := variables.get("reasoning_effort"), str):
+        del variables["reasoning_effort"]
     if chat.reasoning_effort:
-        level = effort.effort_variables(template, chat.reasoning_effort.lower())
-        for_effort = level | dict.fromkeys(THINKING_SWITCHES, _thinks(chat))
-    variables = defaults | for_effort | own
+        variables |= _for_effort(template, chat.reasoning_effort, _thinks(chat))
+    elif isinstance(default, str):
+        variables = _for_effort(template, default, default.lower() != "none") | variables
+    variables |= own
     if isinstance(keeps := variables.get(KEEP_THOUGHTS), bool):
         variables |= thoughts.switch_variables(template, shape, keeps) | own
     if chat.continue_final_message:
@@ -90,6 +95,11 @@ def _variables(
     if chat.continue_final_message or chat.HasField("add_generation_prompt"):
         variables["add_generation_prompt"] = chat.add_generation_prompt
     return variables
+
+
+def _for_effort(template: ChatTemplate, level: str, thinks: bool) -> Variables:
+    switches = dict.fromkeys(THINKING_SWITCHES, thinks)
+    return effort.effort_variables(template, level.lower()) | switches
 
 
 def _own_variables(chat: gateway_pb2.Chat) -> Variables:
@@ -150,7 +160,7 @@ def thinking_token_budget(chat: gateway_pb2.Chat) -> int | None:
 def _check_chat(chat: gateway_pb2.Chat) -> None:
     for param, noun, count, most in (
         ("messages", "chat messages", len(chat.messages), MAX_CHAT_MESSAGES),
-        ("messages", "calls", sum(len(m.tool_calls) for m in chat.messages), MAX_CHAT_MESSAGES),
+        ("messages", "calls", sum(len(m.tool_calls) for m in chat.messages), MAX_CALLS),
         ("tools", "tools", len(chat.tools), MAX_TOOLS),
     ):
         if count > most:

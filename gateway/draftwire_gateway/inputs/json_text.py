@@ -1,15 +1,20 @@
 """Reads the JSON that a request carries as text: schemas, arguments and template variables."""
 
 import json
+import re
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json
 
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.outputs.call_syntax import load
+from draftwire_gateway.outputs.call_syntax import depth_of, load
 
 MAX_JSON_BYTES = 256 << 10
 MAX_JSON_DEPTH = 64
+
+_START, _HIGH, _LOW = r"\\u[dD]", "[89abAB][0-9a-fA-F]{2}", "[c-fC-F][0-9a-fA-F]{2}"
+_HALF_PAIR = re.compile(rf"{_START}(?:{_HIGH}(?!{_START}{_LOW})|(?<!{_START}{_HIGH}...){_LOW})")
 
 
 def read_json_object(what: str, text: str, param: str) -> dict[str, Any]:
@@ -27,29 +32,31 @@ def read_json_object(what: str, text: str, param: str) -> dict[str, Any]:
         raise refusal("is not JSON", f": {error}") from error
     if not isinstance(value, dict):
         raise refusal("must be a JSON object")
-    if _depth(value) > MAX_JSON_DEPTH:
+    if depth_of(value) > MAX_JSON_DEPTH:
         raise too_deep
     return value
 
 
 def read_arguments(text: str) -> dict[str, Any]:
-    """Clients send back a call that was cut off, so that is read as far as it goes."""
-    what = "the text of a tool call's arguments"
+    """Never refuses, since a client sends back whatever a model wrote with every later turn."""
+    with suppress(ValueError, RecursionError):
+        value = _load_start(replace_half_pairs(text.removeprefix("\ufeff").lstrip() or "{}"))
+        if isinstance(value, dict | None) and depth_of(value) <= MAX_JSON_DEPTH:
+            return value or {}
+    return {"unparsed_arguments": text}
+
+
+def replace_half_pairs(text: str, replacement: str = "\ufffd") -> str:
+    """JavaScript escapes half a surrogate pair when it cuts a string within an emoji."""
+    # An escaped backslash starts no escape, so it is hidden as a character that no text has.
+    return _HALF_PAIR.sub(replacement, text.replace("\\\\", "\ud800")).replace("\ud800", "\\\\")
+
+
+def _load_start(text: str) -> Any:
+    """Reads JSON that was cut off as far as it goes."""
     try:
-        return read_json_object(what, text or "{}", "messages")
-    except InvalidRequest as error:
-        try:
-            start = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
-        except ValueError:
-            raise error from None
-        if "Extra data" in str(error):
+        return json.loads(text + " ", strict=False)
+    except json.JSONDecodeError as error:
+        if error.pos < len(text) and not error.msg.startswith("Unterminated"):
             raise
-        return read_json_object(what, json.dumps(start, ensure_ascii=False), "messages")
-
-
-def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        level = [item for each in level for item in (each.values() if type(each) is dict else each)]
-        depth += 1
-    return depth
+        return from_json(text, allow_partial="trailing-strings")

@@ -25,6 +25,10 @@ _OBJECT_HEAD = re.compile(
 )
 _BARE_KEY = re.compile(r"(?<=[{,])\s*+([^\s{}\[\],:\"][^{}\[\],:\"]*+):")
 _PYTHON_NONE = re.compile(r"(?<=[:,\[])\s*+None(?=\s*+[,}\]])")
+_STRING = re.compile(r'"(?:[^"\\]++|\\[^\x00-\x1f])*+"?')
+_CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
+# A client sends a call back within a request, whose JSON may nest 200 deep.
+_MAX_DEPTH = 128
 
 
 class ParsedCall(NamedTuple):
@@ -92,17 +96,18 @@ class ParameterValue:
         """A value is a string unless it reads as another type that its schema allows."""
         if self.is_string(text):
             return dump(text)
+        written = escape_controls(text.strip())
         if self._declared:
-            load(text)
-            return text.strip()
+            load(written)
+            return written
         if schemas.names_string(self._schema, self._root, text):
             return dump(text)
         types = self._types
         others = types - {"string"} | ({"integer"} if "number" in types else set())
         with suppress(ValueError):
-            kind = schemas.type_of(load(text))
+            kind = schemas.type_of(load(written))
             is_other = kind in others or (kind != "string" and "string" not in types)
-            return text.strip() if is_other else dump(text)
+            return written if is_other else dump(text)
         # Some templates, and so their models, write True, None and {'a': 1}.
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, OverflowError):
             if others and schemas.type_of(value := ast.literal_eval(text.strip())) in others:
@@ -134,6 +139,7 @@ def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) ->
     if format.kind == "objects" and text.startswith(("[", ",")):
         text = text[1:]
     if format.kind.startswith("object"):
+        text = escape_controls(text)
         call = _from_object(load(text), text)
     else:
         call = ParsedCall(match["name"], text, match.groupdict().get("number", ""))
@@ -146,12 +152,14 @@ def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) ->
         text = _from_parameters(format.parameter, text, schema)
     elif format.quote:
         text = _from_bare(text, format.quote)
-    return call._replace(arguments=text)
+    return call._replace(arguments=escape_controls(text))
 
 
 def _checked(call: ParsedCall) -> ParsedCall:
     if not (re.fullmatch(NAME, call.name) and isinstance(value := load(call.arguments), dict)):
         raise ValueError("not a name and an object")
+    if depth_of(value) > _MAX_DEPTH:
+        raise ValueError("nested too deep")
     dump(value).encode()  # An escape can make half a surrogate pair.
     return call
 
@@ -203,6 +211,19 @@ def quote_keys(text: str) -> str:
     """Makes JSON of what stands between two strings of a call with bare keys."""
     text = _PYTHON_NONE.sub("null", text)
     return _BARE_KEY.sub(lambda key: dump(key[1].strip().strip("'")) + ":", text)
+
+
+def escape_controls(text: str) -> str:
+    """Models write raw newlines and tabs in JSON's strings, where clients would refuse them."""
+    return _STRING.sub(lambda string: string[0].translate(_CONTROL_ESCAPES), text)
+
+
+def depth_of(value: Any) -> int:
+    level, depth = [value], 0
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        level = [item for each in level for item in (each.values() if type(each) is dict else each)]
+        depth += 1
+    return depth
 
 
 def load(text: str) -> Any:

@@ -3,12 +3,14 @@
 import math
 import re
 
+from draftwire_gateway.outputs.call_syntax import escape_controls
+
 _MAX_DEPTH = 64
 _MAX_SCALAR_LENGTH = 64
 _HEX = "[0-9a-fA-F]"
 # An escape is passed on only when it is whole, and a surrogate only with its partner.
 _CHARACTERS = re.compile(
-    rf'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F]){_HEX}{{4}}'
+    rf'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F]){_HEX}{{4}}'
     rf"|\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})*+"
 )
 _TOKEN = re.compile(r'[ \t\r\n]++|["{}\[\],:]|([^ \t\r\n"{}\[\],:]++)')
@@ -29,6 +31,7 @@ class JsonPrefix:
         if self._is_over:
             return ""
         text, position = self._held + piece, 0
+        quote = '"' * self._in_string
         while position < len(text):
             if self._in_string:
                 characters = _CHARACTERS.match(text, position)
@@ -48,7 +51,7 @@ class JsonPrefix:
             position = token.end()
         self._held = text[position:]
         self._is_over |= len(self._held) > _MAX_SCALAR_LENGTH
-        return text[:position]
+        return escape_controls(quote + text[:position]).removeprefix(quote)
 
     def _take(self, token: str, *, is_scalar: bool) -> bool:
         if is_scalar:

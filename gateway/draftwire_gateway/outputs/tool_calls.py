@@ -32,14 +32,18 @@ class ToolCallParser(MarkerScanner):
         self._section_open, self._section_close = (each.strip() for each in format.section)
         self._trailers = (self._section_close, format.close, *format.other_trailers)
         # Within a value, the markers of a call mean nothing.
+        within: tuple[str, ...] = ()
         if parameter := format.parameter:
-            self._value_open, self._value_ends = parameter.open, [parameter.close]
+            self._value_open, self._value_close = parameter.open, parameter.close
         elif format.quote:
-            self._value_open, self._value_ends = format.quote, [format.quote]
-        else:  # No JSON string has a newline, so one that lacks its quote ends there.
-            self._value_open, self._value_ends = '"', ['"', "\n"]
-        self._in_value = markers(*self._value_ends, *(["\\\\", '\\"'] * (self._value_open == '"')))
+            self._value_open = self._value_close = format.quote
+        else:
+            self._value_open = self._value_close = '"'
+            within = ("\\\\", '\\"', "\n")
+        self._in_value = markers(self._value_close, *within)
         ends = (format.open, format.close, format.inner[1], self._section_close)
+        # A JSON string with a raw newline may lack its closing quote, so the call can end in it.
+        self._past_newline = markers(self._value_close, *within, *ends)
         brackets = "" if format.close else "{}]" if format.kind == "objects" else "{}"
         self._in_call = markers(*ends, self._value_open, *brackets)
         self._markers = self._in_text = markers(*format.opens, self._section_open, *self._trailers)
@@ -78,6 +82,10 @@ class ToolCallParser(MarkerScanner):
         text, self._text = self._text, ""
         return text
 
+    @property
+    def _is_in_value(self) -> bool:
+        return self._markers is self._in_value or self._markers is self._past_newline
+
     def _on_text(self, text: str) -> None:
         if self._markers is not self._in_text:
             self._append(text)
@@ -98,15 +106,17 @@ class ToolCallParser(MarkerScanner):
             self._on_marker_in_text(marker)
         elif self._markers is NEXT_WORD:
             self._check_start()
-        elif self._markers is self._in_value:
-            self._append(marker)
-            if marker in self._value_ends:
-                self._markers = self._in_call
         elif marker == format.close:
             self._end_call(marker)
         elif marker in (format.open, self._section_close):  # The call lacks its closing marker.
             self._end_call("")
             self._on_marker_in_text(marker)
+        elif self._is_in_value:
+            self._append(marker)
+            if marker == self._value_close:
+                self._markers = self._in_call
+            elif marker == "\n":
+                self._markers = self._past_newline
         elif marker == "]" and self._depth == 0:
             self._append(marker)
             self._end_call("")
@@ -184,7 +194,7 @@ class ToolCallParser(MarkerScanner):
             if in_list and not self.stopped:
                 self._begin_call(is_marked=True)
                 self._in_list = True
-        elif sent and is_last and self._depth + (self._markers is self._in_value) + may_be_cut:
+        elif sent and is_last and self._depth + self._is_in_value + may_be_cut:
             self._leave_call(body)  # It was cut off, and the client has what there is of it.
             self._count_call(is_complete=False)
         else:

@@ -78,6 +78,7 @@ def test_vllms_spellings(line, expected):
     "flags",
     [
         "--enable-chunked-prefill --enable_prompt_tokens_details --no-enable-sleep-mode -ep",
+        "--disable-custom-all-reduce",
         "-pp 1 --data-parallel-size=1 --swap-space 0.0 --kv-cache-dtype auto --tokenizer m",
         "--scheduling-policy priority --runner generate --max-log-len 100 --block-size 32",
         """--limit-mm-per-prompt '{"image": 0}' --structured-outputs-config.backend guidance""",

@@ -118,7 +118,7 @@ def test_llm_takes_a_chat_that_starts_with_an_object_as_one_prompt():
         (USER | {"content": [{"type": "text", "text": 1}]}, {}, "messages[1]: "),
         (USER | {"content": ["a"]}, {}, "content[0] must be a dict, not str"),
         (USER | {"content": PARTS[0]}, {}, "content must be a string or a list, not dict"),
-        (USER | {"content": "\ud800"}, {}, "messages[1]: "),
+        (USER, {"stop": "\ud800"}, "stop: "),
         (USER | {"audio": {"id": "a"}}, {}, "messages[1].audio: this field is not supported"),
         (USER | {"prefix": True}, {}, "messages[1].prefix"),
         (USER | {"tool_calls": [CALL | {"type": "custom"}]}, {}, "tool_calls[0].type: 'custom'"),

@@ -73,6 +73,16 @@ def test_a_long_string_is_sent_as_it_is_written(family, value):
     assert (rest, arguments.count("word"), complete) == ("", 200, False)
 
 
+@pytest.mark.parametrize("family", CALLS)
+def test_a_raw_control_character_in_a_string_is_escaped(family):
+    format, raw = model_of(family).formats.tools, "}\n\t]\r\n\x1b{"
+    expected = ARGUMENTS | {"a": raw, "b": {"k": [1, raw, None]}}
+    text = re.sub(r'0471|(?<=[">])}(?="|<\|")', raw, CALLS[family])
+    for pieces, streams in ((text, True), ([text], True), ([text], False)):
+        rest, [(arguments, _)] = read(format, pieces, streams)
+        assert (rest, json.loads(arguments)) == ("", expected)
+
+
 @pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "gemma4"])
 def test_a_stream_that_is_resumed_within_a_call_goes_on_with_its_pieces(family):
     model = model_of(family)

@@ -38,7 +38,7 @@ def chain_of_references(length):
         ("x" * 3_000_000, {}, "3000000 characters"),
         ([{"content": "hi"}], {}, "role"),
         ([{"role": "robot", "content": "x" * 99_999}], {}, "no robots"),
-        ([{"role": "user", "content": ""}] * 4097, {}, "4096 chat messages"),
+        ([{"role": "user", "content": ""}] * 16385, {}, "16384 chat messages"),
         ("hi", {"allowed_token_ids": []}, "at least one token"),
         ("hi", {"allowed_token_ids": [330]}, "allowed token 330"),
         ("hi", {"allowed_token_ids": [5], "stop_token_ids": [5], "min_tokens": 1}, "has no token"),

@@ -1,9 +1,9 @@
 """A chat's messages, with each tool's result bound to its call. No template is involved yet."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from draftwire.v1 import gateway_pb2
@@ -17,6 +17,7 @@ class Call(NamedTuple):
     id: str
     name: str
     arguments: dict[str, Any]
+    text_after: str = ""  # The assistant wrote this after the call, and before any result.
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,13 @@ def read_history(messages: Iterable[gateway_pb2.ChatMessage], is_prompt: bool) -
         turns = list(group)
         if is_assistant:
             first = next((i for i, turn in enumerate(turns) if turn.calls), len(turns) - 1)
-            history += [*turns[:first], join(turns[first:])]
+            history += [*turns[:first], _join_calls(turns[first:])]
             called |= {call.id: call.name for call in history[-1].calls if call.id}
         else:
             history += _bind(history[-1].calls if history else (), turns, called)
     if is_prompt:
         history += _bind(history[-1].calls, [], called)
-    return history
+    return list(split_calls(iter(history)))
 
 
 def join(turns: Sequence[Turn]) -> Turn:
@@ -59,6 +60,29 @@ def join(turns: Sequence[Turn]) -> Turn:
     )
 
 
+def _join_calls(turns: list[Turn]) -> Turn:
+    """Makes one message of a message with calls and those that follow it."""
+    calls, texts = list(turns[0].calls), defaultdict[int, list[str]](list)
+    for turn in turns[1:]:
+        if turn.content.strip():
+            texts[len(calls) - 1].append(turn.content)
+        calls += turn.calls
+    placed = (call._replace(text_after=paragraphs(*texts[i])) for i, call in enumerate(calls))
+    return replace(join(turns), content=turns[0].content, calls=tuple(placed))
+
+
+def split_calls(turns: Iterator[Turn], most: int | None = None) -> Iterator[Turn]:
+    """Starts a message after `most` calls or at text between two, behind the earlier results."""
+    for turn in turns:
+        calls, start = turn.calls, 0
+        for end, call in enumerate(calls[:-1], 1):
+            if call.text_after or end - start == most:
+                yield replace(turn, calls=(*calls[start : end - 1], call._replace(text_after="")))
+                yield from islice(turns, end - start)
+                turn, start = Turn("assistant", call.text_after), end
+        yield replace(turn, calls=calls[start:])
+
+
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
@@ -68,6 +92,7 @@ def _turn(message: gateway_pb2.ChatMessage) -> Turn:
         raise InvalidRequest(
             f"only an assistant's message has tool calls, not {message.role!r:.64}",
             param="messages",
+            cause="only an assistant's message has tool calls",
         )
     return Turn(
         # "developer" is OpenAI's newer name for the role, which open models were not trained on.

@@ -18,6 +18,7 @@ THINKING_ON = dict.fromkeys(THINKING_SWITCHES, True)
 # A history is written with a letter for each message:
 #   s system   u user   a assistant   e an empty answer   t only a thought
 #   c a call   b both text and a call   p two parallel calls   r a result
+#   f a call and text that follows it
 # Each step has histories, and the rewrites to try if the template does not show them all.
 _Step = tuple[str, tuple[str, ...]]
 _CALL_REWRITES = (
@@ -38,6 +39,7 @@ _TOOL_STEPS: tuple[_Step, ...] = (
     ("ucr ucrcrau", _CALL_REWRITES),
     ("ubrbr", ("text_spliced", "text_before_calls", "calls_as_text")),
     ("uprrcr", ("one_call",)),
+    ("ufr ufrfrau", ("text_after_results",)),
     ("ucru", ("answers_results",)),
     ("cru", ("user_first",)),
     ("ur uar uarau", ("stray_results_as_text",)),
@@ -94,8 +96,13 @@ def marked_history(letters: str) -> list[Turn]:
             turns.append(Turn("system" if letter == "s" else "user", text))
         else:
             waiting = [
-                Call(f"call_{index}{n}", "called", {"key": f"mark{index}0{n}x"})
-                for n in range({"c": 1, "b": 1, "p": 2}.get(letter, 0))
+                Call(
+                    f"call_{index}{n}",
+                    "called",
+                    {"key": f"mark{index}0{n}x"},
+                    text * (letter == "f"),
+                )
+                for n in range({"c": 1, "f": 1, "b": 1, "p": 2}.get(letter, 0))
             ]
             content = text if letter in "ab" else ""
             turns.append(Turn("assistant", content, thought, tuple(waiting)))

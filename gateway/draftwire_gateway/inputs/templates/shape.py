@@ -11,7 +11,7 @@ from itertools import count, groupby, islice, takewhile
 
 from draftwire_gateway.formats.call_text import call_text
 from draftwire_gateway.formats.tools import ToolFormat
-from draftwire_gateway.inputs.templates.history import Call, Turn, join, paragraphs
+from draftwire_gateway.inputs.templates.history import Call, Turn, join, paragraphs, split_calls
 
 # These stand where a template demands a message that the history does not have.
 _OPENING, _ACKNOWLEDGEMENT = Turn("user", "Continue."), Turn("assistant", "OK.")
@@ -32,6 +32,7 @@ class Shape:
     stray_results_as_text: bool = False  # Only those that follow no call.
     text_before_calls: bool = False  # In a message of its own.
     text_spliced: bool = False  # Before a message's calls, once the template has written those.
+    text_after_results: bool = False  # As a note, if it stood between the calls and their results.
     one_call: bool = False  # In each message.
     no_system: bool = False
     one_system: bool = False
@@ -48,8 +49,10 @@ class Shape:
 def reshape(history: list[Turn], shape: Shape, format: ToolFormat) -> list[Turn]:
     # The last message stays, since it may be the one to continue.
     history = [*(turn for turn in history[:-1] if not _is_empty_answer(turn, shape)), history[-1]]
+    if shape.text_after_results:
+        history = list(_text_after_results(iter(history)))
     turns = _with_ids(_attach_notes(history, shape), shape, format)
-    history = list(_split_calls(turns, 1 if shape.one_call else _MOST_CALLS))
+    history = list(split_calls(turns, 1 if shape.one_call else _MOST_CALLS))
     history = list(_as_user_text(history, shape))
     if shape.calls_as_text:
         history = [_calls_as_text(turn, format) for turn in history]
@@ -57,12 +60,22 @@ def reshape(history: list[Turn], shape: Shape, format: ToolFormat) -> list[Turn]
         history = list(_join_same_roles(history))
     if shape.text_before_calls:
         history = [part for turn in history for part in _text_and_calls(turn)]
-    return list(_fill_gaps(history, shape))
+    return list(_fill_gaps([part for turn in history for part in _calls_and_text(turn)], shape))
 
 
 def _is_empty_answer(turn: Turn, shape: Shape) -> bool:
     shown = turn.content or turn.calls or (turn.reasoning and not shape.no_bare_thoughts)
     return shape.no_empty_answers and turn.role == "assistant" and not shown
+
+
+def _text_after_results(turns: Iterator[Turn]) -> Iterator[Turn]:
+    """As an assistant's message there, it would look like the answer to those results."""
+    for turn in turns:
+        first, *texts = _calls_and_text(turn)
+        yield first
+        for text in texts:
+            yield from islice(turns, len(turn.calls))
+            yield Turn("user", f"Before this result came, you wrote:\n{text.content}", is_note=True)
 
 
 def _attach_notes(history: list[Turn], shape: Shape) -> Iterator[Turn]:
@@ -101,15 +114,6 @@ def _with_ids(turns: Iterator[Turn], shape: Shape, format: ToolFormat) -> Iterat
         yield replace(turn, call_id=waiting.popleft().id) if turn.function else turn
 
 
-def _split_calls(turns: Iterator[Turn], most: int) -> Iterator[Turn]:
-    """Each message's calls are still followed by their own results."""
-    for turn in turns:
-        for start in range(0, len(turn.calls) or 1, most):
-            calls = turn.calls[start : start + most]
-            yield replace(Turn("assistant") if start else turn, calls=calls)
-            yield from islice(turns, len(calls))
-
-
 def _as_user_text(history: list[Turn], shape: Shape) -> Iterator[Turn]:
     """A system message is never moved to the start, since that would spoil the prefix cache."""
     start = [] if shape.no_system else list(takewhile(lambda t: t.role == "system", history))
@@ -133,7 +137,9 @@ def _calls_as_text(turn: Turn, format: ToolFormat) -> Turn:
     if not turn.calls:
         return turn
     text = call_text(format, [(call.name, call.arguments) for call in turn.calls])
-    return replace(turn, content=paragraphs(turn.content, text), calls=())
+    return replace(
+        turn, content=paragraphs(turn.content, text, turn.calls[-1].text_after), calls=()
+    )
 
 
 def _join_same_roles(history: list[Turn]) -> Iterator[Turn]:
@@ -146,6 +152,13 @@ def _text_and_calls(turn: Turn) -> list[Turn]:
     if not (turn.content and turn.calls):
         return [turn]
     return [replace(turn, calls=()), Turn("assistant", calls=turn.calls)]
+
+
+def _calls_and_text(turn: Turn) -> list[Turn]:
+    if not (turn.calls and (text := turn.calls[-1].text_after)):
+        return [turn]
+    calls = (*turn.calls[:-1], turn.calls[-1]._replace(text_after=""))
+    return [replace(turn, calls=calls), Turn("assistant", text)]
 
 
 def _fill_gaps(history: list[Turn], shape: Shape) -> Iterator[Turn]:

@@ -276,7 +276,7 @@ _UNSUPPORTED = {"type": "json_schema", "schema": {"type": "array", "uniqueItems"
         (RESPONSES, {"input": "Hi", "tools": [F], "tool_choice": G}, "tool_choice"),
         (
             RESPONSES,
-            {"input": [F | {"type": "function_call", "call_id": "a", "arguments": "[]"}]},
+            {"input": []},
             "input",
         ),
         (CHAT, {"messages": [HI], "functions": [{"name": "a b"}]}, "functions"),

@@ -26,7 +26,7 @@ MOVED = re.compile(r"\[AVAILABLE_TOOLS\].*?\[/AVAILABLE_TOOLS\]")
 NO_RESULT = "This call has returned no result."
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 TOOLS = [{"name": name, "description": "A tool.", "parameters": SCHEMA} for name in ("cat", "ls")]
-MARK = re.compile(r"(?:text|said|call|result|thought)\d+z")
+MARK = re.compile(r"(?:text|said|after|call|result|thought)\d+z")
 
 
 class Run:
@@ -76,19 +76,15 @@ class Run:
         # An id may be unique, used again in each step, the same for all calls, or missing.
         style = self.random.choice(["toolu_{0}", "toolu_{0}", "call_{1}", "same", ""])
         ids = {n: style.format(n, place) for place, n in enumerate(numbers)}
-        calls = [
-            {
-                "id": ids[n],
-                "name": self.random.choice(TOOLS)["name"],
-                "arguments": json.dumps({"path": self.mark("call", n)}),
-            }
-            for n in numbers
-        ]
-        message = {"role": "assistant", "reasoning": thought, "content": text}
-        if len(calls) > 1 and self.random.random() < 0.3:
-            self.messages.append(message | {"tool_calls": [calls.pop(0)]})
-            message = {"role": "assistant"}
-        self.messages.append(message | {"tool_calls": calls})
+        self.messages.append({"role": "assistant", "reasoning": thought, "content": text})
+        for n in numbers:
+            arguments = json.dumps({"path": self.mark("call", n)})
+            call = {"id": ids[n], "name": self.random.choice(TOOLS)["name"], "arguments": arguments}
+            self.messages[-1].setdefault("tool_calls", []).append(call)
+            if self.random.random() < 0.2:
+                self.messages.append({"role": "assistant", "content": self.mark("after")})
+            elif n != numbers[-1] and self.random.random() < 0.3:
+                self.messages.append({"role": "assistant"})
         results = [
             {"role": "tool", "tool_call_id": ids[n], "content": self.mark("result", n)}
             for n in numbers
@@ -153,6 +149,8 @@ def check_run(model, seed, api="grpc"):
         # A template may put each result straight after its call, or all after the last one.
         for kinds in (("text", "call"), ("text", "result")):
             assert of_kinds(shown, *kinds) == of_kinds(marks, *kinds)
+        if not model.formats.reasoning.framing:  # gpt-oss drops the text before an earlier call.
+            assert of_kinds(shown, "after", "call") == of_kinds(marks, "after", "call")
         for call in of_kinds(marks, "call"):
             assert shown.index(call) < shown.index(call.replace("call", "result"))
 

@@ -230,6 +230,26 @@ def test_a_request_overrides_the_servers_template_variables():
         assert "Mode: /think" in rendered(model, [USER], **own)
 
 
+@pytest.mark.parametrize("name", ["qwen3_8", "nemotron_3_super", "smollm3"])
+@pytest.mark.parametrize("level", ["none", "low", "high"])
+def test_the_servers_default_effort_acts_as_a_requests(name, level):
+    plain = real_model(name)
+    model = model_with(plain.codec.chat_template, template_defaults={"reasoning_effort": level})
+    assert rendered(model, [USER]) == rendered(plain, [USER], reasoning_effort=level)
+    own = {"reasoning_effort": "medium"}
+    assert rendered(model, [USER], **own) == rendered(plain, [USER], **own)
+
+
+@pytest.mark.parametrize(
+    ("name", "order"), [("qwen3_6", "CTR"), ("gemma3", "CTR"), ("gptoss", "CRT")]
+)
+def test_text_after_a_call_stays_in_place_or_follows_the_result(name, order):
+    call = {"role": "assistant", "tool_calls": [{"name": "ls", "arguments": '{"a": "~C"}'}]}
+    rest = [{"role": "assistant", "content": "~T"}, {"role": "tool", "content": "~R"}]
+    prompt = rendered(real_model(name), [USER, call, *rest], tools=TOOLS)
+    assert "".join(each[0] for each in prompt.split("~")[1:]) == order
+
+
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "deepseekv3_v6", "nemotron_3_super"])
 @pytest.mark.parametrize("keeps", [False, True])
 def test_an_answer_that_quotes_a_thoughts_markers_is_shown_whole(name, keeps):

@@ -23,6 +23,7 @@ from draftwire_gateway.entrypoints.http.common.conversation import (
     thinking_budget,
 )
 from draftwire_gateway.entrypoints.http.common.fields import (
+    Arguments,
     Count,
     Items,
     JsonText,
@@ -74,7 +75,7 @@ class ToolUse(Object):
     type: str
     id: str
     name: str
-    input: JsonText
+    input: Arguments
 
 
 class ToolResult(Object):

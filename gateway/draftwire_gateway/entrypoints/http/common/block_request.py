@@ -52,6 +52,8 @@ class History:
         self._turns: list[tuple[gateway_pb2.ChatMessage, list[str], list[str]]] = []
 
     def text(self, role: str, parts: Iterable[str]) -> None:
+        if role == "assistant" and self._turn(role)[0].tool_calls:  # Its text comes before those.
+            self._turns.append((gateway_pb2.ChatMessage(role=role), [], []))
         self._turn("system" if role == "developer" else role)[1].extend(parts)
 
     def reasoning(self, parts: Iterable[str]) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import codecs
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 from pydantic import BaseModel, ValidationError
@@ -12,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from draftwire_gateway.entrypoints.http.common.fields import Ignored
 from draftwire_gateway.entrypoints.http.common.near_miss import MAX_NAME_LENGTH
 from draftwire_gateway.errors import InvalidRequest, TooLarge, TooSlow
+from draftwire_gateway.inputs.json_text import replace_half_pairs
 from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -19,10 +21,11 @@ Body = TypeVar("Body", bound=BaseModel)
 MAX_BODY_SECONDS = 60
 # An agent sends every image that its tools have returned with each turn. This is Anthropic's limit.
 MAX_BYTES_WITH_MEDIA = 32 << 20
-# The parser holds the GIL, and arrays, objects and keys are what it is slow to make. Counting their
-# marks is quick, though it counts those in strings too.
+# The parser holds the GIL, and arrays, objects and keys are what it is slow to make.
 MAX_MARKS = 200_000
 _MAX_COMMAS = MAX_REQUEST_BYTES // 2
+# These fields are only shown to the model or sent back. The others have to match exactly.
+_PROSE = frozenset({"messages", "input", "system", "instructions", "prediction", "metadata"})
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -45,13 +48,12 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def parse(body: bytes, schema: type[Body], ignored: Ignored | None = None) -> Body:
     """Adds to `ignored` the unknown fields and the providers' tools."""
-    if sum(map(body.count, b"[{:")) > MAX_MARKS:
+    if _count_marks(body) > MAX_MARKS and _count_marks(_without_strings(body)) > MAX_MARKS:
         raise TooLarge(f"a request's body may have {MAX_MARKS} opening brackets and colons")
     if len(body) > MAX_REQUEST_BYTES and body.count(b",") > _MAX_COMMAS:
         raise TooLarge(f"a request's body may have {_MAX_COMMAS} commas")
     try:
-        # Unlike the standard parser, this one refuses lone surrogates and deep nesting.
-        value = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        value = _load(body.removeprefix(codecs.BOM_UTF8), schema)
     except ValueError as error:
         raise InvalidRequest.of(None, f"the body is not valid JSON: {error}") from error
     try:
@@ -64,6 +66,40 @@ def check_size(message: Message) -> None:
     """Once its media is left out, a request has the same limit as over gRPC."""
     if message.ByteSize() > MAX_REQUEST_BYTES:
         raise TooLarge(f"a request may have {MAX_REQUEST_BYTES} bytes besides its media")
+
+
+def _count_marks(body: bytes) -> int:
+    return sum(map(body.count, b"[{:"))
+
+
+def _without_strings(body: bytes) -> bytes:
+    """To stay quick, it removes only as many as a body within the limit is likely to have."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return b"".join(unescaped.split(b'"', 4 * MAX_MARKS)[::2])
+
+
+def _load(body: bytes, schema: type[BaseModel]) -> Any:
+    """A history may have half a surrogate pair or NaN, or every later turn would fail too."""
+    with suppress(ValueError):
+        return from_json(body, allow_inf_nan=False)
+    # A field that has either differs between two readings with different replacements.
+    value, other = (from_json(replace_half_pairs(body.decode(), each)) for each in "\ufffd\ufffc")
+    for name in (field.alias or name for name, field in schema.model_fields.items()):
+        if (
+            type(value) is dict
+            and name not in _PROSE
+            and _differs(value.get(name), other.get(name))
+        ):
+            raise InvalidRequest.of(name, f"{name}: half a surrogate pair or NaN is not valid JSON")
+    return value
+
+
+def _differs(first: Any, second: Any) -> bool:
+    """Clients cut a tool's long description too, so that may differ."""
+    if isinstance(first, dict):
+        names = first.keys() - {"description"}
+        return first.keys() != second.keys() or any(_differs(first[n], second[n]) for n in names)
+    return any(map(_differs, first, second)) if isinstance(first, list) else bool(first != second)
 
 
 def _first_fault(error: ValidationError) -> InvalidRequest:

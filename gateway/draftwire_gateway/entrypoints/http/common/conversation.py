@@ -10,11 +10,11 @@ from draftwire.openai_chat import TOOL_CHOICES
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.entrypoints.http.common.content import MediaCheck, MixedContent
 from draftwire_gateway.entrypoints.http.common.fields import (
+    Arguments,
     Count,
     Items,
     JsonText,
     Object,
-    SchemaText,
     by_type,
     word_or,
 )
@@ -36,7 +36,7 @@ class CalledFunction(Object):
     labels = openai_chat.CALLED_FUNCTION_LABELS
 
     name: str
-    arguments: SchemaText = ""
+    arguments: Arguments = ""
 
 
 class CalledCustomTool(CalledFunction):

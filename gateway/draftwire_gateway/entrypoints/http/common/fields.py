@@ -16,7 +16,7 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import PydanticCustomError, to_json
 
 from draftwire.openai_chat import CACHE_HINTS
 from draftwire_gateway.entrypoints.http.common.near_miss import (
@@ -191,6 +191,10 @@ def _schema_text(value: object) -> str:
     return value if isinstance(value, str) else _json_text(value)
 
 
+def _arguments_text(value: object) -> str:
+    return value if isinstance(value, str) else to_json(value).decode()
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -205,3 +209,5 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
 # These take a JSON object and keep it as text.
 JsonText = Annotated[str, PlainValidator(_json_text)]
 SchemaText = Annotated[str, PlainValidator(_schema_text)]
+# An earlier call's arguments are whatever a model wrote, so they have no limit of their own.
+Arguments = Annotated[str, PlainValidator(_arguments_text)]

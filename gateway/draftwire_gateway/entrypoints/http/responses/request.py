@@ -26,6 +26,7 @@ from draftwire_gateway.entrypoints.http.common.content import (
 )
 from draftwire_gateway.entrypoints.http.common.conversation import template_variables
 from draftwire_gateway.entrypoints.http.common.fields import (
+    Arguments,
     Count,
     Items,
     JsonText,
@@ -76,7 +77,7 @@ class CallItem(Item):
     call_id: str
     name: str = Field(min_length=1)
     namespace: str = ""
-    arguments: str
+    arguments: Arguments
 
 
 class CustomCallItem(CallItem):
@@ -86,19 +87,21 @@ class CustomCallItem(CallItem):
 class ShellCallItem(NamedByType, CallItem):
     labels = Item.labels | {"environment"}
 
-    arguments: JsonText = Field(alias="action")
+    arguments: str = Field(alias="action")
 
-    @field_validator("arguments")
+    @field_validator("arguments", mode="before")
     @classmethod
-    def _as_written(cls, text: str, info: ValidationInfo) -> str:
+    def _as_written(cls, given: object, info: ValidationInfo) -> str:
         """Clients reorder the members, and add empty ones."""
-        given, (_, schema) = json.loads(text), OPENAI_TOOLS[info.data["name"]]
+        if not isinstance(given, dict):
+            raise ValueError("Input should be an object")
+        _, schema = OPENAI_TOOLS[info.data["name"]]
         names = (name for name in schema["properties"] if given.get(name) not in (None, {}))
         return json.dumps({name: given[name] for name in names}, ensure_ascii=False)
 
 
 class PatchCallItem(ShellCallItem):
-    arguments: JsonText = Field(alias="operation")
+    arguments: str = Field(alias="operation")
 
 
 class CallOutput(Item):
