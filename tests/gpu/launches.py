@@ -126,6 +126,8 @@ def launch_lora(ops):
     packed, slots = ops.pack([empty(2 * HIDDEN, HIDDEN)]), batch_of(1).lora_slots
     for is_narrow in (False, True):
         ops.lora_linear(empty(1, HIDDEN), packed, lora, slots, is_narrow)
+    table = Lora.empty(2, 16, 1000, (0, HIDDEN), ops.new_pages)
+    ops.lora_embed(empty(1, HIDDEN).float(), batch_of(1).token_ids, table, slots)
 
 
 def launch_mamba(ops):

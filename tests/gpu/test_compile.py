@@ -63,6 +63,7 @@ WITH_DOTS |= {"_score_tokens", "_attend_selected"}
 WITH_DOTS |= {"_shrink", "_expand"}
 OTHERS = {
     "_embed",
+    "_expand_rows",
     "_reorder",
     "_route",
     "_sort_pairs",
