@@ -141,7 +141,9 @@ class Family(ABC):
         return embedding or self.load_embedding(loader)
 
     def _find_prefix(self, loader: Loader) -> None:
-        if (other := self.other_prefix) and loader.stores(f"{other}.{self.final_norm_name}.weight"):
+        """Asking about a tensor downloads its shard, and a head needs only the embedding's."""
+        other, names = self.other_prefix, (self.embedding_name, self.final_norm_name)
+        if other and any(loader.stores(f"{other}.{name}.weight") for name in names):
             self.prefix = other
 
     def _table(self, loader: Loader, name: str) -> Linear:
