@@ -68,6 +68,8 @@ def find_shape(template: ChatTemplate, has_calls: bool, ends_with_user: bool) ->
         shape = replace(shape, no_late_system=True, no_system_in_loop=True)
     if has_calls and not _goes_on_after_system(template, shape):
         shape = replace(shape, no_system_in_loop=True)
+    if has_calls and not shape.calls_as_text and not _heads_text_after_calls(template, shape):
+        shape = replace(shape, text_after_results=True)
     return shape
 
 
@@ -135,6 +137,14 @@ def _goes_on_after_system(template: ChatTemplate, shape: Shape) -> bool:
     plain, noted = (probe(template, letters, shape, **THINKING_ON) for letters in ("ucr", "ucrs"))
     unprompted = probe(template, "ucrs", shape, **THINKING_ON, add_generation_prompt=False)
     return noted != unprompted and ("thought1x" in noted or "thought1x" not in plain)
+
+
+def _heads_text_after_calls(template: ChatTemplate, shape: Shape) -> bool:
+    """From V3.1 on, DeepSeek's templates give no header to a message that follows a call."""
+    unprompted = probe(template, "u", shape, add_generation_prompt=False)
+    header = re.search("<[^<>]+>", probe(template, "u", shape).removeprefix(unprompted))
+    plain, with_texts = (probe(template, letters, shape) for letters in ("ucrcr", "ufrfr"))
+    return not header or with_texts.count(header[0]) >= plain.count(header[0]) + 2
 
 
 def shows_role(template: ChatTemplate, shape: Shape, role: str) -> bool:

@@ -23,25 +23,25 @@ _MOST_CALLS = 128
 class Shape:
     """What a template needs. With none of these, it gets the history as it is."""
 
-    text_arguments: bool = False  # JSON text in place of an object.
-    null_content: bool = False  # In a message that has only calls.
-    short_ids: bool = False  # Of nine characters.
+    text_arguments: bool = False  # Arguments are JSON text in place of an object.
+    null_content: bool = False  # A message that has only calls has None for its content.
+    short_ids: bool = False  # An id has nine characters.
     named_ids: bool = False  # The id is all that it shows of a call's function.
     calls_as_text: bool = False
-    results_as_text: bool = False  # In a user's message.
-    stray_results_as_text: bool = False  # Only those that follow no call.
-    text_before_calls: bool = False  # In a message of its own.
-    text_spliced: bool = False  # Before a message's calls, once the template has written those.
-    text_after_results: bool = False  # As a note, if it stood between the calls and their results.
-    one_call: bool = False  # In each message.
+    results_as_text: bool = False  # Results go in a user's message.
+    stray_results_as_text: bool = False  # Only results that follow no call go there.
+    text_before_calls: bool = False  # The text before calls is a message of its own.
+    text_spliced: bool = False  # That text is put in once the template has written the calls.
+    text_after_results: bool = False  # Text between calls and their results becomes a note.
+    one_call: bool = False  # A message has at most one call.
     no_system: bool = False
     one_system: bool = False
     no_late_system: bool = False
-    no_system_in_loop: bool = False  # That is, after a tool's result.
+    no_system_in_loop: bool = False  # No system message follows a tool's result.
     no_empty_answers: bool = False
     no_bare_thoughts: bool = False  # An answer that has only a thought counts as empty too.
     user_first: bool = False
-    needs_user: bool = False  # Anywhere in the chat.
+    needs_user: bool = False  # The chat must have a user's message somewhere.
     alternates: bool = False  # A role never has two messages in a row.
     answers_results: bool = False  # A user's message never follows a result.
 
@@ -69,7 +69,7 @@ def _is_empty_answer(turn: Turn, shape: Shape) -> bool:
 
 
 def _text_after_results(turns: Iterator[Turn]) -> Iterator[Turn]:
-    """As an assistant's message there, it would look like the answer to those results."""
+    """Left before the results, such text would look like the answer to them."""
     for turn in turns:
         first, *texts = _calls_and_text(turn)
         yield first

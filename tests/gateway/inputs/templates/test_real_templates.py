@@ -241,7 +241,11 @@ def test_the_servers_default_effort_acts_as_a_requests(name, level):
 
 
 @pytest.mark.parametrize(
-    ("name", "order"), [("qwen3_6", "CTR"), ("gemma3", "CTR"), ("gptoss", "CRT")]
+    ("name", "order"),
+    [
+        *((name, "CTR") for name in ("qwen3_6", "gemma3", "glm4_7", "deepseekv3")),
+        *((name, "CRT") for name in ("gptoss", "deepseekv3_v6", "deepseekv4_1_flash")),
+    ],
 )
 def test_text_after_a_call_stays_in_place_or_follows_the_result(name, order):
     call = {"role": "assistant", "tool_calls": [{"name": "ls", "arguments": '{"a": "~C"}'}]}
