@@ -22,7 +22,7 @@ class Conversation:
         self._gateway = gateway
         self._messages: list[gateway_pb2.ChatMessage] = []
         self._latest: Sequence | None = None
-        self._output: OutputProcessor | None = None  # Of the latest turn.
+        self._latest_output: OutputProcessor | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def answer(
@@ -42,7 +42,7 @@ class Conversation:
             turn.chat.ClearField("messages")
             turn.chat.messages.extend(self._messages)
 
-        last = None if is_chat else self._output
+        last = None if is_chat else self._latest_output
         earlier = [*last.request.prompt, *last.token_ids] if last else []
         chunks = []
         events = self._gateway.generate(
@@ -55,8 +55,8 @@ class Conversation:
                     yield event
         finally:
             self._release(previous)
-        if is_chat and self._output:
-            reply = _reply([self._output.replayed, *chunks], turn.chat.stream_tool_calls)
+        if is_chat and self._latest_output:
+            reply = _reply([self._latest_output.replayed, *chunks], turn.chat.stream_tool_calls)
             if turn.chat.continue_final_message:
                 reply = _continued(self._messages.pop(), reply)
             self._messages.append(reply)
@@ -71,7 +71,7 @@ class Conversation:
     def _hold(self, sequence: Sequence, output: OutputProcessor) -> None:
         self._cancel_timer()
         sequence.previous_turn_id = self._latest.id if self._latest else None
-        self._latest, self._output, sequence.keeps_kv = sequence, output, True
+        self._latest, self._latest_output, sequence.keeps_kv = sequence, output, True
 
     def _release(self, sequence: Sequence | None) -> None:
         if sequence:
