@@ -26,8 +26,8 @@ MAX_REGEX_LENGTH = 256 << 10
 MAX_GBNF_RULES = 1000  # Converting them takes quadratic time.
 
 _NEWLINES = r"/\n{0,2}/"
-# In a thought, a call's marker is only being mentioned if such a character follows it.
-_AFTER_MENTION = r"/[^\n\w{\[]/"
+# In a thought, a call's marker is only being mentioned if no call's body can start like this.
+_AFTER_MENTION = r"/[^\s\w{\[<]| +[^\s{\[<]/"
 # llguidance computes all the text that a grammar forces, and cannot be stopped meanwhile. With a
 # greedy terminal, as in `/a+/ "a"`, that text has no end.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
@@ -146,8 +146,9 @@ def _with_thought(lark: Lark, parsing: Parsing, answer: str, calls: dict[str, st
     rest = f"{lark.then(text, format.close + format.next_message)} {gap} {answer}"
     tokens = lark.tokens_in("\0".join(tools.literals) if tools else "")
     pondered = [f"{text}? {each}" for each in tokens if each not in lark.tokens_in("".join(calls))]
+    mentions = [_AFTER_MENTION, *([lark.literal(tools.close)] if tools and tools.close else [])]
     for marker, call in calls.items():
-        pondered.append(f"{lark.then(text, marker)} ({call} | {_AFTER_MENTION})")
+        pondered.append(f"{lark.then(text, marker)} {either([call, *mentions])}")
         rest = either([rest, f"{lark.then(text, marker)} {call}"])
     if pondered:
         rest = f"{either(pondered)}* {rest}"

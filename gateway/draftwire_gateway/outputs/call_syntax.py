@@ -25,8 +25,8 @@ _OBJECT_HEAD = re.compile(
 )
 _BARE_KEY = re.compile(r"(?<=[{,])\s*+([^\s{}\[\],:\"][^{}\[\],:\"]*+):")
 _PYTHON_NONE = re.compile(r"(?<=[:,\[])\s*+None(?=\s*+[,}\]])")
-_STRING = re.compile(r'"(?:[^"\\]++|\\[^\x00-\x1f])*+"?')
-_CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_ESCAPE_OR_STRAY = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|[\\\x00-\x1f]')
 # A client sends a call back within a request, whose JSON may nest 200 deep.
 _MAX_DEPTH = 128
 
@@ -96,7 +96,7 @@ class ParameterValue:
         """A value is a string unless it reads as another type that its schema allows."""
         if self.is_string(text):
             return dump(text)
-        written = escape_controls(text.strip())
+        written = repair_strings(text.strip())
         if self._declared:
             load(written)
             return written
@@ -139,7 +139,7 @@ def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) ->
     if format.kind == "objects" and text.startswith(("[", ",")):
         text = text[1:]
     if format.kind.startswith("object"):
-        text = escape_controls(text)
+        text = repair_strings(text)
         call = _from_object(load(text), text)
     else:
         call = ParsedCall(match["name"], text, match.groupdict().get("number", ""))
@@ -152,7 +152,7 @@ def _read(format: ToolFormat, match: re.Match[str], tools: Mapping[str, str]) ->
         text = _from_parameters(format.parameter, text, schema)
     elif format.quote:
         text = _from_bare(text, format.quote)
-    return call._replace(arguments=escape_controls(text))
+    return call._replace(arguments=repair_strings(text))
 
 
 def _checked(call: ParsedCall) -> ParsedCall:
@@ -213,9 +213,13 @@ def quote_keys(text: str) -> str:
     return _BARE_KEY.sub(lambda key: dump(key[1].strip().strip("'")) + ":", text)
 
 
-def escape_controls(text: str) -> str:
-    """Models write raw newlines and tabs in JSON's strings, where clients would refuse them."""
-    return _STRING.sub(lambda string: string[0].translate(_CONTROL_ESCAPES), text)
+def repair_strings(text: str) -> str:
+    """Escapes what models leave raw in JSON's strings: newlines, tabs and a regex's backslashes."""
+
+    def repair(string: re.Match[str]) -> str:
+        return _ESCAPE_OR_STRAY.sub(lambda each: each[1] or dump(each[0])[1:-1], string[0])
+
+    return _STRING.sub(repair, text)
 
 
 def depth_of(value: Any) -> int:

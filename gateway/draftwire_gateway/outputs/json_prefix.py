@@ -3,14 +3,15 @@
 import math
 import re
 
-from draftwire_gateway.outputs.call_syntax import escape_controls
+from draftwire_gateway.outputs.call_syntax import repair_strings
 
 _MAX_DEPTH = 64
 _MAX_SCALAR_LENGTH = 64
 _HEX = "[0-9a-fA-F]"
 # An escape is passed on only when it is whole, and a surrogate only with its partner.
 _CHARACTERS = re.compile(
-    rf'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F]){_HEX}{{4}}'
+    rf'(?:[^"\\]++|\\[^u]|\\u(?![dD][89a-fA-F]){_HEX}{{4}}'
+    rf"|\\u(?={_HEX}{{0,3}}[^0-9a-fA-F])"  # This starts no escape, as in C:\users.
     rf"|\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})*+"
 )
 _TOKEN = re.compile(r'[ \t\r\n]++|["{}\[\],:]|([^ \t\r\n"{}\[\],:]++)')
@@ -51,7 +52,7 @@ class JsonPrefix:
             position = token.end()
         self._held = text[position:]
         self._is_over |= len(self._held) > _MAX_SCALAR_LENGTH
-        return escape_controls(quote + text[:position]).removeprefix(quote)
+        return repair_strings(quote + text[:position]).removeprefix(quote)
 
     def _take(self, token: str, *, is_scalar: bool) -> bool:
         if is_scalar:

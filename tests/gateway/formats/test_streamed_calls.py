@@ -83,6 +83,18 @@ def test_a_raw_control_character_in_a_string_is_escaped(family):
         assert (rest, json.loads(arguments)) == ("", expected)
 
 
+@pytest.mark.parametrize("family", ["hermes", "llama3_json", "mistral", "glm47", "deepseek_v32"])
+def test_a_backslash_that_starts_no_escape_is_text(family):
+    format, stray = model_of(family).formats.tools, "\\d+\\. C:\\users\\ud8 \\\n\\u12\\é"
+    text = CALLS[family].replace('"}"', f'"{stray}\\\\d\\n\\u00e9\\"\\u"')
+    expected = ARGUMENTS | {"b": {"k": [1, f'{stray}\\d\né"\\u', None]}}
+    for pieces, streams in ((text, True), ([text], True), ([text], False)):
+        rest, [(arguments, _)] = read(format, pieces, streams)
+        assert (rest, json.loads(arguments)) == ("", expected)
+    _, [(start, _)] = read(format, text.partition("é")[0])
+    assert "users" in start
+
+
 @pytest.mark.parametrize("family", ["hermes", "qwen3_coder", "gemma4"])
 def test_a_stream_that_is_resumed_within_a_call_goes_on_with_its_pieces(family):
     model = model_of(family)
@@ -130,6 +142,19 @@ def test_a_grammar_lets_calls_end_an_unclosed_thought_and_holds_them(family, spe
             assert allows(matcher, model, f"<think>{thought}")
         for thought in ("So.", f"{call} no", call.replace("null", "nil")):
             assert not allows(matcher, model, f"<think>{thought}")
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("family", ["hermes", "qwen3_coder"])
+def test_a_call_in_a_thought_cannot_pass_for_a_mention_of_its_marker(family, special):
+    call, tokens = CALLS[family], ["<tool_call>", "</tool_call>"] * special
+    model = served(TEMPLATE + "{# <think> #}", added=tokens, tool_call_parser=family)
+    matcher = matcher_of(model, tools=[TOOLS[0] | {"strict": True}])
+    for mention in ("<tool_call> tags", "`<tool_call>`", "<tool_call></tool_call> tags"):
+        assert allows(matcher, model, f"<think>Use {mention}.\n{call}")
+    for space in ("", " ", "\t", " \n", "\r\n"):
+        wrong = re.sub("(?i)true", "1", call).replace("\n", space, 1)
+        assert not allows(matcher, model, f"<think>{wrong}\n{call}")
 
 
 def test_a_required_call_may_go_with_a_response_format():
