@@ -12,7 +12,7 @@ from draftwire_gateway.formats.template_variables import (
     reserved_variable,
 )
 from draftwire_gateway.formats.tools import INPUT_SCHEMA, NAME, ToolFormat
-from draftwire_gateway.inputs.json_text import read_json_object
+from draftwire_gateway.inputs.json_text import MAX_MARKS, has_too_many_marks, read_json_object
 from draftwire_gateway.inputs.templates import effort, instructions, probes, thoughts
 from draftwire_gateway.inputs.templates.history import Turn, read_history
 from draftwire_gateway.inputs.templates.shape import Shape
@@ -165,6 +165,11 @@ def _check_chat(chat: gateway_pb2.Chat) -> None:
     ):
         if count > most:
             raise InvalidRequest.of(param, f"a request may have {most} {noun}, not {count}")
+    arguments = [call.arguments.encode() for turn in chat.messages for call in turn.tool_calls]
+    if has_too_many_marks(arguments, b"[{,"):
+        raise InvalidRequest.of(
+            "messages", f"the calls' arguments may have {MAX_MARKS} opening brackets and commas"
+        )
     if not chat.messages or not all(turn.role for turn in chat.messages):
         raise InvalidRequest.of(
             "messages", "a chat needs at least one message, and each message a role"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,8 @@ from draftwire_gateway.outputs.call_syntax import depth_of, load
 
 MAX_JSON_BYTES = 256 << 10
 MAX_JSON_DEPTH = 64
+# A parser holds the GIL, and arrays, objects and their members are what it is slow to make.
+MAX_MARKS = 200_000
 
 _START, _HIGH, _LOW = r"\\u[dD]", "[89abAB][0-9a-fA-F]{2}", "[c-fC-F][0-9a-fA-F]{2}"
 _HALF_PAIR = re.compile(rf"{_START}(?:{_HIGH}(?!{_START}{_LOW})|(?<!{_START}{_HIGH}...){_LOW})")
@@ -46,10 +49,25 @@ def read_arguments(text: str) -> dict[str, Any]:
     return {"unparsed_arguments": text}
 
 
+def has_too_many_marks(texts: Sequence[bytes], marks: bytes) -> bool:
+    """Counts these characters outside the strings of JSON texts, without parsing them."""
+
+    def is_over(texts: Iterable[bytes]) -> bool:
+        return sum(text.count(mark) for text in texts for mark in marks) > MAX_MARKS
+
+    return is_over(texts) and is_over(map(_without_strings, texts))
+
+
 def replace_half_pairs(text: str, replacement: str = "\ufffd") -> str:
     """JavaScript escapes half a surrogate pair when it cuts a string within an emoji."""
     # An escaped backslash starts no escape, so it is hidden as a character that no text has.
     return _HALF_PAIR.sub(replacement, text.replace("\\\\", "\ud800")).replace("\ud800", "\\\\")
+
+
+def _without_strings(text: bytes) -> bytes:
+    """To stay quick, it stops after as many as a text within the limit is likely to have."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return b"".join(unescaped.split(b'"', 4 * MAX_MARKS)[::2])
 
 
 def _load_start(text: str) -> Any:

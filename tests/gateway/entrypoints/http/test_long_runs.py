@@ -6,9 +6,10 @@ import anthropic
 import httpx
 import pytest
 
-from draftwire_gateway.entrypoints.http.common.body import MAX_MARKS, parse
+from draftwire_gateway.entrypoints.http.common.body import parse
 from draftwire_gateway.entrypoints.http.openai.chat_request import ChatRequest
 from draftwire_gateway.inputs.chat import MAX_CALLS, render_chat
+from draftwire_gateway.inputs.json_text import MAX_MARKS
 from tests.support.http import error_of, openai_client
 from tests.support.real_templates import model_with
 from tests.support.scripted import ANSWER, TEMPLATE
@@ -94,10 +95,17 @@ def test_numbers_that_json_lacks_are_shown(post, prompts):
 
 
 def test_a_big_file_in_a_call_meets_only_the_contexts_limit(post, prompts):
-    text = "a[{:" * MAX_MARKS
+    text = "a[{:," * MAX_MARKS
     for path, body in bodies("Hi", json.dumps({"a": text})).items():
         assert "maximum context length" in post(path, body).text
         assert text in prompts[-1]
+
+
+@pytest.mark.parametrize("value", [[], 1])
+def test_arguments_that_come_as_text_have_a_limit_on_their_values_together(post, value):
+    arguments = json.dumps({"a": [value] * (MAX_MARKS // 4)})
+    error = error_of(post(CHAT, {"messages": [HI, *step(arguments) * 4]}), 400)
+    assert f"arguments may have {MAX_MARKS} opening brackets and commas" in error["message"]
 
 
 @pytest.mark.parametrize(
@@ -131,8 +139,8 @@ def test_an_agent_can_reach_the_limit_on_calls():
     assert render_chat(chat, model_with(TEMPLATE)).count("Done.") == MAX_CALLS
 
 
-def test_a_raw_newline_in_a_calls_string_reaches_each_client_escaped(thinker, answers):
-    arguments, tool = {"a": "if x:\r\n\t{}\n"}, {"name": "f"}
+def test_raw_newlines_and_backslashes_in_a_call_reach_each_client_escaped(thinker, answers):
+    arguments, tool = {"a": "if x:\r\n\t{}\n\\d C:\\users"}, {"name": "f"}
     answers += [f'<tool_call>{{"name": "f", "arguments": {{"a": "{arguments["a"]}"}}}}'] * 7
     with openai_client(thinker) as sdk:
         chat = {"model": "", "messages": [HI], "tools": [{"type": "function", "function": tool}]}

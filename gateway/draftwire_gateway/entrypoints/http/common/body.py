@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from draftwire_gateway.entrypoints.http.common.fields import Ignored
 from draftwire_gateway.entrypoints.http.common.near_miss import MAX_NAME_LENGTH
 from draftwire_gateway.errors import InvalidRequest, TooLarge, TooSlow
-from draftwire_gateway.inputs.json_text import replace_half_pairs
+from draftwire_gateway.inputs.json_text import MAX_MARKS, has_too_many_marks, replace_half_pairs
 from draftwire_gateway.inputs.validation import MAX_REQUEST_BYTES
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -21,8 +21,6 @@ Body = TypeVar("Body", bound=BaseModel)
 MAX_BODY_SECONDS = 60
 # An agent sends every image that its tools have returned with each turn. This is Anthropic's limit.
 MAX_BYTES_WITH_MEDIA = 32 << 20
-# The parser holds the GIL, and arrays, objects and keys are what it is slow to make.
-MAX_MARKS = 200_000
 _MAX_COMMAS = MAX_REQUEST_BYTES // 2
 # These fields are only shown to the model or sent back. The others have to match exactly.
 _PROSE = frozenset({"messages", "input", "system", "instructions", "prediction", "metadata"})
@@ -48,7 +46,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def parse(body: bytes, schema: type[Body], ignored: Ignored | None = None) -> Body:
     """Adds to `ignored` the unknown fields and the providers' tools."""
-    if _count_marks(body) > MAX_MARKS and _count_marks(_without_strings(body)) > MAX_MARKS:
+    if has_too_many_marks([body], b"[{:"):
         raise TooLarge(f"a request's body may have {MAX_MARKS} opening brackets and colons")
     if len(body) > MAX_REQUEST_BYTES and body.count(b",") > _MAX_COMMAS:
         raise TooLarge(f"a request's body may have {_MAX_COMMAS} commas")
@@ -66,16 +64,6 @@ def check_size(message: Message) -> None:
     """Once its media is left out, a request has the same limit as over gRPC."""
     if message.ByteSize() > MAX_REQUEST_BYTES:
         raise TooLarge(f"a request may have {MAX_REQUEST_BYTES} bytes besides its media")
-
-
-def _count_marks(body: bytes) -> int:
-    return sum(map(body.count, b"[{:"))
-
-
-def _without_strings(body: bytes) -> bytes:
-    """To stay quick, it removes only as many as a body within the limit is likely to have."""
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    return b"".join(unescaped.split(b'"', 4 * MAX_MARKS)[::2])
 
 
 def _load(body: bytes, schema: type[BaseModel]) -> Any:

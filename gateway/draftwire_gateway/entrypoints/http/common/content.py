@@ -72,7 +72,7 @@ class InputFile(Part):
         header, _, encoded = self.file_data.rpartition(";base64,")
         if self.file_data and not _MEDIA_FILE.search(header or self.filename):
             with suppress(ValueError):
-                data = base64.b64decode("".join(encoded.split()), validate=True)
+                data = base64.b64decode(encoded.encode().translate(None, b" \t\r\n"), validate=True)
                 text = data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
                 if "\0" not in text:
                     return TextPart(type=self.type, text=_headed(text, File=self.filename))
