@@ -3,12 +3,18 @@
 import random
 
 import pytest
+import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from draftwire.tree import TokenTree
+from draftwire.worker.sequence_table import SequenceKey, Update
 from draftwire_draft.drafters.prompts import shorten
+from draftwire_draft.interface import NO_THRESHOLDS, DraftJob
 from draftwire_draft.translation.translator import Translator
+from draftwire_draft.translation.trees import TranslatingBestFirst
+from draftwire_engine.batch import Sampling
 from tests.support.checkpoints import CHAT_TEMPLATE, SMOL, train_tokenizer
+from tests.support.engines import CPU, GREEDY, load
 
 TEXTS = [
     "the quick brown foxes jumped over 1234 lazy dogs",
@@ -80,6 +86,26 @@ def test_a_healed_token_gives_only_the_text_that_is_new(translator, target, draf
     assert translator.branch([their], the, root) == target.encode("ir")
     assert translator.branch([the], the, root) == []
     assert translator.branch([then], the, root) is None  # The target has a token for it.
+
+
+def test_children_that_the_target_would_not_write_leave_their_probability_to_the_others(
+    translator, target, draft, tiny
+):
+    [[the], [n], [end], [dog]] = map(draft.encode, (" the", "n", "<|im_end|>", " dog"))
+    [root] = target.encode(" the")
+    job = DraftJob(Update(SequenceKey(0, 1), 0, [0], GREEDY), 4, target_root=root, healed_token=the)
+    logits = torch.zeros(1, len(draft) + 8)
+    logits[0, [n, end, dog]] = 20
+    builder = TranslatingBestFirst(load(tiny), 4, NO_THRESHOLDS, translator)
+    [shares] = builder.children(logits, Sampling.greedy(1, CPU), [(job, (the,))])
+    assert shares.keys().isdisjoint([n, end])
+    assert 0.95 < shares[dog] < 1
+
+
+def test_a_blank_line_is_cut_as_it_is_before_a_word(draft):
+    [line_end] = draft.encode("\n")
+    assert draft.encode("\n\nSo")[:2] == [line_end] * 2 != draft.encode("\n\n")
+    assert Translator(draft, draft, len(draft)).branch([line_end], None, line_end) == [line_end]
 
 
 def test_a_shared_token_gets_the_noise_of_the_targets_id(translator, target, draft):

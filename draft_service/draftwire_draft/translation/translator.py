@@ -67,8 +67,8 @@ class Translator:
         text = b"".join(pieces)[0 if healed is None else len(self._draft_bytes[healed]) :]
         before = self._text_of([root])
         if self._target.tokenize_bytes(before) != [root]:
-            return self._target.tokenize_bytes(text)
-        first, *rest = self._target.tokenize_bytes(before + text)
+            return self._target_tokens(text)
+        first, *rest = self._target_tokens(before + text)
         return rest if first == root else None
 
     def tree(self, tree: TokenTree, healed: int | None, root: int) -> TokenTree:
@@ -84,6 +84,14 @@ class Translator:
             for length in range(1, len(branch) + 1):
                 probs[branch[:length]] += max(prob, 0) * (1 if branch[length:] else _WHOLE_PROB)
         return TokenTree.likeliest(probs)
+
+    def _target_tokens(self, text: bytes) -> list[int]:
+        # GPT-2's pre-tokenizer joins line ends at the end of a text, but not before a word.
+        if text.endswith(b"\n"):
+            *token_ids, last = self._target.tokenize_bytes(text + b"a")
+            if self._text_of([last]) == b"a":
+                return token_ids
+        return self._target.tokenize_bytes(text)
 
     def _text_of(self, token_ids: Sequence[int]) -> bytes:
         known = self._target_bytes  # A model's embedding may be padded past its tokenizer.

@@ -25,7 +25,19 @@ class TranslatingBestFirst(AdaptiveBestFirst):
         for row, (job, path) in enumerate(due):
             if not path and job.healed_token is not None:
                 children[row] = self._heal(logits[row], job.healed_token, job)
+            else:
+                children[row] = self._writable(children[row], job, path)
         return children
+
+    def _writable(self, shares: Shares, job: DraftJob, path: tuple[int, ...]) -> Shares:
+        """Gives the probability of children that the target would not write to the others.
+
+        A target that has one token for a full stop and a line end, and wrote only the full stop,
+        will not write a line end next. The end of the answer is left to the bonus token.
+        """
+        lost = {token for token in shares if self._branch(job, (*path, token)) is None}
+        rest = 1 - sum(shares[token] for token in lost)
+        return {token: share / rest for token, share in shares.items() if token not in lost}
 
     def _with_targets_noise(
         self, logits: Tensor, sampling: Sampling, due: Sequence[Due]
