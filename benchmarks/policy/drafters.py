@@ -71,10 +71,10 @@ def _growth(
         for path in due:
             shares = enumerate(_shares(position, path)[:children])
             found |= {(*path, token): found[path] * share for token, share in shares}
-        ranked = sorted((p for p in found if found[p] > least), key=lambda p: -found[p])
+        ranked = sorted(found, key=lambda p: -found[p])
         best = ranked[1 : 1 + nodes]
-        weakest = found[best[-1]] if len(best) == nodes else least
-        due = [path for path in best if path not in run][:width]
+        weakest = max(found[best[-1]] if len(best) == nodes else 0, least)
+        due = [path for path in best if path not in run and found[path] > least][:width]
         tree = TokenTree(
             tuple(path[-1] for path in best),
             tuple(ranked.index(path[:-1]) for path in best),

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -6,7 +7,7 @@ from draftwire.sampling import LogitsAdjustment, SamplingOptions
 from draftwire.tree import nodes_in
 from draftwire.worker.sequence_table import SequenceKey, Update
 from draftwire_draft.drafters import load_drafter
-from draftwire_draft.interface import DraftJob
+from draftwire_draft.interface import DraftJob, Thresholds
 from draftwire_draft.trees.probs import probs_from
 from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.engine import Engine
@@ -37,13 +38,13 @@ PENALIZED = SamplingOptions(
 @pytest.mark.slow
 @pytest.mark.parametrize("sampling", [GREEDY, SamplingOptions(0.9, 20, 0.95, seed=3), PENALIZED])
 @pytest.mark.parametrize("budget", [1, 5, 16, 62])
-@pytest.mark.parametrize("searches", [True, False], ids=["on the host", "as in a graph"])
+@pytest.mark.parametrize("adapts", [True, False], ids=["on the host", "as in a graph"])
 def test_each_node_has_the_probability_that_a_fresh_pass_gives_it(
-    model, tiny, sampling, budget, searches
+    model, tiny, sampling, budget, adapts
 ):
     """A wrong mask, position, noise or penalty would lower acceptance and change no text."""
     rng, engine = random.Random(budget), load(tiny)
-    model._searches = searches
+    model._adapts = adapts
     # The second repeats itself, so that lookup has something to copy.
     prompts = [rng.choices(range(300), k=30), rng.choices(range(3), k=61)]
     propose(model, *(job(each[:9], 5, sequence=i) for i, each in enumerate(prompts)))
@@ -79,6 +80,11 @@ def test_a_copy_that_the_model_agrees_with_takes_one_pass(model, monkeypatch):
     assert (copied.token_ids, len(passes)) == ((7,) * 5, 1)
     [grown] = propose(model, job([1, 2, 3], 5, sampling=sure, sequence=2))
     assert (grown.token_ids, len(passes)) == ((7,) * 5, 1 + 5)
+
+
+def test_nodes_below_min_prob_fill_the_tree_and_get_no_pass(model):
+    [tree] = propose(model, replace(job([1, 2, 3], 5), thresholds=Thresholds(1e-9, min_prob=0.99)))
+    assert tree.parents == (0,) * 5
 
 
 def test_release_returns_every_page(model):

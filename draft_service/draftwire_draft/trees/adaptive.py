@@ -116,9 +116,7 @@ class _Tree:
 
     def add_children(self, node: _Node, shares: Shares) -> None:
         for token, share in shares.items():
-            prob = node.prob * share
-            if prob > self._builder.thresholds.min_prob or token in node.children:
-                self._child(node, token).prob = prob
+            self._child(node, token).prob = node.prob * share
 
     def choose_next(self) -> float:
         """Picks the next pass's nodes, and returns the accepted tokens that it should add.
@@ -127,8 +125,9 @@ class _Tree:
         """
         self._finished, ranked, run = len(self._run), self._ranked(), set(self._run)
         builder = self._builder
-        is_full = len(ranked) >= builder.nodes
-        weakest = ranked[builder.nodes - 1].prob if is_full else builder.thresholds.min_prob
+        # A node below `min_prob` is worth no pass, but it may still fill a free row.
+        last = ranked[builder.nodes - 1].prob if len(ranked) >= builder.nodes else 0
+        weakest = max(last, builder.thresholds.min_prob)
         worthy = [node for node in ranked if node.prob * _BEST_SHARE > weakest]
         chosen = [node for node in worthy if node not in run][: min(builder.width, self._room)]
         self._run += chosen
