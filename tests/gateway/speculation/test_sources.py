@@ -162,6 +162,13 @@ def test_a_copy_joins_the_drafters_tree_and_goes_on_below_it(memory):
     assert [each for each in merged.token_ids if each != 7][:8] == text[20:28]
 
 
+def test_an_earlier_answer_outweighs_a_drafter_that_has_not_read_it(memory):
+    answer = words(2, 10)
+    proposer(memory, words(1, 20), answer)
+    draft = TokenTree((7, answer[4]), (0, 0), (0.5, 0.1))
+    assert proposer(memory, words(3, 20), answer[:4]).grow(1, 0, draft).token_ids == (answer[4],)
+
+
 def test_a_source_that_keeps_being_wrong_loses_its_rows(memory):
     def first_prob(seed):
         made = proposer(memory, prompt := words(seed, 20), prediction=(1, 2, 3))

@@ -25,13 +25,15 @@ class Drafted(IntEnum):
 # A candidate starts with the base score, and evidence with a share of its weight.
 _BASE_SCORE = {Drafted.NOTHING: -3.0, Drafted.THIS: -0.3, Drafted.OTHERS: -4.2}
 _PRIOR_SHARE = {Drafted.NOTHING: 1.0, Drafted.THIS: 0.25, Drafted.OTHERS: 0.8}
+# No drafter reads these sources' text, so their evidence keeps its whole weight beside one.
+_UNSEEN_BY_DRAFTER = (*FROM_PREDICTION, TokenSource.CORPUS)
 # Each kind of match adds this to the log odds that PROB_BY_LENGTH gives it.
 _PRIOR_BONUS = {
     TokenSource.LOOKUP: 0.0,
     TokenSource.LOOKUP_RESUMED: 0.2,
     TokenSource.PREDICTION: 1.0,
     TokenSource.PREDICTION_RESUMED: 1.5,
-    TokenSource.CORPUS: -1.0,
+    TokenSource.CORPUS: -0.5,
 }
 _RUNNER_UP_WEIGHT = 0.55
 # A recycled token is right with this share of the probability that it had.
@@ -90,7 +92,7 @@ class _Weights(dict[_Feature, float]):
         case, evidence = feature
         if not evidence:
             return self.setdefault(feature, _BASE_SCORE[case])
-        share = 1 if evidence[0] in FROM_PREDICTION else _PRIOR_SHARE[case]  # No drafter sees it.
+        share = 1 if evidence[0] in _UNSEEN_BY_DRAFTER else _PRIOR_SHARE[case]
         return self.setdefault(feature, share * _prior_weight(*evidence))
 
 
