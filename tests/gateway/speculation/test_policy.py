@@ -121,6 +121,14 @@ def test_one_unlucky_round_does_not_end_a_drafters_trial():
     assert asked == 4
 
 
+def test_a_stall_in_the_target_does_not_end_a_drafter_that_pays():
+    learner, right = timed({1: 0.1, 2: 0.1}), [(TokenTree.chain([5], [0.9]), [5, 6])]
+    for seconds in (0.1, 0.1, 3):
+        learner.budget(Load(1))
+        learner.note_round(Load(1), RoundOutcome(2, 0.02, seconds, right))
+    assert learner.budget(Load(1)).nodes
+
+
 def test_a_new_batch_size_does_not_restart_draft_prefill_in_a_backoff():
     assert backed_off().budget(Load(8)).fallback == "does_not_pay"
 
@@ -229,6 +237,14 @@ def test_drift_and_stalls_do_not_change_how_sizes_compare():
     four, five = times.seconds([4, 5])
     assert four == pytest.approx(4 * 1.005**400, rel=0.1)
     assert five / four == pytest.approx(1.25, rel=0.05)
+
+
+def test_an_unsure_copy_gets_no_rows_that_a_prefill_showed_to_be_slow():
+    learner = timed({1: 0.175, 5: 0.19, 144: 4.9})
+    learner.budget(Load(1))
+    copy = TokenTree.chain(range(62), [0.9**depth for depth in range(1, 63)])
+    [tree] = learner.prune(Load(1), [copy])
+    assert 4 <= len(tree) < 16
 
 
 def test_calibration_learns_from_nodes_that_were_never_verified():

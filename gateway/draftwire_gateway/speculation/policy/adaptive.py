@@ -244,6 +244,9 @@ class AdaptivePolicy(FixedPolicy):
                 self._start_over(DrafterPayoff())
         elif not load.prompt_rows:
             accepted = outcome.other_accepted + sum(len(ids) - 1 for _, ids in outcome.trees)
+            # The pass counts at its usual time, so that a stall is not blamed on the drafter.
+            [usual] = self._times.seconds([outcome.rows])
+            outcome = outcome._replace(verify_seconds=usual)
             self._payoff.note_drafted(
                 1 + accepted / load.requests, self._search_speedup, outcome, step
             )

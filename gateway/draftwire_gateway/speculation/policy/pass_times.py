@@ -58,7 +58,10 @@ class PassTimes:
 
         def interpolate(count: int) -> float:
             above = bisect_right(sizes, count, 1, len(sizes) - 1)
-            share = max(count - sizes[above - 1], 0) / (sizes[above] - sizes[above - 1])
-            return times[above - 1] + (times[above] - times[above - 1]) * math.pow(share, optimism)
+            more = max(count - sizes[above - 1], 0)
+            share = math.pow(more / (sizes[above] - sizes[above - 1]), optimism)
+            # Rows are cheapest in a large pass, so no optimism prices them lower than there.
+            least = more * times[above] / sizes[above]
+            return max(times[above - 1] + (times[above] - times[above - 1]) * share, least)
 
         return list(map(interpolate, rows))
