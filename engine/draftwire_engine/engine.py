@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from draftwire.errors import StartupError
+from draftwire.errors import DeviceLost, StartupError
 from draftwire.tree import MAX_DRAFT_NODES
 from draftwire_engine import numerics, replacement
 from draftwire_engine.batch import Batch, Segment
@@ -316,18 +316,21 @@ class Engine(Runtime[Decoder]):
         self.drop_staged_model()
 
     def _exchange_if_sound(self, expected_id: str = "") -> str:
-        """Returns the staged weights' numerics id. A refusal drops them."""
+        """Returns the staged weights' numerics id. Any failure brings the old weights back."""
         self.exchange_model()
-        results = self._probe_all_ranks()
-        if not all(each.isfinite().all() for each in results):
-            refusal = "they overflow on a test prompt"
-        elif expected_id not in ("", found := self._identify(results)):
-            refusal = "the files have changed since they were loaded"
-        else:
-            return found
-        self.exchange_model()
-        self.drop_staged_model()
-        raise _refusal_of(self._staged_source.name, refusal)
+        try:
+            results, name = self._probe_all_ranks(), self._source.name
+            if not all(each.isfinite().all() for each in results):
+                raise _refusal_of(name, "they overflow on a test prompt")
+            if expected_id not in ("", found := self._identify(results)):
+                raise _refusal_of(name, "the files have changed since they were loaded")
+        except DeviceLost:
+            raise
+        except Exception:
+            self.exchange_model()
+            self.drop_staged_model()
+            raise
+        return found
 
     def read_model(self, folder: str) -> str | None:
         """This and the next two are the steps of a replacement that every rank runs."""

@@ -130,9 +130,10 @@ class Gateway:
 
         def fail(error: RequestError) -> None:
             admitted.is_starting = False
-            events.put_nowait(error)
-            for sequence in admitted.sequences:
+            for sequence, stream in choices:
+                stream.flush()
                 self._router.abort(sequence)
+            events.put_nowait(error)
 
         with (
             logging_request(message.request_id, span, self._tracing) as record,

@@ -191,6 +191,8 @@ def test_padding_pruning_and_the_first_weights_own_zeros_are_no_gap(tmp_path):
     tensors[EMBEDDING][-30:] = tensors["model.layers.1.mlp.up_proj.weight"][10:40] = 0
     tensors["model.layers.1.mlp.down_proj.weight"][:, 10:60] = 0
     tensors["model.layers.1.self_attn.q_proj.bias"][:] = 0
+    tensors["model.layers.1.self_attn.o_proj.weight"][:] = 0
+    tensors["model.layers.0.mlp.down_proj.weight"][8:24, 32:64] = 0
     tensors["model.layers.0.self_attn.q_proj.bias"][-30:] = 0
     edit_tensors(new, tensors)
     assert_becomes_fresh(base, new)
@@ -226,6 +228,19 @@ def test_trying_new_weights_leaves_a_sequence_as_it_was(base, new):
     assert torch.equal(run(engine, segment(engine, 0, len(PROMPT) - 1, PROMPT[-1:]))[0], expected)
     engine.take_staged_model()
     assert engine.numerics_id == load(new).numerics_id
+
+
+def test_the_old_weights_serve_after_a_test_prompt_that_raises(base, new, monkeypatch):
+    def probe(_):
+        raise torch.OutOfMemoryError
+
+    engine = load(base)
+    expected = prompt_logits(engine, NO_SLOT)
+    engine.stage_model(new)
+    monkeypatch.setattr(engine, "probe", probe)
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.try_staged_model()
+    assert torch.equal(prompt_logits(engine, NO_SLOT), expected)
 
 
 def test_a_setting_that_only_a_layer_holds_must_be_the_same_too(tmp_path):

@@ -161,7 +161,7 @@ class HfCheckpoint(Checkpoint):
             self._digest.update(stored.view(-1).view(torch.uint8).numpy().data)
         if stored.dtype == torch.float8_e4m3fn and _has_fp8_nan(stored):
             raise StartupError(f"{name} of {self.name} is damaged: it holds NaN")
-        if gap := find_gap(name, stored):
+        if gap := find_gap(name, stored, ends_file=name == next(reversed(file.headers))):
             self.gaps[name, shape] = f"{self._index[name]} seems half written, since {gap}"
         self._read.add((self._index[name], name))
         return stored

@@ -118,7 +118,7 @@ def find_weights(name: str, folder: Path) -> Path:
 
 
 def is_config_newer(weights: Path) -> bool:
-    return weights.with_name(_CONFIG).stat().st_mtime_ns >= weights.stat().st_mtime_ns
+    return weights.with_name(_CONFIG).stat().st_mtime_ns > weights.stat().st_mtime_ns
 
 
 def read_config(name: str, folder: Path) -> AdapterConfig:

@@ -57,6 +57,11 @@ class ChoiceStream:
             self._finish()
         return self.is_open
 
+    def flush(self) -> None:
+        """Delivers the tokens that wait to be joined with later ones."""
+        self._release_waiting()
+        self._coalescer.flush(self._destination)
+
     def close(self, reason: str) -> None:
         if self.is_open:
             self.is_open = False

@@ -33,9 +33,12 @@ class Coalescer:
         self, destination: Destination, event: gateway_pb2.GenerateResponse | RequestError
     ) -> None:
         """Delivers the event at once, behind any chunk that was held back."""
+        self.flush(destination)
+        destination.events.put_nowait(event)
+
+    def flush(self, destination: Destination) -> None:
         if held := self._held.pop(destination, None):
             destination.events.put_nowait(held)
-        destination.events.put_nowait(event)
 
     def send_soon(self, destination: Destination, event: gateway_pb2.GenerateResponse) -> None:
         """Takes only chunks without drafted tokens, since a joined chunk would lose their count."""

@@ -259,10 +259,19 @@ def test_the_zeros_of_a_new_adapter_are_no_gap(llama, engine, tmp_path, init):
     assert len(engine.read_adapter(folder).modules) == 4
 
 
+def test_a_block_diagonal_adapter_has_no_gap(llama, tmp_path):
+    """Converters make such a B when they fuse the adapters of several projections."""
+    folder, _ = save_adapter(llama[0], tmp_path, r=64, target_modules=["q_proj"])
+    b = load_file(tmp_path / WEIGHTS)[name := f"{Q}.lora_B.weight"]
+    edit_tensors(folder, {name: torch.block_diag(b[:20, :32], b[20:, 32:])}, WEIGHTS)
+    assert load(llama[1], enable_lora=True, max_lora_rank=64).read_adapter(folder).rank == 64
+
+
 def test_a_module_may_be_removed_but_not_be_named_by_a_newer_config(engine, folder):
     removed = dict.fromkeys(name for name in load_file(folder / WEIGHTS) if "q_proj" in name)
     edit_tensors(folder, removed, WEIGHTS)
-    os.utime(folder / "adapter_config.json", (1, 1))
+    for each in folder.iterdir():  # An image or an archive may give all its files one time.
+        os.utime(each, (1, 1))
     assert len(engine.read_adapter(str(folder)).modules) == 12
     os.utime(folder / WEIGHTS, (0, 0))
     with pytest.raises(StartupError, match=r"names .*q_proj, which the older weights lack"):

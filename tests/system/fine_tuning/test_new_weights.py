@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from tests.support.checkpoints import edit_tensors
 from tests.support.heads import FIXTURES, TARGET
 from tests.support.mtp import with_mtp
 from tests.support.services import eventually, target_info, wait_for_requests
-from tests.support.versions import answer, ask, refusal, result
+from tests.support.versions import SAMPLED, answer, ask, refusal, result
 
 
 @pytest.fixture
@@ -82,6 +83,20 @@ def test_the_async_client_aborts_running_requests_for_new_weights(
     asyncio.run(change())
     assert [each.name for each in client.info().lora_adapters] == ["a"]
     assert answer(client, "a") == answer(trained_oracle, "a")
+
+
+def test_an_aborted_request_gets_the_tokens_that_its_interval_held(new_target, new_gateway, brake):
+    client = new_gateway(new_target(), None)
+    brake.engage()
+    joined = client.generate("fox", stream_interval=1000, **SAMPLED)
+    wait_for_requests(client, 1)
+    later = client.generate("fox", **SAMPLED)
+    wait_for_requests(client, 2)
+    brake.allow(8)
+    seen = [token for chunk in islice(later, 4) for token in chunk.token_ids]
+    client.pause_generation()
+    refusal("ABORTED", joined.wait)
+    assert list(joined.token_ids[:4]) == seen
 
 
 def test_a_bad_folder_harms_no_request(new_target, new_gateway, oracle, files, tmp_path, brake):
