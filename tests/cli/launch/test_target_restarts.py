@@ -123,7 +123,7 @@ def test_backoff_doubles_until_a_worker_has_served_for_a_minute(monkeypatch):
         process.status, child.started_at = None, clock.now
         return child
 
-    worker, backoffs = supervisor.Supervisor(child, spawn, 120, weights_may_change=False), []
+    worker, backoffs = supervisor.Supervisor(child, spawn, 120), []
     for uptime in (1, 1, 1, 59, 60, 1):
         clock.now += uptime
         process.status, died_at = 1, clock.now
@@ -150,7 +150,7 @@ def test_a_hung_reload_is_killed_and_serve_gives_up_in_the_end(target, monkeypat
 
     first = spawn(0)
     clock.now = 10
-    worker = supervisor.TargetSupervisor(first, spawn, 120, weights_may_change=False)
+    worker = supervisor.TargetSupervisor(first, spawn, 120)
     first.process.kill()
     first.process.wait()
 
