@@ -202,6 +202,7 @@ class Engine(Runtime[Decoder]):
         names = ranks.share(devices.processor_names(self.device))
         self.processors = list(dict.fromkeys(chain.from_iterable(names)))
         self._digests = ranks.share(self._source.digest)
+        self._staged_id: str | None = None  # The staged weights have one once they were tried.
 
     @cached_property
     def numerics_id(self) -> str:
@@ -235,6 +236,7 @@ class Engine(Runtime[Decoder]):
     def probe(self, pages_by_rank: Sequence[Sequence[int]]) -> list[Tensor]:
         """Runs the model and the sampler on fixed inputs."""
         results, pages = [], pages_by_rank[self.ranks.group.rank]
+        self.cache.clear_pages(pages)
         for batch in numerics.probe_batches(pages, self.config.vocab_size, self.device):
             logits, [final] = self.forward(batch, (len(self.config.layers),))
             sampled = self.ops.top_tokens(logits, batch.sampling, 1)
@@ -297,6 +299,7 @@ class Engine(Runtime[Decoder]):
 
     def stage_model(self, folder: str) -> None:
         """Reads and checks new weights, which then wait beside those that serve."""
+        self._staged_id = None
         if refusal := self.read_model(folder):
             raise _refusal_of(folder, refusal)
 
@@ -304,14 +307,18 @@ class Engine(Runtime[Decoder]):
         """Refuses staged weights that overflow, unless sequences hold the whole KV cache. It leaves
         the old weights and the sequences as they were."""
         if self._can_borrow:
-            self._exchange_if_sound()
+            self._staged_id = self._exchange_if_sound()
             self.exchange_model()
 
     def take_staged_model(self, numerics_id: str = "") -> None:
         """Serves the staged weights, and drops all KV. If an id is given, they must have it."""
-        if not self._can_borrow:
-            self.pool.clear()
-        self.numerics_id = self._exchange_if_sound(numerics_id)
+        if self._staged_id and numerics_id in ("", self._staged_id):
+            self.exchange_model()
+            self.numerics_id = self._staged_id
+        else:
+            if not self._can_borrow:
+                self.pool.clear()
+            self.numerics_id = self._exchange_if_sound(numerics_id)
         self.pool.clear()
         self.drop_staged_model()
 

@@ -21,7 +21,8 @@ from draftwire_engine.batch_buffer import build_batch
 from draftwire_engine.config import ModelConfig
 from draftwire_engine.kv_layouts.pages import PAGE_TOKENS, PageTable
 
-_PROMPT_TOKENS = PAGE_TOKENS
+# Every start and every change of weights waits for the probe, and on a CPU each row costs time.
+_PROMPT_TOKENS = 8
 # This is enough for each split of a GPU's attention to fold two blocks.
 _CONTEXT_PAGES = 128
 _SAMPLING = SamplingOptions(temperature=1, top_k=50, top_p=0.9)
@@ -32,7 +33,7 @@ def fixed_prompt(vocab_size: int, length: int) -> list[int]:
 
 
 def probe_batches(pages: Sequence[int], vocab_size: int, device: torch.device) -> list[Batch]:
-    """Makes a prompt that fills one page, and then a row whose long context repeats that page."""
+    """Makes a prompt for one page of zeros, and then a row whose long context repeats that page."""
     token_ids = fixed_prompt(vocab_size, _PROMPT_TOKENS)
     prompt = Segment(pages, 0, token_ids, TokenTree(), _SAMPLING)
     table = [*pages] * _CONTEXT_PAGES

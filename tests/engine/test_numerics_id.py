@@ -25,6 +25,16 @@ def test_options_that_move_no_bit_leave_it(tmp_path, family):
     assert len({load(folder, **each).numerics_id for each in options}) == 1
 
 
+@pytest.mark.parametrize("family", ["mistral-mixed", "qwen3.5", "deepseek"])
+def test_what_the_cache_held_before_leaves_it(tmp_path, family):
+    folder = save(random_family(family), tmp_path, corpus=None)
+    used = load(folder, max_model_len=512, kv_cache_memory_bytes=1 << 22)
+    for stack in used.cache.stacks:
+        for stored in stack.tensors:
+            stored.fill_(0.5)
+    assert used.numerics_id == load(folder).numerics_id
+
+
 def test_config_that_moves_no_bit_leaves_it(tmp_path):
     folder = save(random_llama(rope_parameters=ROPE), tmp_path, corpus=None)
     before = load(folder).numerics_id

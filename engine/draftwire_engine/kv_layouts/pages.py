@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -187,6 +188,11 @@ class KvCache:
     def copy_page(self, source: int, destination: int, *, windowed: bool = False) -> None:
         for stored in self.tensors(windowed=windowed) if source != destination else ():
             stored[:, destination] = stored[:, source]
+
+    def clear_pages(self, pages: Sequence[int]) -> None:
+        for windowed, table in ((False, pages), (True, window_pages(pages))):
+            for stored, page in product(self.tensors(windowed=windowed), table):
+                stored[:, page] = 0
 
     def keep_paths(self, batch: Batch, paths: Tensor) -> None:
         for stack in self._full:
