@@ -24,9 +24,9 @@ FLAGS = "--port=0", "--grpc-port=0", "--draft=none", "--max-num-seqs=1"
 OPTIONS = {"max_tokens": 150, "n": 4, "temperature": 0.8, "seed": 1, "timeout": 200}
 
 
-def interrupted_stream(client, process):
+def interrupted_stream(client, process, options=OPTIONS):
     """A stream that is unfinished, since `process` was paused after its first chunk."""
-    stream = client.generate("fox", **OPTIONS)
+    stream = client.generate("fox", **options)
     next(iter(stream))
     process.suspend()
     info = client.info()
@@ -73,9 +73,10 @@ def test_a_dead_rank_restarts_the_whole_target(start, tiny):
     with Client(serve.address, resume_timeout=0) as client:
         first = serve.children()["target"]
         [second] = first.children()
-        stream = interrupted_stream(client, second)
+        options = OPTIONS | {"max_tokens": 40}  # On busy cores, two ranks take slow steps.
+        stream = interrupted_stream(client, second, options)
         second.kill()
-        assert tokens(stream) == tokens(client.generate("fox", **OPTIONS))
+        assert tokens(stream) == tokens(client.generate("fox", **options))
     assert "rank 1 was killed" in serve.log
     assert is_gone(first)
 

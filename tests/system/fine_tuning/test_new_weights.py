@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM
 from draftwire import AsyncClient
 from draftwire.worker.watchdog import Watchdog
 from draftwire_engine.engine import Engine
+from draftwire_gateway.fleet import fleet
+from draftwire_gateway.fleet.model_state import ModelState
 from tests.support.checkpoints import edit_tensors
 from tests.support.heads import FIXTURES, TARGET
 from tests.support.mtp import with_mtp
@@ -30,12 +32,16 @@ def background():
         yield pool.submit
 
 
-def is_updating(target):
-    return target_info(target.address).status.updating
+@pytest.fixture
+def model_states(monkeypatch):
+    """Those of the gateways that the test starts."""
+    states = []
+    monkeypatch.setattr(fleet, "ModelState", lambda *x: states.append(ModelState(*x)) or states[-1])
+    return states
 
 
 def test_running_requests_finish_on_the_old_weights_and_later_ones_get_the_new(
-    new_target, new_gateway, oracle, trained_oracle, files, brake, background, web
+    new_target, new_gateway, oracle, trained_oracle, files, brake, background, web, model_states
 ):
     targets = [new_target({"a": files.a}), new_target({"a": files.a})]
     one, other = new_gateway(targets), new_gateway(targets, max_num_seqs=1)
@@ -43,8 +49,7 @@ def test_running_requests_finish_on_the_old_weights_and_later_ones_get_the_new(
     old = [ask(one, n=3), ask(other, "a", n=3), ask(other), ask(other)]
     wait_for_requests(one, 1), wait_for_requests(other, 3)
     update = background(one.update_weights, files.trained, weight_version="step-1")
-    eventually(lambda: any(map(is_updating, targets)))
-    time.sleep(0.3)  # The other gateway has polled by then.
+    eventually(lambda: [each.is_replacing for each in model_states] == [True, True])
     held = [ask(one), ask(other, "a")]
     assert web.get(f"{other.url}/health").status_code == 200
     assert not update.done()
