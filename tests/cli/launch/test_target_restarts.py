@@ -151,7 +151,7 @@ def test_a_hung_reload_is_killed_and_serve_gives_up_in_the_end(target, monkeypat
 
     first = spawn(0)
     clock.now = 10
-    worker = supervisor.TargetSupervisor(first, spawn, 120)
+    worker = supervisor.TargetSupervisor(first, spawn, 120, weights_may_change=False)
     first.process.kill()
     first.process.wait()
 
