@@ -21,6 +21,8 @@ from typing import NamedTuple
 
 NAME = r"[\w.-]{1,128}"
 PLACEHOLDER = re.compile(r"\$([a-z]+)")
+# In a thought, a call's first marker is only being mentioned if this follows it.
+AFTER_MENTION = r"[^\s\w{\[<]| +[^\s{\[<]"
 # Open models call only functions, so a custom tool is one that takes its text.
 INPUT_SCHEMA = {
     "type": "object",

@@ -14,7 +14,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from draftwire.v1 import gateway_pb2
 from draftwire_gateway.errors import InvalidRequest
-from draftwire_gateway.formats.tools import ToolFormat
+from draftwire_gateway.formats.tools import AFTER_MENTION, ToolFormat
 from draftwire_gateway.inputs import chat as chats
 from draftwire_gateway.inputs.call_grammar import first_marker, write_calls
 from draftwire_gateway.inputs.json_text import read_json_object
@@ -26,8 +26,6 @@ MAX_REGEX_LENGTH = 256 << 10
 MAX_GBNF_RULES = 1000  # Converting them takes quadratic time.
 
 _NEWLINES = r"/\n{0,2}/"
-# In a thought, a call's marker is only being mentioned if no call's body can start like this.
-_AFTER_MENTION = r"/[^\s\w{\[<]| +[^\s{\[<]/"
 # llguidance computes all the text that a grammar forces, and cannot be stopped meanwhile. With a
 # greedy terminal, as in `/a+/ "a"`, that text has no end.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
@@ -141,12 +139,14 @@ def _with_thought(lark: Lark, parsing: Parsing, answer: str, calls: dict[str, st
     """A thought is closed before the answer, or else it ends in calls."""
     format, tools = parsing.reasoning, None if parsing.reasoning.framing else parsing.tool_format
     calls = calls if tools and tools.open else {}
-    text = lark.text_without([format.close, *calls])
+    opens = [*calls, *tools.opens] if tools and calls else []
+    text = lark.text_without([format.close, *dict.fromkeys(opens)])
     gap = "" if format.framing else r"/\n{1,2}/?"
     rest = f"{lark.then(text, format.close + format.next_message)} {gap} {answer}"
     tokens = lark.tokens_in("\0".join(tools.literals) if tools else "")
-    pondered = [f"{text}? {each}" for each in tokens if each not in lark.tokens_in("".join(calls))]
-    mentions = [_AFTER_MENTION, *([lark.literal(tools.close)] if tools and tools.close else [])]
+    pondered = [f"{text}? {each}" for each in tokens if each not in lark.tokens_in("".join(opens))]
+    mentions = [f"/{AFTER_MENTION}/"]
+    mentions += [lark.literal(tools.close)] if tools and tools.close else []
     for marker, call in calls.items():
         pondered.append(f"{lark.then(text, marker)} {either([call, *mentions])}")
         rest = either([rest, f"{lark.then(text, marker)} {call}"])

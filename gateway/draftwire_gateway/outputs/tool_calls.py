@@ -1,10 +1,11 @@
 """Finds tool calls in text that arrives in pieces. What turns out not to be a call stays text."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 
 from draftwire.v1.gateway_pb2 import ToolCall
-from draftwire_gateway.formats.tools import ToolFormat
+from draftwire_gateway.formats.tools import AFTER_MENTION, ToolFormat
 from draftwire_gateway.outputs.call_stream import CallStream
 from draftwire_gateway.outputs.call_syntax import ParsedCall, may_start_call, read_call
 from draftwire_gateway.outputs.markers import NEXT_WORD, MarkerScanner, markers
@@ -258,6 +259,13 @@ class ThoughtCallParser(ToolCallParser):
 
     def _send(self, text: str) -> None:
         """Nothing is sent early, because the thought may yet go on."""
+
+    def _read(self, body: str, sent: str) -> ParsedCall | None:
+        """A grammar holds no mention to a schema, so none may be taken for a call."""
+        follows_marker = not (self._section_open or self._in_list)
+        if follows_marker and re.match(AFTER_MENTION, body.removeprefix(self._format.inner[0])):
+            return None
+        return super()._read(body, sent)
 
     def _drop(self, text: str) -> None:
         self._dropped.append(text)

@@ -1,5 +1,6 @@
 """Calls in pieces, calls that end a thought, and calls that a prefill began."""
 
+import itertools
 import json
 import random
 import re
@@ -19,6 +20,7 @@ from tests.gateway.formats.test_tool_calls import (
     ARGUMENTS,
     CALLS,
     SCHEMA,
+    TOKENS,
     TOOLS,
     calls_of,
     model_of,
@@ -155,6 +157,33 @@ def test_a_call_in_a_thought_cannot_pass_for_a_mention_of_its_marker(family, spe
     for space in ("", " ", "\t", " \n", "\r\n"):
         wrong = re.sub("(?i)true", "1", call).replace("\n", space, 1)
         assert not allows(matcher, model, f"<think>{wrong}\n{call}")
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("family", [each for each in CALLS if each != "openai"])
+def test_no_spelling_of_a_call_escapes_a_strict_schema(family, special):
+    call, template = CALLS[family], TEMPLATE + "{# <think> #}"
+    template += "{# [TOOL_CALLS] #}" * (family == "mistral list")
+    tokens = dict.fromkeys(TOKENS.findall(call) * special)
+    model = served(template, added=tokens, tool_call_parser=family.split()[0])
+    tools = [TOOLS[0] | {"strict": True}]
+    format = validate(build_request(HELLO, {"tools": tools}), model).parsing.tool_format
+    wrong = re.sub("(?i)true(?!.>)", "1", call)
+    bare = wrong.removeprefix(format.section[0]).removesuffix(format.section[1])
+    spellings = [bare, *(bare.replace(format.open, each, 1) for each in format.other_opens)]
+    spellings += [wrong.replace("[{", ",{", 1), wrong.replace("<tool_call>\n<f", "<f", 1)]
+    spellings += [
+        each[:at] + extra + each[at:]
+        for each in (wrong, spellings[-1])
+        for at in range(40)
+        for extra in " ,."
+    ]
+    matcher = matcher_of(model, tools=tools)
+    assert allows(matcher, model, call)
+    for before, each in itertools.product(("", "<think>"), dict.fromkeys(spellings)):
+        if allows(matcher, model, answer := f"{before}{each}\n{call}"):
+            for _, arguments in calls_of(parsed(model, answer, tools=tools)):
+                assert arguments.get("c", True) is True, answer
 
 
 def test_a_required_call_may_go_with_a_response_format():
