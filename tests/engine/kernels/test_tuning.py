@@ -87,6 +87,27 @@ def test_no_tiling_moves_a_bit_or_the_numerics(kernels, int8, monkeypatch):
     assert "8192 bytes" in ops.describe_tuning()
 
 
+def test_every_tiling_is_timed_on_the_same_shapes(monkeypatch):
+    ops, runs = CpuOps(RUNNABLE[0]), []
+    for outputs in [96, 32, 256, 128] * 3:
+        ops.pack([torch.randn(outputs, 128).bfloat16()])
+    shapes = {each.struct: each.outputs for each in ops._untuned}
+
+    def try_all(key, candidates, seconds):
+        with monkeypatch.context() as patch:
+            patch.setattr(tuner._native, "linear", lambda *args: runs[-1].append(shapes[args[-2]]))
+            for each in candidates:
+                runs.append([])
+                seconds(each)
+        return candidates[0]
+
+    monkeypatch.setattr(tuning, "fastest", try_all)
+    monkeypatch.setattr(tuner, "_FEW_ROWS_BYTES", 1)
+    monkeypatch.setattr(tuner, "_MANY_ROWS_BYTES", 1)
+    ops.tune()
+    assert runs == [[96, 32, 256, 128]] * 7
+
+
 def test_a_tile_that_is_not_batch_invariant_makes_the_engine_inexact(tiny, monkeypatch, caplog):
     exact, linear = load(tiny), tuner._native.linear
 

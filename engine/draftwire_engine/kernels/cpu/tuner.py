@@ -1,6 +1,7 @@
 """Chooses how the C matmul tiles and prefetches, by timing it on the model's own matrices."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
@@ -15,7 +16,7 @@ from draftwire_engine.kernels.cpu.packing import PackedMatrix, Part, struct_arra
 
 _PREFETCH_BYTES = (2048, 1024, 4096, 8192)
 _TILE_PERCENTS = (100, 67, 50)
-# A small tree and a prefill are timed, and each run reads this many bytes of weights.
+# A small tree and a prefill are timed, and each run reads at least this many bytes of weights.
 _FEW_ROWS, _FEW_ROWS_BYTES = 6, 192 << 20
 _MANY_TILES, _MANY_ROWS_BYTES = 4, 32 << 20
 _CHECKED_PANELS = 2
@@ -31,22 +32,27 @@ def fastest_tiling(isa: int, key: str, matrices: Sequence[PackedMatrix]) -> Tili
     matrices = [each for each in matrices if each.experts == 1]
     if sum(each.nbytes for each in matrices) < _MANY_ROWS_BYTES:
         return Tiling()  # The weights fit in the CPU's cache, so tuning gains nothing.
-    key = f"{key} {sorted({(each.outputs, each.parts[0].format) for each in matrices})}"
     many_rows = max(_MANY_TILES * _native.tile_rows(isa, matrices[-1].struct[0]), _FEW_ROWS)
     x = torch.randn(many_rows * max(each.inputs for each in matrices), generator=_seeded())
     # The vocabulary's matrices are left out, since their outputs would take much memory.
     matrices = [each for each in matrices if each.outputs <= 16 * each.inputs] or matrices
     out = torch.zeros(many_rows * max(each.outputs for each in matrices))
-    supply = cycle(matrices)  # Weights then come from memory and not from cache, as in a pass.
+    by_shape: defaultdict[tuple[int, ...], list[PackedMatrix]] = defaultdict(list)
+    for each in matrices:
+        by_shape[each.outputs, *each.parts[0].format].append(each)
+    key = f"{key} {sorted(by_shape)}"
+    # Shapes differ in speed by more than tilings do, so every run takes them all. Each takes the
+    # next layer's, so that weights come from memory and not from cache, as in a pass.
+    layers = zip(*map(cycle, by_shape.values()), strict=True)
 
     def seconds(rows: int, size: int, tiling: Tiling) -> float:
         """Returns the time for each byte of weights."""
         started, done = time.perf_counter(), 0
         while done < size:
-            matrix = next(supply)
-            operands = out.data_ptr(), x.data_ptr(), rows, matrix.inputs, matrix.struct
-            _native.linear(isa, *operands, tiling)
-            done += matrix.nbytes
+            for matrix in next(layers):
+                operands = out.data_ptr(), x.data_ptr(), rows, matrix.inputs, matrix.struct
+                _native.linear(isa, *operands, tiling)
+                done += matrix.nbytes
         return (time.perf_counter() - started) / done
 
     distances = [Tiling(prefetch_bytes=distance) for distance in _PREFETCH_BYTES]
