@@ -19,6 +19,8 @@ _TILE_PERCENTS = (100, 67, 50)
 # A small tree and a prefill are timed, and each run reads at least this many bytes of weights.
 _FEW_ROWS, _FEW_ROWS_BYTES = 6, 192 << 20
 _MANY_TILES, _MANY_ROWS_BYTES = 4, 32 << 20
+# A tile of up to this many rows can still keep pace with memory, if it prefetches far enough.
+_MEMORY_BOUND_ROWS = 12
 _CHECKED_PANELS = 2
 
 
@@ -32,7 +34,9 @@ def fastest_tiling(isa: int, key: str, matrices: Sequence[PackedMatrix]) -> Tili
     matrices = [each for each in matrices if each.experts == 1]
     if sum(each.nbytes for each in matrices) < _MANY_ROWS_BYTES:
         return Tiling()  # The weights fit in the CPU's cache, so tuning gains nothing.
-    many_rows = max(_MANY_TILES * _native.tile_rows(isa, matrices[-1].struct[0]), _FEW_ROWS)
+    tile_rows = _native.tile_rows(isa, matrices[-1].struct[0])
+    few_rows = tile_rows if tile_rows <= _MEMORY_BOUND_ROWS else _FEW_ROWS
+    many_rows = _MANY_TILES * tile_rows
     x = torch.randn(many_rows * max(each.inputs for each in matrices), generator=_seeded())
     # The vocabulary's matrices are left out, since their outputs would take much memory.
     matrices = [each for each in matrices if each.outputs <= 16 * each.inputs] or matrices
@@ -56,7 +60,7 @@ def fastest_tiling(isa: int, key: str, matrices: Sequence[PackedMatrix]) -> Tili
         return (time.perf_counter() - started) / done
 
     distances = [Tiling(prefetch_bytes=distance) for distance in _PREFETCH_BYTES]
-    best = tuning.fastest(key, distances, partial(seconds, _FEW_ROWS, _FEW_ROWS_BYTES))
+    best = tuning.fastest(key, distances, partial(seconds, few_rows, _FEW_ROWS_BYTES))
     heights = [best._replace(percent=percent) for percent in _TILE_PERCENTS]
     return tuning.fastest(key, heights, partial(seconds, many_rows, _MANY_ROWS_BYTES))
 
