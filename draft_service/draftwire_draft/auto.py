@@ -24,8 +24,8 @@ logger = logging.getLogger(__name__)
 Started = TypeVar("Started")
 
 # How many times a draft's bytes the target must read in a pass. SmolLM2-135M pays for
-# SmolLM2-1.7B at Q4_K_M, where that is 7.8, and not for SmolLM2-360M, where it is 5.4.
-_MIN_SIZE_RATIO = 6.5
+# SmolLM2-1.7B at Q3_K_M, where that is 6.4, and not for SmolLM2-360M, where it is 5.4.
+_MIN_SIZE_RATIO = 6
 
 
 class Draft(NamedTuple):
