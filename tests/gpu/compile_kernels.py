@@ -23,7 +23,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from tests.gpu.launches import cases, launches_of
 
-# These also report their inner loop's instructions.
+# These also report their inner loop's instructions, as does a matmul that spills.
 DISASSEMBLED = (
     r"^90 format .*: _matmul|^100 two warps .*: _matmul|^90 .*_attend_prefix|"
     r"(latent|sparse).*: _attend_(?!tail)"
@@ -103,9 +103,11 @@ def main(folder, *selections):
                 source, options = specialize(backend, kernel, arguments, settings)
                 if re.search(pattern, f"{name}: {kernel.__name__}"):
                     compiled = triton.compile(source, backend.target, vars(options))
-                    if re.search(DISASSEMBLED, f"{capability} {name}: {kernel.__name__}"):
+                    result |= figures(compiled)
+                    spills = result["spilled"] and kernel.__name__ in ("_matmul", "_route_linear")
+                    if spills or re.search(DISASSEMBLED, f"{capability} {name}: {kernel.__name__}"):
                         result["loop"] = " ".join(inner_loop(compiled.asm["cubin"]))
-                    results.append(result | figures(compiled))
+                    results.append(result)
                 elif selection == selections[0]:
                     run_front_end(backend, source, options)
     print(json.dumps({"version": triton.__version__, "compiled": results}, indent=1))

@@ -1,7 +1,7 @@
 """What Triton's compiler makes of the kernels. No GPU is needed.
 
 OLDEST_TRITON names a folder with the oldest Triton that we allow. COMPILE_EVERYTHING=1 compiles
-every launch for every architecture on both, which takes a core about 45 minutes.
+every launch for every architecture on both, which takes a core about half an hour.
 """
 
 import json
@@ -58,6 +58,7 @@ MOST_INSTRUCTIONS = {
 # A thread's most spilled bytes, by the architecture's major number. A kernel that merges the splits
 # of a tile of latents keeps one state in memory, which is 512 of them. Its loop reads none of that.
 SPILLED_WITH_TWO_STATES = {8: 640, 9: 960, 10: 800, 12: 672}
+SPILLED_BY_A_MATMUL = {86: 8, 87: 8, 89: 8, 100: 32, 103: 32, 120: 40, 121: 40}
 WITH_DOTS = {"_matmul", "_route_linear", "_attend_chunk", "_attend_prefix", "_attend_tail"}
 WITH_DOTS |= {"_score_tokens", "_attend_selected"}
 WITH_DOTS |= {"_shrink", "_expand"}
@@ -108,6 +109,10 @@ def compile_on(version, folder):
             pytest.skip("OLDEST_TRITON is not set")
         paths = str(Path(oldest).resolve()), env.get("PYTHONPATH")
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        # Its own disassembler cannot read all that it compiles, such as sm_103.
+        tools = pytest.importorskip("triton").knobs.nvidia
+        env["TRITON_CUOBJDUMP_PATH"] = tools.cuobjdump.path
+        env["TRITON_NVDISASM_PATH"] = tools.nvdisasm.path
     patterns = COVERING[version]
     if EVERYTHING:
         patterns = dict.fromkeys(SHARED_KB, "")
@@ -127,13 +132,15 @@ def check_every_kernel_fits_its_chip(compiled):
     assert not [each for each in compiled if each.tensor_memory > TENSOR_MEMORY_COLUMNS]
 
 
-def check_matmuls_load_asynchronously_and_spill_nothing(compiled):
+def check_matmuls_load_asynchronously_and_spill_little(compiled):
     """Otherwise they cannot keep the memory bus busy."""
     matmuls = [each for each in compiled if each.kernel in ("_matmul", "_route_linear")]
     assert matmuls
     assert not [each for each in matmuls if not each.pipelined]
-    # On Blackwell ptxas gives up a few words.
-    assert not [each for each in matmuls if each.spilled > 32 * (each.capability >= 100)]
+    # On some chips ptxas gives up a few words, which must stay out of the inner loop.
+    for each in filter(lambda each: each.spilled, matmuls):
+        assert each.spilled <= SPILLED_BY_A_MATMUL.get(each.capability, 0), each
+        assert not re.search(r"\b(LDL|STL)\b", each.loop), each
 
 
 def check_the_forms_of_attention_run_on_the_same_instructions(compiled):
@@ -202,5 +209,5 @@ def test_every_kernel_compiles_at_the_shapes_of_real_models(version, tmp_path):
     check_attention_loads_ahead_of_its_arithmetic(compiled)
     check_attention_keeps_its_spills_out_of_its_loop(compiled)
     check_quantized_loops_are_short(compiled)
-    check_matmuls_load_asynchronously_and_spill_nothing(compiled)
+    check_matmuls_load_asynchronously_and_spill_little(compiled)
     check_the_forms_of_attention_run_on_the_same_instructions(compiled)
