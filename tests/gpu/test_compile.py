@@ -58,6 +58,7 @@ MOST_INSTRUCTIONS = {
 # A thread's most spilled bytes, by the architecture's major number. A kernel that merges the splits
 # of a tile of latents keeps one state in memory, which is 512 of them. Its loop reads none of that.
 SPILLED_WITH_TWO_STATES = {8: 640, 9: 960, 10: 800, 12: 672}
+# The same limit for a matmul, by compute capability. On the other chips it spills nothing.
 SPILLED_BY_A_MATMUL = {86: 8, 87: 8, 89: 8, 100: 32, 103: 32, 120: 40, 121: 40}
 WITH_DOTS = {"_matmul", "_route_linear", "_attend_chunk", "_attend_prefix", "_attend_tail"}
 WITH_DOTS |= {"_score_tokens", "_attend_selected"}
@@ -109,7 +110,7 @@ def compile_on(version, folder):
             pytest.skip("OLDEST_TRITON is not set")
         paths = str(Path(oldest).resolve()), env.get("PYTHONPATH")
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        # Its own disassembler cannot read all that it compiles, such as sm_103.
+        # The oldest Triton's disassembler cannot read sm_103, so the installed one's is used.
         tools = pytest.importorskip("triton").knobs.nvidia
         env["TRITON_CUOBJDUMP_PATH"] = tools.cuobjdump.path
         env["TRITON_NVDISASM_PATH"] = tools.nvdisasm.path
@@ -127,6 +128,11 @@ def compile_on(version, folder):
     return [SimpleNamespace(**each) for each in report["compiled"]]
 
 
+def spills_in_loop(launch):
+    """Counts the inner loop's loads and stores of local memory, if it was disassembled."""
+    return len(re.findall(r"\b(LDL|STL)\b", getattr(launch, "loop", "")))
+
+
 def check_every_kernel_fits_its_chip(compiled):
     assert not [each for each in compiled if each.shared > SHARED_KB[each.capability] * 1024]
     assert not [each for each in compiled if each.tensor_memory > TENSOR_MEMORY_COLUMNS]
@@ -137,10 +143,11 @@ def check_matmuls_load_asynchronously_and_spill_little(compiled):
     matmuls = [each for each in compiled if each.kernel in ("_matmul", "_route_linear")]
     assert matmuls
     assert not [each for each in matmuls if not each.pipelined]
-    # On some chips ptxas gives up a few words, which must stay out of the inner loop.
-    for each in filter(lambda each: each.spilled, matmuls):
+    for each in matmuls:
         assert each.spilled <= SPILLED_BY_A_MATMUL.get(each.capability, 0), each
-        assert not re.search(r"\b(LDL|STL)\b", each.loop), each
+        if each.spilled:
+            assert each.loop, each
+            assert not spills_in_loop(each), each
 
 
 def check_the_forms_of_attention_run_on_the_same_instructions(compiled):
@@ -174,8 +181,7 @@ def check_attention_keeps_its_spills_out_of_its_loop(compiled):
         if not (each.kernel.startswith("_attend") or each.kernel == "_score_tokens"):
             continue
         major, is_latent = each.capability // 10, re.search("latent|sparse 128", each.case)
-        reloads = len(re.findall(r"\b(LDL|STL)\b", getattr(each, "loop", "")))
-        assert reloads <= 16 * (major == 10), each
+        assert spills_in_loop(each) <= 16 * (major == 10), each
         if each.kernel == "_attend_tail":  # All of it is that loop.
             most = 16
         elif each.kernel in ("_attend_prefix", "_score_tokens"):

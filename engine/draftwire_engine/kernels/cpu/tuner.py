@@ -19,7 +19,8 @@ _TILE_PERCENTS = (100, 67, 50)
 # A small tree and a prefill are timed, and each run reads at least this many bytes of weights.
 _FEW_ROWS, _FEW_ROWS_BYTES = 6, 192 << 20
 _MANY_TILES, _MANY_ROWS_BYTES = 4, 32 << 20
-# A tile of up to this many rows can still keep pace with memory, if it prefetches far enough.
+# The prefetch distance matters most to a full tile, so that is timed if it has at most this many
+# rows. A taller one is compute-bound at any distance, so _FEW_ROWS are timed in its place.
 _MEMORY_BOUND_ROWS = 12
 _CHECKED_PANELS = 2
 
@@ -45,8 +46,8 @@ def fastest_tiling(isa: int, key: str, matrices: Sequence[PackedMatrix]) -> Tili
     for each in matrices:
         by_shape[each.outputs, *each.parts[0].format].append(each)
     key = f"{key} {sorted(by_shape)}"
-    # Shapes differ in speed by more than tilings do, so every run takes them all. Each takes the
-    # next layer's, so that weights come from memory and not from cache, as in a pass.
+    # Shapes differ in speed by more than tilings do, so every run times a matrix of each shape.
+    # Runs move through the layers, so that weights come from memory and not from cache.
     layers = zip(*map(cycle, by_shape.values()), strict=True)
 
     def seconds(rows: int, size: int, tiling: Tiling) -> float:
